@@ -1,0 +1,46 @@
+"""Lets upstream's launch line find our connector, and tells it what vLLM's API does not."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ucm_adapt.compat.patch import Call, patch
+from ucm_adapt.errors import ConfigError
+from ucm_adapt.store.config import Settings
+from ucm_adapt.vllm import transfers
+
+if TYPE_CHECKING:
+    from vllm.config.kv_transfer import KVTransferConfig
+
+UPSTREAM_MODULE = "ucm.integration.vllm.ucm_connector"
+
+
+@patch("vllm.distributed.kv_transfer.kv_connector.factory:KVConnectorFactory.get_connector_class")
+def find_by_name(wrapped: Call[type], kv_transfer_config: KVTransferConfig) -> type:
+    """Resolve `UCMConnector`; vLLM does not know the name, and upstream's module is not there.
+
+    vLLM first asks while it parses its arguments, so a typo in the settings stops the start
+    here, before any weights load.
+    """
+    name, path = kv_transfer_config.kv_connector, kv_transfer_config.kv_connector_module_path
+    if name == "UCMConnector" and path in (None, UPSTREAM_MODULE, "ucm_adapt.vllm"):
+        from ucm_adapt.vllm.connector import UCMConnector
+
+        Settings.from_mapping(kv_transfer_config.kv_connector_extra_config)
+        return UCMConnector
+    if path and path.startswith("ucm.integration."):
+        raise ConfigError(
+            f"ucm-adapt has no {name} in {path}; it provides UCMConnector in {UPSTREAM_MODULE}"
+        )
+    return wrapped()
+
+
+@patch("vllm.v1.worker.gpu_worker:Worker.reload_weights")
+def notice_weight_reload(wrapped: Call[None]) -> None:
+    """Stop caching when the weights are replaced; vLLM does not tell the connector.
+
+    The namespace names the weights found at start-up, so the old KV would hit under the new
+    weights, and the new KV would be served to every server that still has the old ones.
+    """
+    transfers.retire_all()
+    return wrapped()

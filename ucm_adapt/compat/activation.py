@@ -1,0 +1,60 @@
+"""Applies the modules that the matrix selects for the installed engine, once per process."""
+
+from __future__ import annotations
+
+import importlib.util
+from contextlib import ExitStack
+from pathlib import Path
+
+from ucm_adapt import log
+from ucm_adapt.compat import matrix
+from ucm_adapt.compat.registry import PatchModule, modules_for
+from ucm_adapt.errors import CompatibilityError
+
+_active: dict[str, list[PatchModule]] = {}
+
+
+def activate(name: str) -> None:
+    """Patch the engine called `name`, or raise with nothing patched."""
+    if name in _active:
+        return
+    log.configure()
+    _refuse_upstream()
+    engine = matrix.load()[name]
+    release = matrix.installed_release(name)
+    if engine.is_too_old(release):
+        raise CompatibilityError(
+            f"{name} {release} is older than {engine.tested[0]}, the oldest supported release"
+        )
+    if not engine.is_tested(release):
+        log.logger.warning("%s %s has not been tested with this ucm-adapt", name, release)
+
+    modules = modules_for(engine, release)
+    with ExitStack() as rollback:
+        for module in modules:
+            module.apply()
+            rollback.callback(module.remove)
+        rollback.pop_all()
+    _active[name] = modules
+    applied = ", ".join(module.name for module in modules) or "no module"
+    log.logger.info("%s %s: applied %s", name, release, applied)
+
+
+def deactivate(name: str) -> None:
+    for module in reversed(_active.pop(name, [])):
+        module.remove()
+
+
+def is_active(name: str) -> bool:
+    return name in _active
+
+
+def _refuse_upstream() -> None:
+    spec = importlib.util.find_spec("ucm")
+    for directory in (spec and spec.submodule_search_locations) or ():
+        # A bare directory called "ucm", such as a store, is importable too.
+        if Path(directory, "integration", "vllm").is_dir():
+            raise CompatibilityError(
+                f"Unified Cache Manager is installed in {directory}, and ENABLE_UCM_PATCH turns "
+                "its patches on as well: uninstall it (its package is called uc-manager…)"
+            )

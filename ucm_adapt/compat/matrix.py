@@ -1,0 +1,128 @@
+"""Reads `compat_matrix.toml`: which patches and variants apply to which engine release."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any, TypeVar
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+import ucm_adapt
+from ucm_adapt.errors import CompatibilityError, MatrixError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+FILE_NAME = "compat_matrix.toml"
+
+Ranges = Mapping[str, SpecifierSet]
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+
+def selected(ranges: Ranges, release: Version) -> list[str]:
+    """The names whose range holds the release. Local, pre- and dev-release tags play no part."""
+    return [name for name, span in ranges.items() if span.contains(release.base_version)]
+
+
+@dataclass(frozen=True)
+class Engine:
+    """One engine's table. `name` is its distribution, its import name and our adapter's name."""
+
+    name: str
+    tested: tuple[Version, ...]  # oldest first
+    modules: Mapping[str, Ranges]
+    variants: Ranges
+
+    def is_tested(self, release: Version) -> bool:
+        return Version(release.public) in self.tested
+
+    def is_too_old(self, release: Version) -> bool:
+        return release.release[:2] < self.tested[0].release[:2]
+
+
+def load(path: Path | None = None) -> dict[str, Engine]:
+    """The engines in the matrix at `path`, or in the one that we were installed with."""
+    path = path or _installed_matrix()
+    try:
+        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise MatrixError(f"{path}: {error}") from error
+    if not tables:
+        raise MatrixError(f"{path}: names no engine")
+    return {name: _engine(name, table, f"{path}: {name}") for name, table in tables.items()}
+
+
+def parse_ranges(table: object, where: str) -> dict[str, SpecifierSet]:
+    ranges = {}
+    for name, text in _table(table, where).items():
+        problem = MatrixError(f'{where}.{name}: expected a range such as ">=1.2,<2", not {text!r}')
+        if not isinstance(text, str) or not text.strip():
+            raise problem
+        try:
+            ranges[name] = SpecifierSet(text)
+        except InvalidSpecifier as error:
+            raise problem from error
+    return ranges
+
+
+@functools.cache
+def installed_release(engine: str) -> Version:
+    try:
+        return Version(metadata.version(engine))
+    except metadata.PackageNotFoundError:
+        raise CompatibilityError(f"{engine} is not installed in {sys.prefix}") from None
+    except InvalidVersion as error:
+        raise CompatibilityError(f"cannot tell which {engine} is installed: {error}") from error
+
+
+def variant(engine: str, *candidates: _Function) -> _Function:
+    """The one function whose name the matrix selects for the installed release."""
+    release = installed_release(engine)
+    names = selected(load()[engine].variants, release)
+    chosen = [function for function in candidates if function.__name__ in names]
+    if len(chosen) != 1:
+        raise CompatibilityError(
+            f"{FILE_NAME} selects {len(chosen)} of the variants "
+            f"{', '.join(function.__name__ for function in candidates)} for {engine} {release}, "
+            "and exactly one is needed: is this release supported?"
+        )
+    return chosen[0]
+
+
+def _installed_matrix() -> Path:
+    package = Path(ucm_adapt.__file__).parent
+    # A wheel has it inside the package; an editable install uses the checkout's own.
+    return package / FILE_NAME if (package / FILE_NAME).exists() else package.parent / FILE_NAME
+
+
+def _table(value: object, where: str) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise MatrixError(f"{where}: expected a table, not {value!r}")
+    return value
+
+
+def _engine(name: str, value: object, where: str) -> Engine:
+    table = _table(value, where)
+    if unknown := sorted(table.keys() - {"tested", "modules", "variants"}):
+        raise MatrixError(f"{where}: unknown key {unknown[0]!r}; use tested, modules or variants")
+    tested = table.get("tested")
+    if not tested or not isinstance(tested, list) or not all(isinstance(v, str) for v in tested):
+        raise MatrixError(f'{where}.tested: expected a list such as ["1.2.0"], not {tested!r}')
+    try:
+        releases = tuple(sorted({Version(text) for text in tested}))
+    except InvalidVersion as error:
+        raise MatrixError(f"{where}.tested: {error}") from error
+    modules = {
+        module: parse_ranges(ranges, f"{where}.modules.{module}")
+        for module, ranges in _table(table.get("modules", {}), f"{where}.modules").items()
+    }
+    variants = parse_ranges(table.get("variants", {}), f"{where}.variants")
+    return Engine(name, releases, modules, variants)
