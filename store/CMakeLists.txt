@@ -1,0 +1,53 @@
+option(UCM_TESTS "Build the store's tests" OFF)
+option(UCM_WERROR "Treat warnings as errors" OFF)
+set(UCM_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+find_package(Threads REQUIRED)
+
+set(warnings -Wall -Wextra -Wshadow -Wconversion -Wno-sign-conversion $<$<BOOL:${UCM_WERROR}>:-Werror>)
+if(UCM_SANITIZE)
+  add_compile_options(-fsanitize=${UCM_SANITIZE} -fno-sanitize-recover=all -g -O1)
+  add_link_options(-fsanitize=${UCM_SANITIZE})
+endif()
+
+add_library(ucm_store STATIC
+  src/block_file.cc
+  src/buffer_pool.cc
+  src/crc32c.cc
+  src/directory.cc
+  src/faulty_file_system.cc
+  src/file_system.cc
+  src/health_monitor.cc
+  src/memory.cc
+  src/posix_stage.cc
+  src/store.cc
+  src/task.cc
+  src/thread_pool.cc
+)
+target_include_directories(ucm_store PUBLIC include)
+target_compile_options(ucm_store PRIVATE ${warnings})
+target_link_libraries(ucm_store PUBLIC Threads::Threads)
+
+if(SKBUILD)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  # A domain of our own keeps us apart from the engines' nanobind extensions.
+  nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN ucm_adapt python/module.cc)
+  target_compile_options(_native PRIVATE ${warnings})
+  target_link_libraries(_native PRIVATE ucm_store)
+  install(TARGETS _native LIBRARY DESTINATION ucm_adapt/store)
+endif()
+
+if(UCM_TESTS)
+  file(GLOB test_sources CONFIGURE_DEPENDS tests/*.cc)
+  add_executable(store_tests ${test_sources})
+  target_include_directories(store_tests PRIVATE src)
+  target_compile_options(store_tests PRIVATE ${warnings})
+  target_link_libraries(store_tests PRIVATE ucm_store)
+endif()

@@ -1,0 +1,37 @@
+// Every file operation of the store, so that tests can fail or delay any of them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace ucm {
+
+// Thread-safe. Each call returns a negated errno on failure, and may block for ever.
+class FileSystem {
+ public:
+  virtual ~FileSystem() = default;
+
+  // Returns a descriptor. A created file is private to its owner.
+  virtual int Open(const std::string& path, int flags) = 0;
+  // Both return the number of bytes moved, which may be short.
+  virtual int64_t Read(int fd, std::span<std::byte> into, size_t offset) = 0;
+  virtual int64_t Write(int fd, std::span<const std::byte> from, size_t offset) = 0;
+  virtual int Close(int fd) = 0;
+  // Returns the time of the last change, in seconds since the epoch.
+  virtual int64_t Stat(const std::string& path) = 0;
+  virtual int Chmod(const std::string& path, unsigned mode) = 0;
+  virtual int Rename(const std::string& from, const std::string& to) = 0;
+  virtual int Unlink(const std::string& path) = 0;
+  virtual int MakeDirectory(const std::string& path) = 0;
+  virtual int List(const std::string& path, std::vector<std::string>& names) = 0;
+  // A call that a network file system cannot answer from its client's cache.
+  virtual int Ping(const std::string& path) = 0;
+};
+
+std::shared_ptr<FileSystem> LocalFileSystem();
+
+}  // namespace ucm

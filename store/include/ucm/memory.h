@@ -1,0 +1,71 @@
+// The engine's KV memory, as the store sees it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <shared_mutex>
+#include <span>
+#include <vector>
+
+namespace ucm {
+
+// `size` bytes of every slot; those of slot i start at `address + i * stride`.
+struct Fragment {
+  uintptr_t address;
+  size_t size;
+  size_t stride;
+};
+
+// The parts [first, end) of a block. A part is typically a layer.
+struct PartRange {
+  size_t first;
+  size_t end;
+};
+
+// Moves bytes between the engine's memory and one of the store's own buffers. Thread-safe.
+class Device {
+ public:
+  enum class Direction { kToEngine, kFromEngine };
+
+  struct Run {
+    uintptr_t engine;
+    std::byte* buffer;
+    size_t size;
+  };
+
+  static constexpr size_t kMaxBatch = 1024;
+
+  virtual ~Device() = default;
+  // Takes at most kMaxBatch runs, and returns once they have been copied or have failed.
+  virtual bool Copy(Direction direction, std::span<const Run> runs) = 0;
+};
+
+std::shared_ptr<Device> HostDevice();
+
+// Equal slots, each of which holds one block. Thread-safe.
+class Memory {
+ public:
+  // Throws std::invalid_argument for an empty part, or for fragments that cannot be slots.
+  Memory(std::shared_ptr<Device> device, const std::vector<std::vector<Fragment>>& parts,
+         size_t slots);
+
+  size_t slots() const { return slots_; }
+  const std::vector<size_t>& part_sizes() const { return part_sizes_; }
+  PartRange all_parts() const { return {0, parts_.size()}; }
+
+  // Copies a slot's parts to or from `buffer`, where they lie back to back.
+  bool Copy(Device::Direction direction, size_t slot, PartRange parts, std::byte* buffer) const;
+
+  // Waits for running copies and fails all later ones, so that the owner can free the memory.
+  void Revoke();
+
+ private:
+  std::vector<std::vector<Fragment>> parts_;
+  std::vector<size_t> part_sizes_;
+  size_t slots_;
+  mutable std::shared_mutex mutex_;
+  std::shared_ptr<Device> device_;  // null once revoked
+};
+
+}  // namespace ucm

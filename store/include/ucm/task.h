@@ -1,0 +1,79 @@
+// One batch of blocks on its way through the store. Every method is thread-safe.
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <functional>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace ucm {
+
+using Clock = std::chrono::steady_clock;
+
+enum class Outcome : uint8_t {
+  kPending,
+  kOk,         // present, loaded or stored
+  kMissing,    // not stored
+  kDamaged,    // failed verification, and was removed
+  kFailed,     // storage reported an error
+  kExpired,    // the deadline passed
+  kDropped,    // never tried: a queue was full, or storage was not answering
+  kCancelled,  // withdrawn by the caller
+};
+
+// A block's outcome is set once. The deadline needs no timer: whoever looks at the task next
+// applies it. Since only Copy() touches the caller's memory, and it refuses a settled block,
+// I/O that returns late has nowhere to land.
+class Task {
+ public:
+  Task(size_t blocks, Clock::duration timeout);
+
+  // The caller's side.
+
+  // Every block has its outcome, and no copy is running.
+  bool Done();
+  // The caller's memory will not be touched again. A dump gets here before it is written.
+  bool Released();
+  // Returns Done(), having waited for it no longer than until `until`.
+  bool Wait(Clock::time_point until = Clock::time_point::max());
+  void Cancel();
+  std::vector<Outcome> Outcomes();
+  // Why the first damaged, failed or dropped block was so.
+  std::string Error();
+  // From submission until done, or until now.
+  Clock::duration Elapsed();
+
+  // A stage's side.
+
+  bool Pending(size_t block);
+  // Runs `copy` unless the block is settled. Returns whether it ran and succeeded.
+  bool Copy(size_t block, const std::function<bool()>& copy);
+  void Settle(size_t block, Outcome outcome, std::string_view error = {});
+  // Settles the pending blocks from `first` on.
+  void SettleFrom(size_t first, Outcome outcome, std::string_view error = {});
+
+ private:
+  void ApplyDeadline();
+  void SettleLocked(size_t first, size_t end, Outcome outcome, std::string_view error);
+  void Release(size_t block);
+  bool DoneLocked() const { return pending_ == 0 && copying_ == 0; }
+  void AnnounceIfDone();
+
+  const Clock::time_point started_;
+  const Clock::time_point deadline_;
+  std::mutex mutex_;
+  std::condition_variable done_;
+  std::vector<Outcome> outcomes_;
+  std::vector<bool> released_;
+  size_t pending_;
+  size_t unreleased_;
+  size_t copying_ = 0;
+  Clock::time_point finished_;
+  std::string error_;
+};
+
+}  // namespace ucm

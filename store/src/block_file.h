@@ -1,0 +1,50 @@
+// The bytes of a stored block. docs/format.md is the specification.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "ucm/address.h"
+#include "ucm/memory.h"
+#include "ucm/task.h"
+
+namespace ucm {
+
+// What direct I/O asks of buffers, offsets and lengths.
+inline constexpr size_t kAlignment = 4096;
+
+constexpr size_t AlignDown(size_t size) { return size / kAlignment * kAlignment; }
+constexpr size_t AlignUp(size_t size) { return AlignDown(size + kAlignment - 1); }
+
+// An outcome, with its reason where the operator needs one.
+struct Status {
+  Outcome outcome = Outcome::kOk;
+  std::string error{};
+
+  bool ok() const { return outcome == Outcome::kOk; }
+};
+
+// The file of a block whose parts have the given sizes. An image is that file in a buffer.
+class BlockFile {
+ public:
+  explicit BlockFile(const std::vector<size_t>& part_sizes);
+
+  size_t parts() const { return offsets_.size() - 1; }
+  // offset(0) is the size of the header, and offset(parts()) the end of the last part.
+  size_t offset(size_t part) const { return offsets_[part]; }
+  size_t size() const { return AlignUp(offsets_.back()); }
+
+  // Writes the header and padding around the parts, which are already in the image.
+  void Seal(const Address& address, std::span<std::byte> image) const;
+
+  // Verifies the header and a range of parts; the image ends where reading did. kDamaged means
+  // that the file is no use to anyone, and kFailed that it is sound but not what we can load.
+  Status Verify(const Address& address, std::span<const std::byte> image, PartRange range) const;
+
+ private:
+  std::vector<size_t> offsets_;
+};
+
+}  // namespace ucm

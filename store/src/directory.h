@@ -1,0 +1,53 @@
+// The block files under one root. Needs no lock, index or coordinator, and is safe on NFS.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <span>
+#include <string>
+#include <unordered_set>
+
+#include "block_file.h"
+#include "health_monitor.h"
+#include "ucm/file_system.h"
+
+namespace ucm {
+
+// Thread-safe. Every method but Weight() does I/O, and may block for ever.
+class Directory {
+ public:
+  Directory(std::string root, bool direct_io, FileSystem& files, HealthMonitor& health);
+
+  // A block lives in the directory that gives it the greatest weight.
+  uint64_t Weight(const Hash& hash) const;
+
+  Status Ping();
+  Status Find(const Address& address);
+  // Reads and verifies a range of parts, at their offsets in `image`, which has room for one page
+  // more than the file. Removes the file if it is damaged.
+  Status Read(const Address& address, const BlockFile& file, PartRange parts,
+              std::span<std::byte> image);
+  // Publishes the image under the block's name, whole or not at all, unless it is there already.
+  Status Write(const Address& address, std::span<const std::byte> image);
+
+ private:
+  std::string PathOf(const Address& address) const;
+  template <typename Attempt>
+  int64_t WithDirectFallback(Attempt attempt);
+  int WriteTemporary(const std::string& path, int flags, std::span<const std::byte> image);
+  int MakeDirectories(const std::string& path);
+  void ShareWithGroup(const std::string& path, unsigned mode);
+  void RemoveOrNotice(const std::string& path);
+  void SweepIfDue(const std::string& directory);
+
+  const std::string root_;
+  const uint64_t seed_;
+  FileSystem& files_;
+  HealthMonitor& health_;
+  std::atomic<bool> direct_io_;
+  std::mutex sweep_mutex_;
+  std::unordered_set<std::string> swept_;
+  Clock::time_point sweep_again_;
+};
+
+}  // namespace ucm

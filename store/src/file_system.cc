@@ -1,0 +1,86 @@
+#include "ucm/file_system.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+
+namespace ucm {
+namespace {
+
+template <typename Call>
+auto Checked(Call call) -> decltype(call()) {
+  while (true) {
+    const auto result = call();
+    if (result >= 0) return result;
+    if (errno != EINTR) return -errno;
+  }
+}
+
+class Local final : public FileSystem {
+ public:
+  int Open(const std::string& path, int flags) override {
+    return Checked([&] { return open(path.c_str(), flags | O_CLOEXEC | O_NOFOLLOW, 0600); });
+  }
+
+  int64_t Read(int fd, std::span<std::byte> into, size_t offset) override {
+    return Checked([&] { return pread(fd, into.data(), into.size(), offset); });
+  }
+
+  int64_t Write(int fd, std::span<const std::byte> from, size_t offset) override {
+    return Checked([&] { return pwrite(fd, from.data(), from.size(), offset); });
+  }
+
+  // Not retried: Linux frees the descriptor even when it reports EINTR.
+  int Close(int fd) override { return close(fd) == 0 ? 0 : -errno; }
+
+  int64_t Stat(const std::string& path) override {
+    struct stat status;
+    const int result = Checked([&] { return lstat(path.c_str(), &status); });
+    return result < 0 ? result : std::max<int64_t>(status.st_mtime, 0);
+  }
+
+  int Chmod(const std::string& path, unsigned mode) override {
+    return Checked([&] { return chmod(path.c_str(), mode); });
+  }
+
+  int Rename(const std::string& from, const std::string& to) override {
+    return Checked([&] { return rename(from.c_str(), to.c_str()); });
+  }
+
+  int Unlink(const std::string& path) override {
+    return Checked([&] { return unlink(path.c_str()); });
+  }
+
+  int MakeDirectory(const std::string& path) override {
+    return Checked([&] { return mkdir(path.c_str(), 0770); });
+  }
+
+  int List(const std::string& path, std::vector<std::string>& names) override {
+    const auto close_directory = [](DIR* open) { closedir(open); };
+    const std::unique_ptr<DIR, decltype(close_directory)> directory(opendir(path.c_str()));
+    if (!directory) return -errno;
+    while (true) {
+      errno = 0;
+      const dirent* entry = readdir(directory.get());
+      if (!entry) return -errno;
+      names.emplace_back(entry->d_name);
+    }
+  }
+
+  int Ping(const std::string& path) override {
+    struct statvfs status;
+    return Checked([&] { return statvfs(path.c_str(), &status); });
+  }
+};
+
+}  // namespace
+
+std::shared_ptr<FileSystem> LocalFileSystem() { return std::make_shared<Local>(); }
+
+}  // namespace ucm

@@ -1,0 +1,119 @@
+#include "ucm/task.h"
+
+#include <algorithm>
+
+namespace ucm {
+
+Task::Task(size_t blocks, Clock::duration timeout)
+    : started_(Clock::now()),
+      deadline_(started_ + timeout),
+      outcomes_(blocks, Outcome::kPending),
+      released_(blocks),
+      pending_(blocks),
+      unreleased_(blocks),
+      finished_(started_) {}
+
+bool Task::Done() {
+  std::lock_guard lock(mutex_);
+  ApplyDeadline();
+  return DoneLocked();
+}
+
+bool Task::Released() {
+  std::lock_guard lock(mutex_);
+  ApplyDeadline();
+  return unreleased_ == 0 && copying_ == 0;
+}
+
+bool Task::Wait(Clock::time_point until) {
+  std::unique_lock lock(mutex_);
+  const auto done = [this] { return DoneLocked(); };
+  if (done_.wait_until(lock, std::min(until, deadline_), done)) return true;
+  ApplyDeadline();
+  return pending_ == 0 && done_.wait_until(lock, until, done);
+}
+
+void Task::Cancel() { SettleFrom(0, Outcome::kCancelled); }
+
+std::vector<Outcome> Task::Outcomes() {
+  std::lock_guard lock(mutex_);
+  ApplyDeadline();
+  return outcomes_;
+}
+
+std::string Task::Error() {
+  std::lock_guard lock(mutex_);
+  return error_;
+}
+
+Clock::duration Task::Elapsed() {
+  std::lock_guard lock(mutex_);
+  ApplyDeadline();
+  return (DoneLocked() ? finished_ : Clock::now()) - started_;
+}
+
+bool Task::Pending(size_t block) {
+  std::lock_guard lock(mutex_);
+  ApplyDeadline();
+  return outcomes_[block] == Outcome::kPending;
+}
+
+bool Task::Copy(size_t block, const std::function<bool()>& copy) {
+  std::unique_lock lock(mutex_);
+  ApplyDeadline();
+  if (outcomes_[block] != Outcome::kPending) return false;
+  ++copying_;
+  lock.unlock();
+  const bool copied = copy();
+  lock.lock();
+  --copying_;
+  Release(block);
+  if (!copied) SettleLocked(block, block + 1, Outcome::kFailed, "cannot copy the KV memory");
+  AnnounceIfDone();
+  return copied;
+}
+
+void Task::Settle(size_t block, Outcome outcome, std::string_view error) {
+  std::lock_guard lock(mutex_);
+  ApplyDeadline();
+  SettleLocked(block, block + 1, outcome, error);
+}
+
+void Task::SettleFrom(size_t first, Outcome outcome, std::string_view error) {
+  std::lock_guard lock(mutex_);
+  ApplyDeadline();
+  SettleLocked(first, outcomes_.size(), outcome, error);
+}
+
+void Task::ApplyDeadline() {
+  if (pending_ > 0 && Clock::now() >= deadline_) {
+    SettleLocked(0, outcomes_.size(), Outcome::kExpired, {});
+  }
+}
+
+void Task::SettleLocked(size_t first, size_t end, Outcome outcome, std::string_view error) {
+  const size_t before = pending_;
+  for (size_t block = first; block < end && pending_ > 0; ++block) {
+    if (outcomes_[block] != Outcome::kPending) continue;
+    outcomes_[block] = outcome;
+    --pending_;
+    Release(block);
+  }
+  if (pending_ == before) return;
+  if (error_.empty()) error_ = error;
+  AnnounceIfDone();
+}
+
+void Task::Release(size_t block) {
+  if (released_[block]) return;
+  released_[block] = true;
+  --unreleased_;
+}
+
+void Task::AnnounceIfDone() {
+  if (!DoneLocked()) return;
+  finished_ = std::min(Clock::now(), deadline_);
+  done_.notify_all();
+}
+
+}  // namespace ucm

@@ -1,0 +1,176 @@
+// What a stage must do when nothing goes wrong.
+#include <set>
+
+#include "rig.h"
+
+namespace ucm::testing {
+
+TEST(BlocksRoundTripAcrossARestart) {
+  for (bool direct : {true, false}) {
+    Rig rig([&](PosixOptions& options) { options.direct_io = direct; });
+    CHECK(Await(rig.Dump(Range(40))) == Outcomes(40, kOk));
+    rig.Reopen();
+    CHECK(Await(rig.Load(Range(40))) == Outcomes(40, kOk));
+    for (size_t block : Range(40)) CHECK(rig.target.Holds(block, block));
+    CHECK(rig.Files().size() == 40);
+    CHECK(direct || rig.faults->Calls("direct") == 0);
+  }
+}
+
+TEST(AnEmptyBatchIsDone) {
+  Rig rig;
+  CHECK(rig.Lookup({})->Done() && rig.Load({})->Done() && rig.Dump({})->Done());
+}
+
+TEST(EachBlockHasItsOwnOutcome) {
+  Rig rig;
+  Await(rig.Dump({0, 2}));
+  CHECK(Await(rig.Lookup({0, 1, 2})) == Outcomes{kOk, kMissing, kOk});
+  CHECK(Await(rig.Load({0, 1, 2})) == Outcomes{kOk, kMissing, kOk});
+  CHECK(rig.target.Untouched(1));
+}
+
+TEST(APrefixLookupStopsAtTheFirstMiss) {
+  Rig rig;
+  Await(rig.Dump({0, 2}));
+  const size_t before = rig.faults->Calls("stat");
+  CHECK(Await(rig.Lookup({0, 1, 2}, true)) == Outcomes{kOk, kMissing, kMissing});
+  CHECK(rig.faults->Calls("stat") == before + 2);
+}
+
+TEST(ALongPrefixLookupFindsTheWholeRun) {
+  Rig rig;
+  Await(rig.Dump({0}));
+  std::vector<size_t> blocks(1000, 0);
+  blocks[700] = 1;
+  const Outcomes outcomes = Await(rig.Lookup(blocks, true));
+  CHECK(std::ranges::count(outcomes.begin(), outcomes.begin() + 700, kOk) == 700);
+  CHECK(outcomes[700] == kMissing);
+}
+
+TEST(ABlockIsPresentOnlyWithEveryShard) {
+  Rig rig;
+  Query query{{rig.partition}, {HashOf(0), HashOf(1)}, false};
+  Await(rig.Dump({0, 1}));
+  ++rig.partition.shard;
+  query.partitions.push_back(rig.partition);
+  Await(rig.Dump({1}));
+  CHECK(Await(rig.store->Lookup(query, 60s)) == Outcomes{kMissing, kOk});
+}
+
+TEST(ALoadFillsOnlyTheNamedParts) {
+  Rig rig;
+  Await(rig.Dump({5}));
+  for (size_t first = 0; first < 3; ++first) {
+    for (size_t end = first + 1; end <= 3; ++end) {
+      Slots slots;
+      Transfer transfer = rig.Between(slots, {5});
+      transfer.parts = {first, end};
+      CHECK(Await(rig.store->Load(transfer, 60s)) == Outcomes{kOk});
+      CHECK(slots.Holds(5, 5, {first, end}));
+    }
+  }
+}
+
+TEST(AStoredBlockIsNotWrittenAgain) {
+  Rig rig;
+  Await(rig.Dump({0}));
+  CHECK(Await(rig.Dump({0})) == Outcomes{kOk});
+  CHECK(rig.faults->Calls("rename") == 1);
+}
+
+TEST(FiftyLoadsOfOneBlockReadItOnce) {
+  Rig rig;
+  Await(rig.Dump({0}));
+  rig.faults->Inject("read", {.hang = true});
+  std::vector<std::shared_ptr<Task>> tasks;
+  for (size_t slot : Range(50)) {
+    Transfer transfer = rig.Between(rig.target, {0});
+    transfer.slots = {slot};
+    tasks.push_back(rig.store->Load(transfer, 60s));
+  }
+  tasks[0]->Cancel();  // the others must not depend on the first
+  rig.faults->Heal();
+  for (size_t slot = 1; slot < 50; ++slot) {
+    CHECK(Await(tasks[slot]) == Outcomes{kOk} && rig.target.Holds(slot, 0));
+  }
+  CHECK(rig.target.Untouched(0));
+  CHECK(rig.faults->Calls("read") == 1);
+}
+
+TEST(SeveralRootsShareTheBlocksInAnyOrder) {
+  Rig rig(
+      [](PosixOptions& o) { o.roots = {o.roots[0] + "/a", o.roots[0] + "/b", o.roots[0] + "/c"}; });
+  Await(rig.Dump(Range(64)));
+  std::set<char> used;
+  for (const auto& file : rig.Files()) used.insert(file.string()[rig.root.size() + 1]);
+  CHECK(used.size() == 3);
+
+  std::ranges::reverse(rig.options.roots);
+  rig.Reopen();
+  CHECK(Await(rig.Load(Range(64))) == Outcomes(64, kOk));
+
+  // Taking a root away loses that root's blocks and no others.
+  std::filesystem::remove_all(rig.options.roots.back());
+  rig.options.roots.pop_back();
+  rig.Reopen();
+  CHECK(std::ranges::count(Await(rig.Lookup(Range(64))), kOk) == std::ssize(rig.Files()));
+}
+
+TEST(ABlockLargerThanTheBufferBudgetStillMoves) {
+  Rig rig([](PosixOptions& options) { options.buffer_bytes = 1; });
+  CHECK(Await(rig.Dump(Range(8))) == Outcomes(8, kOk));
+  CHECK(Await(rig.Load(Range(8))) == Outcomes(8, kOk));
+}
+
+TEST(MalformedRequestsAreRejected) {
+  Rig rig;
+  CHECK(Throws<std::invalid_argument>([&] { rig.Load({Slots::kCount}); }));
+  Transfer transfer = rig.Between(rig.target, {0});
+  transfer.parts = {2, 4};
+  CHECK(Throws<std::invalid_argument>([&] { rig.store->Load(transfer, 1s); }));
+  transfer.slots.clear();
+  CHECK(Throws<std::invalid_argument>([&] { rig.store->Dump(transfer, 1s); }));
+  rig.store->Close(0s);
+  CHECK(Throws<std::logic_error>([&] { rig.Lookup({0}); }));
+}
+
+TEST(ClosingDrainsPendingDumps) {
+  Rig rig;
+  rig.faults->Inject("write", {.delay = 5ms});
+  rig.Dump(Range(20));
+  rig.store->Close(60s);
+  CHECK(rig.Files().size() == 20);
+}
+
+TEST(ConcurrentCallersAgreeWithASetOfBlocks) {
+  Rig rig;
+  std::array<std::atomic<bool>, 48> stored{};
+  std::atomic<int> wrong = 0, hits = 0;
+  {
+    std::vector<std::jthread> callers;
+    for (unsigned seed = 0; seed < 4; ++seed) {
+      callers.emplace_back([&, seed] {
+        std::mt19937 random(seed);
+        Slots slots;
+        for (int round = 0; round < 150; ++round) {
+          const size_t block = random() % stored.size();
+          const bool dump = random() % 4 == 0, was_stored = stored[block];
+          slots.Fill(block, dump ? block : block + 1);
+          const Transfer transfer = rig.Between(slots, {block});
+          const auto timeout = random() % 3 ? 60s : std::chrono::microseconds(random() % 400);
+          const auto task =
+              dump ? rig.store->Dump(transfer, timeout) : rig.store->Load(transfer, timeout);
+          const Outcome outcome = Await(task)[0];
+          if (dump && outcome == kOk) stored[block] = true;
+          hits += !dump && outcome == kOk;
+          wrong += outcome == kOk ? !slots.Holds(block, block)
+                                  : outcome != kExpired && (outcome != kMissing || was_stored);
+        }
+      });
+    }
+  }
+  CHECK(wrong == 0 && hits > 50);
+}
+
+}  // namespace ucm::testing
