@@ -1,0 +1,32 @@
+"""The `ucm-adapt` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from ucm_adapt import log
+from ucm_adapt.cli import check, config, diff
+from ucm_adapt.errors import UcmError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="ucm-adapt", description="A persistent, shared KV cache.")
+    parser.add_argument("--version", action="version", version=metadata.version("ucm-adapt"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in (check, config, diff):
+        summary = (command.__doc__ or "").partition("\n")[0]
+        name = command.__name__.rpartition(".")[2]
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        subparser.set_defaults(run=command.run)
+        command.add_arguments(subparser)
+    args = parser.parse_args(argv)
+    try:
+        log.configure()
+        return int(args.run(args))
+    except UcmError as error:
+        message = "\n".join(map(log.printable, str(error).split("\n")))
+        print(f"ucm-adapt: {message}", file=sys.stderr)
+        return 2

@@ -1,0 +1,21 @@
+"""The block store, independent of any engine. docs/store.md is its manual."""
+
+from ucm_adapt.store._native import Faults
+from ucm_adapt.store.config import HealthConfig, StoreConfig
+from ucm_adapt.store.memory import Fragment, Memory
+from ucm_adapt.store.store import Health, Partition, State, Store
+from ucm_adapt.store.task import Outcome, Task
+
+__all__ = [
+    "Faults",
+    "Fragment",
+    "Health",
+    "HealthConfig",
+    "Memory",
+    "Outcome",
+    "Partition",
+    "State",
+    "Store",
+    "StoreConfig",
+    "Task",
+]

@@ -1,0 +1,36 @@
+"""Upstream's environment variables, where we do not honour them."""
+
+from __future__ import annotations
+
+import os
+
+from ucm_adapt.errors import ConfigError
+
+_OFF = ("", "0", "false", "no", "off")
+_TO_STDERR = "the log goes to the engine's standard error"
+
+REFUSED = {
+    "ENABLE_SPARSE": "attention is always dense",
+    "VLLM_HASH_ATTENTION": "attention is always dense",
+    "VLLM_USE_REROPE": "ReRoPE is not provided",
+}
+WARNED = {
+    "VLLM_CPU_AFFINITY": "store threads are not bound to cores",
+    "UCM_LOG_PATH": _TO_STDERR,
+    "UCM_LOG_TO_FILE": _TO_STDERR,
+    "UCM_LOG_MAX_FILES": _TO_STDERR,
+    "UCM_LOG_MAX_SIZE": _TO_STDERR,
+    "UCM_CAPTURE_VLLM_LOG": _TO_STDERR,
+    "UCM_LOG_RATE_LIMIT_ENABLE": "only repeated warnings are held back",
+    "UCM_LOG_RATE_LIMIT_WINDOW_MS": "only repeated warnings are held back",
+    "UCM_LOG_RATE_LIMIT_MAX_LOGS": "only repeated warnings are held back",
+}
+
+
+def environment_warnings() -> list[str]:
+    """A warning for each variable that changes nothing. Raises for one that is refused."""
+    on = {name for name, value in os.environ.items() if value.strip().lower() not in _OFF}
+    for name, reason in REFUSED.items():
+        if name in on:
+            raise ConfigError(f"{name} is not supported: {reason}; unset it")
+    return [f"{name} has no effect: {reason}" for name, reason in WARNED.items() if name in on]

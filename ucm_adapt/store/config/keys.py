@@ -1,0 +1,154 @@
+"""Every key that we know, and which of the three treatments it gets.
+
+A key that asks for something we lack is accepted, with a warning, if only speed or reporting
+suffers. Otherwise it is refused.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ucm_adapt.store.config.values import (
+    Parser,
+    anything,
+    boolean,
+    directories,
+    integer,
+    number,
+    one_of,
+    text,
+)
+
+
+@dataclass(frozen=True)
+class Honoured:
+    parse: Parser
+
+
+@dataclass(frozen=True)
+class Inert:
+    """Changes nothing here. Warned about or refused, unless its value is what we do anyway."""
+
+    parse: Parser
+    reason: str
+    as_built: object = None
+    refused: bool = False
+
+
+Section = dict[str, "Honoured | Inert | Section"]
+
+
+def _warned(reason: str, **parsers: Parser) -> Section:
+    return {key: Inert(parse, reason) for key, parse in parsers.items()}
+
+
+def _refused(reason: str, parse: Parser = anything, as_built: object = None) -> Inert:
+    return Inert(parse, reason, as_built, refused=True)
+
+
+def _all(parse: Parser, keys: str) -> dict[str, Parser]:
+    return dict.fromkeys(keys.split(), parse)
+
+
+_INTERNAL = "it tunes upstream's internals"
+_NO_MEMORY_TIER = "there is no host-memory tier, so blocks go straight to and from files"
+_NO_LAYERWISE = "blocks are transferred whole, while other requests run"
+_NO_METRICS = "no metrics are exported; hits are logged for each request"
+_NO_COLLECTOR = "nothing is evicted"
+_NO_WINDOWS = "sliding-window models are not cached"
+_NOT_PROVIDED = "upstream's special-purpose connectors are not provided"
+
+HEALTH: Section = {
+    "enabled": Honoured(boolean),
+    "health_check_interval_s": Honoured(number(0.001, 3600)),
+    "health_check_timeout_s": Honoured(number(0.001, 3600)),
+    **_warned(
+        "storage counts as stalled for just as long as a probe is overdue",
+        passive_enabled=boolean,
+        **_all(integer(), "health_window_size failure_threshold passive_failure_threshold"),
+        **_all(number(), "passive_window_s initial_cooldown_s max_cooldown_s backoff_factor"),
+        stable_reset_after_s=number(),
+    ),
+}
+
+STORE: Section = {
+    "storage_backends": Honoured(directories),
+    "io_direct": Honoured(boolean),
+    "timeout_ms": Honoured(integer(1)),
+    "lookup_timeout_ms": Honoured(integer(1)),
+    "posix_data_trans_concurrency": Honoured(integer(1, 1024)),
+    "posix_lookup_concurrency": Honoured(integer(1, 1024)),
+    "max_queued_blocks": Honoured(integer(1)),
+    "io_buffer_mb": Honoured(integer(1, 2**20)),
+    "store_health": HEALTH,
+    "store_pipeline": Inert(one_of("Posix", "Cache|Posix"), _NO_MEMORY_TIER, as_built="Posix"),
+    "posix_io_engine": Inert(one_of("psync", "aio"), _INTERNAL, as_built="psync"),
+    **_warned(
+        _INTERNAL,
+        **_all(integer(), "posix_open_concurrency posix_commit_concurrency data_dir_shard_bytes"),
+        **_all(integer(), "stream_number buffer_number waiting_queue_depth running_queue_depth"),
+        **_all(boolean, "use_scatter_gather shard_data_dir use_gdr use_dpc"),
+    ),
+    **_warned(
+        _NO_MEMORY_TIER,
+        cache_buffer_capacity_gb=number(),
+        **_all(integer(), "cache_stream_number cache_load_exclusive_buffer_number"),
+        **_all(boolean, "share_buffer_enable cache_load_backend_only"),
+        **_all(boolean, "cache_io_aggregation cache_sdma_direct"),
+    ),
+    **_warned(
+        _NO_COLLECTOR,
+        **_all(number(0, 1), "posix_gc_trigger_threshold_ratio posix_gc_recycle_percent"),
+        **_all(number(0, 1), "posix_gc_shard_sample_ratio posix_gc_candidate_extra_percent"),
+        **_all(integer(), "posix_gc_check_interval_sec posix_gc_concurrency"),
+        **_all(integer(), "posix_gc_task_timeout_ms posix_gc_max_recycle_count_per_shard"),
+        **_all(integer(), "posix_gc_heartbeat_interval_sec posix_gc_stale_threshold_sec"),
+        **_all(boolean, "posix_gc_precise_mode posix_gc_cross_instance_lock posix_gc_enable"),
+    ),
+    **_warned(
+        "the connector works this out for itself",
+        **_all(anything, "unique_id device_id tensor_size_list shard_size block_size"),
+        **_all(anything, "tensor_layout local_rank_size cpu_affinity_cores"),
+        **_all(anything, "gpu_kv_buffer_addrs gpu_kv_buffer_sizes"),
+    ),
+    "posix_capacity_gb": _refused(f"{_NO_COLLECTOR}, so the limit would not hold", number(), 0),
+    **dict.fromkeys(("compress_ratio", "data_type"), _refused("blocks are not compressed")),
+    **dict.fromkeys(
+        _all(
+            anything,
+            """local_hostname master_server_address metadata_server protocol replica_num
+            global_segment_size_gb share_buffer_capacity_gb yuanrong_host yuanrong_port
+            yuanrong_resource_log_path yuanrong_resource_metrics_enable
+            yuanrong_resource_metrics_interval_sec drampool_resource_log_path
+            drampool_resource_metrics_enable drampool_resource_metrics_interval_sec""",
+        ),
+        _refused("it belongs to a Mooncake, YuanRong or Dram store, and only files are supported"),
+    ),
+}
+
+CONNECTOR: Section = {
+    "ucm_connector_name": Honoured(one_of("UcmNfsStore", "UcmPipelineStore")),
+    "ucm_connector_config": STORE,
+    "ucm_connector_module_path": _refused("stores cannot be loaded from other modules"),
+}
+
+TOP: Section = {
+    "cache_namespace": Honoured(text),
+    "persist_token_threshold": Honoured(integer()),
+    "use_layerwise": Inert(boolean, _NO_LAYERWISE, as_built=False),
+    "hybrid_linear_attention_layerwise": Inert(boolean, _NO_LAYERWISE, as_built=False),
+    "use_request_async_load": Inert(boolean, "loads are always asynchronous", as_built=True),
+    "enable_event_sync": Inert(boolean, "saves always follow the compute", as_built=True),
+    "use_consistency_manager": Inert(boolean, "ranks always agree on a hit", as_built=True),
+    "load_only_first_rank": Inert(boolean, "each rank loads its own shard", as_built=False),
+    "enable_metrics": Inert(boolean, _NO_METRICS, as_built=False),
+    **_warned(_NO_METRICS, metrics_config_path=text, metrics_config=anything),
+    **_warned(_NO_WINDOWS, load_tokens_threshold=integer(), wa_dump_block_wise=boolean),
+    "enable_record_traces": _refused("traces are not recorded", boolean, False),
+    "use_lite": _refused(_NOT_PROVIDED, boolean, False),
+    "hit_ratio": _refused(_NOT_PROVIDED),
+    "use_inference_duration_monitor": _refused(_NOT_PROVIDED, boolean, False),
+    "inference_duration_monitor_fake_hit_ratio": _refused(_NOT_PROVIDED, number(0, 1), 0),
+    "ucm_sparse_config": _refused("attention is always dense"),
+    "ucm_ec_connector": _refused("encoder outputs are not cached"),
+}

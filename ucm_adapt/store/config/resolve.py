@@ -1,0 +1,119 @@
+"""From a document to settings: every key is honoured, warned about or refused."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from ucm_adapt.store.config import document, keys
+from ucm_adapt.store.config.document import Node
+from ucm_adapt.store.config.settings import HealthConfig, Settings, StoreConfig
+
+FILE_KEY = "UCM_CONFIG_FILE"
+_CONNECTORS = "ucm_connectors"
+_PLACES = {
+    "at the top level": keys.TOP,
+    f"in the entry of {_CONNECTORS}": keys.CONNECTOR,
+    "in ucm_connector_config": keys.STORE,
+    "in store_health": keys.HEALTH,
+}
+
+
+def read_file(path: str | os.PathLike[str]) -> Settings:
+    return _Resolver().settings(document.from_file(path))
+
+
+def read_mapping(mapping: Mapping[str, Any], name: str = "kv_connector_extra_config") -> Settings:
+    """Inline settings, or those in the file that `UCM_CONFIG_FILE` names."""
+    root = document.from_value(mapping, name)
+    entries = _entries(root, name)
+    resolver = _Resolver()
+    if path := entries.pop(FILE_KEY, None):
+        if not isinstance(path.value, str) or not path.value or "\0" in path.value:
+            raise path.error(f"expected the path of a YAML file, not {path.describe()}")
+        root = document.from_file(path.value)
+        for key, node in entries.items():
+            resolver.warn(node, key, f"the settings come from {path.value} alone")
+    return resolver.settings(root)
+
+
+class _Resolver:
+    def __init__(self) -> None:
+        self._warnings: list[str] = []
+
+    def warn(self, node: Node, key: str, reason: str) -> None:
+        self._warnings.append(f"{node.where}: {key} has no effect: {reason}")
+
+    def settings(self, root: Node) -> Settings:
+        top = _entries(root, "the configuration")
+        if connectors := top.pop(_CONNECTORS, None):
+            own = self._section(top, keys.TOP, "at the top level")
+            store = self._connector(connectors)
+        else:
+            # The short form has the store's keys beside the top-level ones.
+            both = self._section(top, keys.TOP | keys.STORE, "at the top level")
+            own = {key: both.pop(key) for key in keys.TOP if key in both}
+            store = _store_config(both, root)
+        return Settings(store, **own, warnings=tuple(self._warnings))
+
+    def _connector(self, connectors: Node) -> StoreConfig:
+        if not isinstance(connectors.value, list) or len(connectors.value) != 1:
+            found = connectors.describe()
+            if isinstance(connectors.value, list):
+                found = f"{len(connectors.value)} entries"
+            raise connectors.error(f'{_CONNECTORS} needs a list ("- ") of one entry, not {found}')
+        (entry,) = connectors.value
+        entries = _entries(entry, f"the entry of {_CONNECTORS}")
+        values = self._section(entries, keys.CONNECTOR, f"in the entry of {_CONNECTORS}")
+        for key in ("ucm_connector_name", "ucm_connector_config"):
+            if key not in values:
+                raise entry.error(f"the entry of {_CONNECTORS} needs {key}")
+        return _store_config(values["ucm_connector_config"], entries["ucm_connector_config"])
+
+    def _section(self, entries: dict[str, Node], section: keys.Section, place: str) -> Any:
+        values = {}
+        for key, node in entries.items():
+            rule = section.get(key)
+            if rule is None:
+                raise node.error(f'unknown key "{key}" {place}{_advice(key, section)}')
+            if isinstance(rule, dict):
+                values[key] = self._section(_entries(node, key), rule, f"in {key}")
+            elif isinstance(rule, keys.Honoured):
+                values[key] = _parse(key, node, rule)
+            elif node.value is not None and _parse(key, node, rule) not in (rule.as_built, None):
+                if rule.refused:
+                    raise node.error(f"{key} is not supported: {rule.reason}; remove it")
+                self.warn(node, key, rule.reason)
+        return values
+
+
+def _entries(node: Node, name: str) -> dict[str, Node]:
+    if not isinstance(node.value, dict):
+        raise node.error(f'{name} needs "key: value" entries, not {node.describe()}')
+    return dict(node.value)
+
+
+def _parse(key: str, node: Node, rule: keys.Honoured | keys.Inert) -> object:
+    try:
+        return rule.parse(node)
+    except ValueError as expected:
+        raise node.error(f"{key} must be {expected}, not {node.describe()}") from None
+
+
+def _store_config(values: dict[str, Any], section: Node) -> StoreConfig:
+    if "storage_backends" not in values:
+        raise section.error("storage_backends is missing; name the directory to keep the cache in")
+    origin = _entries(section, "the store")["storage_backends"].where
+    health = HealthConfig(**values.pop("store_health", {}))
+    return StoreConfig(**values, store_health=health, origin=origin)
+
+
+def _advice(key: str, section: keys.Section) -> str:
+    for place, other in _PLACES.items():
+        if key in other:
+            return f"; it belongs {place}"
+    known = {name.lower(): name for name in (*section, _CONNECTORS, FILE_KEY) if name != key}
+    close = difflib.get_close_matches(key.lower(), known, n=1)
+    return f'; did you mean "{known[close[0]]}"?' if close else ""
