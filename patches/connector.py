@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from ucm_adapt.compat.patch import Call, patch
 from ucm_adapt.errors import ConfigError
-from ucm_adapt.store.config import Settings
+from ucm_adapt.store.config import read_mapping
 from ucm_adapt.vllm import transfers
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def find_by_name(wrapped: Call[type], kv_transfer_config: KVTransferConfig) -> t
     if name == "UCMConnector" and path in (None, UPSTREAM_MODULE, "ucm_adapt.vllm"):
         from ucm_adapt.vllm.connector import UCMConnector
 
-        Settings.from_mapping(kv_transfer_config.kv_connector_extra_config)
+        read_mapping(kv_transfer_config.kv_connector_extra_config)
         return UCMConnector
     if path and path.startswith("ucm.integration."):
         raise ConfigError(

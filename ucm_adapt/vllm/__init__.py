@@ -1,0 +1,12 @@
+"""The vLLM adapter. This package works as a `kv_connector_module_path`.
+
+The connector is imported on first use, so that its engine-free parts can be used without vLLM.
+"""
+
+
+def __getattr__(name: str) -> object:
+    if name == "UCMConnector":
+        from ucm_adapt.vllm.connector import UCMConnector
+
+        return UCMConnector
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,157 @@
+"""vLLM's connector interface. Each hook only hands over to the scheduler's or the worker's half."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorRole,
+    SupportsHMA,
+)
+
+from ucm_adapt import log
+from ucm_adapt.compat.activation import is_active
+from ucm_adapt.compat.switch import patching_enabled
+from ucm_adapt.errors import CompatibilityError
+from ucm_adapt.store.config import read_mapping
+from ucm_adapt.vllm import support
+from ucm_adapt.vllm.scheduler import EnginePool, SchedulerSide
+from ucm_adapt.vllm.wire import Handshake, PlanEnvelope, ReportEnvelope
+from ucm_adapt.vllm.worker import WorkerSide
+
+if TYPE_CHECKING:
+    import torch
+    from vllm.config import VllmConfig
+    from vllm.forward_context import ForwardContext
+    from vllm.v1.core.block_pool import BlockPool
+    from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.kv_cache_interface import KVCacheConfig
+    from vllm.v1.outputs import KVConnectorOutput
+    from vllm.v1.request import Request
+
+# vLLM has stepped until our saves were written, unless it is being torn down by force.
+_DRAIN_S = 1.0
+
+
+class UCMConnector(KVConnectorBase_V1, SupportsHMA):
+    def __init__(
+        self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
+    ) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        log.configure()
+        if patching_enabled() and not is_active("vllm"):
+            raise CompatibilityError(
+                "ENABLE_UCM_PATCH is set, but vLLM did not load our plugin: "
+                "add ucm_adapt to VLLM_PLUGINS, or unset that variable"
+            )
+        support.require_supported_launch(vllm_config)
+        settings = read_mapping(vllm_config.kv_transfer_config.kv_connector_extra_config)
+        if role is KVConnectorRole.SCHEDULER:
+            self._scheduler = SchedulerSide(vllm_config, kv_cache_config, settings)
+            self._store = self._scheduler.store
+        else:
+            self._worker = WorkerSide(vllm_config, kv_cache_config, settings)
+            self._store = self._worker.store
+
+    def shutdown(self) -> None:
+        self._store.close(_DRAIN_S)
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False  # a dropped save is only a later miss
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
+    # The scheduler's hooks.
+
+    def bind_gpu_block_pool(self, gpu_block_pool: BlockPool) -> None:
+        self._scheduler.pool = EnginePool(gpu_block_pool)
+
+    def set_xfer_handshake_metadata(self, metadata: dict[int, Handshake]) -> None:
+        self._scheduler.shake_hands(list(metadata.values()))
+
+    def on_new_request(self, request: Request) -> None:
+        self._scheduler.arrive(request)
+
+    def may_load_async(self, request: Request) -> bool:
+        return support.uncovered_input(request) is None and support.may_load(request)
+
+    def get_num_new_matched_tokens(
+        self, request: Request, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        tokens = self._scheduler.offer(request, num_computed_tokens)
+        return tokens, bool(tokens)
+
+    def update_state_after_alloc(
+        self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
+    ) -> None:
+        self._scheduler.place(request, blocks, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> PlanEnvelope:
+        return PlanEnvelope(self._scheduler.plan(scheduler_output))
+
+    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        envelope: ReportEnvelope | None = connector_output.kv_connector_worker_meta
+        if envelope is not None:
+            self._scheduler.planner.absorb(envelope.report)
+
+    def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, None]:
+        return self.request_finished_all_groups(request, (block_ids,))
+
+    def request_finished_all_groups(
+        self, request: Request, block_ids: tuple[list[int], ...]
+    ) -> tuple[bool, None]:
+        self._scheduler.finish(request)
+        return False, None  # saves hold their own pins
+
+    def has_pending_push_work(self) -> bool:
+        return self._scheduler.planner.saves.busy
+
+    def has_pending_block_frees(self) -> bool:
+        """Asked when a running request finds no free block. True spares another a preemption."""
+        saves = self._scheduler.planner.saves
+        saves.make_room()
+        return saves.holds_spare_blocks
+
+    def reset_cache(self) -> bool:
+        self._scheduler.planner.saves.cancel_all()
+        log.logger.info("dropped the pending saves; stored blocks are shared, and are kept")
+        return True
+
+    # The workers' hooks.
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        self._worker.register(kv_caches)
+
+    def get_handshake_metadata(self) -> Handshake:
+        return self._worker.handshake()
+
+    def start_load_kv(self, forward_context: ForwardContext, **kwargs: Any) -> None:
+        """Starts saves too: theirs are blocks of earlier steps, and this runs in empty steps."""
+        envelope: PlanEnvelope = self._get_connector_metadata()
+        self._worker.transfers.start(envelope.plan)
+
+    def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str] | None]:
+        return None, self._worker.transfers.poll(finished_req_ids) or None
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        return self._worker.transfers.take_bad_blocks()
+
+    def build_connector_worker_meta(self) -> ReportEnvelope | None:
+        report = self._worker.transfers.take_report()
+        return ReportEnvelope(report) if report else None
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """A request runs only once its whole load has ended."""
+
+    def save_kv_layer(
+        self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: object, **kwargs: Any
+    ) -> None:
+        """Blocks are saved whole."""
+
+    def wait_for_save(self) -> None:
+        """Pins keep a save's blocks safe, so the forward pass need not wait."""

@@ -1,0 +1,98 @@
+"""Where a block's bytes lie in the engine's tensors, worked out from their shapes and strides."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ucm_adapt.errors import UnsupportedError
+from ucm_adapt.store import Fragment
+
+
+@dataclass(frozen=True)
+class Page:
+    """One layer's share of a block, as the engine declares it."""
+
+    heads: int
+    tokens: int
+    size: int  # in bytes
+
+
+@dataclass(frozen=True)
+class View:
+    """A layer's tensor. Strides count elements."""
+
+    layer: str
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+    element_size: int
+
+
+@dataclass(frozen=True)
+class LayerLayout:
+    fragments: list[Fragment]
+    # Equal for two layers exactly when their stored bytes mean the same, whatever the pool's size.
+    description: str
+
+
+def layer_layout(view: View, page: Page, blocks: int) -> LayerLayout:
+    """Read a `[blocks, heads, tokens, channels]` view in any physical order, or refuse it.
+
+    The view's blocks are the kernel's, several of which may make up one of the scheduler's.
+    """
+
+    def refuse(reason: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"the KV layout of {view.layer} is not understood: shape {view.shape}, strides "
+            f"{view.strides}, {view.dtype}; {reason}. This engine release or attention backend "
+            "needs a newer ucm-adapt."
+        )
+
+    if len(view.shape) != 4 or 0 in view.shape:
+        raise refuse("expected [blocks, heads, tokens, channels]")
+    kernel_blocks, heads, tokens, channels = view.shape
+    split, rest = divmod(page.tokens, tokens)
+    if rest or kernel_blocks != blocks * split or heads != page.heads:
+        raise refuse(f"expected {blocks} blocks of {page.heads} heads and {page.tokens} tokens")
+    if split * heads * tokens * channels * view.element_size != page.size:
+        raise refuse(f"expected {page.size} bytes a block")
+
+    steps = [stride * view.element_size for stride in view.strides]
+    axes = _by_step(zip(steps, (split, heads, tokens, channels), "SHNC", strict=True))
+    if _overlaps(_by_step([*axes, (steps[0] * split, blocks, "B")]), view.element_size):
+        raise refuse("its elements overlap")
+    order = " ".join(f"{name}{count}" for _, count, name in reversed(axes))
+
+    # The innermost axes make one contiguous run; each combination of the others is a fragment.
+    run = view.element_size
+    while axes and axes[0][0] == run:
+        run *= axes.pop(0)[1]
+    offsets = itertools.product(*(range(0, step * n, step) for step, n, _ in reversed(axes)))
+    fragments = [Fragment(view.address + sum(at), run, steps[0] * split) for at in offsets]
+    return LayerLayout(fragments, f"{view.dtype} {order}")
+
+
+def describe(layers: Sequence[LayerLayout]) -> list[str]:
+    """The layers' descriptions in order, with each run of equal ones written once."""
+    runs = itertools.groupby(layer.description for layer in layers)
+    return [f"{len(list(run))} x {description}" for description, run in runs]
+
+
+_Axis = tuple[int, int, str]  # step in bytes, count, name
+
+
+def _by_step(axes: Iterable[_Axis]) -> list[_Axis]:
+    """Innermost first. An axis of one has an arbitrary stride, so it is left out."""
+    return sorted(axis for axis in axes if axis[1] > 1)
+
+
+def _overlaps(axes: Sequence[_Axis], element_size: int) -> bool:
+    extent = element_size
+    for step, count, _ in axes:
+        if step < extent:
+            return True
+        extent += step * (count - 1)
+    return False

@@ -1,0 +1,50 @@
+"""What the scheduler's half of the connector and the workers' halves tell each other."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Load:
+    request_id: str
+    hashes: list[bytes]
+    block_ids: list[int]
+
+
+@dataclass(frozen=True)
+class Save:
+    id: int
+    hashes: list[bytes]
+    block_ids: list[int]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One step's work, the same for every rank."""
+
+    namespace: bytes
+    loads: list[Load]
+    saves: list[Save]
+    cancelled_saves: list[int]
+
+
+@dataclass
+class Report:
+    """What has happened since the last report. An entry stands once for each rank that says so."""
+
+    loaded: list[tuple[str, int]] = field(default_factory=list)  # request id, leading good blocks
+    copied: list[int] = field(default_factory=list)  # saves that no longer need their blocks
+    saved: list[tuple[int, int]] = field(default_factory=list)  # save id, leading stored blocks
+    weights_replaced: bool = False
+
+    def __add__(self, other: Report) -> Report:
+        return Report(
+            self.loaded + other.loaded,
+            self.copied + other.copied,
+            self.saved + other.saved,
+            self.weights_replaced or other.weights_replaced,
+        )
+
+    def __bool__(self) -> bool:
+        return bool(self.loaded or self.copied or self.saved or self.weights_replaced)

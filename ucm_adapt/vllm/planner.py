@@ -1,0 +1,124 @@
+"""The scheduler's half without the engine: follows requests, and plans each step's transfers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ucm_adapt.keys import Chain
+from ucm_adapt.log import logger
+from ucm_adapt.store import Partition, Store
+from ucm_adapt.vllm.loads import Loads
+from ucm_adapt.vllm.messages import Plan, Report
+from ucm_adapt.vllm.request import Tracked
+from ucm_adapt.vllm.saves import Pool, Saves
+
+
+class Planner:
+    """A request that has not arrived here bypasses the cache, and every call ignores it."""
+
+    def __init__(
+        self,
+        store: Store,
+        pool: Pool,
+        namespace: bytes,
+        *,
+        ranks: int,
+        block_tokens: int,
+        engine_shares_blocks: bool,
+        may_save: bool,
+    ) -> None:
+        self.saves = Saves(pool, ranks)
+        shards = [Partition(namespace, shard=rank) for rank in range(ranks)]
+        self._loads = Loads(store, shards, block_tokens, engine_shares_blocks, self.saves.lately)
+        self._pool = pool
+        self._namespace = namespace
+        self._block_tokens = block_tokens
+        self._may_save = may_save
+        self._requests: dict[str, Tracked] = {}
+        self._unplaced: Tracked | None = None  # considered in this step, but given no blocks
+        self._retired = False
+
+    def arrive(
+        self, request_id: str, tokens: Sequence[int], salt: str | None, may_load: bool
+    ) -> None:
+        if not self._retired:
+            chain = Chain(self._namespace, self._block_tokens, salt)
+            request = self._requests[request_id] = Tracked(request_id, tokens, chain, may_load)
+            self._loads.look_up(request)
+
+    def offer(self, request_id: str, local_tokens: int) -> int | None:
+        """How many tokens we can load after the engine's own hit, or None to be asked again."""
+        if (request := self._requests.get(request_id)) is None:
+            return 0
+        self.preempt(request_id)  # a request that is running would not be asked about
+        tokens = self._loads.offer(request, local_tokens)
+        if tokens is not None:
+            self._unplaced = request
+        return tokens
+
+    def place(self, request_id: str) -> None:
+        """The engine has found blocks for the request."""
+        if self._unplaced is not None and self._unplaced.id == request_id:
+            self._unplaced = None
+
+    def load(self, request_id: str, block_ids: Sequence[int], tokens: int) -> int:
+        """Load what was offered into the request's block table. Returns the number of blocks."""
+        return self._loads.start(self._requests[request_id], block_ids, tokens)
+
+    def run(self, request_id: str, new_block_ids: Sequence[int], settled_tokens: int) -> None:
+        """The request is in this step. If it was not running, `new_block_ids` is its whole table.
+
+        `settled_tokens` leaves out what is still being computed.
+        """
+        if (request := self._requests.get(request_id)) is None:
+            return
+        if request.running:
+            request.block_ids += new_block_ids
+            self._save(request, settled_tokens, last_chance=False)
+        else:
+            self._loads.stop(request)
+            request.block_ids = list(new_block_ids)
+            request.given_tokens = settled_tokens
+
+    def preempt(self, request_id: str) -> None:
+        """The request has lost its blocks. What it saved can be loaded when it resumes."""
+        if (request := self._requests.get(request_id)) is not None and request.running:
+            request.given_tokens = request.rechecked = None
+            self._loads.look_up(request)
+
+    def finish(self, request_id: str, settled_tokens: int) -> None:
+        """Call this before the engine frees the request's blocks."""
+        if (request := self._requests.pop(request_id, None)) is not None:
+            self._loads.stop(request)
+            self._save(request, settled_tokens, last_chance=True)
+            request.given_tokens = None
+
+    def plan(self) -> Plan:
+        waiting, self._unplaced = self._unplaced, None
+        if waiting is not None and len(waiting.tokens) > self._pool.free() * self._block_tokens:
+            self.saves.make_room()
+        return Plan(self._namespace, self._loads.take(), *self.saves.take())
+
+    def absorb(self, report: Report) -> None:
+        for request_id, good_blocks in report.loaded:
+            if (request := self._requests.get(request_id)) is not None:
+                self._loads.report(request, good_blocks)
+        for save_id in report.copied:
+            self.saves.copied(save_id)
+        for save_id, stored in report.saved:
+            self.saves.finished(save_id, stored)
+        if report.weights_replaced and not self._retired:
+            logger.warning("the weights were replaced, so the cache is off until a restart")
+            self._retired = True
+            for request in self._requests.values():
+                self._loads.stop(request)
+            self._requests.clear()
+
+    def _save(self, request: Tracked, settled_tokens: int, last_chance: bool) -> None:
+        # Given tokens may belong to a step or a load that is yet to finish. They are in memory
+        # for certain once the request has computed something on top of them.
+        if request.given_tokens is None or settled_tokens <= request.given_tokens:
+            return
+        computed = min(settled_tokens, len(request.tokens)) // self._block_tokens
+        if computed > request.saved and self._may_save:
+            self.saves.add(request, computed, last_chance)

@@ -1,0 +1,34 @@
+"""Our messages, in the envelopes that vLLM carries between its processes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
+    KVConnectorWorkerMetadata,
+)
+
+from ucm_adapt.vllm.messages import Plan, Report
+
+
+@dataclass
+class Handshake(KVConnectorHandshakeMetadata):
+    shard: int
+    fields: dict[str, Any]  # this rank's part of the namespace
+    marks: dict[str, str]  # files that the scheduler has to be able to see
+
+
+@dataclass
+class PlanEnvelope(KVConnectorMetadata):
+    plan: Plan
+
+
+@dataclass
+class ReportEnvelope(KVConnectorWorkerMetadata):
+    report: Report
+
+    def aggregate(self, other: ReportEnvelope) -> ReportEnvelope:
+        return ReportEnvelope(self.report + other.report)

@@ -1,0 +1,104 @@
+"""A worker's half: turns vLLM's tensors and model into the store's memory and our handshake."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ucm_adapt.errors import UnsupportedError
+from ucm_adapt.store import Memory, Store, mounts
+from ucm_adapt.store.config import Settings
+from ucm_adapt.vllm import layout, support, weights
+from ucm_adapt.vllm.callers import enclosing
+from ucm_adapt.vllm.transfers import Transfers
+from ucm_adapt.vllm.wire import Handshake
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.kv_cache_interface import KVCacheConfig
+
+
+class WorkerSide:
+    transfers: Transfers  # once the tensors are registered
+
+    def __init__(
+        self, config: VllmConfig, kv_cache_config: KVCacheConfig, settings: Settings
+    ) -> None:
+        self._config = config
+        self._blocks: int = kv_cache_config.num_blocks
+        self._pages = support.pages(kv_cache_config)
+        self._shard: int = config.parallel_config.rank % config.parallel_config.tensor_parallel_size
+        self._layers: list[layout.LayerLayout] = []
+        self.store = Store(settings.store)
+
+    def register(self, tensors: dict[str, torch.Tensor]) -> None:
+        views = {name: _view(name, tensor) for name, tensor in tensors.items()}
+        if missing := self._pages.keys() - views.keys():
+            raise UnsupportedError(f"vLLM gave no KV tensor for {min(missing)}")
+        # A layer that shares another's KV has a name here, but no bytes of its own.
+        owners = {views[name].address: name for name in reversed(self._pages)}
+        if strangers := [name for name, view in views.items() if view.address not in owners]:
+            raise support.refusal(f"a model with KV outside its cache group ({strangers[0]})")
+
+        self._layers = [
+            layout.layer_layout(views[name], page, self._blocks)
+            for name, page in self._pages.items()
+            if owners[views[name].address] == name
+        ]
+        memory = Memory([layer.fragments for layer in self._layers], self._blocks, dict(tensors))
+        self.transfers = Transfers(self.store, memory, self._shard)
+
+    def handshake(self) -> Handshake:
+        return Handshake(self._shard, self._fields, mounts.leave_marks(self.store.config))
+
+    @functools.cached_property
+    def _fields(self) -> dict[str, Any]:
+        return {
+            "weights": self._fingerprints(),
+            "attention_backends": self._attention_backends(),
+            "kv_layout": layout.describe(self._layers),
+        }
+
+    def _fingerprints(self) -> list[str]:
+        from vllm.distributed.parallel_state import get_dp_group
+        from vllm.v1.worker.worker_base import WorkerBase
+
+        worker: WorkerBase | None = enclosing(WorkerBase)
+        if worker is None:
+            raise UnsupportedError("cannot fingerprint the weights: no vLLM worker is calling")
+        own = weights.fingerprint(worker.get_model())
+        parallel = self._config.parallel_config
+        if parallel.data_parallel_size == 1 or not parallel.is_moe_model:
+            return [own]
+        # Data-parallel ranks divide a model's experts, so each rank's KV depends on them all.
+        shares = [own] * parallel.data_parallel_size
+        torch.distributed.all_gather_object(shares, own, group=get_dp_group().cpu_group)
+        return shares
+
+    def _attention_backends(self) -> list[str]:
+        """Two backends can give tensors of one shape, and arrange the channels differently."""
+        from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
+        from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+
+        names = set()
+        for name, layer in self._config.compilation_config.static_forward_context.items():
+            if isinstance(layer, PrefillPrefixLMAttention):
+                raise support.refusal(f"a model whose prompt attends both ways ({name})")
+            if isinstance(layer, AttentionLayerBase):
+                names.add(layer.get_attn_backend().get_name())
+        return sorted(names)
+
+
+def _view(layer: str, tensor: torch.Tensor) -> layout.View:
+    if not isinstance(tensor, torch.Tensor):
+        raise UnsupportedError(f"the KV of {layer} is a {type(tensor).__name__}, not a tensor")
+    if tensor.device.type != "cpu":
+        raise UnsupportedError(
+            f"the KV cache is on {tensor.device}, and this ucm-adapt reaches only host memory"
+        )
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return layout.View(
+        layer, tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), dtype, tensor.element_size()
+    )
