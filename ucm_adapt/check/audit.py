@@ -1,0 +1,194 @@
+"""Judges each use of the engine as the evaluator reports it, and keeps the contract."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import libcst as cst
+
+from ucm_adapt.check.constructors import constructor
+from ucm_adapt.check.definitions import Class, Definition, Function, Module, Variable
+from ucm_adapt.check.evaluator import Observer, Usage
+from ucm_adapt.check.findings import Finding, Kind, Role, Severity, Use, severity_of
+from ucm_adapt.check.grafts import Grafts
+from ucm_adapt.check.guards import Guard
+from ucm_adapt.check.inference import Inference
+from ucm_adapt.check.outline import Statement
+from ucm_adapt.check.program import Missing, Referent
+from ucm_adapt.check.search import Search
+from ucm_adapt.check.signatures import Arguments, Signature, call_mismatches
+from ucm_adapt.check.values import (
+    CALLABLE,
+    SCALAR,
+    Collection,
+    Instance,
+    Method,
+    Row,
+    Table,
+    Untyped,
+    Value,
+    Wrapped,
+    options,
+)
+
+
+class Audit(Observer):
+    def __init__(self, inference: Inference, search: Search, strict: bool, grafts: Grafts) -> None:
+        self.inference = inference
+        self.program = inference.program
+        self.search = search
+        self.strict = strict
+        self._grafts = grafts
+        self.findings: list[Finding] = []
+        self.uses: set[Use] = set()
+        self.definitions: dict[str, Definition] = {}
+        self.names: set[str] = set()
+        self.instantiated: set[Class] = set()
+        # Where the walk stands.
+        self.statement = Statement("", 0, "", "", "")
+        self.guard = Guard.NOTHING
+        self.probed: set[str] = set()
+
+    def report(
+        self, kind: Kind, symbol: str, detail: str, word: str = "", excuse: str | None = None
+    ) -> None:
+        """Record a finding at `word` in the statement. An excuse makes a plugin's a note."""
+        severity = severity_of(kind)
+        if excuse and not self.strict:
+            severity, detail = Severity.NOTE, f"{detail} ({excuse})"
+        line = self.statement.line_of(word)
+        self.findings.append(Finding(self.statement.path, line, symbol, kind, severity, detail))
+
+    def use(self, definition: Definition, role: Role, word: str = "") -> None:
+        if self.program.in_engine(definition):
+            self.definitions[definition.symbol] = definition
+            line = self.statement.line_of(word or definition.name)
+            self.uses.add(Use(definition.symbol, role, self.statement.path, line))
+
+    def excuse(self, needed: Guard) -> str | None:
+        return "guarded" if self.guard & needed else None
+
+    def name(self, name: str) -> None:
+        self.names.add(name)
+
+    def attribute(
+        self, name: str, lookups: Sequence[tuple[Value, Referent | None]], usage: Usage
+    ) -> None:
+        if usage is Usage.PROBED:
+            self.probed.add(name)
+        # A union in a plugin is often told apart by means that we do not follow.
+        elsewhere = any(not isinstance(found, Missing) for _, found in lookups)
+        for owner, found in lookups:
+            if isinstance(owner, Untyped) and self.strict:
+                detail = f"`{name}` is read from it, and the engine does not annotate it"
+                self.report(Kind.UNTYPED, owner.origin, detail, name)
+            elif isinstance(found, Missing) and (self.strict or not elsewhere):
+                self._absent(owner, name, found, usage)
+            elif isinstance(found, Definition) and self.program.in_engine(found):
+                roles = {Usage.CALLED: Role.CALLS, Usage.STORED: Role.WRITES}
+                self.use(found, roles.get(usage, Role.READS), name)
+                if isinstance(owner, Instance) and (self.strict or len(lookups) == 1):
+                    self._kind_of_member(owner, found, usage)
+
+    def call(self, callee: Value, node: cst.Call, usage: Usage) -> None:
+        arguments = Arguments.of(node)
+        match callee:
+            case Class():
+                self.instantiated.add(callee)
+                self._construction(callee, arguments, inherited=False)
+            case Instance(cls, via_super=True):
+                self._construction(cls, arguments, inherited=True)
+            case Function():
+                self._invocation(callee, callee.signature, arguments, usage)
+            case Method(function):
+                self._invocation(function, function.bound_signature, arguments, usage)
+            case Wrapped(target):
+                for keyword in arguments.keywords:
+                    self.parameter_of(target, keyword)
+
+    def variant(self, candidates: Sequence[str], chosen: Sequence[str]) -> None:
+        if len(chosen) != 1:
+            detail = f"the matrix selects {len(chosen)} of {', '.join(candidates)}, not one"
+            self.report(Kind.NO_SINGLE_VARIANT, self.program.engine, detail, "variant")
+
+    def parameter_of(self, target: Function, name: str) -> None:
+        """A patch reads or replaces this argument of its target."""
+        if name not in target.signature.names:
+            detail = f"the patch names `{name}`, but it takes {target.signature}"
+            self.report(Kind.PARAMETER_REMOVED, target.symbol, detail, name)
+
+    def _absent(self, owner: Value, name: str, missing: Missing, usage: Usage) -> None:
+        cls = owner.cls if isinstance(owner, Instance) else owner
+        ours = isinstance(cls, Class) and not self.program.in_engine(cls)
+        if usage is Usage.PROBED or (usage is Usage.STORED and (ours or not self.strict)):
+            return
+        excuse = None if self.strict else self._excuse_for(cls, name)
+        self.report(missing.kind, missing.symbol, missing.detail, name, excuse)
+
+    def _excuse_for(self, owner: Value, name: str) -> str | None:
+        if self.guard & Guard.ATTRIBUTE or name in self.probed:
+            return "guarded"
+        if self._is_grafted(owner, name):
+            return "the plugin may set it itself"
+        subclass = self.search.subclass_with(owner, name) if isinstance(owner, Class) else None
+        return f"its subclass {subclass.name} has it" if subclass else None
+
+    def _is_grafted(self, owner: object, name: str) -> bool:
+        ancestry = self.program.ancestry(owner) if isinstance(owner, Class) else ()
+        return not name.startswith("__") and self._grafts.cover(name, ancestry)
+
+    def _kind_of_member(self, owner: Instance, member: Definition, usage: Usage) -> None:
+        excuse = self.excuse(Guard.CALL) or ("guarded" if member.name in self.probed else None)
+        if isinstance(member, Function) and not member.is_property:
+            if usage is Usage.OPERAND or (usage is Usage.PASSED and self.strict):
+                detail = "it is read as a value, but is a method"
+                self.report(Kind.BECAME_METHOD, member.symbol, detail, member.name, excuse)
+        elif usage is Usage.CALLED and isinstance(member, (Function, Variable)):
+            answers = [self._callable(o) for o in options(self.inference.member_of(owner, member))]
+            suspect = self.strict and isinstance(member, Function)
+            if not any(answers) and (suspect or None not in answers):
+                detail = "it is called, but is a property or a plain attribute"
+                self.report(Kind.BECAME_PROPERTY, member.symbol, detail, member.name, excuse)
+
+    def _callable(self, value: Value) -> bool | None:
+        if value == CALLABLE or isinstance(value, (Class, Function, Method)):
+            return True
+        if isinstance(value, Instance):
+            call = self.program.member(value.cls, "__call__")
+            if isinstance(call, Missing) and call.kind is not Kind.DYNAMIC:
+                return False
+            return True if isinstance(call, Function) else None
+        if value == SCALAR or isinstance(value, (Collection, Table, Row, Module)):
+            return False
+        return None
+
+    def _construction(self, cls: Class, arguments: Arguments, inherited: bool) -> None:
+        if self.program.engine_base(cls) and (found := constructor(self.program, cls, inherited)):
+            definition, signature = found
+            self._arguments(definition, signature, arguments)
+            for keyword in arguments.keywords if isinstance(definition, Class) else ():
+                member = self.program.member(cls, keyword)
+                if isinstance(member, Variable):
+                    self.use(member, Role.WRITES)
+
+    def _invocation(
+        self, function: Function, signature: Signature, arguments: Arguments, usage: Usage
+    ) -> None:
+        self._arguments(function, signature, arguments)
+        if not (function.is_async and self.program.in_engine(function)) or usage is Usage.AWAITED:
+            return
+        # An asynchronous generator or context manager is called without `await`.
+        if not any("yield" in statement.text for statement in function.statements):
+            discarded = isinstance(self.statement.node, cst.Expr) or usage is Usage.OPERAND
+            excuse = None if discarded else "it may be awaited elsewhere"
+            detail = "it is a coroutine function, and the call is not awaited"
+            self.report(Kind.BECAME_ASYNC, function.symbol, detail, function.name, excuse)
+
+    def _arguments(self, callee: Definition, signature: Signature, arguments: Arguments) -> None:
+        if self.program.in_engine(callee):
+            self.use(callee, Role.CALLS)
+            excuse = self.excuse(Guard.CALL)
+            if self._is_grafted(callee.parent, callee.name):
+                excuse = "the plugin may replace it"
+            for kind, detail in call_mismatches(arguments, signature):
+                self.report(kind, callee.symbol, detail, callee.name, excuse)

@@ -1,0 +1,141 @@
+"""What changed between two releases in the parts of the engine that our code depends on."""
+
+from __future__ import annotations
+
+import difflib
+import textwrap
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+
+import libcst as cst
+
+from ucm_adapt.check.checker import Checker
+from ucm_adapt.check.constructors import constructor
+from ucm_adapt.check.definitions import Class, Definition, Function, Module, Variable
+from ucm_adapt.check.findings import Change, ChangeKind, Comparison, Role
+from ucm_adapt.check.outline import Statement
+from ucm_adapt.check.program import Program, Referent
+from ucm_adapt.check.syntax import meaning
+
+_CONTEXT = 2  # statements shown around a change
+
+
+@dataclass(frozen=True)
+class _Line:
+    key: Hashable
+    text: str
+
+
+def compare(old: Checker, new: Checker) -> Comparison:
+    reports = old.report(hints=False), new.report(hints=False)
+    roles: dict[tuple[Definition | None, Definition | None], set[Role]] = defaultdict(set)
+    for use in reports[0].uses:
+        roles[old.definitions[use.symbol], _find(new.program, use.symbol)].add(use.role)
+    successors = {after: before for before, after in roles if after}
+    for use in reports[1].uses:
+        after = new.definitions[use.symbol]
+        roles[successors.get(after) or _find(old.program, use.symbol), after].add(use.role)
+
+    changes: dict[tuple[ChangeKind, str], Change] = {}
+    for (before, now), how in roles.items():
+        for kind, symbol, lines in _differences(old.program, new.program, before, now, how):
+            changes.setdefault((kind, symbol), Change(kind, symbol, tuple(sorted(how)), lines))
+    order = sorted(changes, key=lambda key: (list(ChangeKind).index(key[0]), key[1]))
+    return Comparison(
+        reports[0].engine,
+        reports[0].release,
+        reports[1].release,
+        tuple(map(changes.__getitem__, order)),
+    )
+
+
+def _find(program: Program, symbol: str) -> Definition | None:
+    module, _, path = symbol.partition(":")
+    found: Referent | None = program.module(module)
+    for name in path.split(".") if path else ():
+        if isinstance(found, Module):
+            found = program.export(found, name, at_run_time=False)
+        else:
+            found = program.member(found, name) if isinstance(found, Class) else None
+    return found if isinstance(found, Definition) else None
+
+
+def _differences(
+    old: Program, new: Program, before: Definition | None, after: Definition | None, how: set[Role]
+) -> Iterator[tuple[ChangeKind, str, tuple[str, ...]]]:
+    if before is None or after is None:
+        if before:
+            yield ChangeKind.REMOVED, before.symbol, _marked("-", _header(before))
+        elif after:
+            yield ChangeKind.ADDED, after.symbol, _marked("+", _header(after))
+        return
+    if before.symbol != after.symbol:
+        yield ChangeKind.MOVED, after.symbol, (f"-{before.symbol}", f"+{after.symbol}")
+    if isinstance(before, Class) and isinstance(after, Class):
+        if Role.CALLS in how and (lines := _diff(_fields(old, before), _fields(new, after))):
+            yield ChangeKind.SIGNATURE, after.symbol, lines
+        if Role.SUBCLASSES in how:
+            had = {name for cls in old.classes(before) for name in cls.names()}
+            for name in {name for cls in new.classes(after) for name in cls.names()} - had:
+                if isinstance(member := new.member(after, name), Definition):
+                    yield ChangeKind.ADDED, member.symbol, _marked("+", _header(member))
+        return
+    if lines := _diff(_header(before), _header(after)):
+        yield ChangeKind.SIGNATURE, after.symbol, lines
+    if isinstance(before, Function) and isinstance(after, Function):
+        lines = _diff(list(_body(before.body, 0)), list(_body(after.body, 0)))
+        if lines:
+            yield ChangeKind.BODY, after.symbol, lines
+
+
+def _header(definition: Definition) -> list[_Line]:
+    """How it is declared: a function's or a class's first lines, or a variable's annotation."""
+    if isinstance(definition, Variable):
+        annotation = definition.annotation
+        code = f": {cst.Module([]).code_for_node(annotation)}" if annotation else ""
+        return [_Line(meaning(annotation), definition.name + code)]
+    if isinstance(definition, Module):
+        return []
+    return [_line(s, 0) for s in (*definition.statement.decorators, definition.statement)]
+
+
+def _fields(program: Program, cls: Class) -> list[_Line]:
+    found = constructor(program, cls)
+    parameters = found[1].parameters if found else ()
+    return [_Line(p, p.name if p.required else f"{p.name}=...") for p in parameters]
+
+
+def _body(statements: list[Statement], depth: int) -> Iterator[_Line]:
+    for statement in statements:
+        node = statement.node
+        if isinstance(node, cst.Expr) and isinstance(node.value, cst.SimpleString):
+            continue  # a docstring is a comment
+        yield from (_line(s, depth) for s in (*statement.decorators, statement))
+        yield from _body(statement.body, depth + 1)
+
+
+def _line(statement: Statement, depth: int) -> _Line:
+    first, _, rest = statement.text.partition("\n")
+    # Continuation lines keep the file's indentation, which the first line has lost.
+    closes = rest.rpartition("\n")[2].lstrip().startswith((")", "]", "}"))
+    rest = textwrap.indent(textwrap.dedent(rest), "" if closes else "    ")
+    text = textwrap.indent(f"{first}\n{rest}".rstrip(), "    " * depth)
+    return _Line((depth, statement.keyword, meaning(statement.node)), text)
+
+
+def _diff(before: list[_Line], after: list[_Line]) -> tuple[str, ...]:
+    keys = [line.key for line in before], [line.key for line in after]
+    shown: list[str] = []
+    for hunk in difflib.SequenceMatcher(None, *keys, autojunk=False).get_grouped_opcodes(_CONTEXT):
+        shown += [" ..."] if shown else []
+        for tag, start, end, new_start, new_end in hunk:
+            if tag == "equal":
+                shown += _marked(" ", after[new_start:new_end])
+            else:
+                shown += _marked("-", before[start:end]) + _marked("+", after[new_start:new_end])
+    return tuple(shown)
+
+
+def _marked(mark: str, lines: list[_Line]) -> tuple[str, ...]:
+    return tuple(mark + part for line in lines for part in line.text.split("\n"))

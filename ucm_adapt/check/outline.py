@@ -1,0 +1,193 @@
+"""Cuts a source file into a tree of statements, each parsed by libcst only when it is asked for.
+
+A check needs a few lines from each of some dozens of very long files. Finding where statements
+end takes only strings, brackets and indentation, and is many times faster than parsing them.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import libcst as cst
+
+from ucm_adapt.check.errors import SourceError
+
+_TOKEN = re.compile(r"""[\n'"()\[\]{};]|\#[^\n]*|\\\n|[-+*/%&|^@<>=!:]?=|:""")
+_START = re.compile(r"(?:[ \t\f]*(?:\#[^\n]*)?(?:\n|\Z))*\f*([ \t]*)")
+_KEYWORD = re.compile(
+    r"@|(?:async\s+)?(def|class|if|elif|else|for|while|try|except|finally|with|match|case"
+    r"|import|from|type|return|raise|continue|break)\b"
+)
+_COMPOUND = {"def", "class", "if", "elif", "else", "for", "while", "try", "except", "finally"}
+_COMPOUND |= {"with", "match", "case"}
+_FORMAT_PREFIX = re.compile(r"(?<!\w)(?:r?[ft]|[ft]r)\Z", re.IGNORECASE)
+_FIELD_TOKEN = re.compile(r"""['"()\[\]{}:]|\#[^\n]*""")
+_QUOTES = ('"""', "'''", '"', "'")
+_PLAIN_TOKEN = {quote: re.compile(rf"\\.|{quote}", re.DOTALL) for quote in _QUOTES}
+_FORMAT_TOKEN = {quote: re.compile(r"\\[^{}]|\{\{?|" + quote) for quote in _QUOTES}
+
+
+@dataclass(eq=False)
+class Statement:
+    """A simple statement, or the header of a compound one with the statements beneath it."""
+
+    path: str
+    line: int
+    text: str
+    keyword: str  # empty for expressions and assignments
+    targets: str  # what precedes the last `=`, or an annotation's colon
+    body: list[Statement] = field(default_factory=list)
+    decorators: list[Statement] = field(default_factory=list)
+
+    @functools.cached_property
+    def node(self) -> cst.CSTNode:
+        """The statement's syntax tree. A compound statement comes with an empty body."""
+        try:
+            return self._parse()
+        except (cst.ParserSyntaxError, cst.CSTValidationError, RecursionError) as error:
+            summary = self.text.partition("\n")[0]
+            raise SourceError(f"{self.path}:{self.line}: cannot parse `{summary}`") from error
+
+    def line_of(self, word: str) -> int:
+        found = re.search(rf"\b{re.escape(word)}\b", self.text)
+        return self.line + (self.text.count("\n", 0, found.start()) if found else 0)
+
+    def walk(self) -> Iterator[Statement]:
+        yield from self.decorators
+        yield self
+        for child in self.body:
+            yield from child.walk()
+
+    def _parse(self) -> cst.CSTNode:
+        # A clause does not parse without the statement that it continues.
+        match self.keyword:
+            case "@":
+                return cst.parse_expression(f"({self.text[1:]}\n)")
+            case "else" | "try" | "finally":
+                return cst.Pass()
+            case "elif":
+                return cst.parse_statement(f"{self.text[2:]} pass")
+            case "except":
+                whole = cst.parse_statement(f"try: pass\n{self.text} pass")
+                assert isinstance(whole, (cst.Try, cst.TryStar))
+                return whole.handlers[0]
+            case "match":
+                return cst.parse_statement(f"{self.text}\n case _: pass")
+            case "case":
+                whole = cst.parse_statement(f"match _:\n {self.text} pass")
+                return cst.ensure_type(whole, cst.Match).cases[0]
+            case keyword if keyword in _COMPOUND:
+                return cst.parse_statement(f"{self.text} pass")
+        return cst.ensure_type(cst.parse_statement(self.text), cst.SimpleStatementLine).body[0]
+
+
+@functools.lru_cache(maxsize=512)
+def outline(path: str, source: str) -> list[Statement]:
+    """The file's top-level statements."""
+    top: list[Statement] = []
+    blocks: list[tuple[int, list[Statement]]] = [(-1, top)]
+    decorators: list[Statement] = []
+    for indent, statement in _statements(path, source):
+        while indent <= blocks[-1][0]:
+            blocks.pop()
+        if statement.keyword == "@":
+            decorators.append(statement)
+            continue
+        statement.decorators, decorators = decorators, []
+        blocks[-1][1].append(statement)
+        if statement.keyword in _COMPOUND:
+            blocks.append((indent, statement.body))
+    return top
+
+
+def _statements(path: str, source: str) -> Iterator[tuple[int, Statement]]:
+    position = counted = indent = 0
+    line, begins_line = 1, True
+    while gap := _START.match(source, position):
+        start = gap.end()
+        if start == len(source):
+            return
+        if begins_line or "\n" in gap[0]:
+            indent = len(gap[1].expandtabs())
+        line += source.count("\n", counted, start)
+        counted = start
+        word = _KEYWORD.match(source, start)
+        keyword = (word[1] or "@") if word else ""
+        try:
+            position, targets_end = _statement_end(source, start, keyword in _COMPOUND)
+            if keyword in ("match", "case") and not _opens_block(source, keyword, start, position):
+                keyword = ""
+                position, targets_end = _statement_end(source, start, header=False)
+        except (EOFError, RecursionError):
+            raise SourceError(f"{path}:{line}: a bracket or string is never closed") from None
+        text = source[start:position].removesuffix(";").rstrip()
+        yield indent, Statement(path, line, text, keyword, source[start:targets_end])
+        begins_line = source[position - 1] == "\n"
+        if keyword in _COMPOUND:
+            indent += 1  # for a body on the header's own line
+
+
+def _opens_block(source: str, keyword: str, start: int, end: int) -> bool:
+    """`match` and `case` are also ordinary names, as in `match = …` or `case: int`."""
+    rest = source[start + len(keyword) : end].strip()
+    return rest.endswith(":") and (rest[0] not in ":=.," or rest.startswith("..."))
+
+
+def _statement_end(source: str, position: int, header: bool) -> tuple[int, int]:
+    """Where the statement or header at `position` ends, and where its targets do."""
+    depth, targets_end, annotated = 0, position, False
+    start = position
+    while found := _TOKEN.search(source, position):
+        token, position = found[0], found.end()
+        if token in "([{":
+            depth += 1
+        elif token in ")]}":
+            depth -= 1
+        elif token in "'\"":
+            position = _string_end(source, found.start())
+        elif depth:
+            continue
+        elif token in "\n;" or (header and token == ":"):
+            return position, targets_end
+        elif token == "=" and not annotated:
+            targets_end = found.start()
+        elif token == ":" and targets_end == start:
+            targets_end, annotated = found.start(), True
+    if depth:
+        raise EOFError
+    return len(source), targets_end
+
+
+def _string_end(source: str, start: int) -> int:
+    quote = next(quote for quote in _QUOTES if source.startswith(quote, start))
+    formatted = _FORMAT_PREFIX.search(source, max(start - 2, 0), start)
+    tokens = (_FORMAT_TOKEN if formatted else _PLAIN_TOKEN)[quote]
+    position = start + len(quote)
+    while found := tokens.search(source, position):
+        if found[0] == quote:
+            return found.end()
+        position = _field_end(source, found.end()) if found[0] == "{" else found.end()
+    raise EOFError
+
+
+def _field_end(source: str, position: int) -> int:
+    """The end of an f-string's `{field}`, which may hold any quote since Python 3.12."""
+    depth, in_format = 0, False
+    while found := _FIELD_TOKEN.search(source, position):
+        token, position = found[0][0], found.end()
+        if token == "}" and not depth:
+            return position
+        if in_format:
+            position = _field_end(source, position) if token == "{" else found.start() + 1
+        elif token in "([{":
+            depth += 1
+        elif token in ")]}":
+            depth -= 1
+        elif token in "'\"":
+            position = _string_end(source, found.start())
+        elif token == ":" and not depth:
+            in_format = True
+    raise EOFError

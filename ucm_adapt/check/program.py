@@ -1,0 +1,276 @@
+"""Resolves names across our code and an engine's: imports, re-exports, bases and members."""
+
+from __future__ import annotations
+
+import builtins
+import importlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import libcst as cst
+
+from ucm_adapt.check.definitions import Class, Definition, Function, Import, Module, Scope, Variable
+from ucm_adapt.check.findings import Kind
+from ucm_adapt.check.sources import Sources, within
+
+# Bases from elsewhere whose own members are few and known. With any other, absence is undecided.
+_PLAIN_BASES = {
+    "typing.Protocol": (),
+    "typing.TypedDict": tuple(dir(dict)),
+    "typing.NamedTuple": (*dir(tuple), "_asdict", "_field_defaults", "_fields", "_replace"),
+    "msgspec.Struct": ("__struct_config__", "__struct_defaults__", "__struct_fields__"),
+}
+_PLAIN_MODULES = ("abc", "builtins", "collections", "collections.abc", "enum", "typing")
+_SAFE_TO_IMPORT = (*_PLAIN_MODULES, "argparse", "logging", "queue", "threading")
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """Something that is neither ours nor the engine's, such as `torch.Tensor`."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Missing:
+    """An engine symbol that is gone, or whose existence the source does not show."""
+
+    kind: Kind
+    symbol: str
+    detail: str
+
+
+Referent = Definition | Foreign | Missing
+
+
+class Program:
+    def __init__(self, engine: str, engine_sources: Sources, our_sources: Sources) -> None:
+        self.engine = engine
+        self._sources = {**our_sources, **engine_sources}
+        self._modules: dict[str, Module] = {}
+        self._ancestry: dict[Class, list[Class | Foreign | Missing]] = {}
+        self._resolving: set[object] = set()
+
+    def in_engine(self, definition: Definition) -> bool:
+        return within(definition.module.name, self.engine)
+
+    def module(self, name: str) -> Module | Foreign | Missing:
+        if name not in self._sources:
+            if within(name, self.engine):
+                return Missing(Kind.MODULE_GONE, name, "there is no such module")
+            return Foreign(name.replace("typing_extensions", "typing"))
+        if name not in self._modules:
+            self._modules[name] = Module(name, self._sources[name])
+        return self._modules[name]
+
+    def export(self, module: Module, name: str, at_run_time: bool = True) -> Referent:
+        """What `from module import name` gives, at the end of any chain of re-exports."""
+        found = self._export(module, name, at_run_time)
+        if isinstance(found, Missing) and not within(found.symbol.partition(":")[0], self.engine):
+            return Foreign(f"{module.name}.{name}")
+        return found
+
+    def _export(self, module: Module, name: str, at_run_time: bool) -> Referent:
+        symbol = module.symbol_of(name)
+        if module.file.read is None:
+            return Missing(Kind.COMPILED, symbol, "a compiled module does not list its names")
+        # With a `__getattr__`, the names declared for type checkers are those that it serves.
+        dynamic = bool(module.lookup("__getattr__"))
+        bindings = module.lookup(name)
+        visible = [d for d in bindings if dynamic or not (at_run_time and d.typing_only)]
+        found = self._choose(visible, at_run_time) or self._starred(module, name)
+        if isinstance(found, (Definition, Foreign)):
+            return found
+        if f"{module.name}.{name}" in self._sources:
+            return self.module(f"{module.name}.{name}")
+        if found:
+            return found
+        if name in ("__name__", "__file__", "__path__", "__doc__", "__dict__", "__spec__"):
+            return Foreign(f"types.ModuleType.{name}")
+        if dynamic:
+            return Missing(Kind.DYNAMIC, symbol, "only the module's __getattr__ could supply it")
+        reason = "has it only under TYPE_CHECKING" if bindings else "has no such name"
+        return Missing(Kind.NAME_GONE, symbol, f"the module {reason}")
+
+    def follow(self, binding: Import, at_run_time: bool = True) -> Referent:
+        source = self.module(binding.source)
+        if binding.attribute is None or isinstance(source, Missing):
+            return source
+        if isinstance(source, Foreign):
+            return Foreign(f"{source.name}.{binding.attribute}")
+        return self.export(source, binding.attribute, at_run_time and not binding.typing_only)
+
+    def resolve(self, scope: Scope, name: str) -> Referent | None:
+        """What a bare name means in a scope, wherever in it the name is bound."""
+        for enclosing in _enclosing(scope):
+            if isinstance(enclosing, Function) and name in enclosing.signature.names:
+                parameter = enclosing.signature.get(name)
+                annotation = parameter.annotation if parameter else None
+                return Variable(name, enclosing, enclosing.statement, enclosing, annotation)
+            if found := self._choose(enclosing.lookup(name), at_run_time=False):
+                return found
+        if hasattr(builtins, name):
+            return Foreign(f"builtins.{name}")
+        return self._starred(scope.module, name)
+
+    def denote(self, scope: Scope, node: cst.BaseExpression) -> Referent | None:
+        """What a dotted name in a base list, a decorator or an annotation refers to."""
+        if isinstance(node, cst.Name):
+            return self.resolve(scope, node.value)
+        if isinstance(node, cst.Attribute):
+            owner, name = self.denote(scope, node.value), node.attr.value
+            if isinstance(owner, Module):
+                return self.export(owner, name, at_run_time=False)
+            if isinstance(owner, Class):
+                return self.member(owner, name)
+            if isinstance(owner, Foreign):
+                return Foreign(f"{owner.name}.{name}")
+            return owner if isinstance(owner, Missing) else None
+        return None
+
+    def ancestry(self, cls: Class) -> list[Class | Foreign | Missing]:
+        """The class and its bases, in the order in which attributes are looked up."""
+        if cls not in self._ancestry:
+            self._ancestry[cls] = [cls]  # ends a cycle
+            chain = [a for base in cls.node.bases for a in self._lineage(cls, base.value)]
+            # A shared base comes after all that derive from it.
+            self._ancestry[cls] = [cls, *reversed(dict.fromkeys(reversed(chain)))]
+        return self._ancestry[cls]
+
+    def forget_bases(self, classes: Iterable[Class]) -> None:
+        """For classes whose methods run on objects of some other class."""
+        self._ancestry = {cls: [cls] for cls in classes}
+
+    def classes(self, cls: Class) -> list[Class]:
+        return [ancestor for ancestor in self.ancestry(cls) if isinstance(ancestor, Class)]
+
+    def engine_base(self, cls: Class) -> Class | None:
+        """The first engine class in the ancestry, which may be the class itself."""
+        return next(filter(self.in_engine, self.classes(cls)), None)
+
+    def member(self, cls: Class, name: str, inherited: bool = False) -> Referent | None:
+        """An attribute of the class or its instances. None: absent, but not the engine's doing."""
+        ancestry = self.ancestry(cls)[inherited:]
+        for ancestor in ancestry:
+            if isinstance(ancestor, Class):
+                if found := self._choose(ancestor.members(name), at_run_time=False):
+                    return found
+            elif isinstance(ancestor, Foreign) and name in _members(ancestor):
+                return Foreign(f"{ancestor.name}.{name}")
+        if hasattr(object, name) or name in ("__dict__", "__module__", "__dataclass_fields__"):
+            return Foreign(f"builtins.object.{name}")
+        owner = self.engine_base(cls)
+        if owner is None or any(isinstance(ancestor, Missing) for ancestor in ancestry):
+            return None
+        symbol = owner.symbol_of(name)
+        for ancestor in ancestry:
+            if isinstance(ancestor, Class) and ancestor.lookup("__getattr__"):
+                detail = f"only {ancestor.name}.__getattr__ could supply it"
+                return Missing(Kind.DYNAMIC, symbol, detail)
+            if isinstance(ancestor, Foreign) and not _is_plain(ancestor):
+                detail = f"only the base {ancestor.name}, which is not read, could supply it"
+                return Missing(Kind.DYNAMIC, symbol, detail)
+        kind = Kind.FIELD_GONE if self.is_record(owner) else Kind.ATTRIBUTE_GONE
+        return Missing(kind, symbol, f"neither {cls.name} nor a base of it has this")
+
+    def is_record(self, cls: Class) -> bool:
+        """Whether its annotations are fields, from which a constructor is generated."""
+        ancestry = self.ancestry(cls)
+        if Foreign("typing.NamedTuple") in ancestry or Foreign("msgspec.Struct") in ancestry:
+            return True
+        for decorator in cls.statement.decorators:
+            node = decorator.node.func if isinstance(decorator.node, cst.Call) else decorator.node
+            assert cls.parent and isinstance(node, cst.BaseExpression)
+            found = self.denote(cls.parent, node)
+            if isinstance(found, Foreign) and found.name.endswith(".dataclass"):
+                return True
+            if isinstance(found, Function) and found.parent:
+                overloads = [f for f in found.parent.lookup(found.name) if isinstance(f, Function)]
+                if any("dataclass_transform" in f.decorators for f in overloads):
+                    return True
+        return False
+
+    def _lineage(self, cls: Class, node: cst.BaseExpression) -> list[Class | Foreign | Missing]:
+        assert cls.parent
+        base: Referent | None = Variable("", cls.parent, cls.statement, cls.parent, None, node)
+        followed = set()
+        while isinstance(base, Variable) and base.value and base not in followed:
+            followed.add(base)
+            value = base.value.value if isinstance(base.value, cst.Subscript) else base.value
+            base = self.denote(base.scope, value)
+        if isinstance(base, Class):
+            return self.ancestry(base)
+        if isinstance(base, (Foreign, Missing)):
+            return [base]
+        return [Foreign(cst.Module([]).code_for_node(node))]
+
+    def _choose(self, bindings: list[Definition], at_run_time: bool) -> Referent | None:
+        """Of several bindings, the one that says most: not the `None` of a fallback, say."""
+        missing = None
+        for binding in sorted(bindings, key=_rank):
+            if not isinstance(binding, Import):
+                return binding
+            if binding in self._resolving:
+                continue
+            self._resolving.add(binding)
+            try:
+                found = self.follow(binding, at_run_time)
+            finally:
+                self._resolving.remove(binding)
+            if not isinstance(found, Missing):
+                return found
+            missing = missing or found
+        return missing
+
+    def _starred(self, module: Module, name: str) -> Referent | None:
+        if name.startswith("_") or (module, name) in self._resolving:
+            return None
+        self._resolving.add((module, name))
+        try:
+            unlisted = None
+            for star in module.lookup("*"):
+                assert isinstance(star, Import)
+                source = self.module(star.source)
+                if isinstance(source, Foreign):
+                    detail = f"only `from {source.name} import *` could supply it"
+                    unlisted = Missing(Kind.DYNAMIC, module.symbol_of(name), detail)
+                elif isinstance(source, Module):
+                    found = self.export(source, name)
+                    if not isinstance(found, Missing):
+                        return found
+                    unlisted = found if found.kind is not Kind.NAME_GONE else unlisted
+            return unlisted
+        finally:
+            self._resolving.remove((module, name))
+
+
+def _enclosing(scope: Scope) -> Iterator[Scope]:
+    yield scope
+    while scope.parent:
+        scope = scope.parent
+        if not isinstance(scope, Class):
+            yield scope
+
+
+def _rank(binding: Definition) -> int:
+    if isinstance(binding, Function) and binding.is_accessory:
+        return 1
+    if not isinstance(binding, Variable):
+        return 0
+    if binding.annotation:
+        return 2
+    is_none = isinstance(binding.value, cst.Name) and binding.value.value == "None"
+    return 4 if is_none or binding.value is None else 3
+
+
+def _is_plain(base: Foreign) -> bool:
+    return base.name in _PLAIN_BASES or base.name.rpartition(".")[0] in _PLAIN_MODULES
+
+
+def _members(base: Foreign) -> tuple[str, ...]:
+    module, _, name = base.name.rpartition(".")
+    if base.name in _PLAIN_BASES or module not in _SAFE_TO_IMPORT:
+        return _PLAIN_BASES.get(base.name, ())
+    cls = getattr(importlib.import_module(module), name, None)
+    cls = getattr(cls, "__origin__", cls)
+    return tuple(name for ancestor in getattr(cls, "__mro__", ()) for name in vars(ancestor))

@@ -1,0 +1,114 @@
+"""Checks a class that derives from an engine's: its overrides, and what it leaves abstract."""
+
+from __future__ import annotations
+
+from ucm_adapt.check.audit import Audit
+from ucm_adapt.check.definitions import Class, Definition, Function, Variable
+from ucm_adapt.check.findings import Kind, Role
+from ucm_adapt.check.program import Foreign, Missing
+from ucm_adapt.check.signatures import override_mismatches, unaccepted
+from ucm_adapt.check.syntax import dotted, operands
+
+# These are not called through the base class, so their signatures are free to differ.
+_CONSTRUCTORS = ("__init__", "__new__", "__post_init__", "__init_subclass__")
+_ON_THE_CLASS = {"classmethod", "staticmethod"}
+
+
+def check_override(audit: Audit, cls: Class, member: Definition) -> Function | None:
+    """Check a member of our class against the engine's, and return that if it is a method."""
+    program = audit.program
+    if not program.engine_base(cls) or member.name in _CONSTRUCTORS or _is_field(member):
+        return None
+    base = program.member(cls, member.name, inherited=True)
+    if isinstance(base, Missing) and audit.strict and not member.name.startswith("_"):
+        # The engine stops calling a hook that it renames or drops, and nothing fails.
+        if base.kind is Kind.DYNAMIC:
+            audit.report(base.kind, base.symbol, base.detail)
+        else:
+            audit.report(
+                Kind.HOOK_GONE, base.symbol, "we override it, but the base has no such member"
+            )
+    if not isinstance(base, Definition) or not program.in_engine(base):
+        return None
+    audit.use(base, Role.OVERRIDES)
+    ours_is_method, base_is_method = _is_method(member), _is_method(base)
+    if base_is_method and isinstance(member, Function) and not ours_is_method:
+        audit.report(Kind.BECAME_METHOD, base.symbol, "a property overrides a method")
+    elif base_is_method and isinstance(member, Variable) and audit.strict:
+        audit.report(Kind.BECAME_METHOD, base.symbol, "a value overrides a method")
+    elif ours_is_method and not base_is_method:
+        excuse = "it may hold a function" if isinstance(base, Variable) else None
+        audit.report(Kind.BECAME_PROPERTY, base.symbol, "a method overrides a value", excuse=excuse)
+    elif ours_is_method and isinstance(member, Function) and isinstance(base, Function):
+        _check_signature(audit, member, base)
+        return base
+    return None
+
+
+def check_abstract_methods(audit: Audit, cls: Class) -> None:
+    program = audit.program
+    enforced = any(
+        ancestor == Foreign("abc.ABC") or (isinstance(ancestor, Class) and ancestor.node.keywords)
+        for ancestor in program.ancestry(cls)
+    )
+    excuse = None if enforced else "the base is no ABC, so this fails only if it is called"
+    for base in filter(program.in_engine, program.classes(cls)):
+        for method in base.methods():
+            if method.is_abstract and program.member(cls, method.name) is method:
+                detail = f"{cls.name} does not implement it"
+                audit.report(Kind.NEW_ABSTRACT_METHOD, method.symbol, detail, excuse=excuse)
+
+
+def is_meant_to_be_abstract(cls: Class) -> bool:
+    bases = {(dotted(base.value) or "").rpartition(".")[2] for base in cls.node.bases}
+    return bool(bases & {"ABC", "Protocol"}) or any(m.is_abstract for m in cls.methods())
+
+
+def _check_signature(audit: Audit, method: Function, base: Function) -> None:
+    if method.is_async != base.is_async:
+        kind = Kind.BECAME_ASYNC if base.is_async else Kind.BECAME_SYNC
+        audit.report(kind, base.symbol, "only one of the base and the override is async")
+    if base.decorators & _ON_THE_CLASS and not method.decorators & _ON_THE_CLASS:
+        detail = "the base can be called on the class, and the override cannot"
+        audit.report(Kind.OVERRIDE_MISMATCH, base.symbol, detail, excuse="it may never be")
+    ours, theirs = method.bound_signature, base.bound_signature
+    mismatches = list(override_mismatches(ours, theirs))
+    refused = _refused_call(audit, method, base) if mismatches or _lacks_any(method, base) else None
+    for kind, detail in mismatches:
+        harmless = kind is Kind.PARAMETER_RENAMED and not refused
+        excuse = "the engine passes it by position" if harmless else None
+        audit.report(kind, base.symbol, detail, excuse=excuse)
+    if refused and not mismatches:
+        audit.report(Kind.OVERRIDE_MISMATCH, base.symbol, f"{refused}; the override takes {ours}")
+
+
+def _lacks_any(method: Function, base: Function) -> bool:
+    ours, theirs = method.bound_signature, base.bound_signature
+    return bool(unaccepted(ours, theirs) or (theirs.star_star and not ours.star_star))
+
+
+def _refused_call(audit: Audit, method: Function, base: Function) -> str | None:
+    """A call in the engine that the base accepts and the override does not."""
+    ours, theirs = method.bound_signature, base.bound_signature
+    for where, call in audit.search.calls_of(base.name):
+        count = len(call.positional)
+        if count > len(theirs.positional) or not all(map(theirs.takes_keyword, call.keywords)):
+            continue  # another class's method of the same name
+        if count > len(ours.positional) and not ours.star:
+            return f"{where} passes `{theirs.positional[count - 1].name}`"
+        for keyword in call.keywords:
+            if not ours.takes_keyword(keyword):
+                return f"{where} passes `{keyword}`"
+    return None
+
+
+def _is_method(member: Definition) -> bool:
+    return isinstance(member, Function) and not member.is_property
+
+
+def _is_field(member: Definition) -> bool:
+    """An annotated name declares data of our own, unless it is a ClassVar."""
+    if not isinstance(member, Variable) or member.annotation is None:
+        return False
+    parts = (member.annotation, *operands(member.annotation))
+    return not any((dotted(part) or "").endswith("ClassVar") for part in parts)

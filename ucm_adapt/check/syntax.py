@@ -1,0 +1,56 @@
+"""Small questions about libcst expressions."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Iterator
+
+import libcst as cst
+
+_PUNCTUATION = {"lpar", "rpar", "lbrace", "rbrace", "lbracket", "rbracket", "comma", "semicolon"}
+_PUNCTUATION |= {"leading_lines", "lines_after_decorators", "start", "end"}
+
+
+def dotted(node: cst.CSTNode) -> str | None:
+    """The text of `a.b.c`, or None for any other expression."""
+    if isinstance(node, cst.Attribute):
+        owner = dotted(node.value)
+        return f"{owner}.{node.attr.value}" if owner else None
+    return node.value if isinstance(node, cst.Name) else None
+
+
+def string(node: cst.CSTNode) -> str | None:
+    if isinstance(node, (cst.SimpleString, cst.ConcatenatedString)):
+        value = node.evaluated_value
+        return value if isinstance(value, str) else None
+    return None
+
+
+def operands(node: cst.CSTNode) -> Iterator[cst.BaseExpression]:
+    """The outermost expressions inside a node. `children` would rebuild the node to list them."""
+    for name in _fields(type(node)):
+        value = getattr(node, name)
+        for child in value if isinstance(value, (list, tuple)) else (value,):
+            if isinstance(child, cst.BaseExpression):
+                yield child
+            elif isinstance(child, cst.CSTNode):
+                yield from operands(child)
+
+
+def meaning(node: object) -> Hashable:
+    """Equal for nodes that differ only in comments, spacing, brackets, commas or quotes."""
+    if (
+        isinstance(node, (cst.SimpleString, cst.ConcatenatedString))
+        and node.evaluated_value is not None
+    ):
+        return repr(node.evaluated_value)
+    if isinstance(node, cst.CSTNode):
+        return (type(node), *(meaning(getattr(node, name)) for name in _fields(type(node))))
+    return tuple(map(meaning, node)) if isinstance(node, (list, tuple)) else repr(node)
+
+
+@functools.cache
+def _fields(kind: type[cst.CSTNode]) -> list[str]:
+    names = (field.name for field in dataclasses.fields(kind))
+    return [name for name in names if name not in _PUNCTUATION and "whitespace" not in name]

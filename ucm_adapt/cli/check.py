@@ -1,0 +1,73 @@
+"""Say whether an engine release fits, without importing or running it."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+from pathlib import Path
+
+from ucm_adapt.check import Verdict, render
+from ucm_adapt.check.errors import TargetError
+
+_VIEWS = {"text": render.as_text, "json": render.as_json, "markdown": render.as_markdown}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "targets",
+        nargs="*",
+        metavar="TARGET",
+        help="a wheel, a source directory or a requirement (default: the installed engine)",
+    )
+    add("--all", action="store_true", help="check every tested release")
+    add("--python", type=Path, metavar="PATH", help="check the engine of this interpreter")
+    add("--release", metavar="VERSION", help="the version of a TARGET that does not state it")
+    add("--plugin", help="check this wheel, directory or requirement instead of ucm-adapt")
+    add(
+        "--exclude",
+        action="append",
+        default=[],
+        metavar="GLOB",
+        help="leave out the plugin's files whose paths match; may be repeated",
+    )
+    add("--matrix", type=Path, metavar="PATH", help="use this compatibility matrix")
+    add("--format", choices=_VIEWS, default="text", help="(default: text)")
+
+
+def run(args: argparse.Namespace) -> int:
+    from ucm_adapt.check import subjects, targets
+    from ucm_adapt.check.checker import Checker
+    from ucm_adapt.check.environment import inspect_environment
+    from ucm_adapt.compat import matrix
+
+    if args.release and (len(args.targets) != 1 or args.all):
+        raise TargetError("--release needs exactly one TARGET")
+    if args.exclude and args.plugin is None:
+        raise TargetError("--exclude needs --plugin")
+    engines = matrix.load(args.matrix)
+    environment = inspect_environment(engines, args.python)
+    plugin = None if args.plugin is None else targets.open_plugin(args.plugin)
+    named = list(args.targets)
+    if args.all:
+        named += (f"{name}=={version}" for name in engines for version in engines[name].tested)
+    installed = targets.installed_releases(environment, engines) if args.python or not named else []
+
+    reports = []
+    # One at a time, so that only one release is in memory.
+    opened = (targets.open_release(target, engines, args.release) for target in named)
+    for release in itertools.chain(installed, opened):
+        engine = engines[release.engine]
+        if plugin is None:
+            subject = subjects.our_code(engine, environment.extensions)
+        else:
+            subject = subjects.plugin(plugin, engine.name, args.exclude)
+        reports.append(Checker(engine, release, subject).report())
+    print(_VIEWS[args.format](reports))
+
+    if any(report.is_broken for report in reports):
+        return 1
+    if undecided := [r for r in reports if Verdict.UNDECIDED in r.verdicts.values()]:
+        releases = ", ".join(f"{report.engine} {report.release}" for report in undecided)
+        raise TargetError(f"cannot decide whether {releases} fits: see the undecided findings")
+    return 0

@@ -1,0 +1,48 @@
+"""Show what changed between two engine releases in the parts that ucm-adapt uses."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from ucm_adapt.check import render
+from ucm_adapt.check.errors import TargetError
+
+_VIEWS = {
+    "text": render.comparison_as_text,
+    "json": render.comparison_as_json,
+    "markdown": render.comparison_as_markdown,
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("old", metavar="OLD", help="a wheel, a source directory or a requirement")
+    add("new", metavar="NEW", help="the same, for the other release")
+    add("--release", metavar="VERSION", help="the version of NEW, if it does not state it")
+    add("--plugin", help="show what matters to this wheel, directory or requirement instead")
+    add("--matrix", type=Path, metavar="PATH", help="use this compatibility matrix")
+    add("--format", choices=_VIEWS, default="text", help="(default: text)")
+
+
+def run(args: argparse.Namespace) -> int:
+    from ucm_adapt.check import subjects, targets
+    from ucm_adapt.check.changes import compare
+    from ucm_adapt.check.checker import Checker
+    from ucm_adapt.check.environment import inspect_environment
+    from ucm_adapt.compat import matrix
+
+    engines = matrix.load(args.matrix)
+    old = targets.open_release(args.old, engines)
+    new = targets.open_release(args.new, engines, args.release)
+    if old.engine != new.engine:
+        raise TargetError(f"{args.old} is {old.engine}, but {args.new} is {new.engine}")
+    engine = engines[old.engine]
+    if args.plugin is None:
+        subject = subjects.our_code(engine, inspect_environment([]).extensions)
+    else:
+        subject = subjects.plugin(targets.open_plugin(args.plugin), engine.name)
+    print(
+        _VIEWS[args.format](compare(Checker(engine, old, subject), Checker(engine, new, subject)))
+    )
+    return 0
