@@ -1,0 +1,43 @@
+"""Finds and tampers with a store's files, as a faulty disk or an operator would."""
+
+from ucm_adapt.keys import Chain
+from ucm_adapt.store import Memory, Partition, Store, StoreConfig
+
+HEADER_BYTES = 4096
+
+
+def block_files(root):
+    return sorted(root.glob("ucm-adapt-v1/*/???/[!.]*"))
+
+
+def files_of(root, tokens, block_tokens, shard=0):
+    """The paths of a prompt's whole blocks, in order, in a store that has one namespace."""
+    (namespace,) = root.glob("ucm-adapt-v1/*/")
+    chain = Chain(bytes.fromhex(namespace.name), block_tokens)
+    chain.extend(tokens, len(tokens) // block_tokens)
+    return [namespace / h.hex()[:3] / f"{h.hex()}.0.{shard}" for h in chain.hashes]
+
+
+def flip_a_byte(path):
+    data = bytearray(path.read_bytes())
+    data[HEADER_BYTES + 10] ^= 1
+    path.write_bytes(data)
+
+
+def zero_the_file(path):
+    path.write_bytes(bytes(path.stat().st_size))
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[:-100])
+
+
+def forge_zeroed_kv(path, layers):
+    """Replace a block with a sound file of zeros, which no checksum can catch."""
+    size = path.stat().st_size - HEADER_BYTES
+    name, group, shard = path.name.split(".")
+    partition = Partition(bytes.fromhex(path.parents[1].name), int(group), int(shard))
+    path.unlink()
+    with Store(StoreConfig([path.parents[3]])) as store:
+        memory = Memory.from_buffer(bytearray(size), [size // layers] * layers)
+        store.dump(partition, [bytes.fromhex(name)], memory, [0])

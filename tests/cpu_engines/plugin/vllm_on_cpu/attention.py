@@ -1,0 +1,123 @@
+"""Paged attention in plain torch, on FlashAttention's layout: [blocks, heads, tokens, K and V]."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionImpl,
+    AttentionMetadataBuilder,
+    MultipleOf,
+)
+
+
+@dataclass
+class Metadata:
+    query_start_loc: torch.Tensor
+    seq_lens: torch.Tensor
+    block_table: torch.Tensor
+    slot_mapping: torch.Tensor
+
+
+class Builder(AttentionMetadataBuilder):
+    def __init__(self, *args, **kwargs):  # abstract in the base class
+        super().__init__(*args, **kwargs)
+
+    def build(self, common_prefix_len, common_attn_metadata, fast_build=False):
+        batch = common_attn_metadata
+        return Metadata(
+            batch.query_start_loc, batch.seq_lens, batch.block_table_tensor, batch.slot_mapping
+        )
+
+
+class Attention(AttentionImpl):
+    def __init__(
+        self,
+        num_heads,
+        head_size,
+        scale,
+        num_kv_heads,
+        alibi_slopes,
+        sliding_window,
+        kv_cache_dtype,
+        logits_soft_cap=None,
+        attn_type="decoder",
+        kv_sharing_target_layer_name=None,
+        **kwargs,
+    ):
+        if alibi_slopes or logits_soft_cap or attn_type != "decoder":
+            raise NotImplementedError("the test backend has only plain causal attention")
+        self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
+        self.scale, self.window, self.kv_cache_dtype = scale, sliding_window, kv_cache_dtype
+
+    def do_kv_cache_update(self, layer, key, value, kv_cache, slot_mapping):
+        block_tokens = kv_cache.shape[2]
+        real = slot_mapping >= 0
+        slots = slot_mapping[real]
+        rows = torch.cat([key, value], dim=-1)[: len(real)][real]
+        kv_cache[slots // block_tokens, :, slots % block_tokens] = rows
+
+    def forward(self, layer, query, key, value, kv_cache, metadata, output, *args, **kwargs):
+        if metadata is None:  # a profiling run
+            return output.zero_()
+        starts = metadata.query_start_loc.tolist()
+        for row, length in enumerate(metadata.seq_lens.tolist()[: len(starts) - 1]):
+            tokens = slice(starts[row], starts[row + 1])
+            if tokens.start < tokens.stop:
+                table = metadata.block_table[row]
+                output[tokens] = self._attend(query[tokens], kv_cache, table, length)
+        return output
+
+    def _attend(self, query, kv_cache, block_table, length):
+        """`query` holds the last tokens of a sequence of `length`."""
+        first_query, window = length - len(query), self.window or length
+        first_key = max(0, first_query - window + 1)
+        blocks = block_table[: -(-length // kv_cache.shape[2])].long()
+        context = kv_cache[blocks].transpose(0, 1).flatten(1, 2)[None, :, first_key:length]
+        keys, values = context.split(self.head_size, dim=-1)
+        distance = torch.arange(first_query, length)[:, None] - torch.arange(first_key, length)
+        attended = torch.nn.functional.scaled_dot_product_attention(
+            query.transpose(0, 1)[None],
+            keys,
+            values,
+            attn_mask=(distance >= 0) & (distance < window),
+            scale=self.scale,
+            enable_gqa=True,
+        )
+        return attended[0].transpose(0, 1)
+
+
+class TorchBackend(AttentionBackend):
+    forward_includes_kv_cache_update = False
+    supported_dtypes: ClassVar = [torch.float32, torch.bfloat16, torch.float16]
+
+    @staticmethod
+    def get_name():
+        return "CUSTOM"
+
+    @staticmethod
+    def get_impl_cls():
+        return Attention
+
+    @staticmethod
+    def get_builder_cls():
+        return Builder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(*args, **kwargs):
+        return [MultipleOf(16)]
+
+    @classmethod
+    def supports_sliding_window(cls):
+        return True
+
+    # The oldest releases ask the backend for the layout. These are FlashAttention's answers.
+
+    @staticmethod
+    def get_kv_cache_shape(num_blocks, block_size, num_kv_heads, head_size, *args, **kwargs):
+        return num_blocks, num_kv_heads, block_size, 2 * head_size
+
+    @staticmethod
+    def get_kv_cache_stride_order(include_num_layers_dimension=False):
+        return (1, 0, 3, 2, 4) if include_num_layers_dimension else (0, 2, 1, 3)

@@ -1,0 +1,40 @@
+import torch
+from vllm.platforms.cpu import CpuPlatform
+
+KV_CACHE_BYTES = 512 << 20
+
+# These would select kernels that the CUDA wheel does not have.
+torch.cpu._is_avx512_bf16_supported = lambda: False
+torch.cpu._is_amx_tile_supported = lambda: False
+
+
+class TestPlatform(CpuPlatform):
+    @classmethod
+    def import_kernels(cls):
+        """The wheel's compiled kernels need CUDA."""
+
+    @classmethod
+    def get_attn_backend_cls(cls, *args, **kwargs):
+        return "vllm_on_cpu.attention.TorchBackend"
+
+    @classmethod
+    def check_and_update_config(cls, config):
+        parallel, scheduler, cache = (
+            config.parallel_config,
+            config.scheduler_config,
+            config.cache_config,
+        )
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = "vllm_on_cpu.worker.TestWorker"
+        # Left alone, vLLM would take most of the machine's memory.
+        cache.kv_cache_memory_bytes = cache.kv_cache_memory_bytes or KV_CACHE_BYTES
+        cache.gpu_memory_utilization = 0.05
+
+        # The CPU platform overrides these two; keep what a GPU would get.
+        kept = parallel.distributed_executor_backend, scheduler.async_scheduling
+        super().check_and_update_config(config)
+        parallel.distributed_executor_backend, scheduler.async_scheduling = kept
+
+        config.compilation_config.custom_ops = ["none"]
+        if hasattr(config.kernel_config, "enable_jit_warmup"):
+            config.kernel_config.enable_jit_warmup = False

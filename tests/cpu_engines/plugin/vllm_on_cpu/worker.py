@@ -1,0 +1,25 @@
+import torch
+from vllm.v1.sample.ops import topk_topp_sampler
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+# That kernel fails in Triton's interpreter.
+topk_topp_sampler.HAS_TRITON = False
+
+# Stand-ins for the compiled operators that one release or another reaches for.
+torch.ops._C.init_cpu_memory_env = lambda nodes: None
+torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1).view(-1)
+for bound_but_never_called in (
+    "silu_and_mul",
+    "gelu_and_mul",
+    "gelu_tanh_and_mul",
+    "gelu_new",
+    "gelu_fast",
+):
+    setattr(torch.ops._C, bound_but_never_called, None)
+
+
+class TestWorker(CPUWorker):
+    def init_device(self):
+        super().init_device()
+        # There is nothing to compile, and a warm-up at the largest batch takes minutes.
+        self.model_runner.warming_up_model = lambda: None

@@ -1,0 +1,1 @@
+"""Tests on a real engine: `nox -s engines`. They run in the environments of tests/cpu_engines."""

@@ -1,0 +1,23 @@
+"""Asks a real server for completions, and checks them against transformers."""
+
+import json
+
+from tests.cpu_engines.models import Answer, reference
+
+
+def complete(server, prompt, count=4, headers=(), **fields):
+    body = {"prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True}
+    body |= {"logprobs": 0, "return_token_ids": True, **fields}
+    with server.post("/v1/completions", body, headers) as stream:
+        response = json.load(stream)
+    (choice,) = response["choices"]
+    answer = Answer(choice["token_ids"], choice["logprobs"]["token_logprobs"])
+    return answer, server.hits(response["id"])
+
+
+def correct_hits(server, model, prompt, count=4, **options):
+    """The hits of a request whose tokens and log-probabilities are those of an uncached run."""
+    answer, hits = complete(server, prompt, count, **options)
+    expected = reference(model, prompt, count)
+    assert answer.matches(expected), (answer, expected)
+    return hits

@@ -1,0 +1,59 @@
+"""Seeded mixes of shared prefixes, preemption, aborts and storage faults."""
+
+import contextlib
+import errno
+import random
+
+import pytest
+
+from tests.block_files import block_files, flip_a_byte
+from tests.engines.harness import BLOCK
+from tests.engines.oracle import prompt
+
+
+def disturb(engine, store, rng):
+    match rng.randrange(6):
+        case 0:
+            engine.abort(rng.choice(list(engine.jobs.values())))
+        case 1 if files := block_files(store):
+            with contextlib.suppress(FileNotFoundError):  # the store can get there first
+                rng.choice([flip_a_byte, lambda path: path.unlink()])(rng.choice(files))
+        case 2:
+            rng.choice(engine.faults).inject(rng.choice(["read", "write", "stat"]), error=errno.EIO)
+        case 3:
+            rng.choice(engine.faults).inject(rng.choice(["read", "write", "stat"]), delay_ms=3)
+        case _:
+            engine.heal()
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_no_schedule_gives_wrong_kv_or_leaks_a_block(start, store, seed):
+    rng = random.Random(seed)
+    options = {
+        "prefix_caching": seed % 2 == 0,
+        "async_scheduling": seed % 4 < 2,
+        "ranks": 1 + seed % 3 // 2,
+        "chunk": rng.choice([40, 1024]),
+        "blocks": rng.choice([18, 40]),
+    }
+    documents = [prompt(8 * BLOCK, document) for document in range(3)]
+    warm = start(**options)
+    for document in documents[:2]:
+        warm.answer(document)
+
+    engine = start(**options)
+    for _ in range(25):
+        shared = rng.choice(documents)[: rng.randrange(1, 8 * BLOCK)]
+        engine.add(shared + prompt(rng.randrange(20), rng.random()), rng.randrange(1, 40))
+        for _ in range(rng.randrange(6)):
+            engine.step()
+            if rng.random() < 0.3:
+                disturb(engine, store, rng)
+    engine.heal()
+    engine.drain()
+
+    # Whatever was saved along the way has to be right, too.
+    restarted = start(ranks=options["ranks"])
+    again = [restarted.add(job.tokens) for job in engine.jobs.values()]
+    restarted.drain()
+    assert any(job.given for job in again)
