@@ -57,6 +57,8 @@ def described(program: Program, scope: Scope, node: cst.BaseExpression, depth: i
     if name == "self":
         owner = scope if isinstance(scope, Class) else scope.parent
         return Instance(owner) if isinstance(owner, Class) else None
+    if name == "any":
+        return None
     if name == "callable":
         return CALLABLE
     if name in _SCALARS:

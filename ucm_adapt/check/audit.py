@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import libcst as cst
 
+from ucm_adapt.check.annotations import described
 from ucm_adapt.check.constructors import constructor
 from ucm_adapt.check.definitions import Class, Definition, Function, Module, Variable
 from ucm_adapt.check.evaluator import Observer, Usage
@@ -87,10 +88,10 @@ class Audit(Observer):
             elif isinstance(found, Definition) and self.program.in_engine(found):
                 roles = {Usage.CALLED: Role.CALLS, Usage.STORED: Role.WRITES}
                 self.use(found, roles.get(usage, Role.READS), name)
-                if isinstance(owner, Instance) and (self.strict or len(lookups) == 1):
+                if isinstance(owner, (Class, Instance)) and (self.strict or len(lookups) == 1):
                     self._kind_of_member(owner, found, usage)
 
-    def call(self, callee: Value, node: cst.Call, usage: Usage) -> None:
+    def call(self, callee: Value, node: cst.Call, given: Sequence[Value], usage: Usage) -> None:
         arguments = Arguments.of(node)
         match callee:
             case Class():
@@ -100,8 +101,12 @@ class Audit(Observer):
                 self._construction(cls, arguments, inherited=True)
             case Function():
                 self._invocation(callee, callee.signature, arguments, usage)
+                self._placement(callee, callee.signature, given[: len(arguments.positional)])
             case Method(function):
                 self._invocation(function, function.bound_signature, arguments, usage)
+                self._placement(
+                    function, function.bound_signature, given[: len(arguments.positional)]
+                )
             case Wrapped(target):
                 for keyword in arguments.keywords:
                     self.parameter_of(target, keyword)
@@ -116,6 +121,17 @@ class Audit(Observer):
         if name not in target.signature.names:
             detail = f"the patch names `{name}`, but it takes {target.signature}"
             self.report(Kind.PARAMETER_REMOVED, target.symbol, detail, name)
+
+    def same_type(self, function: Function, name: str, given: Value, expected: Value) -> None:
+        """What we read from an argument is checked against our annotation, so that has to hold."""
+        ours = [o.cls for o in options(expected) if isinstance(o, Instance)]
+        theirs = [o.cls for o in options(given) if isinstance(o, Instance)]
+        if not (ours and len(theirs) == len(options(given))):
+            return
+        ancestry = self.program.ancestry
+        if not any(a in ancestry(b) or b in ancestry(a) for a in ours for b in theirs):
+            detail = f"`{name}` is a {theirs[0].name}, and is annotated here as a {ours[0].name}"
+            self.report(Kind.TYPE_CHANGED, function.symbol, detail, name, "only an annotation")
 
     def _absent(self, owner: Value, name: str, missing: Missing, usage: Usage) -> None:
         cls = owner.cls if isinstance(owner, Instance) else owner
@@ -137,30 +153,26 @@ class Audit(Observer):
         ancestry = self.program.ancestry(owner) if isinstance(owner, Class) else ()
         return not name.startswith("__") and self._grafts.cover(name, ancestry)
 
-    def _kind_of_member(self, owner: Instance, member: Definition, usage: Usage) -> None:
-        excuse = self.excuse(Guard.CALL) or ("guarded" if member.name in self.probed else None)
+    def _kind_of_member(self, owner: Class | Instance, member: Definition, usage: Usage) -> None:
+        excuse = "guarded" if member.name in self.probed else self.excuse(Guard.CALL)
         if isinstance(member, Function) and not member.is_property:
-            if usage is Usage.OPERAND or (usage is Usage.PASSED and self.strict):
+            as_value = usage is Usage.OPERAND or (usage is Usage.PASSED and self.strict)
+            if as_value and isinstance(owner, Instance):
                 detail = "it is read as a value, but is a method"
                 self.report(Kind.BECAME_METHOD, member.symbol, detail, member.name, excuse)
         elif usage is Usage.CALLED and isinstance(member, (Function, Variable)):
-            answers = [self._callable(o) for o in options(self.inference.member_of(owner, member))]
-            suspect = self.strict and isinstance(member, Function)
-            if not any(answers) and (suspect or None not in answers):
+            held = options(self.inference.member_of(owner, member))
+            # A method that returned a class looks no different from a property that holds one.
+            suspect = self.strict and isinstance(member, Function) and CALLABLE not in held
+            if suspect or not any(map(self._may_be_called, held)):
                 detail = "it is called, but is a property or a plain attribute"
                 self.report(Kind.BECAME_PROPERTY, member.symbol, detail, member.name, excuse)
 
-    def _callable(self, value: Value) -> bool | None:
-        if value == CALLABLE or isinstance(value, (Class, Function, Method)):
-            return True
+    def _may_be_called(self, value: Value) -> bool:
         if isinstance(value, Instance):
             call = self.program.member(value.cls, "__call__")
-            if isinstance(call, Missing) and call.kind is not Kind.DYNAMIC:
-                return False
-            return True if isinstance(call, Function) else None
-        if value == SCALAR or isinstance(value, (Collection, Table, Row, Module)):
-            return False
-        return None
+            return not isinstance(call, Missing) or call.kind is Kind.DYNAMIC
+        return value != SCALAR and not isinstance(value, (Collection, Table, Row, Module))
 
     def _construction(self, cls: Class, arguments: Arguments, inherited: bool) -> None:
         if self.program.engine_base(cls) and (found := constructor(self.program, cls, inherited)):
@@ -183,6 +195,23 @@ class Audit(Observer):
             excuse = None if discarded else "it may be awaited elsewhere"
             detail = "it is a coroutine function, and the call is not awaited"
             self.report(Kind.BECAME_ASYNC, function.symbol, detail, function.name, excuse)
+
+    def _placement(self, function: Function, signature: Signature, given: Sequence[Value]) -> None:
+        """A container that lands on a number or a flag was meant for another parameter."""
+        if not self.program.in_engine(function):
+            return
+        for value, slot in zip(given, signature.positional, strict=False):
+            is_container = isinstance(value, (Collection, Table, Row))
+            if (
+                is_container
+                and slot.annotation
+                and described(self.program, function, slot.annotation) == SCALAR
+            ):
+                detail = f"gets a container in the place of `{slot.name}`: it takes {signature}"
+                excuse = self.excuse(Guard.CALL)
+                self.report(
+                    Kind.PARAMETER_REORDERED, function.symbol, detail, function.name, excuse
+                )
 
     def _arguments(self, callee: Definition, signature: Signature, arguments: Arguments) -> None:
         if self.program.in_engine(callee):

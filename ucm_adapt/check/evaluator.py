@@ -58,7 +58,8 @@ class Observer:
     ) -> None:
         """With each thing that the owner may be, and what the name is in that."""
 
-    def call(self, callee: Value, node: cst.Call, usage: Usage) -> None: ...
+    def call(self, callee: Value, node: cst.Call, given: Sequence[Value], usage: Usage) -> None:
+        """`given` has the values of the positional arguments."""
 
     def variant(self, candidates: Sequence[str], chosen: Sequence[str]) -> None: ...
 
@@ -210,9 +211,9 @@ class Evaluator:
             return self._variant(node, arguments)
         for option in options(callee):
             if isinstance(owner, Instance) and owner.via_super and name == "__init__":
-                self.observer.call(owner, node, usage)
+                self.observer.call(owner, node, arguments, usage)
             else:
-                self.observer.call(option, node, usage)
+                self.observer.call(option, node, arguments, usage)
         return either(map(self._result, options(callee)))
 
     def _arguments(self, node: cst.Call, callee: Value) -> list[Value]:

@@ -16,6 +16,7 @@ class Kind(str, Enum):
     PARAMETER_RENAMED = "parameter renamed"
     PARAMETER_REORDERED = "parameter reordered"
     PARAMETER_REQUIRED = "parameter required"
+    TYPE_CHANGED = "type changed"
     OVERRIDE_MISMATCH = "override mismatch"
     NEW_ABSTRACT_METHOD = "new abstract method"
     BECAME_METHOD = "became a method"

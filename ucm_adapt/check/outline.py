@@ -84,7 +84,7 @@ class Statement:
         return cst.ensure_type(cst.parse_statement(self.text), cst.SimpleStatementLine).body[0]
 
 
-@functools.lru_cache(maxsize=512)
+@functools.lru_cache(maxsize=1024)
 def outline(path: str, source: str) -> list[Statement]:
     """The file's top-level statements."""
     top: list[Statement] = []

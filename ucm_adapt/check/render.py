@@ -80,7 +80,9 @@ def comparison_as_json(comparison: Comparison) -> str:
 
 def _escaped(text: str) -> str:
     """Text that stays text in Markdown. An underscore inside a word has no meaning there."""
-    return re.sub(r"[\\`*\[\]<>|~&!#$@]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
+    return re.sub(
+        r"[\\`*\[\]<>|~&!#$@]|:(?=//)|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text)
+    )
 
 
 def _markdown_table(rows: Sequence[Sequence[str]]) -> str:

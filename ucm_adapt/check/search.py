@@ -113,7 +113,7 @@ def _on_a_line_with(needle: bytes, regex: re.Pattern[bytes], data: bytes) -> boo
 
 
 def _defining(name: str) -> str:
-    return rf"(?m)def {name}\(|(?:^    |self\.){name} ?(?::|=[^=])"
+    return rf"(?m)def {name}\(|(?:^[ \t]{{1,4}}|self\.){name} ?(?::|=[^=])"
 
 
 def _classes(module: Module) -> Iterator[Class]:
@@ -134,7 +134,9 @@ def _calls(node: cst.CSTNode, method: str) -> Iterator[cst.Call]:
 
 
 def _close(name: str, names: list[str]) -> list[str]:
-    return difflib.get_close_matches(name, sorted(set(names) - {name}), n=2, cutoff=0.75)
+    others = sorted(set(names) - {name}, key=lambda other: (len(other), other))
+    extended = [other for other in others if f"_{name.strip('_')}_" in f"_{other}_"]
+    return (difflib.get_close_matches(name, others, cutoff=0.75) or extended)[:2]
 
 
 def _kinship(one: str, other: str) -> int:

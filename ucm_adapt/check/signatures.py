@@ -146,7 +146,7 @@ def override_mismatches(ours: Signature, base: Signature) -> Iterator[Mismatch]:
         yield Kind.OVERRIDE_MISMATCH, both
     surplus = [*our_slots[len(base_slots) :], *(p for p in ours.parameters if not p.by_position)]
     for mine in surplus:
-        if mine.required and not (base.takes_keyword(mine.name) or base.star):
+        if mine.required and not (base.get(mine.name) or (base.star and mine.by_position)):
             yield Kind.PARAMETER_REMOVED, f"nothing passes `{mine.name}`: {both}"
 
 

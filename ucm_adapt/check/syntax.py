@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
+import re
 from collections.abc import Hashable, Iterator
 
 import libcst as cst
@@ -40,14 +42,27 @@ def operands(node: cst.CSTNode) -> Iterator[cst.BaseExpression]:
 
 def meaning(node: object) -> Hashable:
     """Equal for nodes that differ only in comments, spacing, brackets, commas or quotes."""
-    if (
-        isinstance(node, (cst.SimpleString, cst.ConcatenatedString))
-        and node.evaluated_value is not None
-    ):
-        return repr(node.evaluated_value)
+    if isinstance(node, (cst.SimpleString, cst.ConcatenatedString, cst.FormattedString)):
+        runs = itertools.groupby(_pieces(node), key=lambda piece: isinstance(piece, str))
+        return tuple("".join(map(str, run)) if is_text else tuple(run) for is_text, run in runs)
     if isinstance(node, cst.CSTNode):
         return (type(node), *(meaning(getattr(node, name)) for name in _fields(type(node))))
     return tuple(map(meaning, node)) if isinstance(node, (list, tuple)) else repr(node)
+
+
+def _pieces(node: cst.CSTNode) -> Iterator[Hashable]:
+    """A string's text and fields, however it is split over lines."""
+    if isinstance(node, cst.ConcatenatedString):
+        yield from (*_pieces(node.left), *_pieces(node.right))
+    elif isinstance(node, cst.FormattedString):
+        yield from (piece for part in node.parts for piece in _pieces(part))
+    elif isinstance(node, cst.FormattedStringText):
+        text = node.value.replace("{{", "{").replace("}}", "}")
+        yield re.sub(r"""\\(['"])""", r"\1", text).replace("\\n", "\n")
+    elif isinstance(node, cst.SimpleString):
+        yield node.evaluated_value
+    else:
+        yield meaning(node)
 
 
 @functools.cache

@@ -173,17 +173,30 @@ class Walker:
             model = check_override(audit, outer.scope, function)
         audit.statement = function.statement
         here = self._evaluator(function, closure)
-        params = function.node.params
+        self._parameters(outer, here, function, model)
+        if declared and function.signature.names:
+            here.known[function.signature.names[0]] = wrapped
+        self._annotation(outer, function.node.returns, function)
+        probed = set(audit.probed)
+        self._block(here, function.body)
+        audit.probed = probed
+
+    def _parameters(
+        self, outer: Evaluator, here: Evaluator, function: Function, model: Function | None
+    ) -> None:
+        """`model` is the engine function that this one overrides or wraps."""
+        params, audit = function.node.params, self._audit
+        receiver = function.signature.names[:1] if function.has_receiver else []
         for parameter in (*params.posonly_params, *params.params, *params.kwonly_params):
             if parameter.default:
                 outer.value(parameter.default)
             name = parameter.name.value
-            value = self._annotation(outer, parameter.annotation, function)
-            # What we leave unannotated is what the base method or the patch's target says it is.
-            inherits = model and name in model.signature.names
-            scope = model if model and inherits and (declared or name != "self") else function
-            if not parameter.annotation:
-                value = audit.inference.value_of(self._program.resolve(scope, name))
+            shared = model if model and model.signature.get(name) and name not in receiver else None
+            value = audit.inference.value_of(self._program.resolve(shared or function, name))
+            if parameter.annotation:
+                given, value = value, self._annotation(outer, parameter.annotation, function)
+                if shared:
+                    audit.same_type(shared, name, given, value)
             here.known[name] = value
         if isinstance(params.star_arg, cst.Param):
             each = self._annotation(outer, params.star_arg.annotation, function)
@@ -191,12 +204,6 @@ class Walker:
         if params.star_kwarg:
             each = self._annotation(outer, params.star_kwarg.annotation, function)
             here.known[params.star_kwarg.name.value] = Table(None, each)
-        if declared and function.signature.names:
-            here.known[function.signature.names[0]] = wrapped
-        self._annotation(outer, function.node.returns, function)
-        probed = set(audit.probed)
-        self._block(here, function.body)
-        audit.probed = probed
 
     def _annotation(self, here: Evaluator, node: cst.Annotation | None, scope: Scope) -> Value:
         if node is None:

@@ -1,0 +1,22 @@
+"""The published releases, through the product's own fetch and cache."""
+
+import functools
+
+from ucm_adapt.check import subjects, targets
+from ucm_adapt.check.checker import Checker
+from ucm_adapt.compat import matrix
+
+ENGINES = matrix.load()
+
+
+def fetched(engine, version):
+    return targets.open_release(f"{engine}=={version}", ENGINES)
+
+
+@functools.cache
+def our_code(engine):
+    return subjects.our_code(ENGINES[engine])
+
+
+def checker(release):
+    return Checker(ENGINES[release.engine], release, our_code(release.engine))

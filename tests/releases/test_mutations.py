@@ -1,0 +1,234 @@
+"""Breaks each engine symbol that we use, one at a time, and requires a finding that names it.
+
+The newest tested release is mutated in full, and the oldest where our variants differ.
+"""
+
+import ast
+import functools
+import itertools
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+
+import pytest
+
+from tests.releases import mutations
+from tests.releases.mutations import FUNCTIONS, decorators, edited, node_of, parsed
+from tests.releases.published import ENGINES, checker, fetched, our_code
+from ucm_adapt.check import findings_text
+from ucm_adapt.check.changes import compare
+from ucm_adapt.check.findings import Kind, Role, Severity
+from ucm_adapt.check.targets import Release
+
+GONE = {Kind.MODULE_GONE, Kind.NAME_GONE, Kind.ATTRIBUTE_GONE, Kind.FIELD_GONE, Kind.HOOK_GONE}
+PARAMETERS = {
+    Kind.PARAMETER_REMOVED,
+    Kind.PARAMETER_RENAMED,
+    Kind.PARAMETER_REORDERED,
+    Kind.PARAMETER_REQUIRED,
+    Kind.OVERRIDE_MISMATCH,
+}
+INVOKING = {Role.CALLS, Role.OVERRIDES, Role.WRAPS}
+
+
+@dataclass(frozen=True)
+class Target:
+    release: Release
+    symbol: str
+    uses: list
+
+    @property
+    def node(self):
+        return node_of(self.release, self.symbol)
+
+    def has(self, *roles):
+        return any(use.role in roles for use in self.uses)
+
+    @property
+    def is_property(self):
+        is_function = isinstance(self.node, FUNCTIONS)
+        return is_function and bool(decorators(self.node) & {"property", "cached_property"})
+
+    @property
+    def is_invoked(self):
+        return isinstance(self.node, FUNCTIONS) and not self.is_property and self.has(*INVOKING)
+
+    def edited(self, edit, *arguments):
+        return edited(self.release, [self.symbol], lambda node: edit(node, *arguments))
+
+
+@pytest.fixture(scope="module", params=ENGINES)
+def releases(request):
+    tested = ENGINES[request.param].tested
+    return [fetched(request.param, version) for version in dict.fromkeys([tested[-1], tested[0]])]
+
+
+@pytest.fixture(scope="module")
+def targets(releases):
+    found = {}
+    for release in releases:
+        for symbol, uses in contract(release).items():
+            found.setdefault(symbol, Target(release, symbol, uses))
+    return list(found.values())
+
+
+def contract(release):
+    report = checker(release).report(hints=False)
+    assert not report.findings, findings_text(report)
+    uses = defaultdict(list)
+    for use in report.uses:
+        uses[use.symbol].append(use)
+    return uses
+
+
+def last_name(symbol):
+    return re.split("[.:]", symbol)[-1]
+
+
+def require_reported(mutants, kinds):
+    """Each mutant is a label, the name that a finding must have in its symbol, and a release."""
+    survivors, count = [], 0
+    for label, name, release in mutants:
+        count += 1
+        findings = checker(release).report(hints=False).findings
+        naming = [f for f in findings if name in re.split("[.:]", f.symbol)]
+        if not any(f.kind in kinds and f.severity is Severity.BROKEN for f in naming):
+            survivors.append(f"{label}: {[f.kind.value for f in findings]}")
+    print(f"{count - len(survivors)} of {count} mutants reported")
+    assert count
+    assert not survivors, "\n".join(survivors)
+
+
+def mutant(target, release, detail=""):
+    return f"{target.symbol} {detail}", last_name(target.symbol), release
+
+
+def arguments_used(target):
+    """The target's parameters that our code names, and those that it reaches by position."""
+    node = target.node
+    is_method = "." in target.symbol.partition(":")[2] and "staticmethod" not in decorators(node)
+    slots = [argument.arg for argument in node.args.args[is_method:]]
+    named, placed = set(), []
+    for use in target.uses:
+        file = next(
+            f for f in our_code(target.release.engine).sources.values() if f.path == use.path
+        )
+        for ours in ast.walk(parsed(file.text)):
+            if isinstance(ours, FUNCTIONS):
+                if use.role is Role.OVERRIDES and ours.lineno == use.line:
+                    named |= {argument.arg for argument in ours.args.args[1:]} & set(slots)
+                    placed = max(placed, slots[: len(ours.args.args) - 1], key=len)
+                elif use.role is Role.WRAPS and any(
+                    d.lineno <= use.line <= d.end_lineno for d in ours.decorator_list
+                ):
+                    named |= {argument.arg for argument in ours.args.args[1:]} & set(slots)
+            elif isinstance(ours, ast.Call) and use.role is Role.CALLS:
+                callee = last_name(ast.unparse(ours.func))
+                constructs = node.name == "__init__" and f":{callee}." in target.symbol
+                if (
+                    callee == node.name or constructs
+                ) and ours.lineno <= use.line <= ours.end_lineno:
+                    named |= {keyword.arg for keyword in ours.keywords} & set(slots)
+                    placed = max(placed, slots[: len(ours.args)], key=len)
+    return named, placed
+
+
+def test_every_rename_is_reported(targets):
+    def renamed_throughout(target):
+        """A base class may have a member of the same name, which a real rename includes."""
+        release, name = mutations.renamed(target.release, target.symbol), last_name(target.symbol)
+        module, _, path = target.symbol.partition(":")
+        owner = node_of(release, f"{module}:{path.rpartition('.')[0]}") if "." in path else None
+        places = {(use.path, use.line) for use in target.uses}
+        while owner and owner.bases:
+            uses = checker(release).report(hints=False).uses
+            inherited = [
+                u for u in uses if (u.path, u.line) in places and last_name(u.symbol) == name
+            ]
+            if not inherited:
+                break
+            release = mutations.renamed(release, inherited[0].symbol)
+        return release
+
+    # Python itself gives these names their meaning; their parameters are mutated below.
+    free = [target for target in targets if not last_name(target.symbol).startswith("__")]
+    require_reported((mutant(target, renamed_throughout(target)) for target in free), GONE)
+
+
+def test_every_new_required_parameter_is_reported(targets):
+    affected = (t for t in targets if t.is_invoked and t.has(Role.CALLS, Role.OVERRIDES))
+    mutants = (mutant(t, t.edited(mutations.add_required_parameter)) for t in affected)
+    require_reported(mutants, PARAMETERS)
+
+
+def test_every_change_to_a_parameter_that_we_use_is_reported(targets):
+    def mutants():
+        for target in (target for target in targets if target.is_invoked):
+            named, placed = arguments_used(target)
+            for name in sorted(named):
+                yield mutant(target, target.edited(mutations.rename_parameter, name), f"~{name}")
+            for name in sorted({*named, *placed}):
+                yield mutant(target, target.edited(mutations.remove_parameter, name), f"-{name}")
+            for pair in itertools.pairwise(placed):
+                yield mutant(target, target.edited(mutations.swap_parameters, *pair), f"<>{pair}")
+
+    require_reported(mutants(), PARAMETERS)
+
+
+def test_every_function_that_becomes_async_is_reported(targets):
+    affected = (t for t in targets if t.is_invoked and t.node.name != "__init__")
+    mutants = (mutant(t, t.edited(mutations.make_async)) for t in affected)
+    require_reported(mutants, {Kind.BECAME_ASYNC})
+
+
+def test_every_method_that_becomes_a_property_is_reported(targets):
+    affected = (t for t in targets if t.is_invoked and re.search(r":\w+\.(?!__)", t.symbol))
+    mutants = (mutant(t, t.edited(mutations.make_property)) for t in affected)
+    require_reported(mutants, {Kind.BECAME_PROPERTY})
+
+
+def test_every_property_that_becomes_a_method_is_reported(targets):
+    mutants = (mutant(t, t.edited(mutations.make_method)) for t in targets if t.is_property)
+    require_reported(mutants, {Kind.BECAME_METHOD})
+
+
+def test_every_new_abstract_method_is_reported(targets):
+    bases = (target for target in targets if target.has(Role.SUBCLASSES))
+    mutants = ((t.symbol, "added", t.edited(mutations.add_abstract_method)) for t in bases)
+    require_reported(mutants, {Kind.NEW_ABSTRACT_METHOD})
+
+
+def reformatted(release, symbols):
+    return functools.reduce(mutations.reformatted, modules_of(symbols), release)
+
+
+def with_optional_parameters(release, symbols):
+    functions = [s for s, uses in symbols.items() if Target(release, s, uses).is_invoked]
+    return edited(release, functions, mutations.add_optional_parameter)
+
+
+def moved(release, symbols):
+    plain = [module for module in modules_of(symbols) if not release.sources[module].is_package]
+    return functools.reduce(mutations.moved_with_re_export, plain, release)
+
+
+def modules_of(symbols):
+    return sorted({symbol.partition(":")[0] for symbol in symbols})
+
+
+@pytest.mark.parametrize("harmless", [reformatted, with_optional_parameters, moved])
+def test_harmless_edits_give_no_finding_and_lose_no_symbol(releases, harmless):
+    def places(symbols):
+        return {(last_name(s), use.path, use.line) for s in symbols for use in symbols[s]}
+
+    for release in releases:
+        before = contract(release)
+        changed = harmless(release, before)
+        assert changed.sources != release.sources
+        assert places(contract(changed)) >= places(before)
+
+
+def test_diff_ignores_comments_and_formatting(releases):
+    for release in releases:
+        changed = reformatted(release, contract(release))
+        assert compare(checker(release), checker(changed)).changes == ()

@@ -1,0 +1,110 @@
+import json
+import subprocess
+import sys
+from importlib import metadata
+
+import pytest
+
+from tests.unit.check.synthetic import write, write_wheel
+from ucm_adapt import cli
+from ucm_adapt.check import check_installed, findings_text
+from ucm_adapt.compat import matrix
+
+CORES = {"2.0": "def free(): ...", "3.0": "def free_all(): ...", "4.0": "def __getattr__(n): ..."}
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs the command on the plugin `addon`, beside wheels such as `2.0.whl`."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(metadata, "version", lambda name: "0")  # we may not be installed
+    write(tmp_path, {"matrix.toml": 'motor.tested = ["2.0"]', "bad.toml": "motor.tested = 2"})
+    write(tmp_path, {"addon/__init__.py": "from motor.core import free\nfree()"})
+    for version, core in CORES.items():
+        files = {"motor/__init__.py": "", "motor/core.py": core}
+        write_wheel(tmp_path / f"{version}.whl", files, version=version)
+
+    def run(command, *arguments):
+        status = cli.main([command, "--matrix=matrix.toml", "--plugin=addon", *arguments])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_text_has_a_table_and_then_the_findings(run):
+    assert run("check", "2.0.whl", "3.0.whl") == (
+        1,
+        "motor  addon\n"
+        "2.0    fits\n"
+        "3.0    broken\n"
+        "\n"
+        "motor 3.0 (3.0.whl): 1 broken\n"
+        "  addon/__init__.py:1: broken: name gone: motor.core:free\n"
+        "      the module has no such name; probably now motor.core:free_all\n",
+        "",
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "cause"),
+    [
+        (["2.0.whl"], 0, ""),
+        (["3.0.whl", "4.0.whl"], 1, ""),
+        (["2.0.whl", "4.0.whl"], 2, "cannot decide whether motor 4.0 fits"),
+        ([], 2, "no engine (motor) is installed"),
+        (["matrix.toml"], 2, "is not a wheel"),
+        (["2.0.whl", "--matrix=bad.toml"], 2, "motor.tested: expected a list"),
+        (["2.0.whl", "3.0.whl", "--release=2"], 2, "exactly one TARGET"),
+        (["2.0.whl", "--release=new"], 2, "'new' is not a version"),
+    ],
+)
+def test_the_exit_status_comes_with_its_cause(run, arguments, status, cause):
+    actual, _, error = run("check", *arguments)
+    assert (actual, bool(error)) == (status, bool(cause))
+    assert cause in error
+
+
+def test_all_takes_the_tested_releases(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("UCM_SOURCE_CACHE", str(tmp_path))
+    (tmp_path / "2.0.whl").rename(tmp_path / "motor-2.0.zip")
+    assert run("check", "--all")[:2] == (0, "motor  addon\n2.0    fits\n")
+
+
+def test_json_holds_the_findings_and_the_contract(run):
+    fitting, broken = json.loads(run("check", "2.0.whl", "3.0.whl", "--format=json")[1])["releases"]
+    use = {"symbol": "motor.core:free", "role": "calls", "path": "addon/__init__.py", "line": 2}
+    assert use in fitting["modules"][0]["uses"]
+    assert (fitting["fits"], broken["fits"]) == (True, False)
+    assert broken["modules"][0]["findings"][0]["kind"] == "name gone"
+
+
+def test_a_plugins_text_stays_text(run, tmp_path):
+    write(tmp_path, {"addon/bad.py": "x = = '<b>|[a](b)\x1b[2J'"})
+    markdown = run("check", "2.0.whl", "--format=markdown")[1]
+    assert r"'\<b\>\|\[a\](b)\\x1b\[2J'" in markdown
+    assert "\x1b" not in markdown + run("check", "2.0.whl")[1]
+
+
+@pytest.mark.parametrize("view", ["text", "markdown", "json"])
+def test_diff_shows_what_the_code_lost(run, view):
+    status, shown, _ = run("diff", "2.0.whl", "3.0.whl", f"--format={view}")
+    assert status == 0
+    assert "removed" in shown
+    assert "-def free():" in shown
+
+
+@pytest.mark.parametrize("engine", matrix.load())
+def test_the_gate_refuses_an_installed_engine_that_lacks_what_we_use(engine, tmp_path, monkeypatch):
+    stated = f"Name: {engine}\nVersion: 999"
+    write(tmp_path, {f"{engine}/__init__.py": "", f"{engine}-999.dist-info/METADATA": stated})
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, engine, raising=False)
+    report = check_installed(engine)
+    assert report.verdicts["adapter"] == "broken"
+    assert "module gone" in findings_text(report)
+    assert engine not in sys.modules
+
+
+def test_other_commands_do_not_pay_for_libcst():
+    code = "import sys, ucm_adapt.cli; sys.exit('libcst' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
