@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import os
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import nox
 ROOT = Path(__file__).parent
 sys.path.insert(0, str(ROOT))
 
-from tests.cpu_engines import environment  # noqa: E402
+from tests.cpu_engines import environment, results  # noqa: E402
 
 nox.needs_version = ">=2025.2.9"
 nox.options.default_venv_backend = "venv"
@@ -20,19 +21,29 @@ nox.options.reuse_existing_virtualenvs = True
 
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 MATRIX = nox.project.load_toml(ROOT / "compat_matrix.toml")
-TESTED = [f"{engine}=={release}" for engine, table in MATRIX.items() for release in table["tested"]]
+TESTED = {name: [f"{name}=={v}" for v in table["tested"]] for name, table in MATRIX.items()}
+OLDEST = [releases[0] for releases in TESTED.values()]
+NEWEST = [releases[-1] for releases in TESTED.values()]
+SANITIZERS = {"plain": "", "asan": "address,undefined", "tsan": "thread"}
 
 
 def group(name: str) -> tuple[str, ...]:
     return nox.project.dependency_groups(PROJECT, name)
 
 
+def install_project(session: nox.Session) -> None:
+    session.install(*group("test"), "--editable", ".", env={"CMAKE_ARGS": "-DUCM_WERROR=ON"})
+
+
 def in_engine(session: nox.Session, requirement: str, *command: str) -> int:
     """Run a command in an engine release's environment, and return its exit status."""
     engine, _, release = requirement.partition("==")
     if engine not in MATRIX or not release:
-        session.error(f"expected a release such as {TESTED[-1]}, not {requirement!r}")
-    env = environment.prepare(engine, release)
+        session.error(f"expected a release such as {NEWEST[0]}, not {requirement!r}")
+    try:
+        env = environment.prepare(engine, release)
+    except subprocess.CalledProcessError:
+        session.error(f"cannot build the environment of {requirement}; the cause is above")
     path = f"{env / 'bin'}{os.pathsep}{os.environ['PATH']}"
     variables = {**os.environ, **environment.VARIABLES, "VIRTUAL_ENV": str(env), "PATH": path}
     session.log(f"{requirement}: {' '.join(command)}")
@@ -44,18 +55,110 @@ def in_engine(session: nox.Session, requirement: str, *command: str) -> int:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Formatting, lint and import boundaries."""
+    """Lint and formatting, of Python and C++."""
     session.install(*group("lint"))
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
-    sources = [str(p) for p in Path("store").rglob("*") if p.suffix in (".cc", ".h")]
+    sources = [str(path) for path in Path("store").rglob("*") if path.suffix in (".cc", ".h")]
     session.run("clang-format", "--dry-run", "--Werror", *sources, log=False)
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """mypy, on the source."""
+    session.install(*group("types"), *PROJECT["project"]["dependencies"])
+    session.run("mypy")
+
+
+@nox.session
+def imports(session: nox.Session) -> None:
+    """The import boundaries in pyproject.toml."""
+    session.install(*group("imports"))
+    session.run("lint-imports", "--no-cache")
+
+
+@nox.session
+def unit(session: nox.Session) -> None:
+    """The tests that need no engine."""
+    install_project(session)
+    session.run("pytest", "-q", *(session.posargs or ["tests/unit"]))
+
+
+@nox.session
+def native(session: nox.Session) -> None:
+    """The store's C++ tests: plain, under ASan and UBSan, and under TSan."""
+    session.install(*group("native"))
+    for name in session.posargs or SANITIZERS:
+        build = Path(session.cache_dir, "native", name)
+        options = ["-DUCM_TESTS=ON", "-DUCM_WERROR=ON", f"-DUCM_SANITIZE={SANITIZERS[name]}"]
+        options += ["-DCMAKE_BUILD_TYPE=Release"] if name == "plain" else []
+        session.run("cmake", "-G", "Ninja", "-B", build, *options, silent=True)
+        session.run("cmake", "--build", build, silent=True)
+        # Older TSan runtimes cannot start under recent kernels' address randomisation.
+        prefix = ["setarch", "--addr-no-randomize"] if name == "tsan" else []
+        session.run(*prefix, build / "store" / "store_tests", external=True)
+
+
+@nox.session(python=False)
+def engines(session: nox.Session) -> None:
+    """The full engine suite, on the newest release."""
+    for requirement in NEWEST:
+        if in_engine(session, requirement, "pytest", "-q", *(session.posargs or ["tests/engines"])):
+            session.error(f"the engine suite failed on {requirement}")
+
+
+@nox.session(default=False)
+def package(session: nox.Session) -> None:
+    """Install from a wheel, an sdist, a git URL and as editable, and use each from elsewhere."""
+    session.install(*group("test"), "build")
+    session.run("pytest", "-q", "tests/package", *session.posargs)
+
+
+@nox.session(default=False)
+def check(session: nox.Session) -> None:
+    """The static check of every tested release, and its own tests on their sources."""
+    install_project(session)
+    session.run("ucm-adapt", "check", "--all")
+    session.run("pytest", "-q", "tests/releases", *session.posargs)
+
+
+@nox.session(default=False)
+def latest(session: nox.Session) -> None:
+    """The static check of each engine's newest published release."""
+    install_project(session)
+    session.run("ucm-adapt", "check", *MATRIX, *session.posargs)
+
+
+@nox.session(python=False, default=False)
+def matrix(session: nox.Session) -> None:
+    """The engine suite on every tested release, or: nox -s matrix -- [--core] ENGINE==RELEASE..."""
+    parser = argparse.ArgumentParser(prog="nox -s matrix --")
+    parser.add_argument("releases", nargs="*", metavar="ENGINE==RELEASE", help="or: oldest, newest")
+    parser.add_argument("--core", action="store_true", help="only the core set, on any release")
+    parser.add_argument("--full", action="store_true", help="the full set, on any release")
+    args = parser.parse_args(session.posargs)
+    if args.core and args.full:
+        parser.error("give --core or --full, not both")
+    aliases = {"oldest": OLDEST, "newest": NEWEST}
+    chosen = [release for name in args.releases for release in aliases.get(name, [name])]
+
+    rows = []
+    for requirement in chosen or [release for each in TESTED.values() for release in each]:
+        full = args.full or (requirement in OLDEST + NEWEST and not args.core)
+        report = Path(session.cache_dir, "matrix.xml")
+        report.unlink(missing_ok=True)
+        options = ["-q", f"--junitxml={report}", *([] if full else ["-m", "not full"])]
+        status = in_engine(session, requirement, "pytest", "tests/engines", *options)
+        rows.append(results.read(requirement, "full" if full else "core", report, status, MATRIX))
+    print(results.table(rows))
+    if failed := [row.requirement for row in rows if not row.passed]:
+        session.error(f"the engine suite failed on {', '.join(failed)}")
 
 
 @nox.session(python=False, default=False)
 def demo(session: nox.Session) -> None:
     """Serve a model, restart it, and compare the times to first token."""
-    if in_engine(session, TESTED[-1], "python", "-m", "tests.cpu_engines.demo"):
+    if in_engine(session, TESTED["vllm"][-1], "python", "-m", "tests.cpu_engines.demo"):
         session.error("the demo failed")
 
 
@@ -63,7 +166,7 @@ def demo(session: nox.Session) -> None:
 def run(session: nox.Session) -> None:
     """Run a command in a release's environment: nox -s run -- ENGINE==RELEASE COMMAND..."""
     if len(session.posargs) < 2:
-        session.error(f"usage: nox -s run -- {TESTED[-1]} COMMAND...")
+        session.error(f"usage: nox -s run -- {NEWEST[0]} COMMAND...")
     with session.chdir(session.invoked_from):
         if status := in_engine(session, *session.posargs):
             session.error(f"the command exited with status {status}")

@@ -58,7 +58,9 @@ def serve_once(title, model, directory):
         model, config, *flags, directory=directory, on_wait=lambda: say(".", end="")
     ) as server:
         # Both runs pay for a server's slow first request here, on a prompt under one block.
-        server.post("/v1/completions", {"prompt": "Hello", "max_tokens": 2, "temperature": 0}).close()
+        server.post(
+            "/v1/completions", {"prompt": "Hello", "max_tokens": 2, "temperature": 0}
+        ).close()
         say("\n  Sending the prompt")
         response_id, first_token_s, answer = chat(server, PROMPT, 24)
         say(f"  Answer: {answer!r}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import hashlib
 import re
 import shutil
@@ -26,6 +27,7 @@ VARIABLES = {
     "TRITON_INTERPRET": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
+    "VLLM_CPU_SIM_MULTI_NUMA": "0",  # being set at all lets data-parallel ranks share a node
     # Without these an engine reports usage, and probes a public address to learn its own.
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -40,15 +42,23 @@ VARIABLES = {
 
 def prepare(engine: str, release: str) -> Path:
     """The release's environment, with this checkout installed as editable."""
+    HOME.mkdir(parents=True, exist_ok=True)
+    with (HOME / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return _prepare(engine, release)
+
+
+def _prepare(engine: str, release: str) -> Path:
     env = HOME / f"{engine}-{release}"
-    recipe = _fingerprint(HERE / "pins.toml", Path(__file__)) + sys.version
-    _once(HOME / "shared", "tools", recipe + str(PROJECT["build-system"]), _make_shared)
+    tools = f"{sys.version} {ROOT} {PINS['torch']} {PROJECT['build-system']}"
+    _once(HOME / "shared", "tools", tools, _make_shared)
+    recipe = f"{tools} {PINS[engine]}"
     _once(env, "engine", recipe, lambda: _make_engine(env, engine, release))
 
     # Python sources are used in place, so only their names matter here.
     native = [ROOT / "pyproject.toml", ROOT / "CMakeLists.txt", *(ROOT / "store").rglob("*.*")]
     modules = sorted(str(p) for d in ("ucm_adapt", "patches") for p in (ROOT / d).rglob("*.py"))
-    state = _fingerprint(*native) + str(modules) + recipe
+    state = _fingerprint(*native) + str(modules) + tools
     _once(HOME / "wheel", "project", state, _build_editable)
     _once(env, "project", state, lambda: _install_project(env))
     return env
@@ -73,7 +83,9 @@ def _make_engine(env: Path, engine: str, release: str) -> None:
     wanted = [r for r in distribution.requires or () if "extra ==" not in r]
     wanted = [r for r in wanted if not r.lower().startswith(tuple(pins["left_out"]))]
     bare = [r for r in wanted if re.split(r"[^\w-]", r)[0] in pins["without_dependencies"]]
-    held_back = [r for span, rs in pins["held_back"].items() if release in SpecifierSet(span) for r in rs]
+    held_back = [
+        r for span, rs in pins["held_back"].items() if release in SpecifierSet(span) for r in rs
+    ]
 
     _install(env, *(r for r in wanted if r not in bare), *pins["added"])
     _install(env, "--no-deps", *bare, *held_back, *pins["added_without_dependencies"])

@@ -9,6 +9,14 @@ import torch
 import transformers
 
 VOCABULARY = 256
+KINDS = {
+    "dense": ("qwen3", {}),
+    "experts": (
+        "qwen3_moe",
+        {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+    ),
+    "sliding window": ("mistral", {"sliding_window": 64}),
+}
 
 
 @dataclass
@@ -23,10 +31,10 @@ class Answer:
         )
 
 
-def make_model(directory, experts=0, **overrides):
-    if experts:
-        overrides |= {"num_experts": experts, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
-    config = (transformers.Qwen3MoeConfig if experts else transformers.Qwen3Config)(
+def make_model(directory, kind="dense"):
+    model_type, overrides = KINDS[kind]
+    config = transformers.AutoConfig.for_model(
+        model_type,
         vocab_size=VOCABULARY,
         hidden_size=64,
         intermediate_size=128,

@@ -101,8 +101,8 @@ class Server:
 
     def hits(self, response_id):
         numbers = r"\S*, total_blocks_num: (\d+), hit hbm: (\d+), hit external: (\d+)"
-        (line,) = re.findall(f"request_id: {re.escape(response_id)}{numbers}", self.log)
-        return Hits(*map(int, line))
+        lines = re.findall(f"request_id: {re.escape(response_id)}{numbers}", self.log)
+        return Hits(*map(int, lines[-1]))  # of the last child, under MultiConnector
 
     def transferred(self, kind):
         """The blocks and bytes of every "load" or "save" so far, summed over the ranks."""

@@ -226,7 +226,7 @@ class Engine:
         self.scheduler.finish_requests(job.request.request_id, RequestStatus.FINISHED_ABORTED)
 
     def step(self):
-        """One turn of the engine's loop: with async scheduling, a step's result comes a turn late."""
+        """One turn of the engine's loop. With async scheduling, results come a turn late."""
         if self.scheduler.has_requests():
             step = self.scheduler.schedule()
             self._in_flight.append((step, self._execute(step)))

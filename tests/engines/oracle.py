@@ -43,7 +43,9 @@ class Sequence:
             positions = torch.arange(end)
             blocks = torch.tensor(block_ids)[positions // block_tokens]
             offsets = positions % block_tokens
-            pattern = torch.arange(heads * channels).view(heads, channels) + 1000 * (layer + 8 * rank)
+            pattern = torch.arange(heads * channels).view(heads, channels) + 1000 * (
+                layer + 8 * rank
+            )
             kv = self._states[:end, None, None] + pattern
             wrong = (tensor[blocks[:start], :, offsets[:start]] != kv[:start]).flatten(1).any(1)
             if wrong.any():

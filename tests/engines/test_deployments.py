@@ -29,7 +29,8 @@ def test_a_killed_servers_blocks_hit_on_one_with_the_model_elsewhere(model, stor
         correct_hits(first, model, PROMPT)
         first.await_saved(6)
         first.kill()
-    assert set(Path("/dev/shm").iterdir()) <= shared_memory
+    left = set(Path("/dev/shm").iterdir()) - shared_memory
+    assert not [path for path in left if not path.name.startswith("sem.mp-")]  # vLLM's own lock
 
     copy = shutil.copytree(model, tmp_path / "another path")
     unpatched = connector({"storage_backends": str(store)}, "ucm_adapt.vllm")
@@ -40,9 +41,9 @@ def test_a_killed_servers_blocks_hit_on_one_with_the_model_elsewhere(model, stor
         assert "applied connector" not in second.log
 
 
-@pytest.mark.parametrize("experts", [0, 4])
-def test_data_parallel_ranks_hit_each_others_blocks(store, tmp_path, experts):
-    model = make_model(tmp_path / "model", experts=experts)
+@pytest.mark.parametrize("kind", ["dense", "experts"])
+def test_data_parallel_ranks_hit_each_others_blocks(store, tmp_path, kind):
+    model = make_model(tmp_path / "model", kind)
     flags = ("--data-parallel-size", 2, "--api-server-count", 1)
     with serve(model, store, *flags) as server:
         for rank, external in enumerate((0, 6)):
@@ -82,7 +83,6 @@ def test_a_bad_setting_stops_the_start_before_the_model_loads(model, store):
 
 
 def test_a_sliding_window_model_is_refused_by_name(store, tmp_path):
-    windows = {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 1}
-    model = make_model(tmp_path / "model", **windows)
-    with pytest.raises(StartError, match="cannot cache .*SlidingWindow"), serve(model, store):
+    model = make_model(tmp_path / "model", "sliding window")
+    with pytest.raises(StartError, match=r"cannot cache .*SlidingWindow"), serve(model, store):
         pass

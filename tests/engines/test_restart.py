@@ -1,5 +1,6 @@
 """Upstream's launch line and YAML on a real server, across a restart."""
 
+import importlib.util
 import json
 
 import pytest
@@ -22,6 +23,14 @@ PLAIN, DAMAGED, ZEROED, SALTED = (prompt(3 * BLOCK + 20, seed) for seed in range
 WHOLE = prompt(2 * BLOCK, seed=4)
 CHAT = prompt(BLOCK - 2, seed=5)
 
+V1_RUNNER = "vllm.v1.worker.cpu_model_runner"
+RUNNERS = [pytest.param({}, id="default runner")]
+if importlib.util.find_spec("vllm.v1.worker.gpu_model_runner"):
+    RUNNERS = [
+        pytest.param({"VLLM_USE_V2_MODEL_RUNNER": "1"}, id="V2 runner"),
+        pytest.param({"VLLM_USE_V2_MODEL_RUNNER": "0"}, id="V1 runner", marks=pytest.mark.full),
+    ]
+
 
 def upstream_server(model, directory, *flags, **env):
     (directory / "store").mkdir(exist_ok=True)
@@ -34,22 +43,29 @@ def upstream_server(model, directory, *flags, **env):
 class TestAfterARestart:
     """One pair of starts serves all of these. The last one ends the server's caching."""
 
+    @pytest.fixture(scope="class", params=RUNNERS)
+    def runner(self, request):
+        return request.param
+
     @pytest.fixture(scope="class")
-    def directory(self, tmp_path_factory):
+    def directory(self, tmp_path_factory, runner):
         return tmp_path_factory.mktemp("restart")
 
     @pytest.fixture(scope="class")
-    def server(self, model, directory):
-        with upstream_server(model, directory, PYTHONHASHSEED="1") as cold:
+    def server(self, model, directory, runner):
+        with upstream_server(model, directory, PYTHONHASHSEED="1", **runner) as cold:
             for tokens in (PLAIN, DAMAGED, ZEROED, WHOLE, CHAT):
                 assert correct_hits(cold, model, tokens).external == 0
             correct_hits(cold, model, SALTED, cache_salt="a")
             cold.await_saved(4 * 3 + 2 + 1)
-        env = {"PYTHONHASHSEED": "2", "VLLM_SERVER_DEV_MODE": "1"}
+        env = {"PYTHONHASHSEED": "2", "VLLM_SERVER_DEV_MODE": "1", **runner}
         with upstream_server(model, directory, **env) as restarted:
             yield restarted
 
-    def test_the_log_names_the_modules_and_the_failure_policy(self, server):
+    def test_the_log_names_the_modules_and_the_failure_policy(self, server, runner):
+        if runner:
+            is_v1 = runner["VLLM_USE_V2_MODEL_RUNNER"] == "0"
+            assert (f"Model runner: {V1_RUNNER}" in server.log) is is_v1
         assert "applied connector" in server.log
         assert "set kv_load_failure_policy to recompute" in server.log
 
@@ -101,4 +117,6 @@ def test_tensor_parallel_ranks_hit_after_a_restart(model, tmp_path):
         with upstream_server(model, tmp_path, "--tensor-parallel-size", 2) as server:
             assert correct_hits(server, model, PLAIN).external == external
             server.await_saved(2 * (3 - external))
-    assert sorted(path.suffix for path in block_files(tmp_path / "store")) == 3 * [".0"] + 3 * [".1"]
+    assert sorted(path.suffix for path in block_files(tmp_path / "store")) == 3 * [".0"] + 3 * [
+        ".1"
+    ]

@@ -18,18 +18,9 @@ def activate(name: str) -> None:
     """Patch the engine called `name`, or raise with nothing patched."""
     if name in _active:
         return
-    log.configure()
     _refuse_upstream()
-    engine = matrix.load()[name]
     release = matrix.installed_release(name)
-    if engine.is_too_old(release):
-        raise CompatibilityError(
-            f"{name} {release} is older than {engine.tested[0]}, the oldest supported release"
-        )
-    if not engine.is_tested(release):
-        log.logger.warning("%s %s has not been tested with this ucm-adapt", name, release)
-
-    modules = modules_for(engine, release)
+    modules = modules_for(matrix.load()[name], release)
     with ExitStack() as rollback:
         for module in modules:
             module.apply()

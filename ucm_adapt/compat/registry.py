@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Iterator, Sequence
 from importlib import metadata
 from types import ModuleType
+from typing import Any
 
 import wrapt
 from packaging.version import Version
@@ -59,7 +60,9 @@ class PatchModule:
             return
         try:
             owner, name, target = _resolve(patch, module)
-            function = target.__func__ if isinstance(target, (classmethod, staticmethod)) else target
+            function = (
+                target.__func__ if isinstance(target, (classmethod, staticmethod)) else target
+            )
             if not callable(function):
                 raise CompatibilityError(f"{patch.target} is not a function")
             wrapper = patch.wrapper_for(function)
@@ -71,7 +74,7 @@ class PatchModule:
         setattr(owner, name, ours)
 
 
-def _resolve(patch: Patch, module: ModuleType) -> tuple[object, str, object]:
+def _resolve(patch: Patch, module: ModuleType) -> tuple[object, str, Any]:
     *path, name = patch.attribute.split(".")
     try:
         owner = functools.reduce(getattr, path, module)

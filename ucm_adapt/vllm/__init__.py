@@ -6,6 +6,12 @@ The connector is imported on first use, so that its engine-free parts can be use
 
 def __getattr__(name: str) -> object:
     if name == "UCMConnector":
+        from ucm_adapt import gate, log
+
+        # With nothing patched, this is the first that we hear of the start.
+        log.configure()
+        gate.require_fit("vllm")
+
         from ucm_adapt.vllm.connector import UCMConnector
 
         return UCMConnector

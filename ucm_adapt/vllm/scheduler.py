@@ -69,7 +69,7 @@ class SchedulerSide:
         unseen = [(r.shard, root) for r in ranks for root in mounts.collect_marks(store, r.marks)]
         if unseen:
             raise ConfigError(
-                f'{store.origin}: the scheduler cannot see what worker {unseen[0][0]} wrote in '
+                f"{store.origin}: the scheduler cannot see what worker {unseen[0][0]} wrote in "
                 f'"{unseen[0][1]}"; mount one shared directory there on every host'
             )
         if self._started:  # vLLM asks again after a pause

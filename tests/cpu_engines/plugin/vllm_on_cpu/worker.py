@@ -2,6 +2,8 @@ import torch
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from vllm_on_cpu import experts
+
 # That kernel fails in Triton's interpreter.
 topk_topp_sampler.HAS_TRITON = False
 
@@ -19,7 +21,13 @@ for bound_but_never_called in (
 
 
 class TestWorker(CPUWorker):
+    def load_model(self, *args, **kwargs):
+        if self.parallel_config.is_moe_model:
+            experts.install()
+        return super().load_model(*args, **kwargs)
+
     def init_device(self):
         super().init_device()
+        print(f"Model runner: {type(self.model_runner).__module__}", flush=True)
         # There is nothing to compile, and a warm-up at the largest batch takes minutes.
         self.model_runner.warming_up_model = lambda: None

@@ -1,0 +1,1 @@
+"""Builds and installs the package: `nox -s package`."""

@@ -1,0 +1,63 @@
+import itertools
+import math
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ucm_adapt.errors import UnsupportedError
+from ucm_adapt.vllm.layout import Page, View, describe, layer_layout
+
+BASE = 4096
+
+
+def view(shape, order, padding=0):
+    """A view whose axes lie in memory in `order`, outermost first."""
+    strides, extent = [0] * 4, 1
+    for axis in reversed(order):
+        strides[axis] = extent + (padding if axis == 0 else 0)
+        extent = strides[axis] * shape[axis]
+    return View("layer", BASE, tuple(shape), tuple(strides), "bfloat16", 2)
+
+
+@settings(derandomize=True, database=None)
+@given(
+    st.lists(st.integers(1, 3), min_size=5, max_size=5),
+    st.permutations(range(4)),
+    st.integers(0, 2),
+)
+def test_a_blocks_fragments_are_exactly_its_elements(sizes, order, padding):
+    blocks, split, heads, tokens, channels = sizes
+    tensor = view([blocks * split, heads, tokens, channels], order, padding)
+    page = Page(heads, tokens * split, 2 * math.prod(sizes[1:]))
+    fragments = layer_layout(tensor, page, blocks).fragments
+    for block in range(blocks):
+        indices = itertools.product(
+            range(block * split, (block + 1) * split), range(heads), range(tokens), range(channels)
+        )
+        elements = [BASE + 2 * sum(map(int.__mul__, index, tensor.strides)) for index in indices]
+        copied = [f.address + block * f.stride + i for f in fragments for i in range(0, f.size, 2)]
+        assert copied == sorted(elements)
+
+
+def test_a_dense_page_is_one_fragment_and_its_description_ignores_the_pools_size():
+    small, large = (
+        layer_layout(view([blocks, 3, 16, 128], [0, 2, 1, 3]), Page(3, 16, 12288), blocks)
+        for blocks in (2, 182)
+    )
+    assert large.fragments == [(BASE, 12288, 12288)]
+    assert describe([small, large]) == ["2 x bfloat16 N16 H3 C128"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "strides", "reason"),
+    [
+        ((2, 4, 3, 16, 64), (1, 1, 1, 1, 1), r"expected \[blocks"),
+        ((4, 16, 3, 128), (6144, 384, 128, 1), "3 heads and 16 tokens"),
+        ((4, 3, 16, 64), (3072, 64, 192, 1), "12288 bytes"),
+        ((4, 3, 16, 128), (3072, 128, 384, 1), "overlap"),
+    ],
+)
+def test_a_layout_that_is_not_understood_is_refused(shape, strides, reason):
+    with pytest.raises(UnsupportedError, match=reason):
+        layer_layout(View("layer", BASE, shape, strides, "bfloat16", 2), Page(3, 16, 12288), 4)

@@ -1,0 +1,46 @@
+"""The matrix is the one source of versions."""
+
+import re
+from pathlib import Path
+
+from ucm_adapt.compat import matrix
+
+ROOT = Path(__file__).parents[2]
+ENGINES = matrix.load(ROOT / "compat_matrix.toml").values()
+
+
+def support_table(engine):
+    rows = [[engine.name, "Status", *engine.modules], ["---"] * (2 + len(engine.modules))]
+    for release in engine.tested:
+        counts = [len(matrix.selected(ranges, release)) for ranges in engine.modules.values()]
+        cells = [f"{n} patch{'es' * (n > 1)}" if n else "not needed" for n in counts]
+        rows.append([str(release), "tested", *cells])
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def test_the_manuals_table_is_the_matrix():
+    manual = (ROOT / "docs" / "compatibility.md").read_text()
+    for engine in ENGINES:
+        assert f"\n\n{support_table(engine)}\n" in manual, f"expected:\n{support_table(engine)}"
+
+
+def test_the_readme_names_the_oldest_and_newest_release():
+    for engine in ENGINES:
+        oldest, newest = (f"{v.major}.{v.minor}" for v in (engine.tested[0], engine.tested[-1]))
+        assert f"{oldest} to {newest}" in (ROOT / "README.md").read_text()
+
+
+def test_no_python_source_names_a_release():
+    minors = {f"{v.major}.{v.minor}" for engine in ENGINES for v in engine.tested}
+    release = re.compile(rf"(?<![\d.])({'|'.join(map(re.escape, minors))})(?!\d)")
+    sources = [ROOT / "noxfile.py"]
+    sources += [
+        p for part in ("ucm_adapt", "patches", "tests") for p in (ROOT / part).rglob("*.py")
+    ]
+    assert [path for path in sources if release.search(path.read_text())] == []
+
+
+def test_patches_has_one_file_for_each_module():
+    modules = {name for engine in ENGINES for name in engine.modules}
+    files = {path.stem for path in (ROOT / "patches").rglob("*.py")}
+    assert files == modules | {"__init__"}

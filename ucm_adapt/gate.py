@@ -1,0 +1,37 @@
+"""The start-up gate: an untested release starts only if the static check finds nothing broken."""
+
+from __future__ import annotations
+
+import os
+
+from ucm_adapt.compat import matrix
+from ucm_adapt.errors import CompatibilityError
+from ucm_adapt.log import logger
+
+# Inherited by the engine's other processes, so that a start pays for one check, not one each.
+_PASSED = "_UCM_ADAPT_CHECKED"
+
+
+def require_fit(name: str) -> None:
+    """Raise, with the findings, unless the installed release of the engine `name` can be used."""
+    engine, release = matrix.load()[name], matrix.installed_release(name)
+    if engine.is_too_old(release):
+        raise CompatibilityError(
+            f"{name} {release} is older than {engine.tested[0]}, the oldest supported release"
+        )
+    if engine.is_tested(release) or os.environ.get(_PASSED) == f"{name} {release}":
+        return
+
+    from ucm_adapt.check import check_installed, findings_text
+
+    report = check_installed(name)
+    if report.is_broken:
+        raise CompatibilityError(
+            f"{name} {release} does not fit this ucm-adapt. Upgrade ucm-adapt, or go back to a "
+            f"tested release, such as {engine.tested[-1]}.\n{findings_text(report)}"
+        )
+    result = "it fits" if report.fits else "nothing is broken, but not everything could be decided"
+    logger.warning("%s %s is untested; by the static check, %s", name, release, result)
+    for line in findings_text(report).splitlines():
+        logger.warning("%s", line)
+    os.environ[_PASSED] = f"{name} {release}"
