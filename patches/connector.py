@@ -11,6 +11,7 @@ from ucm_adapt.vllm import transfers
 
 if TYPE_CHECKING:
     from vllm.config.kv_transfer import KVTransferConfig
+    from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 
 UPSTREAM_MODULE = "ucm.integration.vllm.ucm_connector"
 
@@ -33,6 +34,40 @@ def find_by_name(wrapped: Call[type], kv_transfer_config: KVTransferConfig) -> t
             f"ucm-adapt has no {name} in {path}; it provides UCMConnector in {UPSTREAM_MODULE}"
         )
     return wrapped()
+
+
+@patch(
+    "vllm.distributed.kv_transfer.kv_connector.v1.multi_connector:"
+    "MultiConnector.get_handshake_metadata"
+)
+def gather_child_handshakes(wrapped: Call[object], self: MultiConnector) -> object:
+    """Send every child's handshake; vLLM sends only the first, so we or NIXL would go without."""
+    from ucm_adapt.vllm.connector import UCMConnector
+    from ucm_adapt.vllm.wire import ChildHandshakes
+
+    if not any(isinstance(child, UCMConnector) for child in self._connectors):
+        return wrapped()
+    return ChildHandshakes([child.get_handshake_metadata() for child in self._connectors])
+
+
+@patch(
+    "vllm.distributed.kv_transfer.kv_connector.v1.multi_connector:"
+    "MultiConnector.set_xfer_handshake_metadata_pp_aware"
+)
+def deliver_child_handshakes(
+    wrapped: Call[None], self: MultiConnector, metadata: dict[tuple[int, int], object]
+) -> None:
+    """Give each child its own workers' handshakes; vLLM gives them all the same ones."""
+    from ucm_adapt.vllm.wire import ChildHandshakes
+
+    ranks = {rank: m for rank, m in metadata.items() if isinstance(m, ChildHandshakes)}
+    if not ranks:
+        return wrapped()
+    for index, child in enumerate(self._connectors):
+        own = {rank: m.children[index] for rank, m in ranks.items()}
+        if None not in own.values():
+            child.set_xfer_handshake_metadata_pp_aware(own)
+    return None
 
 
 @patch("vllm.v1.worker.gpu_worker:Worker.reload_weights")

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.cpu_engines.models import make_model
-from tests.engines.harness import Engine, Template
+from tests.engines.harness import Engine, Template, patches, ucm
 
 
 @pytest.fixture(scope="session")
@@ -32,6 +32,22 @@ def start(template, store):
     yield start
     for engine in engines:
         engine.close()
+
+
+@pytest.fixture
+def two_children(store, tmp_path):
+    (tmp_path / "second").mkdir()
+    return {
+        "kv_connector": "MultiConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {"connectors": [ucm(store), ucm(tmp_path / "second")]},
+    }
+
+
+@pytest.fixture
+def patched():
+    with patches():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,7 @@ One real engine is booted, to learn how this release configures itself and lays 
 """
 
 import collections
+import contextlib
 import copy
 import functools
 import itertools
@@ -26,6 +27,7 @@ from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 
 from tests.cpu_engines.server import connector
 from tests.engines.oracle import Sequence
+from ucm_adapt.compat.activation import activate, deactivate
 from ucm_adapt.store import Faults, Store
 from ucm_adapt.vllm.connector import UCMConnector
 
@@ -36,6 +38,15 @@ def ucm(directory, **settings):
     """A connector's launch configuration. Slow test machines must not turn hits into misses."""
     defaults = {"storage_backends": str(directory), "lookup_timeout_ms": 30_000, "io_direct": False}
     return connector(defaults | settings, "ucm_adapt.vllm")
+
+
+@contextlib.contextmanager
+def patches():
+    activate("vllm")
+    try:
+        yield
+    finally:
+        deactivate("vllm")
 
 
 @dataclass

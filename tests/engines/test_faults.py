@@ -231,16 +231,7 @@ def test_waiting_loads_and_a_request_that_does_not_fit_all_finish(start, prefix_
     assert {job.given for job in jobs} == {5 * BLOCK}
 
 
-@pytest.fixture
-def two_children(store, tmp_path):
-    (tmp_path / "second").mkdir()
-    return {
-        "kv_connector": "MultiConnector",
-        "kv_role": "kv_both",
-        "kv_connector_extra_config": {"connectors": [ucm(store), ucm(tmp_path / "second")]},
-    }
-
-
+@pytest.mark.usefixtures("patched")
 def test_the_child_that_is_not_chosen_loads_and_reports_nothing(start, two_children, tmp_path):
     start().answer(PROMPT[: 4 * BLOCK])
     start(kv_transfer=ucm(tmp_path / "second")).answer(PROMPT[: 2 * BLOCK])
@@ -251,12 +242,14 @@ def test_the_child_that_is_not_chosen_loads_and_reports_nothing(start, two_child
     assert start(kv_transfer=ucm(tmp_path / "second")).answer(PROMPT).given == 6 * BLOCK
 
 
+@pytest.mark.usefixtures("patched")
 def test_a_childs_failed_load_is_recomputed_too(start, store, two_children):
     start().answer(PROMPT)
     flip_a_byte(files_of(store, PROMPT, BLOCK)[1])
     assert start(kv_transfer=two_children).answer(PROMPT).given == BLOCK
 
 
+@pytest.mark.usefixtures("patched")
 def test_blocks_that_another_child_has_yet_to_load_are_not_saved(start, two_children, tmp_path):
     start().answer(PROMPT)
     engine = start(kv_transfer=two_children)

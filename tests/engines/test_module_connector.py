@@ -8,20 +8,11 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
 from tests.block_files import block_files
 from tests.cpu_engines.server import UPSTREAM_MODULE, connector
-from tests.engines.harness import BLOCK
+from tests.engines.harness import BLOCK, patches
 from tests.engines.oracle import prompt
-from ucm_adapt.compat.activation import activate, deactivate
+from ucm_adapt.compat import matrix
 from ucm_adapt.errors import ConfigError
 from ucm_adapt.vllm.connector import UCMConnector
-
-
-@contextlib.contextmanager
-def patches():
-    activate("vllm")
-    try:
-        yield
-    finally:
-        deactivate("vllm")
 
 
 def resolve(config):
@@ -59,3 +50,12 @@ def test_a_weight_reload_stops_the_cache_only_with_its_patch(start, store, templ
     for blocks in (4, 6):
         assert (engine.answer(prompt(blocks * BLOCK + 1)).given == 0) is patched
     assert len(block_files(store)) == (2 if patched else 6)
+
+
+def test_two_children_with_handshakes_need_their_patches(start, two_children):
+    with patches():
+        assert start(kv_transfer=two_children).answer(prompt(BLOCK + 1)).given == 0
+    ranges = matrix.load()["vllm"].modules["connector"]
+    needed = "gather_child_handshakes" in matrix.selected(ranges, matrix.installed_release("vllm"))
+    with pytest.raises(ConfigError) if needed else contextlib.nullcontext():
+        assert start(kv_transfer=two_children).answer(prompt(BLOCK + 1)).given == BLOCK

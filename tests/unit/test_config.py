@@ -121,6 +121,7 @@ def test_upstreams_usual_pipeline_starts_with_a_warning_for_each_idle_key():
         (YAML + "      io_direct: true", ':7: "io_direct" is already set at ucm.yaml:5'),
         (YAML + "  - {}", ":1: ucm_connectors needs a list .* not 2 entries"),
         (YAML.replace("      io", "\tio"), ":5: not valid YAML: .* tab"),
+        (YAML.replace("name: ", "name:\u00a0"), ":2: not valid YAML: .* no-break space"),
         (YAML.replace("false", "[false"), ":6: not valid YAML"),
         (YAML.replace("false", "!env X"), ":5: the YAML tag !env"),
         (YAML + "---\nio_direct: true", ":8: a second YAML document"),

@@ -64,6 +64,11 @@ class SchedulerSide:
         _recompute_failed_loads(config)
 
     def shake_hands(self, handshakes: Sequence[Handshake]) -> None:
+        if not all(isinstance(handshake, Handshake) for handshake in handshakes):
+            raise UnsupportedError(
+                "MultiConnector gave us another child's handshake; "
+                "set ENABLE_UCM_PATCH=1, which keeps them apart"
+            )
         ranks = sorted(handshakes, key=lambda handshake: handshake.shard)
         store = self._settings.store
         unseen = [(r.shard, root) for r in ranks for root in mounts.collect_marks(store, r.marks)]

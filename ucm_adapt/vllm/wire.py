@@ -22,6 +22,13 @@ class Handshake(KVConnectorHandshakeMetadata):
 
 
 @dataclass
+class ChildHandshakes(KVConnectorHandshakeMetadata):
+    """One for each child of a `MultiConnector`, where vLLM has no such envelope."""
+
+    children: list[KVConnectorHandshakeMetadata | None]
+
+
+@dataclass
 class PlanEnvelope(KVConnectorMetadata):
     plan: Plan
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,9 +50,7 @@ def from_file(path: str | os.PathLike[str]) -> Node:
     try:
         documents = list(yaml.compose_all(text, Loader=yaml.SafeLoader))
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        problem = "YAML does not allow a tab here" if "'\\t'" in str(error.problem) else None
-        raise ConfigError(f"{path}:{line}: not valid YAML: {problem or error.problem}") from None
+        raise _syntax_error(path, text, error) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise ConfigError(f"{path}:{line}: not valid YAML: it has a control character") from None
@@ -65,6 +64,16 @@ def from_file(path: str | os.PathLike[str]) -> Node:
     if len(roots) > 1:
         raise roots[1].error("a second YAML document starts here; keep the settings in one")
     return roots[0]
+
+
+def _syntax_error(path: object, text: str, error: yaml.MarkedYAMLError) -> ConfigError:
+    """The parser's complaint, unless a character that cannot be seen is the likelier cause."""
+    line = error.problem_mark.line + 1 if error.problem_mark else 1
+    problem = "a tab is not allowed here" if "'\\t'" in str(error.problem) else error.problem
+    if pasted := re.search("^[ -]*\u00a0|^[^#\n]*:\u00a0", text, re.MULTILINE):
+        line = text.count("\n", 0, pasted.start()) + 1
+        problem = "it has a no-break space, where a plain one is needed"
+    return ConfigError(f"{path}:{line}: not valid YAML: {problem}")
 
 
 def _read_text(path: str | os.PathLike[str]) -> str:
