@@ -117,6 +117,7 @@ def recording(directory):
     def load(loader, name):
         return _compiled(loader.path) if loader.path.startswith(WATCHED) else get_code(loader, name)
 
+    gc.unfreeze()  # the engine freezes its heap at start-up, which hides it from `get_objects`
     originals = {
         function: function.__code__
         for function in gc.get_objects()
