@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from ucm_adapt.compat.patch import Call, patch
 from ucm_adapt.errors import ConfigError
 from ucm_adapt.store.config import read_mapping
-from ucm_adapt.vllm import transfers
+from ucm_adapt.vllm import planner, transfers
 
 if TYPE_CHECKING:
     from vllm.config.kv_transfer import KVTransferConfig
@@ -78,4 +78,14 @@ def notice_weight_reload(wrapped: Call[None]) -> None:
     weights, and the new KV would be served to every server that still has the old ones.
     """
     transfers.retire_all()
+    return wrapped()
+
+
+@patch("vllm.v1.engine.core:EngineCore.collective_rpc")
+def recheck_weights_after_rpc(wrapped: Call[object]) -> object:
+    """Have the workers fingerprint their weights again after any call from outside the engine.
+
+    Worker extensions, `apply_model` and `reset_weights` all change weights by this route.
+    """
+    planner.doubt_weights()
     return wrapped()

@@ -15,6 +15,7 @@ namespace {
 
 constexpr std::string_view kTemporaryPrefix = ".tmp-";
 constexpr size_t kFanOutDigits = 3;
+constexpr size_t kMaxUnreadable = 65536;
 // Far longer than any write, and than the skew between hosts' clocks.
 constexpr std::chrono::seconds kAbandonedAfter = std::chrono::hours(1);
 
@@ -121,7 +122,10 @@ Status Directory::Read(const Address& address, const BlockFile& file, PartRange 
     return ReadRange(files_, source.fd(), image, begin, end, enough);
   });
   if (IsGone(length)) return {Outcome::kMissing};
-  if (length < 0) return Failure("read", path, length);
+  if (length < 0) {
+    MarkUnreadable(address);
+    return Failure("read", path, length);
+  }
 
   Status status = file.Verify(address, image.first(length), parts);
   if (status.outcome == Outcome::kDamaged) RemoveOrNotice(path);
@@ -131,7 +135,7 @@ Status Directory::Read(const Address& address, const BlockFile& file, PartRange 
 
 Status Directory::Write(const Address& address, std::span<const std::byte> image) {
   const std::string path = PathOf(address);
-  if (files_.Stat(path) >= 0) return {};
+  if (!TakeUnreadable(address) && files_.Stat(path) >= 0) return {};
 
   // Process ids collide between containers, so the name is random.
   std::array<uint8_t, 16> random;
@@ -221,10 +225,22 @@ void Directory::RemoveOrNotice(const std::string& path) {
   }
 }
 
+// A read error may be the mount's fault, so the file is not removed, only replaced.
+void Directory::MarkUnreadable(const Address& address) {
+  std::lock_guard lock(mutex_);
+  if (unreadable_.size() >= kMaxUnreadable) unreadable_.clear();
+  unreadable_.insert(address);
+}
+
+bool Directory::TakeUnreadable(const Address& address) {
+  std::lock_guard lock(mutex_);
+  return unreadable_.erase(address) > 0;
+}
+
 // Collects what killed writers left. Sweeping where we write spares start-up a scan.
 void Directory::SweepIfDue(const std::string& directory) {
   {
-    std::lock_guard lock(sweep_mutex_);
+    std::lock_guard lock(mutex_);
     if (Clock::now() >= sweep_again_) {
       swept_.clear();
       sweep_again_ = Clock::now() + kAbandonedAfter;

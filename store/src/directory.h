@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <mutex>
+#include <set>
 #include <span>
 #include <string>
 #include <unordered_set>
@@ -38,6 +39,8 @@ class Directory {
   int MakeDirectories(const std::string& path);
   void ShareWithGroup(const std::string& path, unsigned mode);
   void RemoveOrNotice(const std::string& path);
+  void MarkUnreadable(const Address& address);
+  bool TakeUnreadable(const Address& address);
   void SweepIfDue(const std::string& directory);
 
   const std::string root_;
@@ -45,7 +48,8 @@ class Directory {
   FileSystem& files_;
   HealthMonitor& health_;
   std::atomic<bool> direct_io_;
-  std::mutex sweep_mutex_;
+  std::mutex mutex_;
+  std::set<Address> unreadable_;  // there, but to be replaced by the next write
   std::unordered_set<std::string> swept_;
   Clock::time_point sweep_again_;
 };

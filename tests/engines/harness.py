@@ -27,6 +27,7 @@ from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 
 from tests.cpu_engines.server import connector
 from tests.engines.oracle import Sequence
+from ucm_adapt.compat import matrix
 from ucm_adapt.compat.activation import activate, deactivate
 from ucm_adapt.store import Faults, Store
 from ucm_adapt.vllm.connector import UCMConnector
@@ -47,6 +48,11 @@ def patches():
         yield
     finally:
         deactivate("vllm")
+
+
+def is_needed(module, patch):
+    ranges = matrix.load()["vllm"].modules[module]
+    return patch in matrix.selected(ranges, matrix.installed_release("vllm"))
 
 
 @dataclass

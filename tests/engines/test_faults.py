@@ -3,6 +3,7 @@
 import errno
 
 import pytest
+from vllm.lora.request import LoRARequest
 from vllm.v1.request import RequestStatus
 
 from tests.block_files import block_files, files_of, flip_a_byte, truncate, zero_the_file
@@ -176,6 +177,44 @@ def test_saves_finish_and_free_their_blocks_once_the_engine_is_idle(start, store
     assert len(block_files(store)) == 6
 
 
+@pytest.mark.parametrize("waiter", ["bypasses the cache", "has loaded"])
+def test_a_stuck_save_gives_its_blocks_to_any_request_that_needs_them(start, waiter):
+    large = prompt(50 * BLOCK, seed=1)
+    start().answer(large[: 2 * BLOCK])
+    engine = start(blocks=60, io_buffer_mb=1, timeout_ms=600_000)
+    disk = engine.ranks[0].faults
+    disk.inject("write", hang=True)
+    if waiter == "has loaded":
+        disk.inject("read", hang=True)
+        job = engine.add(large)
+        engine.run_until(lambda: is_loading(job))
+    engine.run_until(engine.add(prompt(28 * BLOCK)).request.is_finished)
+    if waiter == "has loaded":
+        disk.inject("read")
+    else:
+        job = engine.add(large, lora_request=LoRARequest("adapter", 1, "/adapter"))
+    engine.run_until(job.request.is_finished)
+    assert engine.ranks[0].transfers.save_counts[Outcome.CANCELLED] == 28
+
+
+def test_an_unreadable_block_is_written_again(start):
+    start().answer(PROMPT)
+    engine = start()
+    engine.ranks[0].faults.inject("read", error=errno.EIO)
+    engine.answer(PROMPT)
+    assert engine.ranks[0].faults.calls("rename") == 6
+
+
+def test_a_prefix_cache_reset_succeeds_once_saves_have_let_go(start):
+    engine = start(prefix_caching=True)
+    engine.run_until(engine.add(PROMPT).request.is_finished)
+    assert not engine.scheduler.reset_prefix_cache()
+    engine.drain()
+    assert engine.scheduler.reset_prefix_cache()
+    assert engine.answer(PROMPT).given == 6 * BLOCK
+    assert engine.ranks[0].transfers.load_counts == {Outcome.OK: 6}
+
+
 def test_slow_storage_drops_saves_rather_than_hold_up_requests(start, store):
     engine = start(blocks=60, io_buffer_mb=1, timeout_ms=600_000)
     rank = engine.ranks[0]
@@ -215,6 +254,7 @@ def test_a_preempted_request_resumes_from_its_own_saves(start):
     assert jobs[1].computed < len(jobs[1].tokens) + 3 * BLOCK
 
 
+@pytest.mark.usefixtures("patched")
 @pytest.mark.parametrize("prefix_caching", [False, True])
 def test_waiting_loads_and_a_request_that_does_not_fit_all_finish(start, prefix_caching):
     stored = [prompt(5 * BLOCK + 1, seed) for seed in range(8)]

@@ -8,9 +8,8 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
 from tests.block_files import block_files
 from tests.cpu_engines.server import UPSTREAM_MODULE, connector
-from tests.engines.harness import BLOCK, patches
+from tests.engines.harness import BLOCK, is_needed, patches
 from tests.engines.oracle import prompt
-from ucm_adapt.compat import matrix
 from ucm_adapt.errors import ConfigError
 from ucm_adapt.vllm.connector import UCMConnector
 
@@ -55,7 +54,26 @@ def test_a_weight_reload_stops_the_cache_only_with_its_patch(start, store, templ
 def test_two_children_with_handshakes_need_their_patches(start, two_children):
     with patches():
         assert start(kv_transfer=two_children).answer(prompt(BLOCK + 1)).given == 0
-    ranges = matrix.load()["vllm"].modules["connector"]
-    needed = "gather_child_handshakes" in matrix.selected(ranges, matrix.installed_release("vllm"))
+    needed = is_needed("connector", "gather_child_handshakes")
     with pytest.raises(ConfigError) if needed else contextlib.nullcontext():
         assert start(kv_transfer=two_children).answer(prompt(BLOCK + 1)).given == BLOCK
+
+
+@pytest.mark.parametrize("patched", [True, False])
+def test_weights_changed_by_any_call_stop_the_cache_only_with_its_patch(start, template, patched):
+    def scale(factor):
+        def call(worker):
+            next(worker.get_model().parameters()).data.mul_(factor)
+
+        template.core.collective_rpc(call)
+
+    engine, tokens = start(), prompt(2 * BLOCK + 1)
+    engine.answer(tokens)
+    with patches() if patched else contextlib.nullcontext():
+        scale(1)
+        assert engine.answer(tokens).given == 2 * BLOCK
+        scale(2)
+        try:
+            assert (engine.answer(tokens).given == 0) is patched
+        finally:
+            scale(0.5)

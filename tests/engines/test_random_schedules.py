@@ -26,6 +26,7 @@ def disturb(engine, store, rng):
             engine.heal()
 
 
+@pytest.mark.usefixtures("patched")
 @pytest.mark.parametrize("seed", range(24))
 def test_no_schedule_gives_wrong_kv_or_leaks_a_block(start, store, seed):
     rng = random.Random(seed)

@@ -33,6 +33,10 @@ if TYPE_CHECKING:
 
 # vLLM has stepped until our saves were written, unless it is being torn down by force.
 _DRAIN_S = 1.0
+_UNPATCHED = (
+    "without ENABLE_UCM_PATCH=1, a change of weights can go unnoticed, "
+    "and faults that vLLM has with slow loads are not mended"
+)
 
 
 class UCMConnector(KVConnectorBase_V1, SupportsHMA):
@@ -51,6 +55,8 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         if role is KVConnectorRole.SCHEDULER:
             self._scheduler = SchedulerSide(vllm_config, kv_cache_config, settings)
             self._store = self._scheduler.store
+            if not is_active("vllm"):
+                log.logger.warning(_UNPATCHED)
         else:
             self._worker = WorkerSide(vllm_config, kv_cache_config, settings)
             self._store = self._worker.store
@@ -119,6 +125,7 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
 
     def reset_cache(self) -> bool:
         self._scheduler.planner.saves.cancel_all()
+        self._scheduler.planner.weights_in_doubt = True  # a reset usually follows an update
         log.logger.info("dropped the pending saves; stored blocks are shared, and are kept")
         return True
 
@@ -133,7 +140,7 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
     def start_load_kv(self, forward_context: ForwardContext, **kwargs: Any) -> None:
         """Starts saves too: theirs are blocks of earlier steps, and this runs in empty steps."""
         envelope: PlanEnvelope = self._get_connector_metadata()
-        self._worker.transfers.start(envelope.plan)
+        self._worker.start(envelope.plan)
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str] | None]:
         return None, self._worker.transfers.poll(finished_req_ids) or None

@@ -27,6 +27,7 @@ class Plan:
     loads: list[Load]
     saves: list[Save]
     cancelled_saves: list[int]
+    recheck_weights: bool
 
 
 @dataclass

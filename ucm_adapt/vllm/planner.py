@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 
 from ucm_adapt.keys import Chain
@@ -12,9 +13,17 @@ from ucm_adapt.vllm.messages import Plan, Report
 from ucm_adapt.vllm.request import Tracked
 from ucm_adapt.vllm.saves import Pool, Saves
 
+_instances: weakref.WeakSet[Planner] = weakref.WeakSet()
+
+
+def doubt_weights() -> None:
+    """Something may have changed the workers' weights, so the next plan has them look."""
+    for planner in _instances:
+        planner.weights_in_doubt = True
+
 
 class Planner:
-    """A request that has not arrived here bypasses the cache, and every call ignores it."""
+    """A request that has not arrived here bypasses the cache, and is offered nothing."""
 
     def __init__(
         self,
@@ -35,8 +44,10 @@ class Planner:
         self._block_tokens = block_tokens
         self._may_save = may_save
         self._requests: dict[str, Tracked] = {}
-        self._unplaced: Tracked | None = None  # considered in this step, but given no blocks
+        self._unplaced: dict[str, int] = {}  # the tokens of requests that lack only blocks
         self._retired = False
+        self.weights_in_doubt = False
+        _instances.add(self)
 
     def arrive(
         self, request_id: str, tokens: Sequence[int], salt: str | None, may_load: bool
@@ -46,20 +57,19 @@ class Planner:
             request = self._requests[request_id] = Tracked(request_id, tokens, chain, may_load)
             self._loads.look_up(request)
 
-    def offer(self, request_id: str, local_tokens: int) -> int | None:
+    def offer(self, request_id: str, all_tokens: int, local_tokens: int) -> int | None:
         """How many tokens we can load after the engine's own hit, or None to be asked again."""
-        if (request := self._requests.get(request_id)) is None:
-            return 0
-        self.preempt(request_id)  # a request that is running would not be asked about
-        tokens = self._loads.offer(request, local_tokens)
-        if tokens is not None:
-            self._unplaced = request
-        return tokens
+        offered: int | None = 0
+        if (request := self._requests.get(request_id)) is not None:
+            self.preempt(request_id)  # a request that is running would not be asked about
+            offered = self._loads.offer(request, local_tokens)
+        if offered is not None:
+            self._unplaced[request_id] = all_tokens
+        return offered
 
     def place(self, request_id: str) -> None:
         """The engine has found blocks for the request."""
-        if self._unplaced is not None and self._unplaced.id == request_id:
-            self._unplaced = None
+        self._unplaced.pop(request_id, None)
 
     def load(self, request_id: str, block_ids: Sequence[int], tokens: int) -> int:
         """Load what was offered into the request's block table. Returns the number of blocks."""
@@ -88,21 +98,23 @@ class Planner:
 
     def finish(self, request_id: str, settled_tokens: int) -> None:
         """Call this before the engine frees the request's blocks."""
+        self._unplaced.pop(request_id, None)
         if (request := self._requests.pop(request_id, None)) is not None:
             self._loads.stop(request)
             self._save(request, settled_tokens, last_chance=True)
             request.given_tokens = None
 
     def plan(self) -> Plan:
-        waiting, self._unplaced = self._unplaced, None
-        if waiting is not None and len(waiting.tokens) > self._pool.free() * self._block_tokens:
+        if self._unplaced and max(self._unplaced.values()) > self._pool.free() * self._block_tokens:
             self.saves.make_room()
-        return Plan(self._namespace, self._loads.take(), *self.saves.take())
+        in_doubt, self.weights_in_doubt = self.weights_in_doubt, False
+        return Plan(self._namespace, self._loads.take(), *self.saves.take(), in_doubt)
 
     def absorb(self, report: Report) -> None:
         for request_id, good_blocks in report.loaded:
             if (request := self._requests.get(request_id)) is not None:
                 self._loads.report(request, good_blocks)
+                self._unplaced[request_id] = len(request.tokens)
         for save_id in report.copied:
             self.saves.copied(save_id)
         for save_id, stored in report.saved:

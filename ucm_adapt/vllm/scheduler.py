@@ -114,7 +114,7 @@ class SchedulerSide:
     def offer(self, request: Request, local_tokens: int) -> int | None:
         if request.request_id in self._unlogged:
             self._unlogged[request.request_id] = local_tokens
-        return self.planner.offer(request.request_id, local_tokens)
+        return self.planner.offer(request.request_id, request.num_tokens, local_tokens)
 
     def place(self, request: Request, blocks: KVCacheBlocks, tokens_to_load: int) -> None:
         request_id, loading = request.request_id, 0

@@ -12,6 +12,7 @@ from ucm_adapt.store import Memory, Store, mounts
 from ucm_adapt.store.config import Settings
 from ucm_adapt.vllm import layout, support, weights
 from ucm_adapt.vllm.callers import enclosing
+from ucm_adapt.vllm.messages import Plan
 from ucm_adapt.vllm.transfers import Transfers
 from ucm_adapt.vllm.wire import Handshake
 
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 
 class WorkerSide:
     transfers: Transfers  # once the tensors are registered
+    _model: torch.nn.Module  # these two, from the handshake on
+    _fingerprint: str
 
     def __init__(
         self, config: VllmConfig, kv_cache_config: KVCacheConfig, settings: Settings
@@ -50,6 +53,11 @@ class WorkerSide:
         memory = Memory([layer.fragments for layer in self._layers], self._blocks, dict(tensors))
         self.transfers = Transfers(self.store, memory, self._shard)
 
+    def start(self, plan: Plan) -> None:
+        if plan.recheck_weights and weights.fingerprint(self._model) != self._fingerprint:
+            self.transfers.retire()
+        self.transfers.start(plan)
+
     def handshake(self) -> Handshake:
         return Handshake(self._shard, self._fields, mounts.leave_marks(self.store.config))
 
@@ -68,7 +76,8 @@ class WorkerSide:
         worker: WorkerBase | None = enclosing(WorkerBase)
         if worker is None:
             raise UnsupportedError("cannot fingerprint the weights: no vLLM worker is calling")
-        own = weights.fingerprint(worker.get_model())
+        self._model = worker.get_model()
+        own = self._fingerprint = weights.fingerprint(self._model)
         parallel = self._config.parallel_config
         if parallel.data_parallel_size == 1 or not parallel.is_moe_model:
             return [own]
