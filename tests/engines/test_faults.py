@@ -141,6 +141,7 @@ def test_a_stuck_mount_costs_hits_until_it_comes_back_by_itself(start, caplog):
         faults.inject("*", hang=True)
     engine.drain()
     assert caught.given == 0
+    engine.run_until(lambda: all(store.health().state is State.STALLED for store in stores))
     assert engine.answer(PROMPT).given == 0
     assert "storage is not answering" in caplog.text
 
