@@ -44,6 +44,7 @@ def test_a_build_of_a_tested_release_is_tested_but_its_candidate_is_not(load):
     [
         ("", "names no engine"),
         ("[toy", "matrix.toml: "),
+        ('["a.b"]\ntested = ["1"]', "a.b: an engine's name must be"),
         ("toy = 1", "toy: expected a table"),
         (TOML.replace("tested", "tseted"), "unknown key 'tseted'"),
         (TOML.replace('"1.9.2"', "1.9"), "toy.tested: expected a list"),

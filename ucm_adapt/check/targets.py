@@ -44,11 +44,13 @@ def installed_releases(environment: Environment, engines: Collection[str]) -> li
     return releases
 
 
-def open_release(target: str, engines: Collection[str], version: str | None = None) -> Release:
-    """`version` is for sources that do not state theirs, such as a git checkout."""
+def open_release(
+    target: str, engines: Collection[str], version: str | None = None, option: str = "--release"
+) -> Release:
+    """`version`, from the user's `option`, is for sources that do not state theirs."""
     path = Path(target)
     if target and path.is_dir():
-        return _from_directory(path.resolve(), engines, version)
+        return _from_directory(path.resolve(), engines, version, option)
     wheel = _wheel(target, engines)
     engine = next((name for name in engines if name in wheel.sources), None)
     if engine is None:
@@ -62,7 +64,8 @@ def open_plugin(target: str) -> Sources:
     if not (target and path.is_dir()):
         found = _wheel(target, None).sources
     elif (path / "__init__.py").is_file():
-        found = sources.from_package(path.resolve(), path.resolve().name)
+        # A checkout need not be named like the package that it is installed as.
+        found = sources.from_package(path.resolve(), re.sub(r"\W", "_", path.resolve().name))
     else:
         found = sources.from_directory(
             path / "src" if any(path.glob("src/*/__init__.py")) else path
@@ -87,7 +90,9 @@ def _wheel(target: str, engines: Collection[str] | None) -> wheels.Wheel:
     return wheels.fetch(requirement)
 
 
-def _from_directory(root: Path, engines: Collection[str], version: str | None) -> Release:
+def _from_directory(
+    root: Path, engines: Collection[str], version: str | None, option: str
+) -> Release:
     for engine in engines:
         places = [root / engine, root / "src" / engine, root / "python" / engine]
         for package in [*places, root] if root.name == engine else places:
@@ -95,9 +100,8 @@ def _from_directory(root: Path, engines: Collection[str], version: str | None) -
                 found = sources.from_package(package, engine)
                 beside = metadata.distributions(name=engine, path=[str(package.parent)])
                 version = version or next((d.metadata["Version"] for d in beside), None)
-                return _release(
-                    engine, version or _stated_version(engine, found), str(package), found
-                )
+                version = version or _stated_version(engine, found)
+                return _release(engine, version, str(package), found, option)
     wanted = " or ".join(f"{engine}/__init__.py" for engine in engines)
     raise TargetError(f"{root} holds no engine: there is no {wanted}")
 
@@ -109,9 +113,11 @@ def _stated_version(engine: str, found: Sources) -> str | None:
     return None
 
 
-def _release(engine: str, version: str | None, origin: str, found: Sources) -> Release:
+def _release(
+    engine: str, version: str | None, origin: str, found: Sources, option: str = "--release"
+) -> Release:
     if version is None:
-        raise TargetError(f"{origin} does not say which release it is: name it with --release")
+        raise TargetError(f"{origin} does not say which release it is: name it with {option}")
     try:
         return Release(engine, Version(version), origin, found)
     except InvalidVersion:

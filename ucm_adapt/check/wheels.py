@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import email
+import importlib.util
 import os
 import re
+import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -54,10 +57,10 @@ def fetch(requirement: Requirement) -> Wheel:
     if requirement.url:
         raise TargetError(f"{requirement}: download the wheel and name its path, not a URL")
     pins = [s.version for s in requirement.specifier if s.operator == "==" and "*" not in s.version]
-    if len(pins) == len(requirement.specifier) == 1:
-        cached = _cache_entry(requirement.name, pins[0])
-        if cached.exists():
-            return open_wheel(cached)
+    if len(pins) == len(requirement.specifier) == 1 and (
+        cached := _cached(requirement.name, pins[0])
+    ):
+        return open_wheel(cached)
     try:
         with tempfile.TemporaryDirectory(prefix="ucm-adapt-") as directory:
             wheel = open_wheel(_download(requirement, Path(directory)))
@@ -81,9 +84,34 @@ def _cache_entry(name: str, version: str) -> Path:
     return cache_directory() / (re.sub(r"[^\w.+!-]", "_", stem) + ".zip")
 
 
+def _cached(name: str, version: str) -> Path | None:
+    """The entry for the version, however it is spelled: 1.2 is 1.2.0."""
+    prefix = f"{canonicalize_name(name)}-"
+    for entry in cache_directory().glob(f"{prefix}*.zip"):
+        if canonicalize_version(entry.stem.removeprefix(prefix)) == canonicalize_version(version):
+            return entry
+    return None
+
+
+def _pip() -> list[str]:
+    """The command that runs pip, which environments made by uv do not have."""
+    if importlib.util.find_spec("pip"):
+        return [sys.executable, "-m", "pip"]
+    if program := shutil.which("pip") or shutil.which("pip3"):
+        return [program]
+    ensurepip = importlib.util.find_spec("ensurepip")
+    for directory in (ensurepip and ensurepip.submodule_search_locations) or ():
+        for wheel in Path(directory).glob("_bundled/pip-*.whl"):
+            return [sys.executable, str(wheel / "pip")]
+    raise TargetError(
+        "fetching a requirement needs pip, and there is none: run "
+        f"`uv pip install --python {shlex.quote(sys.executable)} pip`, or name a downloaded wheel"
+    )
+
+
 def _download(requirement: Requirement, directory: Path) -> Path:
     # Never a source distribution: pip would run its build script.
-    pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:"]
+    pip = [*_pip(), "download", "--no-deps", "--only-binary=:all:"]
     pip += ["--quiet", "--no-input", f"--dest={directory}", "--ignore-requires-python"]
     wanted = f"{requirement.name}{requirement.specifier}"
     complaints = []

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import metadata
@@ -25,8 +27,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         log.configure()
-        return int(args.run(args))
-    except UcmError as error:
+        try:
+            return int(args.run(args))
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader has left, as `head` does, and Python flushes once more when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (UcmError, OSError) as error:
         message = "\n".join(map(log.printable, str(error).split("\n")))
         print(f"ucm-adapt: {message}", file=sys.stderr)
         return 2

@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("old", metavar="OLD", help="a wheel, a source directory or a requirement")
     add("new", metavar="NEW", help="the same, for the other release")
     add("--release", metavar="VERSION", help="the version of NEW, if it does not state it")
+    add("--old-release", metavar="VERSION", help="the same, for OLD")
     add("--plugin", help="show what matters to this wheel, directory or requirement instead")
     add("--matrix", type=Path, metavar="PATH", help="use this compatibility matrix")
     add("--format", choices=_VIEWS, default="text", help="(default: text)")
@@ -33,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     from ucm_adapt.compat import matrix
 
     engines = matrix.load(args.matrix)
-    old = targets.open_release(args.old, engines)
+    old = targets.open_release(args.old, engines, args.old_release, "--old-release")
     new = targets.open_release(args.new, engines, args.release)
     if old.engine != new.engine:
         raise TargetError(f"{args.old} is {old.engine}, but {args.new} is {new.engine}")

@@ -110,6 +110,8 @@ def _table(value: object, where: str) -> Mapping[str, Any]:
 
 
 def _engine(name: str, value: object, where: str) -> Engine:
+    if not name.isidentifier():
+        raise MatrixError(f"{where}: an engine's name must be that of its top-level package")
     table = _table(value, where)
     if unknown := sorted(table.keys() - {"tested", "modules", "variants"}):
         raise MatrixError(f"{where}: unknown key {unknown[0]!r}; use tested, modules or variants")

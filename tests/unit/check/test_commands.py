@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from importlib import metadata
@@ -52,6 +53,7 @@ def test_text_has_a_table_and_then_the_findings(run):
         (["3.0.whl", "4.0.whl"], 1, ""),
         (["2.0.whl", "4.0.whl"], 2, "cannot decide whether motor 4.0 fits"),
         ([], 2, "no engine (motor) is installed"),
+        (["x" * 300], 2, "x" * 300),
         (["matrix.toml"], 2, "is not a wheel"),
         (["2.0.whl", "--matrix=bad.toml"], 2, "motor.tested: expected a list"),
         (["2.0.whl", "3.0.whl", "--release=2"], 2, "exactly one TARGET"),
@@ -62,6 +64,28 @@ def test_the_exit_status_comes_with_its_cause(run, arguments, status, cause):
     actual, _, error = run("check", *arguments)
     assert (actual, bool(error)) == (status, bool(cause))
     assert cause in error
+
+
+def test_a_reader_that_leaves_early_gets_neither_a_traceback_nor_a_verdict(run):
+    reader, writer = os.pipe()
+    os.close(reader)
+    code = "import sys, ucm_adapt.cli as c; c.metadata.version = str; sys.exit(c.main())"
+    arguments = ["check", "2.0.whl", "--matrix=matrix.toml", "--plugin=addon", "--format=json"]
+    path = {"PYTHONPATH": os.path.dirname(os.path.dirname(cli.__path__[0]))}
+    with open(writer, "wb") as pipe:
+        result = subprocess.run(
+            [sys.executable, "-c", code, *arguments],
+            stdout=pipe,
+            stderr=subprocess.PIPE,
+            env=os.environ | path,
+        )
+    assert (result.returncode, result.stderr) == (141, b"")
+
+
+def test_diff_names_the_option_for_the_release_that_states_no_version(run, tmp_path):
+    write(tmp_path / "old/motor", {"__init__.py": "", "core.py": CORES["2.0"]})
+    assert "name it with --old-release" in run("diff", "old", "3.0.whl")[2]
+    assert "-def free():" in run("diff", "old", "3.0.whl", "--old-release=2.0")[1]
 
 
 def test_all_takes_the_tested_releases(run, tmp_path, monkeypatch):

@@ -43,6 +43,52 @@ def test_only_sources_are_cached_and_then_need_no_index(index, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["cache", "index"]
 
 
+@pytest.mark.parametrize("spelling", ["2", "2.0.0", "v2.00"])
+def test_the_cache_knows_a_version_however_it_is_spelled(index, spelling):
+    wheel = write_wheel(index / "motor-2.0-py3-none-any.whl", FILES)
+    open_release("motor==2.0", ["motor"])
+    wheel.unlink()
+    assert str(open_release(f"motor=={spelling}", ["motor"]).version) == "2.0"
+
+
+@pytest.fixture
+def run_pip(index, tmp_path, monkeypatch):
+    """Leaves no pip to be found, and returns a script that runs the real one."""
+    pip = [sys.executable, "-m", "pip"]
+    script = f"import os, sys\nos.execv({pip[0]!r}, {pip!r} + sys.argv[1:])"
+    write_wheel(index / "motor-2.0-py3-none-any.whl", FILES)
+    venv.create(tmp_path / "bare", symlinks=True)
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "bare/bin/python"))
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.setitem(sys.modules, "pip", None)
+    monkeypatch.setitem(sys.modules, "ensurepip", None)
+    return script
+
+
+def test_without_any_pip_the_error_says_what_to_run(run_pip):
+    with pytest.raises(TargetError, match=r"run `uv pip install --python \S+/bare/bin/python pip`"):
+        open_release("motor", ["motor"])
+
+
+def test_a_pip_on_the_path_serves(run_pip, tmp_path):
+    write(tmp_path, {"bin/pip": f"#!{sys.executable}\n{run_pip}"})
+    (tmp_path / "bin/pip").chmod(0o755)
+    assert str(open_release("motor", ["motor"]).version) == "2.0"
+
+
+def test_the_pip_bundled_with_python_serves(run_pip, tmp_path, monkeypatch):
+    write(tmp_path / "lib/ensurepip", {"__init__.py": "", "_bundled/README": ""})
+    write_wheel(tmp_path / "lib/ensurepip/_bundled/pip-1.whl", {"pip/__main__.py": run_pip}, "pip")
+    monkeypatch.syspath_prepend(tmp_path / "lib")
+    del sys.modules["ensurepip"]
+    assert str(open_release("motor", ["motor"]).version) == "2.0"
+
+
+def test_a_plugins_directory_need_not_be_named_like_a_package(tmp_path):
+    write(tmp_path / "my-addon", {"__init__.py": "", "hooks.py": ""})
+    assert sorted(open_plugin(str(tmp_path / "my-addon"))) == ["my_addon", "my_addon.hooks"]
+
+
 def test_a_wheel_for_another_python_serves(index):
     tag = "cp313" if sys.version_info[:2] == (3, 12) else "cp312"
     name = f"addon-1.0-{tag}-{tag}-manylinux_2_28_x86_64.whl"
