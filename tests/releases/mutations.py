@@ -92,7 +92,12 @@ def add_required_parameter(function):
     )
 
 
-def add_optional_parameter(function):
+def add_optional_positional(function):
+    function.args.args.append(ast.arg("added"))
+    function.args.defaults.append(ast.Constant(None))
+
+
+def add_optional_keyword(function):
     function.args.kwonlyargs.append(ast.arg("added"))
     function.args.kw_defaults.append(ast.Constant(None))
 

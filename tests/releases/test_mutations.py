@@ -202,9 +202,16 @@ def reformatted(release, symbols):
     return functools.reduce(mutations.reformatted, modules_of(symbols), release)
 
 
-def with_optional_parameters(release, symbols):
-    functions = [s for s, uses in symbols.items() if Target(release, s, uses).is_invoked]
-    return edited(release, functions, mutations.add_optional_parameter)
+def with_optional_keywords(release, symbols):
+    return edited(release, invoked(release, symbols), mutations.add_optional_keyword)
+
+
+def with_optional_positionals(release, symbols):
+    return edited(release, invoked(release, symbols), mutations.add_optional_positional)
+
+
+def invoked(release, symbols):
+    return [symbol for symbol, uses in symbols.items() if Target(release, symbol, uses).is_invoked]
 
 
 def moved(release, symbols):
@@ -216,7 +223,9 @@ def modules_of(symbols):
     return sorted({symbol.partition(":")[0] for symbol in symbols})
 
 
-@pytest.mark.parametrize("harmless", [reformatted, with_optional_parameters, moved])
+@pytest.mark.parametrize(
+    "harmless", [reformatted, with_optional_keywords, with_optional_positionals, moved]
+)
 def test_harmless_edits_give_no_finding_and_lose_no_symbol(releases, harmless):
     def places(symbols):
         return {(last_name(s), use.path, use.line) for s in symbols for use in symbols[s]}

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 
 import libcst as cst
 
+from ucm_adapt.check import access
 from ucm_adapt.check.annotations import described
+from ucm_adapt.check.callers import Callers
 from ucm_adapt.check.constructors import constructor
 from ucm_adapt.check.definitions import Class, Definition, Function, Module, Variable
 from ucm_adapt.check.evaluator import Observer, Usage
@@ -30,6 +32,7 @@ from ucm_adapt.check.values import (
     Value,
     Wrapped,
     options,
+    origin_of,
 )
 
 
@@ -38,6 +41,7 @@ class Audit(Observer):
         self.inference = inference
         self.program = inference.program
         self.search = search
+        self.callers = Callers(inference, search)
         self.strict = strict
         self._grafts = grafts
         self.findings: list[Finding] = []
@@ -77,9 +81,17 @@ class Audit(Observer):
     ) -> None:
         if usage is Usage.PROBED:
             self.probed.add(name)
+        else:
+            self._built_in(name, [owner for owner, _ in lookups])
         # A union in a plugin is often told apart by means that we do not follow.
         elsewhere = any(not isinstance(found, Missing) for _, found in lookups)
         for owner, found in lookups:
+            if (
+                usage is Usage.STORED
+                and isinstance(owner, Instance)
+                and (self.strict or len(lookups) == 1)
+            ):
+                self._assignable(owner.cls, name)
             if isinstance(owner, Untyped) and self.strict:
                 detail = f"`{name}` is read from it, and the engine does not annotate it"
                 self.report(Kind.UNTYPED, owner.origin, detail, name)
@@ -124,14 +136,48 @@ class Audit(Observer):
 
     def same_type(self, function: Function, name: str, given: Value, expected: Value) -> None:
         """What we read from an argument is checked against our annotation, so that has to hold."""
-        ours = [o.cls for o in options(expected) if isinstance(o, Instance)]
-        theirs = [o.cls for o in options(given) if isinstance(o, Instance)]
-        if not (ours and len(theirs) == len(options(given))):
-            return
-        ancestry = self.program.ancestry
-        if not any(a in ancestry(b) or b in ancestry(a) for a in ours for b in theirs):
-            detail = f"`{name}` is a {theirs[0].name}, and is annotated here as a {ours[0].name}"
+        ours, theirs = options(expected), options(given)
+        if all(map(access.shape, (*ours, *theirs))):
+            agree = set(map(access.shape, ours)) & set(map(access.shape, theirs))
+            differ = None if agree else (access.shape(theirs[0]), access.shape(ours[0]))
+        else:
+            differ = self._unrelated(theirs, ours)
+        if differ:
+            detail = f"`{name}` is {differ[0]}, and is annotated here as {differ[1]}"
             self.report(Kind.TYPE_CHANGED, function.symbol, detail, name, "only an annotation")
+
+    def not_bypassed(self, method: Function, name: str) -> None:
+        """Overriding or wrapping an alias has no effect on calls by the method's own name."""
+        if name != method.name and (site := next(self.search.calls_of(method.name), None)):
+            assert method.parent
+            detail = f"it is only an alias of `{method.name}`, which {site.where} calls"
+            self.report(Kind.HOOK_GONE, method.parent.symbol_of(name), detail, name)
+
+    def _unrelated(
+        self, given: Sequence[Value], expected: Sequence[Value]
+    ) -> tuple[str, str] | None:
+        ours = [o.cls for o in expected if isinstance(o, Instance)]
+        theirs = [o.cls for o in given if isinstance(o, Instance)]
+        if not (ours and len(theirs) == len(given)):
+            return None
+        ancestry = self.program.ancestry
+        if any(a in ancestry(b) or b in ancestry(a) for a in ours for b in theirs):
+            return None
+        return f"a {theirs[0].name}", f"a {ours[0].name}"
+
+    def _built_in(self, name: str, owners: Sequence[Value]) -> None:
+        origin = origin_of(owners[0])
+        if origin and all(origin_of(owner) and access.lacking(owner, name) for owner in owners):
+            detail = f"`{name}` is read from what it annotates as {access.lacking(owners[0], name)}"
+            excuse = "guarded" if name in self.probed else self.excuse(Guard.ATTRIBUTE)
+            self.report(Kind.TYPE_CHANGED, origin, detail, name, excuse)
+
+    def _assignable(self, cls: Class, name: str) -> None:
+        if refusal := access.read_only(self.program, cls, name):
+            member, what = refusal
+            detail = f"it is assigned, but is {what}"
+            excuse = self.excuse(Guard.ATTRIBUTE)
+            self.report(Kind.BECAME_READ_ONLY, member.symbol, detail, name, excuse)
 
     def _absent(self, owner: Value, name: str, missing: Missing, usage: Usage) -> None:
         cls = owner.cls if isinstance(owner, Instance) else owner

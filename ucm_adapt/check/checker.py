@@ -5,23 +5,26 @@ from __future__ import annotations
 import functools
 from dataclasses import replace
 
+from ucm_adapt.check.agreement import match_matrix
 from ucm_adapt.check.audit import Audit
-from ucm_adapt.check.definitions import Class, Definition, Function, Module
+from ucm_adapt.check.definitions import Class, Definition, Module
 from ucm_adapt.check.errors import SourceError, TargetError
 from ucm_adapt.check.evaluator import evaluate
 from ucm_adapt.check.findings import Finding, Kind, ModuleReport, Report, Severity, Verdict
 from ucm_adapt.check.grafts import Grafts, find_grafts
 from ucm_adapt.check.inference import Inference
-from ucm_adapt.check.patches import declared_target
 from ucm_adapt.check.program import Program
 from ucm_adapt.check.search import Search
 from ucm_adapt.check.sources import within
-from ucm_adapt.check.subclasses import check_abstract_methods, is_meant_to_be_abstract
+from ucm_adapt.check.subclasses import (
+    check_abstract_methods,
+    check_constructor,
+    is_meant_to_be_abstract,
+)
 from ucm_adapt.check.subjects import ADAPTER, Part, Subject
 from ucm_adapt.check.targets import Release
 from ucm_adapt.check.walker import Walker
 from ucm_adapt.compat import matrix
-from ucm_adapt.errors import MatrixError
 
 _GONE = {Kind.MODULE_GONE, Kind.NAME_GONE, Kind.ATTRIBUTE_GONE, Kind.FIELD_GONE, Kind.HOOK_GONE}
 
@@ -46,6 +49,8 @@ class Checker:
     def report(self, hints: bool = True) -> Report:
         """`hints` adds where each lost symbol probably moved, for which every file is read."""
         engine, release, ours = self._engine, self._release, self._subject.strict
+        if ours:
+            match_matrix(self.program, self._subject)
         walks = {part.name: self._walk(part) for part in self._subject.parts}
         self._check_concrete_classes([walk for walk in walks.values() if walk])
         modules = [
@@ -64,7 +69,6 @@ class Checker:
     def _walk(self, part: Part) -> tuple[Audit, list[Class]] | None:
         left_out = self._subject.variants.keys() - self._inference.variants
         if part.patches is not None:
-            self._match_patches(part.name, self._module(part.modules[0]), part.patches)
             chosen = matrix.selected(part.patches, self._release.version)
             if not chosen:
                 return None
@@ -84,24 +88,6 @@ class Checker:
         assert isinstance(module, Module)
         return module
 
-    def _match_patches(self, name: str, module: Module, ranges: matrix.Ranges) -> None:
-        """Activation refuses a patch without a range, and the reverse."""
-        functions = (
-            d for s in module.statements if s.keyword == "def" for d in module.defined_by(s)
-        )
-        patches = {
-            function.name
-            for function in functions
-            if isinstance(function, Function)
-            and (declared := declared_target(self.program, function))
-            and within(declared[1].partition(":")[0], self._engine.name)
-        }
-        if unmatched := sorted(patches ^ ranges.keys()):
-            raise MatrixError(
-                f"module {name}: {unmatched[0]!r} needs both a patch and a range "
-                f"for {self._engine.name}"
-            )
-
     def _check_concrete_classes(self, walks: list[tuple[Audit, list[Class]]]) -> None:
         """A class that only serves as a base may leave abstract methods to its subclasses."""
         instantiated = {cls for audit, _ in walks for cls in audit.instantiated}
@@ -110,8 +96,11 @@ class Checker:
             for cls in classes:
                 audit.statement = cls.statement
                 try:
-                    if cls in instantiated or not (cls in bases or is_meant_to_be_abstract(cls)):
+                    if cls in instantiated:
                         check_abstract_methods(audit, cls)
+                    elif not (cls in bases or is_meant_to_be_abstract(cls)):
+                        check_abstract_methods(audit, cls)
+                        check_constructor(audit, cls)
                 except SourceError as error:
                     audit.report(Kind.UNREADABLE, self._engine.name, str(error))
 

@@ -75,6 +75,15 @@ class Scope(Definition):
                 definition.typing_only = self.statements[statement]
         return self._defined[statement]
 
+    def walk(self) -> Iterator[tuple[Scope, Statement]]:
+        """Each statement here and in the nested scopes, with the scope in which it runs."""
+        for statement in self.statements:
+            yield self, statement
+            if statement.keyword in ("def", "class"):
+                for inner in self.defined_by(statement):
+                    if isinstance(inner, Scope):
+                        yield from inner.walk()
+
     @functools.cached_property
     def statements(self) -> dict[Statement, bool]:
         """The statements that run in this scope, and whether only a type checker sees each."""

@@ -146,6 +146,8 @@ class Evaluator:
 
     def instances(self, value: Value, kinds: Value, outcome: bool = True) -> Value:
         """What is left of a value that is, or is not, an instance of the classes in `kinds`."""
+        # Code that tests the type is prepared for another than the annotated one.
+        value = values.declared_by(value, None)
         classes = options(element(kinds) if isinstance(kinds, (Row, Collection)) else kinds)
 
         def belongs(option: Value, kind: Value) -> bool:

@@ -23,6 +23,7 @@ class Kind(str, Enum):
     BECAME_PROPERTY = "became a property"
     BECAME_ASYNC = "became async"
     BECAME_SYNC = "became sync"
+    BECAME_READ_ONLY = "became read-only"
     NO_SINGLE_VARIANT = "no single variant"
     COMPILED = "compiled module"
     DYNAMIC = "dynamic lookup"

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import libcst as cst
 
-from ucm_adapt.check.definitions import Class, Function, Module, Scope, assignments
+from ucm_adapt.check.definitions import Class, Function, Module, assignments
 from ucm_adapt.check.errors import SourceError
 from ucm_adapt.check.evaluator import evaluate
 from ucm_adapt.check.inference import Inference
@@ -33,7 +33,7 @@ def find_grafts(inference: Inference, modules: Iterable[Module]) -> Grafts:
     grafts, program = Grafts(), inference.program
     for module in modules:
         try:
-            for scope, statement in _statements(module):
+            for scope, statement in module.walk():
                 for owner, name, value in _set_by(statement):
                     owners = map(_class_of, options(evaluate(inference, scope, owner)))
                     grafts.owners.setdefault(name, set()).update(owners)
@@ -49,15 +49,6 @@ def find_grafts(inference: Inference, modules: Iterable[Module]) -> Grafts:
 def _class_of(value: Value) -> Class | None:
     cls = value.cls if isinstance(value, Instance) else value
     return cls if isinstance(cls, Class) else None
-
-
-def _statements(scope: Scope) -> Iterator[tuple[Scope, Statement]]:
-    for statement in scope.statements:
-        yield scope, statement
-        if statement.keyword in ("def", "class"):
-            for inner in scope.defined_by(statement):
-                if isinstance(inner, Scope):
-                    yield from _statements(inner)
 
 
 def _set_by(

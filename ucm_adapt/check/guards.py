@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from enum import Flag, auto
 
 from ucm_adapt.check.outline import Statement
@@ -26,7 +27,7 @@ _CAUGHT = {
     "Exception": Guard.IMPORT,
     "BaseException": Guard.IMPORT,
 }
-_PROBE = re.compile(r"\bhasattr\(|\bfind_spec\(|\bsignature\(|\.parameters\b|[vV]ersion|VERSION")
+_PROBE = re.compile(r"\bhasattr\(|\bfind_spec\(|\bsignature\(|\.parameters\b")
 
 
 def caught_by(header: Statement) -> Guard:
@@ -42,14 +43,50 @@ def caught_by(header: Statement) -> Guard:
     return guard
 
 
-def implied_by(test: Statement) -> Guard:
+def survived_by(handlers: Iterable[Statement]) -> Guard:
+    """For a `try`. A handler that always raises only rewords the failure."""
+    guard = fatal = Guard.NOTHING
+    for handler in handlers:
+        if _always_raises(handler):
+            fatal |= caught_by(handler)
+        else:
+            guard |= caught_by(handler) & ~fatal
+    return guard
+
+
+def implied_by(test: Statement, engine: str) -> Guard:
     """For an `if` that asks which engine this is: either branch may be for another release."""
-    if _PROBE.search(test.text) or re.match(r"if\s+(\w+\.)?TYPE_CHECKING\b", test.text):
+    if (
+        _PROBE.search(test.text)
+        or _names_version(test.text, engine)
+        or re.match(r"if\s+(\w+\.)?TYPE_CHECKING\b", test.text)
+    ):
         return Guard.EVERYTHING
     return Guard.NOTHING
 
 
-def implied_after(test: Statement) -> Guard:
+def implied_after(test: Statement, engine: str) -> Guard:
     """What follows `if hasattr(…): return …` is its `else`, the way for another release."""
     returns = bool(test.body) and test.body[-1].keyword == "return"
-    return implied_by(test) if returns and "not hasattr(" not in test.text else Guard.NOTHING
+    is_fork = returns and "not hasattr(" not in test.text
+    return implied_by(test, engine) if is_fork else Guard.NOTHING
+
+
+def _always_raises(handler: Statement) -> bool:
+    escapes = any(s.keyword in ("return", "continue", "break") for s in handler.walk())
+    return not escapes and any(
+        s.keyword == "raise" or s.text.startswith("sys.exit(") for s in handler.body
+    )
+
+
+def _names_version(text: str, engine: str) -> bool:
+    """As in `version`, `engine.__version__`, `is_engine_version` or `x.version("engine")`."""
+    text, engine = text.lower(), engine.lower()
+    for path in re.findall(r"[\w.]+", text):
+        names = [name.strip("_") for name in path.split(".")]
+        if names[0] in ("version", "version_tuple"):
+            return True
+        for words in (name.split("_") for name in names):
+            if "version" in words and (engine in words or names[0] == engine):
+                return True
+    return bool(re.search(rf"""version\(["']{engine}["']""", text))

@@ -9,7 +9,16 @@ import libcst as cst
 from ucm_adapt.check.annotations import described
 from ucm_adapt.check.definitions import Class, Definition, Function, Module, Scope, Variable
 from ucm_adapt.check.program import Foreign, Program, Referent
-from ucm_adapt.check.values import NONE, Instance, Method, Untyped, Value, either, element
+from ucm_adapt.check.values import (
+    NONE,
+    Instance,
+    Method,
+    Untyped,
+    Value,
+    declared_by,
+    either,
+    element,
+)
 
 
 class Inference:
@@ -57,7 +66,7 @@ class Inference:
     def _stored(self, variable: Variable) -> Value:
         scope, owner = variable.scope, variable.parent
         if variable.annotation:
-            return described(self.program, scope, variable.annotation)
+            return self._declared(variable, scope, variable.annotation)
         if isinstance(scope, Function) and variable.statement is scope.statement:
             return self._receiver(scope) if variable.name in scope.signature.names[:1] else None
         assert owner
@@ -66,6 +75,14 @@ class Inference:
         bindings = [d for cls in self.program.classes(owner) for d in cls.members(variable.name)]
         declared = next((d for d in bindings if isinstance(d, Variable) and d.annotation), None)
         return self.value_of(declared) if declared else self._assigned(bindings)
+
+    def _declared(
+        self, definition: Definition, scope: Scope, annotation: cst.BaseExpression
+    ) -> Value:
+        value = described(self.program, scope, annotation)
+        return (
+            declared_by(value, definition.symbol) if self.program.in_engine(definition) else value
+        )
 
     def _assigned(self, bindings: list[Definition]) -> Value:
         return either(
@@ -82,7 +99,7 @@ class Inference:
 
     def _returned(self, function: Function) -> Value:
         if function.node.returns:
-            declared = described(self.program, function, function.node.returns.annotation)
+            declared = self._declared(function, function, function.node.returns.annotation)
             manages = function.decorators & {"contextmanager", "asynccontextmanager"}
             return element(declared) if manages else declared
         returns = (s.node for s in function.statements if s.keyword == "return")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import libcst as cst
 
 from ucm_adapt.check.audit import Audit
@@ -52,6 +54,7 @@ def check_patch(
     if not isinstance(found, Function) or found.is_property:
         audit.report(Kind.BECAME_PROPERTY, found.symbol, "it is patched, but is no function")
         return None
+    audit.not_bypassed(found, re.split("[.:]", target)[-1])
     audit.statement = patch.statement
     if found.is_async != patch.is_async:
         kind = Kind.BECAME_ASYNC if found.is_async else Kind.BECAME_SYNC

@@ -5,9 +5,10 @@ from __future__ import annotations
 import builtins
 import importlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import libcst as cst
+from libcst.helpers import get_full_name_for_node
 
 from ucm_adapt.check.definitions import Class, Definition, Function, Import, Module, Scope, Variable
 from ucm_adapt.check.findings import Kind
@@ -29,6 +30,7 @@ class Foreign:
     """Something that is neither ours nor the engine's, such as `torch.Tensor`."""
 
     name: str
+    origin: str | None = field(default=None, compare=False)  # see `values.declared_by`
 
 
 @dataclass(frozen=True)
@@ -153,8 +155,8 @@ class Program:
         ancestry = self.ancestry(cls)[inherited:]
         for ancestor in ancestry:
             if isinstance(ancestor, Class):
-                if found := self._choose(ancestor.members(name), at_run_time=False):
-                    return found
+                if found := self._choose(self._held(ancestor, name), at_run_time=False):
+                    return _unaliased(found)
             elif isinstance(ancestor, Foreign) and name in _members(ancestor):
                 return Foreign(f"{ancestor.name}.{name}")
         if hasattr(object, name) or name in ("__dict__", "__module__", "__dataclass_fields__"):
@@ -171,6 +173,8 @@ class Program:
                 detail = f"only the base {ancestor.name}, which is not read, could supply it"
                 return Missing(Kind.DYNAMIC, symbol, detail)
         kind = Kind.FIELD_GONE if self.is_record(owner) else Kind.ATTRIBUTE_GONE
+        if any(isinstance(ancestor, Class) and ancestor.lookup(name) for ancestor in ancestry):
+            return Missing(kind, symbol, "it is only an InitVar, or only under TYPE_CHECKING")
         return Missing(kind, symbol, f"neither {cls.name} nor a base of it has this")
 
     def is_record(self, cls: Class) -> bool:
@@ -189,6 +193,13 @@ class Program:
                 if any("dataclass_transform" in f.decorators for f in overloads):
                     return True
         return False
+
+    def _held(self, cls: Class, name: str) -> list[Definition]:
+        """The member's bindings, unless none of them gives an engine object the attribute."""
+        bindings = cls.members(name)
+        if not self.in_engine(cls) or cls.lookup("__getattr__"):
+            return bindings
+        return [] if all(d.typing_only or _is_init_only(d) for d in bindings) else bindings
 
     def _lineage(self, cls: Class, node: cst.BaseExpression) -> list[Class | Foreign | Missing]:
         assert cls.parent
@@ -250,6 +261,24 @@ def _enclosing(scope: Scope) -> Iterator[Scope]:
         scope = scope.parent
         if not isinstance(scope, Class):
             yield scope
+
+
+def _is_init_only(binding: Definition) -> bool:
+    annotation = binding.annotation if isinstance(binding, Variable) else None
+    name = get_full_name_for_node(annotation) if annotation else None
+    return (name or "").rpartition(".")[2] == "InitVar"
+
+
+def _unaliased(member: Referent) -> Referent:
+    """The method behind `old = new` in a class body."""
+    if (
+        isinstance(member, Variable)
+        and member.scope is member.parent
+        and isinstance(member.value, cst.Name)
+    ):
+        bindings = sorted(member.scope.lookup(member.value.value), key=_rank)
+        return next((d for d in bindings if isinstance(d, Function)), member)
+    return member
 
 
 def _rank(binding: Definition) -> int:

@@ -5,19 +5,32 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import libcst as cst
 
-from ucm_adapt.check.definitions import Class, Definition, Import, Module
+from ucm_adapt.check.definitions import Class, Definition, Function, Import, Module, Scope
 from ucm_adapt.check.errors import SourceError
 from ucm_adapt.check.findings import Kind
 from ucm_adapt.check.program import Program
-from ucm_adapt.check.signatures import Arguments
 from ucm_adapt.check.sources import Sources
 from ucm_adapt.check.syntax import operands
 
 _MOST_HINTS = 3
 _MOST_FILES = 12  # for a hint; the nearest are read first
+
+
+@dataclass(frozen=True)
+class Site:
+    """A call in the engine."""
+
+    where: str
+    scope: Scope
+    node: cst.Call
+
+    @property
+    def receiver(self) -> cst.BaseExpression | None:
+        return self.node.func.value if isinstance(self.node.func, cst.Attribute) else None
 
 
 class Search:
@@ -27,21 +40,40 @@ class Search:
         self._our_sources = our_sources
         self._matches: dict[tuple[str, bool], list[str]] = {}
 
-    def calls_of(self, method: str) -> Iterator[tuple[str, Arguments]]:
-        """Where the engine calls a method of that name on any object, and with what."""
+    def calls_of(self, method: str) -> Iterator[Site]:
+        """Where the engine calls a method of that name on any object."""
         pattern = rf"\.{method}\("
         for module in self._modules(method, pattern):
-            for statement in (s for top in module.body for s in top.walk()):
-                if re.search(pattern, statement.text):
-                    for call in _calls(statement.node, method):
-                        yield f"{statement.path}:{statement.line}", Arguments.of(call)
+            for site in _sites(module, pattern):
+                if (
+                    isinstance(callee := site.node.func, cst.Attribute)
+                    and callee.attr.value == method
+                ):
+                    yield site
+
+    def calls_beside_type_of(self, cls: Class) -> Iterator[Site]:
+        """The calls in each module that has `type[cls]` in it, under that name or an alias."""
+        alias = rf"(?m)^(\w+)(?:: *[\w.]+)? *= *{cls.name}\b"
+        names = [cls.name]
+        for module in self._modules(cls.name, alias):
+            names += re.findall(alias, module.file.text)
+        annotation = r"""[tT]ype\[["']?(?:\w+\.)*{}\b"""
+        modules = (m for name in names for m in self._modules(name, annotation.format(name)))
+        for module in dict.fromkeys(modules):
+            yield from _sites(module, r"[\w)\]]\(")
+
+    def methods_named(self, name: str) -> Iterator[tuple[Class, Function]]:
+        for module in self._modules(name, rf"def {name}\("):
+            for cls in _classes(module):
+                yield from ((cls, d) for d in cls.lookup(name) if isinstance(d, Function))
 
     def subclass_with(self, base: Class, name: str) -> Class | None:
         """A class, ours or the engine's, that derives from `base` and has the attribute."""
         for ours in (True, False) if self._program.in_engine(base) else (True,):
             for module in self._modules(name, _defining(name), ours):
                 for cls in _classes(module):
-                    if cls.members(name) and base in self._program.ancestry(cls):
+                    derives = cls.members(name) and base in self._program.ancestry(cls)
+                    if derives and isinstance(self._program.member(cls, name), Definition):
                         return cls
         return None
 
@@ -58,7 +90,7 @@ class Search:
         except SourceError as error:
             return (f"unknown ({error})",)
         ordered = [*similar, *namesakes] if owners else [*namesakes, *similar]
-        return tuple(dict.fromkeys(ordered))[:_MOST_HINTS]
+        return tuple(other for other in dict.fromkeys(ordered) if other != symbol)[:_MOST_HINTS]
 
     def _modules_like(self, gone: str) -> tuple[str, ...]:
         package, _, last = gone.rpartition(".")
@@ -122,15 +154,18 @@ def _classes(module: Module) -> Iterator[Class]:
             yield from (d for d in module.defined_by(statement) if isinstance(d, Class))
 
 
-def _calls(node: cst.CSTNode, method: str) -> Iterator[cst.Call]:
-    if (
-        isinstance(node, cst.Call)
-        and isinstance(node.func, cst.Attribute)
-        and node.func.attr.value == method
-    ):
+def _sites(module: Module, pattern: str) -> Iterator[Site]:
+    for scope, statement in module.walk():
+        if statement.keyword not in ("def", "class") and re.search(pattern, statement.text):
+            for call in _calls(statement.node):
+                yield Site(f"{statement.path}:{statement.line}", scope, call)
+
+
+def _calls(node: cst.CSTNode) -> Iterator[cst.Call]:
+    if isinstance(node, cst.Call):
         yield node
     for operand in operands(node):
-        yield from _calls(operand, method)
+        yield from _calls(operand)
 
 
 def _close(name: str, names: list[str]) -> list[str]:

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 from ucm_adapt.check.audit import Audit
+from ucm_adapt.check.constructors import constructor
 from ucm_adapt.check.definitions import Class, Definition, Function, Variable
 from ucm_adapt.check.findings import Kind, Role
 from ucm_adapt.check.program import Foreign, Missing
-from ucm_adapt.check.signatures import override_mismatches, unaccepted
+from ucm_adapt.check.signatures import (
+    Arguments,
+    Signature,
+    call_mismatches,
+    override_mismatches,
+    unaccepted,
+)
 from ucm_adapt.check.syntax import dotted, operands
 
-# These are not called through the base class, so their signatures are free to differ.
+# These may differ from the base's, unless the engine constructs the class: see `check_constructor`.
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__", "__init_subclass__")
 _ON_THE_CLASS = {"classmethod", "staticmethod"}
 
@@ -40,7 +47,9 @@ def check_override(audit: Audit, cls: Class, member: Definition) -> Function | N
         excuse = "it may hold a function" if isinstance(base, Variable) else None
         audit.report(Kind.BECAME_PROPERTY, base.symbol, "a method overrides a value", excuse=excuse)
     elif ours_is_method and isinstance(member, Function) and isinstance(base, Function):
-        _check_signature(audit, member, base)
+        if program.member(cls, base.name) is base:
+            audit.not_bypassed(base, member.name)
+        _check_signature(audit, cls, member, base)
         return base
     return None
 
@@ -59,12 +68,27 @@ def check_abstract_methods(audit: Audit, cls: Class) -> None:
                 audit.report(Kind.NEW_ABSTRACT_METHOD, method.symbol, detail, excuse=excuse)
 
 
+def check_constructor(audit: Audit, cls: Class) -> None:
+    """For a class that its own package never constructs, so that only the engine can."""
+    base = audit.program.engine_base(cls)
+    own, inherited = constructor(audit.program, cls), base and constructor(audit.program, base)
+    if not (own and inherited) or audit.program.in_engine(own[0]):
+        return
+    ours, (definition, theirs) = own[1], inherited
+    if any(override_mismatches(ours, theirs)) or _lacks_any(ours, theirs):
+        for site in audit.callers.constructions(cls):
+            for _, detail in call_mismatches(Arguments.of(site.node), ours):
+                detail = f"{site.where} constructs {cls.name}, which {detail}"
+                audit.report(Kind.OVERRIDE_MISMATCH, definition.symbol, detail)
+                return
+
+
 def is_meant_to_be_abstract(cls: Class) -> bool:
     bases = {(dotted(base.value) or "").rpartition(".")[2] for base in cls.node.bases}
     return bool(bases & {"ABC", "Protocol"}) or any(m.is_abstract for m in cls.methods())
 
 
-def _check_signature(audit: Audit, method: Function, base: Function) -> None:
+def _check_signature(audit: Audit, cls: Class, method: Function, base: Function) -> None:
     if method.is_async != base.is_async:
         kind = Kind.BECAME_ASYNC if base.is_async else Kind.BECAME_SYNC
         audit.report(kind, base.symbol, "only one of the base and the override is async")
@@ -73,7 +97,8 @@ def _check_signature(audit: Audit, method: Function, base: Function) -> None:
         audit.report(Kind.OVERRIDE_MISMATCH, base.symbol, detail, excuse="it may never be")
     ours, theirs = method.bound_signature, base.bound_signature
     mismatches = list(override_mismatches(ours, theirs))
-    refused = _refused_call(audit, method, base) if mismatches or _lacks_any(method, base) else None
+    suspect = mismatches or _lacks_any(ours, theirs)
+    refused = audit.callers.refused(cls, ours, base) if suspect else None
     for kind, detail in mismatches:
         harmless = kind is Kind.PARAMETER_RENAMED and not refused
         excuse = "the engine passes it by position" if harmless else None
@@ -82,24 +107,9 @@ def _check_signature(audit: Audit, method: Function, base: Function) -> None:
         audit.report(Kind.OVERRIDE_MISMATCH, base.symbol, f"{refused}; the override takes {ours}")
 
 
-def _lacks_any(method: Function, base: Function) -> bool:
-    ours, theirs = method.bound_signature, base.bound_signature
-    return bool(unaccepted(ours, theirs) or (theirs.star_star and not ours.star_star))
-
-
-def _refused_call(audit: Audit, method: Function, base: Function) -> str | None:
-    """A call in the engine that the base accepts and the override does not."""
-    ours, theirs = method.bound_signature, base.bound_signature
-    for where, call in audit.search.calls_of(base.name):
-        count = len(call.positional)
-        if count > len(theirs.positional) or not all(map(theirs.takes_keyword, call.keywords)):
-            continue  # another class's method of the same name
-        if count > len(ours.positional) and not ours.star:
-            return f"{where} passes `{theirs.positional[count - 1].name}`"
-        for keyword in call.keywords:
-            if not ours.takes_keyword(keyword):
-                return f"{where} passes `{keyword}`"
-    return None
+def _lacks_any(ours: Signature, theirs: Signature) -> bool:
+    shorter = len(ours.positional) < len(theirs.positional) and not ours.star
+    return bool(shorter or unaccepted(ours, theirs) or (theirs.star_star and not ours.star_star))
 
 
 def _is_method(member: Definition) -> bool:

@@ -20,6 +20,7 @@ from ucm_adapt.compat import matrix
 from ucm_adapt.errors import MatrixError
 
 ADAPTER = "adapter"
+PATCHES = "ucm_adapt.patches"
 
 
 @dataclass(frozen=True)
@@ -49,11 +50,11 @@ def our_code(
     package = package or Path(ucm_adapt.__file__).parent
     found = sources.from_package(package, "ucm_adapt")
     if not (package / "patches").is_dir() and (package.parent / "patches").is_dir():
-        found |= sources.from_package(package.parent / "patches", "ucm_adapt.patches")
+        found |= sources.from_package(package.parent / "patches", PATCHES)
     adapter = tuple(sorted(name for name in found if within(name, f"ucm_adapt.{engine.name}")))
     parts = [Part(ADAPTER, adapter)] if adapter else []
     for name, ranges in engine.modules.items():
-        module = f"ucm_adapt.patches.{name}"
+        module = f"{PATCHES}.{name}"
         if module not in found:
             raise MatrixError(f"{engine.name}.modules.{name}: there is no patches/{name}.py")
         parts.append(Part(name, (module,), ranges))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from ucm_adapt.check.definitions import Class, Function, Module
 from ucm_adapt.check.program import Foreign
@@ -33,17 +33,20 @@ class Wrapped:
 @dataclass(frozen=True)
 class Collection:
     element: Value
+    origin: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
 class Table:
     key: Value
     value: Value
+    origin: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
 class Row:
     items: tuple[Value, ...]
+    origin: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,27 @@ def either(values: Iterable[Value]) -> Value:
     if len(found) > 1:
         found.pop(NONE, None)
     return Either(tuple(found)) if len(found) > 1 else next(iter(found), None)
+
+
+def declared_by(value: Value, origin: str | None) -> Value:
+    """Marks containers and scalars with the engine symbol whose annotation says what they are.
+
+    What is merely inferred stays unmarked: `a == b` is taken for a scalar, and may be a tensor.
+    """
+    match value:
+        case Collection(item):
+            return Collection(declared_by(item, origin), origin)
+        case Table(key, stored):
+            return Table(declared_by(key, origin), declared_by(stored, origin), origin)
+        case Row(items):
+            return Row(tuple(declared_by(item, origin) for item in items), origin)
+        case Either(choices):
+            return Either(tuple(declared_by(choice, origin) for choice in choices))
+    return replace(SCALAR, origin=origin) if value == SCALAR else value
+
+
+def origin_of(value: Value) -> str | None:
+    return value.origin if isinstance(value, (Collection, Table, Row, Foreign)) else None
 
 
 def element(value: Value) -> Value:

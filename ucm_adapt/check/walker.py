@@ -100,7 +100,7 @@ class Walker:
                         self._imports(here, statement)
                     case "if":
                         self._branches(here, clauses)
-                        guard |= guards.implied_after(statement)
+                        guard |= guards.implied_after(statement, self._program.engine)
                     case "try":
                         self._attempt(here, clauses)
                     case "match":
@@ -234,7 +234,7 @@ class Walker:
                     here.value(clause.node.test, Usage.OPERAND)
                 branch = here.fork(here.narrowed(clause.node.test, True))
                 here.known |= here.narrowed(clause.node.test, False)
-                guard |= guards.implied_by(clause)
+                guard |= guards.implied_by(clause, self._program.engine)
             with self._guarded(guard):
                 self._block(branch, clause.body)
             if not _leaves(clause):
@@ -243,9 +243,7 @@ class Walker:
 
     def _attempt(self, here: Evaluator, clauses: list[Statement]) -> None:
         handlers = [clause for clause in clauses if clause.keyword == "except"]
-        guard = Guard.NOTHING
-        for handler in handlers:
-            guard |= guards.caught_by(handler)
+        guard = guards.survived_by(handlers)
         before = len(self._audit.findings)
         with self._guarded(guard):
             self._block(here, clauses[0].body)
@@ -301,6 +299,8 @@ class Walker:
             usage = Usage.OPERAND if isinstance(node, cst.AugAssign) else Usage.PASSED
             for operand in operands(node):
                 here.value(operand, usage)
+            if isinstance(node, cst.AugAssign) and isinstance(node.target, cst.Attribute):
+                here.value(node.target, Usage.STORED)
         with self._guarded(guard):
             for clause in clauses:
                 self._block(here, clause.body)

@@ -84,11 +84,17 @@ def test_a_patch_is_checked_against_its_target(bench, engine, expected):
         (f'{RANGE}\nmodules.recovery.ghost = ">=1"', "'ghost' needs both a patch and a range"),
         ("modules.recovery = {}", "'recover' needs both a patch and a range"),
         ('modules.absent.x = ">=1"', r"there is no patches/absent\.py"),
+        ("", r"patches/recovery\.py patches motor, .* add \[motor\.modules\.recovery\]"),
+        (f'{RANGE}\nvariants.blocks = ">=1"', r"variants\.blocks: no function, class or"),
     ],
 )
 def test_a_matrix_that_disagrees_with_the_code_is_an_error(bench, table, message):
     with pytest.raises(MatrixError, match=message):
         check(bench, scheduler(), table)
+
+
+def test_a_file_that_patches_only_another_engine_needs_no_entry(bench):
+    assert bench.ours("", patches={"recovery": PATCH.replace("motor.core", "other.core")}).fits
 
 
 VARIANTS = """
