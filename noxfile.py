@@ -31,8 +31,16 @@ def group(name: str) -> tuple[str, ...]:
     return nox.project.dependency_groups(PROJECT, name)
 
 
-def install_project(session: nox.Session) -> None:
-    session.install(*group("test"), "--editable", ".", env={"CMAKE_ARGS": "-DUCM_WERROR=ON"})
+def install_project(session: nox.Session, *options: str) -> None:
+    env = {"CMAKE_ARGS": " ".join(["-DUCM_WERROR=ON", *options])}
+    session.install(*group("test"), "--editable", ".", env=env)
+
+
+def install_nvcc(session: nox.Session) -> None:
+    """The CUDA compiler and headers, which need no GPU."""
+    session.install(*group("cuda"))
+    (nvcc,) = Path(session.virtualenv.location).glob("lib/*/site-packages/nvidia/*/bin/nvcc")
+    session.env["CUDA_HOME"] = str(nvcc.parents[1])
 
 
 def in_engine(session: nox.Session, requirement: str, *command: str) -> int:
@@ -59,7 +67,9 @@ def lint(session: nox.Session) -> None:
     session.install(*group("lint"))
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
-    sources = [str(path) for path in Path("store").rglob("*") if path.suffix in (".cc", ".h")]
+    sources = [
+        str(path) for path in Path("store").rglob("*") if path.suffix in (".cc", ".cu", ".h")
+    ]
     session.run("clang-format", "--dry-run", "--Werror", *sources, log=False)
 
 
@@ -79,18 +89,28 @@ def imports(session: nox.Session) -> None:
 
 @nox.session
 def unit(session: nox.Session) -> None:
-    """The tests that need no engine."""
-    install_project(session)
-    session.run("pytest", "-q", *(session.posargs or ["tests/unit"]))
+    """The tests that need no engine and no GPU."""
+    install_nvcc(session)
+    install_project(session, "-DUCM_REQUIRE_PTX=ON")
+    session.run("pytest", "-q", *session.posargs)
+
+
+@nox.session(python=False, default=False)
+def gpu(session: nox.Session) -> None:
+    """The store's tests and benchmark on a real GPU, in the environment that nox itself is in."""
+    session.run(sys.executable, "-m", "pytest", "-q", "--gpu", "tests/gpu", *session.posargs)
+    session.run(sys.executable, "benchmarks/gpu_copy.py")
 
 
 @nox.session
 def native(session: nox.Session) -> None:
     """The store's C++ tests: plain, under ASan and UBSan, and under TSan."""
     session.install(*group("native"))
+    install_nvcc(session)
     for name in session.posargs or SANITIZERS:
         build = Path(session.cache_dir, "native", name)
         options = ["-DUCM_TESTS=ON", "-DUCM_WERROR=ON", f"-DUCM_SANITIZE={SANITIZERS[name]}"]
+        options += ["-DUCM_REQUIRE_PTX=ON"]
         options += ["-DCMAKE_BUILD_TYPE=Release"] if name == "plain" else []
         session.run("cmake", "-G", "Ninja", "-B", build, *options, silent=True)
         session.run("cmake", "--build", build, silent=True)

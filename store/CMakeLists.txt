@@ -16,23 +16,31 @@ if(UCM_SANITIZE)
   add_link_options(-fsanitize=${UCM_SANITIZE})
 endif()
 
+include(ptx.cmake)
+
 add_library(ucm_store STATIC
+  ${CMAKE_CURRENT_BINARY_DIR}/kernel_ptx.cc
   src/block_file.cc
   src/buffer_pool.cc
   src/crc32c.cc
+  src/cuda/cuda_device.cc
+  src/cuda/driver.cc
+  src/cuda/gpu.cc
+  src/cuda/lane.cc
   src/directory.cc
   src/faulty_file_system.cc
   src/file_system.cc
   src/health_monitor.cc
+  src/host_device.cc
   src/memory.cc
   src/posix_stage.cc
   src/store.cc
   src/task.cc
   src/thread_pool.cc
 )
-target_include_directories(ucm_store PUBLIC include)
+target_include_directories(ucm_store PUBLIC include PRIVATE src)
 target_compile_options(ucm_store PRIVATE ${warnings})
-target_link_libraries(ucm_store PUBLIC Threads::Threads)
+target_link_libraries(ucm_store PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 if(SKBUILD)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
@@ -45,9 +53,17 @@ if(SKBUILD)
 endif()
 
 if(UCM_TESTS)
+  # Under the driver's own name, so that the store's dlopen finds it already loaded.
+  find_path(UCM_CUDA_INCLUDE cuda.h HINTS ENV CUDA_HOME PATH_SUFFIXES include REQUIRED)
+  add_library(stand_in SHARED tests/stand_in/driver.cc)
+  set_target_properties(stand_in PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
+  target_include_directories(stand_in SYSTEM PRIVATE ${UCM_CUDA_INCLUDE})
+  target_include_directories(stand_in PRIVATE src)
+  target_compile_options(stand_in PRIVATE ${warnings})
+
   file(GLOB test_sources CONFIGURE_DEPENDS tests/*.cc)
   add_executable(store_tests ${test_sources})
   target_include_directories(store_tests PRIVATE src)
   target_compile_options(store_tests PRIVATE ${warnings})
-  target_link_libraries(store_tests PRIVATE ucm_store)
+  target_link_libraries(store_tests PRIVATE ucm_store stand_in)
 endif()

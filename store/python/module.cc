@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "ucm/cuda_device.h"
 #include "ucm/faulty_file_system.h"
 #include "ucm/posix_stage.h"
 #include "ucm/store.h"
@@ -33,6 +34,10 @@ struct MemoryHandle {
 
   const std::shared_ptr<Memory> memory;
   nb::object owner;  // released after the memory is revoked
+};
+
+struct DeviceHandle {
+  std::shared_ptr<Device> device;
 };
 
 struct FaultsHandle {
@@ -93,21 +98,32 @@ void BindTask(nb::module_& m) {
 }
 
 void BindMemory(nb::module_& m) {
-  nb::class_<MemoryHandle>(m, "HostMemory")
+  nb::class_<DeviceHandle>(m, "Device").def("describe", [](const DeviceHandle& self) {
+    return self.device->Describe();
+  });
+  m.def("host_device", [] { return DeviceHandle{HostDevice()}; });
+  m.def(
+      "cuda_device",
+      [](int ordinal, size_t streams, int copy) {
+        return DeviceHandle{NewCudaDevice({ordinal, streams, static_cast<CudaCopy>(copy)})};
+      },
+      NoGil());
+
+  nb::class_<MemoryHandle>(m, "Memory")
       .def(
           "__init__",
           [](MemoryHandle* self, const std::vector<std::vector<PyFragment>>& parts, size_t slots,
-             nb::object owner) {
+             nb::object owner, const DeviceHandle& device) {
             std::vector<std::vector<Fragment>> converted;
             for (const auto& part : parts) {
               auto& fragments = converted.emplace_back();
               for (auto [address, size, stride] : part)
                 fragments.push_back({address, size, stride});
             }
-            new (self) MemoryHandle(std::make_shared<Memory>(HostDevice(), converted, slots));
+            new (self) MemoryHandle(std::make_shared<Memory>(device.device, converted, slots));
             self->owner = std::move(owner);
           },
-          "parts"_a, "slots"_a, "owner"_a.none());
+          "parts"_a, "slots"_a, "owner"_a.none(), "device"_a);
 }
 
 void BindFaults(nb::module_& m) {
@@ -148,6 +164,9 @@ void BindStore(nb::module_& m) {
           nb::kw_only(), "roots"_a, "direct_io"_a, "transfer_threads"_a, "lookup_threads"_a,
           "max_queued_blocks"_a, "buffer_bytes"_a, "probe_interval_ms"_a, "probe_timeout_ms"_a,
           "faults"_a.none())
+      .def(
+          "prepare",
+          [](Store& store, const MemoryHandle& memory) { store.Prepare(*memory.memory); }, NoGil())
       .def("lookup",
            [](Store& store, const std::vector<PyPartition>& partitions,
               const std::vector<nb::bytes>& hashes, bool prefix, double timeout) {
@@ -159,21 +178,24 @@ void BindStore(nb::module_& m) {
       .def("load",
            [](Store& store, const PyPartition& partition, const std::vector<nb::bytes>& hashes,
               const MemoryHandle& memory, std::vector<size_t> slots, size_t first_part,
-              size_t end_part, double timeout) {
+              size_t end_part, double timeout, uintptr_t stream) {
              Transfer transfer{ToPartition(partition),
                                ToHashes(hashes),
                                memory.memory,
                                std::move(slots),
                                {first_part, end_part}};
              nb::gil_scoped_release release;
+             transfer.after = memory.memory->device()->Mark(stream);
              return store.Load(std::move(transfer), Seconds(timeout));
            })
       .def("dump",
            [](Store& store, const PyPartition& partition, const std::vector<nb::bytes>& hashes,
-              const MemoryHandle& memory, std::vector<size_t> slots, double timeout) {
+              const MemoryHandle& memory, std::vector<size_t> slots, double timeout,
+              uintptr_t stream) {
              Transfer transfer{ToPartition(partition), ToHashes(hashes), memory.memory,
                                std::move(slots)};
              nb::gil_scoped_release release;
+             transfer.after = memory.memory->device()->Mark(stream);
              return store.Dump(std::move(transfer), Seconds(timeout));
            })
       .def("health",

@@ -18,14 +18,6 @@ inline constexpr size_t kAlignment = 4096;
 constexpr size_t AlignDown(size_t size) { return size / kAlignment * kAlignment; }
 constexpr size_t AlignUp(size_t size) { return AlignDown(size + kAlignment - 1); }
 
-// An outcome, with its reason where the operator needs one.
-struct Status {
-  Outcome outcome = Outcome::kOk;
-  std::string error{};
-
-  bool ok() const { return outcome == Outcome::kOk; }
-};
-
 // The file of a block whose parts have the given sizes. An image is that file in a buffer.
 class BlockFile {
  public:

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <new>
 
 #include "block_file.h"
 
@@ -12,54 +11,63 @@ namespace {
 // Tasks expire without telling anyone, so a waiter has to look.
 constexpr std::chrono::milliseconds kRecheck{20};
 
-void Free(std::span<std::byte> bytes) {
-  ::operator delete(bytes.data(), std::align_val_t{kAlignment});
-}
-
 }  // namespace
 
-BufferPool::~BufferPool() { std::ranges::for_each(idle_, Free); }
+void BufferPool::Prepare(size_t size, const std::shared_ptr<Device>& device) {
+  std::lock_guard lock(mutex_);
+  if (arenas_.empty() || arenas_.back().pages.bytes().size() < size) {
+    arenas_.emplace_back(AlignUp(std::max(size, budget_)));
+  }
+  if (std::ranges::count(devices_, device) == 0) devices_.push_back(device);
+  try {
+    for (Arena& arena : arenas_) {
+      for (const auto& each : devices_) {
+        if (!arena.pins.contains(each.get())) {
+          arena.pins.emplace(each.get(), each->Pin(arena.pages.bytes()));
+        }
+      }
+    }
+  } catch (...) {
+    std::erase(devices_, device);
+    throw;
+  }
+}
 
 BufferPool::Buffer BufferPool::Acquire(size_t size, const std::function<bool()>& wanted) {
-  while (wanted()) {
+  Buffer buffer;
+  while (!buffer && wanted()) {
     std::unique_lock lock(mutex_);
-    const auto fits = [&] { return lent_bytes_ == 0 || lent_bytes_ + size <= budget_; };
-    if (!returned_.wait_for(lock, kRecheck, fits)) continue;
-    const auto bytes = Take(size);
-    lock.unlock();
-    return Buffer(new std::span(bytes), [this](const std::span<std::byte>* lent) {
-      Return(*lent);
-      delete lent;
-    });
+    returned_.wait_for(lock, kRecheck, [&] { return bool(buffer = TryTake(AlignUp(size))); });
+  }
+  return buffer;
+}
+
+// The lowest address that fits, which is also the likeliest to be in the CPU's cache.
+BufferPool::Buffer BufferPool::TryTake(size_t size) {
+  for (Arena& arena : arenas_) {
+    const auto gap = std::ranges::find_if(arena.free, [&](auto g) { return g.second >= size; });
+    if (gap == arena.free.end()) continue;
+    const auto [offset, room] = *gap;
+    arena.free.erase(gap);
+    if (room > size) arena.free.emplace(offset + size, room - size);
+    return Buffer(new std::span(arena.pages.bytes().subspan(offset, size)),
+                  [this, &arena, at = offset](const std::span<std::byte>* lent) {
+                    Return(arena, at, lent->size());
+                    delete lent;
+                  });
   }
   return nullptr;
 }
 
-std::span<std::byte> BufferPool::Take(size_t size) {
-  // The latest return is the likeliest to be in the CPU's cache.
-  const auto match =
-      std::find_if(idle_.rbegin(), idle_.rend(), [&](auto idle) { return idle.size() == size; });
-  std::span<std::byte> bytes;
-  if (match != idle_.rend()) {
-    bytes = *match;
-    idle_.erase(std::next(match).base());
-    idle_bytes_ -= size;
-  } else {
-    for (; !idle_.empty() && lent_bytes_ + idle_bytes_ + size > budget_; idle_.pop_back()) {
-      idle_bytes_ -= idle_.back().size();
-      Free(idle_.back());
-    }
-    bytes = {static_cast<std::byte*>(::operator new(size, std::align_val_t{kAlignment})), size};
-  }
-  lent_bytes_ += size;
-  return bytes;
-}
-
-void BufferPool::Return(std::span<std::byte> bytes) {
+void BufferPool::Return(Arena& arena, size_t offset, size_t size) {
   std::lock_guard lock(mutex_);
-  idle_.push_back(bytes);
-  idle_bytes_ += bytes.size();
-  lent_bytes_ -= bytes.size();
+  if (auto after = arena.free.extract(offset + size)) size += after.mapped();
+  const auto next = arena.free.lower_bound(offset);
+  if (next != arena.free.begin() && std::prev(next)->first + std::prev(next)->second == offset) {
+    std::prev(next)->second += size;
+  } else {
+    arena.free.emplace(offset, size);
+  }
   returned_.notify_one();
 }
 

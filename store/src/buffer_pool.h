@@ -2,38 +2,52 @@
 #pragma once
 
 #include <condition_variable>
-#include <cstddef>
+#include <deque>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <span>
 #include <vector>
 
+#include "pages.h"
+#include "ucm/device.h"
+
 namespace ucm {
 
-// Thread-safe. Must outlive its buffers.
+// Buffers are cut from memory that is mapped and pinned once: allocating or freeing pinned memory
+// while the engine runs can stall a whole GPU. Thread-safe. Must outlive its buffers.
 class BufferPool {
  public:
   // Returns to the pool with its last reference. Holds whatever its last user left in it.
   using Buffer = std::shared_ptr<const std::span<std::byte>>;
 
   explicit BufferPool(size_t budget) : budget_(budget) {}
-  ~BufferPool();
 
-  // Waits for room for as long as the buffer is `wanted`, and then returns null. One buffer is
-  // granted even if it alone is over the budget. Throws std::bad_alloc.
+  // Makes the pool ready for buffers of `size`, even if one alone is over the budget, and for
+  // copies by `device`. Throws what Pages and Device::Pin() throw.
+  void Prepare(size_t size, const std::shared_ptr<Device>& device);
+
+  // Waits for room for as long as the buffer is `wanted`, and then returns null.
   Buffer Acquire(size_t size, const std::function<bool()>& wanted);
 
  private:
-  std::span<std::byte> Take(size_t size);
-  void Return(std::span<std::byte> bytes);
+  struct Arena {
+    explicit Arena(size_t size) : pages(size), free{{0, size}} {}
+
+    Pages pages;
+    std::map<size_t, size_t> free;  // size by offset; no two are adjacent
+    std::map<Device*, std::shared_ptr<void>> pins;
+  };
+
+  Buffer TryTake(size_t size);
+  void Return(Arena& arena, size_t offset, size_t size);
 
   const size_t budget_;
   std::mutex mutex_;
   std::condition_variable returned_;
-  std::vector<std::span<std::byte>> idle_;
-  size_t lent_bytes_ = 0;
-  size_t idle_bytes_ = 0;
+  std::vector<std::shared_ptr<Device>> devices_;
+  std::deque<Arena> arenas_;  // ever larger
 };
 
 }  // namespace ucm

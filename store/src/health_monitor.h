@@ -10,7 +10,6 @@
 #include <string>
 #include <vector>
 
-#include "block_file.h"
 #include "ucm/stage.h"
 
 namespace ucm {

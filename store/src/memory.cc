@@ -1,28 +1,12 @@
 #include "ucm/memory.h"
 
 #include <array>
-#include <cstring>
 #include <limits>
 #include <mutex>
 #include <stdexcept>
 
 namespace ucm {
 namespace {
-
-class Host final : public Device {
- public:
-  bool Copy(Direction direction, std::span<const Run> runs) override {
-    for (const Run& run : runs) {
-      auto* engine = reinterpret_cast<std::byte*>(run.engine);
-      if (direction == Direction::kToEngine) {
-        std::memcpy(engine, run.buffer, run.size);
-      } else {
-        std::memcpy(run.buffer, engine, run.size);
-      }
-    }
-    return true;
-  }
-};
 
 void Validate(const Fragment& fragment, size_t slots) {
   if (fragment.address == 0) throw std::invalid_argument("a fragment's address is null");
@@ -38,8 +22,6 @@ void Validate(const Fragment& fragment, size_t slots) {
 }
 
 }  // namespace
-
-std::shared_ptr<Device> HostDevice() { return std::make_shared<Host>(); }
 
 Memory::Memory(std::shared_ptr<Device> device, const std::vector<std::vector<Fragment>>& parts,
                size_t slots)
@@ -62,20 +44,29 @@ Memory::Memory(std::shared_ptr<Device> device, const std::vector<std::vector<Fra
   }
 }
 
-bool Memory::Copy(Device::Direction direction, size_t slot, PartRange parts,
-                  std::byte* buffer) const {
+Status Memory::Copy(Device::Direction direction, size_t slot, PartRange parts,
+                    std::byte* buffer) const {
   std::shared_lock lock(mutex_);
-  if (!device_) return false;
+  if (revoked_) return {Outcome::kFailed, "the KV memory has been freed"};
   std::array<Device::Run, Device::kMaxBatch> batch;
-  size_t count = 0;
+  size_t count = 0, last_stride = 0;
   for (size_t part = parts.first; part < parts.end; ++part) {
     for (const Fragment& fragment : parts_[part]) {
+      const Device::Run run{fragment.address + slot * fragment.stride, buffer, fragment.size};
+      buffer += run.size;
+      // In some layouts one layer's page follows the last, and a whole block is one run. Equal
+      // strides show that the two interleave, and so lie in one allocation.
+      if (count > 0 && batch[count - 1].engine + batch[count - 1].size == run.engine &&
+          slots_ > 1 && fragment.stride == last_stride) {
+        batch[count - 1].size += run.size;
+        continue;
+      }
       if (count == batch.size()) {
-        if (!device_->Copy(direction, batch)) return false;
+        if (Status status = device_->Copy(direction, batch); !status.ok()) return status;
         count = 0;
       }
-      batch[count++] = {fragment.address + slot * fragment.stride, buffer, fragment.size};
-      buffer += fragment.size;
+      batch[count++] = run;
+      last_stride = fragment.stride;
     }
   }
   return device_->Copy(direction, {batch.data(), count});
@@ -83,7 +74,7 @@ bool Memory::Copy(Device::Direction direction, size_t slot, PartRange parts,
 
 void Memory::Revoke() {
   std::lock_guard lock(mutex_);
-  device_.reset();
+  revoked_ = true;
 }
 
 }  // namespace ucm

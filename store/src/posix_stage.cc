@@ -47,6 +47,10 @@ struct Block {
   }
   bool Copy(Device::Direction direction, std::span<std::byte> image) const {
     const Transfer& t = batch->transfer;
+    // Waiting for compute is not part of the copy, so the task can expire meanwhile.
+    if (const Status ready = t.after && Pending() ? t.after->Wait() : Status{}; !ready.ok()) {
+      Settle(ready);
+    }
     std::byte* payload = image.data() + batch->file.offset(t.parts.first);
     return batch->task->Copy(
         index, [&] { return t.memory->Copy(direction, t.slots[index], t.parts, payload); });
@@ -93,6 +97,12 @@ class Workers : public std::enable_shared_from_this<Workers> {
   void Stop() {
     health.Stop();
     for (ThreadPool* pool : {&prober_, &finders_, &readers_, &copiers_, &writers_}) pool->Stop();
+  }
+
+  void Prepare(const Memory& memory) {
+    const size_t size = BlockFile(memory.part_sizes()).size();
+    read_buffers_.Prepare(size + kAlignment, memory.device());
+    write_buffers_.Prepare(size, memory.device());
   }
 
   bool QueueSearch(const std::shared_ptr<Search>& search) {
@@ -235,6 +245,8 @@ class PosixStage final : public Stage {
     workers_->Start();
   }
   ~PosixStage() override { workers_->Stop(); }
+
+  void Prepare(const Memory& memory) override { workers_->Prepare(memory); }
 
   void Lookup(std::shared_ptr<Task> task, Query query) override {
     if (Admit(*task) && !workers_->QueueSearch(std::make_shared<Search>(task, std::move(query)))) {

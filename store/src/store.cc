@@ -22,6 +22,11 @@ void Validate(const Transfer& transfer) {
 
 }  // namespace
 
+void Store::Prepare(const Memory& memory) {
+  std::lock_guard lock(mutex_);
+  OpenStage().Prepare(memory);
+}
+
 std::shared_ptr<Task> Store::Lookup(Query query, Clock::duration timeout) {
   if (query.partitions.empty()) throw std::invalid_argument("a lookup needs a partition");
   std::lock_guard lock(mutex_);
@@ -38,6 +43,7 @@ std::shared_ptr<Task> Store::Load(Transfer transfer, Clock::duration timeout) {
                                 std::to_string(parts) + " parts");
   }
   std::lock_guard lock(mutex_);
+  OpenStage().Prepare(*transfer.memory);
   auto task = NewTask(transfer.hashes.size(), timeout);
   OpenStage().Load(task, std::move(transfer));
   return task;
@@ -47,6 +53,7 @@ std::shared_ptr<Task> Store::Dump(Transfer transfer, Clock::duration timeout) {
   Validate(transfer);
   transfer.parts = transfer.memory->all_parts();
   std::lock_guard lock(mutex_);
+  OpenStage().Prepare(*transfer.memory);
   auto task = NewTask(transfer.hashes.size(), timeout);
   OpenStage().Dump(task, std::move(transfer));
   return task;

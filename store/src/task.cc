@@ -58,19 +58,19 @@ bool Task::Pending(size_t block) {
   return outcomes_[block] == Outcome::kPending;
 }
 
-bool Task::Copy(size_t block, const std::function<bool()>& copy) {
+bool Task::Copy(size_t block, const std::function<Status()>& copy) {
   std::unique_lock lock(mutex_);
   ApplyDeadline();
   if (outcomes_[block] != Outcome::kPending) return false;
   ++copying_;
   lock.unlock();
-  const bool copied = copy();
+  const Status status = copy();
   lock.lock();
   --copying_;
   Release(block);
-  if (!copied) SettleLocked(block, block + 1, Outcome::kFailed, "cannot copy the KV memory");
+  if (!status.ok()) SettleLocked(block, block + 1, status.outcome, status.error);
   AnnounceIfDone();
-  return copied;
+  return status.ok();
 }
 
 void Task::Settle(size_t block, Outcome outcome, std::string_view error) {

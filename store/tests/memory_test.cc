@@ -4,10 +4,14 @@ namespace ucm::testing {
 namespace {
 
 struct CountingDevice : Device {
-  bool Copy(Direction direction, std::span<const Run> runs) override {
+  Status Copy(Direction direction, std::span<const Run> runs) override {
     batches.push_back(runs.size());
     return HostDevice()->Copy(direction, runs);
   }
+  std::shared_ptr<void> Pin(std::span<std::byte>) override { return nullptr; }
+  std::shared_ptr<Fence> Mark(uintptr_t) override { return nullptr; }
+  std::string Describe() const override { return "counting"; }
+
   std::vector<size_t> batches;
 };
 
@@ -27,7 +31,8 @@ TEST(FiftyThousandFragmentsAreSplitIntoBatches) {
   }
   const auto device = std::make_shared<CountingDevice>();
   CHECK(Memory(device, {fragments}, 1)
-            .Copy(Device::Direction::kFromEngine, 0, {0, 1}, buffer.data()));
+            .Copy(Device::Direction::kFromEngine, 0, {0, 1}, buffer.data())
+            .ok());
   CHECK(device->batches.size() > 1 && std::ranges::max(device->batches) <= Device::kMaxBatch);
   for (size_t i = 0; i < kFragments; ++i) CHECK(buffer[i] == engine[2 * i]);
 }
@@ -35,8 +40,9 @@ TEST(FiftyThousandFragmentsAreSplitIntoBatches) {
 TEST(AdjacentFragmentsAreCopiedAsOne) {
   std::vector<std::byte> engine(64), buffer(24);
   const auto device = std::make_shared<CountingDevice>();
-  const Memory memory(device, {{{At(engine, 0), 8, 32}, {At(engine, 8), 16, 32}}}, 2);
-  CHECK(memory.Copy(Device::Direction::kFromEngine, 1, {0, 1}, buffer.data()));
+  const Memory memory(
+      device, {{{At(engine, 0), 8, 32}, {At(engine, 8), 8, 32}}, {{At(engine, 16), 8, 32}}}, 2);
+  CHECK(memory.Copy(Device::Direction::kFromEngine, 1, {0, 2}, buffer.data()).ok());
   CHECK(device->batches == std::vector<size_t>{1});
 }
 

@@ -11,7 +11,7 @@ TEST(ATaskIsNotDoneWhileACopyRuns) {
     task.Copy(0, [&] {
       entered.count_down();
       proceed.wait();
-      return true;
+      return Status{};
     });
   });
   entered.wait();
@@ -32,7 +32,7 @@ TEST(AnOutcomeIsSetOnce) {
 
 TEST(AnExpiredBlockIsNotCopied) {
   Task task(1, 0s);
-  CHECK(!task.Copy(0, [] { return true; }));
+  CHECK(!task.Copy(0, [] { return Status{}; }));
   CHECK(task.Done() && task.Outcomes() == Outcomes{kExpired});
 }
 

@@ -160,7 +160,7 @@ def test_an_unknown_layout_is_refused_with_its_shape_and_strides(start, template
         start(tensors=lambda: tensors)
 
 
-def test_kv_outside_host_memory_is_refused(start, template):
+def test_kv_on_another_kind_of_device_is_refused(start, template):
     with pytest.raises(UnsupportedError, match="on meta"):
         start(tensors=lambda: {n: t.to("meta") for n, t in template.tensors.items()})
 

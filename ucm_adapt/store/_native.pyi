@@ -11,9 +11,19 @@ class Task:
     def error(self) -> str: ...
     def elapsed(self) -> float: ...
 
-class HostMemory:
+class Device:
+    def describe(self) -> str: ...
+
+def host_device() -> Device: ...
+def cuda_device(ordinal: int, streams: int, copy: int, /) -> Device: ...
+
+class Memory:
     def __init__(
-        self, parts: Sequence[Sequence[tuple[int, int, int]]], slots: int, owner: object
+        self,
+        parts: Sequence[Sequence[tuple[int, int, int]]],
+        slots: int,
+        owner: object,
+        device: Device,
     ) -> None: ...
 
 class Faults:
@@ -39,6 +49,7 @@ class Store:
         probe_timeout_ms: int,
         faults: Faults | None,
     ) -> None: ...
+    def prepare(self, memory: Memory, /) -> None: ...
     def lookup(
         self,
         partitions: Sequence[_Partition],
@@ -51,20 +62,22 @@ class Store:
         self,
         partition: _Partition,
         hashes: Sequence[bytes],
-        memory: HostMemory,
+        memory: Memory,
         slots: Sequence[int],
         first_part: int,
         end_part: int,
         timeout: float,
+        stream: int,
         /,
     ) -> Task: ...
     def dump(
         self,
         partition: _Partition,
         hashes: Sequence[bytes],
-        memory: HostMemory,
+        memory: Memory,
         slots: Sequence[int],
         timeout: float,
+        stream: int,
         /,
     ) -> Task: ...
     def health(self) -> tuple[int, str]: ...

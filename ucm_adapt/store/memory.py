@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ucm_adapt.store import _native
+from ucm_adapt.store.device import Device
 
 
 class Fragment(NamedTuple):
@@ -19,14 +20,20 @@ class Fragment(NamedTuple):
 
 
 class Memory:
-    """Equal slots in host memory, each of which holds one block.
+    """Equal slots, in host memory unless a device is given, each of which holds one block.
 
     A block has parts, typically layers, and a part has fragments of any sizes. `owner` is
     whatever keeps the addresses valid; it is held until no copy can touch them.
     """
 
-    def __init__(self, parts: Sequence[Sequence[Fragment]], slots: int, owner: object) -> None:
-        self.native = _native.HostMemory(parts, slots, owner)
+    def __init__(
+        self,
+        parts: Sequence[Sequence[Fragment]],
+        slots: int,
+        owner: object,
+        device: Device | None = None,
+    ) -> None:
+        self.native = _native.Memory(parts, slots, owner, (device or Device.host()).native)
         self.slots = slots
         self.part_sizes = tuple(sum(fragment.size for fragment in part) for part in parts)
 

@@ -40,7 +40,8 @@ class Store:
     """Looks up, loads and dumps batches of blocks on its own threads.
 
     Use a store from one thread at a time, and not across a fork. Once it is open, only `close`
-    waits. Timeouts are in seconds, and default to the configuration's.
+    waits. Timeouts are in seconds, and default to the configuration's. On a GPU, a transfer's
+    copies follow the work that is already queued on the CUDA `stream` with that handle.
     """
 
     def __init__(self, config: StoreConfig, *, faults: _native.Faults | None = None) -> None:
@@ -60,6 +61,10 @@ class Store:
         )
         self._open: list[Task] = []
         self._prune_at = 0
+
+    def prepare(self, memory: Memory) -> None:
+        """Set up buffers now, not in the first transfer: pinning them stalls a GPU for a moment."""
+        self._native.prepare(memory.native)
 
     def lookup(
         self,
@@ -85,6 +90,7 @@ class Store:
         slots: Sequence[int],
         *,
         parts: range | None = None,
+        stream: int = 0,
         timeout: float | None = None,
         tag: object = None,
     ) -> Task:
@@ -95,7 +101,7 @@ class Store:
             raise ValueError(f"expected a run of consecutive parts, not {parts}")
         seconds = self._transfer_timeout(timeout)
         task = self._native.load(
-            partition, hashes, memory.native, slots, parts.start, parts.stop, seconds
+            partition, hashes, memory.native, slots, parts.start, parts.stop, seconds, stream
         )
         return self._track(task, memory, tag)
 
@@ -106,12 +112,13 @@ class Store:
         memory: Memory,
         slots: Sequence[int],
         *,
+        stream: int = 0,
         timeout: float | None = None,
         tag: object = None,
     ) -> Task:
         """Store `slots[i]` as block `hashes[i]`. Leave the slots alone until they are released."""
         seconds = self._transfer_timeout(timeout)
-        task = self._native.dump(partition, hashes, memory.native, slots, seconds)
+        task = self._native.dump(partition, hashes, memory.native, slots, seconds, stream)
         return self._track(task, memory, tag)
 
     def finished(self) -> list[Task]:

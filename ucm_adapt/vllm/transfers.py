@@ -37,18 +37,31 @@ class Transfers:
         self._warn_of_save = ThrottledWarning()
         _instances.add(self)
 
-    def start(self, plan: Plan) -> None:
+    def start(self, plan: Plan, stream: int) -> None:
+        """`stream` has the engine's compute, which may still be writing to the plan's blocks."""
         partition = Partition(plan.namespace, shard=self._shard)
         # The scheduler hears of new weights a step late. Until then, its plans expire unstarted.
         timeout = 0 if self._retired else None
         for load in plan.loads:
             self._loads[load.request_id] = self._store.load(
-                partition, load.hashes, self._memory, load.block_ids, timeout=timeout, tag=load
+                partition,
+                load.hashes,
+                self._memory,
+                load.block_ids,
+                stream=stream,
+                timeout=timeout,
+                tag=load,
             )
         for save in plan.saves:
             self._copying.add(save.id)
             self._saves[save.id] = self._store.dump(
-                partition, save.hashes, self._memory, save.block_ids, timeout=timeout, tag=save
+                partition,
+                save.hashes,
+                self._memory,
+                save.block_ids,
+                stream=stream,
+                timeout=timeout,
+                tag=save,
             )
         _cancel(self._saves.get(save_id) for save_id in plan.cancelled_saves)
 

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ucm_adapt.errors import UnsupportedError
-from ucm_adapt.store import Memory, Store, mounts
+from ucm_adapt.log import logger
+from ucm_adapt.store import Device, Memory, Store, mounts
 from ucm_adapt.store.config import Settings
 from ucm_adapt.vllm import layout, support, weights
 from ucm_adapt.vllm.callers import enclosing
@@ -34,10 +35,12 @@ class WorkerSide:
         self._pages = support.pages(kv_cache_config)
         self._shard: int = config.parallel_config.rank % config.parallel_config.tensor_parallel_size
         self._layers: list[layout.LayerLayout] = []
+        self._gpu: int | None = None
         self.store = Store(settings.store)
 
     def register(self, tensors: dict[str, torch.Tensor]) -> None:
         views = {name: _view(name, tensor) for name, tensor in tensors.items()}
+        device = self._open_device({tensor.device for tensor in tensors.values()})
         if missing := self._pages.keys() - views.keys():
             raise UnsupportedError(f"vLLM gave no KV tensor for {min(missing)}")
         # A layer that shares another's KV has a name here, but no bytes of its own.
@@ -50,16 +53,36 @@ class WorkerSide:
             for name, page in self._pages.items()
             if owners[views[name].address] == name
         ]
-        memory = Memory([layer.fragments for layer in self._layers], self._blocks, dict(tensors))
+        parts = [layer.fragments for layer in self._layers]
+        memory = Memory(parts, self._blocks, dict(tensors), device)
+        self.store.prepare(memory)
+        logger.info(
+            "shard %d has blocks of %d bytes in %s", self._shard, sum(memory.part_sizes), device
+        )
         self.transfers = Transfers(self.store, memory, self._shard)
 
     def start(self, plan: Plan) -> None:
         if plan.recheck_weights and weights.fingerprint(self._model) != self._fingerprint:
             self.transfers.retire()
-        self.transfers.start(plan)
+        on_gpu = self._gpu is not None and (plan.loads or plan.saves)
+        self.transfers.start(
+            plan, torch.cuda.current_stream(self._gpu).cuda_stream if on_gpu else 0
+        )
 
     def handshake(self) -> Handshake:
         return Handshake(self._shard, self._fields, mounts.leave_marks(self.store.config))
+
+    def _open_device(self, devices: set[torch.device]) -> Device:
+        device, *others = devices
+        if others or device.type not in ("cpu", "cuda"):
+            raise UnsupportedError(
+                f"the KV cache is on {' and '.join(sorted(map(str, devices)))}, "
+                "and ucm-adapt reaches only host memory or one CUDA device"
+            )
+        if device.type == "cpu":
+            return Device.host()
+        self._gpu, config = device.index, self.store.config
+        return Device.cuda(device.index, streams=config.cache_stream_number, copy=config.cuda_copy)
 
     @functools.cached_property
     def _fields(self) -> dict[str, Any]:
@@ -103,10 +126,6 @@ class WorkerSide:
 def _view(layer: str, tensor: torch.Tensor) -> layout.View:
     if not isinstance(tensor, torch.Tensor):
         raise UnsupportedError(f"the KV of {layer} is a {type(tensor).__name__}, not a tensor")
-    if tensor.device.type != "cpu":
-        raise UnsupportedError(
-            f"the KV cache is on {tensor.device}, and this ucm-adapt reaches only host memory"
-        )
     dtype = str(tensor.dtype).removeprefix("torch.")
     return layout.View(
         layer, tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), dtype, tensor.element_size()

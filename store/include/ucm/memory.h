@@ -8,6 +8,8 @@
 #include <span>
 #include <vector>
 
+#include "ucm/device.h"
+
 namespace ucm {
 
 // `size` bytes of every slot; those of slot i start at `address + i * stride`.
@@ -23,26 +25,6 @@ struct PartRange {
   size_t end;
 };
 
-// Moves bytes between the engine's memory and one of the store's own buffers. Thread-safe.
-class Device {
- public:
-  enum class Direction { kToEngine, kFromEngine };
-
-  struct Run {
-    uintptr_t engine;
-    std::byte* buffer;
-    size_t size;
-  };
-
-  static constexpr size_t kMaxBatch = 1024;
-
-  virtual ~Device() = default;
-  // Takes at most kMaxBatch runs, and returns once they have been copied or have failed.
-  virtual bool Copy(Direction direction, std::span<const Run> runs) = 0;
-};
-
-std::shared_ptr<Device> HostDevice();
-
 // Equal slots, each of which holds one block. Thread-safe.
 class Memory {
  public:
@@ -50,12 +32,13 @@ class Memory {
   Memory(std::shared_ptr<Device> device, const std::vector<std::vector<Fragment>>& parts,
          size_t slots);
 
+  const std::shared_ptr<Device>& device() const { return device_; }
   size_t slots() const { return slots_; }
   const std::vector<size_t>& part_sizes() const { return part_sizes_; }
   PartRange all_parts() const { return {0, parts_.size()}; }
 
   // Copies a slot's parts to or from `buffer`, where they lie back to back.
-  bool Copy(Device::Direction direction, size_t slot, PartRange parts, std::byte* buffer) const;
+  Status Copy(Device::Direction direction, size_t slot, PartRange parts, std::byte* buffer) const;
 
   // Waits for running copies and fails all later ones, so that the owner can free the memory.
   void Revoke();
@@ -64,8 +47,9 @@ class Memory {
   std::vector<std::vector<Fragment>> parts_;
   std::vector<size_t> part_sizes_;
   size_t slots_;
+  const std::shared_ptr<Device> device_;
   mutable std::shared_mutex mutex_;
-  std::shared_ptr<Device> device_;  // null once revoked
+  bool revoked_ = false;
 };
 
 }  // namespace ucm

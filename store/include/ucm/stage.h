@@ -25,7 +25,8 @@ struct Transfer {
   std::vector<Hash> hashes;
   std::shared_ptr<Memory> memory;
   std::vector<size_t> slots;
-  PartRange parts{};  // a dump takes them all
+  PartRange parts{};               // a dump takes them all
+  std::shared_ptr<Fence> after{};  // if set, no copy starts before it
 };
 
 struct Health {
@@ -45,6 +46,9 @@ class Stage {
  public:
   virtual ~Stage() = default;
 
+  // Sets up buffers for this memory's blocks, which can be slow and can throw. It precedes every
+  // transfer, and is cheap once it has been done.
+  virtual void Prepare(const Memory& memory) = 0;
   virtual void Lookup(std::shared_ptr<Task> task, Query query) = 0;
   virtual void Load(std::shared_ptr<Task> task, Transfer transfer) = 0;
   virtual void Dump(std::shared_ptr<Task> task, Transfer transfer) = 0;

@@ -17,6 +17,8 @@ class Store {
   explicit Store(std::unique_ptr<Stage> stage) : stage_(std::move(stage)) {}
   ~Store() { Close(Clock::duration::zero()); }
 
+  // Optional: does ahead of time what the first transfer with this memory would.
+  void Prepare(const Memory& memory);
   std::shared_ptr<Task> Lookup(Query query, Clock::duration timeout);
   std::shared_ptr<Task> Load(Transfer transfer, Clock::duration timeout);
   std::shared_ptr<Task> Dump(Transfer transfer, Clock::duration timeout);

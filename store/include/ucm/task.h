@@ -25,6 +25,14 @@ enum class Outcome : uint8_t {
   kCancelled,  // withdrawn by the caller
 };
 
+// An outcome, with its reason where the operator needs one.
+struct Status {
+  Outcome outcome = Outcome::kOk;
+  std::string error{};
+
+  bool ok() const { return outcome == Outcome::kOk; }
+};
+
 // A block's outcome is set once. The deadline needs no timer: whoever looks at the task next
 // applies it. Since only Copy() touches the caller's memory, and it refuses a settled block,
 // I/O that returns late has nowhere to land.
@@ -50,8 +58,9 @@ class Task {
   // A stage's side.
 
   bool Pending(size_t block);
-  // Runs `copy` unless the block is settled. Returns whether it ran and succeeded.
-  bool Copy(size_t block, const std::function<bool()>& copy);
+  // Runs `copy` unless the block is settled. Returns whether it ran and succeeded; a failure
+  // settles the block.
+  bool Copy(size_t block, const std::function<Status()>& copy);
   void Settle(size_t block, Outcome outcome, std::string_view error = {});
   // Settles the pending blocks from `first` on.
   void SettleFrom(size_t first, Outcome outcome, std::string_view error = {});

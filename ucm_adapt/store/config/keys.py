@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ucm_adapt.store.config.settings import CUDA_COPIES
 from ucm_adapt.store.config.values import (
     Parser,
     anything,
@@ -80,6 +81,8 @@ STORE: Section = {
     "posix_lookup_concurrency": Honoured(integer(1, 1024)),
     "max_queued_blocks": Honoured(integer(1)),
     "io_buffer_mb": Honoured(integer(1, 2**20)),
+    "cuda_copy": Honoured(one_of(*CUDA_COPIES)),
+    "cache_stream_number": Honoured(integer(1, 64)),
     "store_health": HEALTH,
     "store_pipeline": Inert(one_of("Posix", "Cache|Posix"), _NO_MEMORY_TIER, as_built="Posix"),
     "posix_io_engine": Inert(one_of("psync", "aio"), _INTERNAL, as_built="psync"),
@@ -92,7 +95,7 @@ STORE: Section = {
     **_warned(
         _NO_MEMORY_TIER,
         cache_buffer_capacity_gb=number(),
-        **_all(integer(), "cache_stream_number cache_load_exclusive_buffer_number"),
+        cache_load_exclusive_buffer_number=integer(),
         **_all(boolean, "share_buffer_enable cache_load_backend_only"),
         **_all(boolean, "cache_io_aggregation cache_sdma_direct"),
     ),

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+CUDA_COPIES = ("auto", "plain", "batch", "kernel")  # in the order of ucm::CudaCopy
+
 
 @dataclass(frozen=True)
 class HealthConfig:
@@ -26,6 +28,8 @@ class StoreConfig:
     posix_lookup_concurrency: int = 8
     max_queued_blocks: int = 262_144
     io_buffer_mb: int = 192
+    cuda_copy: str = "auto"
+    cache_stream_number: int = 4
     store_health: HealthConfig = HealthConfig()
     # Where the directories were named, for errors that are found later.
     origin: str = field(default="storage_backends", compare=False)

@@ -1,0 +1,57 @@
+// The gather/scatter kernel's body. It is plain C++, so that the host can test its indexing.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define UCM_DEVICE __device__
+#else
+#define UCM_DEVICE
+#endif
+
+namespace ucm::cuda {
+
+struct Move {
+  uint64_t to;
+  uint64_t from;
+  uint64_t size;
+};
+
+struct Position {
+  uint32_t block, blocks;
+  uint32_t thread, threads;
+};
+
+// Few enough to leave the GPU to the model; PCIe is the limit well before they are.
+inline constexpr uint32_t kKernelBlocks = 16;
+inline constexpr uint32_t kKernelThreads = 512;
+inline constexpr char kKernelName[] = "ucm_copy";
+
+// Null if there was no nvcc to build it with.
+extern const char* const kKernelPtx;
+
+struct alignas(16) Wide {
+  uint64_t halves[2];
+};
+
+// Copies as many whole units as fit. Neighbouring threads take neighbouring units, so that their
+// accesses coalesce. Returns the bytes that all the block's threads cover.
+template <typename Unit>
+UCM_DEVICE uint64_t CopyUnits(uint64_t to, uint64_t from, uint64_t size, Position at) {
+  const uint64_t units = size / sizeof(Unit);
+  for (uint64_t i = at.thread; i < units; i += at.threads) {
+    reinterpret_cast<Unit*>(to)[i] = reinterpret_cast<const Unit*>(from)[i];
+  }
+  return units * sizeof(Unit);
+}
+
+UCM_DEVICE inline void CopyMoves(const Move* moves, uint32_t count, Position at) {
+  for (uint32_t i = at.block; i < count; i += at.blocks) {
+    const Move move = moves[i];
+    const bool aligned = (move.to | move.from) % sizeof(Wide) == 0;
+    const uint64_t done = aligned ? CopyUnits<Wide>(move.to, move.from, move.size, at) : 0;
+    CopyUnits<unsigned char>(move.to + done, move.from + done, move.size - done, at);
+  }
+}
+
+}  // namespace ucm::cuda

@@ -1,0 +1,77 @@
+// The part of the CUDA driver API that we use. It is declared here, and loaded at run time, so
+// that one build works with any driver from CUDA 12.0 on, and without one. The tests' stand-in
+// driver is built against the real cuda.h, which checks these declarations.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace ucm::cuda {
+
+using Result = int;
+using Pointer = unsigned long long;
+using Context = struct ContextTag*;
+using Stream = struct StreamTag*;
+using Event = struct EventTag*;
+using Module = struct ModuleTag*;
+using Function = struct FunctionTag*;
+
+inline constexpr Result kAlreadyRegistered = 712;
+inline constexpr unsigned kNonBlockingStream = 1;
+inline constexpr unsigned kSleepingUntimedEvent = 1 | 2;
+inline constexpr unsigned kPortableMappedMemory = 1 | 2;
+inline constexpr int kRelaxedCapture = 2;
+
+struct CopyAttributes {
+  int source_access_order = 1;  // in stream order
+  int source_hint[2]{};
+  int destination_hint[2]{};
+  unsigned flags = 0;
+};
+
+struct Driver {
+  // Throws std::runtime_error.
+  Driver();
+  // Throws std::runtime_error, naming the call and the error, unless the result is success.
+  void Check(const char* call, Result result) const;
+
+  Result (*cuGetErrorName)(Result, const char**);
+  Result (*cuInit)(unsigned);
+  Result (*cuDeviceGet)(int*, int);
+  Result (*cuDevicePrimaryCtxRetain)(Context*, int);
+  Result (*cuDevicePrimaryCtxRelease)(int);
+  Result (*cuCtxPushCurrent)(Context);
+  Result (*cuCtxPopCurrent)(Context*);
+  Result (*cuThreadExchangeStreamCaptureMode)(int*);
+  Result (*cuStreamCreate)(Stream*, unsigned);
+  Result (*cuStreamDestroy)(Stream);
+  Result (*cuStreamSynchronize)(Stream);
+  Result (*cuStreamIsCapturing)(Stream, int*);
+  Result (*cuEventCreate)(Event*, unsigned);
+  Result (*cuEventDestroy)(Event);
+  Result (*cuEventRecord)(Event, Stream);
+  Result (*cuEventSynchronize)(Event);
+  Result (*cuMemAlloc)(Pointer*, size_t);
+  Result (*cuMemFree)(Pointer);
+  Result (*cuMemHostRegister)(void*, size_t, unsigned);
+  Result (*cuMemHostUnregister)(void*);
+  Result (*cuMemHostGetDevicePointer)(Pointer*, void*, unsigned);
+  Result (*cuMemcpyHtoDAsync)(Pointer, const void*, size_t, Stream);
+  Result (*cuMemcpyDtoHAsync)(void*, Pointer, size_t, Stream);
+  Result (*cuModuleLoadData)(Module*, const void*);
+  Result (*cuModuleUnload)(Module);
+  Result (*cuModuleGetFunction)(Function*, Module, const char*);
+  Result (*cuLaunchKernel)(Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                           unsigned, Stream, void**, void**);
+
+  // One name, two signatures: CUDA 13 dropped the index of the failed copy. At most one is set.
+  Result (*batch_v12)(Pointer*, Pointer*, size_t*, size_t, CopyAttributes*, size_t*, size_t,
+                      size_t*, Stream) = nullptr;
+  Result (*batch_v13)(Pointer*, Pointer*, size_t*, size_t, CopyAttributes*, size_t*, size_t,
+                      Stream) = nullptr;
+};
+
+// Calls a function of `driver`, and throws if it fails.
+#define UCM_CUDA(driver, call, ...) (driver).Check(#call, (driver).call(__VA_ARGS__))
+
+}  // namespace ucm::cuda

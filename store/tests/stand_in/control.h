@@ -1,0 +1,33 @@
+// What tests can ask of the stand-in CUDA driver. Python reaches these through ctypes.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+// Forgets faults, counts and violations, and acts as a driver of this version from now on.
+void StandInReset(int version);
+// Lets `skip` more calls of the named function through, and fails the next one.
+void StandInFail(const char* function, int skip);
+// Makes the named copy function, or the kernel's launch, drop the last byte of what it moves.
+void StandInCorrupt(const char* function);
+size_t StandInCalls(const char* function);
+// The first rule that was broken, or "".
+const char* StandInViolation();
+// Streams, events, modules, allocations, registrations and references to a context.
+size_t StandInLiveResources();
+size_t StandInQueuedCopies();
+
+// The engine's side. Memory is on GPU 0, and faults if the host touches it.
+uintptr_t StandInAllocate(size_t size);
+void StandInFree(uintptr_t memory);
+// The same bytes, at an address that the test can use.
+void* StandInPeek(uintptr_t memory);
+// Queues compute on the default stream that writes a copy of `data`, once something waits for it.
+void StandInCompute(uintptr_t memory, const void* data, size_t size);
+// Puts a stream of the engine's under capture, in the global mode; `default_stream` says which.
+void StandInCapture(bool active, bool default_stream);
+}
+#pragma GCC visibility pop

@@ -1,0 +1,293 @@
+// A strict stand-in for libcuda.so.1. Nothing asynchronous runs until a synchronisation needs it,
+// device memory faults on the host, and contexts, bounds, pinning and graph capture are checked.
+// Each function is handed out under the type that the real cudaTypedefs.h gives its version.
+#include "cuda/driver.h"
+
+#include <cudaTypedefs.h>
+
+#include "control.h"
+#include "cuda/copy_kernel.h"
+#include "machine.h"
+
+namespace stand_in {
+namespace {
+
+namespace ours = ucm::cuda;
+static_assert(sizeof(ours::CopyAttributes) == sizeof(CUmemcpyAttributes));
+static_assert(offsetof(ours::CopyAttributes, flags) == offsetof(CUmemcpyAttributes, flags));
+static_assert(std::is_same_v<ours::Pointer, CUdeviceptr>);
+
+Machine& m = *new Machine;  // outlives any thread
+const auto kContext = reinterpret_cast<CUcontext>(0xC0);
+const auto kKernel = reinterpret_cast<CUfunction>(0xF0);
+thread_local int contexts_pushed = 0;
+thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
+enum Needs { kNothing, kContextCurrent };
+
+CUresult Call(const std::string& function, Needs needs, const std::function<void()>& body) {
+  std::lock_guard lock(m.mutex);
+  ++m.calls[function];
+  if (m.failures.contains(function) && m.failures[function]-- == 0) return CUDA_ERROR_UNKNOWN;
+  try {
+    Require(needs == kNothing || contexts_pushed > 0, "no context is current");
+    Require(needs == kNothing || !m.capturing || capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED,
+            "a call outside the relaxed mode invalidates the engine's capture");
+    body();
+    return CUDA_SUCCESS;
+  } catch (const Violation& violation) {
+    if (m.violation.empty()) m.violation = function + ": " + violation.rule;
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+}
+
+// These wait for the whole device in the real driver.
+void RequireQuietEngine() {
+  Require(m.streams[nullptr]->work.empty() && !m.capturing, "it would stall the busy engine");
+}
+
+void QueueBatch(CUdeviceptr* to, CUdeviceptr* from, size_t* sizes, size_t count,
+                CUmemcpyAttributes* attributes, size_t* starts, size_t kinds, CUstream stream) {
+  Require(count > 0 && kinds == 1 && starts[0] == 0, "the attributes do not cover the batch");
+  Require(attributes->srcAccessOrder == CU_MEMCPY_SRC_ACCESS_ORDER_STREAM, "not in stream order");
+  for (size_t i = count; i-- > 0;) {  // a batch has no order
+    const bool in = m.device.Find(to[i], 1);
+    m.QueueCopy("cuMemcpyBatchAsync", stream, in ? to[i] : from[i], in ? from[i] : to[i], sizes[i],
+                in);
+  }
+}
+
+void RunKernel(uintptr_t table, uint32_t count, uint32_t blocks, uint32_t threads) {
+  const auto real = [](uint64_t address, uint64_t size) {
+    char* bytes = m.device.Find(address, size);
+    bytes = bytes ? bytes : m.mapped.Find(address, size);
+    Require(bytes, "the kernel reached memory that is not mapped for it");
+    return reinterpret_cast<uint64_t>(bytes);
+  };
+  const auto* listed = reinterpret_cast<ours::Move*>(real(table, count * sizeof(ours::Move)));
+  std::vector<ours::Move> moves(listed, listed + count);
+  for (auto& [to, from, size] : moves) {
+    to = real(to, size), from = real(from, size);
+    size -= m.corrupting == "cuLaunchKernel";
+  }
+  for (uint32_t i = 0; i < blocks * threads; ++i) {
+    ours::CopyMoves(moves.data(), count, {i / threads, blocks, i % threads, threads});
+  }
+}
+
+// By name and by the version that introduced the signature.
+using Table = std::map<std::string, std::map<int, void*>>;
+
+#define DEFINE(name, version, needs, parameters, ...)                                   \
+  table[#name][version] = reinterpret_cast<void*>(static_cast<PFN_##name##_v##version>( \
+      [] parameters { return Call(#name, needs, [&] { __VA_ARGS__; }); }))
+
+void DefineContexts(Table& table) {
+  DEFINE(cuGetErrorName, 6000, kNothing, (CUresult error, const char** name),
+         *name = error == CUDA_ERROR_UNKNOWN ? "CUDA_ERROR_UNKNOWN" : "CUDA_ERROR_INVALID_VALUE");
+  DEFINE(cuInit, 2000, kNothing, (unsigned flags), Require(flags == 0, "unknown flags"));
+  DEFINE(cuDriverGetVersion, 2020, kNothing, (int* version), *version = m.version);
+  DEFINE(cuDeviceGet, 2000, kNothing, (CUdevice * device, int ordinal),
+         Require(ordinal == 0, "no such GPU"), *device = 7);
+  DEFINE(cuDevicePrimaryCtxRetain, 7000, kNothing, (CUcontext * context, CUdevice device),
+         Require(device == 7, "not a device"), *context = kContext, ++m.context_references);
+  DEFINE(cuDevicePrimaryCtxRelease, 11000, kNothing, (CUdevice), --m.context_references);
+  DEFINE(cuCtxPushCurrent, 4000, kNothing, (CUcontext context),
+         Require(context == kContext && m.context_references, "not a live context"),
+         ++contexts_pushed);
+  DEFINE(cuCtxPopCurrent, 4000, kContextCurrent, (CUcontext*), --contexts_pushed);
+  DEFINE(cuThreadExchangeStreamCaptureMode, 10010, kNothing, (CUstreamCaptureMode * mode),
+         std::swap(*mode, capture_mode));
+}
+
+void DefineStreams(Table& table) {
+  DEFINE(cuStreamCreate, 2000, kContextCurrent, (CUstream * stream, unsigned flags),
+         Require(flags == CU_STREAM_NON_BLOCKING, "it would take turns with the default stream"),
+         m.streams[*stream = m.NewHandle<CUstream>()] = std::make_shared<Queue>());
+  DEFINE(cuStreamDestroy, 4000, kContextCurrent, (CUstream stream),
+         Require(m.OwnQueue(stream).work.empty(), "work is in flight"), m.streams.erase(stream));
+  DEFINE(cuStreamSynchronize, 2000, kContextCurrent, (CUstream stream),
+         m.OwnQueue(stream).RunUntil(m.OwnQueue(stream).queued()));
+  DEFINE(cuStreamIsCapturing, 10000, kContextCurrent, (CUstream stream, CUstreamCaptureStatus * is),
+         *is = !stream && m.capturing_default_stream ? CU_STREAM_CAPTURE_STATUS_ACTIVE
+                                                     : CU_STREAM_CAPTURE_STATUS_NONE);
+  DEFINE(cuEventCreate, 2000, kContextCurrent, (CUevent * event, unsigned flags),
+         Require(flags == (CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING), "a wait would spin"),
+         m.events[*event = m.NewHandle<CUevent>()] = {});
+  DEFINE(cuEventDestroy, 4000, kContextCurrent, (CUevent event),
+         Require(m.events.erase(event), "not an event"));
+  DEFINE(cuEventRecord, 2000, kContextCurrent, (CUevent event, CUstream stream),
+         Require(m.events.contains(event) && m.streams.contains(stream), "not a handle"),
+         Require(stream || !m.capturing_default_stream, "it would join the engine's graph"),
+         m.events[event] = {m.streams[stream], m.streams[stream]->queued()});
+  DEFINE(cuEventSynchronize, 2000, kContextCurrent, (CUevent event),
+         Require(m.events.contains(event) && m.events[event].queue, "not a recorded event"),
+         m.events[event].queue->RunUntil(m.events[event].position));
+}
+
+void DefineMemory(Table& table) {
+  DEFINE(cuMemAlloc, 3020, kContextCurrent, (CUdeviceptr * memory, size_t size),
+         RequireQuietEngine(), *memory = m.Allocate(size));
+  DEFINE(cuMemFree, 3020, kContextCurrent, (CUdeviceptr memory), RequireQuietEngine(),
+         m.Free(memory));
+  table["cuMemHostRegister"][6050] = reinterpret_cast<void*>(
+      static_cast<PFN_cuMemHostRegister_v6050>([](void* host, size_t size, unsigned flags) {
+        bool again = false;
+        const CUresult result = Call("cuMemHostRegister", kContextCurrent, [&] {
+          RequireQuietEngine();
+          Require(flags == (CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP), "flags");
+          const Region region{size, static_cast<char*>(host)};
+          again = !m.pinned.emplace(reinterpret_cast<uintptr_t>(host), region).second;
+          if (!again) m.mapped[ReserveUnreadable(size)] = region;
+        });
+        return again ? CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED : result;
+      }));
+  DEFINE(cuMemHostUnregister, 4000, kContextCurrent, (void* host),
+         Require(m.pinned.erase(reinterpret_cast<uintptr_t>(host)), "not registered"),
+         std::erase_if(m.mapped, [&](const auto& region) {
+           return region.second.bytes == host &&
+                  munmap(reinterpret_cast<void*>(region.first), region.second.size) == 0;
+         }));
+  DEFINE(cuMemHostGetDevicePointer, 3020, kContextCurrent,
+         (CUdeviceptr * out, void* host, unsigned), {
+           *out = 0;
+           for (const auto& [address, region] : m.mapped)
+             *out = region.bytes == host ? address : *out;
+           Require(*out, "not registered");
+         });
+}
+
+void DefineCopies(Table& table) {
+  DEFINE(
+      cuMemcpyHtoDAsync, 3020, kContextCurrent,
+      (CUdeviceptr to, const void* from, size_t size, CUstream stream),
+      m.QueueCopy("cuMemcpyHtoDAsync", stream, to, reinterpret_cast<uintptr_t>(from), size, true));
+  DEFINE(
+      cuMemcpyDtoHAsync, 3020, kContextCurrent,
+      (void* to, CUdeviceptr from, size_t size, CUstream stream),
+      m.QueueCopy("cuMemcpyDtoHAsync", stream, from, reinterpret_cast<uintptr_t>(to), size, false));
+  DEFINE(cuMemcpyBatchAsync, 12080, kContextCurrent,
+         (CUdeviceptr * to, CUdeviceptr * from, size_t* sizes, size_t count,
+          CUmemcpyAttributes* attributes, size_t* starts, size_t kinds, size_t* failed,
+          CUstream stream),
+         *failed = SIZE_MAX, QueueBatch(to, from, sizes, count, attributes, starts, kinds, stream));
+  DEFINE(cuMemcpyBatchAsync, 13000, kContextCurrent,
+         (CUdeviceptr * to, CUdeviceptr * from, size_t* sizes, size_t count,
+          CUmemcpyAttributes* attributes, size_t* starts, size_t kinds, CUstream stream),
+         QueueBatch(to, from, sizes, count, attributes, starts, kinds, stream));
+
+  DEFINE(cuModuleLoadData, 2000, kContextCurrent, (CUmodule * module, const void* image),
+         RequireQuietEngine(),
+         Require(std::strstr(static_cast<const char*>(image), ".entry ucm_copy("), "not our PTX"),
+         m.modules.insert(*module = m.NewHandle<CUmodule>()));
+  DEFINE(cuModuleUnload, 2000, kContextCurrent, (CUmodule module),
+         Require(m.modules.erase(module), "not a module"));
+  DEFINE(cuModuleGetFunction, 2000, kContextCurrent,
+         (CUfunction * kernel, CUmodule module, const char* name),
+         Require(m.modules.contains(module) && name == std::string("ucm_copy"), "no such kernel"),
+         *kernel = kKernel);
+  DEFINE(cuLaunchKernel, 4000, kContextCurrent,
+         (CUfunction kernel, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads,
+          unsigned y, unsigned z, unsigned, CUstream stream, void** arguments, void**),
+         {
+           Require(kernel == kKernel && !m.modules.empty(), "not a loaded kernel");
+           Require(blocks && threads && threads <= 1024 && grid_y * grid_z * y * z == 1,
+                   "bad grid");
+           const auto moves = *static_cast<CUdeviceptr*>(arguments[0]);
+           const auto count = *static_cast<uint32_t*>(arguments[1]);
+           m.OwnQueue(stream).work.push_back([=] { RunKernel(moves, count, blocks, threads); });
+         });
+}
+
+}  // namespace
+}  // namespace stand_in
+
+using stand_in::m;
+
+__attribute__((visibility("default"))) CUresult cuGetProcAddress(const char* name, void** address,
+                                                                 int version, cuuint64_t flags,
+                                                                 CUdriverProcAddressQueryResult*) {
+  using namespace stand_in;
+  static const Table& functions = *[] {
+    auto* table = new Table;
+    for (auto define : {DefineContexts, DefineStreams, DefineMemory, DefineCopies}) define(*table);
+    return table;
+  }();
+  return Call("cuGetProcAddress", kNothing, [&] {
+    Require(version <= m.version, "the version is newer than the driver");
+    Require(flags == CU_GET_PROC_ADDRESS_LEGACY_STREAM, "stream 0 has to be torch's default");
+    Require(functions.contains(name), "the store has no business with that function");
+    const auto newer = functions.at(name).upper_bound(version);
+    *address = newer == functions.at(name).begin() ? nullptr : std::prev(newer)->second;
+  });
+}
+
+void StandInReset(int version) {
+  std::lock_guard lock(m.mutex);
+  m.version = version;
+  m.calls = {}, m.failures = {}, m.corrupting = m.violation = "";
+  m.capturing = m.capturing_default_stream = false;
+  m.streams[nullptr] = std::make_shared<stand_in::Queue>();
+}
+
+void StandInFail(const char* function, int skip) {
+  std::lock_guard lock(m.mutex);
+  m.failures[function] = skip;
+}
+
+void StandInCorrupt(const char* function) {
+  std::lock_guard lock(m.mutex);
+  m.corrupting = function;
+}
+
+size_t StandInCalls(const char* function) {
+  std::lock_guard lock(m.mutex);
+  return m.calls[function];
+}
+
+const char* StandInViolation() {
+  std::lock_guard lock(m.mutex);
+  return m.violation.c_str();
+}
+
+size_t StandInLiveResources() {
+  std::lock_guard lock(m.mutex);
+  return m.streams.size() - 1 + m.events.size() + m.modules.size() + m.device.size() +
+         m.pinned.size() + m.context_references;
+}
+
+size_t StandInQueuedCopies() {
+  std::lock_guard lock(m.mutex);
+  size_t queued = 0;
+  for (const auto& [stream, queue] : m.streams) queued += stream ? queue->work.size() : 0;
+  return queued;
+}
+
+uintptr_t StandInAllocate(size_t size) {
+  std::lock_guard lock(m.mutex);
+  return m.Allocate(size);
+}
+
+void StandInFree(uintptr_t memory) {
+  std::lock_guard lock(m.mutex);
+  m.Free(memory);
+}
+
+void* StandInPeek(uintptr_t memory) {
+  std::lock_guard lock(m.mutex);
+  return m.device.Find(memory, 1);
+}
+
+void StandInCompute(uintptr_t memory, const void* data, size_t size) {
+  std::lock_guard lock(m.mutex);
+  m.streams[nullptr]->work.push_back(
+      [memory, copy = std::string(static_cast<const char*>(data), size)] {
+        std::memcpy(m.device.Find(memory, copy.size()), copy.data(), copy.size());
+      });
+}
+
+void StandInCapture(bool active, bool default_stream) {
+  std::lock_guard lock(m.mutex);
+  m.capturing = active;
+  m.capturing_default_stream = active && default_stream;
+}

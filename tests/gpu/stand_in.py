@@ -1,0 +1,43 @@
+"""Builds and loads the stand-in CUDA driver of store/tests/stand_in."""
+
+import ctypes
+import functools
+import os
+import subprocess
+import tempfile
+from importlib import metadata
+from pathlib import Path
+
+STORE = Path(__file__).parents[2] / "store"
+
+
+@functools.cache
+def driver():
+    """Loaded under the real driver's name, so that the store finds it."""
+    (header,) = (f for f in metadata.files("nvidia-cuda-runtime") if f.name == "cuda.h")
+    with tempfile.TemporaryDirectory() as scratch:
+        library = Path(scratch, "libcuda.so.1")
+        command = [os.environ.get("CXX", "c++"), "-std=c++20", "-shared", "-fPIC", "-o", library]
+        command += ["-Wl,-soname,libcuda.so.1", "-I", STORE / "src", "-I", header.locate().parent]
+        subprocess.run([*command, STORE / "tests" / "stand_in" / "driver.cc"], check=True)
+        loaded = ctypes.CDLL(str(library))
+    address, size = ctypes.c_void_p, ctypes.c_size_t
+    loaded.StandInAllocate.argtypes, loaded.StandInAllocate.restype = [size], address
+    loaded.StandInPeek.argtypes, loaded.StandInPeek.restype = [address], address
+    loaded.StandInCompute.argtypes = [address, ctypes.c_char_p, size]
+    loaded.StandInViolation.restype = ctypes.c_char_p
+    return loaded
+
+
+class StandInBuffer:
+    stream = 0
+
+    def __init__(self, size):
+        self.address = driver().StandInAllocate(size)
+        self.bytes = (ctypes.c_char * size).from_address(driver().StandInPeek(self.address))
+
+    def compute(self, data):
+        driver().StandInCompute(self.address, data, len(data))
+
+    def read(self):
+        return self.bytes.raw
