@@ -183,6 +183,13 @@ def demo(session: nox.Session) -> None:
 
 
 @nox.session(python=False, default=False)
+def bench(session: nox.Session) -> None:
+    """Measure us beside the peers, for docs/performance.md: nox -s bench -- [PART] [OPTION...]"""
+    if in_engine(session, TESTED["vllm"][-1], "python", "-m", "benchmarks", *session.posargs):
+        session.error("the benchmark failed")
+
+
+@nox.session(python=False, default=False)
 def run(session: nox.Session) -> None:
     """Run a command in a release's environment: nox -s run -- ENGINE==RELEASE COMMAND..."""
     if len(session.posargs) < 2:

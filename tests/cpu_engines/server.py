@@ -51,8 +51,9 @@ class Server:
         self._command = [
             *(Path(sys.executable).with_name("vllm"), "serve", model, "--enforce-eager"),
             *("--host", "127.0.0.1", "--port", port, "--dtype", "float32", *flags),
-            *("--kv-transfer-config", json.dumps(kv_transfer_config)),
         ]
+        if kv_transfer_config is not None:
+            self._command += ["--kv-transfer-config", json.dumps(kv_transfer_config)]
         self._directory = directory
         self._env = {**os.environ, "ENABLE_UCM_PATCH": "1", "UC_LOGGER_LEVEL": "debug", **dict(env)}
 

@@ -64,7 +64,7 @@ class Template:
     tensors: dict
 
     @classmethod
-    def boot(cls, model, directory):
+    def boot(cls, model, directory, kv_bytes=12 << 20):
         register = UCMConnector.register_kv_caches
         with (
             mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"),
@@ -78,7 +78,7 @@ class Template:
                 enforce_eager=True,
                 block_size=BLOCK,
                 max_model_len=1024,
-                kv_cache_memory_bytes=12 << 20,
+                kv_cache_memory_bytes=kv_bytes,
                 kv_transfer_config=KVTransferConfig(**ucm(directory)),
             )
         half, tensors = spy.call_args.args

@@ -27,6 +27,11 @@ class TestWorker(CPUWorker):
         return super().load_model(*args, **kwargs)
 
     def init_device(self):
+        transfer = self.vllm_config.kv_transfer_config
+        if transfer is not None and transfer.kv_connector == "OffloadingConnector":
+            from vllm_on_cpu import offload  # written for the newest release only
+
+            offload.install()
         super().init_device()
         print(f"Model runner: {type(self.model_runner).__module__}", flush=True)
         # There is nothing to compile, and a warm-up at the largest batch takes minutes.

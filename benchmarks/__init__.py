@@ -1,0 +1,1 @@
+"""The project's speed targets, and what measures them. docs/performance.md has the method."""

@@ -1,0 +1,53 @@
+"""`nox -s bench`: runs one part or all, prints the rows, and rewrites the manual's tables."""
+
+from __future__ import annotations
+
+import argparse
+import shlex
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import engine, page, peer_environment, scale, store
+from benchmarks.results import table
+from ucm_adapt.errors import UcmError
+
+PARTS = {"store": store, "engine": engine, "scale": scale}
+
+
+def _parser() -> argparse.ArgumentParser:
+    shared = argparse.ArgumentParser(add_help=False)
+    shared.add_argument("--directory", type=Path, help="on the disk to measure; else TMPDIR")
+    shared.add_argument(
+        "--page",
+        type=Path,
+        default=peer_environment.ROOT / "docs" / "performance.md",
+        help="the page to rewrite",
+    )
+    shared.add_argument("--print-only", action="store_true", help="leave the page alone")
+    parser = argparse.ArgumentParser(prog="nox -s bench --", description="With no part, all run.")
+    parts = parser.add_subparsers(dest="part", required=True)
+    for name, part in PARTS.items():
+        part.add_arguments(parts.add_parser(name, parents=[shared], help=part.__doc__))
+    return parser
+
+
+def _run(arguments: list[str]) -> None:
+    args = _parser().parse_args(arguments)
+    with tempfile.TemporaryDirectory(prefix="ucm-bench-", dir=args.directory) as scratch:
+        rows = list(PARTS[args.part].measure(args, Path(scratch).resolve()))
+        print(f"\n{table(rows)}\n", flush=True)
+    if not args.print_only:
+        page.rewrite(args.page, args.part, f"nox -s bench -- {shlex.join(arguments)}", rows)
+
+
+def main() -> None:
+    try:
+        for arguments in [sys.argv[1:]] if sys.argv[1:] else [[name] for name in PARTS]:
+            _run(arguments)
+    except UcmError as error:
+        sys.exit(f"bench: {error}")
+
+
+if __name__ == "__main__":
+    main()

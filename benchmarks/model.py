@@ -1,0 +1,42 @@
+"""A real model, and its real KV. Imports are late, since they take seconds."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from ucm_adapt.bench.workload import BenchError
+
+BLOCK_TOKENS = 32
+
+# Prose that never changes, so that runs can be compared.
+_TEXT = Path(__file__).parents[1] / "LICENSE"
+
+
+def download() -> str:
+    from huggingface_hub import snapshot_download
+
+    from tests.cpu_engines.demo import MODEL
+
+    return str(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+
+
+def bf16_kv_blocks(tokens: int) -> tuple[list[bytes], int]:
+    """Blocks with one part for each layer, in FlashAttention's layout, and the size of a part."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    directory = download()
+    text = " ".join(_TEXT.read_text().split())
+    ids = AutoTokenizer.from_pretrained(directory)(text, return_tensors="pt").input_ids[:, :tokens]
+    if ids.shape[1] < BLOCK_TOKENS:
+        raise BenchError(f"{tokens} tokens are less than one block of {BLOCK_TOKENS}")
+    model = AutoModelForCausalLM.from_pretrained(directory, dtype=torch.bfloat16)
+    with torch.inference_mode():
+        cache = model.model(ids, use_cache=True).past_key_values
+    # Layers, heads, tokens, and then K beside V.
+    kv = torch.cat([torch.cat([layer.keys, layer.values], dim=-1) for layer in cache.layers])
+    blocks = [
+        block.contiguous().view(torch.uint8).numpy().tobytes()
+        for block in kv.split(BLOCK_TOKENS, dim=2)[: ids.shape[1] // BLOCK_TOKENS]
+    ]
+    return blocks, len(blocks[0]) // len(kv)

@@ -1,0 +1,48 @@
+"""Rewrites one part's table in the manual, and the plot of all parts."""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import re
+import subprocess
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+
+from benchmarks import peer_environment
+from benchmarks.results import Row, table
+from ucm_adapt.bench.workload import BenchError
+
+
+def rewrite(page: Path, part: str, command: str, rows: Sequence[Row]) -> None:
+    begin, end = f"<!-- begin {part} -->\n", f"<!-- end {part} -->\n"
+    before, _, rest = page.read_text().partition(begin)
+    _, found, after = rest.partition(end)
+    if not found:
+        raise BenchError(f"{page} lacks the lines {begin.strip()} and {end.strip()}")
+    page.write_text(f"{before}{begin}{table(rows)}\n\n`{command}` on {_machine()}.\n{end}{after}")
+
+    # The plot shows the other parts too, so their margins are kept beside it.
+    data = page.with_suffix(".json")
+    margins = json.loads(data.read_text()) if data.exists() else {}
+    margins[part] = {
+        f"{row.work}, beside {row.beside}": round(row.margin, 4)
+        for row in rows
+        if row.margin is not None
+    }
+    data.write_text(json.dumps(margins, indent=2) + "\n")
+    plot = Path(__file__).with_name("plot.py")
+    subprocess.run(
+        [peer_environment.python(), "-I", plot, data, page.with_suffix(".png")], check=True
+    )
+
+
+def _machine() -> str:
+    model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+    return (
+        f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}, "
+        f"with Python {platform.python_version()}, vLLM {metadata.version('vllm')} "
+        f"and `{peer_environment.UPSTREAM}`"
+    )

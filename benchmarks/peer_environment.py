@@ -1,0 +1,62 @@
+"""Builds the environment of the peers and the plot, which are no dependencies of ours."""
+
+from __future__ import annotations
+
+import functools
+import os
+import shutil
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+from ucm_adapt.bench.workload import BenchError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+ROOT = Path(__file__).parents[1]
+UPSTREAM = tomllib.loads((ROOT / "tests/releases/upstream.toml").read_text())["plugin"]
+
+_HOME = ROOT / ".nox" / "peers"
+_PYTHON = "3.12"  # the only one that upstream has a wheel for
+_PACKAGES = ("numpy", "wrapt", "pyyaml", "patchelf", "matplotlib")
+
+
+@functools.cache
+def python() -> Path:
+    """The environment's interpreter. vLLM's file I/O comes from the release that we run in."""
+    stamp, recipe = _HOME / ".recipe", f"{_HOME} {UPSTREAM} {metadata.version('vllm')} {_PACKAGES}"
+    if not stamp.exists() or stamp.read_text() != recipe:
+        print(f"Preparing {_HOME.relative_to(ROOT)}", file=sys.stderr, flush=True)
+        _create()
+        _run("pip", "install", "--quiet", *_PACKAGES)
+        _run("pip", "install", "--quiet", "--no-compile", "--no-deps", UPSTREAM)
+        _borrow_vllm_file_io()
+        stamp.write_text(recipe)
+    return _HOME / "bin" / "python"
+
+
+def _create() -> None:
+    command = [f"python{_PYTHON}", "-m", "venv", "--clear", str(_HOME)]
+    try:
+        # pyenv's shims refuse a version that is installed but not selected.
+        subprocess.run(command, env={**os.environ, "PYENV_VERSION": _PYTHON}, check=True)
+    except (OSError, subprocess.CalledProcessError):
+        raise BenchError(f"upstream's store needs python{_PYTHON} on PATH, with venv") from None
+
+
+def _borrow_vllm_file_io() -> None:
+    """The module links torch and CUDA, but uses nothing from them."""
+    original = str(metadata.distribution("vllm").locate_file("vllm/fs_io_C.abi3.so"))
+    copy = str(shutil.copy(original, _HOME / "lib" / f"python{_PYTHON}" / "site-packages"))
+    for library in _run("patchelf", "--print-needed", copy).split():
+        if library.startswith(("libtorch", "libc10", "libnvrtc", "libcuda")):
+            _run("patchelf", "--remove-needed", library, copy)
+
+
+def _run(program: str, *arguments: str) -> str:
+    command = [str(_HOME / "bin" / program), *arguments]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout

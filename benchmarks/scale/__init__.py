@@ -1,0 +1,71 @@
+"""Time and peak memory as the store, a prompt and the queue grow tenfold."""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+from benchmarks.results import Row, at_most
+from benchmarks.scale import cases
+from benchmarks.scale.cases import Cost
+from ucm_adapt.bench.workload import BenchError
+from ucm_adapt.cli.bench import count
+
+GROWTH = 10
+SPARE_MB = 256
+# A scan would take ten times as long. This leaves room for the noise of a few milliseconds.
+START_UP_GROWTH = 2
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Each size is also run at a tenth."
+    parser.add_argument("--stored-blocks", type=count, default=1_000_000)
+    parser.add_argument("--prompt-tokens", type=count, default=128_000)
+    parser.add_argument("--queued-requests", type=count, default=2_000)
+    parser.add_argument("--rounds", type=count, default=3)
+
+
+def measure(args: argparse.Namespace, scratch: Path) -> Iterator[Row]:
+    if min(args.stored_blocks, args.prompt_tokens // cases.BLOCK, args.queued_requests) < GROWTH:
+        raise BenchError("a tenth of each size has to be at least one block or request")
+    for work, case, size in (
+        (f"A prompt of {args.prompt_tokens:,} tokens", cases.long_prompt, args.prompt_tokens),
+        (f"{args.queued_requests:,} queued requests", cases.long_queue, args.queued_requests),
+    ):
+        runs = [partial(case, scratch, n) for n in (size // GROWTH, size)]
+        yield from _compare(work, runs, args.rounds, GROWTH)
+
+    print(f"Storing {args.stored_blocks:,} blocks", file=sys.stderr)
+    roots = [cases.fill(scratch, n) for n in (args.stored_blocks // GROWTH, args.stored_blocks)]
+    for label, limited in (("", False), (" and a capacity", True)):
+        work = f"Start-up with {args.stored_blocks:,} blocks{label}"
+        runs = [partial(cases.start_up, root, limited) for root in roots]
+        yield from _compare(work, runs, args.rounds, START_UP_GROWTH)
+
+
+def _compare(
+    work: str, runs: list[partial[Cost]], rounds: int, time_growth: float
+) -> Iterator[Row]:
+    print(work, file=sys.stderr)
+    samples = [[_in_new_process(run) for run in runs] for _ in range(rounds)]
+    small, large = (
+        Cost(*map(median, zip(*costs, strict=True))) for costs in zip(*samples, strict=True)
+    )
+    tenth = "a tenth of it"
+    yield Row(f"{work}: time", "ms", large.ms, tenth, small.ms, at_most(time_growth))
+    yield Row(f"{work}: added memory", "MB", large.added_mb, tenth, small.added_mb, at_most(GROWTH))
+    allowed = cases.TIER_BYTES / 1e6 + SPARE_MB
+    beside = f"the tier and {SPARE_MB} MB"
+    yield Row(f"{work}: peak memory", "MB", large.peak_mb, beside, allowed, at_most(1))
+
+
+def _in_new_process(run: Callable[[], Cost]) -> Cost:
+    """A process has only one peak."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(run).result()

@@ -1,0 +1,192 @@
+"""The work that grows. It goes through the real planner and store, with no engine."""
+
+from __future__ import annotations
+
+import os
+import random
+import re
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ucm_adapt.bench.workload import BenchError, Pages, Workload, finish
+from ucm_adapt.keys import Chain
+from ucm_adapt.store import Faults, Partition, Store, StoreConfig
+from ucm_adapt.store.config.settings import GIB
+from ucm_adapt.store.mounts import TOP
+from ucm_adapt.vllm.messages import Report
+from ucm_adapt.vllm.planner import Planner
+
+BLOCK = 16
+TIER_BYTES = 16 << 20  # less than the long prompt, which therefore has to pass through it
+
+_WHERE = Partition(bytes(16))
+_BLOCK_BYTES = 4096
+_SHARED_TOKENS = _OWN_TOKENS = 512
+_KNOWN = [bytes([n]) * 32 for n in range(64)]
+_LINKS_PER_FILE = 30_000  # within every common file system's limit
+_AMPLE_CAPACITY_GB = 1000
+_BACKGROUND_S = 2
+
+
+class Cost(NamedTuple):
+    ms: float
+    added_mb: float
+    peak_mb: float  # of the whole process, less the stand-in for the engine's KV
+
+
+class _Meter:
+    """Counts memory from its creation, and time from `start`."""
+
+    def __init__(self, kv_bytes: int = 0) -> None:
+        self._kv_mb = kv_bytes / 1e6
+        self._before_mb = _memory_mb("VmRSS")
+        self.start()
+
+    def start(self) -> None:
+        self._started = time.perf_counter()
+
+    def stop(self) -> None:
+        self._ms = 1e3 * (time.perf_counter() - self._started)
+
+    def cost(self) -> Cost:
+        peak = _memory_mb("VmHWM")
+        return Cost(self._ms, peak - self._before_mb, peak - self._kv_mb)
+
+
+class _EndlessPool:
+    def size(self) -> int:
+        return 1 << 30
+
+    def free(self) -> int:
+        return self.size()
+
+    def pin(self, block_ids: Sequence[int]) -> None:
+        """No block is ever reused."""
+
+    def unpin(self, block_ids: Sequence[int]) -> None:
+        """No block is ever reused."""
+
+
+def long_prompt(scratch: Path, length: int) -> Cost:
+    """One request misses and is saved; then the same prompt is found and loaded."""
+    blocks = length // BLOCK
+    tokens, kv = _tokens(blocks * BLOCK + 1), _kv(blocks)
+    meter = _Meter(len(kv.buffer))
+    with _open(Path(tempfile.mkdtemp(dir=scratch))) as store:
+        store.prepare(kv.memory)
+        planner = _planner(store)
+        meter.start()
+        planner.arrive("miss", tokens, None, may_load=True)
+        _await_offer(planner, "miss", len(tokens), expected=0)
+        planner.place("miss")
+        planner.run("miss", kv.slots, 0)
+        planner.finish("miss", len(tokens))
+        for save in planner.plan().saves:
+            finish(store.dump(_WHERE, save.hashes, kv.memory, save.block_ids), len(save.hashes))
+            planner.absorb(Report(copied=[save.id], saved=[(save.id, len(save.hashes))]))
+
+        planner.arrive("hit", tokens, None, may_load=True)
+        _await_offer(planner, "hit", len(tokens), expected=blocks * BLOCK)
+        planner.load("hit", kv.slots, blocks * BLOCK)
+        (load,) = planner.plan().loads
+        finish(store.load(_WHERE, load.hashes, kv.memory, load.block_ids), blocks)
+        meter.stop()
+        return meter.cost()
+
+
+def long_queue(scratch: Path, requests: int) -> Cost:
+    """Requests with a stored prefix arrive at once, and are then answered one in each step."""
+    shared, blocks = _tokens(_SHARED_TOKENS), _SHARED_TOKENS // BLOCK
+    prompts = {str(number): shared + _tokens(_OWN_TOKENS) for number in range(requests)}
+    chain, kv = Chain(_WHERE.namespace, BLOCK), _kv(blocks)
+    chain.extend(shared, blocks)
+    meter = _Meter(len(kv.buffer))
+    with _open(Path(tempfile.mkdtemp(dir=scratch))) as store:
+        finish(store.dump(_WHERE, chain.hashes, kv.memory, kv.slots), blocks)
+        planner = _planner(store)
+        meter.start()
+        for request_id, tokens in prompts.items():
+            planner.arrive(request_id, tokens, None, may_load=True)
+        for request_id, tokens in prompts.items():
+            _await_offer(planner, request_id, len(tokens), expected=_SHARED_TOKENS)
+            planner.plan()
+            planner.finish(request_id, 0)
+        meter.stop()
+        return meter.cost()
+
+
+def start_up(root: Path, limited: bool) -> Cost:
+    """From opening a full store to its first hit."""
+    kv, faults = _kv(len(_KNOWN)), Faults()
+    meter = _Meter(len(kv.buffer))
+    with _open(root, faults, _AMPLE_CAPACITY_GB if limited else 0) as store:
+        finish(store.lookup(_WHERE, _KNOWN, prefix=True), len(_KNOWN))
+        finish(store.load(_WHERE, _KNOWN[:1], kv.memory, [0]), 1)
+        meter.stop()
+        if limited:
+            time.sleep(_BACKGROUND_S)  # so that the memory of measuring the usage is counted
+        elif listings := faults.calls("list"):
+            raise BenchError(f"start-up listed {listings} directories")
+        return meter.cost()
+
+
+def fill(scratch: Path, blocks: int) -> Path:
+    """A store with a few real blocks. The rest are links, which cost the disk only their names."""
+    root, kv = Path(tempfile.mkdtemp(dir=scratch)), _kv(len(_KNOWN))
+    with _open(root) as store:
+        finish(store.dump(_WHERE, _KNOWN, kv.memory, kv.slots), len(_KNOWN))
+    namespace, fans = root / TOP / _WHERE.namespace.hex(), 16**3
+    for fan in range(min(fans, blocks)):
+        (namespace / f"{fan:03x}").mkdir(exist_ok=True)
+    for number in range(blocks):
+        if number % _LINKS_PER_FILE == 0:
+            original = root / f"original-{number}"
+            original.write_bytes(bytes(2 * _BLOCK_BYTES))
+        name = f"{number * min(fans, blocks) // blocks:03x}{random.getrandbits(244):061x}"
+        os.link(original, f"{namespace}/{name[:3]}/{name}.0.0")
+    return root
+
+
+def _open(root: Path, faults: Faults | None = None, capacity_gb: float = 0) -> Store:
+    config = StoreConfig(
+        [str(root)],
+        cache_buffer_capacity_gb=TIER_BYTES / GIB,
+        posix_capacity_gb=capacity_gb,
+        lookup_timeout_ms=30_000,  # a lookup that gave up would look cheap
+    )
+    return Store(config, faults=faults)
+
+
+def _planner(store: Store) -> Planner:
+    return Planner(
+        store,
+        _EndlessPool(),
+        _WHERE.namespace,
+        ranks=1,
+        block_tokens=BLOCK,
+        engine_shares_blocks=True,
+        may_save=True,
+    )
+
+
+def _await_offer(planner: Planner, request_id: str, tokens: int, expected: int) -> None:
+    while (offered := planner.offer(request_id, tokens, 0)) is None:
+        time.sleep(1e-4)
+    if offered != expected:
+        raise BenchError(f"request {request_id} was offered {offered} tokens, not {expected}")
+
+
+def _tokens(count: int) -> list[int]:
+    return random.choices(range(100_000), k=count)
+
+
+def _kv(blocks: int) -> Pages:
+    return Pages.random(Workload(_BLOCK_BYTES, 1, blocks))
+
+
+def _memory_mb(field: str) -> float:
+    (kib,) = re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return int(kib) * 1024 / 1e6

@@ -1,0 +1,94 @@
+"""Our store and the peers behind one face. Each method checks its result, and returns seconds."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+from collections.abc import Sequence
+from dataclasses import astuple
+from pathlib import Path
+
+from benchmarks import peer_environment
+from ucm_adapt.bench.workload import BenchError, Pages, Workload, finish, seconds
+from ucm_adapt.store import Partition, Store, StoreConfig
+
+PEERS = ("upstream, psync", "upstream, aio", "vLLM")
+
+_WHERE = Partition(bytes(16))
+
+
+class Ours:
+    def __init__(self, pipeline: str, root: Path | None, workload: Workload) -> None:
+        self.source, self.target = Pages.random(workload), Pages(workload)
+        if root is not None:
+            root.mkdir(parents=True)
+        config = StoreConfig(
+            [] if root is None else [str(root)],
+            store_pipeline=pipeline,
+            cache_buffer_capacity_gb=workload.cache_gb,
+        )
+        self._store = Store(config)
+        self._store.prepare(self.source.memory)
+
+    def dump(self, keys: Sequence[bytes]) -> float:
+        kv = self.source
+        return seconds(
+            lambda: finish(self._store.dump(_WHERE, keys, kv.memory, kv.slots), len(keys))
+        )
+
+    def load(self, keys: Sequence[bytes]) -> float:
+        kv = self.target
+        return kv.time_fill(
+            self.source,
+            lambda: finish(self._store.load(_WHERE, keys, kv.memory, kv.slots), len(keys)),
+        )
+
+    def lookup(self, keys: Sequence[bytes]) -> float:
+        return seconds(lambda: finish(self._store.lookup(_WHERE, keys, prefix=True), len(keys)))
+
+    def close(self) -> None:
+        self._store.close(drain=0)
+
+
+class Peer:
+    """It runs in a process of its own, which does the timing and sleeps between turns."""
+
+    def __init__(self, name: str, root: Path, workload: Workload) -> None:
+        root.mkdir(parents=True)
+        self._name, self._log = name, root.with_suffix(".log")
+        script = Path(__file__).with_name("peer_process.py")
+        arguments = (peer_environment.python(), "-I", script, name, root, *astuple(workload))
+        with self._log.open("w") as log:
+            self._process = subprocess.Popen(
+                list(map(str, arguments)),
+                cwd=root.parent,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+            )
+        self._answer()
+
+    def dump(self, keys: Sequence[bytes]) -> float:
+        return self._ask("dump", keys)
+
+    def load(self, keys: Sequence[bytes]) -> float:
+        return self._ask("load", keys)
+
+    def lookup(self, keys: Sequence[bytes]) -> float:
+        return self._ask("lookup", keys)
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def _ask(self, method: str, keys: Sequence[bytes]) -> float:
+        request = [method, [key[:16].hex() for key in keys]]  # upstream's keys have 16 bytes
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        return self._answer()
+
+    def _answer(self) -> float:
+        assert self._process.stdout is not None
+        if line := self._process.stdout.readline():
+            return float(line)
+        raise BenchError(f"{self._name} failed:\n{self._log.read_text()[-2000:]}")

@@ -1,0 +1,84 @@
+"""The work that touches no disk: loads from `Cache`, the checksum and the codec."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import statistics
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from benchmarks import model
+from benchmarks.results import Row, at_least
+from benchmarks.store.contenders import Ours
+from benchmarks.turns import Turns
+from ucm_adapt.bench.workload import Workload, seconds
+from ucm_adapt.store import StoreConfig, _native
+
+CHECKSUM_GB_PER_S = 10
+DECODE_GB_PER_S = 2
+
+_BYTES_PER_SAMPLE = 256 << 20
+_CODEC_REPEATS = 10
+
+
+def cache_load(workload: Workload, rounds: int) -> Row:
+    work, threads = f"Load from Cache, {workload.block_label}", StoreConfig.cache_stream_number
+    print(work, file=sys.stderr)
+    keys = [os.urandom(32) for _ in range(workload.blocks)]
+    with (
+        contextlib.closing(Ours("Cache", None, workload)) as ours,
+        ThreadPoolExecutor(threads) as pool,
+    ):
+
+        def copy_share(thread: int) -> None:
+            start, end = (workload.size * n // threads for n in (thread, thread + 1))
+            ctypes.memmove(ours.target.address + start, ours.source.address + start, end - start)
+
+        def memcpy() -> float:
+            return ours.target.time_fill(
+                ours.source, lambda: list(pool.map(copy_share, range(threads)))
+            )
+
+        ours.dump(keys)
+        turns = Turns().play({"ours": lambda: ours.load(keys), "memcpy": memcpy}, rounds)
+    speed, limit = (workload.size / turns.median(name) / 1e9 for name in ("ours", "memcpy"))
+    return Row(work, "GB/s", speed, f"memcpy, {threads} threads", limit, at_least(0.9))
+
+
+def checksum(workload: Workload, rounds: int) -> Row:
+    block_size = workload.block_size
+    data, target = os.urandom(block_size), ctypes.create_string_buffer(block_size)
+    repeats = _BYTES_PER_SAMPLE // block_size
+
+    def copy() -> None:
+        for _ in range(repeats):
+            ctypes.memmove(target, data, block_size)
+
+    contenders = {
+        "ours": lambda: _native.time_checksum(data, repeats),
+        "memcpy": lambda: seconds(copy) / repeats,
+    }
+    turns = Turns().play(contenders, rounds)
+    speed, copied = (block_size / turns.median(name) / 1e9 for name in contenders)
+    floor, beside = min((CHECKSUM_GB_PER_S, "the floor"), (copied / 2, "half of memcpy"))
+    work = f"Checksum on one core, {workload.block_label}"
+    return Row(work, "GB/s", speed, beside, floor, at_least(1))
+
+
+def compress(tokens: int, rounds: int) -> Iterator[Row]:
+    print("Compress", file=sys.stderr)
+    blocks, part_size = model.bf16_kv_blocks(tokens)
+    samples = [_native.time_codec(block, part_size, 2, _CODEC_REPEATS) for block in blocks * rounds]
+    file_sizes, encodes, decodes = zip(*samples, strict=True)
+    size, stored = len(blocks[0]), statistics.mean(file_sizes)
+    encode, decode = (size / statistics.median(times) / 1e9 for times in (encodes, decodes))
+    yield Row(
+        "Compress, a block of bf16 KV", "KiB", size / 1024, "its file", stored / 1024, at_least(1.4)
+    )
+    yield Row(
+        "Compress, decoding on one core", "GB/s", decode, "the floor", DECODE_GB_PER_S, at_least(1)
+    )
+    yield Row("Compress, encoding on one core", "GB/s", encode, "decoding", decode, None)
