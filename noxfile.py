@@ -32,7 +32,11 @@ def group(name: str) -> tuple[str, ...]:
 
 
 def install_project(session: nox.Session, *options: str) -> None:
-    env = {"CMAKE_ARGS": " ".join(["-DUCM_WERROR=ON", *options])}
+    """Unoptimised, which builds in half the time. The engine environments are optimised."""
+    env = {
+        "CMAKE_ARGS": " ".join(["-DUCM_WERROR=ON", *options]),
+        "SKBUILD_CMAKE_BUILD_TYPE": "None",
+    }
     session.install(*group("test"), "--editable", ".", env=env)
 
 
@@ -127,10 +131,18 @@ def engines(session: nox.Session) -> None:
             session.error(f"the engine suite failed on {requirement}")
 
 
+@nox.session(python=False, default=False)
+def mounts(session: nox.Session) -> None:
+    """The connector on a FUSE mount that is slow or hangs."""
+    if in_engine(session, TESTED["vllm"][-1], "pytest", "-q", "tests/mounts", *session.posargs):
+        session.error("the mount tests failed")
+
+
 @nox.session(default=False)
 def package(session: nox.Session) -> None:
     """Install from a wheel, an sdist, a git URL and as editable, and use each from elsewhere."""
-    session.install(*group("test"), "build")
+    session.install(*group("test"), "auditwheel", "build", "patchelf")
+    install_nvcc(session)
     session.run("pytest", "-q", "tests/package", *session.posargs)
 
 

@@ -8,11 +8,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import engine, page, peer_environment, scale, store
+from benchmarks import engine, mount, page, peer_environment, scale, store
 from benchmarks.results import table
 from ucm_adapt.errors import UcmError
 
-PARTS = {"store": store, "engine": engine, "scale": scale}
+PARTS = {"store": store, "engine": engine, "mount": mount, "scale": scale}
 
 
 def _parser() -> argparse.ArgumentParser:

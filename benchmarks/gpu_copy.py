@@ -1,11 +1,10 @@
 """Times the store's copies on a real GPU, beside torch's pinned copy of the same bytes.
 
-Blocks have 64 fragments and come from a directory in memory, so that the disk plays no part.
+Blocks have 64 fragments and move to and from the Cache stage, so that the disk plays no part.
 """
 
 import os
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
 
@@ -41,15 +40,19 @@ def measure(kv: torch.Tensor, block_size: int, device: Device) -> tuple[float, f
     memory, where = Memory(parts, blocks, kv, device), Partition(bytes(16))
     hashes, slots = [os.urandom(32) for _ in range(blocks)], range(blocks)
     with (
-        tempfile.TemporaryDirectory(dir="/dev/shm") as root,
-        Store(StoreConfig([root], io_direct=False)) as store,
+        Store(
+            StoreConfig([], store_pipeline="Cache", cache_buffer_capacity_gb=2 * TOTAL / 2**30)
+        ) as store,
     ):
         store.prepare(memory)
         expected = kv.clone()
-        # After the first round the files exist, so a dump is the copy and its checksums alone.
-        dump = gigabytes_per_second(lambda: finish(store.dump(where, hashes, memory, slots), blocks))
+        dump = gigabytes_per_second(
+            lambda: finish(store.dump(where, hashes, memory, slots), blocks)
+        )
         kv.zero_()
-        load = gigabytes_per_second(lambda: finish(store.load(where, hashes, memory, slots), blocks))
+        load = gigabytes_per_second(
+            lambda: finish(store.load(where, hashes, memory, slots), blocks)
+        )
     if not torch.equal(kv, expected):
         raise RuntimeError("the loaded bytes differ from those that were dumped")
     return dump, load

@@ -12,7 +12,7 @@ find_package(Threads REQUIRED)
 
 set(warnings -Wall -Wextra -Wshadow -Wconversion -Wno-sign-conversion $<$<BOOL:${UCM_WERROR}>:-Werror>)
 if(UCM_SANITIZE)
-  add_compile_options(-fsanitize=${UCM_SANITIZE} -fno-sanitize-recover=all -g -O1)
+  add_compile_options(-fsanitize=${UCM_SANITIZE} -fno-sanitize-recover=all -g1)
   add_link_options(-fsanitize=${UCM_SANITIZE})
 endif()
 
@@ -21,7 +21,11 @@ include(ptx.cmake)
 add_library(ucm_store STATIC
   ${CMAKE_CURRENT_BINARY_DIR}/kernel_ptx.cc
   src/block_file.cc
+  src/block_table.cc
   src/buffer_pool.cc
+  src/cache_stage.cc
+  src/codec.cc
+  src/collector.cc
   src/crc32c.cc
   src/cuda/cuda_device.cc
   src/cuda/driver.cc
@@ -46,8 +50,9 @@ if(SKBUILD)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
   # A domain of our own keeps us apart from the engines' nanobind extensions.
-  nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN ucm_adapt python/module.cc)
+  nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN ucm_adapt python/module.cc python/kernel_timers.cc)
   target_compile_options(_native PRIVATE ${warnings})
+  target_include_directories(_native PRIVATE src)
   target_link_libraries(_native PRIVATE ucm_store)
   install(TARGETS _native LIBRARY DESTINATION ucm_adapt/store)
 endif()

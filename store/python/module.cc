@@ -10,6 +10,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "kernel_timers.h"
+#include "ucm/cache_stage.h"
 #include "ucm/cuda_device.h"
 #include "ucm/faulty_file_system.h"
 #include "ucm/posix_stage.h"
@@ -23,6 +25,7 @@ namespace {
 
 using NoGil = nb::call_guard<nb::gil_scoped_release>;
 using PyPartition = std::tuple<nb::bytes, uint32_t, uint32_t>;
+using PyUse = std::pair<int64_t, size_t>;
 using PyFragment = std::tuple<uintptr_t, size_t, size_t>;
 
 // Store threads hold only what these handles point to, never a Python object, so they never
@@ -113,17 +116,18 @@ void BindMemory(nb::module_& m) {
       .def(
           "__init__",
           [](MemoryHandle* self, const std::vector<std::vector<PyFragment>>& parts, size_t slots,
-             nb::object owner, const DeviceHandle& device) {
+             nb::object owner, const DeviceHandle& device, size_t element_size) {
             std::vector<std::vector<Fragment>> converted;
             for (const auto& part : parts) {
               auto& fragments = converted.emplace_back();
               for (auto [address, size, stride] : part)
                 fragments.push_back({address, size, stride});
             }
-            new (self) MemoryHandle(std::make_shared<Memory>(device.device, converted, slots));
+            new (self) MemoryHandle(
+                std::make_shared<Memory>(device.device, converted, slots, element_size));
             self->owner = std::move(owner);
           },
-          "parts"_a, "slots"_a, "owner"_a.none(), "device"_a);
+          "parts"_a, "slots"_a, "owner"_a.none(), "device"_a, "element_size"_a);
 }
 
 void BindFaults(nb::module_& m) {
@@ -141,29 +145,66 @@ void BindFaults(nb::module_& m) {
       });
 }
 
+// `config` is a StoreConfig.
+std::unique_ptr<Stage> NewPipeline(nb::handle config, const std::vector<nb::bytes>& roots,
+                                   size_t cache_bytes, FaultsHandle* faults) {
+  const auto flag = [](nb::handle in, const char* key) { return nb::cast<bool>(in.attr(key)); };
+  const auto count = [](nb::handle in, const char* key) { return nb::cast<size_t>(in.attr(key)); };
+  const auto number = [](nb::handle in, const char* key) { return nb::cast<double>(in.attr(key)); };
+  const size_t threads = count(config, "posix_data_trans_concurrency");
+  const size_t queued = count(config, "max_queued_blocks");
+
+  std::unique_ptr<Stage> stage;
+  if (!roots.empty()) {
+    const nb::object health = config.attr("store_health");
+    PosixOptions options{
+        .roots = {},
+        .direct_io = flag(config, "io_direct"),
+        .transfer_threads = threads,
+        .lookup_threads = count(config, "posix_lookup_concurrency"),
+        .max_queued_blocks = queued,
+        .buffer_bytes = count(config, "io_buffer_mb") << 20,
+        .health =
+            {
+                .probe_interval =
+                    Seconds(flag(health, "enabled") * number(health, "health_check_interval_s")),
+                .probe_timeout = Seconds(number(health, "health_check_timeout_s")),
+                .probe_failures = count(health, "failure_threshold"),
+                .probe_window = count(health, "health_window_size"),
+                .passive_failures =
+                    flag(health, "passive_enabled") * count(health, "passive_failure_threshold"),
+                .passive_window = Seconds(number(health, "passive_window_s")),
+                .initial_cooldown = Seconds(number(health, "initial_cooldown_s")),
+                .max_cooldown = Seconds(number(health, "max_cooldown_s")),
+                .backoff = number(health, "backoff_factor"),
+                .stable_after = Seconds(number(health, "stable_reset_after_s")),
+            },
+        .capacity_bytes = count(config, "capacity_bytes"),
+        .compress = flag(config, "compresses"),
+    };
+    for (const nb::bytes& root : roots) options.roots.emplace_back(root.c_str(), root.size());
+    stage = NewPosixStage(options, faults ? faults->files : LocalFileSystem());
+  }
+  if (!flag(config, "caches")) return stage;
+  return NewCacheStage({cache_bytes, count(config, "cache_stream_number"), threads, queued},
+                       std::move(stage));
+}
+
+Transfer ToTransfer(const PyPartition& partition, const std::vector<nb::bytes>& hashes,
+                    const MemoryHandle& memory, std::vector<size_t> slots, PyUse use) {
+  return {ToPartition(partition), ToHashes(hashes), memory.memory, std::move(slots), {}, nullptr,
+          {use.first, use.second}};
+}
+
 void BindStore(nb::module_& m) {
   nb::class_<Store>(m, "Store")
       .def(
           "__init__",
-          [](Store* self, const std::vector<nb::bytes>& roots, bool direct_io,
-             size_t transfer_threads, size_t lookup_threads, size_t max_queued_blocks,
-             size_t buffer_bytes, int64_t probe_interval_ms, int64_t probe_timeout_ms,
-             FaultsHandle* faults) {
-            PosixOptions options{{},
-                                 direct_io,
-                                 transfer_threads,
-                                 lookup_threads,
-                                 max_queued_blocks,
-                                 buffer_bytes,
-                                 std::chrono::milliseconds(probe_interval_ms),
-                                 std::chrono::milliseconds(probe_timeout_ms)};
-            for (const nb::bytes& root : roots)
-              options.roots.emplace_back(root.c_str(), root.size());
-            new (self) Store(NewPosixStage(options, faults ? faults->files : LocalFileSystem()));
+          [](Store* self, nb::handle config, const std::vector<nb::bytes>& roots,
+             size_t cache_bytes, FaultsHandle* faults) {
+            new (self) Store(NewPipeline(config, roots, cache_bytes, faults));
           },
-          nb::kw_only(), "roots"_a, "direct_io"_a, "transfer_threads"_a, "lookup_threads"_a,
-          "max_queued_blocks"_a, "buffer_bytes"_a, "probe_interval_ms"_a, "probe_timeout_ms"_a,
-          "faults"_a.none())
+          "config"_a, "roots"_a, "cache_bytes"_a, "faults"_a.none())
       .def(
           "prepare",
           [](Store& store, const MemoryHandle& memory) { store.Prepare(*memory.memory); }, NoGil())
@@ -177,26 +218,44 @@ void BindStore(nb::module_& m) {
            })
       .def("load",
            [](Store& store, const PyPartition& partition, const std::vector<nb::bytes>& hashes,
-              const MemoryHandle& memory, std::vector<size_t> slots, size_t first_part,
-              size_t end_part, double timeout, uintptr_t stream) {
-             Transfer transfer{ToPartition(partition),
-                               ToHashes(hashes),
-                               memory.memory,
-                               std::move(slots),
-                               {first_part, end_part}};
+              const MemoryHandle& memory, std::vector<size_t> slots, PyUse use, double timeout,
+              uintptr_t stream, std::pair<size_t, size_t> parts) {
+             Transfer transfer = ToTransfer(partition, hashes, memory, std::move(slots), use);
              nb::gil_scoped_release release;
+             transfer.parts = {parts.first, parts.second};
              transfer.after = memory.memory->device()->Mark(stream);
              return store.Load(std::move(transfer), Seconds(timeout));
            })
       .def("dump",
            [](Store& store, const PyPartition& partition, const std::vector<nb::bytes>& hashes,
-              const MemoryHandle& memory, std::vector<size_t> slots, double timeout,
+              const MemoryHandle& memory, std::vector<size_t> slots, PyUse use, double timeout,
               uintptr_t stream) {
-             Transfer transfer{ToPartition(partition), ToHashes(hashes), memory.memory,
-                               std::move(slots)};
+             Transfer transfer = ToTransfer(partition, hashes, memory, std::move(slots), use);
              nb::gil_scoped_release release;
              transfer.after = memory.memory->device()->Mark(stream);
              return store.Dump(std::move(transfer), Seconds(timeout));
+           })
+      .def("prefetch",
+           [](Store& store, const PyPartition& partition, const std::vector<nb::bytes>& hashes,
+              const MemoryHandle& memory, PyUse use, double timeout) {
+             Transfer transfer = ToTransfer(partition, hashes, memory, {}, use);
+             nb::gil_scoped_release release;
+             return store.Prefetch(std::move(transfer), Seconds(timeout));
+           })
+      .def("touch",
+           [](Store& store, const PyPartition& partition, const std::vector<nb::bytes>& hashes,
+              PyUse use) {
+             store.Touch(ToPartition(partition), ToHashes(hashes), {use.first, use.second});
+           })
+      .def("clear_cache", &Store::ClearMemoryTier, NoGil())
+      .def("cache_changes",
+           [](Store& store) {
+             nb::list changes;
+             for (const auto& [address, entered] : store.TakeMemoryTierChanges()) {
+               changes.append(
+                   nb::make_tuple(nb::bytes(address.hash.data(), address.hash.size()), entered));
+             }
+             return changes;
            })
       .def("health",
            [](Store& store) {
@@ -222,4 +281,12 @@ NB_MODULE(_native, m) {
   ucm::BindMemory(m);
   ucm::BindFaults(m);
   ucm::BindStore(m);
+  m.def("time_checksum", [](const nb::bytes& data, size_t rounds) {
+    return ucm::TimeChecksum({static_cast<const std::byte*>(data.data()), data.size()}, rounds);
+  });
+  m.def("time_codec",
+        [](const nb::bytes& data, size_t part_size, size_t element_size, size_t rounds) {
+          return ucm::TimeCodec({static_cast<const std::byte*>(data.data()), data.size()},
+                                part_size, element_size, rounds);
+        });
 }

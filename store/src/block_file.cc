@@ -4,6 +4,7 @@
 #include <cstring>
 #include <type_traits>
 
+#include "codec.h"
 #include "crc32c.h"
 
 namespace ucm {
@@ -12,7 +13,7 @@ namespace {
 constexpr std::array<char, 8> kMagic = {'U', 'C', 'M', 'B', 'L', 'O', 'C', 'K'};
 constexpr uint16_t kVersion = 1;
 constexpr uint16_t kCrc32c = 1;
-constexpr uint32_t kRaw = 0;
+constexpr uint32_t kRaw = 0;  // any other codec is the size of the elements that were compressed
 
 struct Header {
   std::array<char, 8> magic;
@@ -65,27 +66,44 @@ BlockFile::BlockFile(const std::vector<size_t>& part_sizes)
   for (size_t size : part_sizes) offsets_.push_back(offsets_.back() + size);
 }
 
-void BlockFile::Seal(const Address& address, std::span<std::byte> image) const {
+size_t BlockFile::Seal(const Address& address, std::span<std::byte> image,
+                       size_t element_size) const {
   std::ranges::fill(image.first(offset(0)), std::byte{0});
-  std::ranges::fill(image.first(size()).subspan(offset(parts())), std::byte{0});
+  size_t end = offset(0);
   for (size_t part = 0; part < parts(); ++part) {
-    const auto bytes = image.first(offset(part + 1)).subspan(offset(part));
+    const auto raw = image.first(offset(part + 1)).subspan(offset(part));
+    const size_t encoded = element_size ? codec::Encode(raw, element_size, &image[end]) : 0;
+    if (!encoded && end < offset(part)) std::memmove(&image[end], raw.data(), raw.size());
+    const auto stored = image.subspan(end, encoded ? encoded : raw.size());
     Put(image, EntryOffset(part),
-        PartEntry{offset(part), bytes.size(), bytes.size(), kRaw, Crc32c(bytes)});
+        PartEntry{end, stored.size(), raw.size(),
+                  encoded ? static_cast<uint32_t>(element_size) : kRaw, Crc32c(stored)});
+    end += stored.size();
   }
+  std::ranges::fill(image.first(AlignUp(end)).subspan(end), std::byte{0});
   const auto& [ns, group, shard] = address.partition;
   Put(image, 0,
       Header{kMagic, 0, static_cast<uint32_t>(offset(0)), kVersion, kCrc32c,
              static_cast<uint32_t>(parts()), group, shard, ns, address.hash});
   Put(image, offsetof(Header, checksum), HeaderChecksum(image, offset(0)));
+  return AlignUp(end);
 }
 
-Status BlockFile::Verify(const Address& address, std::span<const std::byte> image,
+std::pair<size_t, size_t> BlockFile::Locate(std::span<const std::byte> image,
+                                            PartRange range) const {
+  const auto first = Get<PartEntry>(image, EntryOffset(range.first));
+  const auto last = Get<PartEntry>(image, EntryOffset(range.end - 1));
+  const size_t end =
+      std::clamp<size_t>(last.offset + last.stored_size, offset(0), offset(range.end));
+  return {AlignDown(std::min<size_t>(first.offset, end)), AlignUp(end)};
+}
+
+Status BlockFile::Unseal(const Address& address, std::span<std::byte> image, size_t length,
                          PartRange range) const {
-  if (image.size() < kAlignment) return Damaged("it is truncated");
+  if (length < kAlignment) return Damaged("it is truncated");
   const auto header = Get<Header>(image, 0);
   if (header.magic != kMagic) return Damaged("it is not a block file");
-  if (header.size < EntryOffset(header.parts) || header.size > image.size() ||
+  if (header.size < EntryOffset(header.parts) || header.size > length ||
       header.checksum != HeaderChecksum(image, header.size)) {
     return Damaged("its header does not match its checksum");
   }
@@ -98,29 +116,34 @@ Status BlockFile::Verify(const Address& address, std::span<const std::byte> imag
 
   const Status other_layout{Outcome::kFailed, "its parts have other sizes than the memory's"};
   if (header.parts != parts()) return other_layout;
+  const auto entry = [&](size_t part) { return Get<PartEntry>(image, EntryOffset(part)); };
+  size_t end = offset(0);
   for (size_t part = 0; part < parts(); ++part) {
-    const auto entry = Get<PartEntry>(image, EntryOffset(part));
-    if (entry.codec != kRaw) return {Outcome::kFailed, "a newer ucm-adapt encoded it"};
-    const size_t expected = offset(part + 1) - offset(part);
-    if (entry.offset != offset(part) || entry.raw_size != expected ||
-        entry.stored_size != expected) {
+    const auto [at, stored, raw, codec, checksum] = entry(part);
+    if (codec != kRaw && !codec::Supports(codec))
+      return {Outcome::kFailed, "a newer ucm-adapt encoded it"};
+    if (at != end || raw != offset(part + 1) - offset(part) || stored > raw ||
+        (codec == kRaw && stored != raw)) {
       return other_layout;
     }
+    end += stored;
   }
 
-  if (image.size() < AlignUp(offset(range.end))) return Damaged("it is truncated");
+  if (length < Locate(image, range).second) return Damaged("it is truncated");
   if (range.end == parts()) {
-    const auto padding = image.subspan(offset(parts()));
-    if (image.size() > size() ||
-        std::ranges::any_of(padding, [](auto b) { return b != std::byte{0}; })) {
+    const auto is_zero = [](std::byte byte) { return byte == std::byte{0}; };
+    if (length > AlignUp(end) || !std::ranges::all_of(image.first(length).subspan(end), is_zero)) {
       return Damaged("it has bytes after its last part");
     }
   }
-  for (size_t part = range.first; part < range.end; ++part) {
-    const auto bytes = image.first(offset(part + 1)).subspan(offset(part));
-    if (Crc32c(bytes) != Get<PartEntry>(image, EntryOffset(part)).checksum) {
+  // From the last, since a part only ever moves up, over those that are done.
+  for (size_t part = range.end; part-- > range.first;) {
+    const auto [at, stored_size, raw_size, codec, checksum] = entry(part);
+    const auto stored = image.subspan(at, stored_size), raw = image.subspan(offset(part), raw_size);
+    if (Crc32c(stored) != checksum || (codec != kRaw && !codec::Decode(stored, codec, raw))) {
       return Damaged("part " + std::to_string(part) + " does not match its checksum");
     }
+    if (codec == kRaw && at < offset(part)) std::memmove(raw.data(), stored.data(), raw.size());
   }
   return {};
 }

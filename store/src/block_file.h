@@ -24,16 +24,23 @@ class BlockFile {
   explicit BlockFile(const std::vector<size_t>& part_sizes);
 
   size_t parts() const { return offsets_.size() - 1; }
-  // offset(0) is the size of the header, and offset(parts()) the end of the last part.
+  // Uncompressed: offset(0) is the size of the header, and offset(parts()) the end of the last
+  // part.
   size_t offset(size_t part) const { return offsets_[part]; }
   size_t size() const { return AlignUp(offsets_.back()); }
 
-  // Writes the header and padding around the parts, which are already in the image.
-  void Seal(const Address& address, std::span<std::byte> image) const;
+  // Turns an image that has the parts at their offsets into the file, and returns its size.
+  // Compresses the parts, as elements of that size, unless it is zero.
+  size_t Seal(const Address& address, std::span<std::byte> image, size_t element_size = 0) const;
 
-  // Verifies the header and a range of parts; the image ends where reading did. kDamaged means
-  // that the file is no use to anyone, and kFailed that it is sound but not what we can load.
-  Status Verify(const Address& address, std::span<const std::byte> image, PartRange range) const;
+  // The pages that hold a range of parts, by a header that is in the image but not yet verified.
+  std::pair<size_t, size_t> Locate(std::span<const std::byte> image, PartRange range) const;
+
+  // Verifies the header and a range of parts among the `length` bytes that reading reached, and
+  // leaves those parts uncompressed at their offsets. kDamaged means that the file is no use to
+  // anyone, and kFailed that it is sound but not what we can load.
+  Status Unseal(const Address& address, std::span<std::byte> image, size_t length,
+                PartRange range) const;
 
  private:
   std::vector<size_t> offsets_;

@@ -35,10 +35,15 @@ void BufferPool::Prepare(size_t size, const std::shared_ptr<Device>& device) {
 
 BufferPool::Buffer BufferPool::Acquire(size_t size, const std::function<bool()>& wanted) {
   Buffer buffer;
-  while (!buffer && wanted()) {
-    std::unique_lock lock(mutex_);
-    returned_.wait_for(lock, kRecheck, [&] { return bool(buffer = TryTake(AlignUp(size))); });
-  }
+  while (!buffer && wanted()) buffer = TryAcquire(size, kRecheck);
+  return buffer;
+}
+
+BufferPool::Buffer BufferPool::TryAcquire(size_t size, Clock::duration patience) {
+  std::unique_lock lock(mutex_);
+  Buffer buffer = TryTake(AlignUp(size));
+  if (buffer || patience == Clock::duration::zero()) return buffer;
+  returned_.wait_for(lock, patience, [&] { return bool(buffer = TryTake(AlignUp(size))); });
   return buffer;
 }
 

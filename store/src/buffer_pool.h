@@ -30,6 +30,8 @@ class BufferPool {
 
   // Waits for room for as long as the buffer is `wanted`, and then returns null.
   Buffer Acquire(size_t size, const std::function<bool()>& wanted);
+  // Null if there is no room within `patience`.
+  Buffer TryAcquire(size_t size, Clock::duration patience);
 
  private:
   struct Arena {

@@ -5,19 +5,15 @@
 
 #include <cerrno>
 #include <cstring>
-#include <ctime>
 #include <string_view>
-#include <system_error>
 #include <utility>
+
+#include "names.h"
 
 namespace ucm {
 namespace {
 
-constexpr std::string_view kTemporaryPrefix = ".tmp-";
-constexpr size_t kFanOutDigits = 3;
 constexpr size_t kMaxUnreadable = 65536;
-// Far longer than any write, and than the skew between hosts' clocks.
-constexpr std::chrono::seconds kAbandonedAfter = std::chrono::hours(1);
 
 class Descriptor {
  public:
@@ -35,15 +31,6 @@ class Descriptor {
   int fd_;
 };
 
-std::string Hex(std::span<const uint8_t> bytes) {
-  std::string text;
-  for (uint8_t byte : bytes) {
-    text += "0123456789abcdef"[byte >> 4];
-    text += "0123456789abcdef"[byte & 15];
-  }
-  return text;
-}
-
 uint64_t Fnv1a(std::string_view text) {
   uint64_t state = 0xCBF29CE484222325;
   for (char c : text) state = (state ^ static_cast<uint8_t>(c)) * 0x100000001B3;
@@ -52,23 +39,15 @@ uint64_t Fnv1a(std::string_view text) {
 
 std::string Parent(const std::string& path) { return path.substr(0, path.rfind('/')); }
 
-// NFS reports a file that another host has removed as stale.
-bool IsGone(int64_t result) { return result == -ENOENT || result == -ESTALE; }
-
-Status Failure(std::string_view action, const std::string& path, int64_t result) {
-  const std::string cause = std::generic_category().message(static_cast<int>(-result));
-  return {Outcome::kFailed, "cannot " + std::string(action) + " " + path + ": " + cause};
-}
-
 // Reads the bytes [begin, end) of a file to the same place in `image`. Returns how far it got.
 int64_t ReadRange(FileSystem& files, int fd, std::span<std::byte> image, size_t begin, size_t end,
                   size_t enough) {
-  while (begin < enough) {
+  // Direct I/O cannot go on from the ragged end of a truncated file.
+  while (begin < enough && (begin % kAlignment == 0 || !(fcntl(fd, F_GETFL) & O_DIRECT))) {
     const int64_t count = files.Read(fd, image.first(end).subspan(begin), begin);
     if (count < 0) return count;
     begin += count;
-    // Direct I/O cannot go on from the ragged end of a truncated file.
-    if (count == 0 || (begin % kAlignment != 0 && (fcntl(fd, F_GETFL) & O_DIRECT))) break;
+    if (count == 0) break;
   }
   return begin;
 }
@@ -91,57 +70,77 @@ uint64_t Directory::Weight(const Hash& hash) const {
   return x ^ (x >> 31);
 }
 
-Status Directory::Ping() {
-  const int result = files_.Ping(root_);
-  return result < 0 ? Failure("reach", root_, result) : Status{};
+Status Directory::Probe() {
+  if (const int result = files_.Ping(root_); result < 0) return Failure("reach", root_, result);
+  // Data can hang while metadata answers. Where reads stand still, try one that used to work:
+  // only whether it returns matters, since one bad file says nothing about the mount.
+  std::unique_lock lock(mutex_);
+  if (std::exchange(reads_moved_, false) || reading_ == 0) return {};
+  const std::string path = readable_;
+  lock.unlock();
+  alignas(kAlignment) std::array<std::byte, kAlignment> page;
+  const Descriptor source(files_, path, O_RDONLY | (direct_io_ ? O_DIRECT : 0));
+  if (source.fd() >= 0) files_.Read(source.fd(), page, 0);
+  return {};
 }
 
 Status Directory::Find(const Address& address) {
-  const std::string path = PathOf(address);
-  const int64_t result = files_.Stat(path);
+  const std::string path = names::BlockPath(root_, address);
+  FileInfo info;
+  const int result = files_.Stat(path, info);
   if (IsGone(result)) return {Outcome::kMissing};
   return result < 0 ? Failure("look up", path, result) : Status{};
 }
 
 Status Directory::Read(const Address& address, const BlockFile& file, PartRange parts,
                        std::span<std::byte> image) {
-  const std::string path = PathOf(address);
-  const size_t begin = parts.first == 0 ? 0 : AlignDown(file.offset(parts.first));
-  const size_t enough = AlignUp(file.offset(parts.end));
+  const std::string path = names::BlockPath(root_, address);
   // Asking for a page too many shows a file that is too long.
-  const size_t end = parts.end == file.parts() ? enough + kAlignment : enough;
+  const size_t limit =
+      AlignUp(file.offset(parts.end)) + (parts.end == file.parts() ? kAlignment : 0);
 
+  NoteRead(path, +1, false);
   const int64_t length = WithDirectFallback([&](int flags) -> int64_t {
     const Descriptor source(files_, path, O_RDONLY | flags);
     if (source.fd() < 0) return source.fd();
-    if (begin > 0) {
-      const size_t header = file.offset(0);
-      const int64_t reached = ReadRange(files_, source.fd(), image, 0, header, header);
-      if (reached < static_cast<int64_t>(header)) return reached;
-    }
-    return ReadRange(files_, source.fd(), image, begin, end, enough);
+    // The header says where the parts are. A load from the first part gets them in the same read.
+    const size_t header = file.offset(0);
+    const int64_t reached =
+        ReadRange(files_, source.fd(), image, 0, parts.first == 0 ? limit : header, header);
+    if (reached < static_cast<int64_t>(header)) return reached;
+    const auto [begin, end] = file.Locate(image, parts);
+    const size_t from = std::max(begin, static_cast<size_t>(reached));
+    return ReadRange(files_, source.fd(), image, from, std::min(limit, end + kAlignment), end);
   });
+  NoteRead(path, -1, length > 0);
   if (IsGone(length)) return {Outcome::kMissing};
   if (length < 0) {
     MarkUnreadable(address);
     return Failure("read", path, length);
   }
 
-  Status status = file.Verify(address, image.first(length), parts);
+  Status status = file.Unseal(address, image, length, parts);
   if (status.outcome == Outcome::kDamaged) RemoveOrNotice(path);
   if (!status.ok()) status.error = "cannot use " + path + ": " + status.error;
   return status;
 }
 
-Status Directory::Write(const Address& address, std::span<const std::byte> image) {
-  const std::string path = PathOf(address);
-  if (!TakeUnreadable(address) && files_.Stat(path) >= 0) return {};
+bool Directory::Keep(const Address& address, int64_t time_ns) {
+  const std::string path = names::BlockPath(root_, address);
+  FileInfo info;
+  if (TakeUnreadable(address) || files_.Stat(path, info) < 0) return false;
+  if (info.changed_ns < time_ns) SetTime(path, time_ns);
+  return true;
+}
 
+Status Directory::Write(const Address& address, std::span<const std::byte> image, int64_t time_ns) {
+  const std::string path = names::BlockPath(root_, address);
   // Process ids collide between containers, so the name is random.
-  std::array<uint8_t, 16> random;
+  std::array<uint8_t, names::kRandomBytes> random;
   if (getrandom(random.data(), random.size(), 0) < 0) return Failure("write", path, -errno);
   const std::string directory = Parent(path);
-  const std::string temporary = directory + "/" + std::string(kTemporaryPrefix) + Hex(random);
+  const std::string temporary =
+      directory + "/" + std::string(names::kTemporaryPrefix) + names::Hex(random);
 
   int64_t result =
       WithDirectFallback([&](int flags) { return WriteTemporary(temporary, flags, image); });
@@ -151,18 +150,38 @@ Status Directory::Write(const Address& address, std::span<const std::byte> image
     if (result < 0) {
       RemoveOrNotice(temporary);
       // On NFS a rename that is sent twice succeeds, and then reports that it failed.
-      if (files_.Stat(path) >= 0) result = 0;
+      if (Exists(path)) result = 0;
     }
   }
+  // Not before the rename: an old time would make the temporary file look abandoned.
+  if (result == 0) SetTime(path, time_ns);
   SweepIfDue(directory);
   return result < 0 ? Failure("write", path, result) : Status{};
 }
 
-std::string Directory::PathOf(const Address& address) const {
-  const auto& [ns, group, shard] = address.partition;
-  const std::string name = Hex(address.hash);
-  return root_ + "/ucm-adapt-v1/" + Hex(ns) + "/" + name.substr(0, kFanOutDigits) + "/" + name +
-         "." + std::to_string(group) + "." + std::to_string(shard);
+void Directory::Touch(const Address& address, int64_t time_ns) {
+  SetTime(names::BlockPath(root_, address), time_ns);
+}
+
+bool Directory::Exists(const std::string& path) {
+  FileInfo info;
+  return files_.Stat(path, info) == 0;
+}
+
+// On another user's file only the present can be set, which loses the order within a chain.
+void Directory::SetTime(const std::string& path, int64_t time_ns) {
+  int result = files_.SetTime(path, time_ns);
+  if (result == -EPERM) result = files_.SetTime(path, std::nullopt);
+  if (result < 0 && !IsGone(result) && result != -EROFS) {
+    health_.Notice("touch " + root_, Failure("record a use of", path, result).error);
+  }
+}
+
+void Directory::NoteRead(const std::string& path, int change, bool good) {
+  std::lock_guard lock(mutex_);
+  reads_moved_ |= change < 0 || reading_ == 0;
+  reading_ += change;
+  if (good || readable_.empty()) readable_ = path;
 }
 
 // Some mounts refuse O_DIRECT when a file is opened, and others only when it is used.
@@ -196,7 +215,7 @@ int Directory::WriteTemporary(const std::string& path, int flags,
   // NFS reports a failed write only when the file is closed.
   if (const int closed = target->Close(); error == 0) error = closed;
   // An open that rejects O_DIRECT has already created the file.
-  if (error != 0 && files_.Stat(path) >= 0) RemoveOrNotice(path);
+  if (error != 0 && Exists(path)) RemoveOrNotice(path);
   return error;
 }
 
@@ -243,19 +262,20 @@ void Directory::SweepIfDue(const std::string& directory) {
     std::lock_guard lock(mutex_);
     if (Clock::now() >= sweep_again_) {
       swept_.clear();
-      sweep_again_ = Clock::now() + kAbandonedAfter;
+      sweep_again_ = Clock::now() + names::kAbandonedAfter;
     }
     if (!swept_.insert(directory).second) return;
   }
-  std::vector<std::string> names;
-  if (const int result = files_.List(directory, names); result < 0 && !IsGone(result)) {
+  std::vector<std::string> entries;
+  if (const int result = files_.List(directory, entries); result < 0 && !IsGone(result)) {
     health_.Notice("list " + root_, Failure("list", directory, result).error);
   }
-  for (const std::string& name : names) {
-    if (!name.starts_with(kTemporaryPrefix)) continue;
+  for (const std::string& name : entries) {
+    if (!names::IsTemporary(name)) continue;
     const std::string path = directory + "/" + name;
-    const int64_t changed = files_.Stat(path);
-    if (changed >= 0 && std::time(nullptr) - changed > kAbandonedAfter.count()) {
+    FileInfo info;
+    if (files_.Stat(path, info) == 0 &&
+        WallTimeNs() - info.changed_ns > names::kAbandonedAfter.count()) {
       RemoveOrNotice(path);
     }
   }

@@ -22,17 +22,23 @@ class Directory {
   // A block lives in the directory that gives it the greatest weight.
   uint64_t Weight(const Hash& hash) const;
 
-  Status Ping();
+  // Asks the file system something that no client cache can answer.
+  Status Probe();
   Status Find(const Address& address);
   // Reads and verifies a range of parts, at their offsets in `image`, which has room for one page
   // more than the file. Removes the file if it is damaged.
   Status Read(const Address& address, const BlockFile& file, PartRange parts,
               std::span<std::byte> image);
-  // Publishes the image under the block's name, whole or not at all, unless it is there already.
-  Status Write(const Address& address, std::span<const std::byte> image);
+  // Whether the block needs no writing. If it is there, its time is brought up to this one.
+  bool Keep(const Address& address, int64_t time_ns);
+  // Publishes the image under the block's name, whole or not at all.
+  Status Write(const Address& address, std::span<const std::byte> image, int64_t time_ns);
+  void Touch(const Address& address, int64_t time_ns);
 
  private:
-  std::string PathOf(const Address& address) const;
+  bool Exists(const std::string& path);
+  void SetTime(const std::string& path, int64_t time_ns);
+  void NoteRead(const std::string& path, int change, bool good);
   template <typename Attempt>
   int64_t WithDirectFallback(Attempt attempt);
   int WriteTemporary(const std::string& path, int flags, std::span<const std::byte> image);
@@ -50,6 +56,9 @@ class Directory {
   std::atomic<bool> direct_io_;
   std::mutex mutex_;
   std::set<Address> unreadable_;  // there, but to be replaced by the next write
+  int reading_ = 0;
+  bool reads_moved_ = false;  // since the last probe
+  std::string readable_;      // the file that a probe reads when they have not
   std::unordered_set<std::string> swept_;
   Clock::time_point sweep_again_;
 };

@@ -11,9 +11,9 @@
 namespace ucm {
 namespace {
 
-constexpr std::array<std::string_view, 13> kOperations = {
-    "open",   "read",  "write", "close", "stat",   "chmod",  "rename",
-    "unlink", "mkdir", "list",  "ping",  "direct", "renamed"};
+constexpr std::array<std::string_view, 15> kOperations = {
+    "open",  "read", "write", "close",  "stat",    "chmod", "rename",  "unlink",
+    "mkdir", "list", "ping",  "direct", "renamed", "touch", "backdate"};
 
 void Validate(const std::string& operation) {
   if (std::ranges::count(kOperations, operation) == 0) {
@@ -78,9 +78,15 @@ int FaultyFileSystem::Close(int fd) {
   return error ? error : result;
 }
 
-int64_t FaultyFileSystem::Stat(const std::string& path) {
+int FaultyFileSystem::Stat(const std::string& path, FileInfo& info) {
   if (int error = Enter("stat")) return error;
-  return real_->Stat(path);
+  return real_->Stat(path, info);
+}
+
+int FaultyFileSystem::SetTime(const std::string& path, std::optional<int64_t> time_ns) {
+  if (int error = Enter("touch")) return error;
+  if (int error = time_ns ? Enter("backdate") : 0) return error;
+  return real_->SetTime(path, time_ns);
 }
 
 int FaultyFileSystem::Chmod(const std::string& path, unsigned mode) {

@@ -6,12 +6,14 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <cerrno>
 #include <cstdio>
+#include <system_error>
 
 namespace ucm {
 namespace {
+
+constexpr int64_t kSecond = 1'000'000'000;
 
 template <typename Call>
 auto Checked(Call call) -> decltype(call()) {
@@ -39,10 +41,19 @@ class Local final : public FileSystem {
   // Not retried: Linux frees the descriptor even when it reports EINTR.
   int Close(int fd) override { return close(fd) == 0 ? 0 : -errno; }
 
-  int64_t Stat(const std::string& path) override {
+  int Stat(const std::string& path, FileInfo& info) override {
     struct stat status;
-    const int result = Checked([&] { return lstat(path.c_str(), &status); });
-    return result < 0 ? result : std::max<int64_t>(status.st_mtime, 0);
+    if (const int error = Checked([&] { return lstat(path.c_str(), &status); })) return error;
+    info = {status.st_mtim.tv_sec * kSecond + status.st_mtim.tv_nsec,
+            static_cast<size_t>(status.st_size), S_ISREG(status.st_mode)};
+    return 0;
+  }
+
+  int SetTime(const std::string& path, std::optional<int64_t> time_ns) override {
+    const timespec time =
+        time_ns ? timespec{*time_ns / kSecond, *time_ns % kSecond} : timespec{0, UTIME_NOW};
+    const timespec both[] = {time, time};
+    return Checked([&] { return utimensat(AT_FDCWD, path.c_str(), both, AT_SYMLINK_NOFOLLOW); });
   }
 
   int Chmod(const std::string& path, unsigned mode) override {
@@ -82,5 +93,16 @@ class Local final : public FileSystem {
 }  // namespace
 
 std::shared_ptr<FileSystem> LocalFileSystem() { return std::make_shared<Local>(); }
+
+int64_t WallTimeNs() {
+  return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
+bool IsGone(int64_t result) { return result == -ENOENT || result == -ESTALE; }
+
+Status Failure(std::string_view action, const std::string& path, int64_t result) {
+  const std::string cause = std::generic_category().message(static_cast<int>(-result));
+  return {Outcome::kFailed, "cannot " + std::string(action) + " " + path + ": " + cause};
+}
 
 }  // namespace ucm

@@ -1,8 +1,9 @@
-// What is known about the state of storage: its latest errors, and whether it still answers.
+// What is known about the state of storage, and the circuit breaker that gives it up for a while.
 #pragma once
 
 #include <array>
 #include <condition_variable>
+#include <deque>
 #include <functional>
 #include <mutex>
 #include <optional>
@@ -10,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "ucm/stage.h"
+#include "ucm/posix_stage.h"
 
 namespace ucm {
 
@@ -19,13 +20,14 @@ class HealthMonitor {
  public:
   enum Activity { kProbe, kLookup, kRead, kWrite, kActivities };
 
-  explicit HealthMonitor(Clock::duration probe_timeout) : probe_timeout_(probe_timeout) {}
+  explicit HealthMonitor(const HealthOptions& options) : options_(options) {}
 
-  // Runs `probe` every `interval` until Stop(). Storage is stalled while a probe is overdue.
-  void Watch(Clock::duration interval, const std::function<Status()>& probe);
+  // Runs `probe` at the configured interval, until Stop().
+  void Watch(const std::function<Status()>& probe);
   void Stop();
 
-  // Storage is failing while the latest attempt at any activity has failed.
+  // Storage is failing while the latest attempt at any activity has failed. Failed writes never
+  // open the breaker, since a full or read-only disk still serves hits.
   void Record(Activity activity, const Status& status);
   Health Check();
 
@@ -34,12 +36,24 @@ class HealthMonitor {
   std::vector<std::string> TakeNotices();
 
  private:
-  const Clock::duration probe_timeout_;
+  void NoteProbe(const Status& status, Clock::time_point started);
+  void OpenIfOverdue();
+  void Open(const std::string& reason);
+
+  const HealthOptions options_;
   std::mutex mutex_;
   std::condition_variable stop_;
   bool stopped_ = false;
-  std::optional<Clock::time_point> probe_started_;
   std::array<std::string, kActivities> errors_;
+
+  std::optional<Clock::time_point> probe_started_;
+  std::deque<bool> probe_failed_;
+  std::deque<Clock::time_point> failures_in_a_row_;
+  std::string open_because_;  // empty while the breaker is closed
+  Clock::duration cooldown_{};
+  Clock::time_point rest_until_;
+  std::optional<Clock::time_point> closed_at_;
+
   std::set<std::string> topics_;
   std::vector<std::string> notices_;
 };

@@ -5,6 +5,9 @@
 #include <mutex>
 #include <stdexcept>
 
+#include "codec.h"
+#include "crc32c.h"
+
 namespace ucm {
 namespace {
 
@@ -24,9 +27,10 @@ void Validate(const Fragment& fragment, size_t slots) {
 }  // namespace
 
 Memory::Memory(std::shared_ptr<Device> device, const std::vector<std::vector<Fragment>>& parts,
-               size_t slots)
-    : slots_(slots), device_(std::move(device)) {
+               size_t slots, size_t element_size)
+    : slots_(slots), element_size_(element_size), device_(std::move(device)) {
   if (slots == 0 || parts.empty()) throw std::invalid_argument("memory needs a slot and a part");
+  if (!codec::Supports(element_size)) throw std::invalid_argument("an element has 1, 2 or 4 bytes");
   for (const auto& fragments : parts) {
     if (fragments.empty()) throw std::invalid_argument("a part has no fragments");
     auto& merged = parts_.emplace_back();
@@ -41,7 +45,9 @@ Memory::Memory(std::shared_ptr<Device> device, const std::vector<std::vector<Fra
       }
       Validate(merged.back(), slots);
     }
+    part_offsets_.push_back(part_offsets_.back() + size);
   }
+  shape_ = Crc32c(std::as_bytes(std::span(part_sizes_)));
 }
 
 Status Memory::Copy(Device::Direction direction, size_t slot, PartRange parts,

@@ -3,11 +3,12 @@
 #include <algorithm>
 #include <atomic>
 #include <deque>
-#include <map>
 #include <stdexcept>
-#include <tuple>
 
+#include "batch.h"
 #include "buffer_pool.h"
+#include "codec.h"
+#include "collector.h"
 #include "directory.h"
 #include "thread_pool.h"
 
@@ -15,8 +16,9 @@ namespace ucm {
 namespace {
 
 constexpr size_t kCopyThreads = 2;
+constexpr size_t kTouchThreads = 4;
 constexpr size_t kBlocksPerLookupThread = 32;
-constexpr std::string_view kQueueFull = "the store's queue is full";
+constexpr size_t kBlocksPerTouchJob = 64;
 
 struct Search {
   Search(std::shared_ptr<Task> t, Query q) : task(std::move(t)), query(std::move(q)) {}
@@ -24,79 +26,47 @@ struct Search {
   const std::shared_ptr<Task> task;
   const Query query;
   std::atomic<size_t> next = 0;
+  std::atomic<bool> widened = false;
 };
-
-struct Batch {
-  Batch(std::shared_ptr<Task> t, Transfer x)
-      : task(std::move(t)), transfer(std::move(x)), file(transfer.memory->part_sizes()) {}
-
-  const std::shared_ptr<Task> task;
-  const Transfer transfer;
-  const BlockFile file;
-};
-
-// One block of a load or dump.
-struct Block {
-  std::shared_ptr<const Batch> batch;
-  size_t index;
-
-  Address address() const { return {batch->transfer.hashes[index], batch->transfer.partition}; }
-  bool Pending() const { return batch->task->Pending(index); }
-  void Settle(const Status& status) const {
-    batch->task->Settle(index, status.outcome, status.error);
-  }
-  bool Copy(Device::Direction direction, std::span<std::byte> image) const {
-    const Transfer& t = batch->transfer;
-    // Waiting for compute is not part of the copy, so the task can expire meanwhile.
-    if (const Status ready = t.after && Pending() ? t.after->Wait() : Status{}; !ready.ok()) {
-      Settle(ready);
-    }
-    std::byte* payload = image.data() + batch->file.offset(t.parts.first);
-    return batch->task->Copy(
-        index, [&] { return t.memory->Copy(direction, t.slots[index], t.parts, payload); });
-  }
-};
-
-// Running out of memory fails one block, not the engine.
-template <typename Work>
-Status Guarded(Work work) {
-  try {
-    return work();
-  } catch (const std::exception& error) {
-    return {Outcome::kFailed, error.what()};
-  }
-}
 
 // Shared with every job, since a thread that is stuck on a mount outlives the stage.
 class Workers : public std::enable_shared_from_this<Workers> {
  public:
   Workers(const PosixOptions& options, std::shared_ptr<FileSystem> files)
-      : health(options.probe_timeout),
+      : health(options.health),
         options_(options),
         files_(std::move(files)),
+        collector_(options_, *files_, recency_, health),
         read_buffers_(options.buffer_bytes / 2),
         write_buffers_(options.buffer_bytes / 2),
-        prober_("ucm-health", 1, 1),
+        keepers_("ucm-upkeep", 2, 2),
         finders_("ucm-lookup", options.lookup_threads, options.max_queued_blocks),
         readers_("ucm-read", options.transfer_threads, options.max_queued_blocks),
         copiers_("ucm-copy", kCopyThreads, options.max_queued_blocks),
-        writers_("ucm-write", options.transfer_threads, options.max_queued_blocks) {
+        writers_("ucm-write", options.transfer_threads, options.max_queued_blocks),
+        touchers_("ucm-touch", kTouchThreads, options.max_queued_blocks / kBlocksPerTouchJob + 1) {
     for (const std::string& root : options.roots) {
       directories_.emplace_back(root, options.direct_io, *files_, health);
     }
   }
 
   void Start() {
-    if (options_.probe_interval.count() == 0) return;
-    const bool started = prober_.Submit([self = shared_from_this()] {
-      self->health.Watch(self->options_.probe_interval, [&] { return self->Ping(); });
-    });
-    if (!started) throw std::runtime_error("cannot start a thread");
+    const auto self = shared_from_this();
+    const auto keep = [&](std::function<void()> loop) {
+      if (!keepers_.Submit(std::move(loop))) throw std::runtime_error("cannot start a thread");
+    };
+    if (options_.health.probe_interval > Clock::duration::zero()) {
+      keep([self] { self->health.Watch([&] { return Guarded([&] { return self->Probe(); }); }); });
+    }
+    if (options_.capacity_bytes > 0) keep([self] { self->collector_.Run(); });
   }
 
   void Stop() {
     health.Stop();
-    for (ThreadPool* pool : {&prober_, &finders_, &readers_, &copiers_, &writers_}) pool->Stop();
+    collector_.Stop();
+    for (ThreadPool* pool : {&keepers_, &finders_, &readers_, &copiers_, &writers_, &touchers_}) {
+      pool->Stop();
+    }
   }
 
   void Prepare(const Memory& memory) {
@@ -109,23 +79,11 @@ class Workers : public std::enable_shared_from_this<Workers> {
     return finders_.Submit([self = shared_from_this(), search] { self->Find(search); });
   }
 
-  // Loads of one block that overlap in time share a single read.
   bool QueueRead(const Block& block) {
-    const Transfer& t = block.batch->transfer;
-    const ReadKey key{block.address(), t.memory.get(), t.parts.first, t.parts.end};
-    std::lock_guard lock(reads_mutex_);
-    const auto [read, is_new] = reads_.try_emplace(key);
-    if (is_new && !readers_.Submit([self = shared_from_this(), key] { self->Read(key); })) {
-      reads_.erase(read);
-      return false;
-    }
-    // A read that never returns must not collect waiters for ever.
-    std::vector<Block>& waiters = read->second;
-    if (waiters.size() == waiters.capacity()) {
-      std::erase_if(waiters, [](const Block& waiter) { return !waiter.Pending(); });
-    }
-    waiters.push_back(block);
-    return true;
+    const auto key = SharedReads::KeyOf(block, block.transfer().parts);
+    return reads_.Join(key, block, [&] {
+      return readers_.Submit([self = shared_from_this(), key, block] { self->Read(key, block); });
+    });
   }
 
   bool QueueWrite(const Block& block) {
@@ -136,11 +94,23 @@ class Workers : public std::enable_shared_from_this<Workers> {
     });
   }
 
+  void QueueTouches(const Partition& partition, const std::vector<Hash>& hashes, Use use) {
+    std::vector<std::pair<Address, int64_t>> due;
+    for (size_t i = 0; i < hashes.size(); ++i) {
+      const Address address{hashes[i], partition};
+      if (const auto time = recency_.Due(address, use.Of(i))) due.emplace_back(address, *time);
+      if (due.size() < kBlocksPerTouchJob && (due.empty() || i + 1 < hashes.size())) continue;
+      const bool queued = touchers_.Submit([self = shared_from_this(), due] {
+        for (const auto& [block, time] : due) self->DirectoryOf(block.hash).Touch(block, time);
+      });
+      if (!queued) return health.Notice("touch", "storage is too slow to record every use");
+      due.clear();
+    }
+  }
+
   HealthMonitor health;
 
  private:
-  using ReadKey = std::tuple<Address, const Memory*, size_t, size_t>;
-
   Directory& DirectoryOf(const Hash& hash) {
     return *std::ranges::max_element(directories_, {}, [&](auto& d) { return d.Weight(hash); });
   }
@@ -152,16 +122,17 @@ class Workers : public std::enable_shared_from_this<Workers> {
     return status;
   }
 
-  Status Ping() {
+  Status Probe() {
     for (Directory& directory : directories_) {
-      if (Status status = directory.Ping(); !status.ok()) return status;
+      if (Status status = directory.Probe(); !status.ok()) return status;
     }
     return {};
   }
 
   void Find(const std::shared_ptr<Search>& search) {
     const auto& [partitions, hashes, prefix] = search->query;
-    for (size_t i; (i = search->next++) < hashes.size() && search->task->Pending(i);) {
+    for (size_t i; (i = search->next++) < hashes.size() && !search->task->Done();) {
+      if (!search->task->Pending(i)) continue;
       const Hash& hash = hashes[i];
       Status status;
       for (const Partition& partition : partitions) {
@@ -172,70 +143,66 @@ class Workers : public std::enable_shared_from_this<Workers> {
       search->task->Settle(i, status.outcome, status.error);
       if (prefix && !status.ok()) return search->task->SettleFrom(i, Outcome::kMissing);
       // Most misses end at the first block, so only now are more threads worth waking.
-      if (i == 0) {
-        size_t threads = std::min(options_.lookup_threads, hashes.size() / kBlocksPerLookupThread);
+      if (!search->widened.exchange(true)) {
+        size_t threads =
+            std::min(options_.lookup_threads, (hashes.size() - i) / kBlocksPerLookupThread);
         while (threads > 1 && QueueSearch(search)) --threads;
       }
     }
   }
 
-  void Read(const ReadKey& key) {
-    std::unique_lock lock(reads_mutex_);
-    const auto read = reads_.find(key);  // stays valid: only this job removes it
-    const Block first = read->second.front();
-    lock.unlock();
-
-    // Giving up and leaving the table are one step, so that no new waiter is stranded.
-    const auto still_wanted = [&] {
-      std::lock_guard guard(reads_mutex_);
-      if (std::ranges::any_of(read->second, &Block::Pending)) return true;
-      reads_.erase(read);
-      return false;
-    };
+  void Read(const SharedReads::Key& key, const Block& first) {
     BufferPool::Buffer image;
+    std::byte* whole = nullptr;
     const Status status = Guarded([&]() -> Status {
-      const BlockFile& file = first.batch->file;
-      image = read_buffers_.Acquire(file.size() + kAlignment, still_wanted);
+      const BlockFile file(first.memory().part_sizes());
+      image =
+          read_buffers_.Acquire(file.size() + kAlignment, [&] { return reads_.StillWanted(key); });
       if (!image) return {Outcome::kCancelled};
+      whole = image->data() + file.offset(0);
       const Address address = first.address();
       return Attempt(HealthMonitor::kRead, [&] {
-        return DirectoryOf(address.hash).Read(address, file, first.batch->transfer.parts, *image);
+        return DirectoryOf(address.hash).Read(address, file, first.transfer().parts, *image);
       });
     });
     if (status.outcome == Outcome::kCancelled) return;
-
-    lock.lock();
-    const std::vector<Block> waiters = std::move(reads_.extract(read).mapped());
-    lock.unlock();
-    for (const Block& block : waiters) {
-      if (!status.ok() || block.Copy(Device::Direction::kToEngine, *image)) block.Settle(status);
-    }
+    for (const Block& block : reads_.Finish(key)) block.Deliver(status, whole);
   }
 
   // Copying has threads of its own, so that the engine gets its memory back while writes wait.
   Status CopyOut(const Block& block) {
-    auto image = write_buffers_.Acquire(block.batch->file.size(), [&] { return block.Pending(); });
-    if (!image || !block.Copy(Device::Direction::kFromEngine, *image)) return {Outcome::kCancelled};
-    const bool queued =
-        writers_.Submit([self = shared_from_this(), block, image] { self->Write(block, *image); });
+    const BlockFile file(block.memory().part_sizes());
+    const auto image = write_buffers_.Acquire(file.size(), [&] { return block.Pending(); });
+    if (!image || !block.Copy(Device::Direction::kFromEngine, image->data() + file.offset(0))) {
+      return {Outcome::kCancelled};
+    }
+    const bool queued = writers_.Submit([self = shared_from_this(), block, file, image] {
+      if (!block.Pending()) return;
+      block.Settle(
+          self->Attempt(HealthMonitor::kWrite, [&] { return self->Write(block, file, *image); }));
+    });
     return queued ? Status{} : Status{Outcome::kDropped, std::string(kQueueFull)};
   }
 
-  void Write(const Block& block, std::span<std::byte> image) {
-    if (!block.Pending()) return;
+  Status Write(const Block& block, const BlockFile& file, std::span<std::byte> image) {
     const Address address = block.address();
-    block.batch->file.Seal(address, image);
-    block.Settle(Attempt(HealthMonitor::kWrite,
-                         [&] { return DirectoryOf(address.hash).Write(address, image); }));
+    const int64_t time = recency_.Due(address, block.use()).value_or(recency_.TimeOf(block.use()));
+    Directory& directory = DirectoryOf(address.hash);
+    if (directory.Keep(address, time)) return {};
+    const size_t size =
+        file.Seal(address, image, options_.compress ? block.memory().element_size() : 0);
+    if (!collector_.Admit(size, [&] { return block.Pending(); })) return {Outcome::kCancelled};
+    return directory.Write(address, image.first(size), time);
   }
 
   const PosixOptions options_;
   const std::shared_ptr<FileSystem> files_;
   std::deque<Directory> directories_;
+  Recency recency_;
+  Collector collector_;
   BufferPool read_buffers_, write_buffers_;  // apart, so that stuck writes cannot starve loads
-  std::mutex reads_mutex_;
-  std::map<ReadKey, std::vector<Block>> reads_;
-  ThreadPool prober_, finders_, readers_, copiers_, writers_;
+  SharedReads reads_;
+  ThreadPool keepers_, finders_, readers_, copiers_, writers_, touchers_;
 };
 
 class PosixStage final : public Stage {
@@ -249,42 +216,47 @@ class PosixStage final : public Stage {
   void Prepare(const Memory& memory) override { workers_->Prepare(memory); }
 
   void Lookup(std::shared_ptr<Task> task, Query query) override {
-    if (Admit(*task) && !workers_->QueueSearch(std::make_shared<Search>(task, std::move(query)))) {
+    if (Admit(task) && !workers_->QueueSearch(std::make_shared<Search>(task, std::move(query)))) {
       task->SettleFrom(0, Outcome::kDropped, kQueueFull);
     }
   }
 
   void Load(std::shared_ptr<Task> task, Transfer transfer) override {
-    Queue(&Workers::QueueRead, std::move(task), std::move(transfer));
+    if (!Admit(task)) return;
+    QueueBlocks(std::move(task), transfer, [&](const Block& b) { return workers_->QueueRead(b); });
+    workers_->QueueTouches(transfer.partition, transfer.hashes, transfer.use);
   }
 
   void Dump(std::shared_ptr<Task> task, Transfer transfer) override {
-    Queue(&Workers::QueueWrite, std::move(task), std::move(transfer));
+    if (!Admit(task)) return;
+    QueueBlocks(std::move(task), std::move(transfer),
+                [&](const Block& block) { return workers_->QueueWrite(block); });
   }
 
-  Health CheckHealth() override { return workers_->health.Check(); }
+  void Touch(const Partition& partition, const std::vector<Hash>& hashes, Use use) override {
+    if (CheckHealth().state != Health::State::kStalled)
+      workers_->QueueTouches(partition, hashes, use);
+  }
+
+  // No thread of ours is sure to be free on a stuck mount, so the caller drops the waiting work.
+  Health CheckHealth() override {
+    const Health health = workers_->health.Check();
+    if (health.state == Health::State::kStalled) {
+      for (const auto& task : tasks_.Take()) task->SettleFrom(0, Outcome::kDropped, health.detail);
+    }
+    return health;
+  }
+
   std::vector<std::string> TakeNotices() override { return workers_->health.TakeNotices(); }
 
  private:
-  bool Admit(Task& task) {
-    const Health health = CheckHealth();
-    if (health.state != Health::State::kStalled) return true;
-    task.SettleFrom(0, Outcome::kDropped, health.detail);
-    return false;
-  }
-
-  // What does not fit is the tail, which is the least use without its head.
-  void Queue(bool (Workers::*queue)(const Block&), std::shared_ptr<Task> task, Transfer transfer) {
-    if (!Admit(*task)) return;
-    const auto batch = std::make_shared<const Batch>(task, std::move(transfer));
-    for (size_t i = 0; i < batch->transfer.hashes.size(); ++i) {
-      if (!std::invoke(queue, *workers_, Block{batch, i})) {
-        return task->SettleFrom(i, Outcome::kDropped, kQueueFull);
-      }
-    }
+  bool Admit(const std::shared_ptr<Task>& task) {
+    tasks_.Add(task);
+    return CheckHealth().state != Health::State::kStalled;
   }
 
   const std::shared_ptr<Workers> workers_;
+  TaskList tasks_;
 };
 
 }  // namespace
@@ -296,6 +268,7 @@ std::unique_ptr<Stage> NewPosixStage(const PosixOptions& options,
       options.max_queued_blocks == 0) {
     throw std::invalid_argument("thread counts and queue sizes must be positive");
   }
+  if (options.compress) codec::Require();
   return std::make_unique<PosixStage>(options, std::move(files));
 }
 

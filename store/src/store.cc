@@ -59,6 +59,33 @@ std::shared_ptr<Task> Store::Dump(Transfer transfer, Clock::duration timeout) {
   return task;
 }
 
+void Store::Touch(const Partition& partition, const std::vector<Hash>& hashes, Use use) {
+  std::lock_guard lock(mutex_);
+  OpenStage().Touch(partition, hashes, use);
+}
+
+std::shared_ptr<Task> Store::Prefetch(Transfer transfer, Clock::duration timeout) {
+  if (!transfer.memory || !transfer.slots.empty()) {
+    throw std::invalid_argument("a prefetch needs memory, and no slots");
+  }
+  std::lock_guard lock(mutex_);
+  MemoryTier& tier = Tier();
+  OpenStage().Prepare(*transfer.memory);
+  auto task = NewTask(transfer.hashes.size(), timeout);
+  tier.Prefetch(task, std::move(transfer));
+  return task;
+}
+
+void Store::ClearMemoryTier() {
+  std::lock_guard lock(mutex_);
+  Tier().Clear();
+}
+
+std::vector<MemoryTier::Change> Store::TakeMemoryTierChanges() {
+  std::lock_guard lock(mutex_);
+  return Tier().TakeChanges();
+}
+
 Health Store::CheckHealth() {
   std::lock_guard lock(mutex_);
   return OpenStage().CheckHealth();
@@ -72,14 +99,13 @@ std::vector<std::string> Store::TakeNotices() {
 void Store::Close(Clock::duration drain) {
   std::unique_lock lock(mutex_);
   const auto stage = std::move(stage_);
-  const auto tasks = std::move(tasks_);
   lock.unlock();
   if (!stage) return;
 
   const bool stalled = stage->CheckHealth().state == Health::State::kStalled;
   const auto until = stalled ? Clock::now() : Clock::now() + drain;
-  for (const auto& weak : tasks) {
-    if (auto task = weak.lock(); task && !task->Wait(until)) {
+  for (const auto& task : tasks_.Take()) {
+    if (!task->Wait(until)) {
       task->Cancel();
       task->Wait();
     }
@@ -91,13 +117,15 @@ Stage& Store::OpenStage() {
   return *stage_;
 }
 
+MemoryTier& Store::Tier() {
+  auto* tier = dynamic_cast<MemoryTier*>(&OpenStage());
+  if (!tier) throw std::logic_error("the pipeline has no Cache stage");
+  return *tier;
+}
+
 std::shared_ptr<Task> Store::NewTask(size_t blocks, Clock::duration timeout) {
-  if (tasks_.size() >= prune_at_) {
-    std::erase_if(tasks_, [](const auto& task) { return task.expired(); });
-    prune_at_ = 2 * tasks_.size() + 64;
-  }
   auto task = std::make_shared<Task>(blocks, timeout);
-  tasks_.push_back(task);
+  tasks_.Add(task);
   return task;
 }
 

@@ -85,6 +85,14 @@ void Task::SettleFrom(size_t first, Outcome outcome, std::string_view error) {
   SettleLocked(first, outcomes_.size(), outcome, error);
 }
 
+void Task::SettleWhere(const std::vector<bool>& blocks, Outcome outcome) {
+  std::lock_guard lock(mutex_);
+  ApplyDeadline();
+  for (size_t block = 0; block < blocks.size(); ++block) {
+    if (blocks[block]) SettleLocked(block, block + 1, outcome, {});
+  }
+}
+
 void Task::ApplyDeadline() {
   if (pending_ > 0 && Clock::now() >= deadline_) {
     SettleLocked(0, outcomes_.size(), Outcome::kExpired, {});
@@ -114,6 +122,25 @@ void Task::AnnounceIfDone() {
   if (!DoneLocked()) return;
   finished_ = std::min(Clock::now(), deadline_);
   done_.notify_all();
+}
+
+void TaskList::Add(const std::shared_ptr<Task>& task) {
+  std::lock_guard lock(mutex_);
+  if (tasks_.size() >= prune_at_) {
+    std::erase_if(tasks_, [](const auto& each) { return each.expired(); });
+    prune_at_ = 2 * tasks_.size() + 64;
+  }
+  tasks_.push_back(task);
+}
+
+std::vector<std::shared_ptr<Task>> TaskList::Take() {
+  std::lock_guard lock(mutex_);
+  std::vector<std::shared_ptr<Task>> alive;
+  for (const auto& each : tasks_) {
+    if (auto task = each.lock()) alive.push_back(std::move(task));
+  }
+  tasks_.clear();
+  return alive;
 }
 
 }  // namespace ucm

@@ -9,6 +9,7 @@
 #include <random>
 
 #include "harness.h"
+#include "ucm/cache_stage.h"
 #include "ucm/faulty_file_system.h"
 #include "ucm/posix_stage.h"
 #include "ucm/store.h"
@@ -56,7 +57,7 @@ class Slots {
     std::minstd_rand random(static_cast<unsigned>(block + 1));
     for (Array& array : arrays_) {
       std::generate_n(array.bytes.begin() + slot * (array.size + kGap), array.size,
-                      [&] { return static_cast<uint8_t>(random()); });
+                      [&] { return NextByte(random); });
     }
   }
 
@@ -66,7 +67,7 @@ class Slots {
     for (const Array& array : arrays_) {
       const bool loaded = array.part >= parts.first && array.part < parts.end;
       for (size_t i = 0; i < array.size + kGap; ++i) {
-        const auto byte = static_cast<uint8_t>(i < array.size ? random() : 0);
+        const auto byte = i < array.size ? NextByte(random) : uint8_t{0};
         if (array.bytes[slot * (array.size + kGap) + i] != (loaded ? byte : 0)) return false;
       }
     }
@@ -78,6 +79,11 @@ class Slots {
   std::shared_ptr<Memory> memory;
 
  private:
+  // With few values, so that it can be compressed.
+  static uint8_t NextByte(std::minstd_rand& random) {
+    return static_cast<uint8_t>(1 + random() % 3);
+  }
+
   struct Array {
     size_t part;
     size_t size;
@@ -96,7 +102,8 @@ class Rig {
   explicit Rig(const std::function<void(PosixOptions&)>& adjust = {}) {
     root = std::filesystem::temp_directory_path() / "ucm-test-XXXXXX";
     CHECK(mkdtemp(root.data()));
-    options = {{root}, true, 4, 4, 1024, 1 << 20, 0ms, 50ms};
+    options = {{root}, true, 4, 4, 1024, 1 << 20, {0ms, 50ms, 2, 8, 16, 10s, 0ms, 1s, 2, 60s},
+               0,      false};
     if (adjust) adjust(options);
     for (const auto& each : options.roots) std::filesystem::create_directories(each);
     Reopen();
@@ -109,11 +116,19 @@ class Rig {
     std::filesystem::remove_all(root, racing_with_late_writers);
   }
 
-  void Reopen() { store = std::make_unique<Store>(NewPosixStage(options, faults)); }
+  // With a Cache stage in front if `cache_bytes` is set, and with no Posix stage if there is no
+  // root.
+  void Reopen() {
+    auto stage = options.roots.empty() ? nullptr : NewPosixStage(options, faults);
+    if (cache_bytes)
+      stage = NewCacheStage({cache_bytes, 2, 4, options.max_queued_blocks}, std::move(stage));
+    store = std::make_unique<Store>(std::move(stage));
+  }
 
   // Block i moves from slot i of `source`, and to slot i of `target`.
   Transfer Between(const Slots& slots, const std::vector<size_t>& blocks) const {
     Transfer transfer{partition, {}, slots.memory, blocks, slots.memory->all_parts()};
+    transfer.use.time_ns = WallTimeNs();
     for (size_t block : blocks) transfer.hashes.push_back(HashOf(block));
     return transfer;
   }
@@ -144,6 +159,7 @@ class Rig {
 
   std::string root;
   PosixOptions options;
+  size_t cache_bytes = 0;
   Partition partition{{7}, 1, 2};
   std::shared_ptr<FaultyFileSystem> faults = std::make_shared<FaultyFileSystem>();
   Slots source, target;

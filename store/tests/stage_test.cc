@@ -1,9 +1,29 @@
-// What a stage must do when nothing goes wrong.
+// What every pipeline must do when nothing goes wrong.
 #include <set>
 
 #include "rig.h"
 
 namespace ucm::testing {
+namespace {
+
+// Runs `body` on Posix, Compress|Posix, Cache|Posix and, if blocks need not last, Cache alone.
+void OnEachPipeline(bool lasting, void (*body)(Rig&)) {
+  for (int pipeline = 0; pipeline < (lasting ? 3 : 4); ++pipeline) {
+    Rig rig;
+    rig.options.compress = pipeline == 1;
+    rig.cache_bytes = pipeline >= 2 ? 4 << 20 : 0;
+    if (pipeline == 3) rig.options.roots.clear();
+    rig.Reopen();
+    body(rig);
+  }
+}
+
+}  // namespace
+
+#define PIPELINE_TEST(name, lasting)                \
+  void name##On(Rig& rig);                          \
+  TEST(name) { OnEachPipeline(lasting, name##On); } \
+  void name##On(Rig& rig)
 
 TEST(BlocksRoundTripAcrossARestart) {
   for (bool direct : {true, false}) {
@@ -17,13 +37,22 @@ TEST(BlocksRoundTripAcrossARestart) {
   }
 }
 
-TEST(AnEmptyBatchIsDone) {
-  Rig rig;
+TEST(EitherFormIsReadWhateverTheSetting) {
+  for (bool compress : {true, false}) {
+    Rig rig([&](PosixOptions& options) { options.compress = compress; });
+    Await(rig.Dump({0}));
+    CHECK((std::filesystem::file_size(rig.Files()[0]) < 24576) == compress);
+    rig.options.compress = !compress;
+    rig.Reopen();
+    CHECK(Await(rig.Load({0})) == Outcomes{kOk} && rig.target.Holds(0, 0));
+  }
+}
+
+PIPELINE_TEST(AnEmptyBatchIsDone, false) {
   CHECK(rig.Lookup({})->Done() && rig.Load({})->Done() && rig.Dump({})->Done());
 }
 
-TEST(EachBlockHasItsOwnOutcome) {
-  Rig rig;
+PIPELINE_TEST(EachBlockHasItsOwnOutcome, false) {
   Await(rig.Dump({0, 2}));
   CHECK(Await(rig.Lookup({0, 1, 2})) == Outcomes{kOk, kMissing, kOk});
   CHECK(Await(rig.Load({0, 1, 2})) == Outcomes{kOk, kMissing, kOk});
@@ -38,8 +67,7 @@ TEST(APrefixLookupStopsAtTheFirstMiss) {
   CHECK(rig.faults->Calls("stat") == before + 2);
 }
 
-TEST(ALongPrefixLookupFindsTheWholeRun) {
-  Rig rig;
+PIPELINE_TEST(ALongPrefixLookupFindsTheWholeRun, false) {
   Await(rig.Dump({0}));
   std::vector<size_t> blocks(1000, 0);
   blocks[700] = 1;
@@ -48,8 +76,7 @@ TEST(ALongPrefixLookupFindsTheWholeRun) {
   CHECK(outcomes[700] == kMissing);
 }
 
-TEST(ABlockIsPresentOnlyWithEveryShard) {
-  Rig rig;
+PIPELINE_TEST(ABlockIsPresentOnlyWithEveryShard, false) {
   Query query{{rig.partition}, {HashOf(0), HashOf(1)}, false};
   Await(rig.Dump({0, 1}));
   ++rig.partition.shard;
@@ -58,8 +85,7 @@ TEST(ABlockIsPresentOnlyWithEveryShard) {
   CHECK(Await(rig.store->Lookup(query, 60s)) == Outcomes{kMissing, kOk});
 }
 
-TEST(ALoadFillsOnlyTheNamedParts) {
-  Rig rig;
+PIPELINE_TEST(ALoadFillsOnlyTheNamedParts, false) {
   Await(rig.Dump({5}));
   for (size_t first = 0; first < 3; ++first) {
     for (size_t end = first + 1; end <= 3; ++end) {
@@ -72,16 +98,15 @@ TEST(ALoadFillsOnlyTheNamedParts) {
   }
 }
 
-TEST(AStoredBlockIsNotWrittenAgain) {
-  Rig rig;
+PIPELINE_TEST(AStoredBlockIsNotWrittenAgain, true) {
   Await(rig.Dump({0}));
   CHECK(Await(rig.Dump({0})) == Outcomes{kOk});
   CHECK(rig.faults->Calls("rename") == 1);
 }
 
-TEST(FiftyLoadsOfOneBlockReadItOnce) {
-  Rig rig;
+PIPELINE_TEST(FiftyLoadsOfOneBlockReadItOnce, true) {
   Await(rig.Dump({0}));
+  rig.Reopen();
   rig.faults->Inject("read", {.hang = true});
   std::vector<std::shared_ptr<Task>> tasks;
   for (size_t slot : Range(50)) {
@@ -123,8 +148,7 @@ TEST(ABlockLargerThanTheBufferBudgetStillMoves) {
   CHECK(Await(rig.Load(Range(8))) == Outcomes(8, kOk));
 }
 
-TEST(MalformedRequestsAreRejected) {
-  Rig rig;
+PIPELINE_TEST(MalformedRequestsAreRejected, false) {
   CHECK(Throws<std::invalid_argument>([&] { rig.Load({Slots::kCount}); }));
   Transfer transfer = rig.Between(rig.target, {0});
   transfer.parts = {2, 4};
@@ -135,16 +159,14 @@ TEST(MalformedRequestsAreRejected) {
   CHECK(Throws<std::logic_error>([&] { rig.Lookup({0}); }));
 }
 
-TEST(ClosingDrainsPendingDumps) {
-  Rig rig;
+PIPELINE_TEST(ClosingDrainsPendingDumps, true) {
   rig.faults->Inject("write", {.delay = 5ms});
   rig.Dump(Range(20));
   rig.store->Close(60s);
   CHECK(rig.Files().size() == 20);
 }
 
-TEST(ConcurrentCallersAgreeWithASetOfBlocks) {
-  Rig rig;
+PIPELINE_TEST(ConcurrentCallersAgreeWithASetOfBlocks, false) {
   std::array<std::atomic<bool>, 48> stored{};
   std::atomic<int> wrong = 0, hits = 0;
   {

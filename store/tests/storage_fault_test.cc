@@ -140,7 +140,7 @@ TEST(AFullQueueDropsTheTail) {
 }
 
 TEST(AStuckMountDropsWorkAtOnceAndComesBackByItself) {
-  Rig rig([](PosixOptions& options) { options.probe_interval = 5ms; });
+  Rig rig([](PosixOptions& options) { options.health.probe_interval = 5ms; });
   rig.faults->Inject("*", {.hang = true});
   CHECK(Eventually([&] { return rig.State() == Health::State::kStalled; }));
   for (const auto& task : {rig.Lookup({0}), rig.Load({0}), rig.Dump({0})}) {
@@ -160,9 +160,9 @@ TEST(ClosingDoesNotWaitForAStuckMount) {
 }
 
 TEST(AVanishedRootIsReportedAndNotRecreated) {
-  Rig rig([](PosixOptions& options) { options.probe_interval = 5ms; });
+  Rig rig([](PosixOptions& options) { options.health.probe_interval = 5ms; });
   fs::remove(rig.root);
-  CHECK(Eventually([&] { return rig.State() == Health::State::kFailing; }));
+  CHECK(Eventually([&] { return rig.State() != Health::State::kOk; }));
   CHECK(Await(rig.Dump({0})) != Outcomes{kOk} && !fs::exists(rig.root));
 }
 
@@ -171,15 +171,16 @@ TEST(OnlyAbandonedTemporaryFilesAreCollected) {
   Await(rig.Dump({0}));
   const fs::path block = rig.Files()[0], directory = block.parent_path();
   fs::remove(block);
-  for (const char* name : {".tmp-old", ".tmp-fresh", "notes.txt"})
+  const std::string old = ".tmp-" + std::string(32, '0'), fresh = ".tmp-" + std::string(32, '1');
+  for (const char* name : {old.c_str(), fresh.c_str(), ".tmp-notes"})
     std::ofstream(directory / name) << 1;
-  for (const char* name : {".tmp-old", "notes.txt"}) {
+  for (const char* name : {old.c_str(), ".tmp-notes"}) {
     fs::last_write_time(directory / name, fs::file_time_type::clock::now() - 2h);
   }
   rig.Reopen();
   Await(rig.Dump({0}));
-  CHECK(!fs::exists(directory / ".tmp-old"));
-  CHECK(fs::exists(directory / ".tmp-fresh") && fs::exists(directory / "notes.txt"));
+  CHECK(!fs::exists(directory / old));
+  CHECK(fs::exists(directory / fresh) && fs::exists(directory / ".tmp-notes"));
 }
 
 TEST(FilesBelongToOwnerAndGroupWhateverTheUmask) {

@@ -38,6 +38,8 @@ BLOCK = 16
 def ucm(directory, **settings):
     """A connector's launch configuration. Slow test machines must not turn hits into misses."""
     defaults = {"storage_backends": str(directory), "lookup_timeout_ms": 30_000, "io_direct": False}
+    # Probes would add to the file operations that tests count.
+    defaults["store_health"] = {"health_check_interval_s": 3600}
     return connector(defaults | settings, "ucm_adapt.vllm")
 
 

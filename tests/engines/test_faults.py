@@ -12,6 +12,7 @@ from tests.engines.oracle import prompt
 from ucm_adapt.store import Outcome, State
 
 PROMPT = prompt(6 * BLOCK + 5)
+SMALL_BUFFERS = {"cache_buffer_capacity_gb": 1 / 1024}
 QUICK_HEALTH = {"health_check_interval_s": 0.01, "health_check_timeout_s": 0.3}
 
 
@@ -133,7 +134,7 @@ def test_a_lookup_past_its_deadline_is_a_miss(start, caplog):
 
 def test_a_stuck_mount_costs_hits_until_it_comes_back_by_itself(start, caplog):
     start().answer(PROMPT)
-    engine = start(timeout_ms=600_000, store_health=QUICK_HEALTH)
+    engine = start(timeout_ms=600_000, store_health=QUICK_HEALTH, store_pipeline="Posix")
     stores = [engine.scheduler.connector._store, engine.ranks[0].connector._store]
     caught = engine.add(PROMPT)
     engine.await_lookups()
@@ -182,7 +183,7 @@ def test_saves_finish_and_free_their_blocks_once_the_engine_is_idle(start, store
 def test_a_stuck_save_gives_its_blocks_to_any_request_that_needs_them(start, waiter):
     large = prompt(50 * BLOCK, seed=1)
     start().answer(large[: 2 * BLOCK])
-    engine = start(blocks=60, io_buffer_mb=1, timeout_ms=600_000)
+    engine = start(blocks=60, timeout_ms=600_000, **SMALL_BUFFERS)
     disk = engine.ranks[0].faults
     disk.inject("write", hang=True)
     if waiter == "has loaded":
@@ -217,7 +218,7 @@ def test_a_prefix_cache_reset_succeeds_once_saves_have_let_go(start):
 
 
 def test_slow_storage_drops_saves_rather_than_hold_up_requests(start, store):
-    engine = start(blocks=60, io_buffer_mb=1, timeout_ms=600_000)
+    engine = start(blocks=60, timeout_ms=600_000, **SMALL_BUFFERS)
     rank = engine.ranks[0]
     rank.faults.inject("write", hang=True)
     # Each needs more than the half of the pool that saves can hold.
@@ -234,8 +235,8 @@ def test_slow_storage_drops_saves_rather_than_hold_up_requests(start, store):
 
 @pytest.mark.parametrize("async_scheduling", [False, True])
 def test_a_request_preempted_during_its_save_stores_nothing_overwritten(start, async_scheduling):
-    engine = start(blocks=48, io_buffer_mb=1, async_scheduling=async_scheduling)
-    # Buffers for 18 blocks, so the rest are still waiting to be copied when preemption comes.
+    engine = start(blocks=48, async_scheduling=async_scheduling, **SMALL_BUFFERS)
+    # Buffers for 21 blocks, so the rest are still waiting to be copied when preemption comes.
     engine.ranks[0].faults.inject("write", hang=True)
     jobs = [engine.add(prompt(15 * BLOCK, seed), 3 * BLOCK) for seed in range(3)]
     engine.run_until(lambda: any(job.request.num_preemptions for job in jobs))

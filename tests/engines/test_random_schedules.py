@@ -35,6 +35,9 @@ def test_no_schedule_gives_wrong_kv_or_leaks_a_block(start, store, seed):
         "async_scheduling": seed % 4 < 2,
         "ranks": 1 + seed % 3 // 2,
         "chunk": rng.choice([40, 1024]),
+        "store_pipeline": rng.choice(["Posix", "Cache|Posix", "Cache|Compress|Posix"]),
+        "cache_buffer_capacity_gb": rng.choice([0.0002, 0.01]),
+        "posix_capacity_gb": rng.choice([0, 0.002]),
         "blocks": rng.choice([18, 40]),
     }
     documents = [prompt(8 * BLOCK, document) for document in range(3)]

@@ -50,9 +50,10 @@ def device(request, new_buffer):
     return Device.cuda(0, copy=request.param)
 
 
-@pytest.fixture
-def store(tmp_path):
-    with Store(StoreConfig([tmp_path], io_buffer_mb=8)) as store:
+@pytest.fixture(params=["Posix", "Cache|Posix"])
+def store(request, tmp_path):
+    sizes = {"io_buffer_mb": 8, "cache_buffer_capacity_gb": 0.01}
+    with Store(StoreConfig([tmp_path], store_pipeline=request.param, **sizes)) as store:
         yield store
 
 
@@ -97,6 +98,8 @@ def test_a_load_fills_only_the_named_parts(store, new_buffer, device):
 
 def test_a_damaged_block_never_reaches_the_gpu(store, new_buffer, device, tmp_path):
     target = stored(store, new_buffer, device, LAYOUTS["ragged"])
+    if store.config.caches:
+        store.clear_cache()
     flip_a_byte(block_files(tmp_path)[1])
     assert load(store, target, [0, 1, 2]) == [Outcome.OK, Outcome.DAMAGED, Outcome.OK]
     assert target.buffer.read() == target.image([0, None, 2])

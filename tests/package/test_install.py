@@ -5,11 +5,16 @@ import os
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[2]
+QUICK_WITHOUT_NVCC = [
+    "--config-settings=cmake.build-type=None",
+    "--config-settings=cmake.define.UCM_NVCC=/nonexistent",
+]
 USE = """
 import sys
 from importlib import metadata
@@ -50,15 +55,21 @@ def clone(tmp_path_factory):
 
 def wheel_from_sdist(clone, scratch):
     run(sys.executable, "-m", "build", "--outdir", scratch / "dist", clone)
-    return list(scratch.glob("dist/*.whl"))
+    (built,) = scratch.glob("dist/*.whl")
+    run(sys.executable, "-m", "auditwheel", "repair", "--wheel-dir", scratch / "audited", built)
+    (wheel,) = scratch.glob("audited/*manylinux*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        (library,) = (name for name in archive.namelist() if ".so" in name)  # none was bundled
+        assert b".entry ucm_copy(" in archive.read(library)
+    return [wheel]
 
 
 def git_url(clone, scratch):
-    return [f"git+{clone.as_uri()}"]
+    return [*QUICK_WITHOUT_NVCC, f"git+{clone.as_uri()}"]
 
 
 def editable(clone, scratch):
-    return ["--editable", clone]
+    return [*QUICK_WITHOUT_NVCC, "--editable", clone]
 
 
 @pytest.mark.parametrize("source", [wheel_from_sdist, git_url, editable])

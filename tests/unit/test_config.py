@@ -84,16 +84,22 @@ def test_text_stays_text():
 def test_upstreams_usual_pipeline_starts_with_a_warning_for_each_idle_key():
     settings = read(
         YAML.replace("UcmNfsStore", "UcmPipelineStore")
-        + '      store_pipeline: "Cache|Posix"\n      cache_buffer_capacity_gb: 64\n'
+        + '      store_pipeline: "Cache|Posix"\n      share_buffer_enable: true\n'
         + "      posix_capacity_gb: 0\n      store_health: {health_check_timeout_s: 5}\n"
         + "use_layerwise: true\nenable_event_sync: true\nenable_record_traces: false\n"
     )
     assert settings.store.store_health == HealthConfig(health_check_timeout_s=5)
     assert sorted(warning.partition(" has no")[0] for warning in settings.warnings) == [
         "ucm.yaml:11: use_layerwise",
-        "ucm.yaml:7: store_pipeline",
-        "ucm.yaml:8: cache_buffer_capacity_gb",
+        "ucm.yaml:8: share_buffer_enable",
     ]
+
+
+def test_a_key_for_a_stage_that_is_not_there_is_warned_about():
+    alone = read_mapping({"store_pipeline": "Cache", "posix_capacity_gb": 5})
+    assert alone.store == StoreConfig([], store_pipeline="Cache")
+    assert alone.warnings[0].endswith("no effect: the pipeline Cache has no Posix stage")
+    assert read_mapping(alone.as_mapping()) == alone
 
 
 @pytest.mark.parametrize(
@@ -116,7 +122,8 @@ def test_upstreams_usual_pipeline_starts_with_a_warning_for_each_idle_key():
         (YAML.replace("Nfs", "Mooncake"), ':2: ucm_connector_name must be .* "UcmMooncakeStore"'),
         (YAML + "      store_pipeline: Mooncake", ':7: store_pipeline must be .* not "Mooncake"'),
         (YAML + "      stream_number: many", ":7: stream_number must be a whole number"),
-        (YAML + "      posix_capacity_gb: 10", ":7: posix_capacity_gb is not supported"),
+        (YAML + "      posix_capacity_gb: 1,5", ":7: posix_capacity_gb must be a number"),
+        (YAML + "      store_health: {failure_threshold: 9}", ":7: failure_threshold is above"),
         (YAML + "ucm_sparse_config: {ESA: {}}", ":7: ucm_sparse_config is not supported"),
         (YAML + "      io_direct: true", ':7: "io_direct" is already set at ucm.yaml:5'),
         (YAML + "  - {}", ":1: ucm_connectors needs a list .* not 2 entries"),

@@ -42,7 +42,7 @@ def faults():
 
 @pytest.fixture
 def store(tmp_path, faults):
-    with Store(StoreConfig([tmp_path]), faults=faults) as store:
+    with Store(StoreConfig([tmp_path], store_pipeline="Posix"), faults=faults) as store:
         yield store
         faults.heal()
 
@@ -192,7 +192,8 @@ def test_a_missing_directory_is_an_error(tmp_path):
 
 def test_a_silent_mount_starts_degraded(tmp_path, monkeypatch, caplog):
     answer = threading.Event()
-    config = StoreConfig([tmp_path], store_health=HealthConfig(health_check_timeout_s=0.05))
+    health = HealthConfig(health_check_timeout_s=0.05)
+    config = StoreConfig([tmp_path], store_pipeline="Posix", store_health=health)
     with monkeypatch.context() as patch:
         patch.setattr(mounts.os, "stat", lambda root: answer.wait())
         Store(config).close()

@@ -33,7 +33,7 @@ def name(block):
 
 @functools.cache
 def content(block):
-    return random.Random(block).randbytes(SIZE)
+    return random.Random(block).randbytes(SIZE).translate(bytes(range(16)) * 16)
 
 
 def load(store, blocks, acknowledged, tally, timeout=None):
@@ -58,7 +58,9 @@ def load(store, blocks, acknowledged, tally, timeout=None):
 def client(root, seed, front, acknowledged, tally):
     rng, faults = random.Random(seed), Faults()
     faults.inject("rename", delay_ms=2)  # so that kills often fall between the two phases
-    store = Store(StoreConfig([root], io_direct=seed % 2 == 0), faults=faults)
+    pipeline = ("Posix", "Cache|Posix", "Compress|Posix")[seed % 3]
+    options = {"store_pipeline": pipeline, "cache_buffer_capacity_gb": 0.0002}
+    store = Store(StoreConfig([root], io_direct=seed % 2 == 0, **options), faults=faults)
     while True:
         # Everyone works near a moving front, so that they collide on blocks that are new.
         blocks = [max(0, front.value - rng.randrange(30)) for _ in range(BATCH)]

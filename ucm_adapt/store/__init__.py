@@ -4,7 +4,7 @@ from ucm_adapt.store._native import Faults
 from ucm_adapt.store.config import HealthConfig, StoreConfig
 from ucm_adapt.store.device import Device
 from ucm_adapt.store.memory import Fragment, Memory
-from ucm_adapt.store.store import Health, Partition, State, Store
+from ucm_adapt.store.store import Health, Partition, State, Store, Use
 from ucm_adapt.store.task import Outcome, Task
 
 __all__ = [
@@ -20,4 +20,5 @@ __all__ = [
     "Store",
     "StoreConfig",
     "Task",
+    "Use",
 ]

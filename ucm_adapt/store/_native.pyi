@@ -1,6 +1,14 @@
 from collections.abc import Sequence
 
+from ucm_adapt.store.config import StoreConfig
+
 _Partition = tuple[bytes, int, int]
+_Use = tuple[int, int]
+
+def time_checksum(data: bytes, rounds: int, /) -> float: ...
+def time_codec(
+    data: bytes, part_size: int, element_size: int, rounds: int, /
+) -> tuple[int, float, float]: ...
 
 class Task:
     def done(self) -> bool: ...
@@ -24,6 +32,7 @@ class Memory:
         slots: int,
         owner: object,
         device: Device,
+        element_size: int,
     ) -> None: ...
 
 class Faults:
@@ -37,17 +46,7 @@ class Faults:
 
 class Store:
     def __init__(
-        self,
-        *,
-        roots: Sequence[bytes],
-        direct_io: bool,
-        transfer_threads: int,
-        lookup_threads: int,
-        max_queued_blocks: int,
-        buffer_bytes: int,
-        probe_interval_ms: int,
-        probe_timeout_ms: int,
-        faults: Faults | None,
+        self, config: StoreConfig, roots: Sequence[bytes], cache_bytes: int, faults: Faults | None
     ) -> None: ...
     def prepare(self, memory: Memory, /) -> None: ...
     def lookup(
@@ -64,10 +63,10 @@ class Store:
         hashes: Sequence[bytes],
         memory: Memory,
         slots: Sequence[int],
-        first_part: int,
-        end_part: int,
+        use: _Use,
         timeout: float,
         stream: int,
+        parts: tuple[int, int],
         /,
     ) -> Task: ...
     def dump(
@@ -76,10 +75,23 @@ class Store:
         hashes: Sequence[bytes],
         memory: Memory,
         slots: Sequence[int],
+        use: _Use,
         timeout: float,
         stream: int,
         /,
     ) -> Task: ...
+    def prefetch(
+        self,
+        partition: _Partition,
+        hashes: Sequence[bytes],
+        memory: Memory,
+        use: _Use,
+        timeout: float,
+        /,
+    ) -> Task: ...
+    def touch(self, partition: _Partition, hashes: Sequence[bytes], use: _Use, /) -> None: ...
+    def clear_cache(self) -> None: ...
+    def cache_changes(self) -> list[tuple[bytes, bool]]: ...
     def health(self) -> tuple[int, str]: ...
     def take_notices(self) -> list[str]: ...
     def close(self, drain: float, /) -> None: ...

@@ -23,7 +23,8 @@ class Memory:
     """Equal slots, in host memory unless a device is given, each of which holds one block.
 
     A block has parts, typically layers, and a part has fragments of any sizes. `owner` is
-    whatever keeps the addresses valid; it is held until no copy can touch them.
+    whatever keeps the addresses valid; it is held until no copy can touch them. `element_size`
+    only guides compression.
     """
 
     def __init__(
@@ -32,13 +33,16 @@ class Memory:
         slots: int,
         owner: object,
         device: Device | None = None,
+        element_size: int = 2,
     ) -> None:
-        self.native = _native.Memory(parts, slots, owner, (device or Device.host()).native)
+        self.native = _native.Memory(
+            parts, slots, owner, (device or Device.host()).native, element_size
+        )
         self.slots = slots
         self.part_sizes = tuple(sum(fragment.size for fragment in part) for part in parts)
 
     @classmethod
-    def from_buffer(cls, buffer: Any, part_sizes: Sequence[int]) -> Memory:
+    def from_buffer(cls, buffer: Any, part_sizes: Sequence[int], element_size: int = 2) -> Memory:
         """Slots that lie back to back in a writable buffer, such as a bytearray or an array."""
         size, slot_size = memoryview(buffer).nbytes, sum(part_sizes)
         if min(part_sizes, default=0) <= 0 or size == 0 or size % slot_size:
@@ -46,4 +50,4 @@ class Memory:
         view = (ctypes.c_char * size).from_buffer(buffer)  # also stops the buffer from resizing
         starts = itertools.accumulate(part_sizes, initial=ctypes.addressof(view))
         parts = [[Fragment(at, n, slot_size)] for at, n in zip(starts, part_sizes, strict=False)]
-        return cls(parts, size // slot_size, view)
+        return cls(parts, size // slot_size, view, element_size=element_size)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import enum
 import math
 import os
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ucm_adapt.errors import ConfigError
 from ucm_adapt.log import logger
-from ucm_adapt.store import _native, mounts
+from ucm_adapt.store import _native, host_memory, mounts
 from ucm_adapt.store.config import StoreConfig
 from ucm_adapt.store.memory import Memory
 from ucm_adapt.store.task import Task
@@ -23,12 +25,27 @@ class Partition(NamedTuple):
     shard: int = 0
 
 
+class Use(NamedTuple):
+    """When a run of a chain's blocks was used, and how far along the chain it starts.
+
+    Eviction takes the oldest use first, and within one use the deepest block. So give every
+    transfer of one request the same time.
+    """
+
+    time_ns: int
+    depth: int = 0
+
+    @classmethod
+    def now(cls) -> Use:
+        return cls(time.time_ns())
+
+
 class State(enum.IntEnum):
     """The values are those of `ucm::Health::State`."""
 
     OK = 0
     FAILING = 1  # storage answers, but with errors
-    STALLED = 2  # storage does not answer; new work is dropped until it does
+    STALLED = 2  # storage is given up for now: its work is dropped until probes succeed
 
 
 class Health(NamedTuple):
@@ -44,21 +61,20 @@ class Store:
     copies follow the work that is already queued on the CUDA `stream` with that handle.
     """
 
-    def __init__(self, config: StoreConfig, *, faults: _native.Faults | None = None) -> None:
+    def __init__(
+        self, config: StoreConfig, *, faults: _native.Faults | None = None, ranks: int = 1
+    ) -> None:
+        """`ranks` is the number of processes on this host that have a store like this one."""
         mounts.require_directories(config)
-        health = config.store_health
         self.config = config
-        self._native = _native.Store(
-            roots=[os.fsencode(root) for root in config.storage_backends],
-            direct_io=config.io_direct,
-            transfer_threads=config.posix_data_trans_concurrency,
-            lookup_threads=config.posix_lookup_concurrency,
-            max_queued_blocks=config.max_queued_blocks,
-            buffer_bytes=config.io_buffer_mb << 20,
-            probe_interval_ms=math.ceil(health.health_check_interval_s * 1000) * health.enabled,
-            probe_timeout_ms=math.ceil(health.health_check_timeout_s * 1000),
-            faults=faults,
-        )
+        self.cache_bytes = host_memory.cache_bytes(config, ranks) if config.caches else 0
+        roots = [os.fsencode(root) for root in config.storage_backends]
+        try:
+            self._native = _native.Store(config, roots, self.cache_bytes, faults)
+        except RuntimeError as error:
+            raise ConfigError(
+                f"cannot start the pipeline {config.store_pipeline}: {error}"
+            ) from None
         self._open: list[Task] = []
         self._prune_at = 0
 
@@ -91,6 +107,7 @@ class Store:
         *,
         parts: range | None = None,
         stream: int = 0,
+        use: Use | None = None,
         timeout: float | None = None,
         tag: object = None,
     ) -> Task:
@@ -101,7 +118,14 @@ class Store:
             raise ValueError(f"expected a run of consecutive parts, not {parts}")
         seconds = self._transfer_timeout(timeout)
         task = self._native.load(
-            partition, hashes, memory.native, slots, parts.start, parts.stop, seconds, stream
+            partition,
+            hashes,
+            memory.native,
+            slots,
+            use or Use.now(),
+            seconds,
+            stream,
+            (parts.start, parts.stop),
         )
         return self._track(task, memory, tag)
 
@@ -113,13 +137,41 @@ class Store:
         slots: Sequence[int],
         *,
         stream: int = 0,
+        use: Use | None = None,
         timeout: float | None = None,
         tag: object = None,
     ) -> Task:
         """Store `slots[i]` as block `hashes[i]`. Leave the slots alone until they are released."""
         seconds = self._transfer_timeout(timeout)
-        task = self._native.dump(partition, hashes, memory.native, slots, seconds, stream)
+        task = self._native.dump(
+            partition, hashes, memory.native, slots, use or Use.now(), seconds, stream
+        )
         return self._track(task, memory, tag)
+
+    def touch(self, partition: Partition, hashes: Sequence[bytes], use: Use | None = None) -> None:
+        """Record a use that moved no bytes, such as a hit in the engine's own cache."""
+        self._native.touch(partition, hashes, use or Use.now())
+
+    def prefetch(
+        self,
+        partition: Partition,
+        hashes: Sequence[bytes],
+        memory: Memory,
+        *,
+        use: Use | None = None,
+        tag: object = None,
+    ) -> Task:
+        """Load blocks of this memory's shape into the Cache stage alone."""
+        seconds = self._transfer_timeout(None)
+        task = self._native.prefetch(partition, hashes, memory.native, use or Use.now(), seconds)
+        return self._track(task, memory, tag)
+
+    def cache_changes(self) -> list[tuple[bytes, bool]]:
+        """The hashes that have entered (True) and left the Cache stage since the last call."""
+        return self._native.cache_changes()
+
+    def clear_cache(self) -> None:
+        self._native.clear_cache()
 
     def finished(self) -> list[Task]:
         """The tasks with a `tag` that are done. Each is returned once."""

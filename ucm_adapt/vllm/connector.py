@@ -62,7 +62,8 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
             self._store = self._worker.store
 
     def shutdown(self) -> None:
-        self._store.close(_DRAIN_S)
+        if self._store is not None:
+            self._store.close(_DRAIN_S)
 
     @property
     def requires_kv_delivery(self) -> bool:
@@ -124,9 +125,8 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         return saves.holds_spare_blocks
 
     def reset_cache(self) -> bool:
-        self._scheduler.planner.saves.cancel_all()
-        self._scheduler.planner.weights_in_doubt = True  # a reset usually follows an update
-        log.logger.info("dropped the pending saves; stored blocks are shared, and are kept")
+        self._scheduler.planner.reset()
+        log.logger.info("dropped pending saves and blocks in memory; files are shared, and stay")
         return True
 
     # The workers' hooks.

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Container, Sequence
 
 from ucm_adapt.log import ThrottledWarning
-from ucm_adapt.store import Outcome, Partition, Store
-from ucm_adapt.vllm.messages import Load
+from ucm_adapt.store import Outcome, Partition, Store, Use
+from ucm_adapt.vllm.messages import Hint, Load
 from ucm_adapt.vllm.request import Tracked
 
 # A local disk answers well within this, which spares a miss a whole engine step.
@@ -16,12 +17,15 @@ QUICK_LOOKUP_S = 0.001
 class Loads:
     def __init__(
         self,
-        store: Store,
+        store: Store | None,
         shards: Sequence[Partition],
         block_tokens: int,
         engine_shares_blocks: bool,
         saved_lately: Container[bytes],
+        residents: Container[bytes],
     ) -> None:
+        """`store` is None where blocks are kept only in the workers' memory."""
+        self._residents = residents
         self._store = store
         self._shards = shards
         self._block_tokens = block_tokens
@@ -37,9 +41,13 @@ class Loads:
             return
         blocks = len(request.tokens) // self._block_tokens
         request.chain.extend(request.tokens, blocks)
-        hashes = request.chain.hashes[start:blocks]
-        request.lookup = self._store.lookup(self._shards, hashes, prefix=True)
-        request.lookup_start = start
+        hashes = request.chain.hashes
+        while start < blocks and hashes[start] in self._residents:
+            start += 1
+        request.lookup_start = request.found = request.saved = start
+        request.lookup = None
+        if self._store is not None and start < blocks:
+            request.lookup = self._store.lookup(self._shards, hashes[start:blocks], prefix=True)
 
     def offer(self, request: Tracked, local_tokens: int) -> int | None:
         """How many tokens we can load after the engine's own hit, or None to be asked again."""
@@ -48,7 +56,7 @@ class Loads:
             return 0
         if not self._answered(request):
             return None
-        if self._has_grown(request):
+        while self._has_grown(request):
             self.look_up(request, request.found)
             if not self._answered(request):
                 return None
@@ -64,10 +72,19 @@ class Loads:
         first, end = request.local_hit, request.local_hit + whole + bool(rest)
         hashes = request.chain.hashes[first:end]
         request.loading = range(first, end)
-        self._planned.append(Load(request.id, hashes, list(block_ids[first:end])))
+        request.used_at_ns = time.time_ns()
+        use = Use(request.used_at_ns, first)
+        self._planned.append(Load(request.id, hashes, list(block_ids[first:end]), use))
         if self._engine_shares_blocks:
             self._loaders.update(dict.fromkeys(hashes[:whole], request))
         return end - first
+
+    def prefetch(self, request: Tracked) -> Hint | None:
+        """What a request that is still queued will need from storage, once that is known."""
+        if request.lookup is not None and not (request.lookup.done() and self._answered(request)):
+            return None
+        first = max(request.local_hit, request.lookup_start)
+        return Hint(request.chain.hashes[first : request.found], Use(time.time_ns(), first))
 
     def report(self, request: Tracked, good_blocks: int) -> None:
         """One rank's result. After a failure the request computes, and saves, the rest."""
@@ -105,11 +122,12 @@ class Loads:
         return True
 
     def _has_grown(self, request: Tracked) -> bool:
-        """Whether we saved the block at which its lookup ended while the request was queued."""
+        """Whether the block at which its lookup ended is in memory, or has been saved since."""
         hashes = request.chain.hashes
         if request.found >= len(hashes) or request.found == request.rechecked:
             return False
-        if hashes[request.found] not in self._saved_lately:
+        missed = hashes[request.found]
+        if missed not in self._saved_lately and missed not in self._residents:
             return False
         request.rechecked = request.found
         return True

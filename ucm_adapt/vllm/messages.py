@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from ucm_adapt.store import Use
+
 
 @dataclass(frozen=True)
 class Load:
     request_id: str
     hashes: list[bytes]
     block_ids: list[int]
+    use: Use
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,15 @@ class Save:
     id: int
     hashes: list[bytes]
     block_ids: list[int]
+    use: Use
+
+
+@dataclass(frozen=True)
+class Hint:
+    """Blocks that have been used, or soon will be."""
+
+    hashes: list[bytes]
+    use: Use
 
 
 @dataclass(frozen=True)
@@ -27,7 +39,10 @@ class Plan:
     loads: list[Load]
     saves: list[Save]
     cancelled_saves: list[int]
+    touches: list[Hint]
+    prefetches: list[Hint]
     recheck_weights: bool
+    clear_cache: bool
 
 
 @dataclass
@@ -37,6 +52,8 @@ class Report:
     loaded: list[tuple[str, int]] = field(default_factory=list)  # request id, leading good blocks
     copied: list[int] = field(default_factory=list)  # saves that no longer need their blocks
     saved: list[tuple[int, int]] = field(default_factory=list)  # save id, leading stored blocks
+    # A shard, and the hashes that entered (True) and left its memory tier.
+    cache_changes: list[tuple[int, list[tuple[bytes, bool]]]] = field(default_factory=list)
     weights_replaced: bool = False
 
     def __add__(self, other: Report) -> Report:
@@ -44,8 +61,9 @@ class Report:
             self.loaded + other.loaded,
             self.copied + other.copied,
             self.saved + other.saved,
+            self.cache_changes + other.cache_changes,
             self.weights_replaced or other.weights_replaced,
         )
 
     def __bool__(self) -> bool:
-        return bool(self.loaded or self.copied or self.saved or self.weights_replaced)
+        return any(vars(self).values())

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
+import time
 import weakref
 from collections.abc import Sequence
 
 from ucm_adapt.keys import Chain
 from ucm_adapt.log import logger
-from ucm_adapt.store import Partition, Store
+from ucm_adapt.store import Partition, Store, Use
 from ucm_adapt.vllm.loads import Loads
-from ucm_adapt.vllm.messages import Plan, Report
+from ucm_adapt.vllm.messages import Hint, Plan, Report
 from ucm_adapt.vllm.request import Tracked
+from ucm_adapt.vllm.residents import Residents
 from ucm_adapt.vllm.saves import Pool, Saves
+
+# How many requests at the head of the queue have their blocks read ahead.
+PREFETCH_AHEAD = 4
 
 _instances: weakref.WeakSet[Planner] = weakref.WeakSet()
 
@@ -27,7 +33,7 @@ class Planner:
 
     def __init__(
         self,
-        store: Store,
+        store: Store | None,
         pool: Pool,
         namespace: bytes,
         *,
@@ -35,10 +41,18 @@ class Planner:
         block_tokens: int,
         engine_shares_blocks: bool,
         may_save: bool,
+        may_prefetch: bool = False,
     ) -> None:
         self.saves = Saves(pool, ranks)
         shards = [Partition(namespace, shard=rank) for rank in range(ranks)]
-        self._loads = Loads(store, shards, block_tokens, engine_shares_blocks, self.saves.lately)
+        self._residents = Residents(ranks)
+        self._loads = Loads(
+            store, shards, block_tokens, engine_shares_blocks, self.saves.lately, self._residents
+        )
+        self._may_prefetch = may_prefetch
+        self._queued: dict[str, bool] = {}  # whether each has been prefetched; in order of arrival
+        self._touches: list[Hint] = []
+        self._clear_cache = False
         self._pool = pool
         self._namespace = namespace
         self._block_tokens = block_tokens
@@ -56,6 +70,8 @@ class Planner:
             chain = Chain(self._namespace, self._block_tokens, salt)
             request = self._requests[request_id] = Tracked(request_id, tokens, chain, may_load)
             self._loads.look_up(request)
+            if self._may_prefetch:
+                self._queued[request_id] = False
 
     def offer(self, request_id: str, all_tokens: int, local_tokens: int) -> int | None:
         """How many tokens we can load after the engine's own hit, or None to be asked again."""
@@ -70,6 +86,7 @@ class Planner:
     def place(self, request_id: str) -> None:
         """The engine has found blocks for the request."""
         self._unplaced.pop(request_id, None)
+        self._queued.pop(request_id, None)
 
     def load(self, request_id: str, block_ids: Sequence[int], tokens: int) -> int:
         """Load what was offered into the request's block table. Returns the number of blocks."""
@@ -86,6 +103,11 @@ class Planner:
             request.block_ids += new_block_ids
             self._save(request, settled_tokens, last_chance=False)
         else:
+            if request.loading is None:
+                request.used_at_ns = time.time_ns()
+            # A hit in the engine's own cache is a use, or the store would lose its hottest heads.
+            if head := request.chain.hashes[: request.local_hit]:
+                self._touches.append(Hint(head, Use(request.used_at_ns)))
             self._loads.stop(request)
             request.block_ids = list(new_block_ids)
             request.given_tokens = settled_tokens
@@ -98,7 +120,7 @@ class Planner:
 
     def finish(self, request_id: str, settled_tokens: int) -> None:
         """Call this before the engine frees the request's blocks."""
-        self._unplaced.pop(request_id, None)
+        self.place(request_id)
         if (request := self._requests.pop(request_id, None)) is not None:
             self._loads.stop(request)
             self._save(request, settled_tokens, last_chance=True)
@@ -107,8 +129,26 @@ class Planner:
     def plan(self) -> Plan:
         if self._unplaced and max(self._unplaced.values()) > self._pool.free() * self._block_tokens:
             self.saves.make_room()
-        in_doubt, self.weights_in_doubt = self.weights_in_doubt, False
-        return Plan(self._namespace, self._loads.take(), *self.saves.take(), in_doubt)
+        saves, cancelled_saves = self.saves.take()
+        plan = Plan(
+            namespace=self._namespace,
+            loads=self._loads.take(),
+            saves=saves,
+            cancelled_saves=cancelled_saves,
+            touches=self._touches,
+            prefetches=self._prefetches(),
+            recheck_weights=self.weights_in_doubt,
+            clear_cache=self._clear_cache,
+        )
+        self._touches, self.weights_in_doubt, self._clear_cache = [], False, False
+        return plan
+
+    def reset(self) -> None:
+        """Drop pending saves and the workers' memory tiers. Files are shared, and stay."""
+        self.saves.cancel_all()
+        self._residents.clear()
+        self._clear_cache = True
+        self.weights_in_doubt = True  # a reset usually follows an update
 
     def absorb(self, report: Report) -> None:
         for request_id, good_blocks in report.loaded:
@@ -119,12 +159,23 @@ class Planner:
             self.saves.copied(save_id)
         for save_id, stored in report.saved:
             self.saves.finished(save_id, stored)
+        for shard, changes in report.cache_changes:
+            self._residents.update(shard, changes)
         if report.weights_replaced and not self._retired:
             logger.warning("the weights were replaced, so the cache is off until a restart")
             self._retired = True
             for request in self._requests.values():
                 self._loads.stop(request)
             self._requests.clear()
+            self._queued.clear()
+
+    def _prefetches(self) -> list[Hint]:
+        hints = []
+        for request_id, done in itertools.islice(self._queued.items(), PREFETCH_AHEAD):
+            if not done and (hint := self._loads.prefetch(self._requests[request_id])):
+                self._queued[request_id] = True
+                hints.append(hint)
+        return [hint for hint in hints if hint.hashes]
 
     def _save(self, request: Tracked, settled_tokens: int, last_chance: bool) -> None:
         # Given tokens may belong to a step or a load that is yet to finish. They are in memory

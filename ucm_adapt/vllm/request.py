@@ -24,6 +24,7 @@ class Tracked:
     rechecked: int | None = None  # the miss that has been looked up a second time
     saved: int = 0  # the leading blocks that are stored, or on their way
 
+    used_at_ns: int = 0  # when it last got blocks; all its transfers count as that one use
     local_hit: int = 0
     loading: range | None = None  # its own load, until it runs
     leader: Tracked | None = None  # the request that is loading its prefix

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ucm_adapt.log import ThrottledWarning
+from ucm_adapt.store import Use
 from ucm_adapt.vllm.messages import Save
 from ucm_adapt.vllm.request import Tracked
 
@@ -74,7 +75,8 @@ class Saves:
         request.saved = end
         if blocks:
             block_ids = [request.block_ids[i] for i in blocks]
-            self._start(Save(next(self._ids), [hashes[i] for i in blocks], block_ids), request)
+            use = Use(request.used_at_ns, blocks[0])
+            self._start(Save(next(self._ids), [hashes[i] for i in blocks], block_ids, use), request)
         if last_chance and end < computed:
             self.dropped += computed - end
             self._warn(

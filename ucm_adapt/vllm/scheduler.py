@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ucm_adapt.errors import ConfigError, UnsupportedError
@@ -60,7 +61,10 @@ class SchedulerSide:
         self._started = False
         for warning in (*settings.warnings, *environment_warnings()):
             logger.warning("%s", warning)
-        self.store = Store(settings.store)
+        # Only workers hold or write blocks. This store is for looking up files.
+        self.store: Store | None = None
+        if settings.store.storage_backends:
+            self.store = Store(replace(settings.store, store_pipeline="Posix", posix_capacity_gb=0))
         _recompute_failed_loads(config)
 
     def shake_hands(self, handshakes: Sequence[Handshake]) -> None:
@@ -96,9 +100,11 @@ class SchedulerSide:
             block_tokens=self._block_tokens,
             engine_shares_blocks=self._config.cache_config.enable_prefix_caching,
             may_save=self._config.kv_transfer_config.is_kv_producer,
+            may_prefetch=store.caches and self.store is not None,
         )
         self._started = True
-        logger.info("namespace %s in %s", namespace.id.hex(), ":".join(store.storage_backends))
+        place = ":".join(store.storage_backends) or "memory"
+        logger.info("namespace %s in %s, by %s", namespace.id.hex(), place, store.store_pipeline)
 
     def arrive(self, request: Request) -> None:
         request_id = request.request_id

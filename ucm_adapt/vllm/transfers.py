@@ -23,6 +23,7 @@ class Transfers:
     def __init__(self, store: Store, memory: Memory, shard: int) -> None:
         self.load_counts: Counter[Outcome] = Counter()
         self.save_counts: Counter[Outcome] = Counter()
+        self.prefetch_counts: Counter[Outcome] = Counter()
         self._store = store
         self._memory = memory
         self._shard = shard
@@ -42,6 +43,10 @@ class Transfers:
         partition = Partition(plan.namespace, shard=self._shard)
         # The scheduler hears of new weights a step late. Until then, its plans expire unstarted.
         timeout = 0 if self._retired else None
+        if plan.clear_cache and self._store.config.caches:
+            self._store.clear_cache()
+        for touch in plan.touches:
+            self._store.touch(partition, touch.hashes, touch.use)
         for load in plan.loads:
             self._loads[load.request_id] = self._store.load(
                 partition,
@@ -50,6 +55,7 @@ class Transfers:
                 load.block_ids,
                 stream=stream,
                 timeout=timeout,
+                use=load.use,
                 tag=load,
             )
         for save in plan.saves:
@@ -61,8 +67,11 @@ class Transfers:
                 save.block_ids,
                 stream=stream,
                 timeout=timeout,
+                use=save.use,
                 tag=save,
             )
+        for hint in plan.prefetches:
+            self._store.prefetch(partition, hint.hashes, self._memory, use=hint.use, tag=hint)
         _cancel(self._saves.get(save_id) for save_id in plan.cancelled_saves)
 
     def poll(self, finished_requests: Iterable[str]) -> set[str]:
@@ -82,6 +91,8 @@ class Transfers:
                 ended.add(task.tag.request_id)
             elif isinstance(task.tag, Save):
                 self._end_save(task.tag, task)
+            elif problem := self._account("prefetch", task, self.prefetch_counts):
+                self._warn_of_load(f"a prefetch fell short: {problem}")
         return ended
 
     def take_bad_blocks(self) -> set[int]:
@@ -90,6 +101,8 @@ class Transfers:
         return bad
 
     def take_report(self) -> Report:
+        if self._store.config.caches and (changes := self._store.cache_changes()):
+            self._report.cache_changes.append((self._shard, changes))
         report, self._report = self._report, Report()
         return report
 
@@ -98,13 +111,11 @@ class Transfers:
         _cancel(self._loads.values())
 
     def _watch_health(self) -> None:
-        state, detail = self._store.health()
-        if state is State.STALLED:
-            _cancel([*self._loads.values(), *self._saves.values()])
-            if self._state is not State.STALLED:
-                logger.warning("%s; requests go on as misses", detail)
-        elif self._state is State.STALLED:
-            logger.info("storage is answering again")
+        state, detail = self._store.health()  # which also drops what waits on a stalled mount
+        if state is State.STALLED and self._state is not State.STALLED:
+            logger.warning("%s; requests go on without it", detail)
+        elif state is not State.STALLED and self._state is State.STALLED:
+            logger.info("storage is back")
         self._state = state
 
     def _end_load(self, load: Load, task: Task) -> None:

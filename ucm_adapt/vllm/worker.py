@@ -11,6 +11,7 @@ from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.log import logger
 from ucm_adapt.store import Device, Memory, Store, mounts
 from ucm_adapt.store.config import Settings
+from ucm_adapt.store.config.settings import GIB
 from ucm_adapt.vllm import layout, support, weights
 from ucm_adapt.vllm.callers import enclosing
 from ucm_adapt.vllm.messages import Plan
@@ -18,7 +19,7 @@ from ucm_adapt.vllm.transfers import Transfers
 from ucm_adapt.vllm.wire import Handshake
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import ParallelConfig, VllmConfig
     from vllm.v1.kv_cache_interface import KVCacheConfig
 
 
@@ -36,7 +37,7 @@ class WorkerSide:
         self._shard: int = config.parallel_config.rank % config.parallel_config.tensor_parallel_size
         self._layers: list[layout.LayerLayout] = []
         self._gpu: int | None = None
-        self.store = Store(settings.store)
+        self.store = Store(settings.store, ranks=_ranks_on_this_host(config.parallel_config))
 
     def register(self, tensors: dict[str, torch.Tensor]) -> None:
         views = {name: _view(name, tensor) for name, tensor in tensors.items()}
@@ -54,10 +55,12 @@ class WorkerSide:
             if owners[views[name].address] == name
         ]
         parts = [layer.fragments for layer in self._layers]
-        memory = Memory(parts, self._blocks, dict(tensors), device)
+        element_size = min(view.element_size for view in views.values())
+        memory = Memory(parts, self._blocks, dict(tensors), device, element_size)
         self.store.prepare(memory)
         logger.info(
-            "shard %d has blocks of %d bytes in %s", self._shard, sum(memory.part_sizes), device
+            "shard %d: blocks of %d bytes in %s; %.1f GiB of host memory for the Cache stage",
+            *(self._shard, sum(memory.part_sizes), device, self.store.cache_bytes / GIB),
         )
         self.transfers = Transfers(self.store, memory, self._shard)
 
@@ -121,6 +124,12 @@ class WorkerSide:
             if isinstance(layer, AttentionLayerBase):
                 names.add(layer.get_attn_backend().get_name())
         return sorted(names)
+
+
+def _ranks_on_this_host(parallel: ParallelConfig) -> int:
+    # Each data-parallel engine of a dense model is told that it is alone, but for its index.
+    engines = max(parallel.data_parallel_size_local, (parallel.data_parallel_rank_local or 0) + 1)
+    return int(engines * -(-parallel.tensor_parallel_size // parallel.nnodes))
 
 
 def _view(layer: str, tensor: torch.Tensor) -> layout.View:

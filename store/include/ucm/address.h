@@ -4,6 +4,7 @@
 #include <array>
 #include <compare>
 #include <cstdint>
+#include <cstring>
 
 namespace ucm {
 
@@ -24,6 +25,16 @@ struct Address {
   Partition partition;
 
   auto operator<=>(const Address&) const = default;
+};
+
+// Block hashes are already uniform, so some of their bytes will do.
+struct AddressHash {
+  size_t operator()(const Address& address) const noexcept {
+    size_t ends[2];
+    std::memcpy(&ends[0], &address.hash.front(), sizeof(size_t));
+    std::memcpy(&ends[1], &address.hash[address.hash.size() - sizeof(size_t)], sizeof(size_t));
+    return ends[0] + 31 * ends[1] + address.partition.shard;
+  }
 };
 
 }  // namespace ucm

@@ -11,9 +11,10 @@
 
 namespace ucm {
 
-// Operations are named "open", "read", "write", "close", "stat", "chmod", "rename", "unlink",
-// "mkdir", "list" and "ping"; "*" names all. "direct" names reads and writes with O_DIRECT, and
-// "renamed" the reply to a rename that took effect. Another name throws std::invalid_argument.
+// Operations are named "open", "read", "write", "close", "stat", "touch", "chmod", "rename",
+// "unlink", "mkdir", "list" and "ping"; "*" names all. "direct" names reads and writes with
+// O_DIRECT, "backdate" a touch with a time, and "renamed" the reply to a rename that took effect.
+// Another name throws std::invalid_argument.
 class FaultyFileSystem final : public FileSystem {
  public:
   struct Fault {
@@ -31,7 +32,8 @@ class FaultyFileSystem final : public FileSystem {
   int64_t Read(int fd, std::span<std::byte> into, size_t offset) override;
   int64_t Write(int fd, std::span<const std::byte> from, size_t offset) override;
   int Close(int fd) override;
-  int64_t Stat(const std::string& path) override;
+  int Stat(const std::string& path, FileInfo& info) override;
+  int SetTime(const std::string& path, std::optional<int64_t> time_ns) override;
   int Chmod(const std::string& path, unsigned mode) override;
   int Rename(const std::string& from, const std::string& to) override;
   int Unlink(const std::string& path) override;

@@ -4,11 +4,20 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "ucm/task.h"
+
 namespace ucm {
+
+struct FileInfo {
+  int64_t changed_ns = 0;  // since the epoch
+  size_t size = 0;
+  bool regular = false;
+};
 
 // Thread-safe. Each call returns a negated errno on failure, and may block for ever.
 class FileSystem {
@@ -21,8 +30,9 @@ class FileSystem {
   virtual int64_t Read(int fd, std::span<std::byte> into, size_t offset) = 0;
   virtual int64_t Write(int fd, std::span<const std::byte> from, size_t offset) = 0;
   virtual int Close(int fd) = 0;
-  // Returns the time of the last change, in seconds since the epoch.
-  virtual int64_t Stat(const std::string& path) = 0;
+  virtual int Stat(const std::string& path, FileInfo& info) = 0;
+  // Only a file's owner may set a time; anyone who may write to it can pass none, for now.
+  virtual int SetTime(const std::string& path, std::optional<int64_t> time_ns) = 0;
   virtual int Chmod(const std::string& path, unsigned mode) = 0;
   virtual int Rename(const std::string& from, const std::string& to) = 0;
   virtual int Unlink(const std::string& path) = 0;
@@ -33,5 +43,10 @@ class FileSystem {
 };
 
 std::shared_ptr<FileSystem> LocalFileSystem();
+
+int64_t WallTimeNs();
+// Whether a result means that there is no such file. NFS calls one that was removed stale.
+bool IsGone(int64_t result);
+Status Failure(std::string_view action, const std::string& path, int64_t result);
 
 }  // namespace ucm

@@ -30,11 +30,17 @@ class Memory {
  public:
   // Throws std::invalid_argument for an empty part, or for fragments that cannot be slots.
   Memory(std::shared_ptr<Device> device, const std::vector<std::vector<Fragment>>& parts,
-         size_t slots);
+         size_t slots, size_t element_size = 2);
 
   const std::shared_ptr<Device>& device() const { return device_; }
   size_t slots() const { return slots_; }
   const std::vector<size_t>& part_sizes() const { return part_sizes_; }
+  size_t part_offset(size_t part) const { return part_offsets_[part]; }
+  size_t block_size() const { return part_offsets_.back(); }
+  // Equal for memories with equal part sizes.
+  uint32_t shape() const { return shape_; }
+  // Only a hint for compression.
+  size_t element_size() const { return element_size_; }
   PartRange all_parts() const { return {0, parts_.size()}; }
 
   // Copies a slot's parts to or from `buffer`, where they lie back to back.
@@ -46,7 +52,10 @@ class Memory {
  private:
   std::vector<std::vector<Fragment>> parts_;
   std::vector<size_t> part_sizes_;
+  std::vector<size_t> part_offsets_{0};
+  uint32_t shape_;
   size_t slots_;
+  size_t element_size_;
   const std::shared_ptr<Device> device_;
   mutable std::shared_mutex mutex_;
   bool revoked_ = false;

@@ -1,7 +1,6 @@
 // Blocks as files, in directories that any number of processes and hosts share.
 #pragma once
 
-#include <chrono>
 #include <memory>
 #include <string>
 #include <vector>
@@ -11,16 +10,34 @@
 
 namespace ucm {
 
-// The defaults belong to the settings, in Python.
+// The defaults of both belong to the settings, in Python.
+
+struct HealthOptions {
+  Clock::duration probe_interval;  // zero: never probe, and never give storage up
+  Clock::duration probe_timeout;
+  // Storage is given up after this many failures among that many probes,
+  size_t probe_failures;
+  size_t probe_window;
+  // or after this many failed lookups and reads in a row within that time (zero: never).
+  size_t passive_failures;
+  Clock::duration passive_window;
+  // It then rests, for longer each time, until it has stayed well for `stable_after`.
+  Clock::duration initial_cooldown;
+  Clock::duration max_cooldown;
+  double backoff;
+  Clock::duration stable_after;
+};
+
 struct PosixOptions {
   std::vector<std::string> roots;  // existing directories
   bool direct_io;
   size_t transfer_threads;  // for reads, and as many again for writes
   size_t lookup_threads;
-  size_t max_queued_blocks;                  // in each queue
-  size_t buffer_bytes;                       // half for reads and half for writes
-  std::chrono::milliseconds probe_interval;  // zero: never probe
-  std::chrono::milliseconds probe_timeout;
+  size_t max_queued_blocks;  // in each queue
+  size_t buffer_bytes;       // half for reads and half for writes
+  HealthOptions health;
+  size_t capacity_bytes;  // of all roots together, whoever wrote to them; zero: no limit
+  bool compress;
 };
 
 // Does no I/O itself, so it returns at once on a stuck mount.

@@ -19,6 +19,17 @@ struct Query {
   bool prefix = false;
 };
 
+// When a run of a chain's blocks was used. Eviction takes the oldest use first, and within one
+// use the deepest block, since a block is no good without those before it.
+struct Use {
+  int64_t time_ns = 0;  // since the epoch
+  size_t depth = 0;     // of the run's first block
+
+  Use Of(size_t block) const { return {time_ns, depth + block}; }
+  // Lower goes first. The step is the finest that common file systems keep in a time.
+  int64_t Rank() const { return time_ns - 100 * static_cast<int64_t>(depth); }
+};
+
 // Block `hashes[i]` moves to or from `slots[i]`.
 struct Transfer {
   Partition partition;
@@ -27,13 +38,14 @@ struct Transfer {
   std::vector<size_t> slots;
   PartRange parts{};               // a dump takes them all
   std::shared_ptr<Fence> after{};  // if set, no copy starts before it
+  Use use{};
 };
 
 struct Health {
   enum class State {
     kOk,
     kFailing,  // storage answers, but with errors
-    kStalled,  // storage does not answer; new work is dropped until it does
+    kStalled,  // storage is given up for now: its work is dropped until probes succeed
   };
 
   State state = State::kOk;
@@ -49,12 +61,32 @@ class Stage {
   // Sets up buffers for this memory's blocks, which can be slow and can throw. It precedes every
   // transfer, and is cheap once it has been done.
   virtual void Prepare(const Memory& memory) = 0;
+  // Blocks that the task has already settled are passed over.
   virtual void Lookup(std::shared_ptr<Task> task, Query query) = 0;
   virtual void Load(std::shared_ptr<Task> task, Transfer transfer) = 0;
   virtual void Dump(std::shared_ptr<Task> task, Transfer transfer) = 0;
+  // Records a use that moved no bytes. Loads and dumps record their own.
+  virtual void Touch(const Partition& partition, const std::vector<Hash>& hashes, Use use) = 0;
   virtual Health CheckHealth() = 0;
   // Warnings for the operator that belong to no task. Each is returned once.
   virtual std::vector<std::string> TakeNotices() = 0;
+};
+
+// The optional facet of a stage that keeps blocks in this process's memory.
+class MemoryTier {
+ public:
+  struct Change {
+    Address address;
+    bool entered;
+  };
+
+  virtual ~MemoryTier() = default;
+
+  // A load into the tier alone. The transfer has no slots; its memory gives the blocks' shape.
+  virtual void Prefetch(std::shared_ptr<Task> task, Transfer transfer) = 0;
+  virtual void Clear() = 0;
+  // What has entered and left, in order, since the last call. The first call starts the record.
+  virtual std::vector<Change> TakeChanges() = 0;
 };
 
 }  // namespace ucm

@@ -22,20 +22,26 @@ class Store {
   std::shared_ptr<Task> Lookup(Query query, Clock::duration timeout);
   std::shared_ptr<Task> Load(Transfer transfer, Clock::duration timeout);
   std::shared_ptr<Task> Dump(Transfer transfer, Clock::duration timeout);
+  void Touch(const Partition& partition, const std::vector<Hash>& hashes, Use use);
   Health CheckHealth();
   std::vector<std::string> TakeNotices();
+
+  // These three throw std::logic_error unless the first stage is a MemoryTier.
+  std::shared_ptr<Task> Prefetch(Transfer transfer, Clock::duration timeout);
+  void ClearMemoryTier();
+  std::vector<MemoryTier::Change> TakeMemoryTierChanges();
 
   // Gives unfinished tasks `drain` to finish, and cancels the rest.
   void Close(Clock::duration drain);
 
  private:
   Stage& OpenStage();
+  MemoryTier& Tier();
   std::shared_ptr<Task> NewTask(size_t blocks, Clock::duration timeout);
 
   std::mutex mutex_;
   std::unique_ptr<Stage> stage_;
-  std::vector<std::weak_ptr<Task>> tasks_;
-  size_t prune_at_ = 64;
+  TaskList tasks_;
 };
 
 }  // namespace ucm

@@ -5,6 +5,7 @@
 #include <condition_variable>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <mutex>
 #include <string>
 #include <string_view>
@@ -64,6 +65,7 @@ class Task {
   void Settle(size_t block, Outcome outcome, std::string_view error = {});
   // Settles the pending blocks from `first` on.
   void SettleFrom(size_t first, Outcome outcome, std::string_view error = {});
+  void SettleWhere(const std::vector<bool>& blocks, Outcome outcome);
 
  private:
   void ApplyDeadline();
@@ -83,6 +85,18 @@ class Task {
   size_t copying_ = 0;
   Clock::time_point finished_;
   std::string error_;
+};
+
+// Tasks that may have to be ended early. It does not keep them alive.
+class TaskList {
+ public:
+  void Add(const std::shared_ptr<Task>& task);
+  std::vector<std::shared_ptr<Task>> Take();
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::weak_ptr<Task>> tasks_;
+  size_t prune_at_ = 0;
 };
 
 }  // namespace ucm

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ucm_adapt.store.config.settings import CUDA_COPIES
+from ucm_adapt.store.config.settings import CUDA_COPIES, PIPELINES
 from ucm_adapt.store.config.values import (
     Parser,
     anything,
@@ -52,10 +52,8 @@ def _all(parse: Parser, keys: str) -> dict[str, Parser]:
 
 
 _INTERNAL = "it tunes upstream's internals"
-_NO_MEMORY_TIER = "there is no host-memory tier, so blocks go straight to and from files"
 _NO_LAYERWISE = "blocks are transferred whole, while other requests run"
 _NO_METRICS = "no metrics are exported; hits are logged for each request"
-_NO_COLLECTOR = "nothing is evicted"
 _NO_WINDOWS = "sliding-window models are not cached"
 _NOT_PROVIDED = "upstream's special-purpose connectors are not provided"
 
@@ -63,13 +61,15 @@ HEALTH: Section = {
     "enabled": Honoured(boolean),
     "health_check_interval_s": Honoured(number(0.001, 3600)),
     "health_check_timeout_s": Honoured(number(0.001, 3600)),
-    **_warned(
-        "storage counts as stalled for just as long as a probe is overdue",
-        passive_enabled=boolean,
-        **_all(integer(), "health_window_size failure_threshold passive_failure_threshold"),
-        **_all(number(), "passive_window_s initial_cooldown_s max_cooldown_s backoff_factor"),
-        stable_reset_after_s=number(),
-    ),
+    "health_window_size": Honoured(integer(1)),
+    "failure_threshold": Honoured(integer(1)),
+    "passive_enabled": Honoured(boolean),
+    "passive_window_s": Honoured(number(0.001, 86400)),
+    "passive_failure_threshold": Honoured(integer(1)),
+    "initial_cooldown_s": Honoured(number(0, 86400)),
+    "max_cooldown_s": Honoured(number(0, 86400)),
+    "backoff_factor": Honoured(number(1, 100)),
+    "stable_reset_after_s": Honoured(number(0, 86400)),
 }
 
 STORE: Section = {
@@ -84,23 +84,21 @@ STORE: Section = {
     "cuda_copy": Honoured(one_of(*CUDA_COPIES)),
     "cache_stream_number": Honoured(integer(1, 64)),
     "store_health": HEALTH,
-    "store_pipeline": Inert(one_of("Posix", "Cache|Posix"), _NO_MEMORY_TIER, as_built="Posix"),
+    "store_pipeline": Honoured(one_of(*PIPELINES)),
+    "posix_capacity_gb": Honoured(number()),
+    "cache_buffer_capacity_gb": Honoured(number(0.0001)),
     "posix_io_engine": Inert(one_of("psync", "aio"), _INTERNAL, as_built="psync"),
     **_warned(
         _INTERNAL,
         **_all(integer(), "posix_open_concurrency posix_commit_concurrency data_dir_shard_bytes"),
         **_all(integer(), "stream_number buffer_number waiting_queue_depth running_queue_depth"),
         **_all(boolean, "use_scatter_gather shard_data_dir use_gdr use_dpc"),
-    ),
-    **_warned(
-        _NO_MEMORY_TIER,
-        cache_buffer_capacity_gb=number(),
         cache_load_exclusive_buffer_number=integer(),
         **_all(boolean, "share_buffer_enable cache_load_backend_only"),
         **_all(boolean, "cache_io_aggregation cache_sdma_direct"),
     ),
     **_warned(
-        _NO_COLLECTOR,
+        "eviction keeps the store near posix_capacity_gb, and needs no tuning or lock",
         **_all(number(0, 1), "posix_gc_trigger_threshold_ratio posix_gc_recycle_percent"),
         **_all(number(0, 1), "posix_gc_shard_sample_ratio posix_gc_candidate_extra_percent"),
         **_all(integer(), "posix_gc_check_interval_sec posix_gc_concurrency"),
@@ -114,8 +112,11 @@ STORE: Section = {
         **_all(anything, "tensor_layout local_rank_size cpu_affinity_cores"),
         **_all(anything, "gpu_kv_buffer_addrs gpu_kv_buffer_sizes"),
     ),
-    "posix_capacity_gb": _refused(f"{_NO_COLLECTOR}, so the limit would not hold", number(), 0),
-    **dict.fromkeys(("compress_ratio", "data_type"), _refused("blocks are not compressed")),
+    **_warned(
+        "compression is lossless, and takes the element type from the engine",
+        compress_ratio=integer(),
+        data_type=integer(),
+    ),
     **dict.fromkeys(
         _all(
             anything,
@@ -128,6 +129,16 @@ STORE: Section = {
         _refused("it belongs to a Mooncake, YuanRong or Dram store, and only files are supported"),
     ),
 }
+
+# The honoured keys that mean nothing without a stage.
+STAGE_OF = {"cache_buffer_capacity_gb": "Cache"} | dict.fromkeys(
+    _all(
+        anything,
+        """storage_backends io_direct posix_lookup_concurrency posix_data_trans_concurrency
+        io_buffer_mb posix_capacity_gb store_health""",
+    ),
+    "Posix",
+)
 
 CONNECTOR: Section = {
     "ucm_connector_name": Honoured(one_of("UcmNfsStore", "UcmPipelineStore")),

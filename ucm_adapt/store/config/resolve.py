@@ -55,7 +55,7 @@ class _Resolver:
             # The short form has the store's keys beside the top-level ones.
             both = self._section(top, keys.TOP | keys.STORE, "at the top level")
             own = {key: both.pop(key) for key in keys.TOP if key in both}
-            store = _store_config(both, root)
+            store = self._store(both, root)
         return Settings(store, **own, warnings=tuple(self._warnings))
 
     def _connector(self, connectors: Node) -> StoreConfig:
@@ -70,7 +70,26 @@ class _Resolver:
         for key in ("ucm_connector_name", "ucm_connector_config"):
             if key not in values:
                 raise entry.error(f"the entry of {_CONNECTORS} needs {key}")
-        return _store_config(values["ucm_connector_config"], entries["ucm_connector_config"])
+        return self._store(values["ucm_connector_config"], entries["ucm_connector_config"])
+
+    def _store(self, values: dict[str, Any], section: Node) -> StoreConfig:
+        nodes = _entries(section, "the store")
+        pipeline = values.get("store_pipeline", StoreConfig.store_pipeline)
+        for key in [key for key in values if keys.STAGE_OF.get(key, pipeline) not in pipeline]:
+            self.warn(nodes[key], key, f"the pipeline {pipeline} has no {keys.STAGE_OF[key]} stage")
+            del values[key]
+        if "Posix" not in pipeline:
+            return StoreConfig((), **values)
+        if "storage_backends" not in values:
+            raise section.error(
+                "storage_backends is missing; name the directory to keep the cache in"
+            )
+        health = HealthConfig(**values.pop("store_health", {}))
+        if health.failure_threshold > health.health_window_size:
+            raise nodes["store_health"].error(
+                "failure_threshold is above health_window_size, so it could never be reached"
+            )
+        return StoreConfig(**values, store_health=health, origin=nodes["storage_backends"].where)
 
     def _section(self, entries: dict[str, Node], section: keys.Section, place: str) -> Any:
         values = {}
@@ -100,14 +119,6 @@ def _parse(key: str, node: Node, rule: keys.Honoured | keys.Inert) -> object:
         return rule.parse(node)
     except ValueError as expected:
         raise node.error(f"{key} must be {expected}, not {node.describe()}") from None
-
-
-def _store_config(values: dict[str, Any], section: Node) -> StoreConfig:
-    if "storage_backends" not in values:
-        raise section.error("storage_backends is missing; name the directory to keep the cache in")
-    origin = _entries(section, "the store")["storage_backends"].where
-    health = HealthConfig(**values.pop("store_health", {}))
-    return StoreConfig(**values, store_health=health, origin=origin)
 
 
 def _advice(key: str, section: keys.Section) -> str:

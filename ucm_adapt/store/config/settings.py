@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+GIB = 1 << 30
+PIPELINES = ("Cache|Posix", "Posix", "Cache", "Cache|Compress|Posix", "Compress|Posix")
 CUDA_COPIES = ("auto", "plain", "batch", "kernel")  # in the order of ucm::CudaCopy
 
 
@@ -16,6 +19,15 @@ class HealthConfig:
     enabled: bool = True
     health_check_interval_s: float = 1.0
     health_check_timeout_s: float = 3.0
+    health_window_size: int = 8
+    failure_threshold: int = 2
+    passive_enabled: bool = True
+    passive_window_s: float = 10.0
+    passive_failure_threshold: int = 64
+    initial_cooldown_s: float = 1.0
+    max_cooldown_s: float = 30.0
+    backoff_factor: float = 2.0
+    stable_reset_after_s: float = 60.0
 
 
 @dataclass(frozen=True)
@@ -28,18 +40,37 @@ class StoreConfig:
     posix_lookup_concurrency: int = 8
     max_queued_blocks: int = 262_144
     io_buffer_mb: int = 192
-    cuda_copy: str = "auto"
-    cache_stream_number: int = 4
     store_health: HealthConfig = HealthConfig()
+    store_pipeline: str = PIPELINES[0]
+    posix_capacity_gb: float = 0.0
+    cache_buffer_capacity_gb: float | None = None
+    cache_stream_number: int = 4
+    cuda_copy: str = "auto"
     # Where the directories were named, for errors that are found later.
     origin: str = field(default="storage_backends", compare=False)
 
     def __post_init__(self) -> None:
         if isinstance(self.storage_backends, (str, os.PathLike)):
             raise TypeError("storage_backends is a list of directories, not one path")
+        if self.store_pipeline not in PIPELINES:
+            raise ValueError(f"store_pipeline is one of {PIPELINES}, not {self.store_pipeline!r}")
+        if bool(self.storage_backends) != self.store_pipeline.endswith("Posix"):
+            raise ValueError("storage_backends and the Posix stage each need the other")
         # A directory's path decides which blocks it gets, so spell it one way.
         roots = tuple(os.path.abspath(os.path.expanduser(root)) for root in self.storage_backends)
         object.__setattr__(self, "storage_backends", roots)
+
+    @property
+    def caches(self) -> bool:
+        return self.store_pipeline.startswith("Cache")
+
+    @property
+    def compresses(self) -> bool:
+        return "Compress" in self.store_pipeline
+
+    @property
+    def capacity_bytes(self) -> int:
+        return math.ceil(self.posix_capacity_gb * GIB)
 
 
 @dataclass(frozen=True)
@@ -51,12 +82,11 @@ class Settings:
     warnings: tuple[str, ...] = field(default=(), compare=False)
 
     def as_mapping(self) -> dict[str, Any]:
-        """Every setting, in the short form that `read_mapping` takes."""
+        """Every setting that has a value, in the short form that `read_mapping` takes."""
         store = dataclasses.asdict(self.store)
         del store["origin"]
         return {
-            "store_pipeline": "Posix",
-            **store,
+            **{key: value for key, value in store.items() if value not in (None, ())},
             "cache_namespace": self.cache_namespace,
             "persist_token_threshold": self.persist_token_threshold,
         }

@@ -1,0 +1,222 @@
+#include "ucm/cache_stage.h"
+
+#include <condition_variable>
+#include <stdexcept>
+
+#include "batch.h"
+#include "block_table.h"
+#include "thread_pool.h"
+
+namespace ucm {
+namespace {
+
+using Buffer = BlockTable::Buffer;
+using Wanted = std::function<bool()>;
+
+// Tasks expire without telling anyone, so a waiter has to look.
+constexpr std::chrono::milliseconds kRecheck{20};
+// The next stage's tasks are cancelled when ours end, and need no deadline of their own.
+constexpr std::chrono::hours kNoDeadline{24 * 365};
+
+// A buffer as the one slot of a memory, for the next stage to fill or read.
+std::shared_ptr<Memory> AsMemory(const Memory& shape, std::byte* bytes) {
+  std::vector<std::vector<Fragment>> parts;
+  for (size_t part = 0; part < shape.all_parts().end; ++part) {
+    const size_t size = shape.part_sizes()[part];
+    parts.push_back({{reinterpret_cast<uintptr_t>(bytes + shape.part_offset(part)), size, size}});
+  }
+  return std::make_shared<Memory>(HostDevice(), parts, 1, shape.element_size());
+}
+
+// Shared with every job, since a thread that waits for a GPU can outlive the stage.
+class Workers : public std::enable_shared_from_this<Workers> {
+ public:
+  Workers(const CacheOptions& options, std::unique_ptr<Stage> next_stage)
+      : table(options.capacity_bytes),
+        next(std::move(next_stage)),
+        max_unwritten_(options.capacity_bytes / 2),
+        givers_("ucm-cache-out", options.copy_threads, options.max_queued_blocks),
+        takers_("ucm-cache-in", options.copy_threads, options.max_queued_blocks),
+        fetchers_("ucm-fetch", options.transfer_threads, options.max_queued_blocks),
+        flushers_("ucm-flush", options.transfer_threads, options.max_queued_blocks) {}
+
+  void Stop() {
+    for (ThreadPool* pool : {&givers_, &takers_, &fetchers_, &flushers_}) pool->Stop();
+  }
+
+  // Hits have threads of their own, so that they never queue behind storage.
+  bool QueueLoad(const Block& block) {
+    const auto self = shared_from_this();
+    if (Buffer bytes = table.Find(block.address(), block.memory(), block.use())) {
+      return givers_.Submit([self, block, bytes] { block.Deliver({}, bytes->data()); });
+    }
+    if (!next) {
+      block.Settle({Outcome::kMissing});
+      return true;
+    }
+    // A range of parts brings in the whole block, since the other parts are wanted next.
+    const auto key = SharedReads::KeyOf(block, block.memory().all_parts());
+    return reads_.Join(key, block, [&] {
+      return fetchers_.Submit([self, key, block] { self->Fetch(key, block); });
+    });
+  }
+
+  bool QueueDump(const Block& block) {
+    return takers_.Submit([self = shared_from_this(), block] {
+      if (const Status status = Guarded([&] { return self->Take(block); }); !status.ok()) {
+        block.Settle(status);
+      }
+    });
+  }
+
+  BlockTable table;
+  const std::unique_ptr<Stage> next;
+
+ private:
+  using Move = void (Stage::*)(std::shared_ptr<Task>, Transfer);
+
+  // Returns kCancelled only once `wanted` has said no. The next stage is then done with the bytes.
+  Status WithNext(Move move, const Block& block, const Buffer& bytes, const Wanted& wanted) {
+    const auto memory = AsMemory(block.memory(), bytes->data());
+    const auto task = std::make_shared<Task>(1, kNoDeadline);
+    const auto [hash, partition] = block.address();
+    std::invoke(
+        move, *next, task,
+        Transfer{partition, {hash}, memory, {0}, memory->all_parts(), nullptr, block.use()});
+    while (!task->Wait(Clock::now() + kRecheck)) {
+      next->CheckHealth();  // which drops the task if storage has stalled
+      if (wanted()) continue;
+      task->Cancel();
+      task->Wait();
+      return {Outcome::kCancelled};
+    }
+    return {task->Outcomes()[0], task->Error()};
+  }
+
+  void Fetch(const SharedReads::Key& key, const Block& first) {
+    const Wanted wanted = [&] { return reads_.StillWanted(key); };
+    const Memory& shape = first.memory();
+    Buffer bytes = table.Find(first.address(), shape, first.use());  // it may have come meanwhile
+    const Status status = bytes ? Status{} : Guarded([&]() -> Status {
+      if (!(bytes = table.Allocate(shape.block_size(), wanted))) return {Outcome::kCancelled};
+      const Status loaded = WithNext(&Stage::Load, first, bytes, wanted);
+      if (loaded.ok()) table.Insert(first.address(), shape, bytes, first.use());
+      return loaded;
+    });
+    if (status.outcome == Outcome::kCancelled) return;
+    for (const Block& block : reads_.Finish(key)) {
+      block.Deliver(status, bytes ? bytes->data() : nullptr);
+    }
+  }
+
+  Status Take(const Block& block) {
+    const Wanted wanted = [&] { return block.Pending(); };
+    const Memory& shape = block.memory();
+    const auto claim = next ? ClaimUnwritten(shape.block_size(), wanted) : nullptr;
+    const Buffer bytes = table.Allocate(shape.block_size(), wanted);
+    if (!bytes || !block.Copy(Device::Direction::kFromEngine, bytes->data())) {
+      return {Outcome::kCancelled};
+    }
+    table.Insert(block.address(), shape, bytes, block.use());
+    if (!next) {
+      block.Settle({});
+      return {};
+    }
+    const bool queued = flushers_.Submit([self = shared_from_this(), block, bytes, claim] {
+      const Wanted still_wanted = [&] { return block.Pending(); };
+      if (!still_wanted()) return;
+      block.Settle(
+          Guarded([&] { return self->WithNext(&Stage::Dump, block, bytes, still_wanted); }));
+    });
+    return queued ? Status{} : Status{Outcome::kDropped, std::string(kQueueFull)};
+  }
+
+  // Blocks that wait to be written cannot be evicted, so they get only half of the memory, and
+  // slow writes cannot starve loads. The claim lasts as long as the result is kept.
+  std::shared_ptr<void> ClaimUnwritten(size_t size, const Wanted& wanted) {
+    std::unique_lock lock(mutex_);
+    while (unwritten_ > 0 && unwritten_ + size > max_unwritten_ && wanted()) {
+      written_.wait_for(lock, kRecheck);
+    }
+    unwritten_ += size;
+    lock.unlock();
+    return std::shared_ptr<void>(nullptr, [self = shared_from_this(), size](void*) {
+      std::lock_guard guard(self->mutex_);
+      self->unwritten_ -= size;
+      self->written_.notify_one();
+    });
+  }
+
+  const size_t max_unwritten_;
+  std::mutex mutex_;
+  std::condition_variable written_;
+  size_t unwritten_ = 0;
+  SharedReads reads_;
+  ThreadPool givers_, takers_, fetchers_, flushers_;
+};
+
+class CacheStage final : public Stage, public MemoryTier {
+ public:
+  CacheStage(const CacheOptions& options, std::unique_ptr<Stage> next)
+      : workers_(std::make_shared<Workers>(options, std::move(next))),
+        next_(workers_->next.get()) {}
+  ~CacheStage() override { workers_->Stop(); }
+
+  void Prepare(const Memory& memory) override {
+    workers_->table.Prepare(memory);
+    // The next stage only ever meets our host memory. Preparing reads its shape, not its bytes.
+    if (next_) next_->Prepare(*AsMemory(memory, reinterpret_cast<std::byte*>(this)));
+  }
+
+  void Lookup(std::shared_ptr<Task> task, Query query) override {
+    task->SettleWhere(workers_->table.Contains(query), Outcome::kOk);
+    if (!next_) return task->SettleFrom(0, Outcome::kMissing);
+    if (!task->Done()) next_->Lookup(std::move(task), std::move(query));
+  }
+
+  void Load(std::shared_ptr<Task> task, Transfer transfer) override {
+    if (next_) next_->Touch(transfer.partition, transfer.hashes, transfer.use);
+    QueueBlocks(std::move(task), std::move(transfer),
+                [&](const Block& block) { return workers_->QueueLoad(block); });
+  }
+
+  void Dump(std::shared_ptr<Task> task, Transfer transfer) override {
+    QueueBlocks(std::move(task), std::move(transfer),
+                [&](const Block& block) { return workers_->QueueDump(block); });
+  }
+
+  void Touch(const Partition& partition, const std::vector<Hash>& hashes, Use use) override {
+    for (size_t i = 0; i < hashes.size(); ++i)
+      workers_->table.Touch({hashes[i], partition}, use.Of(i));
+    if (next_) next_->Touch(partition, hashes, use);
+  }
+
+  Health CheckHealth() override { return next_ ? next_->CheckHealth() : Health{}; }
+
+  std::vector<std::string> TakeNotices() override {
+    return next_ ? next_->TakeNotices() : std::vector<std::string>{};
+  }
+
+  void Prefetch(std::shared_ptr<Task> task, Transfer transfer) override {
+    Load(std::move(task), std::move(transfer));
+  }
+
+  void Clear() override { workers_->table.Clear(); }
+  std::vector<Change> TakeChanges() override { return workers_->table.TakeChanges(); }
+
+ private:
+  const std::shared_ptr<Workers> workers_;
+  Stage* const next_;
+};
+
+}  // namespace
+
+std::unique_ptr<Stage> NewCacheStage(const CacheOptions& options, std::unique_ptr<Stage> next) {
+  if (options.copy_threads == 0 || options.transfer_threads == 0 ||
+      options.max_queued_blocks == 0) {
+    throw std::invalid_argument("thread counts and queue sizes must be positive");
+  }
+  return std::make_unique<CacheStage>(options, std::move(next));
+}
+
+}  // namespace ucm

@@ -1,0 +1,159 @@
+#include "collector.h"
+
+#include <algorithm>
+
+#include "names.h"
+
+namespace ucm {
+namespace {
+
+// Shares of the capacity.
+constexpr double kSurveyEvery = 0.005;
+constexpr double kMostAhead = 0.01;
+constexpr double kCollectAbove = 0.99;
+constexpr double kCollectDownTo = 0.96;
+// Puts the estimate within about 1% of the total.
+constexpr size_t kSampleFiles = 8192;
+// Writes that were admitted during a survey get one more, once they have had time to land.
+constexpr std::chrono::seconds kSettle{1};
+constexpr std::chrono::milliseconds kRecheck{20};
+
+}  // namespace
+
+void Collector::Run() {
+  const auto due = [this] {
+    const double share = surveyed_ ? kSurveyEvery : 0;
+    return stopped_ || double(unsurveyed_) > share * double(options_.capacity_bytes);
+  };
+  std::unique_lock lock(mutex_);
+  for (bool settled = true; !stopped_;) {
+    if (settled) changed_.wait(lock, due);
+    settled = !changed_.wait_for(lock, kSettle, due);
+    if (stopped_) return;
+    surveyed_ = true;
+    unsurveyed_ = 0;
+    lock.unlock();
+    try {
+      Collect();
+    } catch (const std::bad_alloc&) {
+      health_.Notice("collect", "there was not enough memory to enforce posix_capacity_gb");
+    }
+    lock.lock();
+    ahead_ = std::min(ahead_, unsurveyed_);
+    changed_.notify_all();
+  }
+}
+
+void Collector::Stop() {
+  std::lock_guard lock(mutex_);
+  stopped_ = true;
+  changed_.notify_all();
+}
+
+bool Collector::Admit(size_t bytes, const std::function<bool()>& wanted) {
+  if (options_.capacity_bytes == 0) return true;
+  std::unique_lock lock(mutex_);
+  while (double(ahead_) > kMostAhead * double(options_.capacity_bytes)) {
+    if (!wanted()) return false;
+    changed_.wait_for(lock, kRecheck);
+  }
+  ahead_ += bytes;
+  unsurveyed_ += bytes;
+  changed_.notify_all();
+  return true;
+}
+
+void Collector::Collect() {
+  const Fans fans = ListFans();
+  std::vector<const Fans::value_type*> shuffled;
+  for (const auto& fan : fans) shuffled.push_back(&fan);
+  std::ranges::shuffle(shuffled, random_);
+
+  std::vector<File> sample;
+  size_t sampled_fans = 0, sampled_bytes = 0;
+  for (; sampled_fans < fans.size() && sample.size() < kSampleFiles && !stopped_; ++sampled_fans) {
+    const auto& [fan, directories] = *shuffled[sampled_fans];
+    for (const std::string& directory : directories) {
+      for (File& file : BlocksIn(directory, fan)) {
+        sampled_bytes += file.size;
+        sample.push_back(std::move(file));
+      }
+    }
+  }
+  if (sample.empty()) return;
+  std::ranges::sort(sample);
+  recency_.NoteOldest(sample.front().time_ns);
+  const double capacity =
+      double(options_.capacity_bytes) * double(sampled_fans) / double(fans.size());
+  if (double(sampled_bytes) <= kCollectAbove * capacity) return;
+
+  auto last_to_go = sample.begin();
+  while (double(sampled_bytes -= last_to_go->size) > kCollectDownTo * capacity) ++last_to_go;
+  for (const auto* entry : shuffled) {
+    const auto& [fan, directories] = *entry;
+    if (stopped_) return;
+    for (const std::string& directory : directories) {
+      for (const File& file : BlocksIn(directory, fan)) {
+        if (file <= *last_to_go && Remove(directory + "/" + file.name)) Credit(file.size);
+      }
+    }
+  }
+}
+
+Collector::Fans Collector::ListFans() {
+  Fans fans;
+  for (const std::string& root : options_.roots) {
+    const std::string top = root + "/" + std::string(names::kTop) + "/";
+    for (const std::string& ns : List(top)) {
+      if (!names::IsNamespace(ns)) continue;
+      for (const std::string& fan : List(top + ns)) {
+        if (names::IsHex(fan, names::kFanDigits)) fans[fan].push_back(top + ns + "/" + fan);
+      }
+    }
+  }
+  return fans;
+}
+
+// Removes abandoned temporary files on the way. Anything with another name is not ours.
+std::vector<Collector::File> Collector::BlocksIn(const std::string& directory,
+                                                 const std::string& fan) {
+  std::vector<File> blocks;
+  for (std::string& name : List(directory)) {
+    const bool is_block = names::IsBlock(name, fan);
+    FileInfo info;
+    if (!is_block && !names::IsTemporary(name)) continue;
+    if (files_.Stat(directory + "/" + name, info) < 0 || !info.regular) continue;
+    if (is_block) {
+      blocks.push_back({info.changed_ns, std::move(name), info.size});
+    } else if (WallTimeNs() - info.changed_ns > names::kAbandonedAfter.count()) {
+      Remove(directory + "/" + name);
+    }
+  }
+  return blocks;
+}
+
+std::vector<std::string> Collector::List(const std::string& directory) {
+  std::vector<std::string> entries;
+  if (const int result = files_.List(directory, entries); result < 0 && !IsGone(result)) {
+    health_.Notice("collector list", Failure("list", directory, result).error +
+                                         "; what it holds does not count towards the capacity");
+  }
+  return entries;
+}
+
+bool Collector::Remove(const std::string& path) {
+  const int result = files_.Unlink(path);
+  if (result < 0 && !IsGone(result)) {
+    health_.Notice("collector unlink",
+                   Failure("evict", path, result).error + "; the capacity may not hold");
+  }
+  return result == 0;
+}
+
+void Collector::Credit(size_t bytes) {
+  std::lock_guard lock(mutex_);
+  ahead_ -= std::min(ahead_, bytes);
+  changed_.notify_all();
+}
+
+}  // namespace ucm

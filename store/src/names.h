@@ -1,0 +1,57 @@
+// The names of the store's files and directories. docs/format.md is the specification.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "ucm/address.h"
+
+namespace ucm::names {
+
+inline constexpr std::string_view kTop = "ucm-adapt-v1";
+inline constexpr std::string_view kTemporaryPrefix = ".tmp-";
+inline constexpr size_t kFanDigits = 3;
+inline constexpr size_t kRandomBytes = 16;
+// A temporary file's age: far longer than any write, and than the skew between hosts' clocks.
+inline constexpr std::chrono::nanoseconds kAbandonedAfter = std::chrono::hours(1);
+
+inline std::string Hex(std::span<const uint8_t> bytes) {
+  std::string text;
+  for (uint8_t byte : bytes) {
+    text += "0123456789abcdef"[byte >> 4];
+    text += "0123456789abcdef"[byte & 15];
+  }
+  return text;
+}
+
+inline std::string BlockPath(const std::string& root, const Address& address) {
+  const auto& [ns, group, shard] = address.partition;
+  const std::string name = Hex(address.hash);
+  return root + "/" + std::string(kTop) + "/" + Hex(ns) + "/" + name.substr(0, kFanDigits) + "/" +
+         name + "." + std::to_string(group) + "." + std::to_string(shard);
+}
+
+inline bool IsHex(std::string_view name, size_t digits) {
+  return name.size() == digits && name.find_first_not_of("0123456789abcdef") == name.npos;
+}
+
+inline bool IsNamespace(std::string_view name) { return IsHex(name, 2 * sizeof(NamespaceId)); }
+
+inline bool IsTemporary(std::string_view name) {
+  return name.starts_with(kTemporaryPrefix) &&
+         IsHex(name.substr(kTemporaryPrefix.size()), 2 * kRandomBytes);
+}
+
+inline bool IsBlock(std::string_view name, std::string_view fan) {
+  constexpr size_t kDigits = 2 * sizeof(Hash);
+  if (!name.starts_with(fan) || !IsHex(name.substr(0, kDigits), kDigits)) return false;
+  const std::string_view numbers = name.substr(kDigits);
+  return numbers.starts_with('.') && !numbers.ends_with('.') && numbers.find("..") == name.npos &&
+         std::ranges::count(numbers, '.') == 2 &&
+         numbers.find_first_not_of(".0123456789") == name.npos;
+}
+
+}  // namespace ucm::names

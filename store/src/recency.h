@@ -1,0 +1,47 @@
+// Turns uses into modification times, at a rate that a shared file system can bear.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <mutex>
+#include <optional>
+#include <unordered_map>
+
+#include "ucm/file_system.h"
+#include "ucm/stage.h"
+
+namespace ucm {
+
+// Uses are rounded down to a step, so a file is touched at most once in each, and every block of
+// a chain moves together. The step is small against the age of the oldest block. Thread-safe.
+class Recency {
+ public:
+  int64_t TimeOf(Use use) const {
+    const auto step = std::clamp<int64_t>((use.time_ns - oldest_) / 32, 1, kLongestStep);
+    use.time_ns -= use.time_ns % static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(step)));
+    return use.Rank();
+  }
+
+  // The time to give the block's file, unless this process has given it one as late.
+  std::optional<int64_t> Due(const Address& address, Use use) {
+    const int64_t time = TimeOf(use);
+    std::lock_guard lock(mutex_);
+    if (given_.size() >= kRemembered) given_.clear();
+    const auto [given, is_new] = given_.try_emplace(address, time);
+    if (!is_new && given->second >= time) return std::nullopt;
+    return given->second = time;
+  }
+
+  void NoteOldest(int64_t time_ns) { oldest_ = time_ns; }
+
+ private:
+  static constexpr int64_t kLongestStep = 60'000'000'000;
+  static constexpr size_t kRemembered = 1 << 17;
+
+  std::atomic<int64_t> oldest_ = WallTimeNs();
+  std::mutex mutex_;
+  std::unordered_map<Address, int64_t, AddressHash> given_;
+};
+
+}  // namespace ucm

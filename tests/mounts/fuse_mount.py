@@ -1,0 +1,76 @@
+"""A FUSE view of a directory that caches nothing, and can dawdle or hang on every operation."""
+
+import contextlib
+import multiprocessing
+import os
+import subprocess
+import time
+
+_STAT = ("st_mode", "st_size", "st_nlink", "st_uid", "st_gid")
+_STATFS = ("f_bsize", "f_frsize", "f_blocks", "f_bfree", "f_bavail", "f_namemax")
+
+
+def _serve(source, point, delay_s):
+    import mfusepy
+
+    def operation(call):
+        def delayed(self, path, *args):
+            started = time.monotonic()
+            while time.monotonic() - started < delay_s.value:
+                time.sleep(0.01)
+            result = call(source + (path or ""), *args)
+            return 0 if result is None else result
+
+        return delayed
+
+    def getattr_(path, fh=None):
+        status = os.lstat(path)
+        return {name: getattr(status, name) for name in _STAT} | {"st_mtime": status.st_mtime_ns}
+
+    calls = {
+        "getattr": getattr_,
+        "statfs": lambda path: {name: getattr(os.statvfs(path), name) for name in _STATFS},
+        "readdir": lambda path, fh: [".", "..", *os.listdir(path)],
+        "mkdir": os.mkdir,
+        "chmod": os.chmod,
+        "unlink": os.unlink,
+        "utimens": lambda path, times=None: os.utime(path, ns=times),
+        "rename": lambda path, new: os.rename(path, source + new),
+        "open": lambda path, flags: os.open(path, flags & os.O_ACCMODE),
+        "create": lambda path, mode, *_: os.open(path, os.O_WRONLY | os.O_CREAT, mode),
+        "read": lambda path, size, offset, fh: os.pread(fh, size, offset),
+        "write": lambda path, data, offset, fh: os.pwrite(fh, data, offset),
+        "release": lambda path, fh: os.close(fh),
+    }
+    members = {name: operation(call) for name, call in calls.items()} | {"use_ns": True}
+    view = type("View", (mfusepy.Operations,), members)()
+    mfusepy.FUSE(view, point, foreground=True, direct_io=True, attr_timeout=0, entry_timeout=0)
+
+
+class Mount:
+    """A context manager. `delay` holds every operation for that long, until it is lowered."""
+
+    def __init__(self, source, point):
+        spawn = multiprocessing.get_context("spawn")
+        self.point = point
+        self._delay_s = spawn.RawValue("d", 0)
+        self._server = spawn.Process(target=_serve, args=(str(source), str(point), self._delay_s))
+
+    def __enter__(self):
+        self.point.mkdir()
+        self._server.start()
+        while not os.path.ismount(self.point):
+            if not self._server.is_alive():
+                raise RuntimeError("cannot mount with FUSE: install fuse3, and allow /dev/fuse")
+            time.sleep(0.02)
+        return self
+
+    def __exit__(self, *_):
+        self.delay(0)
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._server.join)
+            cleanup.callback(self._server.kill)
+            subprocess.run(["fusermount3", "-uz", self.point], check=True)
+
+    def delay(self, seconds):
+        self._delay_s.value = seconds
