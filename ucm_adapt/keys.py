@@ -43,12 +43,14 @@ class Chain:
     def __init__(self, namespace: bytes, block_tokens: int, salt: str | None = None) -> None:
         self.hashes: list[bytes] = []
         self._block_tokens = block_tokens
-        self._pack = struct.Struct(f"<{block_tokens}q").pack
+        # The bytes of `digest(previous, tokens)`, in one call.
+        self._pack = struct.Struct(f"<Q32sQ{block_tokens}q").pack
         self._last = digest(SCHEME, namespace, (salt or "").encode("utf-8", "surrogatepass"))
 
     def extend(self, tokens: Sequence[int], blocks: int) -> None:
         """Hash up to `blocks` whole blocks. `tokens` are all of the request's, from its first."""
         size = self._block_tokens
         for start in range(len(self.hashes) * size, blocks * size, size):
-            self._last = digest(self._last, self._pack(*tokens[start : start + size]))
+            fields = self._pack(32, self._last, 8 * size, *tokens[start : start + size])
+            self._last = hashlib.sha256(fields).digest()
             self.hashes.append(self._last)

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--hit-tokens", type=count, default=768, help="in a prompt that hits")
     parser.add_argument("--miss-tokens", type=count, default=128, help="in a prompt that misses")
     parser.add_argument("--running", type=count, default=256, help="requests in each timed step")
-    parser.add_argument("--steps", type=count, default=96, help="scheduler steps to time")
+    parser.add_argument("--steps", type=count, default=256, help="scheduler steps to time")
 
 
 def measure(args: argparse.Namespace, scratch: Path) -> Iterator[Row]:

@@ -64,7 +64,7 @@ def measure(scratch: Path, running: int, steps: int) -> Iterator[Row]:
     )
     with contextlib.closing(engine):
         scheduler, worker = map(Stopwatch, (engine.scheduler.connector, engine.ranks[0].connector))
-        # Staggered lengths, so that every step has its share of blocks to hash and save.
+        # Staggered lengths, so that blocks fill in every step.
         for number in range(running):
             engine.add(prompt(BLOCK + number % BLOCK, number), 2 * _WARM_UP_STEPS + steps)
         engine.await_lookups()
@@ -75,7 +75,7 @@ def measure(scratch: Path, running: int, steps: int) -> Iterator[Row]:
         if len(engine.scheduler.running) != running:
             raise BenchError(f"only {len(engine.scheduler.running)} of {running} requests ran")
 
-    in_scheduler, in_worker = map(statistics.median, zip(*laps[-steps:], strict=True))
+    in_scheduler, in_worker = map(statistics.mean, zip(*laps[-steps:], strict=True))
     work = f"Our code in a step of {running} requests"
     yield Row(f"{work}, scheduler", "µs", in_scheduler, "the budget", BUDGET_US, at_most(1))
     yield Row(f"{work}, worker", "µs", in_worker, "the scheduler", in_scheduler, None)

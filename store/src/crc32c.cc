@@ -94,6 +94,9 @@ UCM_CRC_TARGET uint32_t Instruction(std::span<const std::byte> data) {
   for (; data.size() >= 4 * kLane; data = data.subspan(4 * kLane)) {
     uint64_t a = state, b = 0, c = 0, d = 0;
     for (const std::byte* at = data.data(); at < data.data() + kLane; at += 8) {
+      // Four short streams confuse the CPU's prefetcher. This one runs through the next chunks.
+      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data.data()) +
+                                                       8 * kLane + 4 * (at - data.data())));
       a = AddWord(a, Word(at));
       b = AddWord(b, Word(at + kLane));
       c = AddWord(c, Word(at + 2 * kLane));

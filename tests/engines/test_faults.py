@@ -253,7 +253,7 @@ def test_a_preempted_request_resumes_from_its_own_saves(start):
     jobs = [engine.add(prompt(3 * BLOCK, seed), 9 * BLOCK) for seed in range(2)]
     engine.drain()
     assert jobs[1].request.num_preemptions > 0
-    assert jobs[1].computed < len(jobs[1].tokens) + 3 * BLOCK
+    assert engine.ranks[0].transfers.load_counts[Outcome.OK] >= 3
 
 
 @pytest.mark.usefixtures("patched")

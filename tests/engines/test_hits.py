@@ -107,6 +107,13 @@ def test_a_queued_request_hits_what_was_saved_while_it_waited(start):
     assert (first.given, queued.given) == (0, 6 * BLOCK)
 
 
+def test_a_long_answer_is_saved_while_it_is_generated(start, store):
+    engine = start()
+    job = engine.add(PROMPT[:5], 900)
+    engine.run_until(lambda: len(block_files(store)) >= 16)
+    assert not job.request.is_finished()
+
+
 def test_a_hit_is_not_saved_again(start):
     start().answer(PROMPT)
     engine = start()

@@ -60,6 +60,11 @@ class Task:
     def count(self, outcome: Outcome) -> int:
         return self._native.outcomes().count(outcome)
 
+    def counts(self) -> dict[Outcome, int]:
+        """How many blocks have each outcome that occurs."""
+        codes = self._native.outcomes()
+        return {Outcome(code): codes.count(code) for code in sorted(set(codes))}
+
     def prefix(self) -> int:
         """How many blocks at the start are `OK`."""
         codes = self._native.outcomes()

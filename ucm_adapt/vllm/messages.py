@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from ucm_adapt.store import Use
 
 
-@dataclass(frozen=True)
+@dataclass
 class Load:
     request_id: str
     hashes: list[bytes]
@@ -15,7 +15,7 @@ class Load:
     use: Use
 
 
-@dataclass(frozen=True)
+@dataclass
 class Save:
     id: int
     hashes: list[bytes]
@@ -23,7 +23,7 @@ class Save:
     use: Use
 
 
-@dataclass(frozen=True)
+@dataclass
 class Hint:
     """Blocks that have been used, or soon will be."""
 
@@ -31,7 +31,7 @@ class Hint:
     use: Use
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plan:
     """One step's work, the same for every rank."""
 

@@ -18,6 +18,9 @@ from ucm_adapt.vllm.saves import Pool, Saves
 
 # How many requests at the head of the queue have their blocks read ahead.
 PREFETCH_AHEAD = 4
+# Generated tokens are saved this many at a time, and when their request ends. Nobody can ask
+# for them sooner, and a save for each block would be most of our time in a step.
+GENERATED_TOKENS_PER_SAVE = 128
 
 _instances: weakref.WeakSet[Planner] = weakref.WeakSet()
 
@@ -51,6 +54,8 @@ class Planner:
         )
         self._may_prefetch = may_prefetch
         self._queued: dict[str, bool] = {}  # whether each has been prefetched; in order of arrival
+        # The running requests that `run` has to hear of in every step, not only with new blocks.
+        self.prefilling: set[str] = set()
         self._touches: list[Hint] = []
         self._clear_cache = False
         self._pool = pool
@@ -93,7 +98,7 @@ class Planner:
         return self._loads.start(self._requests[request_id], block_ids, tokens)
 
     def run(self, request_id: str, new_block_ids: Sequence[int], settled_tokens: int) -> None:
-        """The request is in this step. If it was not running, `new_block_ids` is its whole table.
+        """The request is running. If it was not before, `new_block_ids` is its whole table.
 
         `settled_tokens` leaves out what is still being computed.
         """
@@ -101,7 +106,11 @@ class Planner:
             return
         if request.running:
             request.block_ids += new_block_ids
-            self._save(request, settled_tokens, last_chance=False)
+            unsaved = settled_tokens - request.saved * self._block_tokens
+            if request_id in self.prefilling or unsaved >= GENERATED_TOKENS_PER_SAVE:
+                self._save(request, settled_tokens, last_chance=False)
+                if request.saved >= request.prefill_blocks:
+                    self.prefilling.discard(request_id)
         else:
             if request.loading is None:
                 request.used_at_ns = time.time_ns()
@@ -111,16 +120,21 @@ class Planner:
             self._loads.stop(request)
             request.block_ids = list(new_block_ids)
             request.given_tokens = settled_tokens
+            request.prefill_blocks = len(request.tokens) // self._block_tokens
+            if self._may_save and request.saved < request.prefill_blocks:
+                self.prefilling.add(request_id)
 
     def preempt(self, request_id: str) -> None:
         """The request has lost its blocks. What it saved can be loaded when it resumes."""
         if (request := self._requests.get(request_id)) is not None and request.running:
             request.given_tokens = request.rechecked = None
+            self.prefilling.discard(request_id)
             self._loads.look_up(request)
 
     def finish(self, request_id: str, settled_tokens: int) -> None:
         """Call this before the engine frees the request's blocks."""
         self.place(request_id)
+        self.prefilling.discard(request_id)
         if (request := self._requests.pop(request_id, None)) is not None:
             self._loads.stop(request)
             self._save(request, settled_tokens, last_chance=True)
@@ -168,6 +182,7 @@ class Planner:
                 self._loads.stop(request)
             self._requests.clear()
             self._queued.clear()
+            self.prefilling.clear()
 
     def _prefetches(self) -> list[Hint]:
         hints = []

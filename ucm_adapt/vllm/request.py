@@ -33,6 +33,7 @@ class Tracked:
     # While it runs: its block table, and the tokens that it was given without computing them.
     block_ids: list[int] = field(default_factory=list)
     given_tokens: int | None = None
+    prefill_blocks: int = 0
 
     @property
     def running(self) -> bool:

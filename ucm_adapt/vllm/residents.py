@@ -10,10 +10,10 @@ class Residents:
 
     def __init__(self, ranks: int) -> None:
         self._all = (1 << ranks) - 1
-        self._holders: dict[bytes, int] = {}  # a bit for each rank
+        self._holders: dict[object, int] = {}  # a bit for each rank
 
     def __contains__(self, block: object) -> bool:
-        return isinstance(block, bytes) and self._holders.get(block) == self._all
+        return self._holders.get(block) == self._all
 
     def clear(self) -> None:
         self._holders.clear()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -143,8 +144,11 @@ class SchedulerSide:
         for new in step.scheduled_new_reqs:
             self._run(new.req_id, new.block_ids)
         cached = step.scheduled_cached_reqs
-        for request_id, block_ids in zip(cached.req_ids, cached.new_block_ids, strict=True):
+        grown = zip(cached.req_ids, cached.new_block_ids, strict=True)
+        for request_id, block_ids in itertools.compress(grown, cached.new_block_ids):
             self._run(request_id, block_ids)
+        for request_id in list(self.planner.prefilling):
+            self._run(request_id, None)
         return self.planner.plan()
 
     def finish(self, request: Request) -> None:

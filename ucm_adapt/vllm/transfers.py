@@ -135,7 +135,7 @@ class Transfers:
 
     def _account(self, what: str, task: Task, totals: Counter[Outcome]) -> str:
         """Count and log a finished transfer. Returns what went wrong with it, if anything."""
-        counts = Counter(task.outcomes())
+        counts = task.counts()
         totals.update(counts)
         good = counts.pop(Outcome.OK, 0)
         size, seconds = good * sum(self._memory.part_sizes), max(task.elapsed(), 1e-9)
