@@ -78,4 +78,6 @@ def measure(scratch: Path, running: int, steps: int) -> Iterator[Row]:
     in_scheduler, in_worker = map(statistics.mean, zip(*laps[-steps:], strict=True))
     work = f"Our code in a step of {running} requests"
     yield Row(f"{work}, scheduler", "µs", in_scheduler, "the budget", BUDGET_US, at_most(1))
+    typical = statistics.median(lap for lap, _ in laps[-steps:])
+    yield Row(f"{work}, scheduler, median", "µs", typical, "the budget", BUDGET_US, None)
     yield Row(f"{work}, worker", "µs", in_worker, "the scheduler", in_scheduler, None)

@@ -127,7 +127,11 @@ def start_up(root: Path, limited: bool) -> Cost:
         finish(store.load(_WHERE, _KNOWN[:1], kv.memory, [0]), 1)
         meter.stop()
         if limited:
-            time.sleep(_BACKGROUND_S)  # so that the memory of measuring the usage is counted
+            # A write makes it measure its usage, and the memory for that is counted.
+            finish(store.dump(_WHERE, [os.urandom(32)], kv.memory, [0]), 1)
+            time.sleep(_BACKGROUND_S)
+            if faults.calls("list") < 2:
+                raise BenchError("the store did not measure its usage")
         elif listings := faults.calls("list"):
             raise BenchError(f"start-up listed {listings} directories")
         return meter.cost()

@@ -75,10 +75,11 @@ Status Guarded(Work work) {
 // Lets loads of one block that overlap in time share a single read. Thread-safe.
 class SharedReads {
  public:
-  using Key = std::tuple<Address, const Memory*, size_t, size_t>;
+  using Key = std::tuple<Address, uint32_t, size_t, size_t, size_t>;
 
   static Key KeyOf(const Block& block, PartRange parts) {
-    return {block.address(), &block.memory(), parts.first, parts.end};
+    return {block.address(), block.memory().shape(), block.memory().block_size(), parts.first,
+            parts.end};
   }
 
   // Adds a waiter. If it is the first, `start` has to queue the read, and say whether it did.

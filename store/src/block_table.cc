@@ -40,6 +40,22 @@ void BlockTable::Touch(const Address& address, Use use) {
   if (const auto entry = entries_.find(address); entry != entries_.end()) Rerank(*entry, use);
 }
 
+void BlockTable::MarkUnwritten(const Address& address, std::shared_ptr<Memory> source) {
+  std::lock_guard lock(mutex_);
+  const auto entry = entries_.find(address);
+  if (entry != entries_.end() && entry->second.shape == source->shape()) {
+    entry->second.unwritten = std::move(source);
+  }
+}
+
+std::pair<BlockTable::Buffer, std::shared_ptr<Memory>> BlockTable::TakeUnwritten(
+    const Address& address) {
+  std::lock_guard lock(mutex_);
+  const auto entry = entries_.find(address);
+  if (entry == entries_.end() || !entry->second.unwritten) return {};
+  return {entry->second.bytes, std::exchange(entry->second.unwritten, nullptr)};
+}
+
 std::vector<bool> BlockTable::Contains(const Query& query) {
   std::vector<bool> found(query.hashes.size());
   std::lock_guard lock(mutex_);

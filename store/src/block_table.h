@@ -27,6 +27,10 @@ class BlockTable {
   // Records the use. Null if the block is not here in that shape.
   Buffer Find(const Address& address, const Memory& shape, Use use);
   void Touch(const Address& address, Use use);
+  // Notes that the next stage did not take the block, which came from `source`.
+  void MarkUnwritten(const Address& address, std::shared_ptr<Memory> source);
+  // The block and its source if it is so marked, which it then no longer is.
+  std::pair<Buffer, std::shared_ptr<Memory>> TakeUnwritten(const Address& address);
   // For each of the query's blocks, whether it is here.
   std::vector<bool> Contains(const Query& query);
   void Clear();
@@ -37,6 +41,7 @@ class BlockTable {
     Buffer bytes;
     uint32_t shape;
     int64_t rank;
+    std::shared_ptr<Memory> unwritten{};
   };
   using Entries = std::unordered_map<Address, Entry, AddressHash>;
 

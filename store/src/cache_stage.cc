@@ -18,6 +18,8 @@ constexpr std::chrono::milliseconds kRecheck{20};
 // The next stage's tasks are cancelled when ours end, and need no deadline of their own.
 constexpr std::chrono::hours kNoDeadline{24 * 365};
 
+constexpr std::chrono::seconds kRewriteTimeout{30};
+
 // A buffer as the one slot of a memory, for the next stage to fill or read.
 std::shared_ptr<Memory> AsMemory(const Memory& shape, std::byte* bytes) {
   std::vector<std::vector<Fragment>> parts;
@@ -48,7 +50,7 @@ class Workers : public std::enable_shared_from_this<Workers> {
   bool QueueLoad(const Block& block) {
     const auto self = shared_from_this();
     if (Buffer bytes = table.Find(block.address(), block.memory(), block.use())) {
-      return givers_.Submit([self, block, bytes] { block.Deliver({}, bytes->data()); });
+      return QueueCopy(block, bytes);
     }
     if (!next) {
       block.Settle({Outcome::kMissing});
@@ -67,6 +69,21 @@ class Workers : public std::enable_shared_from_this<Workers> {
         block.Settle(status);
       }
     });
+  }
+
+  // Passes a use on. A block that is in use is never saved again, so if its write was lost, as in
+  // an outage, this is when to make up for it.
+  void TouchNext(const Partition& partition, const std::vector<Hash>& hashes, Use use) {
+    if (!next) return;
+    next->Touch(partition, hashes, use);
+    for (size_t i = 0; i < hashes.size() && HasRoomForUnwritten(); ++i) {
+      const auto [bytes, source] = table.TakeUnwritten({hashes[i], partition});
+      if (!bytes) continue;
+      const auto batch = std::make_shared<const Batch>(
+          std::make_shared<Task>(1, kRewriteTimeout),
+          Transfer{partition, {hashes[i]}, source, {}, {}, nullptr, use.Of(i)});
+      QueueFlush({batch, 0}, bytes, ClaimUnwritten(source->block_size(), [] { return false; }));
+    }
   }
 
   BlockTable table;
@@ -104,9 +121,19 @@ class Workers : public std::enable_shared_from_this<Workers> {
       return loaded;
     });
     if (status.outcome == Outcome::kCancelled) return;
+    // A copy may have to wait for the engine's compute, and the next read should not.
     for (const Block& block : reads_.Finish(key)) {
-      block.Deliver(status, bytes ? bytes->data() : nullptr);
+      if (!status.ok()) {
+        block.Settle(status);
+      } else if (!QueueCopy(block, bytes)) {
+        block.Settle({Outcome::kDropped, std::string(kQueueFull)});
+      }
     }
+  }
+
+  bool QueueCopy(const Block& block, const Buffer& bytes) {
+    return givers_.Submit(
+        [self = shared_from_this(), block, bytes] { block.Deliver({}, bytes->data()); });
   }
 
   Status Take(const Block& block) {
@@ -118,17 +145,31 @@ class Workers : public std::enable_shared_from_this<Workers> {
       return {Outcome::kCancelled};
     }
     table.Insert(block.address(), shape, bytes, block.use());
-    if (!next) {
+    if (next) {
+      QueueFlush(block, bytes, claim);
+    } else {
       block.Settle({});
-      return {};
     }
-    const bool queued = flushers_.Submit([self = shared_from_this(), block, bytes, claim] {
-      const Wanted still_wanted = [&] { return block.Pending(); };
-      if (!still_wanted()) return;
-      block.Settle(
-          Guarded([&] { return self->WithNext(&Stage::Dump, block, bytes, still_wanted); }));
-    });
-    return queued ? Status{} : Status{Outcome::kDropped, std::string(kQueueFull)};
+    return {};
+  }
+
+  void QueueFlush(const Block& block, const Buffer& bytes, const std::shared_ptr<void>& claim) {
+    const auto end = [self = shared_from_this(), block](const Status& status) {
+      if (!status.ok()) self->table.MarkUnwritten(block.address(), block.transfer().memory);
+      block.Settle(status);
+    };
+    const bool queued =
+        flushers_.Submit([this, self = shared_from_this(), end, block, bytes, claim] {
+          const Wanted wanted = [&] { return block.Pending(); };
+          if (!wanted()) return end({Outcome::kCancelled});
+          end(Guarded([&] { return WithNext(&Stage::Dump, block, bytes, wanted); }));
+        });
+    if (!queued) end({Outcome::kDropped, std::string(kQueueFull)});
+  }
+
+  bool HasRoomForUnwritten() {
+    std::lock_guard lock(mutex_);
+    return unwritten_ < max_unwritten_;
   }
 
   // Blocks that wait to be written cannot be evicted, so they get only half of the memory, and
@@ -175,7 +216,7 @@ class CacheStage final : public Stage, public MemoryTier {
   }
 
   void Load(std::shared_ptr<Task> task, Transfer transfer) override {
-    if (next_) next_->Touch(transfer.partition, transfer.hashes, transfer.use);
+    workers_->TouchNext(transfer.partition, transfer.hashes, transfer.use);
     QueueBlocks(std::move(task), std::move(transfer),
                 [&](const Block& block) { return workers_->QueueLoad(block); });
   }
@@ -188,7 +229,7 @@ class CacheStage final : public Stage, public MemoryTier {
   void Touch(const Partition& partition, const std::vector<Hash>& hashes, Use use) override {
     for (size_t i = 0; i < hashes.size(); ++i)
       workers_->table.Touch({hashes[i], partition}, use.Of(i));
-    if (next_) next_->Touch(partition, hashes, use);
+    workers_->TouchNext(partition, hashes, use);
   }
 
   Health CheckHealth() override { return next_ ? next_->CheckHealth() : Health{}; }

@@ -8,12 +8,15 @@ namespace ucm {
 namespace {
 
 // Shares of the capacity.
-constexpr double kSurveyEvery = 0.005;
-constexpr double kMostAhead = 0.01;
+constexpr double kSurveyEvery = 0.004;
+constexpr double kMostAhead = 0.005;
+constexpr double kOverrun = 0.03;
 constexpr double kCollectAbove = 0.99;
 constexpr double kCollectDownTo = 0.96;
-// Puts the estimate within about 1% of the total.
-constexpr size_t kSampleFiles = 8192;
+// Of the room that the last survey found, so that this many processes could fill it together.
+constexpr double kWriters = 16;
+// Puts the estimate within about 1% of the total. A block's shards lie together, and count as one.
+constexpr size_t kSampleBlocks = 8192;
 // Writes that were admitted during a survey get one more, once they have had time to land.
 constexpr std::chrono::seconds kSettle{1};
 constexpr std::chrono::milliseconds kRecheck{20};
@@ -22,15 +25,14 @@ constexpr std::chrono::milliseconds kRecheck{20};
 
 void Collector::Run() {
   const auto due = [this] {
-    const double share = surveyed_ ? kSurveyEvery : 0;
-    return stopped_ || double(unsurveyed_) > share * double(options_.capacity_bytes);
+    return stopped_ || double(unsurveyed_) > std::min(kSurveyEvery, allowance_.load()) *
+                                                 double(options_.capacity_bytes);
   };
   std::unique_lock lock(mutex_);
   for (bool settled = true; !stopped_;) {
     if (settled) changed_.wait(lock, due);
     settled = !changed_.wait_for(lock, kSettle, due);
     if (stopped_) return;
-    surveyed_ = true;
     unsurveyed_ = 0;
     lock.unlock();
     try {
@@ -53,7 +55,7 @@ void Collector::Stop() {
 bool Collector::Admit(size_t bytes, const std::function<bool()>& wanted) {
   if (options_.capacity_bytes == 0) return true;
   std::unique_lock lock(mutex_);
-  while (double(ahead_) > kMostAhead * double(options_.capacity_bytes)) {
+  while (double(ahead_) > allowance_ * double(options_.capacity_bytes)) {
     if (!wanted()) return false;
     changed_.wait_for(lock, kRecheck);
   }
@@ -70,21 +72,26 @@ void Collector::Collect() {
   std::ranges::shuffle(shuffled, random_);
 
   std::vector<File> sample;
-  size_t sampled_fans = 0, sampled_bytes = 0;
-  for (; sampled_fans < fans.size() && sample.size() < kSampleFiles && !stopped_; ++sampled_fans) {
+  size_t sampled_fans = 0, sampled_blocks = 0, sampled_bytes = 0;
+  for (; sampled_fans < fans.size() && sampled_blocks < kSampleBlocks && !stopped_;
+       ++sampled_fans) {
     const auto& [fan, directories] = *shuffled[sampled_fans];
     for (const std::string& directory : directories) {
       for (File& file : BlocksIn(directory, fan)) {
+        sampled_blocks += file.name.ends_with(".0");
         sampled_bytes += file.size;
         sample.push_back(std::move(file));
       }
     }
   }
-  if (sample.empty()) return;
+  if (sample.empty()) return void(allowance_ = kMostAhead);
   std::ranges::sort(sample);
   recency_.NoteOldest(sample.front().time_ns);
   const double capacity =
       double(options_.capacity_bytes) * double(sampled_fans) / double(fans.size());
+  // Far over the capacity, many processes are writing, and each gets one block at a time.
+  const double room = 1 - double(sampled_bytes) / capacity;
+  allowance_ = room < -kOverrun ? 0 : std::max(kMostAhead, room / kWriters);
   if (double(sampled_bytes) <= kCollectAbove * capacity) return;
 
   auto last_to_go = sample.begin();
@@ -150,9 +157,10 @@ bool Collector::Remove(const std::string& path) {
   return result == 0;
 }
 
+// Writers go on during a long sweep, but more slowly than it frees space.
 void Collector::Credit(size_t bytes) {
   std::lock_guard lock(mutex_);
-  ahead_ -= std::min(ahead_, bytes);
+  ahead_ -= std::min(ahead_, bytes / 2);
   changed_.notify_all();
 }
 

@@ -5,6 +5,7 @@
 // same result however many collectors do it at once, which is why they need no lock.
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <functional>
 #include <map>
@@ -57,9 +58,9 @@ class Collector {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::atomic<bool> stopped_ = false;
-  bool surveyed_ = false;
-  size_t unsurveyed_ = 0;  // admitted since the last survey began
-  size_t ahead_ = 0;       // admitted, and neither found to fit nor made up for
+  std::atomic<double> allowance_ = 0;  // the share of the capacity by which we may be ahead
+  size_t unsurveyed_ = 0;              // admitted since the last survey began
+  size_t ahead_ = 0;                   // admitted, and neither found to fit nor made up for
 };
 
 }  // namespace ucm

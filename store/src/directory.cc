@@ -113,6 +113,9 @@ Status Directory::Read(const Address& address, const BlockFile& file, PartRange 
     return ReadRange(files_, source.fd(), image, from, std::min(limit, end + kAlignment), end);
   });
   NoteRead(path, -1, length > 0);
+  // What a file turns out to hold says nothing about the mount.
+  health_.Record(HealthMonitor::kRead,
+                 length < 0 && !IsGone(length) ? Failure("read", path, length) : Status{});
   if (IsGone(length)) return {Outcome::kMissing};
   if (length < 0) {
     MarkUnreadable(address);
@@ -126,11 +129,7 @@ Status Directory::Read(const Address& address, const BlockFile& file, PartRange 
 }
 
 bool Directory::Keep(const Address& address, int64_t time_ns) {
-  const std::string path = names::BlockPath(root_, address);
-  FileInfo info;
-  if (TakeUnreadable(address) || files_.Stat(path, info) < 0) return false;
-  if (info.changed_ns < time_ns) SetTime(path, time_ns);
-  return true;
+  return !TakeUnreadable(address) && Touch(address, time_ns);
 }
 
 Status Directory::Write(const Address& address, std::span<const std::byte> image, int64_t time_ns) {
@@ -159,8 +158,13 @@ Status Directory::Write(const Address& address, std::span<const std::byte> image
   return result < 0 ? Failure("write", path, result) : Status{};
 }
 
-void Directory::Touch(const Address& address, int64_t time_ns) {
-  SetTime(names::BlockPath(root_, address), time_ns);
+// Processes round their times differently, so ours may be the earlier.
+bool Directory::Touch(const Address& address, int64_t time_ns) {
+  const std::string path = names::BlockPath(root_, address);
+  FileInfo info;
+  if (files_.Stat(path, info) < 0) return false;
+  if (info.changed_ns < time_ns) SetTime(path, time_ns);
+  return true;
 }
 
 bool Directory::Exists(const std::string& path) {

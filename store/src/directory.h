@@ -33,7 +33,8 @@ class Directory {
   bool Keep(const Address& address, int64_t time_ns);
   // Publishes the image under the block's name, whole or not at all.
   Status Write(const Address& address, std::span<const std::byte> image, int64_t time_ns);
-  void Touch(const Address& address, int64_t time_ns);
+  // Returns whether the block is there.
+  bool Touch(const Address& address, int64_t time_ns);
 
  private:
   bool Exists(const std::string& path);

@@ -161,9 +161,7 @@ class Workers : public std::enable_shared_from_this<Workers> {
       if (!image) return {Outcome::kCancelled};
       whole = image->data() + file.offset(0);
       const Address address = first.address();
-      return Attempt(HealthMonitor::kRead, [&] {
-        return DirectoryOf(address.hash).Read(address, file, first.transfer().parts, *image);
-      });
+      return DirectoryOf(address.hash).Read(address, file, first.transfer().parts, *image);
     });
     if (status.outcome == Outcome::kCancelled) return;
     for (const Block& block : reads_.Finish(key)) block.Deliver(status, whole);

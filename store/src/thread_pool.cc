@@ -42,6 +42,9 @@ struct ThreadPool::State {
   void Serve() {
     pthread_setname_np(pthread_self(), name.c_str());
     BlockSignals();
+    // The same share of the CPU, but waking up does not preempt the engine. Only a hint.
+    const sched_param none{};
+    pthread_setschedparam(pthread_self(), SCHED_BATCH, &none);
     std::unique_lock lock(mutex);
     while (true) {
       work.wait(lock, [this] { return stopped || !queue.empty(); });

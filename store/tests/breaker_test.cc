@@ -50,6 +50,14 @@ TEST(ARunOfReadErrorsOpensTheBreakerButAFewDoNot) {
   CHECK(rig.StillStalledAfterGoodProbes());
 }
 
+TEST(FilesThatAreSoundButUnusableDoNotOpenTheBreaker) {
+  ProbedRig rig(24h);
+  Await(rig.Dump(Range(40)));
+  const Slots other(Slots::Sizes{{20000}});
+  CHECK(Await(rig.store->Load(rig.Between(other, Range(40)), 60s)) == Outcomes(40, kFailed));
+  CHECK(rig.State() == Health::State::kOk);
+}
+
 TEST(AFullDiskNeverOpensTheBreaker) {
   ProbedRig rig(24h);
   Await(rig.Dump({63}));

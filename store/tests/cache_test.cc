@@ -102,6 +102,18 @@ TEST(CacheServesAndFillsWhileTheMountIsStuck) {
   CHECK(Await(rig.Load({2})) == Outcomes{kOk} && rig.target.Holds(2, 2));
 }
 
+TEST(CacheWritesABlockOnItsNextUseIfItsWriteWasLost) {
+  CacheRig rig(8, true);
+  rig.faults->Inject("write", {.error = ENOSPC});
+  CHECK(Await(rig.Dump({0, 1})) == Outcomes{kFailed, kFailed});
+  rig.faults->Heal();
+  Await(rig.Load({0}));
+  rig.store->Touch(rig.partition, {HashOf(1)}, {WallTimeNs(), 1});
+  CHECK(Eventually([&] { return rig.faults->Calls("renamed") == 2; }));
+  rig.Reopen();
+  CHECK(Await(rig.Load({0, 1})) == Outcomes{kOk, kOk} && rig.target.Holds(1, 1));
+}
+
 TEST(CacheKeepsHalfOfItselfForLoadsWhileWritesHang) {
   CacheRig rig(4, true);
   Await(rig.Dump({62, 63}));

@@ -42,12 +42,12 @@ TEST(CapacityHoldsForSeveralStoresAndNamespacesAndNoneOverDeletes) {
   CappedRig rig(300);
   {
     std::vector<std::jthread> servers;
-    for (uint8_t server = 0; server < 4; ++server) {
+    for (uint8_t server = 0; server < 16; ++server) {
       servers.emplace_back([&, server] {
         Store store(NewPosixStage(rig.options, rig.faults));
-        for (size_t chain = 0; chain < 20; ++chain) {
+        for (size_t chain = 0; chain < 5; ++chain) {
           Transfer transfer = rig.Chain(chain * 10, 10);
-          transfer.partition = {{uint8_t(server / 2)}, 0, server % 2u};
+          transfer.partition = {{uint8_t(server / 8)}, 0, server % 8u};
           store.Dump(transfer, 60s)->Wait();
         }
       });
@@ -83,6 +83,7 @@ TEST(CapacityTakesTheOldestUseFirstAndATailBeforeItsHead) {
 
 TEST(CapacityIsJudgedFromASampleOfALargeStore) {
   CappedRig rig(20'000);
+  rig.partition.shard = 0;
   rig.Save(rig.Chain(0, 1));
   rig.store.reset();
   for (size_t block = 1; block < 24'000; ++block) {

@@ -68,6 +68,18 @@ def test_a_queued_requests_blocks_are_read_while_it_waits(start):
     assert queued.given == 6 * BLOCK
 
 
+def test_an_aborted_request_stops_its_prefetch(start):
+    start().answer(PROMPT)
+    engine = start(changes={"scheduler_config.max_num_seqs": 1})
+    rank, first = engine.ranks[0], engine.add(prompt(5, seed=1), 900)
+    engine.run_until(lambda: first.computed)
+    rank.faults.inject("read", hang=True)
+    queued = engine.add(PROMPT)
+    engine.run_until(lambda: rank.faults.calls("read"))
+    engine.abort(queued)
+    engine.run_until(lambda: rank.transfers.prefetch_counts == {Outcome.CANCELLED: 6})
+
+
 def test_compressed_blocks_hit_on_a_server_that_does_not_compress(start, store):
     start(store_pipeline="Cache|Compress|Posix").answer(PROMPT)
     assert all(path.stat().st_size < FILE_GB * 2**30 for path in block_files(store))

@@ -80,7 +80,13 @@ class Store:
 
     def prepare(self, memory: Memory) -> None:
         """Set up buffers now, not in the first transfer: pinning them stalls a GPU for a moment."""
-        self._native.prepare(memory.native)
+        try:
+            self._native.prepare(memory.native)
+        except (MemoryError, RuntimeError) as error:
+            raise ConfigError(
+                f"cannot set up the store's buffers ({error}); "
+                "lower cache_buffer_capacity_gb or io_buffer_mb"
+            ) from None
 
     def lookup(
         self,

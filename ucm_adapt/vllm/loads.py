@@ -84,7 +84,9 @@ class Loads:
         if request.lookup is not None and not (request.lookup.done() and self._answered(request)):
             return None
         first = max(request.local_hit, request.lookup_start)
-        return Hint(request.chain.hashes[first : request.found], Use(time.time_ns(), first))
+        return Hint(
+            request.id, request.chain.hashes[first : request.found], Use(time.time_ns(), first)
+        )
 
     def report(self, request: Tracked, good_blocks: int) -> None:
         """One rank's result. After a failure the request computes, and saves, the rest."""

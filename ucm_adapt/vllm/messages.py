@@ -27,6 +27,7 @@ class Save:
 class Hint:
     """Blocks that have been used, or soon will be."""
 
+    request_id: str
     hashes: list[bytes]
     use: Use
 

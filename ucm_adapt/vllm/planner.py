@@ -116,7 +116,7 @@ class Planner:
                 request.used_at_ns = time.time_ns()
             # A hit in the engine's own cache is a use, or the store would lose its hottest heads.
             if head := request.chain.hashes[: request.local_hit]:
-                self._touches.append(Hint(head, Use(request.used_at_ns)))
+                self._touches.append(Hint(request_id, head, Use(request.used_at_ns)))
             self._loads.stop(request)
             request.block_ids = list(new_block_ids)
             request.given_tokens = settled_tokens

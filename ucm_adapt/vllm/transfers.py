@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from ucm_adapt.log import ThrottledWarning, logger
 from ucm_adapt.store import Memory, Outcome, Partition, State, Store, Task
-from ucm_adapt.vllm.messages import Load, Plan, Report, Save
+from ucm_adapt.vllm.messages import Hint, Load, Plan, Report, Save
 
 _instances: weakref.WeakSet[Transfers] = weakref.WeakSet()
 
@@ -28,6 +28,7 @@ class Transfers:
         self._memory = memory
         self._shard = shard
         self._loads: dict[str, Task] = {}
+        self._prefetches: dict[str, Task] = {}
         self._saves: dict[int, Task] = {}
         self._copying: set[int] = set()
         self._bad_blocks: set[int] = set()
@@ -71,12 +72,15 @@ class Transfers:
                 tag=save,
             )
         for hint in plan.prefetches:
-            self._store.prefetch(partition, hint.hashes, self._memory, use=hint.use, tag=hint)
+            self._prefetches[hint.request_id] = self._store.prefetch(
+                partition, hint.hashes, self._memory, use=hint.use, tag=hint
+            )
         _cancel(self._saves.get(save_id) for save_id in plan.cancelled_saves)
 
     def poll(self, finished_requests: Iterable[str]) -> set[str]:
         """The requests whose loads have ended, well or badly, since the last call."""
-        _cancel(self._loads.get(request_id) for request_id in finished_requests)
+        for request_id in finished_requests:
+            _cancel([self._loads.get(request_id), self._prefetches.get(request_id)])
         self._watch_health()
         finished = self._store.finished()
         # After `finished`, so that a save is never reported as written before it is as copied.
@@ -91,8 +95,8 @@ class Transfers:
                 ended.add(task.tag.request_id)
             elif isinstance(task.tag, Save):
                 self._end_save(task.tag, task)
-            elif problem := self._account("prefetch", task, self.prefetch_counts):
-                self._warn_of_load(f"a prefetch fell short: {problem}")
+            elif isinstance(task.tag, Hint):
+                self._end_prefetch(task.tag, task)
         return ended
 
     def take_bad_blocks(self) -> set[int]:
@@ -126,6 +130,11 @@ class Transfers:
         what = f"load for request_id: {load.request_id}"
         if problem := self._account(what, task, self.load_counts):
             self._warn_of_load(f"{what} fell short, so the rest is recomputed: {problem}")
+
+    def _end_prefetch(self, hint: Hint, task: Task) -> None:
+        self._prefetches.pop(hint.request_id, None)
+        if problem := self._account("prefetch", task, self.prefetch_counts):
+            self._warn_of_load(f"a prefetch fell short: {problem}")
 
     def _end_save(self, save: Save, task: Task) -> None:
         del self._saves[save.id]

@@ -87,6 +87,7 @@ STORE: Section = {
     "store_pipeline": Honoured(one_of(*PIPELINES)),
     "posix_capacity_gb": Honoured(number()),
     "cache_buffer_capacity_gb": Honoured(number(0.0001)),
+    "posix_gc_enable": _refused("posix_capacity_gb: 0 turns eviction off", boolean, True),
     "posix_io_engine": Inert(one_of("psync", "aio"), _INTERNAL, as_built="psync"),
     **_warned(
         _INTERNAL,
@@ -104,7 +105,7 @@ STORE: Section = {
         **_all(integer(), "posix_gc_check_interval_sec posix_gc_concurrency"),
         **_all(integer(), "posix_gc_task_timeout_ms posix_gc_max_recycle_count_per_shard"),
         **_all(integer(), "posix_gc_heartbeat_interval_sec posix_gc_stale_threshold_sec"),
-        **_all(boolean, "posix_gc_precise_mode posix_gc_cross_instance_lock posix_gc_enable"),
+        **_all(boolean, "posix_gc_precise_mode posix_gc_cross_instance_lock"),
     ),
     **_warned(
         "the connector works this out for itself",
