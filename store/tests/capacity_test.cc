@@ -126,7 +126,7 @@ TEST(AWriterWaitsForACollectorThatHasFallenBehind) {
   rig.Save(rig.Chain(0, 1));
   rig.faults->Inject("list", {.hang = true});
   Await(rig.store->Dump(rig.Chain(1, 50), 300ms));
-  CHECK(rig.faults->Calls("rename") <= 4);
+  CHECK(rig.faults->Calls("rename") <= 9);  // a sixteenth of the room, and a block
 }
 
 TEST(AUseIsRecordedOnceAStepAndAsNowOnAnotherUsersFile) {
