@@ -58,7 +58,10 @@ def test_a_multi_connector_child_survives_preemption_and_damage(model, store, tm
         "kv_connector": "MultiConnector",
         "kv_role": "kv_both",
         "kv_connector_extra_config": {
-            "connectors": [other, connector({"storage_backends": str(store)})]
+            "connectors": [
+                other,
+                connector({"storage_backends": str(store), "store_pipeline": "Posix"}),
+            ]
         },
     }
     flags = ("--no-enable-prefix-caching", "--max-model-len", 256, "--num-gpu-blocks-override", 10)

@@ -54,6 +54,7 @@ class Planner:
         )
         self._may_prefetch = may_prefetch
         self._queued: dict[str, bool] = {}  # whether each has been prefetched; in order of arrival
+        self._about_to_load: set[str] = set()  # in this step, they waited only for us
         # The running requests that `run` has to hear of in every step, not only with new blocks.
         self.prefilling: set[str] = set()
         self._touches: list[Hint] = []
@@ -84,7 +85,9 @@ class Planner:
         if (request := self._requests.get(request_id)) is not None:
             self.preempt(request_id)  # a request that is running would not be asked about
             offered = self._loads.offer(request, local_tokens)
-        if offered is not None:
+        if offered is None:
+            self._about_to_load.add(request_id)
+        else:
             self._unplaced[request_id] = all_tokens
         return offered
 
@@ -187,9 +190,12 @@ class Planner:
     def _prefetches(self) -> list[Hint]:
         hints = []
         for request_id, done in itertools.islice(self._queued.items(), PREFETCH_AHEAD):
-            if not done and (hint := self._loads.prefetch(self._requests[request_id])):
+            if done or request_id in self._about_to_load:
+                continue
+            if hint := self._loads.prefetch(self._requests[request_id]):
                 self._queued[request_id] = True
                 hints.append(hint)
+        self._about_to_load.clear()
         return [hint for hint in hints if hint.hashes]
 
     def _save(self, request: Tracked, settled_tokens: int, last_chance: bool) -> None:
