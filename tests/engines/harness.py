@@ -238,6 +238,7 @@ class Engine:
         return job
 
     def await_lookups(self):
+        """Otherwise a request can overtake one whose lookup is slower."""
         for task in self.scheduler.connector._store._open:
             task.wait()
 

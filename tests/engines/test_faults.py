@@ -224,6 +224,7 @@ def test_slow_storage_drops_saves_rather_than_hold_up_requests(start, store):
     # Each needs more than the half of the pool that saves can hold.
     prompts = [prompt(40 * BLOCK + 1, seed) for seed in range(4)]
     jobs = [engine.add(tokens) for tokens in prompts]
+    engine.await_lookups()
     engine.run_until(lambda: all(job.request.is_finished() for job in jobs))
     assert engine.used_blocks <= 30
     assert rank.transfers.save_counts[Outcome.CANCELLED] > 0
@@ -251,6 +252,7 @@ def test_a_request_preempted_during_its_save_stores_nothing_overwritten(start, a
 def test_a_preempted_request_resumes_from_its_own_saves(start):
     engine = start(blocks=14)
     jobs = [engine.add(prompt(3 * BLOCK, seed), 9 * BLOCK) for seed in range(2)]
+    engine.await_lookups()
     engine.drain()
     assert jobs[1].request.num_preemptions > 0
     assert engine.ranks[0].transfers.load_counts[Outcome.OK] >= 3

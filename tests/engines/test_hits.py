@@ -103,6 +103,7 @@ def test_fifty_requests_read_their_shared_prefix_once(start, prefix_caching):
 def test_a_queued_request_hits_what_was_saved_while_it_waited(start):
     engine = start(changes={"scheduler_config.max_num_seqs": 1})
     first, queued = engine.add(PROMPT, 300), engine.add(PROMPT)
+    engine.await_lookups()
     engine.drain()
     assert (first.given, queued.given) == (0, 6 * BLOCK)
 
