@@ -40,27 +40,30 @@ def upstream_server(model, directory, *flags, **env):
     return Server(model, config, *flags, directory=directory, env=env)
 
 
+@pytest.fixture(scope="class", params=RUNNERS)
+def runner(request):
+    return request.param
+
+
+@pytest.fixture(scope="class")
+def directory(tmp_path_factory, runner):
+    return tmp_path_factory.mktemp("restart")
+
+
+@pytest.fixture(scope="class")
+def server(model, directory, runner):
+    with upstream_server(model, directory, PYTHONHASHSEED="1", **runner) as cold:
+        for tokens in (PLAIN, DAMAGED, ZEROED, WHOLE, CHAT):
+            assert correct_hits(cold, model, tokens).external == 0
+        correct_hits(cold, model, SALTED, cache_salt="a")
+        cold.await_saved(4 * 3 + 2 + 1)
+    env = {"PYTHONHASHSEED": "2", "VLLM_SERVER_DEV_MODE": "1", **runner}
+    with upstream_server(model, directory, **env) as restarted:
+        yield restarted
+
+
 class TestAfterARestart:
     """One pair of starts serves all of these. The last one ends the server's caching."""
-
-    @pytest.fixture(scope="class", params=RUNNERS)
-    def runner(self, request):
-        return request.param
-
-    @pytest.fixture(scope="class")
-    def directory(self, tmp_path_factory, runner):
-        return tmp_path_factory.mktemp("restart")
-
-    @pytest.fixture(scope="class")
-    def server(self, model, directory, runner):
-        with upstream_server(model, directory, PYTHONHASHSEED="1", **runner) as cold:
-            for tokens in (PLAIN, DAMAGED, ZEROED, WHOLE, CHAT):
-                assert correct_hits(cold, model, tokens).external == 0
-            correct_hits(cold, model, SALTED, cache_salt="a")
-            cold.await_saved(4 * 3 + 2 + 1)
-        env = {"PYTHONHASHSEED": "2", "VLLM_SERVER_DEV_MODE": "1", **runner}
-        with upstream_server(model, directory, **env) as restarted:
-            yield restarted
 
     def test_the_log_names_the_modules_and_the_failure_policy(self, server, runner):
         if runner:
