@@ -71,4 +71,10 @@ if(UCM_TESTS)
   target_include_directories(store_tests PRIVATE src)
   target_compile_options(store_tests PRIVATE ${warnings})
   target_link_libraries(store_tests PRIVATE ucm_store stand_in)
+
+  # Parsing these is most of the time of a build, and CI makes three.
+  foreach(target ucm_store store_tests)
+    target_precompile_headers(${target} PRIVATE <algorithm> <chrono> <condition_variable> <filesystem>
+      <functional> <map> <memory> <mutex> <random> <shared_mutex> <string> <thread> <vector>)
+  endforeach()
 endif()

@@ -252,8 +252,9 @@ void BindStore(nb::module_& m) {
            [](Store& store) {
              nb::list changes;
              for (const auto& [address, entered] : store.TakeMemoryTierChanges()) {
-               changes.append(
-                   nb::make_tuple(nb::bytes(address.hash.data(), address.hash.size()), entered));
+               changes.append(nb::make_tuple(address.partition.group,
+                                             nb::bytes(address.hash.data(), address.hash.size()),
+                                             entered));
              }
              return changes;
            })

@@ -6,12 +6,6 @@
 #include "block_file.h"
 
 namespace ucm {
-namespace {
-
-// Tasks expire without telling anyone, so a waiter has to look.
-constexpr std::chrono::milliseconds kRecheck{20};
-
-}  // namespace
 
 void BufferPool::Prepare(size_t size, const std::shared_ptr<Device>& device) {
   std::lock_guard lock(mutex_);

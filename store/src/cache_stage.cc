@@ -13,8 +13,6 @@ namespace {
 using Buffer = BlockTable::Buffer;
 using Wanted = std::function<bool()>;
 
-// Tasks expire without telling anyone, so a waiter has to look.
-constexpr std::chrono::milliseconds kRecheck{20};
 // The next stage's tasks are cancelled when ours end, and need no deadline of their own.
 constexpr std::chrono::hours kNoDeadline{24 * 365};
 

@@ -19,7 +19,6 @@ constexpr double kWriters = 16;
 constexpr size_t kSampleBlocks = 8192;
 // Writes that were admitted during a survey get one more, once they have had time to land.
 constexpr std::chrono::seconds kSettle{1};
-constexpr std::chrono::milliseconds kRecheck{20};
 
 }  // namespace
 

@@ -68,7 +68,9 @@ TEST(CapacityTakesTheOldestUseFirstAndATailBeforeItsHead) {
     rig.Save(rig.Chain(100, 20, {start + 1, 0}));
     rig.Save(rig.Chain(120, 20, {start + 1, 20}));
     std::this_thread::sleep_for(20ms);
-    Await(rig.store->Load(rig.Chain(0, 40), 60s));
+    Transfer hit = rig.Chain(0, 40);
+    hit.slots = Range(40);
+    Await(rig.store->Load(hit, 60s));
     CHECK(Eventually([&] {
       return fs::last_write_time(rig.PathOf(39)) > fs::last_write_time(rig.PathOf(100));
     }));

@@ -86,11 +86,11 @@ def test_upstreams_usual_pipeline_starts_with_a_warning_for_each_idle_key():
         YAML.replace("UcmNfsStore", "UcmPipelineStore")
         + '      store_pipeline: "Cache|Posix"\n      share_buffer_enable: true\n'
         + "      posix_capacity_gb: 0\n      store_health: {health_check_timeout_s: 5}\n"
-        + "use_layerwise: true\nenable_event_sync: true\nenable_record_traces: false\n"
+        + "use_request_async_load: false\nenable_event_sync: true\nenable_record_traces: false\n"
     )
     assert settings.store.store_health == HealthConfig(health_check_timeout_s=5)
     assert sorted(warning.partition(" has no")[0] for warning in settings.warnings) == [
-        "ucm.yaml:11: use_layerwise",
+        "ucm.yaml:11: use_request_async_load",
         "ucm.yaml:8: share_buffer_enable",
     ]
 

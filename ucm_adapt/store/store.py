@@ -172,8 +172,8 @@ class Store:
         task = self._native.prefetch(partition, hashes, memory.native, use or Use.now(), seconds)
         return self._track(task, memory, tag)
 
-    def cache_changes(self) -> list[tuple[bytes, bool]]:
-        """The hashes that have entered (True) and left the Cache stage since the last call."""
+    def cache_changes(self) -> list[tuple[int, bytes, bool]]:
+        """The group and hash of each block that has entered (True) or left the Cache stage."""
         return self._native.cache_changes()
 
     def clear_cache(self) -> None:

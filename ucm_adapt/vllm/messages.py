@@ -54,7 +54,7 @@ class Report:
     copied: list[int] = field(default_factory=list)  # saves that no longer need their blocks
     saved: list[tuple[int, int]] = field(default_factory=list)  # save id, leading stored blocks
     # A shard, and the hashes that entered (True) and left its memory tier.
-    cache_changes: list[tuple[int, list[tuple[bytes, bool]]]] = field(default_factory=list)
+    cache_changes: list[tuple[int, list[tuple[int, bytes, bool]]]] = field(default_factory=list)
     weights_replaced: bool = False
 
     def __add__(self, other: Report) -> Report:

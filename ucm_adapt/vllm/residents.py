@@ -18,8 +18,8 @@ class Residents:
     def clear(self) -> None:
         self._holders.clear()
 
-    def update(self, shard: int, changes: Iterable[tuple[bytes, bool]]) -> None:
-        for block, entered in changes:
+    def update(self, shard: int, changes: Iterable[tuple[int, bytes, bool]]) -> None:
+        for _, block, entered in changes:
             others = self._holders.pop(block, 0) & ~(1 << shard)
             if holders := others | entered << shard:
                 self._holders[block] = holders

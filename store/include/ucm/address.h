@@ -33,7 +33,7 @@ struct AddressHash {
     size_t ends[2];
     std::memcpy(&ends[0], &address.hash.front(), sizeof(size_t));
     std::memcpy(&ends[1], &address.hash[address.hash.size() - sizeof(size_t)], sizeof(size_t));
-    return ends[0] + 31 * ends[1] + address.partition.shard;
+    return ends[0] + 31 * ends[1] + address.partition.shard + 1021 * address.partition.group;
   }
 };
 

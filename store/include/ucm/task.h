@@ -15,6 +15,9 @@ namespace ucm {
 
 using Clock = std::chrono::steady_clock;
 
+// Tasks expire without telling anyone, so a stage that waits on their behalf looks this often.
+inline constexpr std::chrono::milliseconds kRecheck{20};
+
 enum class Outcome : uint8_t {
   kPending,
   kOk,         // present, loaded or stored

@@ -52,9 +52,7 @@ def _all(parse: Parser, keys: str) -> dict[str, Parser]:
 
 
 _INTERNAL = "it tunes upstream's internals"
-_NO_LAYERWISE = "blocks are transferred whole, while other requests run"
 _NO_METRICS = "no metrics are exported; hits are logged for each request"
-_NO_WINDOWS = "sliding-window models are not cached"
 _NOT_PROVIDED = "upstream's special-purpose connectors are not provided"
 
 HEALTH: Section = {
@@ -150,15 +148,16 @@ CONNECTOR: Section = {
 TOP: Section = {
     "cache_namespace": Honoured(text),
     "persist_token_threshold": Honoured(integer()),
-    "use_layerwise": Inert(boolean, _NO_LAYERWISE, as_built=False),
-    "hybrid_linear_attention_layerwise": Inert(boolean, _NO_LAYERWISE, as_built=False),
-    "use_request_async_load": Inert(boolean, "loads are always asynchronous", as_built=True),
+    "use_layerwise": Honoured(boolean),
+    "hybrid_linear_attention_layerwise": Honoured(boolean),
+    "use_request_async_load": Inert(boolean, "whole-block loads are asynchronous", as_built=True),
     "enable_event_sync": Inert(boolean, "saves always follow the compute", as_built=True),
     "use_consistency_manager": Inert(boolean, "ranks always agree on a hit", as_built=True),
     "load_only_first_rank": Inert(boolean, "each rank loads its own shard", as_built=False),
     "enable_metrics": Inert(boolean, _NO_METRICS, as_built=False),
     **_warned(_NO_METRICS, metrics_config_path=text, metrics_config=anything),
-    **_warned(_NO_WINDOWS, load_tokens_threshold=integer(), wa_dump_block_wise=boolean),
+    "load_tokens_threshold": Inert(integer(), "every hit is loaded", as_built=0),
+    "wa_dump_block_wise": Inert(boolean, "every block of a window is saved", as_built=True),
     "enable_record_traces": _refused("traces are not recorded", boolean, False),
     "use_lite": _refused(_NOT_PROVIDED, boolean, False),
     "hit_ratio": _refused(_NOT_PROVIDED),

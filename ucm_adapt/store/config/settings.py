@@ -80,6 +80,8 @@ class Settings:
     persist_token_threshold: int = 0
     # One for each setting that was accepted but changes nothing.
     warnings: tuple[str, ...] = field(default=(), compare=False)
+    use_layerwise: bool = False
+    hybrid_linear_attention_layerwise: bool = True
 
     def as_mapping(self) -> dict[str, Any]:
         """Every setting that has a value, in the short form that `read_mapping` takes."""
@@ -89,4 +91,6 @@ class Settings:
             **{key: value for key, value in store.items() if value not in (None, ())},
             "cache_namespace": self.cache_namespace,
             "persist_token_threshold": self.persist_token_threshold,
+            "use_layerwise": self.use_layerwise,
+            "hybrid_linear_attention_layerwise": self.hybrid_linear_attention_layerwise,
         }
