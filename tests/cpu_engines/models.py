@@ -1,21 +1,98 @@
 """Tiny random-weight models, with reference answers from transformers. Nothing is downloaded."""
 
 import functools
+import json
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import tokenizers
 import torch
 import transformers
+from transformers.models.auto import configuration_auto, modeling_auto
 
 VOCABULARY = 256
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "initializer_range": 0.2,
+    "max_position_embeddings": 1024,
+}
+
+
+def _twice(*layer_types):
+    """Both halves of a pipeline get every type of layer."""
+    return {"layer_types": [*layer_types] * 2, "num_hidden_layers": 2 * len(layer_types)}
+
+
 KINDS = {
     "dense": ("qwen3", {}),
     "experts": (
         "qwen3_moe",
         {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
     ),
-    "sliding window": ("mistral", {"sliding_window": 64}),
+    "window only": ("mistral", {"sliding_window": 64}),
+    "sliding window": (
+        "ministral",
+        {
+            **_twice("sliding_attention", "full_attention"),
+            "sliding_window": 64,
+            "architectures": ["MistralForCausalLM"],  # the name under which vLLM has it
+        },
+    ),
+    "gated delta": (
+        "qwen3_next",
+        {
+            **_twice("linear_attention", "linear_attention", "full_attention"),
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+            "linear_key_head_dim": 16,
+            "linear_value_head_dim": 32,
+            "num_experts": 0,
+        },
+    ),
+    "mamba2": (
+        "granitemoehybrid",
+        {
+            **_twice("mamba", "attention"),
+            "head_dim": 16,
+            "attention_multiplier": 0.25,
+            "mamba_n_heads": 4,
+            "mamba_d_state": 8,
+            "mamba_chunk_size": 16,
+            "num_local_experts": 0,
+            "shared_intermediate_size": 128,
+        },
+    ),
+    "short convolution": (
+        "lfm2",
+        {
+            **_twice("conv", "full_attention"),
+            "head_dim": 16,
+            "conv_dim": 64,
+            "block_dim": 64,
+            "block_auto_adjust_ff_dim": False,
+        },
+    ),
+    "mla": (
+        "deepseek_v3",
+        {
+            "num_hidden_layers": 4,
+            "first_k_dense_replace": 4,
+            "num_key_value_heads": 4,
+            "q_lora_rank": 32,
+            "kv_lora_rank": 48,
+            "head_dim": 16,
+            "qk_rope_head_dim": 16,
+            "qk_nope_head_dim": 16,
+            "v_head_dim": 16,
+        },
+    ),
 }
 
 
@@ -31,23 +108,25 @@ class Answer:
         )
 
 
+def _classes(model_type):
+    """Not through the Auto classes, where a vLLM in this process registers its own configs."""
+    config = configuration_auto.CONFIG_MAPPING_NAMES[model_type]
+    model = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]
+    return getattr(transformers, config), getattr(transformers, model)
+
+
 def make_model(directory, kind="dense"):
     model_type, overrides = KINDS[kind]
-    config = transformers.AutoConfig.for_model(
-        model_type,
-        vocab_size=VOCABULARY,
-        hidden_size=64,
-        intermediate_size=128,
-        num_hidden_layers=3,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        head_dim=32,
-        initializer_range=0.2,
-        max_position_embeddings=1024,
-        **overrides,
-    )
+    config_class, model_class = _classes(model_type)
     torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(directory)
+    model = model_class(config_class(**SIZES | overrides))
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # a slow decay, so that a wrong state shows long afterwards
+            parameter.data.uniform_(-7, -5)
+    model.save_pretrained(directory)
+    if "architectures" in overrides:
+        model.config.architectures = overrides["architectures"]
+        model.config.save_pretrained(directory)
     words = tokenizers.models.WordLevel({f"t{i}": i for i in range(VOCABULARY)}, unk_token="t0")
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
     tokenizer.save_pretrained(directory)
@@ -56,7 +135,8 @@ def make_model(directory, kind="dense"):
 
 @functools.cache
 def _load(directory):
-    return transformers.AutoModelForCausalLM.from_pretrained(directory, dtype=torch.float32)
+    _, model_class = _classes(json.loads(Path(directory, "config.json").read_text())["model_type"])
+    return model_class.from_pretrained(directory, dtype=torch.float32)
 
 
 @torch.inference_mode()

@@ -14,7 +14,9 @@ class TestPlatform(CpuPlatform):
         """The wheel's compiled kernels need CUDA."""
 
     @classmethod
-    def get_attn_backend_cls(cls, *args, **kwargs):
+    def get_attn_backend_cls(cls, selected_backend, attn_selector_config, *args, **kwargs):
+        if attn_selector_config.use_mla:
+            return "vllm_on_cpu.latent_attention.LatentBackend"
         return "vllm_on_cpu.attention.TorchBackend"
 
     @classmethod
@@ -30,10 +32,27 @@ class TestPlatform(CpuPlatform):
         cache.kv_cache_memory_bytes = cache.kv_cache_memory_bytes or KV_CACHE_BYTES
         cache.gpu_memory_utilization = 0.05
 
-        # The CPU platform overrides these two; keep what a GPU would get.
-        kept = parallel.distributed_executor_backend, scheduler.async_scheduling
+        # Some releases default to "all" for Mamba2, which the torch kernels do not have.
+        if getattr(cache, "mamba_cache_mode", None) == "all":
+            cache.mamba_cache_mode = "align"
+
+        # The CPU platform overrides these; keep what a GPU would get.
+        kept = [
+            (section, name, getattr(section, name))
+            for section, name in (
+                (parallel, "distributed_executor_backend"),
+                (scheduler, "async_scheduling"),
+                (scheduler, "enable_chunked_prefill"),
+                (scheduler, "max_num_batched_tokens"),
+                (cache, "enable_prefix_caching"),
+            )
+        ]
+        block_size = cache.block_size
         super().check_and_update_config(config)
-        parallel.distributed_executor_backend, scheduler.async_scheduling = kept
+        for setting in kept:
+            setattr(*setting)
+        if cache.user_specified_block_size:
+            cache.block_size = block_size
 
         config.compilation_config.custom_ops = ["none"]
         if hasattr(config.kernel_config, "enable_jit_warmup"):

@@ -24,6 +24,14 @@ class TestWorker(CPUWorker):
     def load_model(self, *args, **kwargs):
         if self.parallel_config.is_moe_model:
             experts.install()
+        if self.model_config.is_hybrid:
+            from vllm_on_cpu import recurrent  # slow to import
+
+            recurrent.install()
+        if self.model_config.use_mla:
+            from vllm_on_cpu import latent_attention
+
+            latent_attention.install()
         return super().load_model(*args, **kwargs)
 
     def init_device(self):
