@@ -1,17 +1,21 @@
 """Tiny random-weight models, with reference answers from transformers. Nothing is downloaded."""
 
+import copy
 import functools
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
 from transformers.models.auto import configuration_auto, modeling_auto
 
 VOCABULARY = 256
+IMAGE_TOKEN = VOCABULARY - 1  # in a prompt of the vision model, stands for an image of 16 tokens
 SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,
@@ -93,6 +97,23 @@ KINDS = {
             "v_head_dim": 16,
         },
     ),
+    "vision": (
+        "llava",
+        {
+            "text_config": {"model_type": "llama", "architectures": ["LlamaForCausalLM"], **SIZES},
+            "vision_config": {
+                "model_type": "clip_vision_model",
+                "hidden_size": 64,
+                "intermediate_size": 64,
+                "num_hidden_layers": 2,
+                "num_attention_heads": 2,
+                "image_size": 32,
+                "patch_size": 8,
+            },
+            "image_token_index": IMAGE_TOKEN,
+            "image_seq_length": 16,
+        },
+    ),
 }
 
 
@@ -111,7 +132,10 @@ class Answer:
 def _classes(model_type):
     """Not through the Auto classes, where a vLLM in this process registers its own configs."""
     config = configuration_auto.CONFIG_MAPPING_NAMES[model_type]
-    model = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]
+    model = (
+        modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
+        or modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[model_type]
+    )
     return getattr(transformers, config), getattr(transformers, model)
 
 
@@ -119,7 +143,8 @@ def make_model(directory, kind="dense"):
     model_type, overrides = KINDS[kind]
     config_class, model_class = _classes(model_type)
     torch.manual_seed(0)
-    model = model_class(config_class(**SIZES | overrides))
+    settings = copy.deepcopy(overrides if kind == "vision" else SIZES | overrides)
+    model = model_class(config_class(**settings))
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):  # a slow decay, so that a wrong state shows long afterwards
             parameter.data.uniform_(-7, -5)
@@ -130,7 +155,32 @@ def make_model(directory, kind="dense"):
     words = tokenizers.models.WordLevel({f"t{i}": i for i in range(VOCABULARY)}, unk_token="t0")
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
     tokenizer.save_pretrained(directory)
+    if kind == "vision":
+        _processor(tokenizer, model.config).save_pretrained(directory)
+        _name_the_tower_as_published(Path(directory, "model.safetensors"))
     return directory
+
+
+def _name_the_tower_as_published(file):
+    """transformers 5 drops a level from these names, which vLLM still expects."""
+    weights = {
+        re.sub(r"vision_tower\.(?!vision_model)", "vision_tower.vision_model.", name): weight
+        for name, weight in safetensors.torch.load(file.read_bytes()).items()
+    }
+    safetensors.torch.save_file(weights, file, {"format": "pt"})
+
+
+def _processor(tokenizer, config):
+    vision, image_token = config.vision_config, f"t{IMAGE_TOKEN}"
+    tokenizer.add_tokens([image_token], special_tokens=True)
+    return transformers.LlavaProcessor(
+        transformers.CLIPImageProcessor(size=vision.image_size, crop_size=vision.image_size),
+        tokenizer,
+        patch_size=vision.patch_size,
+        vision_feature_select_strategy=config.vision_feature_select_strategy,
+        image_token=image_token,
+        num_additional_image_tokens=1,
+    )
 
 
 @functools.cache
@@ -140,11 +190,16 @@ def _load(directory):
 
 
 @torch.inference_mode()
-def reference(directory, prompt, count):
+def reference(directory, prompt, count, image=None):
     """The greedy answer, computed with no KV cache of any kind."""
-    answer = Answer([], [])
+    answer, model, inputs = Answer([], []), _load(directory), {}
+    if image is not None:
+        at = prompt.index(IMAGE_TOKEN)
+        prompt = prompt[:at] + [IMAGE_TOKEN] * model.config.image_seq_length + prompt[at + 1 :]
+        processor = transformers.CLIPImageProcessor.from_pretrained(directory)
+        inputs = processor(image, return_tensors="pt")
     for _ in range(count):
-        logits = _load(directory)(torch.tensor([prompt + answer.tokens]), use_cache=False).logits
+        logits = model(torch.tensor([prompt + answer.tokens]), use_cache=False, **inputs).logits
         logprob, token = logits[0, -1].log_softmax(-1).max(-1)
         answer.tokens.append(token.item())
         answer.logprobs.append(logprob.item())

@@ -11,6 +11,8 @@ from vllm.v1.attention.backend import (
     MultipleOf,
 )
 
+FP8 = torch.float8_e4m3fn
+
 
 @dataclass
 class Metadata:
@@ -56,6 +58,8 @@ class Attention(AttentionImpl):
         real = slot_mapping >= 0
         slots = slot_mapping[real]
         rows = torch.cat([key, value], dim=-1)[: len(real)][real]
+        if kv_cache.dtype == torch.uint8:  # fp8, with scales of one
+            rows = rows.to(FP8).view(torch.uint8)
         kv_cache[slots // block_tokens, :, slots % block_tokens] = rows
 
     def forward(self, layer, query, key, value, kv_cache, metadata, output, *args, **kwargs):
@@ -75,6 +79,8 @@ class Attention(AttentionImpl):
         first_key = max(0, first_query - window + 1)
         blocks = block_table[: -(-length // kv_cache.shape[2])].long()
         context = kv_cache[blocks].transpose(0, 1).flatten(1, 2)[None, :, first_key:length]
+        if context.dtype == torch.uint8:
+            context = context.view(FP8).to(query.dtype)
         keys, values = context.split(self.head_size, dim=-1)
         distance = torch.arange(first_query, length)[:, None] - torch.arange(first_key, length)
         attended = torch.nn.functional.scaled_dot_product_attention(
@@ -91,6 +97,7 @@ class Attention(AttentionImpl):
 class TorchBackend(AttentionBackend):
     forward_includes_kv_cache_update = False
     supported_dtypes: ClassVar = [torch.float32, torch.bfloat16, torch.float16]
+    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"]
 
     @staticmethod
     def get_name():

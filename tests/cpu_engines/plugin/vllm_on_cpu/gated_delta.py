@@ -39,9 +39,12 @@ def fused_post_conv_prep(*, conv_output, a, b, A_log, dt_bias, head_k_dim, head_
 
 def fla_chunk_gated_delta_rule(*, q, k, v, g, beta, initial_state, cu_seqlens, **options):
     output, states = torch.empty_like(v), list(initial_state)
+    checkpoints = options.get("checkpoint_offsets")
     for row, (start, stop) in enumerate(pairwise(cu_seqlens.tolist())):
         for t in range(start, stop):
             output[0, t], states[row] = _step(states[row], *(x[0, t] for x in (q, k, v, g, beta)))
+            if checkpoints is not None and t + 1 - start == checkpoints[row]:
+                options["checkpoint_state"][row] = states[row]
     return output, torch.stack(states)
 
 

@@ -13,6 +13,9 @@ class TestPlatform(CpuPlatform):
     def import_kernels(cls):
         """The wheel's compiled kernels need CUDA."""
 
+    def is_sleep_mode_available(self):
+        return True
+
     @classmethod
     def get_attn_backend_cls(cls, selected_backend, attn_selector_config, *args, **kwargs):
         if attn_selector_config.use_mla:

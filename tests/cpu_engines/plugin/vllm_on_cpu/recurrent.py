@@ -4,9 +4,12 @@ The methods on those paths are left as they are, and looked up at each call, sin
 them.
 """
 
+import torch
 from vllm.model_executor.layers.mamba import mamba_mixer2, short_conv
 from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as gdn
 from vllm.model_executor.models import qwen3_next
+from vllm.v1.worker import mamba_utils
+from vllm.v1.worker.workspace import init_workspace_manager
 
 from vllm_on_cpu import convolution, gated_delta, mamba2
 
@@ -41,5 +44,23 @@ def install():
     gdn.QwenGatedDeltaNetAttention.forward_cpu = _as_on_a_gpu
     gdn.QwenGatedDeltaNetAttention._warmup_prefill_kernels = _nothing
     mamba_mixer2.MambaMixer2._warmup_ssd_kernels = _nothing
+    mamba_utils._TEMPORAL_TILES = 1  # the interpreter runs a state copy's tiles one by one
     # It only serves expert balancing, and refuses a model that has no experts.
     qwen3_next.QwenNextMixtureOfExperts.set_moe_parameters = _nothing
+
+
+def export_checkpoints(config):
+    """Lets a prefill leave a state at a boundary that it passes, where a GPU's would.
+
+    The scheduler then does not stop there. Mamba2 layers do this on any platform.
+    """
+    for layer in config.compilation_config.static_forward_context.values():
+        if hasattr(layer, "_forward_triton_prefill_with_checkpoints"):
+            init_workspace_manager(torch.device("cpu"))
+            layer._checkpoint_alignment = 16  # a GPU's 64 would skip some of these small blocks
+            layer._max_num_batched_tokens = config.scheduler_config.max_num_batched_tokens
+            layer._checkpoint_exporter = gdn.MambaPrefillCheckpointExporter(
+                state_len=layer.conv_kernel_size - 1
+            )
+        elif isinstance(layer, short_conv.ShortConv) and hasattr(layer, "_checkpoint_exporter"):
+            layer.get_cache_checkpoint_alignment = lambda: 1

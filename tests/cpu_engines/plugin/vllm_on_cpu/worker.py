@@ -1,8 +1,9 @@
 import torch
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker.gpu_worker import Worker
 
-from vllm_on_cpu import experts
+from vllm_on_cpu import experts, sleep
 
 # That kernel fails in Triton's interpreter.
 topk_topp_sampler.HAS_TRITON = False
@@ -16,6 +17,7 @@ for bound_but_never_called in (
     "gelu_tanh_and_mul",
     "gelu_new",
     "gelu_fast",
+    "gelu_quick",
 ):
     setattr(torch.ops._C, bound_but_never_called, None)
 
@@ -32,7 +34,9 @@ class TestWorker(CPUWorker):
             from vllm_on_cpu import latent_attention
 
             latent_attention.install()
-        return super().load_model(*args, **kwargs)
+        super().load_model(*args, **kwargs)
+        if self.model_config.is_hybrid:
+            recurrent.export_checkpoints(self.vllm_config)
 
     def init_device(self):
         transfer = self.vllm_config.kv_transfer_config
@@ -40,7 +44,19 @@ class TestWorker(CPUWorker):
             from vllm_on_cpu import offload  # written for the newest release only
 
             offload.install()
+        # The V1 runner's sampler would otherwise spend many seconds in torch.compile.
+        torch.compiler.set_stance("force_eager" if self.model_config.enforce_eager else "default")
         super().init_device()
         print(f"Model runner: {type(self.model_runner).__module__}", flush=True)
         # There is nothing to compile, and a warm-up at the largest batch takes minutes.
         self.model_runner.warming_up_model = lambda: None
+
+    # The CPU worker ignores these two; take a GPU's path.
+
+    def sleep(self, level=1):
+        with sleep.standing_in(self.vllm_config), sleep.steady_memory():
+            Worker.sleep(self, level)
+
+    def wake_up(self, tags=None):
+        with sleep.standing_in(self.vllm_config):
+            Worker.wake_up(self, tags)

@@ -1,0 +1,45 @@
+"""Random LoRA adapters in PEFT's format, and the models that they amount to."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+RANK = 8
+TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj")
+
+
+def _key(weight_name, factor):
+    return f"base_model.model.{weight_name.removesuffix('.weight')}.lora_{factor}.weight"
+
+
+def _targets(weights):
+    return [name for name in sorted(weights) if name.split(".")[-2] in TARGETS]
+
+
+def make_adapter(directory, model, seed):
+    """It changes the keys and values of every attention layer."""
+    weights, factors = load_file(Path(model, "model.safetensors")), {}
+    generator = torch.Generator().manual_seed(seed)
+    for name in _targets(weights):
+        outputs, inputs = weights[name].shape
+        factors[_key(name, "A")] = 0.2 * torch.randn(RANK, inputs, generator=generator)
+        factors[_key(name, "B")] = 0.2 * torch.randn(outputs, RANK, generator=generator)
+    config = {"peft_type": "LORA", "r": RANK, "lora_alpha": RANK, "target_modules": TARGETS}
+    Path(directory).mkdir(parents=True, exist_ok=True)
+    Path(directory, "adapter_config.json").write_text(json.dumps(config))
+    save_file(factors, Path(directory, "adapter_model.safetensors"))
+    return directory
+
+
+def merged(directory, model, adapter):
+    """A copy of the model with the adapter added in, for `models.reference`."""
+    shutil.copytree(model, directory)
+    weights = load_file(Path(model, "model.safetensors"))
+    factors = load_file(Path(adapter, "adapter_model.safetensors"))
+    for name in _targets(weights):
+        weights[name] = weights[name] + factors[_key(name, "B")] @ factors[_key(name, "A")]
+    save_file(weights, Path(directory, "model.safetensors"), {"format": "pt"})
+    return directory
