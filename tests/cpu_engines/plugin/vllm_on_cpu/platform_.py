@@ -1,11 +1,15 @@
 import torch
 from vllm.platforms.cpu import CpuPlatform
 
+from vllm_on_cpu import llava
+
 KV_CACHE_BYTES = 512 << 20
 
 # These would select kernels that the CUDA wheel does not have.
 torch.cpu._is_avx512_bf16_supported = lambda: False
 torch.cpu._is_amx_tile_supported = lambda: False
+
+llava.install()  # here, since vLLM also imports a model in a process that has no worker
 
 
 class TestPlatform(CpuPlatform):

@@ -3,7 +3,7 @@ from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import Worker
 
-from vllm_on_cpu import experts, sleep
+from vllm_on_cpu import experts, pipeline, sleep
 
 # That kernel fails in Triton's interpreter.
 topk_topp_sampler.HAS_TRITON = False
@@ -37,6 +37,8 @@ class TestWorker(CPUWorker):
         super().load_model(*args, **kwargs)
         if self.model_config.is_hybrid:
             recurrent.export_checkpoints(self.vllm_config)
+        if self.parallel_config.pipeline_parallel_size > 1:
+            pipeline.install(self.model_runner)
 
     def init_device(self):
         transfer = self.vllm_config.kv_transfer_config
