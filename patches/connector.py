@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ucm_adapt.compat.patch import Call, patch
 from ucm_adapt.errors import ConfigError
 from ucm_adapt.store.config import read_mapping
-from ucm_adapt.vllm import planner, transfers
+from ucm_adapt.vllm import halves
 
 if TYPE_CHECKING:
     from vllm.config.kv_transfer import KVTransferConfig
     from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
+    from vllm.lora.lora_model import LoRAModel
+    from vllm.lora.worker_manager import WorkerLoRAManager
+    from vllm.v1.core.kv_cache_manager import KVCacheManager
 
 UPSTREAM_MODULE = "ucm.integration.vllm.ucm_connector"
 
@@ -72,12 +77,21 @@ def deliver_child_handshakes(
 
 @patch("vllm.v1.worker.gpu_worker:Worker.reload_weights")
 def notice_weight_reload(wrapped: Call[None]) -> None:
-    """Stop caching when the weights are replaced; vLLM does not tell the connector.
+    """Leave the namespace when the weights are replaced; vLLM does not tell the connector.
 
     The namespace names the weights found at start-up, so the old KV would hit under the new
     weights, and the new KV would be served to every server that still has the old ones.
     """
-    transfers.retire_all()
+    for worker in halves.workers:
+        worker.transfers.note_new_weights()
+    return wrapped()
+
+
+@patch("vllm.v1.worker.gpu_worker:Worker.update_weights")
+def notice_weight_update(wrapped: Call[None]) -> None:
+    """The same for a live update, which can be too sparse to change the fingerprint."""
+    for worker in halves.workers:
+        worker.transfers.note_new_weights()
     return wrapped()
 
 
@@ -87,5 +101,36 @@ def recheck_weights_after_rpc(wrapped: Call[object]) -> object:
 
     Worker extensions, `apply_model` and `reset_weights` all change weights by this route.
     """
-    planner.doubt_weights()
+    for scheduler in halves.schedulers:
+        scheduler.planner.weights_in_doubt = True
+    return wrapped()
+
+
+@patch("vllm.lora.worker_manager:WorkerLoRAManager._load_adapter")
+def hash_adapter(wrapped: Call[LoRAModel], self: WorkerLoRAManager) -> LoRAModel:
+    """Hash each adapter as it is read; vLLM knows it by a name, which can come to mean another."""
+    from ucm_adapt.vllm import lora
+
+    adapter = wrapped()
+    digest = lora.record(self, adapter)
+    for worker in halves.workers:
+        worker.transfers.note_adapter(adapter.id, digest)
+    return adapter
+
+
+@patch("vllm.v1.core.kv_cache_manager:KVCacheManager.reset_prefix_cache")
+def reset_past_saves(wrapped: Call[bool], self: KVCacheManager) -> bool:
+    """Reset the prefix cache while saves hold blocks; vLLM would refuse, or fail to sleep."""
+    reset: Callable[[], bool] = wrapped
+    for scheduler in halves.schedulers:
+        if scheduler.engine is not None and scheduler.engine.kv_cache_manager is self:
+            reset = functools.partial(scheduler.reset_engine_cache, reset)
+    return reset()
+
+
+@patch("vllm.v1.worker.gpu_worker:Worker.sleep")
+def drain_before_sleep(wrapped: Call[None]) -> None:
+    """Stop our copies before the KV cache is unmapped; vLLM does not tell the connector."""
+    for worker in halves.workers:
+        worker.transfers.let_go_of_memory()
     return wrapped()

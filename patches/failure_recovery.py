@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import time
 from typing import TYPE_CHECKING
 
 from ucm_adapt.compat.patch import Call, patch
+from ucm_adapt.vllm import halves
+from ucm_adapt.vllm.pool import NO_BLOCK
 
 if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.core.sched.request_queue import RequestQueue
     from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
     from vllm.v1.request import Request
 
 
@@ -46,3 +51,66 @@ def stranded_loads(wrapped: Call[object], self: Scheduler) -> object:
             if ready:
                 return _OutOfTurn(self.skipped_waiting, request)
     return wrapped()
+
+
+@patch("vllm.v1.core.sched.scheduler:Scheduler._handle_invalid_blocks")
+def hybrid_invalid_blocks(
+    wrapped: Call[set[str]], self: Scheduler, invalid_block_ids: set[int]
+) -> set[str]:
+    """Start a hybrid request again when its load fails.
+
+    vLLM keeps what came before the first bad block. With several cache groups it crashes, and
+    with a sliding window alone it goes on without the window that lay before that block.
+    """
+    from vllm.v1.request import RequestStatus
+
+    unclaimed = set(invalid_block_ids)
+    request: Request
+    for request in self.skipped_waiting if self.recompute_kv_load_failures else ():
+        if request.status != RequestStatus.WAITING_FOR_REMOTE_KVS:
+            continue
+        tables = self.kv_cache_manager.get_block_ids(request.request_id)
+        own = set().union(*tables)
+        if (len(tables) > 1 or NO_BLOCK in own) and not own.isdisjoint(invalid_block_ids):
+            request.num_computed_tokens = 0
+            self.failed_recving_kv_req_ids.add(request.request_id)
+            unclaimed -= own
+    # The bad blocks of an aborted request are nobody's.
+    for request in (*self.running, *self.skipped_waiting):
+        tables = self.kv_cache_manager.get_block_ids(request.request_id)
+        if not all(map(unclaimed.isdisjoint, tables)):
+            return wrapped(invalid_block_ids=unclaimed)
+    return set()
+
+
+@patch("vllm.v1.core.sched.scheduler:Scheduler.update_from_output")
+def spoiled_passes(
+    wrapped: Call[object],
+    self: Scheduler,
+    scheduler_output: SchedulerOutput,
+    model_runner_output: ModelRunnerOutput,
+) -> object:
+    """Throw away what was computed on a layerwise load that failed, and preempt its request.
+
+    vLLM winds the request back in place. That misses the steps in flight, the model runner's own
+    count, a state that cannot be wound back, and the blocks that its prefix cache has by then.
+    """
+    for half in halves.schedulers:
+        if not (unverified := half.planner.unverified) or not half.serves(self):
+            continue
+        results: KVConnectorOutput | None = model_runner_output.kv_connector_output
+        bad_blocks = set() if results is None else results.invalid_block_ids
+        for request_id in unverified.end_step(scheduler_output.num_scheduled_tokens, bad_blocks):
+            if (request := self.requests.get(request_id)) is not None and not request.is_finished():
+                _start_again(self, request, model_runner_output)
+            unverified.disown(request_id)
+    return wrapped()
+
+
+def _start_again(scheduler: Scheduler, request: Request, output: ModelRunnerOutput) -> None:
+    if output.sampled_token_ids:
+        output.sampled_token_ids[output.req_ids.index(request.request_id)] = []
+    if request in scheduler.running:
+        scheduler.running.remove(request)
+        scheduler._preempt_request(request, time.monotonic())
+    request.num_output_placeholders = 0

@@ -1,5 +1,7 @@
 """Finds and tampers with a store's files, as a faulty disk or an operator would."""
 
+import struct
+
 from ucm_adapt.keys import Chain
 from ucm_adapt.store import Memory, Partition, Store, StoreConfig
 
@@ -32,12 +34,14 @@ def truncate(path):
     path.write_bytes(path.read_bytes()[:-100])
 
 
-def forge_zeroed_kv(path, layers):
+def forge_zeroed_kv(path):
     """Replace a block with a sound file of zeros, which no checksum can catch."""
-    size = path.stat().st_size - HEADER_BYTES
+    header = path.read_bytes()[:HEADER_BYTES]
+    (parts,) = struct.unpack_from("<I", header, 20)
+    sizes = [struct.unpack_from("<Q", header, 96 + 32 * part)[0] for part in range(parts)]
     name, group, shard = path.name.split(".")
     partition = Partition(bytes.fromhex(path.parents[1].name), int(group), int(shard))
     path.unlink()
     with Store(StoreConfig([path.parents[3]])) as store:
-        memory = Memory.from_buffer(bytearray(size), [size // layers] * layers)
+        memory = Memory.from_buffer(bytearray(sum(sizes)), sizes)
         store.dump(partition, [bytes.fromhex(name)], memory, [0])

@@ -10,7 +10,7 @@ import json
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 SCHEME = b"ucm-adapt keys 1"
 
@@ -37,20 +37,60 @@ class Namespace:
         return cls(digest(SCHEME, canonical.encode())[:16], manifest + "\n")
 
 
-class Chain:
-    """One request's block hashes. Each covers its own tokens and everything before them."""
+class Medium(NamedTuple):
+    """An input, such as an image, that stands behind a run of placeholder tokens."""
 
-    def __init__(self, namespace: bytes, block_tokens: int, salt: str | None = None) -> None:
+    offset: int
+    length: int
+    content: bytes  # whatever tells it from any other
+
+
+class Chain:
+    """One request's block hashes. Each covers its own tokens and everything before them.
+
+    With `lookahead`, it also covers that many tokens after them, as a draft model's KV does.
+    """
+
+    def __init__(
+        self,
+        namespace: bytes,
+        block_tokens: int,
+        salt: str | None = None,
+        *,
+        adapter: Sequence[bytes] = (),
+        media: Sequence[Medium] = (),
+        lookahead: int = 0,
+    ) -> None:
+        self.namespace = namespace
+        self.unit = block_tokens
         self.hashes: list[bytes] = []
-        self._block_tokens = block_tokens
-        # The bytes of `digest(previous, tokens)`, in one call.
-        self._pack = struct.Struct(f"<Q32sQ{block_tokens}q").pack
-        self._last = digest(SCHEME, namespace, (salt or "").encode("utf-8", "surrogatepass"))
+        self._lookahead = lookahead
+        # The bytes that `digest(previous, tokens)` hashes, in one call.
+        self._pack = struct.Struct(f"<Q32sQ{block_tokens + lookahead}q").pack
+        salted = (salt or "").encode("utf-8", "surrogatepass")
+        self._last = digest(SCHEME, namespace, salted, *adapter)
+        self._media: dict[int, bytes] = {}  # further fields, for the first block that sees each
+        for offset, length, content in media:
+            block = max(offset - lookahead, 0) // block_tokens
+            field = struct.pack("<QQQ", 16 + len(content), offset, length) + content
+            self._media[block] = self._media.get(block, b"") + field
+
+    @property
+    def tokens(self) -> int:
+        """How many have been hashed."""
+        return len(self.hashes) * self.unit
 
     def extend(self, tokens: Sequence[int], blocks: int) -> None:
         """Hash up to `blocks` whole blocks. `tokens` are all of the request's, from its first."""
-        size = self._block_tokens
-        for start in range(len(self.hashes) * size, blocks * size, size):
-            fields = self._pack(32, self._last, 8 * size, *tokens[start : start + size])
-            self._last = hashlib.sha256(fields).digest()
+        size, seen = self.unit, self.unit + self._lookahead
+        for block in range(len(self.hashes), min(blocks, (len(tokens) - self._lookahead) // size)):
+            fields = self._pack(
+                32, self._last, 8 * seen, *tokens[block * size : block * size + seen]
+            )
+            self._last = hashlib.sha256(fields + self._media.get(block, b"")).digest()
             self.hashes.append(self._last)
+
+    def of(self, block_tokens: int, first: int, end: int) -> list[bytes]:
+        """The hashes so far of some blocks of a multiple of our size: each is its last link's."""
+        links = block_tokens // self.unit
+        return self.hashes[(first + 1) * links - 1 : end * links : links]

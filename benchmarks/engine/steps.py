@@ -13,15 +13,16 @@ from typing import Any
 
 from benchmarks.results import Row, at_most
 from tests.cpu_engines.models import make_model
-from tests.engines.harness import BLOCK, Engine, Template
+from tests.engines.harness import BLOCK, Engine
 from tests.engines.oracle import prompt
+from tests.engines.template import Template
 from ucm_adapt.bench.workload import BenchError
 from ucm_adapt.log import logger
 from ucm_adapt.vllm.connector import UCMConnector
 
 BUDGET_US = 200
 
-_KV_BYTES = 256 << 20
+_BLOCKS = 10_000
 _WARM_UP_STEPS = 2 * BLOCK
 
 
@@ -53,11 +54,11 @@ def measure(scratch: Path, running: int, steps: int) -> Iterator[Row]:
     logger.setLevel("WARNING")  # a line for each arrival, which is not timed
     store = scratch / "steps"
     store.mkdir()
-    template = Template.boot(make_model(scratch / "tiny"), store, _KV_BYTES)
+    template = Template.boot(make_model(scratch / "tiny"), _BLOCKS, kv_cache_memory_bytes=256 << 20)
     engine = Engine(
         template,
         store,
-        blocks=template.core.scheduler.kv_cache_config.num_blocks,
+        blocks=_BLOCKS,
         prefix_caching=True,
         chunk=running * 2 * BLOCK,
         changes={"scheduler_config.max_num_seqs": running},

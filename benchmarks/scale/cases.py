@@ -16,8 +16,10 @@ from ucm_adapt.keys import Chain
 from ucm_adapt.store import Faults, Partition, Store, StoreConfig
 from ucm_adapt.store.config.settings import GIB
 from ucm_adapt.store.mounts import TOP
+from ucm_adapt.vllm.groups import Group, Groups
 from ucm_adapt.vllm.messages import Report
-from ucm_adapt.vllm.planner import Planner
+from ucm_adapt.vllm.planner import Launch, Offer, Planner
+from ucm_adapt.vllm.request import Inputs
 
 BLOCK = 16
 TIER_BYTES = 16 << 20  # less than the long prompt, which therefore has to pass through it
@@ -63,6 +65,9 @@ class _EndlessPool:
     def free(self) -> int:
         return self.size()
 
+    def table(self, request_id: str, group: int, first: int, end: int | None = None) -> list[int]:
+        return list(range(first, end or first))
+
     def pin(self, block_ids: Sequence[int]) -> None:
         """No block is ever reused."""
 
@@ -79,20 +84,20 @@ def long_prompt(scratch: Path, length: int) -> Cost:
         store.prepare(kv.memory)
         planner = _planner(store)
         meter.start()
-        planner.arrive("miss", tokens, None, may_load=True)
+        planner.arrive("miss", Inputs(tokens), may_load=True)
         _await_offer(planner, "miss", len(tokens), expected=0)
         planner.place("miss")
-        planner.run("miss", kv.slots, 0)
+        planner.run("miss", 0, 0, length)
         planner.finish("miss", len(tokens))
-        for save in planner.plan().saves:
-            finish(store.dump(_WHERE, save.hashes, kv.memory, save.block_ids), len(save.hashes))
-            planner.absorb(Report(copied=[save.id], saved=[(save.id, len(save.hashes))]))
+        (save,) = planner.plan({}).saves
+        finish(store.dump(_WHERE, save.run.hashes, kv.memory, save.run.block_ids), blocks)
+        planner.absorb(Report(copied=[save.id], saved=[(save.id, blocks)]))
 
-        planner.arrive("hit", tokens, None, may_load=True)
+        planner.arrive("hit", Inputs(tokens), may_load=True)
         _await_offer(planner, "hit", len(tokens), expected=blocks * BLOCK)
-        planner.load("hit", kv.slots, blocks * BLOCK)
-        (load,) = planner.plan().loads
-        finish(store.load(_WHERE, load.hashes, kv.memory, load.block_ids), blocks)
+        planner.load("hit", Offer(blocks * BLOCK))
+        (run,) = planner.plan({}).loads[0].runs
+        finish(store.load(_WHERE, run.hashes, kv.memory, run.block_ids), blocks)
         meter.stop()
         return meter.cost()
 
@@ -109,10 +114,10 @@ def long_queue(scratch: Path, requests: int) -> Cost:
         planner = _planner(store)
         meter.start()
         for request_id, tokens in prompts.items():
-            planner.arrive(request_id, tokens, None, may_load=True)
+            planner.arrive(request_id, Inputs(tokens), may_load=True)
         for request_id, tokens in prompts.items():
             _await_offer(planner, request_id, len(tokens), expected=_SHARED_TOKENS)
-            planner.plan()
+            planner.plan({})
             planner.finish(request_id, 0)
         meter.stop()
         return meter.cost()
@@ -165,22 +170,14 @@ def _open(root: Path, faults: Faults | None = None, capacity_gb: float = 0) -> S
 
 
 def _planner(store: Store) -> Planner:
-    return Planner(
-        store,
-        _EndlessPool(),
-        _WHERE.namespace,
-        ranks=1,
-        block_tokens=BLOCK,
-        engine_shares_blocks=True,
-        may_save=True,
-    )
+    return Planner(store, _EndlessPool(), _WHERE.namespace, Groups([Group(0, BLOCK)]), Launch())
 
 
 def _await_offer(planner: Planner, request_id: str, tokens: int, expected: int) -> None:
     while (offered := planner.offer(request_id, tokens, 0)) is None:
         time.sleep(1e-4)
-    if offered != expected:
-        raise BenchError(f"request {request_id} was offered {offered} tokens, not {expected}")
+    if offered.tokens != expected:
+        raise BenchError(f"request {request_id} got {offered.tokens} tokens, not {expected}")
 
 
 def _tokens(count: int) -> list[int]:

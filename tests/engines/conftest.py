@@ -1,17 +1,51 @@
+import functools
+
 import pytest
+from vllm.distributed import model_parallel_is_initialized
 
 from tests.cpu_engines.models import make_model
-from tests.engines.harness import Engine, Template, patches, ucm
+from tests.engines.harness import Engine, patches, ucm
+from tests.engines.template import Template
 
 
 @pytest.fixture(scope="session")
-def model(tmp_path_factory):
-    return make_model(tmp_path_factory.mktemp("model"))
+def model_of(tmp_path_factory):
+    return functools.cache(lambda kind: make_model(tmp_path_factory.mktemp("model"), kind))
 
 
 @pytest.fixture(scope="session")
-def template(model, tmp_path_factory):
-    return Template.boot(model, tmp_path_factory.mktemp("template"))
+def model(model_of):
+    return model_of("dense")
+
+
+@pytest.fixture(scope="session")
+def template_of(model_of):
+    @functools.cache
+    def boot(kind):
+        if kind != "mixed":
+            return Template.boot(model_of(kind))
+        # Full attention and a state in blocks of 16 tokens, and a window in blocks of 32.
+        window = Template.boot(model_of("sliding window"), block_size=32)
+        hybrid = Template.boot(model_of("short convolution"))
+        return hybrid.with_group_of(window, "model.layers.0.self_attn.attn")
+
+    def template_of(kind):
+        if not model_parallel_is_initialized():  # a whole engine has come and gone since
+            boot.cache_clear()
+        return boot(kind)
+
+    return template_of
+
+
+@pytest.fixture
+def kind():
+    """Of the model behind `start`. A test can parametrize this."""
+    return "dense"
+
+
+@pytest.fixture
+def template(template_of, kind):
+    return template_of(kind)
 
 
 @pytest.fixture
@@ -54,5 +88,5 @@ def patched():
 def our_log(caplog):
     from ucm_adapt.log import logger
 
-    caplog.set_level("INFO", logger.name)
+    caplog.set_level("DEBUG", logger.name)
     logger.propagate = True

@@ -1,7 +1,6 @@
 """The release's real scheduler, cache manager and connector glue, over real tensors and no model.
 
-One real engine is booted, to learn how this release configures itself and lays out its KV. Each
-`Engine` is a copy of those parts, which starts in milliseconds.
+Each `Engine` is a copy of a template's parts, which starts in milliseconds.
 """
 
 import collections
@@ -9,14 +8,11 @@ import contextlib
 import copy
 import functools
 import itertools
-import os
 import time
 from dataclasses import dataclass
 from unittest import mock
 
-import torch
-from vllm import LLM, SamplingParams
-from vllm.config import KVTransferConfig
+from vllm import SamplingParams
 from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
@@ -26,11 +22,11 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 
 from tests.cpu_engines.server import connector
-from tests.engines.oracle import Sequence
+from tests.engines.oracle import Model, Sequence, Work
 from ucm_adapt.compat import matrix
 from ucm_adapt.compat.activation import activate, deactivate
+from ucm_adapt.compat.registry import PatchModule, modules_for
 from ucm_adapt.store import Faults, Store
-from ucm_adapt.vllm.connector import UCMConnector
 
 BLOCK = 16
 
@@ -44,8 +40,17 @@ def ucm(directory, **settings):
 
 
 @contextlib.contextmanager
-def patches():
-    activate("vllm")
+def patches(without=()):
+    """Every patch that the release needs, but for those with the names in `without`."""
+
+    def fewer(*args):
+        modules = modules_for(*args)
+        return [
+            PatchModule(m.name, [p for p in m.patches if p.name not in without]) for m in modules
+        ]
+
+    with mock.patch("ucm_adapt.compat.activation.modules_for", fewer):
+        activate("vllm")
     try:
         yield
     finally:
@@ -57,61 +62,15 @@ def is_needed(module, patch):
     return patch in matrix.selected(ranges, matrix.installed_release("vllm"))
 
 
-@dataclass
-class Template:
-    llm: LLM
-    core: object
-    worker: object
-    worker_kv_config: object
-    tensors: dict
-
-    @classmethod
-    def boot(cls, model, directory, kv_bytes=12 << 20):
-        register = UCMConnector.register_kv_caches
-        with (
-            mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"),
-            mock.patch.object(
-                UCMConnector, "register_kv_caches", autospec=True, side_effect=register
-            ) as spy,
-        ):
-            llm = LLM(
-                str(model),
-                dtype="float32",
-                enforce_eager=True,
-                block_size=BLOCK,
-                max_model_len=1024,
-                kv_cache_memory_bytes=kv_bytes,
-                kv_transfer_config=KVTransferConfig(**ucm(directory)),
-            )
-        half, tensors = spy.call_args.args
-        core = llm.llm_engine.engine_core.engine_core
-        return cls(llm, core, core.model_executor.driver_worker, half._kv_cache_config, tensors)
-
-    def configure(self, kv_transfer, changes):
-        """A copy of the engine's configuration, with changes such as {"cache_config.x": 1}."""
-        config = copy.copy(self.core.vllm_config)
-        for part in ("model", "cache", "scheduler", "parallel", "attention"):
-            setattr(config, f"{part}_config", copy.copy(getattr(config, f"{part}_config")))
-        config.kv_transfer_config = KVTransferConfig(**kv_transfer)
-        for path, value in changes.items():
-            *owners, name = path.split(".")
-            object.__setattr__(functools.reduce(getattr, owners, config), name, value)
-        return config
-
-    def empty_tensors(self):
-        return {
-            name: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype).fill_(torch.nan)
-            for name, t in self.tensors.items()
-        }
-
-
 def _with_faults(half, faults):
     return mock.patch(f"ucm_adapt.vllm.{half}.Store", functools.partial(Store, faults=faults))
 
 
 class Rank:
+    model: Model  # once there is a scheduler
+
     def __init__(self, template, config, tensors):
-        self.faults, self.tensors = Faults(), tensors
+        self.faults, self.tensors, self.hookless = Faults(), tensors, set()
         with _with_faults("worker", self.faults):
             self.connector = KVConnectorFactory.create_connector(
                 config, KVConnectorRole.WORKER, template.worker_kv_config
@@ -124,15 +83,23 @@ class Rank:
     def transfers(self):
         return self.connector._worker.transfers
 
-    def execute(self, step, forward, sampled):
+    def execute(self, step, work):
+        self.model.clear(step.new_block_ids_to_zero or ())
         if not step.total_num_scheduled_tokens:
             return copy.copy(self.glue.no_forward(step))
+        self.model.carry_states_over(work)
         self.glue.pre_forward(step)
-        forward(self.tensors)
-        fields = {"req_ids": list(sampled), "sampled_token_ids": list(sampled.values())}
+        for layer in self.tensors:
+            hooked = layer not in self.hookless
+            if hooked:
+                self.connector.wait_for_layer_load(layer)
+            self.model.forward(layer, work)
+            if hooked:
+                self.connector.save_kv_layer(layer, self.tensors[layer], None)
+        fields = {"req_ids": list(step.num_scheduled_tokens)}
         if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__:
-            fields["req_id_to_index"] = {id: index for index, id in enumerate(sampled)}
-        output = ModelRunnerOutput(**copy.deepcopy(fields))
+            fields["req_id_to_index"] = {id: index for index, id in enumerate(fields["req_ids"])}
+        output = ModelRunnerOutput(**fields)
         output.kv_connector_output = self.glue.post_forward(step.finished_req_ids)
         if hasattr(self.glue, "transfer_results_taker") and (
             take := self.glue.transfer_results_taker()
@@ -163,7 +130,7 @@ class Engine:
         *,
         blocks=200,
         ranks=1,
-        prefix_caching=False,
+        prefix_caching=None,
         async_scheduling=False,
         chunk=1024,
         changes=(),
@@ -173,6 +140,8 @@ class Engine:
     ):
         self._template = template
         kv_transfer = kv_transfer or ucm(store, **settings)
+        if prefix_caching is None:
+            prefix_caching = template.scheduler_kv_config.has_mamba_layers
         changes = {
             "cache_config.num_gpu_blocks": blocks,
             "cache_config.enable_prefix_caching": prefix_caching,
@@ -192,7 +161,7 @@ class Engine:
         ]
 
         self.config = template.configure(kv_transfer, changes)
-        kv_config = copy.copy(template.core.scheduler.kv_cache_config)
+        kv_config = copy.copy(template.scheduler_kv_config)
         kv_config.num_blocks = blocks
         self.lookup_faults = Faults()
         with _with_faults("scheduler", self.lookup_faults):
@@ -200,8 +169,14 @@ class Engine:
                 vllm_config=self.config,
                 kv_cache_config=kv_config,
                 structured_output_manager=template.core.structured_output_manager,
-                block_size=BLOCK,
+                block_size=template.block_size,
+                hash_block_size=template.core.scheduler.hash_block_size,
             )
+        managers = self.scheduler.kv_cache_manager.coordinator.single_type_managers
+        for number, rank in enumerate(self.ranks):
+            shard = 0 if self.config.model_config.use_mla else number
+            groups = template.worker_kv_config.kv_cache_groups
+            rank.model = Model(rank.tensors, groups, managers, shard, settings.get("use_layerwise"))
         self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(
             {(0, number): rank.handshake for number, rank in enumerate(self.ranks)}
         )
@@ -239,8 +214,8 @@ class Engine:
 
     def await_lookups(self):
         """Otherwise a request can overtake one whose lookup is slower."""
-        for task in self.scheduler.connector._store._open:
-            task.wait()
+        for request in self.scheduler.connector._scheduler.planner._requests.values():
+            assert request.search is None or request.search.finish(patience=60)
 
     def abort(self, job):
         self.scheduler.finish_requests(job.request.request_id, RequestStatus.FINISHED_ABORTED)
@@ -288,24 +263,21 @@ class Engine:
             half.shutdown()
 
     def _execute(self, step):
-        work, sampled = [], {}
+        work = {}
         for request_id, count in step.num_scheduled_tokens.items():
             job = self.jobs[request_id]
             end = job.request.num_computed_tokens
             job.computed += count
             if job.given is None:
                 job.given = end - count
-            (block_ids,) = self.scheduler.kv_cache_manager.get_block_ids(request_id)
-            work.append((job.sequence, block_ids, end - count, end))
-            sampled[request_id] = [] if job.request.is_prefill_chunk else [job.sequence.tokens[end]]
+            tables = self.scheduler.kv_cache_manager.get_block_ids(request_id)
+            work[request_id] = Work(job.sequence, tables, end - count, end)
 
-        def forward(number, tensors):
-            for sequence, *span in work:
-                sequence.forward(tensors, number, *span)
-
-        return self._aggregator.aggregate(
-            [
-                rank.execute(step, functools.partial(forward, number), sampled)
-                for number, rank in enumerate(self.ranks)
-            ]
-        )
+        outputs = [rank.execute(step, work.values()) for rank in self.ranks]
+        sampled = {
+            id: [] if self.jobs[id].request.is_prefill_chunk else [each.sample()]
+            for id, each in work.items()
+        }
+        for output in outputs if work else ():
+            output.sampled_token_ids = list(sampled.values())
+        return self._aggregator.aggregate(outputs)

@@ -4,10 +4,13 @@ A token's KV is a function of every token up to it, and of whatever else should 
 apart. Each forward pass checks the whole context against that function before it adds to it.
 """
 
+import itertools
 import random
 import zlib
+from dataclasses import dataclass
 
 import torch
+from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 
 from tests.cpu_engines.models import VOCABULARY
 
@@ -34,20 +37,90 @@ class Sequence:
                 self.tokens.append(state % VOCABULARY)
             state = (state * 7919 + self.tokens[position] + 1) % _MODULUS
             states.append(state)
-        self._states = torch.tensor(states, dtype=torch.float32)
+        self.states = torch.tensor(states, dtype=torch.float32)
 
-    def forward(self, tensors, rank, block_ids, start, end):
-        """Check the KV of the tokens before `start`, and write it for those up to `end`."""
-        for layer, tensor in enumerate(tensors.values()):
-            _, heads, block_tokens, channels = tensor.shape
-            positions = torch.arange(end)
-            blocks = torch.tensor(block_ids)[positions // block_tokens]
-            offsets = positions % block_tokens
-            pattern = torch.arange(heads * channels).view(heads, channels) + 1000 * (
-                layer + 8 * rank
-            )
-            kv = self._states[:end, None, None] + pattern
-            wrong = (tensor[blocks[:start], :, offsets[:start]] != kv[:start]).flatten(1).any(1)
-            if wrong.any():
-                raise WrongKV(f"rank {rank}, layer {layer}, token {wrong.nonzero()[0].item()}")
-            tensor[blocks[start:], :, offsets[start:]] = kv[start:]
+
+@dataclass
+class Work:
+    """A request's part in one step."""
+
+    sequence: Sequence
+    tables: tuple
+    start: int
+    end: int
+    spoiled: bool = False
+
+    def sample(self):
+        return (self.sequence.tokens[self.end] + self.spoiled) % VOCABULARY
+
+
+class Model:
+    """One rank's layers. A `lenient` one answers wrong KV as a real one does, with wrong tokens."""
+
+    def __init__(self, tensors, groups, managers, shard, lenient):
+        self._tensors, self._shard, self._lenient = tensors, shard, lenient
+        self._groups = {
+            layer: (index, manager)
+            for index, (group, manager) in enumerate(zip(groups, managers, strict=True))
+            for layer in group.layer_names
+        }
+        self._states = [name for name in tensors if isinstance(self._groups[name][1], MambaManager)]
+
+    def clear(self, block_ids):
+        for layer in self._tensors.keys() - self._states:
+            self._tensors[layer][list(block_ids)] = 0
+
+    def carry_states_over(self, batch):
+        """As vLLM's runners do, before they let a connector start."""
+        for layer, work in itertools.product(self._states, batch):
+            if work.start:
+                for piece in self._pieces(layer):
+                    before, after = (
+                        self._state_block(layer, work, at) for at in (work.start, work.end)
+                    )
+                    piece[after] = piece[before].clone()
+
+    def forward(self, layer, batch):
+        """Check each request's KV from before its `start`, and write it up to its `end`."""
+        base = 1000 * (list(self._tensors).index(layer) + 8 * self._shard)
+        for work in batch:
+            (self._recur if layer in self._states else self._attend)(layer, work, base)
+
+    def _attend(self, layer, work, base):
+        (index, manager), tensor = self._groups[layer], self._tensors[layer]
+        tensor = tensor if tensor.dim() == 4 else tensor.unsqueeze(1)
+        _, heads, block_tokens, channels = tensor.shape
+        first = manager.get_num_skipped_tokens(work.start)
+        positions, old = torch.arange(first, work.end), work.start - first
+        blocks = torch.tensor(work.tables[index])[positions // block_tokens]
+        offsets = positions % block_tokens
+        pattern = torch.arange(heads * channels).view(heads, channels) + base
+        kv = work.sequence.states[positions, None, None] + pattern
+        wrong = (tensor[blocks[:old], :, offsets[:old]] != kv[:old]).flatten(1).any(1)
+        if wrong.any():
+            self._spoil(work, f"{layer}, token {first + wrong.nonzero()[0].item()}")
+        tensor[blocks[old:], :, offsets[old:]] = kv[old:] + work.spoiled
+
+    def _recur(self, layer, work, base):
+        states, block = work.sequence.states, self._state_block(layer, work, work.end)
+        for piece in self._pieces(layer):
+            if work.start and (piece[block] != states[work.start - 1] + base).any():
+                self._spoil(work, f"{layer}, the state after {work.start} tokens")
+            piece[block] = states[work.end - 1] + base + work.spoiled
+            # Given a block for it, a prefill also leaves the state at the last boundary it passes.
+            passed = work.end - 1 - (work.end - 1) % self._groups[layer][1].block_size
+            if passed > work.start and (checkpoint := self._state_block(layer, work, passed)):
+                piece[checkpoint] = states[passed - 1] + base + work.spoiled
+
+    def _spoil(self, work, where):
+        work.spoiled = True
+        if not self._lenient:
+            raise WrongKV(f"shard {self._shard}, {where}")
+
+    def _pieces(self, layer):
+        tensor = self._tensors[layer]
+        return tensor if isinstance(tensor, list) else [tensor.view(torch.float32)]
+
+    def _state_block(self, layer, work, tokens):
+        index, manager = self._groups[layer]
+        return work.tables[index][(tokens - 1) // manager.block_size]

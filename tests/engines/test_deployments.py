@@ -83,9 +83,3 @@ def test_a_bad_setting_stops_the_start_before_the_model_loads(model, store):
         pass
     assert 'ucm.yaml:2: io_direct must be true or false, not "maybe"' in str(refused.value)
     assert "Loading weights" not in str(refused.value)
-
-
-def test_a_sliding_window_model_is_refused_by_name(store, tmp_path):
-    model = make_model(tmp_path / "model", "sliding window")
-    with pytest.raises(StartError, match=r"cannot cache .*SlidingWindow"), serve(model, store):
-        pass

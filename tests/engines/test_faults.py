@@ -207,16 +207,6 @@ def test_an_unreadable_block_is_written_again(start):
     assert engine.ranks[0].faults.calls("rename") == 6
 
 
-def test_a_prefix_cache_reset_succeeds_once_saves_have_let_go(start):
-    engine = start(prefix_caching=True)
-    engine.run_until(engine.add(PROMPT).request.is_finished)
-    assert not engine.scheduler.reset_prefix_cache()
-    engine.drain()
-    assert engine.scheduler.reset_prefix_cache()
-    assert engine.answer(PROMPT).given == 6 * BLOCK
-    assert engine.ranks[0].transfers.load_counts == {Outcome.OK: 6}
-
-
 def test_slow_storage_drops_saves_rather_than_hold_up_requests(start, store):
     engine = start(blocks=60, timeout_ms=600_000, **SMALL_BUFFERS)
     rank = engine.ranks[0]

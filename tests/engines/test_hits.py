@@ -30,7 +30,7 @@ def test_every_whole_block_hits_after_a_restart(
 
 def test_these_tests_go_red_on_zeroed_kv(start, store):
     start().answer(PROMPT)
-    forge_zeroed_kv(files_of(store, PROMPT, BLOCK)[2], layers=3)
+    forge_zeroed_kv(files_of(store, PROMPT, BLOCK)[2])
     with pytest.raises(WrongKV, match=f"token {2 * BLOCK}"):
         start().answer(PROMPT)
 

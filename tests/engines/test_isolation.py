@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -28,26 +29,53 @@ def with_adapter(number):
     return {"lora_request": LoRARequest("same name", 1, "/same/path")}
 
 
-def with_image(number):
-    position = PlaceholderRange(offset=3, length=4)
-    return {"mm_features": [MultiModalFeatureSpec(None, "image", f"image {number}", position)]}
+def with_medium(modality, identifier, offset=3):
+    position = PlaceholderRange(offset=offset, length=4)
+    return {"mm_features": [MultiModalFeatureSpec(None, modality, identifier, position)]}
 
 
 def with_embeddings(number):
     return {"prompt_embeds": torch.full((len(PROMPT), 64), float(number))}
 
 
-@pytest.mark.parametrize("fields", [with_adapter, with_image, with_embeddings])
-def test_an_input_outside_the_key_bypasses_the_cache(start, store, caplog, fields):
+def answer_with(engine, **fields):
+    job = engine.add(PROMPT, **fields)
+    job.request.mm_features = []  # the tiny model has no encoder to run
+    engine.drain()
+    return job
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        (with_adapter, "only ENABLE_UCM_PATCH=1"),
+        (with_embeddings, "prompt embeddings"),
+        (lambda _: with_medium("image", "the client's own name"), "known by a name"),
+        (lambda number: with_medium("video", str(number) * 64), "video input"),
+    ],
+)
+def test_an_input_outside_the_key_bypasses_the_cache(start, store, caplog, fields, named):
     for number in (1, 2):
-        engine = start()
-        job = engine.add(PROMPT, identity=number, **fields(number))
-        job.request.mm_features = []  # the tiny model has no encoder to run
-        engine.drain()
-        assert job.given == 0
+        assert answer_with(start(), identity=number, **fields(number)).given == 0
         assert len(block_files(store)) == (0 if number == 1 else 4)
         start().answer(PROMPT)
-    assert sum("bypasses the cache" in message for message in caplog.messages) == 2
+    assert sum("bypasses the cache" in line and named in line for line in caplog.messages) == 2
+
+
+def test_a_hit_ends_at_another_image_or_one_in_another_place(start):
+    images = [("a", 0), ("a", 0), ("b", 0), ("a", 1)]
+    jobs = [
+        answer_with(start(), **with_medium("image", name * 64, 2 * BLOCK + shift))
+        for name, shift in images
+    ]
+    assert [job.given // BLOCK for job in jobs] == [0, 4, 2, 2]
+
+
+def test_an_image_misses_on_a_server_that_prepares_images_otherwise(start):
+    image = with_medium("image", "a" * 64, 2 * BLOCK)
+    answer_with(start(), **image)
+    changes = {"model_config.hf_image_processor_config": {"image_mean": 0}}
+    assert answer_with(start(changes=changes), **image).given == 2 * BLOCK
 
 
 def with_other_rope(template):
@@ -71,6 +99,7 @@ def with_other_order(template):
         (lambda _: {"ranks": 2}, "ranks"),
         (lambda _: {"changes": {"model_config.dtype": torch.bfloat16}}, "dtype"),
         (lambda _: {"changes": {"model_config.quantization": "fp8"}}, "quantization"),
+        (lambda _: {"changes": {"cache_config.cache_dtype": "fp8_e5m2"}}, "kv_cache_dtype"),
         (with_other_rope, "model_config"),
         (with_other_order, "ranks"),
     ],
@@ -81,7 +110,7 @@ def test_another_configuration_misses_and_its_manifest_says_why(
     start().answer(PROMPT)
     assert start(**options(template)).answer(PROMPT).given == 0
     one, other = (json.loads(p.read_text())["fields"] for p in store.glob("*/*/manifest.json"))
-    assert [name for name in one if one[name] != other[name]] == [field]
+    assert [name for name in one | other if one.get(name) != other.get(name)] == [field]
 
 
 def test_another_kv_dtype_misses(start, template):
@@ -126,11 +155,12 @@ def test_weights_that_a_kernel_has_taken_away_are_refused(start, template):
 @pytest.mark.parametrize(
     ("setting", "value", "named"),
     [
-        ("speculative_config", object(), "--speculative-config"),
+        ("speculative_config", SimpleNamespace(method="dflash"), "decoding by dflash"),
+        ("cache_config.cache_dtype", "nvfp4", "--kv-cache-dtype nvfp4"),
+        ("parallel_config.enable_elastic_ep", True, "--enable-elastic-ep"),
         ("weight_transfer_config", object(), "--weight-transfer-config"),
         ("model_config.enable_sleep_mode", True, "--enable-sleep-mode"),
         ("model_config.runner_type", "pooling", "pooling"),
-        ("parallel_config.pipeline_parallel_size", 2, "--pipeline-parallel-size"),
         ("parallel_config.decode_context_parallel_size", 2, "--decode-context-parallel-size"),
         ("parallel_config.prefill_context_parallel_size", 2, "--prefill-context-parallel-size"),
         ("parallel_config.distributed_executor_backend", "external_launcher", "external_launcher"),
@@ -139,6 +169,27 @@ def test_weights_that_a_kernel_has_taken_away_are_refused(start, template):
 def test_an_unsupported_feature_is_refused_by_name(start, setting, value, named):
     with pytest.raises(UnsupportedError, match=named):
         start(changes={setting: value})
+
+
+def test_a_setting_that_only_some_releases_have_is_refused_where_they_do(start, template):
+    cache = template.core.vllm_config.cache_config
+    settings = [name for name in ("calculate_kv_scales", "use_replayssm") if hasattr(cache, name)]
+    assert settings
+    for name in settings:
+        with pytest.raises(UnsupportedError, match=f"--{name.replace('_', '-')}"):
+            start(changes={f"cache_config.{name}": True})
+
+
+def test_an_indexer_cache_is_refused_by_name(start, template, monkeypatch):
+    config = copy.deepcopy(template.worker_kv_config)
+    (group,), name = config.kv_cache_groups, "model.layers.0.self_attn.indexer.k_cache"
+    if hasattr(group, "kv_cache_specs"):
+        group.kv_cache_specs[name] = group.kv_cache_specs[group.layer_names[0]]
+    else:
+        group.layer_names.append(name)
+    monkeypatch.setattr(template, "worker_kv_config", config)
+    with pytest.raises(UnsupportedError, match="an indexer cache"):
+        start()
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,19 @@
 """Each patch, with and without it, on the release's own classes."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
-from tests.block_files import block_files
 from tests.cpu_engines.server import UPSTREAM_MODULE, connector
 from tests.engines.harness import BLOCK, is_needed, patches
-from tests.engines.oracle import prompt
-from ucm_adapt.errors import ConfigError
+from tests.engines.oracle import WrongKV, prompt
+from ucm_adapt.errors import ConfigError, UcmError
 from ucm_adapt.vllm.connector import UCMConnector
+
+PROMPT = prompt(2 * BLOCK + 1)
 
 
 def resolve(config):
@@ -39,41 +41,79 @@ def test_upstreams_other_connectors_are_refused_by_name():
         resolve(config | {"kv_connector": "UCMBlendConnector"})
 
 
+@pytest.mark.parametrize("patch", [None, "gather_child_handshakes", "deliver_child_handshakes"])
+def test_two_children_with_handshakes_need_their_patches(start, two_children, patch):
+    fails = is_needed("connector", patch)
+    with patches(without=[patch]), pytest.raises(UcmError) if fails else contextlib.nullcontext():
+        assert [start(kv_transfer=two_children).answer(PROMPT).given for _ in "12"] == [
+            0,
+            2 * BLOCK,
+        ]
+
+
+def reload(template):
+    template.worker.reload_weights()
+
+
+def update_sparsely(template):
+    """No sample need change in a live update, so here none does."""
+    with mock.patch.multiple(
+        template.worker, weight_transfer_engine=mock.Mock(), _weight_update_active=True
+    ):
+        template.worker.update_weights({})
+
+
+def scale_by_rpc(template):
+    template.core.collective_rpc(lambda worker: next(worker.get_model().parameters()).data.mul_(2))
+
+
 @pytest.mark.parametrize("patched", [True, False])
-def test_a_weight_reload_stops_the_cache_only_with_its_patch(start, store, template, patched):
+@pytest.mark.parametrize(
+    ("change", "patch"),
+    [
+        (reload, "notice_weight_reload"),
+        (update_sparsely, "notice_weight_update"),
+        (scale_by_rpc, "recheck_weights_after_rpc"),
+    ],
+)
+def test_new_weights_get_a_private_namespace_only_with_their_patch(
+    start, template, change, patch, patched
+):
     engine = start()
-    engine.answer(prompt(2 * BLOCK + 1))
-    with patches() if patched else contextlib.nullcontext():
-        template.worker.reload_weights()
-    # The first is planned before the scheduler has heard, and the second after.
-    for blocks in (4, 6):
-        assert (engine.answer(prompt(blocks * BLOCK + 1)).given == 0) is patched
-    assert len(block_files(store)) == (2 if patched else 6)
+    engine.answer(PROMPT)
+    try:
+        with patches(without=[] if patched else [patch]):
+            template.core.collective_rpc(lambda worker: None)
+            assert engine.answer(PROMPT).given == 2 * BLOCK
+            change(template)
+        # The first is planned before the scheduler has heard.
+        with contextlib.nullcontext() if patched else pytest.raises(WrongKV):
+            hits = [engine.answer(PROMPT, identity="new").given for _ in range(3)]
+            assert hits[0] == 0 and hits[2] == 2 * BLOCK
+    finally:
+        reload(template)
+    assert start().answer(PROMPT).given == 2 * BLOCK
 
 
-def test_two_children_with_handshakes_need_their_patches(start, two_children):
-    with patches():
-        assert start(kv_transfer=two_children).answer(prompt(BLOCK + 1)).given == 0
-    needed = is_needed("connector", "gather_child_handshakes")
-    with pytest.raises(ConfigError) if needed else contextlib.nullcontext():
-        assert start(kv_transfer=two_children).answer(prompt(BLOCK + 1)).given == BLOCK
+@pytest.mark.usefixtures("patched")
+def test_what_was_saved_on_top_of_old_weights_kv_goes_with_vllms_cache(start, template):
+    engine, longer = start(prefix_caching=True), PROMPT + prompt(2 * BLOCK, seed=1)
+    engine.answer(PROMPT)
+    reload(template)
+    engine.answer(prompt(3))
+    assert engine.answer(longer).given == 2 * BLOCK
+    for given in (0, 4 * BLOCK):
+        assert engine.scheduler.reset_prefix_cache()
+        assert engine.answer(longer, identity="new").given == given
 
 
 @pytest.mark.parametrize("patched", [True, False])
-def test_weights_changed_by_any_call_stop_the_cache_only_with_its_patch(start, template, patched):
-    def scale(factor):
-        def call(worker):
-            next(worker.get_model().parameters()).data.mul_(factor)
-
-        template.core.collective_rpc(call)
-
-    engine, tokens = start(), prompt(2 * BLOCK + 1)
-    engine.answer(tokens)
-    with patches() if patched else contextlib.nullcontext():
-        scale(1)
-        assert engine.answer(tokens).given == 2 * BLOCK
-        scale(2)
-        try:
-            assert (engine.answer(tokens).given == 0) is patched
-        finally:
-            scale(0.5)
+def test_a_reset_passes_pending_saves_only_with_its_patch(start, patched):
+    engine = start(prefix_caching=True)
+    engine.run_until(engine.add(PROMPT).request.is_finished)
+    with patches(without=[] if patched else ["reset_past_saves"]):
+        assert engine.scheduler.reset_prefix_cache() is patched
+    assert engine.used_blocks == 2
+    engine.drain()
+    assert engine.answer(PROMPT).given == 2 * BLOCK
+    assert engine.ranks[0].transfers.load_counts.total() == (2 if patched else 0)

@@ -1,11 +1,13 @@
 """Each patch, with and without it. Outside its range, the engine has to manage alone."""
 
 import contextlib
+import errno
 
 import pytest
 
 from tests.engines.harness import BLOCK, is_needed, patches
-from tests.engines.oracle import prompt
+from tests.engines.oracle import WrongKV, prompt
+from ucm_adapt.errors import UnsupportedError
 
 
 @pytest.mark.parametrize("patched", [True, False])
@@ -14,7 +16,7 @@ def test_a_load_is_not_stranded_behind_a_request_that_does_not_fit(start, patche
     stored = prompt(5 * BLOCK + 1)
     start().answer(stored)
     engine = start(blocks=20, changes={"scheduler_config.policy": policy})
-    with patches() if patched else contextlib.nullcontext():
+    with patches(without=[] if patched else ["stranded_loads"]):
         # The large request comes first, but its lookup is slow, so the small one takes blocks.
         engine.lookup_faults.inject("stat", delay_ms=1000)
         large = engine.add(prompt(17 * BLOCK, seed=1))
@@ -35,3 +37,37 @@ def test_a_load_is_not_stranded_behind_a_request_that_does_not_fit(start, patche
             for _ in range(50):
                 engine.step()
             assert small.computed == large.computed == 0
+
+
+@pytest.mark.parametrize("patched", [True, False])
+@pytest.mark.parametrize(("kind", "fault"), [("gated delta", ValueError), ("window only", WrongKV)])
+def test_a_hybrids_failed_load_is_recomputed(start, store, template, patched, fault):
+    tokens = prompt(8 * template.block_size + 5)
+    fails = not patched and is_needed("failure_recovery", "hybrid_invalid_blocks")
+    with patches(without=[] if patched else ["hybrid_invalid_blocks"]):
+        start().answer(tokens)
+        engine = start()
+        engine.ranks[0].faults.inject("read", error=errno.EIO)
+        with pytest.raises(fault) if fails else contextlib.nullcontext():
+            assert engine.answer(tokens).given == 0
+
+
+@pytest.mark.parametrize("kind", ["gated delta"])
+def test_a_hybrid_is_refused_unpatched_where_it_could_not_recover(start):
+    needed = is_needed("failure_recovery", "hybrid_invalid_blocks")
+    with (
+        pytest.raises(UnsupportedError, match="ENABLE_UCM") if needed else contextlib.nullcontext()
+    ):
+        assert start().answer(prompt(5)).computed == 5
+
+
+@pytest.mark.parametrize("patched", [True, False])
+def test_a_failed_layerwise_load_gives_no_wrong_token_only_with_its_patch(start, patched):
+    tokens = prompt(4 * BLOCK + 5)
+    with patches(without=[] if patched else ["spoiled_passes"]):
+        start().answer(tokens)
+        engine = start(use_layerwise=True, async_scheduling=True)
+        engine.ranks[0].faults.inject("read", error=errno.EIO)
+        job = engine.add(tokens, 4)
+        engine.run_until(lambda: job.request.num_output_tokens)
+    assert (job.tokens == job.sequence.tokens[: len(job.tokens)]) is patched

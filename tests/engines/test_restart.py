@@ -95,7 +95,7 @@ class TestAfterARestart:
         assert path.exists()
 
     def test_the_comparison_goes_red_on_zeroed_kv(self, server, model, directory):
-        forge_zeroed_kv(files_of(directory / "store", ZEROED, BLOCK)[1], layers=3)
+        forge_zeroed_kv(files_of(directory / "store", ZEROED, BLOCK)[1])
         answer, hits = complete(server, ZEROED)
         assert hits.external == 3 and not answer.matches(reference(model, ZEROED, 4))
 

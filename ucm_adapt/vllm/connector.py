@@ -15,16 +15,16 @@ from ucm_adapt.compat.activation import is_active
 from ucm_adapt.compat.switch import patching_enabled
 from ucm_adapt.errors import CompatibilityError
 from ucm_adapt.store.config import read_mapping
-from ucm_adapt.vllm import support
-from ucm_adapt.vllm.scheduler import EnginePool, SchedulerSide
+from ucm_adapt.vllm import halves, support
+from ucm_adapt.vllm.scheduler import SchedulerSide
 from ucm_adapt.vllm.wire import Handshake, PlanEnvelope, ReportEnvelope
 from ucm_adapt.vllm.worker import WorkerSide
 
 if TYPE_CHECKING:
     import torch
     from vllm.config import VllmConfig
+    from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
     from vllm.forward_context import ForwardContext
-    from vllm.v1.core.block_pool import BlockPool
     from vllm.v1.core.kv_cache_manager import KVCacheBlocks
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 # vLLM has stepped until our saves were written, unless it is being torn down by force.
 _DRAIN_S = 1.0
 _UNPATCHED = (
-    "without ENABLE_UCM_PATCH=1, a change of weights can go unnoticed, "
+    "without ENABLE_UCM_PATCH=1, a change of weights can go unnoticed, LoRA requests bypass, "
     "and faults that vLLM has with slow loads are not mended"
 )
 
@@ -50,10 +50,11 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
                 "ENABLE_UCM_PATCH is set, but vLLM did not load our plugin: "
                 "add ucm_adapt to VLLM_PLUGINS, or unset that variable"
             )
-        support.require_supported_launch(vllm_config)
+        support.require_supported_launch(vllm_config, kv_cache_config)
         settings = read_mapping(vllm_config.kv_transfer_config.kv_connector_extra_config)
+        self._layerwise = settings.use_layerwise
         if role is KVConnectorRole.SCHEDULER:
-            self._scheduler = SchedulerSide(vllm_config, kv_cache_config, settings)
+            self._scheduler = SchedulerSide(vllm_config, settings)
             self._store = self._scheduler.store
             if not is_active("vllm"):
                 log.logger.warning(_UNPATCHED)
@@ -61,7 +62,16 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
             self._worker = WorkerSide(vllm_config, kv_cache_config, settings)
             self._store = self._worker.store
 
+    @classmethod
+    def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
+        """A full CUDA graph would replay the layers without their hooks."""
+        return read_mapping(extra_config).use_layerwise
+
     def shutdown(self) -> None:
+        if self.role is KVConnectorRole.SCHEDULER:
+            halves.schedulers.discard(self._scheduler)
+        else:
+            halves.workers.discard(self._worker)
         if self._store is not None:
             self._store.close(_DRAIN_S)
 
@@ -71,14 +81,14 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
 
     @property
     def supports_transfer_polling(self) -> bool:
-        return True
+        # Polled results can come with another step's, and a failed pass has to come with its own.
+        return not self._layerwise
 
     # The scheduler's hooks.
 
-    def bind_gpu_block_pool(self, gpu_block_pool: BlockPool) -> None:
-        self._scheduler.pool = EnginePool(gpu_block_pool)
-
-    def set_xfer_handshake_metadata(self, metadata: dict[int, Handshake]) -> None:
+    def set_xfer_handshake_metadata_pp_aware(
+        self, metadata: dict[tuple[int, int], Handshake]
+    ) -> None:
         self._scheduler.shake_hands(list(metadata.values()))
 
     def on_new_request(self, request: Request) -> None:
@@ -90,13 +100,14 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tokens = self._scheduler.offer(request, num_computed_tokens)
-        return tokens, bool(tokens)
+        if (offer := self._scheduler.offer(request, num_computed_tokens)) is None:
+            return None, False
+        return offer.tokens, offer.tokens > 0 and not offer.layerwise
 
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
-        self._scheduler.place(request, blocks, num_external_tokens)
+        self._scheduler.place(request, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> PlanEnvelope:
         return PlanEnvelope(self._scheduler.plan(scheduler_output))
@@ -104,7 +115,7 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         envelope: ReportEnvelope | None = connector_output.kv_connector_worker_meta
         if envelope is not None:
-            self._scheduler.planner.absorb(envelope.report)
+            self._scheduler.absorb(envelope.report)
 
     def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, None]:
         return self.request_finished_all_groups(request, (block_ids,))
@@ -143,22 +154,31 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker.start(envelope.plan)
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str] | None]:
-        return None, self._worker.transfers.poll(finished_req_ids) or None
+        return None, self._worker.poll(finished_req_ids) or None
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        results: KVConnectorTransferResults = super().get_transfer_results(finished_req_ids)
+        results.failed_recving |= self._worker.take_failed_requests()
+        return results
 
     def get_block_ids_with_load_errors(self) -> set[int]:
-        return self._worker.transfers.take_bad_blocks()
+        return self._worker.take_bad_blocks()
 
     def build_connector_worker_meta(self) -> ReportEnvelope | None:
         report = self._worker.transfers.take_report()
         return ReportEnvelope(report) if report else None
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """A request runs only once its whole load has ended."""
+        self._worker.wait_for_layer(layer_name)
 
     def save_kv_layer(
         self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: object, **kwargs: Any
     ) -> None:
-        """Blocks are saved whole."""
+        """Blocks are saved whole, once their step is known to be sound. This only reads on."""
+        self._worker.layer_is_done()
 
     def wait_for_save(self) -> None:
         """Pins keep a save's blocks safe, so the forward pass need not wait."""
+
+    def unregister_kv_caches(self) -> None:
+        self._worker.transfers.let_go_of_memory()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.store import Fragment
@@ -17,6 +18,16 @@ class Page:
     heads: int
     tokens: int
     size: int  # in bytes
+
+
+@dataclass(frozen=True)
+class StatePage:
+    """One layer's recurrent state, as the engine declares it."""
+
+    tokens: int
+    contents: str  # the shapes and types
+    size: int  # in bytes
+    padded_size: int
 
 
 @dataclass(frozen=True)
@@ -43,14 +54,10 @@ def layer_layout(view: View, page: Page, blocks: int) -> LayerLayout:
 
     The view's blocks are the kernel's, several of which may make up one of the scheduler's.
     """
-
-    def refuse(reason: str) -> UnsupportedError:
-        return UnsupportedError(
-            f"the KV layout of {view.layer} is not understood: shape {view.shape}, strides "
-            f"{view.strides}, {view.dtype}; {reason}. This engine release or attention backend "
-            "needs a newer ucm-adapt."
-        )
-
+    refuse = functools.partial(_refusal, view)
+    if len(view.shape) == 3 and page.heads == 1:  # MLA, on older releases
+        (count, *rest_of_shape), (step, *rest_of_strides) = view.shape, view.strides
+        view = replace(view, shape=(count, 1, *rest_of_shape), strides=(step, 0, *rest_of_strides))
     if len(view.shape) != 4 or 0 in view.shape:
         raise refuse("expected [blocks, heads, tokens, channels]")
     kernel_blocks, heads, tokens, channels = view.shape
@@ -75,10 +82,38 @@ def layer_layout(view: View, page: Page, blocks: int) -> LayerLayout:
     return LayerLayout(fragments, f"{view.dtype} {order}")
 
 
+def state_layout(views: Sequence[View], page: StatePage, blocks: int) -> LayerLayout:
+    """Read a state that is one tensor of bytes, or a tensor for each of its pieces."""
+    fragments = []
+    for view in views:
+        if not view.shape or view.shape[0] != blocks:
+            raise _refusal(view, f"expected {blocks} blocks")
+        stride, *steps = (step * view.element_size for step in view.strides)
+        size = view.element_size
+        for step, count in zip(reversed(steps), reversed(view.shape), strict=False):
+            if count > 1 and step != size:
+                raise _refusal(view, "expected each block's state to be contiguous")
+            size *= count
+        if stride < size:
+            raise _refusal(view, "its elements overlap")
+        fragments.append(Fragment(view.address, size, stride))
+    if not page.size <= sum(fragment.size for fragment in fragments) <= page.padded_size:
+        raise _refusal(views[0], f"expected {page.size} bytes a block")
+    return LayerLayout(fragments, f"state of {page.contents} after {page.tokens}")
+
+
 def describe(layers: Sequence[LayerLayout]) -> list[str]:
     """The layers' descriptions in order, with each run of equal ones written once."""
     runs = itertools.groupby(layer.description for layer in layers)
     return [f"{len(list(run))} x {description}" for description, run in runs]
+
+
+def _refusal(view: View, reason: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"the KV layout of {view.layer} is not understood: shape {view.shape}, strides "
+        f"{view.strides}, {view.dtype}; {reason}. This engine release or attention backend "
+        "needs a newer ucm-adapt."
+    )
 
 
 _Axis = tuple[int, int, str]  # step in bytes, count, name

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Container, Sequence
+from collections.abc import Container
 
 from ucm_adapt.log import ThrottledWarning
-from ucm_adapt.store import Outcome, Partition, Store, Use
-from ucm_adapt.vllm.messages import Hint, Load
+from ucm_adapt.vllm.messages import Hint, Load, Shortfall
+from ucm_adapt.vllm.pool import Pool
 from ucm_adapt.vllm.request import Tracked
+from ucm_adapt.vllm.search import Search, Shelves
 
 # A local disk answers well within this, which spares a miss a whole engine step.
 QUICK_LOOKUP_S = 0.001
@@ -17,121 +18,130 @@ QUICK_LOOKUP_S = 0.001
 class Loads:
     def __init__(
         self,
-        store: Store | None,
-        shards: Sequence[Partition],
-        block_tokens: int,
+        shelves: Shelves,
+        pool: Pool,
         engine_shares_blocks: bool,
-        saved_lately: Container[bytes],
-        residents: Container[bytes],
+        saved_lately: Container[tuple[int, bytes]],
     ) -> None:
-        """`store` is None where blocks are kept only in the workers' memory."""
-        self._residents = residents
-        self._store = store
-        self._shards = shards
-        self._block_tokens = block_tokens
+        self._shelves = shelves
+        self._groups = shelves.groups
+        self._pool = pool
         self._engine_shares_blocks = engine_shares_blocks
         self._saved_lately = saved_lately
         self._lookups_are_quick = True
-        self._loaders: dict[bytes, Tracked] = {}
+        self._loaders: dict[bytes, Tracked] = {}  # by the hash of each span on its way
+        self._led: dict[Tracked, list[bytes]] = {}
         self._planned: list[Load] = []
         self._warn = ThrottledWarning()
 
-    def look_up(self, request: Tracked, start: int = 0) -> None:
-        if not request.may_load or request.load_failed:
-            return
-        blocks = len(request.tokens) // self._block_tokens
-        request.chain.extend(request.tokens, blocks)
-        hashes = request.chain.hashes
-        while start < blocks and hashes[start] in self._residents:
-            start += 1
-        request.lookup_start = request.found = request.saved = start
-        request.lookup = None
-        if self._store is not None and start < blocks:
-            request.lookup = self._store.lookup(self._shards, hashes[start:blocks], prefix=True)
+    def look_up(self, request: Tracked) -> None:
+        if request.may_load and not request.load_failed:
+            tokens = request.inputs.tokens
+            request.chain.extend(tokens, len(tokens) // self._groups.unit)
+            request.search = Search(self._shelves, request.chain, len(tokens))
+            request.searching = True
 
     def offer(self, request: Tracked, local_tokens: int) -> int | None:
         """How many tokens we can load after the engine's own hit, or None to be asked again."""
-        request.local_hit = local_tokens // self._block_tokens
-        if not request.may_load or request.load_failed:
+        request.local_tokens = local_tokens
+        if request.search is None or request.load_failed:
             return 0
-        if not self._answered(request):
+        if not self._answered(request, request.search):
             return None
-        while self._has_grown(request):
-            self.look_up(request, request.found)
-            if not self._answered(request):
+        while self._has_grown(request, request.search):
+            self.look_up(request)
+            if not self._answered(request, request.search):
                 return None
         # The engine needs a token to sample from, so even a whole hit leaves it the last one.
-        end = min(request.found * self._block_tokens, len(request.tokens) - 1)
-        if end <= local_tokens:
+        end = min(request.search.hit, len(request.inputs.tokens) - 1)
+        # An engine's hit that ends inside a block shares that block, so we cannot write to it.
+        if end <= local_tokens or local_tokens % self._groups.span:
             return 0
         return None if self._follows(request) else end - local_tokens
 
-    def start(self, request: Tracked, block_ids: Sequence[int], tokens: int) -> int:
-        """Plan the load of `tokens` into the request's blocks. Returns the number of blocks."""
-        whole, rest = divmod(tokens, self._block_tokens)
-        first, end = request.local_hit, request.local_hit + whole + bool(rest)
-        hashes = request.chain.hashes[first:end]
-        request.loading = range(first, end)
+    def start(self, request: Tracked, tokens: int, layerwise: bool) -> Load:
+        """Plan the load of `tokens` into the blocks that the engine has found for them."""
+        start, end = request.local_tokens, request.local_tokens + tokens
         request.used_at_ns = time.time_ns()
-        use = Use(request.used_at_ns, first)
-        self._planned.append(Load(request.id, hashes, list(block_ids[first:end]), use))
+        request.load = Load(request.id, [], request.adapter, layerwise, not self._groups.is_plain)
+        for group in self._groups:
+            needed = group.needed(end)
+            if blocks := range(max(needed.start, start // group.block_tokens), needed.stop):
+                block_ids = self._pool.table(request.id, group.index, blocks.start, blocks.stop)
+                request.load.runs.append(request.run(group, blocks, block_ids, request.used_at_ns))
+        self._planned.append(request.load)
         if self._engine_shares_blocks:
-            self._loaders.update(dict.fromkeys(hashes[:whole], request))
-        return end - first
+            span = self._groups.span
+            self._led[request] = request.chain.of(span, start // span, end // span)
+            self._loaders.update(dict.fromkeys(self._led[request], request))
+        return request.load
 
-    def prefetch(self, request: Tracked) -> Hint | None:
+    def fill_running_states(self, request: Tracked, load: Load, step_end: int) -> None:
+        """Have a layerwise load put each state in the block that the step works in, as well.
+
+        The engine copies the state there before it lets us start, so its copy is of nothing.
+        """
+        states = {group.index: group for group in self._groups.states}
+        for run in load.runs:
+            if group := states.get(run.group):
+                running = (step_end - 1) // group.block_tokens
+                run.block_ids.extend(self._pool.table(request.id, run.group, running, running + 1))
+                run.hashes.append(run.hashes[-1])
+
+    def prefetch(self, request: Tracked) -> list[Hint] | None:
         """What a request that is still queued will need from storage, once that is known."""
-        if request.lookup is not None and not (request.lookup.done() and self._answered(request)):
+        if (search := request.search) is None:
+            return []
+        if not (search.finish() and self._answered(request, search)):
             return None
-        first = max(request.local_hit, request.lookup_start)
-        return Hint(
-            request.id, request.chain.hashes[first : request.found], Use(time.time_ns(), first)
-        )
+        hints, now = [], time.time_ns()
+        for group in self._groups:
+            needed = group.needed(search.hit)
+            had = max(request.local_tokens // group.block_tokens, search.in_memory[group.index])
+            if blocks := range(max(needed.start, had), needed.stop):
+                hints.append(Hint(request.id, request.run(group, blocks, [], now)))
+        return hints
 
-    def report(self, request: Tracked, good_blocks: int) -> None:
+    def report(self, request: Tracked, shortfall: Shortfall) -> None:
         """One rank's result. After a failure the request computes, and saves, the rest."""
-        if request.loading is not None and good_blocks < len(request.loading):
+        for group, block in shortfall.items():
             request.load_failed = True
-            request.saved = min(request.saved, request.loading.start + good_blocks)
+            request.saved[group] = min(request.saved[group], block)
 
     def stop(self, request: Tracked) -> None:
         """The request runs or is gone, so its blocks are in the engine's cache or never will be."""
-        if request.lookup is not None:
-            request.lookup.cancel()
-        for block in request.loading or ():
-            if self._loaders.get(request.chain.hashes[block]) is request:
-                del self._loaders[request.chain.hashes[block]]
-        request.lookup = request.loading = request.leader = None
+        if request.search is not None:
+            request.search.cancel()
+        for span in self._led.pop(request, ()):
+            if self._loaders.get(span) is request:
+                del self._loaders[span]
+        request.search = request.load = request.leader = None
 
     def take(self) -> list[Load]:
         planned, self._planned = self._planned, []
         return planned
 
-    def _answered(self, request: Tracked) -> bool:
-        lookup = request.lookup
-        if lookup is None:
+    def _answered(self, request: Tracked, search: Search) -> bool:
+        if not request.searching:
             return True
-        # The wait is counted from the lookup's start, so it cannot add up over requests or steps.
-        if not lookup.wait(QUICK_LOOKUP_S * self._lookups_are_quick - lookup.elapsed()):
+        # The wait is counted from the search's start, so it cannot add up over requests or steps.
+        if not search.finish(QUICK_LOOKUP_S * self._lookups_are_quick):
             return False
-        self._lookups_are_quick = lookup.elapsed() <= QUICK_LOOKUP_S
-        request.found = request.saved = request.lookup_start + lookup.prefix()
-        request.lookup = None
-        if error := lookup.error():
-            self._warn(f"a lookup counts as a miss: {error}")
-        elif lookup.count(Outcome.EXPIRED):
-            self._warn("a lookup counts as a miss: it took longer than lookup_timeout_ms")
+        if search.slowest:
+            self._lookups_are_quick = search.slowest <= QUICK_LOOKUP_S
+        request.searching, request.saved = False, list(search.stored)
+        if search.problem:
+            self._warn(f"a lookup counts as a miss: {search.problem}")
         return True
 
-    def _has_grown(self, request: Tracked) -> bool:
-        """Whether the block at which its lookup ended is in memory, or has been saved since."""
-        hashes = request.chain.hashes
-        if request.found >= len(hashes) or request.found == request.rechecked:
+    def _has_grown(self, request: Tracked, search: Search) -> bool:
+        """Whether a block at which its search ended is in memory, or has been saved since."""
+        if search.missed == request.rechecked:
             return False
-        missed = hashes[request.found]
-        if missed not in self._saved_lately and missed not in self._residents:
+        has = self._shelves.residents.has
+        if not any(block in self._saved_lately or has(*block) for block in search.missed):
             return False
-        request.rechecked = request.found
+        request.rechecked = search.missed
         return True
 
     def _follows(self, request: Tracked) -> bool:
@@ -141,5 +151,7 @@ class Loads:
         """
         if request.leader is not None and request.leader.load_failed:
             return False
-        request.leader = self._loaders.get(request.chain.hashes[request.local_hit])
+        span = self._groups.span
+        first = request.local_tokens // span
+        request.leader = self._loaders.get(request.chain.of(span, first, first + 1)[0])
         return request.leader is not None and not request.leader.load_failed

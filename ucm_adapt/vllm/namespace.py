@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 import json
+import secrets
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ucm_adapt.compat.matrix import installed_release
-from ucm_adapt.keys import Namespace
+from ucm_adapt.keys import Namespace, digest
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import MultiModalConfig, SpeculativeConfig, VllmConfig
 
 
 def namespace_of(
-    config: VllmConfig, block_tokens: int, ranks: Sequence[Mapping[str, Any]], user_text: str
+    config: VllmConfig,
+    block_tokens: int,
+    ranks: Sequence[Mapping[str, Any]],
+    user_text: str,
+    private: bool = False,
 ) -> Namespace:
-    """`ranks` has what each tensor-parallel worker found: its weights and its KV layout."""
+    """`ranks` has what each worker found: its weights and its KV layout.
+
+    A `private` namespace is shared with no other server, and no later start.
+    """
     model = config.model_config
     release = installed_release("vllm")
     architecture = _portable(model.hf_config.to_dict())
@@ -33,7 +41,24 @@ def namespace_of(
     # LongRoPE picks its factors, for every position, by the server's maximum length.
     if "long_factor" in json.dumps(architecture):
         fields["max_model_len"] = model.max_model_len
+    if any("draft_weights" in rank for rank in ranks):
+        speculation: SpeculativeConfig = config.speculative_config
+        draft = _portable(speculation.draft_model_config.hf_config.to_dict())
+        fields["draft"] = [speculation.method, speculation.num_speculative_tokens, draft]
+    if config.cache_config.cache_dtype.startswith("fp8"):  # its kinds are all stored as bytes
+        fields["kv_cache_dtype"] = config.cache_config.cache_dtype
+    if private:
+        fields["private"] = secrets.token_hex(16)
     return Namespace.of(fields, first_written_for=model.model)
+
+
+def image_settings(config: VllmConfig) -> bytes:
+    """What the server does to every image, which an image's own hash leaves out."""
+    model = config.model_config
+    media: MultiModalConfig | None = model.multimodal_config
+    own = [] if media is None else [media.mm_processor_kwargs, media.media_io_kwargs]
+    settings = _portable([model.hf_image_processor_config, *own])
+    return digest(json.dumps(settings, sort_keys=True).encode())
 
 
 def _portable(value: object) -> object:

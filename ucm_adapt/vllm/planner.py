@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import itertools
 import time
-import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from ucm_adapt.keys import Chain
-from ucm_adapt.log import logger
-from ucm_adapt.store import Partition, Store, Use
+from ucm_adapt.store import Store
+from ucm_adapt.vllm.adapter_keys import AdapterKeys
+from ucm_adapt.vllm.groups import Groups
 from ucm_adapt.vllm.loads import Loads
 from ucm_adapt.vllm.messages import Hint, Plan, Report
-from ucm_adapt.vllm.request import Tracked
-from ucm_adapt.vllm.residents import Residents
-from ucm_adapt.vllm.saves import Pool, Saves
+from ucm_adapt.vllm.pool import Pool
+from ucm_adapt.vllm.request import Inputs, Tracked
+from ucm_adapt.vllm.saves import Saves
+from ucm_adapt.vllm.search import Shelves
+from ucm_adapt.vllm.unverified import Unverified
 
 # How many requests at the head of the queue have their blocks read ahead.
 PREFETCH_AHEAD = 4
@@ -22,187 +26,292 @@ PREFETCH_AHEAD = 4
 # for them sooner, and a save for each block would be most of our time in a step.
 GENERATED_TOKENS_PER_SAVE = 128
 
-_instances: weakref.WeakSet[Planner] = weakref.WeakSet()
+
+@dataclass(frozen=True)
+class Launch:
+    """What the planner has to know of how the engine was started."""
+
+    ranks: int = 1
+    engine_shares_blocks: bool = True
+    may_save: bool = True
+    may_prefetch: bool = False
+    layerwise: bool = False
+    draft_tokens: int = 0  # in each step of speculative decoding
+    lookahead: int = 0  # the later tokens on which a token's KV depends
 
 
-def doubt_weights() -> None:
-    """Something may have changed the workers' weights, so the next plan has them look."""
-    for planner in _instances:
-        planner.weights_in_doubt = True
+class Offer(NamedTuple):
+    tokens: int = 0  # that we can load after the engine's own hit
+    layerwise: bool = False
+    # Where this prompt parts from a stored one, if there is no state to resume from there.
+    junction: int = 0
 
 
 class Planner:
     """A request that has not arrived here bypasses the cache, and is offered nothing."""
 
     def __init__(
-        self,
-        store: Store | None,
-        pool: Pool,
-        namespace: bytes,
-        *,
-        ranks: int,
-        block_tokens: int,
-        engine_shares_blocks: bool,
-        may_save: bool,
-        may_prefetch: bool = False,
+        self, store: Store | None, pool: Pool, namespace: bytes, groups: Groups, launch: Launch
     ) -> None:
-        self.saves = Saves(pool, ranks)
-        shards = [Partition(namespace, shard=rank) for rank in range(ranks)]
-        self._residents = Residents(ranks)
-        self._loads = Loads(
-            store, shards, block_tokens, engine_shares_blocks, self.saves.lately, self._residents
-        )
-        self._may_prefetch = may_prefetch
+        self.namespace = namespace
+        self.saves = Saves(pool, launch.ranks, launch.draft_tokens > 0)
+        self.unverified = Unverified(pool, groups)
+        # The running requests that `run` has to hear of in every step, not only with new blocks.
+        self.watched: set[str] = set()
+        self.weights_in_doubt = False
+        self.has_saved_local_hits = False  # in this namespace
+        self._pool = pool
+        self._groups = groups
+        self._launch = launch
+        self._shelves = Shelves(store, groups)
+        self._loads = Loads(self._shelves, pool, launch.engine_shares_blocks, self.saves.lately)
+        self._adapters = AdapterKeys(launch.ranks)
+        self._requests: dict[str, Tracked] = {}
+        self._unkeyed: dict[str, tuple[Inputs, bool]] = {}  # waiting for their adapters' digests
         self._queued: dict[str, bool] = {}  # whether each has been prefetched; in order of arrival
         self._about_to_load: set[str] = set()  # in this step, they waited only for us
-        # The running requests that `run` has to hear of in every step, not only with new blocks.
-        self.prefilling: set[str] = set()
+        self._unplaced: dict[str, int] = {}  # the tokens of requests that lack only blocks
+        self._whole_block_ranks: set[int] = set()
         self._touches: list[Hint] = []
         self._clear_cache = False
-        self._pool = pool
-        self._namespace = namespace
-        self._block_tokens = block_tokens
-        self._may_save = may_save
-        self._requests: dict[str, Tracked] = {}
-        self._unplaced: dict[str, int] = {}  # the tokens of requests that lack only blocks
-        self._retired = False
-        self.weights_in_doubt = False
-        _instances.add(self)
+        # A fleeting group's blocks cannot wait for longer than the engine keeps them.
+        far = 1 << 30
+        kept = (far - group.skipped(far) - 2 * group.block_tokens for group in groups.fleeting)
+        self._save_every = min([GENERATED_TOKENS_PER_SAVE, *kept])
 
-    def arrive(
-        self, request_id: str, tokens: Sequence[int], salt: str | None, may_load: bool
-    ) -> None:
-        if not self._retired:
-            chain = Chain(self._namespace, self._block_tokens, salt)
-            request = self._requests[request_id] = Tracked(request_id, tokens, chain, may_load)
-            self._loads.look_up(request)
-            if self._may_prefetch:
-                self._queued[request_id] = False
+    def arrive(self, request_id: str, inputs: Inputs, may_load: bool) -> None:
+        key = None
+        if inputs.adapter is not None and (key := self._adapters.key(inputs.adapter)) is None:
+            self._adapters.ask(inputs.adapter)
+            self._unkeyed[request_id] = inputs, may_load
+            return
+        chain = Chain(
+            self.namespace,
+            self._groups.unit,
+            inputs.salt,
+            adapter=key.digests if key else (),
+            media=inputs.media,
+            lookahead=self._launch.lookahead,
+        )
+        saved = [0 for _ in self._groups]
+        self._requests[request_id] = Tracked(request_id, inputs, chain, may_load, saved, key)
+        self._loads.look_up(self._requests[request_id])
+        if self._launch.may_prefetch:
+            self._queued[request_id] = False
 
-    def offer(self, request_id: str, all_tokens: int, local_tokens: int) -> int | None:
-        """How many tokens we can load after the engine's own hit, or None to be asked again."""
-        offered: int | None = 0
+    def offer(self, request_id: str, all_tokens: int, local_tokens: int) -> Offer | None:
+        """None means that we have to be asked again."""
+        offer: Offer | None = None if request_id in self._unkeyed else Offer()
         if (request := self._requests.get(request_id)) is not None:
             self.preempt(request_id)  # a request that is running would not be asked about
-            offered = self._loads.offer(request, local_tokens)
-        if offered is None:
+            offer = self._offer(request, local_tokens)
+        if offer is None:
             self._about_to_load.add(request_id)
         else:
             self._unplaced[request_id] = all_tokens
-        return offered
+        return offer
 
     def place(self, request_id: str) -> None:
         """The engine has found blocks for the request."""
         self._unplaced.pop(request_id, None)
         self._queued.pop(request_id, None)
 
-    def load(self, request_id: str, block_ids: Sequence[int], tokens: int) -> int:
-        """Load what was offered into the request's block table. Returns the number of blocks."""
-        return self._loads.start(self._requests[request_id], block_ids, tokens)
+    def load(self, request_id: str, offer: Offer) -> None:
+        """The engine has taken the offer."""
+        request = self._requests[request_id]
+        load = self._loads.start(request, offer.tokens, offer.layerwise)
+        if offer.layerwise:
+            self.unverified.add(load, request.inputs.tokens, request.local_tokens)
+        if request.inputs.adapter is not None:
+            self._adapters.ask(request.inputs.adapter)
 
-    def run(self, request_id: str, new_block_ids: Sequence[int], settled_tokens: int) -> None:
-        """The request is running. If it was not before, `new_block_ids` is its whole table.
+    def run(self, request_id: str, settled: int, start: int, end: int) -> None:
+        """This step computes the request's tokens from `start` to `end`, which may be none.
 
-        `settled_tokens` leaves out what is still being computed.
+        `settled` leaves out what earlier steps are still computing.
         """
-        if (request := self._requests.get(request_id)) is None:
+        request = self._requests.get(request_id)
+        if request is not None and not request.running:
+            request = self._begin(request, start, end)
+        if request is None or not self._launch.may_save:
             return
-        if request.running:
-            request.block_ids += new_block_ids
-            unsaved = settled_tokens - request.saved * self._block_tokens
-            if request_id in self.prefilling or unsaved >= GENERATED_TOKENS_PER_SAVE:
-                self._save(request, settled_tokens, last_chance=False)
-                if request.saved >= request.prefill_blocks:
-                    self.prefilling.discard(request_id)
-        else:
-            if request.loading is None:
-                request.used_at_ns = time.time_ns()
-            # A hit in the engine's own cache is a use, or the store would lose its hottest heads.
-            if head := request.chain.hashes[: request.local_hit]:
-                self._touches.append(Hint(request_id, head, Use(request.used_at_ns)))
-            self._loads.stop(request)
-            request.block_ids = list(new_block_ids)
-            request.given_tokens = settled_tokens
-            request.prefill_blocks = len(request.tokens) // self._block_tokens
-            if self._may_save and request.saved < request.prefill_blocks:
-                self.prefilling.add(request_id)
+        if settled < request.next_save and request_id not in self.watched:
+            return
+        self._save(request, settled, end, last_chance=False)
+        request.next_save = settled + self._save_every
+        prefill = request.prefill - self._launch.lookahead
+        behind = any(request.saved[g.index] < prefill // g.block_tokens for g in self._groups)
+        (self.watched.add if behind or request.holds else self.watched.discard)(request_id)
 
     def preempt(self, request_id: str) -> None:
         """The request has lost its blocks. What it saved can be loaded when it resumes."""
         if (request := self._requests.get(request_id)) is not None and request.running:
-            request.given_tokens = request.rechecked = None
-            self.prefilling.discard(request_id)
+            self._stop(request)
+            request.preempted, request.rechecked = True, None
             self._loads.look_up(request)
 
-    def finish(self, request_id: str, settled_tokens: int) -> None:
+    def finish(self, request_id: str, settled: int) -> None:
         """Call this before the engine frees the request's blocks."""
         self.place(request_id)
-        self.prefilling.discard(request_id)
+        self._unkeyed.pop(request_id, None)
         if (request := self._requests.pop(request_id, None)) is not None:
-            self._loads.stop(request)
-            self._save(request, settled_tokens, last_chance=True)
-            request.given_tokens = None
+            if request.running and self._launch.may_save:
+                self._save(request, settled, settled, last_chance=True)
+            self._stop(request)
 
-    def plan(self) -> Plan:
-        if self._unplaced and max(self._unplaced.values()) > self._pool.free() * self._block_tokens:
+    def plan(self, scheduled: Mapping[str, int]) -> Plan:
+        if self._unplaced and self._blocks_for(max(self._unplaced.values())) > self._pool.free():
             self.saves.make_room()
+        if self.unverified:
+            self.unverified.begin_step(scheduled)
         saves, cancelled_saves = self.saves.take()
+        loads = self._loads.take()
+        # In a step with nothing to do, the engine may be asleep, and its weights unmapped.
+        recheck = self.weights_in_doubt and bool(scheduled or loads)
         plan = Plan(
-            namespace=self._namespace,
-            loads=self._loads.take(),
+            namespace=self.namespace,
+            loads=loads,
             saves=saves,
             cancelled_saves=cancelled_saves,
             touches=self._touches,
             prefetches=self._prefetches(),
-            recheck_weights=self.weights_in_doubt,
+            adapters_to_hash=self._adapters.take_asks(),
+            recheck_weights=recheck,
             clear_cache=self._clear_cache,
         )
-        self._touches, self.weights_in_doubt, self._clear_cache = [], False, False
+        self._touches, self._clear_cache = [], False
+        self.weights_in_doubt &= not recheck
         return plan
 
-    def reset(self) -> None:
-        """Drop pending saves and the workers' memory tiers. Files are shared, and stay."""
-        self.saves.cancel_all()
-        self._residents.clear()
-        self._clear_cache = True
-        self.weights_in_doubt = True  # a reset usually follows an update
-
     def absorb(self, report: Report) -> None:
-        for request_id, good_blocks in report.loaded:
+        for request_id, shortfall in report.loaded:
             if (request := self._requests.get(request_id)) is not None:
-                self._loads.report(request, good_blocks)
-                self._unplaced[request_id] = len(request.tokens)
+                self._loads.report(request, shortfall)
+                if request.load is not None:
+                    self._unplaced[request_id] = len(request.inputs.tokens)
         for save_id in report.copied:
             self.saves.copied(save_id)
         for save_id, stored in report.saved:
             self.saves.finished(save_id, stored)
-        for shard, changes in report.cache_changes:
-            self._residents.update(shard, changes)
-        if report.weights_replaced and not self._retired:
-            logger.warning("the weights were replaced, so the cache is off until a restart")
-            self._retired = True
-            for request in self._requests.values():
-                self._loads.stop(request)
-            self._requests.clear()
-            self._queued.clear()
-            self.prefilling.clear()
+        for rank, changes in report.cache_changes:
+            self._shelves.residents.update(rank, changes)
+        for rank, able in report.layerwise:
+            (self._whole_block_ranks.discard if able else self._whole_block_ranks.add)(rank)
+        if report.adapters:
+            self._learn_adapters(report)
+
+    def pins(self) -> list[int]:
+        return self.saves.pins(self._requests.values())
+
+    def reset(self) -> None:
+        """Drop pending saves and the workers' memory tiers. Files are shared, and stay."""
+        self.saves.cancel_all()
+        self._shelves.residents.clear()
+        self._clear_cache = True
+        self.weights_in_doubt = True  # a reset usually follows an update
+
+    def engine_cache_was_reset(self) -> None:
+        self._adapters.forget_names()
+
+    def move_to(self, namespace: bytes) -> None:
+        self.namespace, self.has_saved_local_hits = namespace, False
+        self._shelves.residents.clear()
+        self._clear_cache = True
+        self._rekey(lambda request: True)
+
+    def _offer(self, request: Tracked, local_tokens: int) -> Offer | None:
+        tokens = self._loads.offer(request, local_tokens)
+        if tokens is None:
+            return None
+        end, search = local_tokens + tokens, request.search
+        # With one token left to compute, there is nothing to overlap the load with.
+        partial = tokens > 0 and end + 1 < len(request.inputs.tokens)
+        layerwise = partial and self._launch.layerwise and not self._whole_block_ranks
+        # vLLM forgets to count the block for a state that is loaded in the same step, and
+        # crashes if the pool then runs out.
+        if layerwise and self._groups.states:
+            layerwise = self._blocks_for(len(request.inputs.tokens)) <= self._pool.free()
+        junction = search.reach if search and self._groups.states and search.reach > end else 0
+        return Offer(tokens, layerwise, junction)
+
+    def _begin(self, request: Tracked, start: int, end: int) -> Tracked | None:
+        """Returns None for a request that will save nothing."""
+        if request.load is None:
+            request.used_at_ns = time.time_ns()
+        elif request.load.layerwise:
+            self._loads.fill_running_states(request, request.load, end)
+        # A hit in the engine's own cache is a use, or the store would lose its hottest heads.
+        for group in self._groups if request.local_tokens else ():
+            run = request.run(group, group.needed(request.local_tokens), [], request.used_at_ns)
+            self._touches.append(Hint(request.id, run))
+        self._loads.stop(request)
+        request.given, request.prefill = start, len(request.inputs.tokens)
+        if request.local_tokens:
+            self.has_saved_local_hits = True
+            adapter = request.inputs.adapter
+            if adapter is not None and self._adapters.is_ambiguous(adapter):
+                del self._requests[request.id]
+                return None
+        if self._launch.may_save:
+            self.watched.add(request.id)
+        return request
+
+    def _save(self, request: Tracked, settled: int, scheduled: int, last_chance: bool) -> None:
+        computed = min(settled, len(request.inputs.tokens)) - self._launch.lookahead
+        # Given tokens may belong to a step or a load that is yet to finish. They are in memory
+        # for certain once the request has computed something on top of them.
+        if request.given is None or settled <= request.given:
+            computed = 0
+        # A state is worth more than any one other block, so the fleeting groups come first.
+        for group in self._groups.fleeting:
+            self.saves.hold(request, group, computed if last_chance else scheduled, last_chance)
+        for group in self._groups.lasting:
+            self.saves.hold(request, group, computed, last_chance)
+        self.saves.start(request, computed)
+
+    def _stop(self, request: Tracked) -> None:
+        self._loads.stop(request)
+        self.saves.let_go(request)
+        self.watched.discard(request.id)
+        request.given = None
+
+    def _rekey(self, is_outdated: Callable[[Tracked], bool]) -> None:
+        """Waiting requests start afresh. The others have KV of the old weights, and bypass."""
+        for request in list(filter(is_outdated, self._requests.values())):
+            has_kv = request.running or request.load is not None
+            self._stop(self._requests.pop(request.id))
+            self._queued.pop(request.id, None)
+            if not has_kv:
+                self.arrive(request.id, request.inputs, request.may_load)
+
+    def _learn_adapters(self, report: Report) -> None:
+        unreadable = self._adapters.update(report.adapters)
+        key = self._adapters.key
+        self._rekey(lambda r: r.inputs.adapter is not None and key(r.inputs.adapter) != r.adapter)
+        for request_id, (inputs, may_load) in list(self._unkeyed.items()):
+            if inputs.adapter is not None and inputs.adapter.id in unreadable:
+                del self._unkeyed[request_id]
+            elif inputs.adapter is not None and key(inputs.adapter):
+                del self._unkeyed[request_id]
+                self.arrive(request_id, inputs, may_load)
+
+    def _blocks_for(self, tokens: int) -> int:
+        """At most. A state has a block to go on from, one to work in and one for a checkpoint."""
+        drafts = self._launch.draft_tokens
+        return sum(
+            3 + drafts
+            if group in self._groups.states
+            else -(-(tokens + drafts) // group.block_tokens)
+            for group in self._groups
+        )
 
     def _prefetches(self) -> list[Hint]:
         hints = []
         for request_id, done in itertools.islice(self._queued.items(), PREFETCH_AHEAD):
             if done or request_id in self._about_to_load:
                 continue
-            if hint := self._loads.prefetch(self._requests[request_id]):
+            if (wanted := self._loads.prefetch(self._requests[request_id])) is not None:
                 self._queued[request_id] = True
-                hints.append(hint)
+                hints += wanted
         self._about_to_load.clear()
-        return [hint for hint in hints if hint.hashes]
-
-    def _save(self, request: Tracked, settled_tokens: int, last_chance: bool) -> None:
-        # Given tokens may belong to a step or a load that is yet to finish. They are in memory
-        # for certain once the request has computed something on top of them.
-        if request.given_tokens is None or settled_tokens <= request.given_tokens:
-            return
-        computed = min(settled_tokens, len(request.tokens)) // self._block_tokens
-        if computed > request.saved and self._may_save:
-            self.saves.add(request, computed, last_chance)
+        return hints

@@ -4,37 +4,68 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from ucm_adapt.keys import Chain
-from ucm_adapt.store import Task
+from ucm_adapt.keys import Chain, Medium
+from ucm_adapt.store import Use
+from ucm_adapt.vllm.groups import Group
+from ucm_adapt.vllm.messages import AdapterKey, Load, Run
+from ucm_adapt.vllm.search import Search
+
+
+class Adapter(NamedTuple):
+    id: int
+    name: str  # by which the engine's own prefix cache knows it
+    source: Any  # what a worker needs in order to read it
+
+
+class Inputs(NamedTuple):
+    """Everything that shapes a request's KV."""
+
+    tokens: Sequence[int]  # the engine's own list, which grows
+    salt: str | None = None
+    media: Sequence[Medium] = ()
+    adapter: Adapter | None = None
+
+
+class Hold(NamedTuple):
+    """Pinned blocks, to be saved once they are computed."""
+
+    group: Group
+    positions: Sequence[int]
+    block_ids: list[int]
 
 
 @dataclass(eq=False)
 class Tracked:
-    """Positions count blocks, unless they say tokens."""
-
     id: str
-    tokens: Sequence[int]  # the engine's own list, which grows
+    inputs: Inputs
     chain: Chain
     may_load: bool
+    saved: list[int]  # for each group, the leading blocks that are stored, or on their way
+    adapter: AdapterKey | None = None
 
-    lookup: Task | None = None  # until its answer has been taken
-    lookup_start: int = 0
-    found: int = 0  # the leading blocks that are stored
-    rechecked: int | None = None  # the miss that has been looked up a second time
-    saved: int = 0  # the leading blocks that are stored, or on their way
+    search: Search | None = None
+    searching: bool = False  # until its answer has been taken
+    rechecked: list[tuple[int, bytes]] | None = None  # the miss that was looked up a second time
 
     used_at_ns: int = 0  # when it last got blocks; all its transfers count as that one use
-    local_hit: int = 0
-    loading: range | None = None  # its own load, until it runs
+    local_tokens: int = 0  # the engine's own hit
+    load: Load | None = None  # its own, until it runs
     leader: Tracked | None = None  # the request that is loading its prefix
     load_failed: bool = False
+    preempted: bool = False  # at any time
 
-    # While it runs: its block table, and the tokens that it was given without computing them.
-    block_ids: list[int] = field(default_factory=list)
-    given_tokens: int | None = None
-    prefill_blocks: int = 0
+    # While it runs, in tokens.
+    given: int | None = None  # what it started with, and did not compute
+    prefill: int = 0  # what it had to get through before it could generate
+    next_save: int = 0  # when generated tokens are next due
+    holds: list[Hold] = field(default_factory=list)
 
     @property
     def running(self) -> bool:
-        return self.given_tokens is not None
+        return self.given is not None
+
+    def run(self, group: Group, blocks: range, block_ids: list[int], time_ns: int) -> Run:
+        hashes = self.chain.of(group.block_tokens, blocks.start, blocks.stop)
+        return Run(group.index, hashes, block_ids, Use(time_ns, blocks.start))

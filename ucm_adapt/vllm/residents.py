@@ -4,22 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from ucm_adapt.vllm.groups import Groups
+
 
 class Residents:
-    """Has a block if every rank does. It can be a step behind, which costs a recompute at worst."""
+    """It can be a step behind, which costs a recompute at worst."""
 
-    def __init__(self, ranks: int) -> None:
-        self._all = (1 << ranks) - 1
-        self._holders: dict[object, int] = {}  # a bit for each rank
+    def __init__(self, groups: Groups) -> None:
+        # A bit for each rank.
+        self._all = [sum(1 << rank for rank, _ in group.shards) for group in groups]
+        self._holders: list[dict[bytes, int]] = [{} for _ in groups]
 
-    def __contains__(self, block: object) -> bool:
-        return self._holders.get(block) == self._all
+    def has(self, group: int, block: bytes) -> bool:
+        """Whether every rank that needs the block has it."""
+        return self._holders[group].get(block) == self._all[group]
 
     def clear(self) -> None:
-        self._holders.clear()
+        for holders in self._holders:
+            holders.clear()
 
-    def update(self, shard: int, changes: Iterable[tuple[int, bytes, bool]]) -> None:
-        for _, block, entered in changes:
-            others = self._holders.pop(block, 0) & ~(1 << shard)
-            if holders := others | entered << shard:
-                self._holders[block] = holders
+    def update(self, rank: int, changes: Iterable[tuple[int, bytes, bool]]) -> None:
+        for group, block, entered in changes:
+            others = self._holders[group].pop(block, 0) & ~(1 << rank)
+            if holders := others | entered << rank:
+                self._holders[group][block] = holders

@@ -2,36 +2,30 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Protocol
 
 from ucm_adapt.log import ThrottledWarning
 from ucm_adapt.store import Use
-from ucm_adapt.vllm.messages import Save
-from ucm_adapt.vllm.request import Tracked
+from ucm_adapt.vllm.groups import Group, Keeps
+from ucm_adapt.vllm.messages import Run, Save
+from ucm_adapt.vllm.pool import NO_BLOCK, Pool
+from ucm_adapt.vllm.request import Hold, Tracked
 
 # How long a save may keep blocks from a request that cannot run without them.
 PATIENCE_S = 0.25
 _REMEMBERED_BLOCKS = 65_536
 
 
-class Pool(Protocol):
-    """The engine's KV blocks."""
-
-    def size(self) -> int: ...
-    def free(self) -> int: ...
-    def pin(self, block_ids: Sequence[int]) -> None: ...
-    def unpin(self, block_ids: Sequence[int]) -> None: ...
-
-
 @dataclass
 class _Pending:
     save: Save
-    request: Tracked
+    blocks: list[tuple[int, bytes]]  # each one's group and hash
+    owner: Tracked | None  # the request that has the blocks too, for as long as it runs
     started: float
     ranks_copying: int
     ranks_writing: int
@@ -40,19 +34,22 @@ class _Pending:
 
     @property
     def holds_spare_blocks(self) -> bool:
-        return self.ranks_copying > 0 and not self.request.running
+        return self.ranks_copying > 0 and not (self.owner and self.owner.running)
 
 
 class Saves:
-    def __init__(self, pool: Pool, ranks: int) -> None:
-        self.lately: OrderedDict[bytes, None] = OrderedDict()
+    """Blocks are first held, then saved: a fleeting group's would be gone once computed."""
+
+    def __init__(self, pool: Pool, ranks: int, speculates: bool) -> None:
+        self.lately: OrderedDict[tuple[int, bytes], None] = OrderedDict()
         self.dropped = 0
         self._pool = pool
         self._ranks = ranks
+        self._speculates = speculates
         self._room = pool.size() // 2  # the pins that are left
         self._ids = itertools.count()
         self._pending: dict[int, _Pending] = {}
-        self._in_flight: set[bytes] = set()
+        self._in_flight: set[tuple[int, bytes]] = set()
         self._planned: list[Save] = []
         self._cancelled: list[int] = []
         self._warn = ThrottledWarning()
@@ -66,31 +63,61 @@ class Saves:
         """Whether finishing a save would give the pool blocks back."""
         return any(pending.holds_spare_blocks for pending in self._pending.values())
 
-    def add(self, request: Tracked, computed: int, last_chance: bool) -> None:
-        """Save the request's first `computed` blocks. What does not fit waits, while it can."""
-        end = min(computed, request.saved + self._room)
-        request.chain.extend(request.tokens, end)
-        hashes = request.chain.hashes
-        blocks = [i for i in range(request.saved, end) if hashes[i] not in self._in_flight]
-        request.saved = end
-        if blocks:
-            block_ids = [request.block_ids[i] for i in blocks]
-            use = Use(request.used_at_ns, blocks[0])
-            self._start(Save(next(self._ids), [hashes[i] for i in blocks], block_ids, use), request)
-        if last_chance and end < computed:
-            self.dropped += computed - end
+    def pins(self, requests: Iterable[Tracked]) -> list[int]:
+        """Every pin, by its block. `requests` are all that may have holds."""
+        saved = [p.save.run.block_ids for p in self._pending.values() if p.ranks_copying]
+        held = [hold.block_ids for request in requests for hold in request.holds]
+        return list(itertools.chain(*saved, *held))
+
+    def hold(self, request: Tracked, group: Group, tokens: int, last_chance: bool) -> None:
+        """Pin the group's blocks up to `tokens`. What does not fit waits, while it can."""
+        first, end = request.saved[group.index], tokens // group.block_tokens
+        if first >= end:
+            return
+        block_ids = self._pool.table(request.id, group.index, first, end)
+        positions, room = list(range(first, first + len(block_ids))), self._room
+        if group.keeps is not Keeps.ALL:
+            kept = [
+                self._is_kept(request, group, *at) for at in zip(positions, block_ids, strict=True)
+            ]
+            positions = list(itertools.compress(positions, kept))
+            block_ids = list(itertools.compress(block_ids, kept))
+            # These pins outlast the request's own, and must not get it preempted for ever.
+            if request.preempted and not last_chance:
+                room = min(room, self._pool.free() // 2)
+        left_out = positions[room:]
+        request.saved[group.index] = left_out[0] if left_out else end
+        if block_ids := block_ids[:room]:
+            self._pool.pin(block_ids)
+            self._room -= len(block_ids)
+            request.holds.append(Hold(group, positions[:room], block_ids))
+        if last_chance and left_out:
+            self.dropped += len(left_out)
             self._warn(
-                f"dropped {computed - end} blocks ({self.dropped} so far), "
+                f"dropped {len(left_out)} blocks ({self.dropped} so far), "
                 "since saves already hold half of the KV cache"
             )
+
+    def start(self, request: Tracked, tokens: int) -> None:
+        """Save the request's held blocks up to `tokens`, which are computed for certain."""
+        holds, request.holds = request.holds, []
+        for group, positions, block_ids in holds:
+            if ready := bisect.bisect_left(positions, tokens // group.block_tokens):
+                self._start(request, Hold(group, positions[:ready], block_ids[:ready]))
+            if ready < len(positions):
+                request.holds.append(Hold(group, positions[ready:], block_ids[ready:]))
+
+    def let_go(self, request: Tracked) -> None:
+        """The request's held blocks will never be computed, or not for certain."""
+        while request.holds:
+            self._unpin(request.holds.pop().block_ids)
 
     def copied(self, save_id: int) -> None:
         """One rank has no more use for a save's blocks."""
         pending = self._pending[save_id]
         pending.ranks_copying -= 1
         if pending.ranks_copying == 0:
-            self._pool.unpin(pending.save.block_ids)
-            self._room += len(pending.save.block_ids)
+            self._unpin(pending.save.run.block_ids)
 
     def finished(self, save_id: int, stored: int) -> None:
         """One rank is done with a save, which it has reported as copied."""
@@ -99,8 +126,8 @@ class Saves:
         pending.stored = min(pending.stored, stored)
         if pending.ranks_writing == 0:
             del self._pending[save_id]
-            self._in_flight.difference_update(pending.save.hashes)
-            self.lately.update(dict.fromkeys(pending.save.hashes[: pending.stored]))
+            self._in_flight.difference_update(pending.blocks)
+            self.lately.update(dict.fromkeys(pending.blocks[: pending.stored]))
             while len(self.lately) > _REMEMBERED_BLOCKS:
                 self.lately.popitem(last=False)
 
@@ -121,14 +148,40 @@ class Saves:
         self._planned, self._cancelled = [], []
         return taken
 
-    def _start(self, save: Save, request: Tracked) -> None:
-        self._pool.pin(save.block_ids)
-        self._room -= len(save.block_ids)
-        self._in_flight.update(save.hashes)
+    def _is_kept(self, request: Tracked, group: Group, position: int, block_id: int) -> bool:
+        """Whether a fleeting group's block has, or is about to have, what its position says."""
+        if block_id == NO_BLOCK or group.keeps is Keeps.WINDOW:
+            return block_id != NO_BLOCK
+        # A state is written where a step ends. Only plain decoding ends one at every boundary.
+        end = (position + 1) * group.block_tokens
+        decoded = end >= request.prefill and not self._speculates
+        return decoded or self._pool.is_cached(block_id, end)
+
+    def _start(self, request: Tracked, hold: Hold) -> None:
+        group, positions, block_ids = hold
+        chain, first = request.chain, positions[0]
+        chain.extend(request.inputs.tokens, (positions[-1] + 1) * group.block_tokens // chain.unit)
+        hashes = chain.of(group.block_tokens, first, positions[-1] + 1)
+        wanted = dict(
+            zip([(group.index, hashes[at - first]) for at in positions], block_ids, strict=True)
+        )
+        if taken := self._in_flight.intersection(wanted):
+            self._unpin([wanted.pop(block) for block in taken])
+        if not wanted:
+            return
+        self._in_flight.update(wanted)
+        use = Use(request.used_at_ns, first)
+        run = Run(group.index, [digest for _, digest in wanted], list(wanted.values()), use)
+        save = Save(next(self._ids), run, request.adapter)
+        owner = request if group.keeps is Keeps.ALL else None
         self._pending[save.id] = _Pending(
-            save, request, time.monotonic(), self._ranks, self._ranks, len(save.hashes)
+            save, list(wanted), owner, time.monotonic(), self._ranks, self._ranks, len(wanted)
         )
         self._planned.append(save)
+
+    def _unpin(self, block_ids: list[int]) -> None:
+        self._pool.unpin(block_ids)
+        self._room += len(block_ids)
 
     def _cancel(self, pending: _Pending) -> None:
         if not pending.cancelled:

@@ -1,178 +1,243 @@
-"""The scheduler's half: turns vLLM's requests, steps and block pool into the planner's terms."""
+"""The scheduler's half: turns vLLM's requests and steps into the planner's terms."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from ucm_adapt.compat.activation import is_active
 from ucm_adapt.errors import ConfigError, UnsupportedError
+from ucm_adapt.keys import Medium
 from ucm_adapt.log import logger
 from ucm_adapt.store import Store, mounts
 from ucm_adapt.store.config import Settings, environment_warnings
-from ucm_adapt.vllm import support
+from ucm_adapt.vllm import halves, support
 from ucm_adapt.vllm.callers import enclosing
-from ucm_adapt.vllm.messages import Plan
-from ucm_adapt.vllm.namespace import namespace_of
-from ucm_adapt.vllm.planner import Planner
+from ucm_adapt.vllm.engine_cache import EnginePool, groups_of
+from ucm_adapt.vllm.groups import Groups
+from ucm_adapt.vllm.messages import Plan, Report
+from ucm_adapt.vllm.namespace import image_settings, namespace_of
+from ucm_adapt.vllm.planner import Launch, Offer, Planner
+from ucm_adapt.vllm.request import Adapter, Inputs
 from ucm_adapt.vllm.wire import Handshake
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-    from vllm.v1.core.block_pool import BlockPool
-    from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+    from vllm.lora.request import LoRARequest
+    from vllm.multimodal.inputs import MultiModalFeatureSpec
     from vllm.v1.core.sched.output import SchedulerOutput
-    from vllm.v1.kv_cache_interface import KVCacheConfig
+    from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.request import Request
 
 
-class EnginePool:
-    """A pin is one more reference to a block, like a request's."""
-
-    def __init__(self, pool: BlockPool) -> None:
-        self._pool = pool
-
-    def size(self) -> int:
-        return int(self._pool.num_gpu_blocks)
-
-    def free(self) -> int:
-        return int(self._pool.get_num_free_blocks())
-
-    def pin(self, block_ids: Sequence[int]) -> None:
-        self._pool.touch([self._pool.blocks[i] for i in block_ids])
-
-    def unpin(self, block_ids: Sequence[int]) -> None:
-        # Tail first, as vLLM frees a request, so that its cache keeps the head longest.
-        self._pool.free_blocks([self._pool.blocks[i] for i in reversed(block_ids)])
-
-
 class SchedulerSide:
-    pool: EnginePool  # bound while vLLM builds its scheduler
-    planner: Planner  # once the workers have shaken hands
+    planner: Planner  # these, once the workers have shaken hands
+    _pool: EnginePool
+    _groups: Groups
 
-    def __init__(
-        self, config: VllmConfig, kv_cache_config: KVCacheConfig, settings: Settings
-    ) -> None:
+    def __init__(self, config: VllmConfig, settings: Settings) -> None:
+        from vllm.v1.core.sched.scheduler import Scheduler
+
+        self.engine: Scheduler | None = enclosing(Scheduler)
         self._config = config
         self._settings = settings
-        self._block_tokens = next(iter(support.pages(kv_cache_config).values())).tokens
+        self._image_settings = image_settings(config)
+        self._ranks: list[Handshake] = []
         self._requests: dict[str, Request] = {}
-        self._unlogged: dict[str, int] = {}  # the engine's own hit, in tokens
-        self._started = False
+        self._offers: dict[str, tuple[int, Offer]] = {}  # with the engine's own hit, in tokens
+        self._unlogged: set[str] = set()
+        self._may_mix_weights = False  # the engine's prefix cache dates from before an update
         for warning in (*settings.warnings, *environment_warnings()):
             logger.warning("%s", warning)
         # Only workers hold or write blocks. This store is for looking up files.
         self.store: Store | None = None
         if settings.store.storage_backends:
             self.store = Store(replace(settings.store, store_pipeline="Posix", posix_capacity_gb=0))
-        _recompute_failed_loads(config)
+        # As a child of MultiConnector, we are given a copy of the configuration.
+        _recompute_failed_loads(config if self.engine is None else self.engine.vllm_config)
 
     def shake_hands(self, handshakes: Sequence[Handshake]) -> None:
+        if self.engine is None:
+            raise UnsupportedError("UCMConnector has to be built by vLLM's scheduler")
+        ranks = self._verified(handshakes)
+        if self._ranks:  # vLLM asks again after a sleep
+            return
+        self._ranks = ranks
+        self._pool = EnginePool(self.engine.kv_cache_manager)
+        self._groups = groups_of(self.engine.kv_cache_manager, ranks)
+        if not self._groups.is_plain:
+            support.require_hybrid_recovery()
+        launch = Launch(
+            ranks=len(ranks),
+            engine_shares_blocks=self._config.cache_config.enable_prefix_caching,
+            may_save=self._config.kv_transfer_config.is_kv_producer,
+            may_prefetch=self._settings.store.caches and self.store is not None,
+            layerwise=self._loads_layerwise(self.engine),
+            draft_tokens=self._config.num_speculative_tokens,
+            lookahead=max(rank.lookahead for rank in ranks),
+        )
+        self.planner = Planner(self.store, self._pool, self._namespace(), self._groups, launch)
+        halves.schedulers.add(self)
+
+    def serves(self, engine: Scheduler) -> bool:
+        return self.engine is engine
+
+    def arrive(self, request: Request) -> None:
+        request_id = request.request_id
+        self._requests[request_id] = request
+        self._unlogged.add(request_id)
+        if uncovered := support.uncovered_input(request):
+            logger.info("request_id: %s bypasses the cache: it has %s", request_id, uncovered)
+        elif request.num_prompt_tokens >= self._settings.persist_token_threshold:
+            self.planner.arrive(request_id, self._inputs(request), support.may_load(request))
+
+    def offer(self, request: Request, local_tokens: int) -> Offer | None:
+        request_id, unverified = request.request_id, self.planner.unverified
+        if unverified and unverified.hold_up(request_id, request.all_token_ids, local_tokens):
+            return None
+        offer = self.planner.offer(request_id, request.num_tokens, local_tokens)
+        if offer is None:
+            return None
+        # A step from before its preemption would be taken for the one that loads it.
+        if request.num_in_flight_tokens:
+            offer = offer._replace(layerwise=False)
+        # vLLM ends a step there, so that there is a state to save for the next such prompt.
+        request.shared_prefix_boundary = max(request.shared_prefix_boundary, offer.junction)
+        self._offers[request_id] = local_tokens, offer
+        return offer
+
+    def place(self, request: Request, tokens_to_load: int) -> None:
+        request_id, span = request.request_id, self._groups.span
+        local_tokens, offer = self._offers.pop(request_id, (0, Offer()))
+        self.planner.place(request_id)
+        if tokens_to_load:
+            self.planner.load(request_id, offer._replace(tokens=tokens_to_load))
+        if request_id in self._unlogged:
+            self._unlogged.remove(request_id)
+            logger.info(
+                "request_id: %s, total_blocks_num: %d, hit hbm: %d, hit external: %d",
+                request_id,
+                request.num_prompt_tokens // span,
+                local_tokens // span,
+                -(-tokens_to_load // span),
+            )
+
+    def plan(self, step: SchedulerOutput) -> Plan:
+        planner, scheduled = self.planner, step.num_scheduled_tokens
+        for request_id in step.preempted_req_ids or ():
+            planner.preempt(request_id)
+            planner.saves.make_room()
+        cached = step.scheduled_cached_reqs
+        new = [each.req_id for each in step.scheduled_new_reqs]
+        grown = itertools.compress(cached.req_ids, cached.new_block_ids)
+        for request_id in dict.fromkeys([*new, *grown, *planner.watched]):
+            request: Request = self._requests[request_id]
+            start = request.num_computed_tokens
+            settled = start - request.num_in_flight_tokens
+            planner.run(request_id, settled, start, start + scheduled.get(request_id, 0))
+        return planner.plan(scheduled)
+
+    def absorb(self, report: Report) -> None:
+        self.planner.absorb(report)
+        if self.planner.namespace in report.outdated:
+            self._may_mix_weights = True
+            self._move("the weights were replaced")
+
+    def finish(self, request: Request) -> None:
+        request_id = request.request_id
+        self._requests.pop(request_id, None)
+        self._offers.pop(request_id, None)
+        self._unlogged.discard(request_id)
+        # vLLM counts a token as computed once it is scheduled.
+        self.planner.finish(request_id, request.num_computed_tokens - request.num_in_flight_tokens)
+
+    def reset_engine_cache(self, reset: Callable[[], bool]) -> bool:
+        """vLLM would take our pins for running requests. A reset reuses no block, so lift them."""
+        pins = self.planner.pins()
+        for block_id in pins:  # singly, since a block can have several
+            self._pool.unpin([block_id])
+        try:
+            done = reset()
+        finally:
+            self._pool.pin(pins)
+        if done:
+            self.planner.engine_cache_was_reset()
+            if self._may_mix_weights and self.planner.has_saved_local_hits:
+                self._move("vLLM's prefix cache had outlived the weights")
+            self._may_mix_weights = False
+        return done
+
+    def _verified(self, handshakes: Sequence[Handshake]) -> list[Handshake]:
         if not all(isinstance(handshake, Handshake) for handshake in handshakes):
             raise UnsupportedError(
                 "MultiConnector gave us another child's handshake; "
                 "set ENABLE_UCM_PATCH=1, which keeps them apart"
             )
-        ranks = sorted(handshakes, key=lambda handshake: handshake.shard)
+        ranks = sorted(handshakes, key=lambda handshake: handshake.rank)
         store = self._settings.store
-        unseen = [(r.shard, root) for r in ranks for root in mounts.collect_marks(store, r.marks)]
+        unseen = [(r.rank, root) for r in ranks for root in mounts.collect_marks(store, r.marks)]
         if unseen:
             raise ConfigError(
                 f"{store.origin}: the scheduler cannot see what worker {unseen[0][0]} wrote in "
                 f'"{unseen[0][1]}"; mount one shared directory there on every host'
             )
-        if self._started:  # vLLM asks again after a pause
-            return
-        shards = [rank.shard for rank in ranks]
-        if shards != list(range(self._config.parallel_config.tensor_parallel_size)):
-            raise UnsupportedError(f"expected one worker for each shard, but heard from {shards}")
+        heard = [rank.rank for rank in ranks]
+        if heard != list(range(support.ranks_of_a_model(self._config.parallel_config))):
+            raise UnsupportedError(f"expected one worker for each rank, but heard from {heard}")
+        return ranks
 
-        fields = [rank.fields for rank in ranks]
+    def _loads_layerwise(self, engine: Scheduler) -> bool:
+        if not self._settings.use_layerwise:
+            return False
+        states, hookless = self._groups.states, [r.hookless for r in self._ranks if r.hookless]
+        obstacles = {
+            "it needs ENABLE_UCM_PATCH=1": not is_active("vllm"),
+            "hybrid_linear_attention_layerwise is off": (
+                states and not self._settings.hybrid_linear_attention_layerwise
+            ),
+            f"the layer {min(hookless, default='')} has no hook": hookless,
+            "a draft model runs after the pass": any(rank.lookahead for rank in self._ranks),
+            # vLLM then moves cached states into blocks that we could not take back.
+            "vLLM's hits can end inside a block": any(
+                engine.hash_block_size < group.block_tokens for group in states
+            ),
+        }
+        if reasons := [reason for reason, applies in obstacles.items() if applies]:
+            logger.warning("loading whole blocks in spite of use_layerwise: %s", reasons[0])
+        return not reasons
+
+    def _namespace(self, private: bool = False) -> bytes:
+        settings, store = self._settings, self._settings.store
+        fields = [rank.fields for rank in self._ranks]
         namespace = namespace_of(
-            self._config, self._block_tokens, fields, self._settings.cache_namespace
+            self._config, self._groups.unit, fields, settings.cache_namespace, private
         )
-        mounts.write_manifest(store, namespace.id, namespace.manifest)
-        self.planner = Planner(
-            self.store,
-            self.pool,
-            namespace.id,
-            ranks=len(ranks),
-            block_tokens=self._block_tokens,
-            engine_shares_blocks=self._config.cache_config.enable_prefix_caching,
-            may_save=self._config.kv_transfer_config.is_kv_producer,
-            may_prefetch=store.caches and self.store is not None,
-        )
-        self._started = True
+        # While the engine serves, a manifest is not worth a wait for storage.
+        if not private:
+            mounts.write_manifest(store, namespace.id, namespace.manifest)
         place = ":".join(store.storage_backends) or "memory"
         logger.info("namespace %s in %s, by %s", namespace.id.hex(), place, store.store_pipeline)
+        return namespace.id
 
-    def arrive(self, request: Request) -> None:
-        request_id = request.request_id
-        self._requests[request_id] = request
-        self._unlogged[request_id] = 0
-        if uncovered := support.uncovered_input(request):
-            logger.info("request_id: %s bypasses the cache: it has %s", request_id, uncovered)
-        elif request.num_prompt_tokens >= self._settings.persist_token_threshold:
-            self.planner.arrive(
-                request_id, request.all_token_ids, request.cache_salt, support.may_load(request)
-            )
+    def _move(self, why: str) -> None:
+        logger.warning("%s, so this server moves to a private namespace", why)
+        self.planner.move_to(self._namespace(private=True))
 
-    def offer(self, request: Request, local_tokens: int) -> int | None:
-        if request.request_id in self._unlogged:
-            self._unlogged[request.request_id] = local_tokens
-        return self.planner.offer(request.request_id, request.num_tokens, local_tokens)
-
-    def place(self, request: Request, blocks: KVCacheBlocks, tokens_to_load: int) -> None:
-        request_id, loading = request.request_id, 0
-        self.planner.place(request_id)
-        if tokens_to_load:
-            loading = self.planner.load(request_id, blocks.get_block_ids()[0], tokens_to_load)
-        if (local_tokens := self._unlogged.pop(request_id, None)) is not None:
-            logger.info(
-                "request_id: %s, total_blocks_num: %d, hit hbm: %d, hit external: %d",
-                request_id,
-                request.num_prompt_tokens // self._block_tokens,
-                local_tokens // self._block_tokens,
-                loading,
-            )
-
-    def plan(self, step: SchedulerOutput) -> Plan:
-        for request_id in step.preempted_req_ids or ():
-            self.planner.preempt(request_id)
-            self.planner.saves.make_room()
-        for new in step.scheduled_new_reqs:
-            self._run(new.req_id, new.block_ids)
-        cached = step.scheduled_cached_reqs
-        grown = zip(cached.req_ids, cached.new_block_ids, strict=True)
-        for request_id, block_ids in itertools.compress(grown, cached.new_block_ids):
-            self._run(request_id, block_ids)
-        for request_id in list(self.planner.prefilling):
-            self._run(request_id, None)
-        return self.planner.plan()
-
-    def finish(self, request: Request) -> None:
-        self._requests.pop(request.request_id, None)
-        self._unlogged.pop(request.request_id, None)
-        self.planner.finish(request.request_id, _settled_tokens(request))
-
-    def _run(self, request_id: str, block_ids: tuple[list[int], ...] | None) -> None:
-        settled = _settled_tokens(self._requests[request_id])
-        self.planner.run(request_id, block_ids[0] if block_ids else (), settled)
-
-
-def _settled_tokens(request: Request) -> int:
-    """vLLM counts a token as computed once it is scheduled; these have really been computed."""
-    return int(request.num_computed_tokens - request.num_in_flight_tokens)
+    def _inputs(self, request: Request) -> Inputs:
+        media = []
+        feature: MultiModalFeatureSpec
+        for feature in request.mm_features:
+            content = self._image_settings + feature.identifier.encode()
+            media.append(Medium(feature.mm_position.offset, feature.mm_position.length, content))
+        lora: LoRARequest | None = request.lora_request
+        adapter = None if lora is None else Adapter(lora.lora_int_id, lora.lora_name, lora)
+        return Inputs(request.all_token_ids, request.cache_salt, media, adapter)
 
 
 def _recompute_failed_loads(config: VllmConfig) -> None:
     """vLLM's default fails the request. It reads the policy just after it builds us."""
-    from vllm.v1.core.sched.scheduler import Scheduler
-
-    scheduler: Scheduler | None = enclosing(Scheduler)
-    # As a child of MultiConnector, we are given a copy of the configuration.
-    outermost: VllmConfig = config if scheduler is None else scheduler.vllm_config
-    if outermost.kv_transfer_config.kv_load_failure_policy != "recompute":
-        outermost.kv_transfer_config.kv_load_failure_policy = "recompute"
+    if config.kv_transfer_config.kv_load_failure_policy != "recompute":
+        config.kv_transfer_config.kv_load_failure_policy = "recompute"
         logger.info("set kv_load_failure_policy to recompute, so that a failed load is a miss")

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING
 
-import torch
-from vllm.v1.kv_cache_interface import AttentionSpec
-
+from ucm_adapt.compat.activation import is_active
 from ucm_adapt.compat.matrix import variant
 from ucm_adapt.errors import UnsupportedError
-from ucm_adapt.vllm.layout import Page
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
-    from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
+    from vllm.config import CacheConfig, ParallelConfig, SpeculativeConfig, VllmConfig
+    from vllm.lora.request import LoRARequest
+    from vllm.multimodal.inputs import MultiModalFeatureSpec
+    from vllm.v1.kv_cache_interface import KVCacheConfig
     from vllm.v1.request import Request
+
+# The methods with no KV of their own, or whose draft's KV looks only a few tokens ahead.
+_SPECULATION = ("ngram", "ngram_gpu", "suffix", "draft_model", "eagle", "eagle3", "mtp")
+# Those whose scales, if any, are among the weights.
+_KV_TYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2")
+_CONTENT_HASH = re.compile("[0-9a-f]{64,}")
 
 
 def refusal(what: str) -> UnsupportedError:
@@ -23,17 +29,33 @@ def refusal(what: str) -> UnsupportedError:
     )
 
 
-def require_supported_launch(config: VllmConfig) -> None:
-    model, parallel = config.model_config, config.parallel_config
+def require_patches(what: str) -> None:
+    if not is_active("vllm"):
+        raise UnsupportedError(f"ucm-adapt can cache {what} only with ENABLE_UCM_PATCH=1: set it")
+
+
+def require_supported_launch(config: VllmConfig, kv_cache_config: KVCacheConfig) -> None:
+    model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
+    if kv_cache_config.has_mamba_layers and not cache.enable_prefix_caching:
+        raise UnsupportedError(
+            "a Mamba-family model keeps no state to save without --enable-prefix-caching: add it"
+        )
+    if model.enable_sleep_mode:
+        require_patches("sleep mode (--enable-sleep-mode)")
+    if config.weight_transfer_config is not None:
+        require_patches("live weight updates (--weight-transfer-config)")
+    speculation: SpeculativeConfig | None = config.speculative_config
+    method = speculation and speculation.method
     features = {
-        "speculative decoding (--speculative-config)": config.speculative_config is not None,
-        "live weight updates (--weight-transfer-config)": config.weight_transfer_config is not None,
-        "sleep mode (--enable-sleep-mode)": model.enable_sleep_mode,
+        f"speculative decoding by {method}": method is not None and method not in _SPECULATION,
+        f"--kv-cache-dtype {cache.cache_dtype}": cache.cache_dtype not in _KV_TYPES,
+        # Each server would take its own from its first batch.
+        "--calculate-kv-scales": _calculates_scales(cache),
+        "states that are replayed (--use-replayssm)": _replays_states(cache),
         "a pooling model (--runner pooling)": model.runner_type == "pooling",
         "an encoder-decoder model": model.is_encoder_decoder,
         "a diffusion model": model.is_diffusion,
         "non-causal attention (use_non_causal)": config.attention_config.use_non_causal,
-        "--pipeline-parallel-size above 1": parallel.pipeline_parallel_size > 1,
         "--decode-context-parallel-size above 1": parallel.decode_context_parallel_size > 1,
         "--prefill-context-parallel-size above 1": parallel.prefill_context_parallel_size > 1,
         "elastic expert parallelism (--enable-elastic-ep)": parallel.enable_elastic_ep,
@@ -46,63 +68,58 @@ def require_supported_launch(config: VllmConfig) -> None:
         raise refusal(" or ".join(used))
 
 
-def pages(kv_cache_config: KVCacheConfig) -> dict[str, Page]:
-    """Each layer's page, for a model whose layers all keep plain, full attention."""
-    layers = variant("vllm", groups_by_spec, groups_by_manager)(kv_cache_config)
-    if len(kv_cache_config.kv_cache_groups) != 1:
-        raise refusal(f"a model with {len(kv_cache_config.kv_cache_groups)} KV cache groups")
-    return {name: _page(spec) for name, spec in layers.items()}
+def require_hybrid_recovery() -> None:
+    if not FAILS_REQUESTS:
+        require_patches("a hybrid or sliding-window model, on this release,")
 
 
-def groups_by_spec(kv_cache_config: KVCacheConfig) -> dict[str, AttentionSpec]:
-    from vllm.v1.kv_cache_interface import FullAttentionSpec, UniformTypeKVCacheSpecs
-
-    layers = {}
-    for group in kv_cache_config.kv_cache_groups:
-        shared: KVCacheSpec = group.kv_cache_spec
-        specs = dict.fromkeys(group.layer_names, shared)
-        if isinstance(shared, UniformTypeKVCacheSpecs):
-            specs = shared.kv_cache_specs
-        for name, spec in specs.items():
-            layers[name] = _require_kind(name, type(spec), FullAttentionSpec, spec)
-    return layers
-
-
-def groups_by_manager(kv_cache_config: KVCacheConfig) -> dict[str, AttentionSpec]:
-    from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-
-    layers = {}
-    for group in kv_cache_config.kv_cache_groups:
-        for name, spec in group.kv_cache_specs.items():
-            _require_kind(name, group.manager_cls, FullAttentionManager, spec)
-            layers[name] = _require_kind(name, type(spec), AttentionSpec, spec)
-    return layers
-
-
-def _require_kind(layer: str, kind: type, wanted: type, spec: KVCacheSpec) -> AttentionSpec:
-    # Subclasses (MLA, sinks, ring buffers) each change what a block means.
-    if kind is not wanted:
-        raise refusal(f"a model with layers other than full attention ({layer}: {kind.__name__})")
-    return spec
-
-
-def _page(spec: AttentionSpec) -> Page:
-    if spec.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-        raise refusal(f"a quantised KV cache (--kv-cache-dtype; its elements are {spec.dtype})")
-    return Page(spec.num_kv_heads, spec.block_size, spec.real_page_size_bytes)
+def ranks_of_a_model(parallel: ParallelConfig) -> int:
+    return int(parallel.tensor_parallel_size * parallel.pipeline_parallel_size)
 
 
 def uncovered_input(request: Request) -> str | None:
     """An input that shapes the request's KV, and that our keys do not cover."""
-    if request.lora_request is not None:
-        return "a LoRA adapter"
-    if request.mm_features:
-        return "multimodal input"
+    adapter: LoRARequest | None = request.lora_request
+    if adapter is not None and not is_active("vllm"):
+        return "a LoRA adapter, whose weights only ENABLE_UCM_PATCH=1 lets us see"
+    if adapter is not None and adapter.load_inplace:
+        return "a LoRA adapter that is read afresh in every step"
+    feature: MultiModalFeatureSpec
+    for feature in request.mm_features:
+        if feature.modality != "image":
+            return f"{feature.modality} input"
+        # A client's name for an image, or a request's number, can mean another after a restart.
+        if not _CONTENT_HASH.fullmatch(feature.identifier.rpartition(":")[2]):
+            return "an image that is known by a name, not by its hash"
     if request.prompt_embeds is not None:
         return "prompt embeddings"
     if request.resumable:
         return "streaming input"
     return None
+
+
+def fails_only_blocks() -> bool:
+    return False
+
+
+def fails_requests() -> bool:
+    return True
+
+
+def may_calculate_scales(cache: CacheConfig) -> bool:
+    return bool(cache.calculate_kv_scales)
+
+
+def loads_all_scales(cache: CacheConfig) -> bool:
+    return False
+
+
+def keeps_whole_states(cache: CacheConfig) -> bool:
+    return False
+
+
+def may_replay_states(cache: CacheConfig) -> bool:
+    return bool(cache.use_replayssm)
 
 
 def reads_unless_skipping(request: Request) -> bool:
@@ -113,5 +130,9 @@ def reads_unless_hit_limited(request: Request) -> bool:
     return not request.skip_reading_external_kv
 
 
+# Whether a connector can name a request whose load failed, and not only its blocks.
+FAILS_REQUESTS = variant("vllm", fails_only_blocks, fails_requests)()
+_calculates_scales = variant("vllm", may_calculate_scales, loads_all_scales)
+_replays_states = variant("vllm", keeps_whole_states, may_replay_states)
 # False for a request that needs its prompt computed, as for prompt log-probabilities.
 may_load = variant("vllm", reads_unless_skipping, reads_unless_hit_limited)

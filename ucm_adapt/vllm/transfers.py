@@ -2,85 +2,66 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from ucm_adapt.log import ThrottledWarning, logger
-from ucm_adapt.store import Memory, Outcome, Partition, State, Store, Task
-from ucm_adapt.vllm.messages import Hint, Load, Plan, Report, Save
-
-_instances: weakref.WeakSet[Transfers] = weakref.WeakSet()
-
-
-def retire_all() -> None:
-    """This process's weights are about to change, so its namespace no longer describes them."""
-    for transfers in _instances:
-        transfers.retire()
+from ucm_adapt.store import Outcome, State, Task
+from ucm_adapt.vllm.layered import LayeredPass, Piece
+from ucm_adapt.vllm.messages import Hint, Load, Plan, Report, Run, Save, Shortfall
+from ucm_adapt.vllm.shares import Shares
 
 
 class Transfers:
-    def __init__(self, store: Store, memory: Memory, shard: int) -> None:
+    def __init__(self, shares: Shares, layer_order: Sequence[str]) -> None:
         self.load_counts: Counter[Outcome] = Counter()
         self.save_counts: Counter[Outcome] = Counter()
         self.prefetch_counts: Counter[Outcome] = Counter()
-        self._store = store
-        self._memory = memory
-        self._shard = shard
-        self._loads: dict[str, Task] = {}
-        self._prefetches: dict[str, Task] = {}
+        self.layered: LayeredPass | None = None  # of the forward pass that is running
+        self._shares = shares
+        self._store = shares.store
+        self._layer_order = layer_order
+        self._loads: dict[str, list[Piece]] = {}
+        self._prefetches: dict[str, list[Task]] = {}
         self._saves: dict[int, Task] = {}
         self._copying: set[int] = set()
-        self._bad_blocks: set[int] = set()
+        self._ended: list[tuple[Load, Shortfall]] = []
         self._report = Report()
-        self._retired = False
+        self._weights_replaced = False
+        self._slept = False
+        self._late = False  # a layerwise load was, and no load has been sound since
+        self._hookless = False
         self._state = State.OK
         self._warn_of_load = ThrottledWarning()
         self._warn_of_save = ThrottledWarning()
-        _instances.add(self)
 
     def start(self, plan: Plan, stream: int) -> None:
-        """`stream` has the engine's compute, which may still be writing to the plan's blocks."""
-        partition = Partition(plan.namespace, shard=self._shard)
-        # The scheduler hears of new weights a step late. Until then, its plans expire unstarted.
-        timeout = 0 if self._retired else None
+        shares = self._shares
+        shares.namespace, shares.stream = plan.namespace, stream
+        if self._weights_replaced:
+            self._weights_replaced, shares.outdated = False, plan.namespace
+            self._report.outdated.append(plan.namespace)
         if plan.clear_cache and self._store.config.caches:
             self._store.clear_cache()
         for touch in plan.touches:
-            self._store.touch(partition, touch.hashes, touch.use)
-        for load in plan.loads:
-            self._loads[load.request_id] = self._store.load(
-                partition,
-                load.hashes,
-                self._memory,
-                load.block_ids,
-                stream=stream,
-                timeout=timeout,
-                use=load.use,
-                tag=load,
-            )
+            shares.touch(touch.run)
+        if plan.loads:
+            self._start_loads(plan.loads)
         for save in plan.saves:
-            self._copying.add(save.id)
-            self._saves[save.id] = self._store.dump(
-                partition,
-                save.hashes,
-                self._memory,
-                save.block_ids,
-                stream=stream,
-                timeout=timeout,
-                use=save.use,
-                tag=save,
-            )
+            self._start_save(save)
+        self._slept = False
         for hint in plan.prefetches:
-            self._prefetches[hint.request_id] = self._store.prefetch(
-                partition, hint.hashes, self._memory, use=hint.use, tag=hint
-            )
-        _cancel(self._saves.get(save_id) for save_id in plan.cancelled_saves)
+            if task := shares.prefetch(hint):
+                self._prefetches.setdefault(hint.request_id, []).append(task)
+        _cancel(self._saves[save_id] for save_id in plan.cancelled_saves if save_id in self._saves)
 
-    def poll(self, finished_requests: Iterable[str]) -> set[str]:
-        """The requests whose loads have ended, well or badly, since the last call."""
+    def poll(self, finished_requests: Iterable[str]) -> list[tuple[Load, Shortfall]]:
+        """The loads that have ended, well or badly, since the last call."""
+        if self.layered is not None:
+            self._end_pass(self.layered)
         for request_id in finished_requests:
-            _cancel([self._loads.get(request_id), self._prefetches.get(request_id)])
+            _cancel(piece.task for piece in self._loads.get(request_id, ()))
+            _cancel(self._prefetches.pop(request_id, ()))
         self._watch_health()
         finished = self._store.finished()
         # After `finished`, so that a save is never reported as written before it is as copied.
@@ -88,31 +69,66 @@ class Transfers:
         self._copying.difference_update(copied)
         self._report.copied += copied
 
-        ended = set()
         for task in finished:
             if isinstance(task.tag, Load):
-                self._end_load(task.tag, task)
-                ended.add(task.tag.request_id)
+                self._end_load_if_done(task.tag)
             elif isinstance(task.tag, Save):
                 self._end_save(task.tag, task)
             elif isinstance(task.tag, Hint):
                 self._end_prefetch(task.tag, task)
+        ended, self._ended = self._ended, []
         return ended
-
-    def take_bad_blocks(self) -> set[int]:
-        """The blocks that the ended loads did not fill, which the engine has to compute."""
-        bad, self._bad_blocks = self._bad_blocks, set()
-        return bad
 
     def take_report(self) -> Report:
         if self._store.config.caches and (changes := self._store.cache_changes()):
-            self._report.cache_changes.append((self._shard, changes))
+            self._report.cache_changes.append((self._shares.rank, changes))
         report, self._report = self._report, Report()
         return report
 
-    def retire(self) -> None:
-        self._retired = self._report.weights_replaced = True
-        _cancel(self._loads.values())
+    def note_adapter(self, adapter_id: int, digest: bytes) -> None:
+        self._shares.adapters[adapter_id] = digest
+        self._report.adapters.append((self._shares.rank, adapter_id, digest))
+
+    def note_new_weights(self) -> None:
+        """The scheduler hears of them a step late. Until then, its plans come to nothing."""
+        self._weights_replaced = True
+        _cancel(piece.task for pieces in self._loads.values() for piece in pieces)
+
+    def let_go_of_memory(self) -> None:
+        """Returns once no copy can touch the KV cache, whose contents are about to be lost."""
+        self._slept = True
+        loads = [piece.task for pieces in self._loads.values() for piece in pieces]
+        tasks = [task for task in (*loads, *self._saves.values()) if not task.released()]
+        _cancel(tasks)
+        for task in tasks:
+            task.wait()
+
+    def _start_loads(self, loads: Sequence[Load]) -> None:
+        layerwise = []
+        for load in loads:
+            runs = self._shares.own(load)
+            if not runs:
+                self._end_load(load, [])
+            elif not load.layerwise:
+                tasks = [(run, self._shares.load(load, run, tag=load)) for run in runs]
+                self._loads[load.request_id] = [Piece(load, run, task) for run, task in tasks]
+            elif self._late or self._hookless:  # planned before the scheduler heard
+                self._give_up(load)
+            else:
+                layerwise.append(load)
+        if layerwise:
+            self.layered = LayeredPass(
+                self._shares, self._layer_order, layerwise, self._watch_health
+            )
+
+    def _start_save(self, save: Save) -> None:
+        # The first plan after a sleep has the saves of blocks that were computed before it.
+        if not self._slept and (task := self._shares.dump(save)):
+            self._saves[save.id] = task
+            self._copying.add(save.id)
+        else:
+            self._report.copied.append(save.id)
+            self._report.saved.append((save.id, 0 if self._slept else len(save.run.hashes)))
 
     def _watch_health(self) -> None:
         state, detail = self._store.health()  # which also drops what waits on a stalled mount
@@ -122,41 +138,85 @@ class Transfers:
             logger.info("storage is back")
         self._state = state
 
-    def _end_load(self, load: Load, task: Task) -> None:
-        del self._loads[load.request_id]
-        good = task.prefix()
-        self._bad_blocks.update(load.block_ids[good:])
-        self._report.loaded.append((load.request_id, good))
-        what = f"load for request_id: {load.request_id}"
-        if problem := self._account(what, task, self.load_counts):
-            self._warn_of_load(f"{what} fell short, so the rest is recomputed: {problem}")
+    def _end_pass(self, layered: LayeredPass) -> None:
+        self.layered, late = None, layered.late
+        if unasked := layered.end():
+            logger.warning("loading whole blocks from now on: %s ran without its hook", unasked[0])
+            self._hookless = True
+        elif late:
+            logger.warning("loading whole blocks until storage keeps up: a forward pass waited")
+            self._late = True
+        for load in layered.loads:
+            if unasked:
+                self._give_up(load)
+            else:
+                self._end_load(load, [piece for piece in layered.pieces if piece.load is load])
+        if unasked or late:
+            self._report.layerwise.append((self._shares.rank, False))
+
+    def _end_load_if_done(self, load: Load) -> None:
+        pieces = self._loads.get(load.request_id)
+        if pieces and pieces[0].load is load and all(piece.task.done() for piece in pieces):
+            del self._loads[load.request_id]
+            if self._end_load(load, pieces) and self._late and not self._hookless:
+                self._late = False
+                self._report.layerwise.append((self._shares.rank, True))
+
+    def _end_load(self, load: Load, pieces: Sequence[Piece]) -> bool:
+        """Returns whether it was sound."""
+        shortfall: Shortfall = {}
+        what = f"load{' by layer' * load.layerwise} for request_id: {load.request_id}"
+        for run in self._shares.own(load):
+            tasks = [piece.task for piece in pieces if piece.run is run]
+            if not tasks:  # its turn came after another run had failed
+                continue
+            # Of a run's layers, the first to fall short has the cause.
+            worst = next((task for task in tasks if task.prefix() < len(run.hashes)), tasks[0])
+            seconds = sum(task.elapsed() for task in tasks)
+            if problem := self._account(what, run, worst, seconds, self.load_counts):
+                shortfall[run.group] = run.use.depth + worst.prefix()
+                self._warn_of_load(f"{what} fell short, so the rest is recomputed: {problem}")
+        self._announce(load, shortfall)
+        return not shortfall
+
+    def _give_up(self, load: Load) -> None:
+        self._announce(load, {run.group: run.use.depth for run in self._shares.own(load)})
+
+    def _announce(self, load: Load, shortfall: Shortfall) -> None:
+        self._ended.append((load, shortfall))
+        self._report.loaded.append((load.request_id, shortfall))
 
     def _end_prefetch(self, hint: Hint, task: Task) -> None:
-        self._prefetches.pop(hint.request_id, None)
-        if problem := self._account("prefetch", task, self.prefetch_counts):
+        if all(each.done() for each in self._prefetches.get(hint.request_id, ())):
+            self._prefetches.pop(hint.request_id, None)
+        if problem := self._account(
+            "prefetch", hint.run, task, task.elapsed(), self.prefetch_counts
+        ):
             self._warn_of_load(f"a prefetch fell short: {problem}")
 
     def _end_save(self, save: Save, task: Task) -> None:
         del self._saves[save.id]
         self._report.saved.append((save.id, task.prefix()))
-        if problem := self._account("save", task, self.save_counts):
+        if problem := self._account("save", save.run, task, task.elapsed(), self.save_counts):
             self._warn_of_save(f"blocks were not saved: {problem}")
 
-    def _account(self, what: str, task: Task, totals: Counter[Outcome]) -> str:
+    def _account(
+        self, what: str, run: Run, task: Task, seconds: float, totals: Counter[Outcome]
+    ) -> str:
         """Count and log a finished transfer. Returns what went wrong with it, if anything."""
         counts = task.counts()
         totals.update(counts)
         good = counts.pop(Outcome.OK, 0)
-        size, seconds = good * sum(self._memory.part_sizes), max(task.elapsed(), 1e-9)
+        size = good * self._shares.block_bytes(run)
         logger.debug(
-            "%s, shard: %d, blocks: %d, bytes: %d, time: %.2f ms, bandwidth: %.2f GB/s",
-            *(what, self._shard, good, size, seconds * 1e3, size / seconds / 1e9),
+            "%s, group: %d, rank: %d, blocks: %d, bytes: %d, time: %.2f ms, bandwidth: %.2f GB/s",
+            *(what, run.group, self._shares.rank, good, size),
+            *(seconds * 1e3, size / max(seconds, 1e-9) / 1e9),
         )
         kinds = [f"{n} {kind.name.lower()} ({totals[kind]} so far)" for kind, n in counts.items()]
-        return "; ".join(filter(None, [", ".join(kinds), task.error()]))
+        return "; ".join(filter(None, [", ".join(kinds), task.error()])) if counts else ""
 
 
-def _cancel(tasks: Iterable[Task | None]) -> None:
+def _cancel(tasks: Iterable[Task]) -> None:
     for task in tasks:
-        if task is not None:
-            task.cancel()
+        task.cancel()

@@ -16,7 +16,10 @@ from ucm_adapt.vllm.messages import Plan, Report
 
 @dataclass
 class Handshake(KVConnectorHandshakeMetadata):
-    shard: int
+    rank: int
+    shards: dict[int, int]  # by group, for those in which it has layers
+    hookless: str | None  # a layer that would not wait for a layerwise load
+    lookahead: int  # the later tokens on which its KV depends
     fields: dict[str, Any]  # this rank's part of the namespace
     marks: dict[str, str]  # files that the scheduler has to be able to see
 

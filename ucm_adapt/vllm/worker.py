@@ -3,111 +3,188 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.log import logger
-from ucm_adapt.store import Device, Memory, Store, mounts
+from ucm_adapt.store import Device, Store, mounts
 from ucm_adapt.store.config import Settings
 from ucm_adapt.store.config.settings import GIB
-from ucm_adapt.vllm import layout, support, weights
+from ucm_adapt.vllm import halves, layout, lora, specs, support, weights
 from ucm_adapt.vllm.callers import enclosing
 from ucm_adapt.vllm.messages import Plan
+from ucm_adapt.vllm.shares import Share, Shares
+from ucm_adapt.vllm.tensors import GroupMemory, Tensors
 from ucm_adapt.vllm.transfers import Transfers
 from ucm_adapt.vllm.wire import Handshake
 
 if TYPE_CHECKING:
     from vllm.config import ParallelConfig, VllmConfig
     from vllm.v1.kv_cache_interface import KVCacheConfig
+    from vllm.v1.worker.gpu_worker import Worker
+
+# The layers that wait for a layerwise load: vLLM's own two, and those of patches/hybrid_mamba.py.
+_HOOKED = {"Attention", "MLAAttention", "MambaMixer2", "ShortConv", "QwenGatedDeltaNetAttention"}
 
 
 class WorkerSide:
-    transfers: Transfers  # once the tensors are registered
-    _model: torch.nn.Module  # these two, from the handshake on
-    _fingerprint: str
+    transfers: Transfers  # these two, once the tensors are registered
+    _shares: dict[int, Share]
+    _engine_worker: Worker  # these two, from the handshake on
+    _fingerprints: list[str]
 
     def __init__(
         self, config: VllmConfig, kv_cache_config: KVCacheConfig, settings: Settings
     ) -> None:
+        parallel = config.parallel_config
         self._config = config
         self._blocks: int = kv_cache_config.num_blocks
-        self._pages = support.pages(kv_cache_config)
-        self._shard: int = config.parallel_config.rank % config.parallel_config.tensor_parallel_size
-        self._layers: list[layout.LayerLayout] = []
+        self._groups = specs.layers_by_group(kv_cache_config)
+        self._rank: int = parallel.rank % support.ranks_of_a_model(parallel)
+        self._memories: dict[int, GroupMemory] = {}
         self._gpu: int | None = None
-        self.store = Store(settings.store, ranks=_ranks_on_this_host(config.parallel_config))
+        self._bad_blocks: set[int] = set()
+        self._failed_requests: set[str] = set()
+        self.store = Store(settings.store, ranks=_ranks_on_this_host(parallel))
 
-    def register(self, tensors: dict[str, torch.Tensor]) -> None:
-        views = {name: _view(name, tensor) for name, tensor in tensors.items()}
-        device = self._open_device({tensor.device for tensor in tensors.values()})
-        if missing := self._pages.keys() - views.keys():
-            raise UnsupportedError(f"vLLM gave no KV tensor for {min(missing)}")
-        # A layer that shares another's KV has a name here, but no bytes of its own.
-        owners = {views[name].address: name for name in reversed(self._pages)}
-        if strangers := [name for name, view in views.items() if view.address not in owners]:
-            raise support.refusal(f"a model with KV outside its cache group ({strangers[0]})")
-
-        self._layers = [
-            layout.layer_layout(views[name], page, self._blocks)
-            for name, page in self._pages.items()
-            if owners[views[name].address] == name
-        ]
-        parts = [layer.fragments for layer in self._layers]
-        element_size = min(view.element_size for view in views.values())
-        memory = Memory(parts, self._blocks, dict(tensors), device, element_size)
-        self.store.prepare(memory)
+    def register(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        tensors = Tensors(kv_caches)
+        device = self._open_device(tensors.device)
+        self._memories = tensors.memories(self._groups, self._blocks, device)
+        for memory, _ in self._memories.values():
+            self.store.prepare(memory)
+        sizes = [str(sum(memory.part_sizes)) for memory, _ in self._memories.values()]
         logger.info(
-            "shard %d: blocks of %d bytes in %s; %.1f GiB of host memory for the Cache stage",
-            *(self._shard, sum(memory.part_sizes), device, self.store.cache_bytes / GIB),
+            "rank %d: blocks of %s bytes in %s; %.1f GiB of host memory for the Cache stage",
+            *(self._rank, " + ".join(sizes), device, self.store.cache_bytes / GIB),
         )
-        self.transfers = Transfers(self.store, memory, self._shard)
+        self._shares = {group: self._share(group) for group in self._memories}
+        built = {name: i for i, name in enumerate(self._model_layers)}
+        layers = [name for share in self._shares.values() for name in share.layers]
+        order = sorted(layers, key=lambda name: built.get(name, len(built)))
+        self.transfers = Transfers(Shares(self.store, self._shares, self._rank), order)
+
+    def handshake(self) -> Handshake:
+        fields = self._fields
+        halves.workers.add(self)
+        speculation = self._config.speculative_config
+        return Handshake(
+            rank=self._rank,
+            shards={group: share.shard for group, share in self._shares.items()},
+            hookless=self._hookless_layer(),
+            # Each of a draft's modules reads one token further ahead, and drafts at least one.
+            lookahead=speculation.num_speculative_tokens if "draft_weights" in fields else 0,
+            fields=fields,
+            marks=mounts.leave_marks(self.store.config),
+        )
 
     def start(self, plan: Plan) -> None:
-        if plan.recheck_weights and weights.fingerprint(self._model) != self._fingerprint:
-            self.transfers.retire()
+        if plan.recheck_weights and (found := self._fingerprint()) != self._fingerprints:
+            self._fingerprints = found
+            self.transfers.note_new_weights()
+        for request in plan.adapters_to_hash:
+            manager = self._engine_worker.model_runner.lora_manager
+            self.transfers.note_adapter(request.lora_int_id, lora.current_digest(manager, request))
         on_gpu = self._gpu is not None and (plan.loads or plan.saves)
         self.transfers.start(
             plan, torch.cuda.current_stream(self._gpu).cuda_stream if on_gpu else 0
         )
 
-    def handshake(self) -> Handshake:
-        return Handshake(self._shard, self._fields, mounts.leave_marks(self.store.config))
+    def wait_for_layer(self, layer: str) -> None:
+        if self.transfers.layered is not None:
+            self.transfers.layered.wait_for(layer)
 
-    def _open_device(self, devices: set[torch.device]) -> Device:
-        device, *others = devices
-        if others or device.type not in ("cpu", "cuda"):
-            raise UnsupportedError(
-                f"the KV cache is on {' and '.join(sorted(map(str, devices)))}, "
-                "and ucm-adapt reaches only host memory or one CUDA device"
-            )
+    def layer_is_done(self) -> None:
+        if self.transfers.layered is not None:
+            self.transfers.layered.read_ahead()
+
+    def poll(self, finished_requests: Iterable[str]) -> set[str]:
+        """The waiting requests whose loads have ended since the last call."""
+        ended = self.transfers.poll(finished_requests)
+        for load, shortfall in ended:
+            if shortfall and load.all_or_nothing and not load.layerwise and support.FAILS_REQUESTS:
+                self._failed_requests.add(load.request_id)
+                continue
+            for run in load.runs:
+                if run.group in shortfall:
+                    self._bad_blocks.update(run.block_ids[shortfall[run.group] - run.use.depth :])
+        return {load.request_id for load, _ in ended if not load.layerwise}
+
+    def take_bad_blocks(self) -> set[int]:
+        """The blocks that the ended loads did not fill, which the engine has to compute."""
+        bad, self._bad_blocks = self._bad_blocks, set()
+        return bad
+
+    def take_failed_requests(self) -> set[str]:
+        """Those that have to start again from nothing."""
+        failed, self._failed_requests = self._failed_requests, set()
+        return failed
+
+    @property
+    def _model_layers(self) -> dict[str, object]:
+        return dict(self._config.compilation_config.static_forward_context)
+
+    def _open_device(self, device: torch.device) -> Device:
         if device.type == "cpu":
             return Device.host()
         self._gpu, config = device.index, self.store.config
         return Device.cuda(device.index, streams=config.cache_stream_number, copy=config.cuda_copy)
 
+    def _share(self, group: int) -> Share:
+        memory, layers = self._memories[group]
+        if not all(map(specs.is_replicated, self._groups[group].values())):
+            return Share(memory, tuple(layers), self._rank)
+        equals = self._config.parallel_config.tensor_parallel_size
+        place = self._rank % equals
+        # Without files, each rank can load only what it has put in its own memory tier.
+        turns = (place, equals) if self.store.config.storage_backends else (0, 1)
+        return Share(memory, tuple(layers), self._rank - place, *turns)
+
+    def _hookless_layer(self) -> str | None:
+        layers = self._model_layers
+        for name in (name for share in self._shares.values() for name in share.layers):
+            if _HOOKED.isdisjoint(kind.__name__ for kind in type(layers.get(name)).__mro__):
+                return name
+        return None
+
     @functools.cached_property
     def _fields(self) -> dict[str, Any]:
-        return {
-            "weights": self._fingerprints(),
-            "attention_backends": self._attention_backends(),
-            "kv_layout": layout.describe(self._layers),
-        }
-
-    def _fingerprints(self) -> list[str]:
-        from vllm.distributed.parallel_state import get_dp_group
         from vllm.v1.worker.worker_base import WorkerBase
 
-        worker: WorkerBase | None = enclosing(WorkerBase)
-        if worker is None:
+        if (worker := enclosing(WorkerBase)) is None:
             raise UnsupportedError("cannot fingerprint the weights: no vLLM worker is calling")
-        self._model = worker.get_model()
-        own = self._fingerprint = weights.fingerprint(self._model)
+        self._engine_worker = worker
+        self._fingerprints = self._fingerprint()
+        own, *draft = self._fingerprints
+        layers = [layer for _, group in self._memories.values() for layer in group.values()]
+        fields: dict[str, Any] = {
+            "weights": self._with_other_experts(own),
+            "attention_backends": self._attention_backends(),
+            "kv_layout": layout.describe(layers),
+        }
+        if draft:
+            fields["draft_weights"] = draft
+        if len(self._groups) > 1:
+            fields["cache_groups"] = [list(group) for group in self._groups]
+        return fields
+
+    def _fingerprint(self) -> list[str]:
+        """Of the model, and of its draft if this rank has one."""
+        models = [self._engine_worker.get_model()]
+        if self._config.speculative_config is not None:
+            models.append(self._engine_worker.get_draft_model())
+        return [weights.fingerprint(model) for model in models if model is not None]
+
+    def _with_other_experts(self, own: str) -> list[str]:
+        """Data-parallel ranks divide a model's experts, so each rank's KV depends on them all."""
+        from vllm.distributed.parallel_state import get_dp_group
+
         parallel = self._config.parallel_config
         if parallel.data_parallel_size == 1 or not parallel.is_moe_model:
             return [own]
-        # Data-parallel ranks divide a model's experts, so each rank's KV depends on them all.
         shares = [own] * parallel.data_parallel_size
         torch.distributed.all_gather_object(shares, own, group=get_dp_group().cpu_group)
         return shares
@@ -129,13 +206,4 @@ class WorkerSide:
 def _ranks_on_this_host(parallel: ParallelConfig) -> int:
     # Each data-parallel engine of a dense model is told that it is alone, but for its index.
     engines = max(parallel.data_parallel_size_local, (parallel.data_parallel_rank_local or 0) + 1)
-    return int(engines * -(-parallel.tensor_parallel_size // parallel.nnodes))
-
-
-def _view(layer: str, tensor: torch.Tensor) -> layout.View:
-    if not isinstance(tensor, torch.Tensor):
-        raise UnsupportedError(f"the KV of {layer} is a {type(tensor).__name__}, not a tensor")
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    return layout.View(
-        layer, tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), dtype, tensor.element_size()
-    )
+    return int(engines * -(-support.ranks_of_a_model(parallel) // parallel.nnodes))

@@ -1,0 +1,112 @@
+"""One real engine's parts, which show how this release configures itself and lays out its KV."""
+
+import copy
+import dataclasses
+import functools
+import math
+import os
+from unittest import mock
+
+import torch
+from vllm import LLM
+from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
+
+from tests.cpu_engines.in_process import DEFAULTS
+from tests.cpu_engines.server import connector
+from ucm_adapt.vllm.connector import UCMConnector
+
+# One that is collected takes the process groups of all the others with it.
+_engines = []
+
+
+@dataclasses.dataclass
+class Template:
+    llm: LLM
+    core: object
+    worker: object
+    scheduler_kv_config: object
+    worker_kv_config: object
+    tensors: dict  # by layer, as the model runs them
+    block_size: int  # the scheduler's
+
+    @classmethod
+    def boot(cls, model, blocks=512, **llm_args):
+        with (
+            mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"),
+            mock.patch.object(
+                UCMConnector,
+                "register_kv_caches",
+                autospec=True,
+                side_effect=UCMConnector.register_kv_caches,
+            ) as spy,
+            mock.patch("ucm_adapt.vllm.support.require_patches"),  # it serves no request
+        ):
+            in_memory = connector({"store_pipeline": "Cache"}, "ucm_adapt.vllm")
+            llm_args |= {"kv_transfer_config": KVTransferConfig(**in_memory), "max_num_seqs": 128}
+            llm = LLM(str(model), **DEFAULTS | llm_args, num_gpu_blocks_override=blocks)
+        _engines.append(llm)
+        half, tensors = spy.call_args.args
+        core = llm.llm_engine.engine_core.engine_core
+        core.scheduler.connector.shutdown()
+        ensure_kv_transfer_shutdown()
+        layers = core.vllm_config.compilation_config.static_forward_context
+        return cls(
+            llm,
+            core,
+            core.model_executor.driver_worker,
+            core.scheduler.kv_cache_config,
+            half._kv_cache_config,
+            {name: tensors[name] for name in layers if name in tensors},
+            core.scheduler.block_size,
+        )
+
+    def with_group_of(self, other, layer):
+        """As if the model also had the cache group in which `other` keeps that layer."""
+
+        def joined(ours, theirs):
+            (group,) = (g for g in theirs.kv_cache_groups if layer in g.layer_names)
+            return dataclasses.replace(ours, kv_cache_groups=[*ours.kv_cache_groups, group])
+
+        worker_kv_config = joined(self.worker_kv_config, other.worker_kv_config)
+        added = worker_kv_config.kv_cache_groups[-1].layer_names
+        for name in added:
+            self._layers[name] = other._layers[name]
+        return dataclasses.replace(
+            self,
+            scheduler_kv_config=joined(self.scheduler_kv_config, other.scheduler_kv_config),
+            worker_kv_config=worker_kv_config,
+            tensors=self.tensors | {name: other.tensors[name] for name in added},
+            block_size=math.lcm(self.block_size, other.block_size),
+        )
+
+    def configure(self, kv_transfer, changes):
+        """A copy of the engine's configuration, with changes such as {"cache_config.x": 1}."""
+        config = copy.copy(self.core.vllm_config)
+        for part in ("model", "cache", "scheduler", "parallel", "attention", "compilation"):
+            setattr(config, f"{part}_config", copy.copy(getattr(config, f"{part}_config")))
+        config.kv_transfer_config = KVTransferConfig(**kv_transfer)
+        for path, value in changes.items():
+            *owners, name = path.split(".")
+            object.__setattr__(functools.reduce(getattr, owners, config), name, value)
+        return config
+
+    def empty_tensors(self):
+        """With the same strides and shared bytes, and NaN in every element."""
+        storages = {}
+
+        def like(tensor):
+            if isinstance(tensor, list):
+                return [like(piece) for piece in tensor]
+            old = tensor.untyped_storage()
+            if old.data_ptr() not in storages:
+                filled = torch.full((old.nbytes(),), 0xFF, dtype=torch.uint8)
+                storages[old.data_ptr()] = filled.untyped_storage()
+            place = (tensor.storage_offset(), tensor.shape, tensor.stride())
+            return torch.empty(0, dtype=tensor.dtype).set_(storages[old.data_ptr()], *place)
+
+        return {name: like(tensor) for name, tensor in self.tensors.items()}
+
+    @property
+    def _layers(self):
+        return self.core.vllm_config.compilation_config.static_forward_context

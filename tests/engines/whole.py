@@ -1,0 +1,73 @@
+"""A whole engine in this process, with its real model runner, checked against transformers."""
+
+import contextlib
+import logging
+import re
+import time
+
+from vllm import SamplingParams
+from vllm.config import KVTransferConfig
+
+from tests.cpu_engines.in_process import in_process
+from tests.cpu_engines.models import Answer, reference
+from tests.engines.harness import ucm
+from ucm_adapt.log import logger
+
+
+class Whole(logging.Handler):
+    def __init__(self, llm, model):
+        super().__init__()
+        self.llm, self.model, self.log = llm, model, []
+        self.core = llm.llm_engine.engine_core.engine_core
+        self.span = self.core.scheduler.block_size
+        self.transfers = self._worker_half().transfers
+
+    def emit(self, record):
+        self.log.append(record.getMessage())
+
+    def ask(self, prompt, count=3, *, image=None, settle=True, **options):
+        """The answer, and the blocks that we offered for it."""
+        request = {"prompt_token_ids": prompt}
+        if image is not None:
+            request["multi_modal_data"] = {"image": image}
+        sampling = SamplingParams(max_tokens=count, temperature=0, ignore_eos=True, logprobs=0)
+        (output,) = self.llm.generate(request, sampling, use_tqdm=False, **options)[0].outputs
+        logprobs = [
+            each[token].logprob
+            for each, token in zip(output.logprobs, output.token_ids, strict=True)
+        ]
+        if settle:
+            self.settle()
+        hits = re.findall(r"hit external: (\d+)", "\n".join(self.log))
+        return Answer(list(output.token_ids), logprobs), int(hits[-1])
+
+    def correct_hits(self, prompt, count=3, *, like=None, image=None, **options):
+        answer, hits = self.ask(prompt, count, image=image, **options)
+        expected = reference(like or self.model, prompt, count, image)
+        assert answer.matches(expected), (answer, expected)
+        return hits
+
+    def settle(self):
+        """Step until the saves are written, as a server's loop does."""
+        give_up = time.monotonic() + 60
+        while self.core.scheduler.has_requests() or self.core.batch_queue:
+            assert time.monotonic() < give_up, "the engine is stuck"
+            self.core.step_fn()
+
+    @staticmethod
+    def _worker_half():
+        from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+        return get_kv_transfer_group()._worker
+
+
+@contextlib.contextmanager
+def whole(model, store, settings=(), **llm_args):
+    config = KVTransferConfig(**ucm(store, **dict(settings)))
+    with in_process(model, kv_transfer_config=config, **llm_args) as llm:
+        engine = Whole(llm, model)
+        logger.addHandler(engine)
+        try:
+            yield engine
+        finally:
+            logger.removeHandler(engine)

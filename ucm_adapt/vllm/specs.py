@@ -1,0 +1,82 @@
+"""Each cache group's layers and their pages, as vLLM declares them to a worker."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec, MLAAttentionSpec
+
+from ucm_adapt.compat.matrix import variant
+from ucm_adapt.errors import UnsupportedError
+from ucm_adapt.vllm.layout import Page, StatePage
+from ucm_adapt.vllm.support import refusal
+
+if TYPE_CHECKING:
+    from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
+
+
+def layers_by_group(kv_cache_config: KVCacheConfig) -> list[dict[str, KVCacheSpec]]:
+    """A pipeline stage can have no layer of a group."""
+    return variant("vllm", groups_by_spec, groups_by_manager)(kv_cache_config)
+
+
+def groups_by_spec(kv_cache_config: KVCacheConfig) -> list[dict[str, KVCacheSpec]]:
+    from vllm.v1.kv_cache_interface import (
+        FullAttentionSpec,
+        SlidingWindowSpec,
+        UniformTypeKVCacheSpecs,
+    )
+
+    groups = []
+    for group in kv_cache_config.kv_cache_groups:
+        shared: KVCacheSpec = group.kv_cache_spec
+        specs = dict.fromkeys(group.layer_names, shared)
+        if isinstance(shared, UniformTypeKVCacheSpecs):
+            specs = {name: shared.kv_cache_specs[name] for name in group.layer_names}
+        for name, spec in specs.items():
+            _require_kind(name, spec, FullAttentionSpec, SlidingWindowSpec)
+            state: MambaSpec = spec
+            if isinstance(spec, MambaSpec) and state.mamba_cache_mode != "align":
+                raise UnsupportedError("ucm-adapt needs --mamba-cache-mode align for this model")
+        groups.append(specs)
+    return groups
+
+
+def groups_by_manager(kv_cache_config: KVCacheConfig) -> list[dict[str, KVCacheSpec]]:
+    groups = []
+    for group in kv_cache_config.kv_cache_groups:
+        for name, spec in group.kv_cache_specs.items():
+            _require_kind(name, spec, AttentionSpec)
+            if not group.prefix_cacheable or not group.enable_kv_transfer or group.host_resident:
+                raise refusal(f"a model with KV that vLLM keeps out of its prefix cache ({name})")
+        groups.append(dict(group.kv_cache_specs))
+    return groups
+
+
+def page(spec: KVCacheSpec) -> Page | StatePage:
+    return _state_page(spec) if isinstance(spec, MambaSpec) else _attention_page(spec)
+
+
+def is_replicated(spec: KVCacheSpec) -> bool:
+    """Whether every tensor-parallel rank has the same bytes. MLA's heads share one latent."""
+    return isinstance(spec, MLAAttentionSpec)
+
+
+def _require_kind(layer: str, spec: KVCacheSpec, *attention: type) -> None:
+    if "indexer" in layer:
+        raise refusal(f"a model with an indexer cache ({layer})")
+    # Subclasses (sinks, ring buffers, hidden states) each change what a block means.
+    if type(spec) not in (*attention, MLAAttentionSpec, MambaSpec):
+        raise refusal(f"a model with {type(spec).__name__} layers ({layer})")
+
+
+def _attention_page(spec: AttentionSpec) -> Page:
+    return Page(spec.num_kv_heads, spec.block_size, spec.real_page_size_bytes)
+
+
+def _state_page(spec: MambaSpec) -> StatePage:
+    pieces = list(zip(spec.shapes, spec.dtypes, strict=True))
+    contents = " and ".join(f"{dtype} {tuple(shape)}" for shape, dtype in pieces)
+    size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in pieces)
+    return StatePage(spec.block_size, contents.replace("torch.", ""), size, spec.page_size_bytes)

@@ -1,0 +1,90 @@
+"""Turns the KV tensors that vLLM registers into the store's memories, one for each cache group."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+from ucm_adapt.errors import UnsupportedError
+from ucm_adapt.store import Device, Memory
+from ucm_adapt.vllm import layout, specs
+from ucm_adapt.vllm.support import refusal
+
+if TYPE_CHECKING:
+    from vllm.v1.kv_cache_interface import KVCacheSpec
+
+
+class GroupMemory(NamedTuple):
+    memory: Memory
+    layers: dict[str, layout.LayerLayout]
+
+
+class Tensors:
+    def __init__(self, by_layer: Mapping[str, torch.Tensor | Sequence[torch.Tensor]]) -> None:
+        self._tensors = {name: _pieces(name, tensor) for name, tensor in by_layer.items()}
+        self._views = {
+            name: [_view(name, piece) for piece in pieces] for name, pieces in self._tensors.items()
+        }
+
+    @property
+    def device(self) -> torch.device:
+        devices = {piece.device for pieces in self._tensors.values() for piece in pieces}
+        device, *others = devices
+        if others or device.type not in ("cpu", "cuda"):
+            raise UnsupportedError(
+                f"the KV cache is on {' and '.join(sorted(map(str, devices)))}, "
+                "and ucm-adapt reaches only host memory or one CUDA device"
+            )
+        return device
+
+    def memories(
+        self, groups: Sequence[Mapping[str, KVCacheSpec]], blocks: int, device: Device
+    ) -> dict[int, GroupMemory]:
+        """Groups can lie in the same bytes, since a block belongs to one of them at a time."""
+        grouped = {name for group in groups for name in group}
+        if missing := grouped - self._views.keys():
+            raise UnsupportedError(f"vLLM gave no KV tensor for {min(missing)}")
+        addresses = {self._views[name][0].address for name in grouped}
+        if strangers := [
+            n for n, views in self._views.items() if views[0].address not in addresses
+        ]:
+            raise refusal(f"a model with KV outside its cache groups ({strangers[0]})")
+        return {i: self._memory(group, blocks, device) for i, group in enumerate(groups) if group}
+
+    def _memory(self, group: Mapping[str, KVCacheSpec], blocks: int, device: Device) -> GroupMemory:
+        # A layer that shares another's KV has a name here, but no bytes of its own.
+        owners = {self._views[name][0].address: name for name in reversed(list(group))}
+        layers = {
+            name: _layout(self._views[name], specs.page(spec), blocks)
+            for name, spec in group.items()
+            if name in owners.values()
+        }
+        parts = [layer.fragments for layer in layers.values()]
+        element_size = min(view.element_size for name in layers for view in self._views[name])
+        return GroupMemory(Memory(parts, blocks, self._tensors, device, element_size), layers)
+
+
+def _layout(
+    views: Sequence[layout.View], page: layout.Page | layout.StatePage, blocks: int
+) -> layout.LayerLayout:
+    if isinstance(page, layout.StatePage):
+        return layout.state_layout(views, page, blocks)
+    if len(views) != 1:
+        raise UnsupportedError(f"the KV of {views[0].layer} is {len(views)} tensors, not one")
+    return layout.layer_layout(views[0], page, blocks)
+
+
+def _pieces(layer: str, kv: torch.Tensor | Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    pieces = list(kv) if isinstance(kv, (list, tuple)) else [kv]
+    if not pieces or not all(isinstance(piece, torch.Tensor) for piece in pieces):
+        raise UnsupportedError(f"the KV of {layer} is a {type(kv).__name__}, not a tensor")
+    return pieces
+
+
+def _view(layer: str, tensor: torch.Tensor) -> layout.View:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return layout.View(
+        layer, tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), dtype, tensor.element_size()
+    )
