@@ -37,6 +37,7 @@ add_library(ucm_store STATIC
   src/health_monitor.cc
   src/host_device.cc
   src/memory.cc
+  src/placement.cc
   src/posix_stage.cc
   src/store.cc
   src/task.cc

@@ -14,6 +14,7 @@
 #include "ucm/cache_stage.h"
 #include "ucm/cuda_device.h"
 #include "ucm/faulty_file_system.h"
+#include "ucm/placement.h"
 #include "ucm/posix_stage.h"
 #include "ucm/store.h"
 
@@ -282,6 +283,8 @@ NB_MODULE(_native, m) {
   ucm::BindMemory(m);
   ucm::BindFaults(m);
   ucm::BindStore(m);
+  m.def("place_threads", &ucm::PlaceThreads);
+  m.def("place_buffers", &ucm::PlaceBuffers, "node"_a.none());
   m.def("time_checksum", [](const nb::bytes& data, size_t rounds) {
     return ucm::TimeChecksum({static_cast<const std::byte*>(data.data()), data.size()}, rounds);
   });

@@ -7,6 +7,8 @@
 #include <new>
 #include <span>
 
+#include "placed.h"
+
 namespace ucm {
 
 class Pages {
@@ -20,6 +22,7 @@ class Pages {
     madvise(start, size, MADV_HUGEPAGE);
     madvise(start, size, MADV_DONTFORK);
     bytes_ = {static_cast<std::byte*>(start), size};
+    PlacePages(bytes_);
   }
   Pages(const Pages&) = delete;
   ~Pages() { munmap(bytes_.data(), bytes_.size()); }

@@ -11,6 +11,8 @@
 #include <thread>
 #include <vector>
 
+#include "placed.h"
+
 namespace ucm {
 namespace {
 
@@ -40,6 +42,7 @@ struct ThreadPool::State {
   bool stopped = false;
 
   void Serve() {
+    const PlacedThread placed;
     pthread_setname_np(pthread_self(), name.c_str());
     BlockSignals();
     // The same share of the CPU, but waking up does not preempt the engine. Only a hint.
