@@ -73,7 +73,7 @@ def _resolve(audit: Audit, target: str) -> Referent | None:
             found = audit.program.export(found, name)
         elif isinstance(found, Class):
             audit.use(found, Role.NAMES)
-            found = audit.program.member(found, name)
+            found = audit.program.member(found, name, static=True)
         elif not isinstance(found, Missing):
             return None
     return found

@@ -150,8 +150,13 @@ class Program:
         """The first engine class in the ancestry, which may be the class itself."""
         return next(filter(self.in_engine, self.classes(cls)), None)
 
-    def member(self, cls: Class, name: str, inherited: bool = False) -> Referent | None:
-        """An attribute of the class or its instances. None: absent, but not the engine's doing."""
+    def member(
+        self, cls: Class, name: str, inherited: bool = False, static: bool = False
+    ) -> Referent | None:
+        """An attribute of the class or its instances. None: absent, but not the engine's doing.
+
+        A `static` lookup, such as that of a patch's target, does not call `__getattr__`.
+        """
         ancestry = self.ancestry(cls)[inherited:]
         for ancestor in ancestry:
             if isinstance(ancestor, Class):
@@ -166,7 +171,7 @@ class Program:
             return None
         symbol = owner.symbol_of(name)
         for ancestor in ancestry:
-            if isinstance(ancestor, Class) and ancestor.lookup("__getattr__"):
+            if not static and isinstance(ancestor, Class) and ancestor.lookup("__getattr__"):
                 detail = f"only {ancestor.name}.__getattr__ could supply it"
                 return Missing(Kind.DYNAMIC, symbol, detail)
             if isinstance(ancestor, Foreign) and not _is_plain(ancestor):

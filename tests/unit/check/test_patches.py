@@ -60,6 +60,7 @@ def test_a_release_below_the_range_is_refused(bench):
     ("engine", "expected"),
     [
         (scheduler("pass"), "attribute gone: Scheduler.fail"),
+        (scheduler("def __getattr__(self, name): ..."), "attribute gone: Scheduler.fail"),
         (
             scheduler("def fail(self, ids, retry) -> Result: ..."),
             "parameter removed: Scheduler.fail",
