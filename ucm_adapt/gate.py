@@ -9,7 +9,7 @@ from ucm_adapt.errors import CompatibilityError
 from ucm_adapt.log import logger
 
 # Inherited by the engine's other processes, so that a start pays for one check, not one each.
-_PASSED = "_UCM_ADAPT_CHECKED"
+_PASSED = "_UCM_ADAPT_CHECKED_{}"
 
 
 def require_fit(name: str) -> None:
@@ -17,9 +17,10 @@ def require_fit(name: str) -> None:
     engine, release = matrix.load()[name], matrix.installed_release(name)
     if engine.is_too_old(release):
         raise CompatibilityError(
-            f"{name} {release} is older than {engine.tested[0]}, the oldest supported release"
+            f"{name} {release} is older than {engine.releases[0]}, the oldest supported release"
         )
-    if engine.is_tested(release) or os.environ.get(_PASSED) == f"{name} {release}":
+    passed = _PASSED.format(name.upper())
+    if engine.is_tested(release) or os.environ.get(passed) == str(release):
         return
 
     from ucm_adapt.check import check_installed, findings_text
@@ -28,10 +29,10 @@ def require_fit(name: str) -> None:
     if report.is_broken:
         raise CompatibilityError(
             f"{name} {release} does not fit this ucm-adapt. Upgrade ucm-adapt, or go back to a "
-            f"tested release, such as {engine.tested[-1]}.\n{findings_text(report)}"
+            f"supported release, such as {engine.releases[-1]}.\n{findings_text(report)}"
         )
     result = "it fits" if report.fits else "nothing is broken, but not everything could be decided"
     logger.warning("%s %s is untested; by the static check, %s", name, release, result)
     for line in findings_text(report).splitlines():
         logger.warning("%s", line)
-    os.environ[_PASSED] = f"{name} {release}"
+    os.environ[passed] = str(release)

@@ -40,7 +40,7 @@ jobs:
           import json, os, tomllib
           with open("compat_matrix.toml", "rb") as file:
               engines = tomllib.load(file)
-          tested = [f"{name}=={v}" for name, table in engines.items() for v in table["tested"]]
+          tested = [f"{name}=={v}" for name, table in engines.items() for v in table.get("tested", [])]
           with open(os.environ["GITHUB_OUTPUT"], "a") as output:
               print(f"tested={json.dumps(tested)}", file=output)
 

@@ -7,6 +7,7 @@ from ucm_adapt.check.checker import Checker
 from ucm_adapt.compat import matrix
 
 ENGINES = matrix.load()
+RUN = {name: engine for name, engine in ENGINES.items() if not engine.static_only}
 
 
 def fetched(engine, version):

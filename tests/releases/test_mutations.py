@@ -14,7 +14,7 @@ import pytest
 
 from tests.releases import mutations
 from tests.releases.mutations import FUNCTIONS, decorators, edited, node_of, parsed
-from tests.releases.published import ENGINES, checker, fetched, our_code
+from tests.releases.published import RUN, checker, fetched, our_code
 from ucm_adapt.check import findings_text
 from ucm_adapt.check.changes import compare
 from ucm_adapt.check.findings import Kind, Role, Severity
@@ -53,13 +53,20 @@ class Target:
     def is_invoked(self):
         return isinstance(self.node, FUNCTIONS) and not self.is_property and self.has(*INVOKING)
 
+    @property
+    def has_fallback(self):
+        """Whether it is read from an object whose `__getattr__` would answer in its place."""
+        owner, _, _ = self.symbol.rpartition(".")
+        is_read_member = ":" in owner and not self.has(Role.WRAPS)
+        return is_read_member and node_of(self.release, f"{owner}.__getattr__") is not None
+
     def edited(self, edit, *arguments):
         return edited(self.release, [self.symbol], lambda node: edit(node, *arguments))
 
 
-@pytest.fixture(scope="module", params=ENGINES)
+@pytest.fixture(scope="module", params=RUN)
 def releases(request):
-    tested = ENGINES[request.param].tested
+    tested = RUN[request.param].tested
     return [fetched(request.param, version) for version in dict.fromkeys([tested[-1], tested[0]])]
 
 
@@ -85,14 +92,14 @@ def last_name(symbol):
     return re.split("[.:]", symbol)[-1]
 
 
-def require_reported(mutants, kinds):
+def require_reported(mutants, kinds, severity=Severity.BROKEN):
     """Each mutant is a label, the name that a finding must have in its symbol, and a release."""
     survivors, count = [], 0
     for label, name, release in mutants:
         count += 1
         findings = checker(release).report(hints=False).findings
         naming = [f for f in findings if name in re.split("[.:]", f.symbol)]
-        if not any(f.kind in kinds and f.severity is Severity.BROKEN for f in naming):
+        if not any(f.kind in kinds and f.severity is severity for f in naming):
             survivors.append(f"{label}: {[f.kind.value for f in findings]}")
     print(f"{count - len(survivors)} of {count} mutants reported")
     assert count
@@ -152,7 +159,10 @@ def test_every_rename_is_reported(targets):
 
     # Python itself gives these names their meaning; their parameters are mutated below.
     free = [target for target in targets if not last_name(target.symbol).startswith("__")]
-    require_reported((mutant(target, renamed_throughout(target)) for target in free), GONE)
+    require_reported((mutant(t, renamed_throughout(t)) for t in free if not t.has_fallback), GONE)
+    if veiled := [target for target in free if target.has_fallback]:
+        mutants = (mutant(target, renamed_throughout(target)) for target in veiled)
+        require_reported(mutants, {Kind.DYNAMIC}, Severity.UNDECIDED)
 
 
 def test_every_new_required_parameter_is_reported(targets):

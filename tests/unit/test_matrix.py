@@ -39,6 +39,12 @@ def test_a_build_of_a_tested_release_is_tested_but_its_candidate_is_not(load):
     assert toy.is_too_old(Version("1.8.9")) and not toy.is_too_old(Version("1.9.0"))
 
 
+def test_a_release_that_is_only_checked_is_never_tested(load):
+    toy = load(TOML.replace("tested", "checked"))["toy"]
+    assert toy.static_only and toy.releases == (Version("1.9.2"), Version("1.10.0"))
+    assert not toy.is_tested(Version("1.10.0")) and toy.is_too_old(Version("1.8.9"))
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -48,6 +54,8 @@ def test_a_build_of_a_tested_release_is_tested_but_its_candidate_is_not(load):
         ("toy = 1", "toy: expected a table"),
         (TOML.replace("tested", "tseted"), "unknown key 'tseted'"),
         (TOML.replace('"1.9.2"', "1.9"), "toy.tested: expected a list"),
+        ("toy.checked = []", "toy.checked: expected a list"),
+        ('toy = {tested = ["1"], checked = ["2"]}', "tested or checked, not both"),
         (TOML.replace("1.9.2", "soon"), "toy.tested: .*soon"),
         (TOML.replace('"<1.10"', '"1.10"'), "toy.variants.before: expected a range"),
         (TOML.replace('">=1.9"', '""'), "toy.modules.recovery.always: expected a range"),

@@ -11,10 +11,11 @@ ENGINES = matrix.load(ROOT / "compat_matrix.toml").values()
 
 def support_table(engine):
     rows = [[engine.name, "Status", *engine.modules], ["---"] * (2 + len(engine.modules))]
-    for release in engine.tested:
+    status = "static check only" if engine.static_only else "tested"
+    for release in engine.releases:
         counts = [len(matrix.selected(ranges, release)) for ranges in engine.modules.values()]
         cells = [f"{n} patch{'es' * (n > 1)}" if n else "not needed" for n in counts]
-        rows.append([str(release), "tested", *cells])
+        rows.append([str(release), status, *cells])
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
@@ -25,13 +26,13 @@ def test_the_manuals_table_is_the_matrix():
 
 
 def test_the_readme_names_the_oldest_and_newest_release():
-    for engine in ENGINES:
+    for engine in (engine for engine in ENGINES if engine.tested):
         oldest, newest = (f"{v.major}.{v.minor}" for v in (engine.tested[0], engine.tested[-1]))
         assert f"{oldest} to {newest}" in (ROOT / "README.md").read_text()
 
 
 def test_no_python_source_names_a_release():
-    minors = {f"{v.major}.{v.minor}" for engine in ENGINES for v in engine.tested}
+    minors = {f"{v.major}.{v.minor}" for engine in ENGINES for v in engine.releases}
     release = re.compile(rf"(?<![\d.])({'|'.join(map(re.escape, minors))})(?!\d)")
     sources = [ROOT / "noxfile.py"]
     sources += [

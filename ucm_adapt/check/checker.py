@@ -63,8 +63,11 @@ class Checker:
                 raise TargetError(f"the plugin does not use {engine.name}")
         refusal = None
         if ours and engine.is_too_old(release.version):
-            refusal = f"it is older than {engine.tested[0]}, the oldest supported release"
-        return Report(engine.name, str(release.version), release.origin, tuple(modules), refusal)
+            refusal = f"it is older than {engine.releases[0]}, the oldest supported release"
+        version = str(release.version)
+        return Report(
+            engine.name, version, release.origin, tuple(modules), refusal, engine.static_only
+        )
 
     def _walk(self, part: Part) -> tuple[Audit, list[Class]] | None:
         left_out = self._subject.variants.keys() - self._inference.variants

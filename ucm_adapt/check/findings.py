@@ -106,6 +106,7 @@ class Report:
     origin: str
     modules: tuple[ModuleReport, ...]
     refusal: str | None = None  # why the release is unsupported, whatever its modules say
+    static_only: bool = False  # no release of this engine is ever run
 
     @property
     def verdicts(self) -> dict[str, Verdict]:

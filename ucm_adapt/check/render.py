@@ -96,7 +96,7 @@ def _tables(reports: Sequence[Report]) -> list[list[list[str]]]:
     for engine in dict.fromkeys(report.engine for report in reports):
         own = [report for report in reports if report.engine == engine]
         modules = list(dict.fromkeys(name for report in own for name in report.verdicts))
-        rows = [[engine, *modules]]
+        rows = [[f"{engine} (static check only)" if own[0].static_only else engine, *modules]]
         rows += ([report.release, *(_cell(report, name) for name in modules)] for report in own)
         tables.append(
             [list(c) for c in zip(*rows, strict=True)] if len(modules) > len(own) else rows

@@ -32,7 +32,7 @@ def installed_releases(environment: Environment, engines: Collection[str]) -> li
     releases = []
     for engine, installed in environment.engines.items():
         # A stray directory with the engine's name is importable too, and is not the engine.
-        if (installed.location / "__init__.py").is_file():
+        if engine in engines and (installed.location / "__init__.py").is_file():
             found = sources.from_package(installed.location, engine)
             version = installed.version or _stated_version(engine, found)
             releases.append(_release(engine, version, str(installed.location), found))

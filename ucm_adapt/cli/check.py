@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TARGET",
         help="a wheel, a source directory or a requirement (default: the installed engine)",
     )
-    add("--all", action="store_true", help="check every tested release")
+    add("--all", action="store_true", help="check every release in the matrix")
     add("--python", type=Path, metavar="PATH", help="check the engine of this interpreter")
     add("--release", metavar="VERSION", help="the version of a TARGET that does not state it")
     add("--plugin", help="check this wheel, directory or requirement instead of ucm-adapt")
@@ -48,10 +48,13 @@ def run(args: argparse.Namespace) -> int:
     engines = matrix.load(args.matrix)
     environment = inspect_environment(engines, args.python)
     plugin = None if args.plugin is None else targets.open_plugin(args.plugin)
+    # A plugin has to use each engine that it is checked against, and few use one that we never run.
+    implied = [name for name in engines if plugin is None or not engines[name].static_only]
+    implied = implied or list(engines)
     named = list(args.targets)
     if args.all:
-        named += (f"{name}=={version}" for name in engines for version in engines[name].tested)
-    installed = targets.installed_releases(environment, engines) if args.python or not named else []
+        named += (f"{name}=={version}" for name in implied for version in engines[name].releases)
+    installed = targets.installed_releases(environment, implied) if args.python or not named else []
 
     reports = []
     # One at a time, so that only one release is in memory.

@@ -40,12 +40,21 @@ class Engine:
     tested: tuple[Version, ...]  # oldest first
     modules: Mapping[str, Ranges]
     variants: Ranges
+    checked: tuple[Version, ...] = ()  # in place of `tested`, for an engine that is never run
+
+    @property
+    def static_only(self) -> bool:
+        return not self.tested
+
+    @property
+    def releases(self) -> tuple[Version, ...]:
+        return self.tested or self.checked
 
     def is_tested(self, release: Version) -> bool:
         return Version(release.public) in self.tested
 
     def is_too_old(self, release: Version) -> bool:
-        return release.release[:2] < self.tested[0].release[:2]
+        return release.release[:2] < self.releases[0].release[:2]
 
 
 def load(path: Path | None = None) -> dict[str, Engine]:
@@ -71,6 +80,10 @@ def parse_ranges(table: object, where: str) -> dict[str, SpecifierSet]:
         except InvalidSpecifier as error:
             raise problem from error
     return ranges
+
+
+def is_installed(engine: str) -> bool:
+    return bool(list(metadata.distributions(name=engine)))
 
 
 @functools.cache
@@ -113,18 +126,26 @@ def _engine(name: str, value: object, where: str) -> Engine:
     if not name.isidentifier():
         raise MatrixError(f"{where}: an engine's name must be that of its top-level package")
     table = _table(value, where)
-    if unknown := sorted(table.keys() - {"tested", "modules", "variants"}):
-        raise MatrixError(f"{where}: unknown key {unknown[0]!r}; use tested, modules or variants")
-    tested = table.get("tested")
-    if not tested or not isinstance(tested, list) or not all(isinstance(v, str) for v in tested):
-        raise MatrixError(f'{where}.tested: expected a list such as ["1.2.0"], not {tested!r}')
-    try:
-        releases = tuple(sorted({Version(text) for text in tested}))
-    except InvalidVersion as error:
-        raise MatrixError(f"{where}.tested: {error}") from error
+    if unknown := sorted(table.keys() - {"tested", "checked", "modules", "variants"}):
+        raise MatrixError(
+            f"{where}: unknown key {unknown[0]!r}; use tested, checked, modules or variants"
+        )
+    if "tested" in table and "checked" in table:
+        raise MatrixError(f"{where}: give tested or checked, not both")
     modules = {
         module: parse_ranges(ranges, f"{where}.modules.{module}")
         for module, ranges in _table(table.get("modules", {}), f"{where}.modules").items()
     }
     variants = parse_ranges(table.get("variants", {}), f"{where}.variants")
-    return Engine(name, releases, modules, variants)
+    if "checked" in table:
+        return Engine(name, (), modules, variants, _releases(table["checked"], f"{where}.checked"))
+    return Engine(name, _releases(table.get("tested"), f"{where}.tested"), modules, variants)
+
+
+def _releases(listed: object, where: str) -> tuple[Version, ...]:
+    if not listed or not isinstance(listed, list) or not all(isinstance(v, str) for v in listed):
+        raise MatrixError(f'{where}: expected a list such as ["1.2.0"], not {listed!r}')
+    try:
+        return tuple(sorted({Version(text) for text in listed}))
+    except InvalidVersion as error:
+        raise MatrixError(f"{where}: {error}") from error

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 from importlib import metadata
+from unittest import mock
 
 import pytest
 
@@ -94,6 +95,20 @@ def test_all_takes_the_tested_releases(run, tmp_path, monkeypatch):
     assert run("check", "--all")[:2] == (0, "motor  addon\n2.0    fits\n")
 
 
+def test_an_engine_that_is_never_run_is_labelled_and_a_plugin_need_not_use_it(run, tmp_path):
+    write(tmp_path, {"static.toml": 'motor.checked = ["2.0"]'})
+    for view in ("text", "markdown"):
+        status, shown, _ = run("check", "2.0.whl", "--matrix=static.toml", f"--format={view}")
+        assert status == 0 and "motor (static check only)" in shown
+    shown = run("check", "2.0.whl", "--matrix=static.toml", "--format=json")[1]
+    assert json.loads(shown)["releases"][0]["static_only"]
+
+    write(tmp_path, {"both.toml": 'motor.tested = ["2.0"]\ntrailer.checked = ["1.0"]'})
+    (tmp_path / "2.0.whl").rename(tmp_path / "motor-2.0.zip")
+    with mock.patch.dict(os.environ, UCM_SOURCE_CACHE=str(tmp_path), PIP_NO_INDEX="1"):
+        assert run("check", "--all", "--matrix=both.toml")[:2] == (0, "motor  addon\n2.0    fits\n")
+
+
 def test_json_holds_the_findings_and_the_contract(run):
     fitting, broken = json.loads(run("check", "2.0.whl", "3.0.whl", "--format=json")[1])["releases"]
     use = {"symbol": "motor.core:free", "role": "calls", "path": "addon/__init__.py", "line": 2}
@@ -124,7 +139,7 @@ def test_the_gate_refuses_an_installed_engine_that_lacks_what_we_use(engine, tmp
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, engine, raising=False)
     report = check_installed(engine)
-    assert report.verdicts["adapter"] == "broken"
+    assert next(iter(report.verdicts.values())) == "broken"
     assert "module gone" in findings_text(report)
     assert engine not in sys.modules
 
