@@ -21,7 +21,12 @@ nox.options.reuse_existing_virtualenvs = True
 
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 MATRIX = nox.project.load_toml(ROOT / "compat_matrix.toml")
-TESTED = {name: [f"{name}=={v}" for v in table["tested"]] for name, table in MATRIX.items()}
+# An engine that is only checked statically cannot run here.
+TESTED = {
+    name: [f"{name}=={v}" for v in table["tested"]]
+    for name, table in MATRIX.items()
+    if "tested" in table
+}
 OLDEST = [releases[0] for releases in TESTED.values()]
 NEWEST = [releases[-1] for releases in TESTED.values()]
 SANITIZERS = {"plain": "", "asan": "address,undefined", "tsan": "thread"}
@@ -50,7 +55,7 @@ def install_nvcc(session: nox.Session) -> None:
 def in_engine(session: nox.Session, requirement: str, *command: str) -> int:
     """Run a command in an engine release's environment, and return its exit status."""
     engine, _, release = requirement.partition("==")
-    if engine not in MATRIX or not release:
+    if engine not in TESTED or not release:
         session.error(f"expected a release such as {NEWEST[0]}, not {requirement!r}")
     try:
         env = environment.prepare(engine, release)
@@ -138,6 +143,14 @@ def mounts(session: nox.Session) -> None:
         session.error("the mount tests failed")
 
 
+@nox.session(python=False, default=False)
+def chaos(session: nox.Session) -> None:
+    """A real server under aborts, damaged files and slow storage."""
+    command = ["pytest", "-q", "-s", "tests/chaos", *session.posargs]
+    if in_engine(session, TESTED["vllm"][-1], *command):
+        session.error("the chaos run failed")
+
+
 @nox.session(default=False)
 def package(session: nox.Session) -> None:
     """Install from a wheel, an sdist, a git URL and as editable, and use each from elsewhere."""
@@ -148,7 +161,7 @@ def package(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def check(session: nox.Session) -> None:
-    """The static check of every tested release, and its own tests on their sources."""
+    """The static check of every release in the matrix, and its own tests on their sources."""
     install_project(session)
     session.run("ucm-adapt", "check", "--all")
     session.run("pytest", "-q", "tests/releases", *session.posargs)
