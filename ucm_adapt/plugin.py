@@ -4,12 +4,24 @@ vLLM swallows an error from importing a plugin but not one from calling it, so e
 can fail is imported inside the call.
 """
 
-from ucm_adapt.compat.switch import patching_enabled
+from ucm_adapt.compat.switch import is_on, patching_enabled
 
 
 def vllm() -> None:
     """Called by vLLM in each of its processes."""
-    start("vllm")
+    # Read here so that a bad value stops the start before any weights load.
+    binding = is_on("VLLM_CPU_AFFINITY")
+    if patching_enabled():
+        from ucm_adapt.compat.matrix import is_installed
+
+        start("vllm")
+        if is_installed("vllm_ascend"):
+            start("vllm_ascend")
+    elif binding:
+        from ucm_adapt import log
+
+        log.configure()
+        log.logger.warning("VLLM_CPU_AFFINITY has no effect: it needs ENABLE_UCM_PATCH=1")
 
 
 def start(engine: str) -> None:

@@ -184,6 +184,14 @@ def test_upstreams_variables_are_warned_about_or_refused(monkeypatch):
         environment_warnings()
 
 
+@pytest.mark.parametrize("switch", ["0", "1"])
+def test_cpu_affinity_is_warned_about_only_without_the_patches(monkeypatch, switch):
+    monkeypatch.setenv("VLLM_CPU_AFFINITY", "1")
+    monkeypatch.setenv("ENABLE_UCM_PATCH", switch)
+    warning = "VLLM_CPU_AFFINITY has no effect: it needs ENABLE_UCM_PATCH=1"
+    assert environment_warnings() == ([warning] if switch == "0" else [])
+
+
 def test_the_manual_lists_each_key_under_its_treatment():
     manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
     sections = {part.partition("\n")[0]: part for part in manual.split("\n## ")}

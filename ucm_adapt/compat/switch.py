@@ -1,4 +1,4 @@
-"""The `ENABLE_UCM_PATCH` switch, apart from activation so that leaving it off costs no import."""
+"""Switches in the environment, apart from activation so that leaving them off costs no import."""
 
 import os
 
@@ -8,10 +8,14 @@ VARIABLE = "ENABLE_UCM_PATCH"
 
 
 def patching_enabled() -> bool:
-    value = os.environ.get(VARIABLE, "")
+    return is_on(VARIABLE)
+
+
+def is_on(variable: str) -> bool:
+    value = os.environ.get(variable, "")
     word = value.strip().lower()
     if word in ("1", "true", "yes", "on"):
         return True
     if word in ("", "0", "false", "no", "off"):
         return False
-    raise ConfigError(f"{VARIABLE}={value!r}: expected 1 or 0")
+    raise ConfigError(f"{variable}={value!r}: expected 1 or 0")

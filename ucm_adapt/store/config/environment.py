@@ -15,7 +15,6 @@ REFUSED = {
     "VLLM_USE_REROPE": "ReRoPE is not provided",
 }
 WARNED = {
-    "VLLM_CPU_AFFINITY": "store threads are not bound to cores",
     "UCM_LOG_PATH": _TO_STDERR,
     "UCM_LOG_TO_FILE": _TO_STDERR,
     "UCM_LOG_MAX_FILES": _TO_STDERR,
@@ -33,4 +32,8 @@ def environment_warnings() -> list[str]:
     for name, reason in REFUSED.items():
         if name in on:
             raise ConfigError(f"{name} is not supported: {reason}; unset it")
-    return [f"{name} has no effect: {reason}" for name, reason in WARNED.items() if name in on]
+    warned = dict(WARNED)
+    # The plugin says so too, unless VLLM_PLUGINS leaves it out.
+    if "ENABLE_UCM_PATCH" not in on:
+        warned["VLLM_CPU_AFFINITY"] = "it needs ENABLE_UCM_PATCH=1"
+    return [f"{name} has no effect: {reason}" for name, reason in warned.items() if name in on]
