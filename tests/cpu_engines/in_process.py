@@ -16,10 +16,17 @@ DEFAULTS = {
 
 
 @contextlib.contextmanager
+def starting_here():
+    """vLLM's full collections are most of the time that a tiny engine takes to start and stop."""
+    # The platform writes variables of its own, which must not reach later engines.
+    with mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"), mock.patch("gc.collect"):
+        yield
+
+
+@contextlib.contextmanager
 def in_process(model, **llm_args):
     """Yields a `vllm.LLM`. One at a time, since vLLM keeps its process groups in globals."""
-    # The platform writes variables of its own, which must not reach later engines.
-    with mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"):
+    with starting_here():
         from vllm import LLM
         from vllm.distributed import cleanup_dist_env_and_memory
         from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown

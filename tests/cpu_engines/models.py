@@ -204,3 +204,13 @@ def reference(directory, prompt, count, image=None):
         answer.tokens.append(token.item())
         answer.logprobs.append(logprob.item())
     return answer
+
+
+@torch.inference_mode()
+def is_greedy_answer(directory, prompt, answer):
+    """As `answer.matches(reference(...))`, in one pass, and allowing either side of a near tie."""
+    tokens = torch.tensor([prompt + answer.tokens[:-1]])
+    scores = _load(directory)(tokens, use_cache=False).logits[0, len(prompt) - 1 :].log_softmax(-1)
+    chosen = scores[range(len(scores)), answer.tokens].tolist()
+    best = scores.max(-1).values.tolist()
+    return all(answer.logprobs == pytest.approx(each, abs=1e-4) for each in (chosen, best))

@@ -13,6 +13,8 @@ import urllib.request
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 START_TIMEOUT_S = 400
 UPSTREAM_MODULE = "ucm.integration.vllm.ucm_connector"
 
@@ -21,6 +23,10 @@ _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 class StartError(Exception):
     """The server did not come up. The message is its log."""
+
+    def __init__(self, log, survivors):
+        super().__init__(log)
+        self.survivors = survivors  # the command lines of its processes that did not end
 
 
 class Hits(NamedTuple):
@@ -100,6 +106,11 @@ class Server:
         )
         return _direct.open(request, timeout=START_TIMEOUT_S)
 
+    def metric(self, name):
+        with _direct.open(self._url + "/metrics", timeout=60) as stream:
+            (value,) = re.findall(rf"^{name}{{.*}} (\S+)$", stream.read().decode(), re.MULTILINE)
+        return float(value)
+
     def hits(self, response_id):
         numbers = r"\S*, total_blocks_num: (\d+), hit hbm: (\d+), hit external: (\d+)"
         lines = re.findall(f"request_id: {re.escape(response_id)}{numbers}", self.log)
@@ -125,4 +136,18 @@ class Server:
             if self._on_wait:
                 self._on_wait()
             time.sleep(0.5)
-        raise StartError(self.log)
+        deadline = time.monotonic() + 30
+        while (survivors := self._processes()) and time.monotonic() < deadline:
+            time.sleep(0.2)
+        raise StartError(self.log, survivors)
+
+    def _processes(self):
+        found = []
+        for process in psutil.process_iter(["cmdline", "status"]):
+            with contextlib.suppress(ProcessLookupError):
+                if (
+                    os.getsid(process.pid) == self._process.pid
+                    and process.info["status"] != "zombie"
+                ):
+                    found.append(process.info["cmdline"])
+        return found

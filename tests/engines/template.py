@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import functools
 import math
-import os
 from unittest import mock
 
 import torch
@@ -12,7 +11,7 @@ from vllm import LLM
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
 
-from tests.cpu_engines.in_process import DEFAULTS
+from tests.cpu_engines.in_process import DEFAULTS, starting_here
 from tests.cpu_engines.server import connector
 from ucm_adapt.vllm.connector import UCMConnector
 
@@ -33,7 +32,7 @@ class Template:
     @classmethod
     def boot(cls, model, blocks=512, **llm_args):
         with (
-            mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"),
+            starting_here(),
             mock.patch.object(
                 UCMConnector,
                 "register_kv_caches",

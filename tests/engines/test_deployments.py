@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.block_files import files_of, flip_a_byte
+from tests.block_files import block_files, files_of, flip_a_byte
 from tests.cpu_engines.models import make_model
 from tests.cpu_engines.server import Hits, Server, StartError, connector
 from tests.engines.client import correct_hits
@@ -83,3 +83,36 @@ def test_a_bad_setting_stops_the_start_before_the_model_loads(model, store):
         pass
     assert 'ucm.yaml:2: io_direct must be true or false, not "maybe"' in str(refused.value)
     assert "Loading weights" not in str(refused.value)
+
+
+@pytest.mark.parametrize("use_layerwise", [False, True])
+def test_pipeline_stages_of_a_hybrid_hit_and_recover(model_of, store, use_layerwise):
+    model = model_of("gated delta")
+    settings = {"storage_backends": str(store), "store_pipeline": "Posix"}
+    config = connector(settings | {"use_layerwise": use_layerwise})
+    flags = ("--pipeline-parallel-size", 2, "--enable-prefix-caching", "--max-model-len", 256)
+    # The first stage has no attention layer, and so no part in that group.
+    env = {"VLLM_PP_LAYER_PARTITION": "2,4", "VLLM_SERVER_DEV_MODE": "1"}
+    with serve(model, store, *flags, config=config, **env) as server:
+        correct_hits(server, model, PROMPT, 1)
+        server.await_saved(6 + 2 * 2)
+        server.post("/reset_prefix_cache", {}).close()
+        assert correct_hits(server, model, PROMPT) == Hits(6, 0, 6)
+        assert server.transferred("load")[0] == 6 + 2 * 2 * (1 + use_layerwise)
+        assert ("load by layer" in server.log) is use_layerwise
+
+        flip_a_byte(next(path for path in block_files(store) if path.suffix == ".0"))
+        server.post("/reset_prefix_cache", {}).close()
+        assert correct_hits(server, model, PROMPT).external == 6
+        assert " damaged" in server.log
+
+
+def test_a_start_that_fails_in_the_scheduler_leaves_no_worker_or_shared_memory(model, store):
+    shared_memory = set(Path("/dev/shm").iterdir())
+    flags = ("--distributed-executor-backend", "mp")
+    with pytest.raises(StartError) as failed, serve(model, store, *flags, ENABLE_SPARSE="1"):
+        pass
+    assert "ENABLE_SPARSE is not supported" in str(failed.value)
+    assert "for the Cache stage" in str(failed.value), "the worker had started"
+    assert failed.value.survivors == []
+    assert set(Path("/dev/shm").iterdir()) <= shared_memory

@@ -6,10 +6,14 @@ from unittest import mock
 import pytest
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.lora.request import LoRARequest
 
+from tests.block_files import block_files
+from tests.cpu_engines.adapters import make_adapter
 from tests.cpu_engines.server import UPSTREAM_MODULE, connector
 from tests.engines.harness import BLOCK, is_needed, patches
 from tests.engines.oracle import WrongKV, prompt
+from tests.engines.whole import whole
 from ucm_adapt.errors import ConfigError, UcmError
 from ucm_adapt.vllm.connector import UCMConnector
 
@@ -58,7 +62,7 @@ def reload(template):
 def update_sparsely(template):
     """No sample need change in a live update, so here none does."""
     with mock.patch.multiple(
-        template.worker, weight_transfer_engine=mock.Mock(), _weight_update_active=True
+        template.worker.worker, weight_transfer_engine=mock.Mock(), _weight_update_active=True
     ):
         template.worker.update_weights({})
 
@@ -117,3 +121,29 @@ def test_a_reset_passes_pending_saves_only_with_its_patch(start, patched):
     engine.drain()
     assert engine.answer(PROMPT).given == 2 * BLOCK
     assert engine.ranks[0].transfers.load_counts.total() == (2 if patched else 0)
+
+
+@pytest.mark.parametrize("patched", [True, False])
+def test_an_adapter_is_cached_only_with_its_patch(model, store, tmp_path, patched):
+    request = LoRARequest("name", 1, str(make_adapter(tmp_path / "adapter", model, seed=1)))
+    options = {"enable_lora": True, "enable_prefix_caching": False}
+    with (
+        patches(without=[] if patched else ["hash_adapter"]),
+        whole(model, store, **options) as engine,
+    ):
+        hits = [engine.ask(PROMPT, 1, lora_request=request)[1] for _ in range(2)]
+    assert hits == [0, 2 if patched else 0]
+
+
+@pytest.mark.parametrize("patched", [True, False])
+def test_a_sleep_stores_none_of_the_memory_that_it_loses(model, store, patched):
+    fails = not patched and is_needed("connector", "drain_before_sleep")
+    with (
+        patches(without=[] if patched else ["drain_before_sleep"]),
+        whole(model, store, enable_sleep_mode=True) as engine,
+    ):
+        engine.ask(PROMPT, 1, settle=False)
+        engine.core.model_executor.collective_rpc("sleep")
+        engine.core.model_executor.collective_rpc("wake_up")
+        engine.settle()
+    assert len(block_files(store)) == (2 if fails else 0)

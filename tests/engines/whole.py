@@ -7,6 +7,7 @@ import time
 
 from vllm import SamplingParams
 from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer import get_kv_transfer_group
 
 from tests.cpu_engines.in_process import in_process
 from tests.cpu_engines.models import Answer, reference
@@ -14,16 +15,21 @@ from tests.engines.harness import ucm
 from ucm_adapt.log import logger
 
 
-class Whole(logging.Handler):
-    def __init__(self, llm, model):
+class _Lines(logging.Handler):
+    def __init__(self):
         super().__init__()
-        self.llm, self.model, self.log = llm, model, []
-        self.core = llm.llm_engine.engine_core.engine_core
-        self.span = self.core.scheduler.block_size
-        self.transfers = self._worker_half().transfers
+        self.lines = []
 
     def emit(self, record):
-        self.log.append(record.getMessage())
+        self.lines.append(record.getMessage())
+
+
+class Whole:
+    def __init__(self, llm, model, log):
+        self.llm, self.model, self.log = llm, model, log
+        self.core = llm.llm_engine.engine_core.engine_core
+        self.span = self.core.scheduler.block_size
+        self.transfers = get_kv_transfer_group()._worker.transfers
 
     def ask(self, prompt, count=3, *, image=None, settle=True, **options):
         """The answer, and the blocks that we offered for it."""
@@ -54,20 +60,13 @@ class Whole(logging.Handler):
             assert time.monotonic() < give_up, "the engine is stuck"
             self.core.step_fn()
 
-    @staticmethod
-    def _worker_half():
-        from vllm.distributed.kv_transfer import get_kv_transfer_group
-
-        return get_kv_transfer_group()._worker
-
 
 @contextlib.contextmanager
 def whole(model, store, settings=(), **llm_args):
-    config = KVTransferConfig(**ucm(store, **dict(settings)))
-    with in_process(model, kv_transfer_config=config, **llm_args) as llm:
-        engine = Whole(llm, model)
-        logger.addHandler(engine)
-        try:
-            yield engine
-        finally:
-            logger.removeHandler(engine)
+    config, log = KVTransferConfig(**ucm(store, **dict(settings))), _Lines()
+    logger.addHandler(log)
+    try:
+        with in_process(model, kv_transfer_config=config, **llm_args) as llm:
+            yield Whole(llm, model, log.lines)
+    finally:
+        logger.removeHandler(log)

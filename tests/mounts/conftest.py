@@ -1,1 +1,9 @@
-from tests.engines.conftest import model, our_log, start, store, template  # noqa: F401
+from tests.engines.conftest import (  # noqa: F401
+    kind,
+    model_of,
+    our_log,
+    start,
+    store,
+    template,
+    template_of,
+)

@@ -4,7 +4,7 @@ import json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ucm_adapt.keys import Chain, Namespace, digest
+from ucm_adapt.keys import Chain, Medium, Namespace, digest
 
 NAMESPACE = bytes(range(16))
 
@@ -61,3 +61,22 @@ def test_notes_are_in_the_manifest_but_not_the_id():
         "first_written_for": "/models/a",
         "fields": {"dtype": "bf16"},
     }
+
+
+def test_adapters_images_and_lookahead_are_those_of_the_specification():
+    def numbers(*values):
+        return b"".join(value.to_bytes(8, "little") for value in values)
+
+    media = [Medium(4, 2, b"cat"), Medium(6, 1, b"dog")]
+    chain = Chain(NAMESPACE, 4, adapter=[b"rank 0", b"rank 1"], media=media, lookahead=1)
+    chain.extend(range(12), 3)
+    seed = digest(b"ucm-adapt keys 1", NAMESPACE, b"", b"rank 0", b"rank 1")
+    first = digest(seed, numbers(0, 1, 2, 3, 4), numbers(4, 2) + b"cat")
+    second = digest(first, numbers(4, 5, 6, 7, 8), numbers(6, 1) + b"dog")
+    assert chain.hashes == [first, second]
+
+
+def test_a_larger_block_has_the_hash_of_its_last_link():
+    chain = Chain(NAMESPACE, 4)
+    chain.extend(range(28), 7)
+    assert chain.of(8, 1, 9) == [chain.hashes[3], chain.hashes[5]]

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ucm_adapt.errors import UnsupportedError
-from ucm_adapt.vllm.layout import Page, View, describe, layer_layout
+from ucm_adapt.vllm.layout import Page, StatePage, View, describe, layer_layout, state_layout
 
 BASE = 4096
 
@@ -61,3 +61,31 @@ def test_a_dense_page_is_one_fragment_and_its_description_ignores_the_pools_size
 def test_a_layout_that_is_not_understood_is_refused(shape, strides, reason):
     with pytest.raises(UnsupportedError, match=reason):
         layer_layout(View("layer", BASE, shape, strides, "bfloat16", 2), Page(3, 16, 12288), 4)
+
+
+STATE = StatePage(tokens=16, contents="float32 (3, 2) and float32 (4,)", size=40, padded_size=64)
+
+
+def test_a_state_is_one_tensor_of_bytes_or_one_for_each_piece():
+    whole = View("layer", BASE, (5, 1, 1, 40), (64, 40, 40, 1), "int8", 1)
+    pieces = [
+        View("layer", BASE, (5, 3, 2), (16, 2, 1), "float32", 4),
+        View("layer", BASE + 24, (5, 4), (16, 1), "float32", 4),
+    ]
+    assert state_layout([whole], STATE, 5).fragments == [(BASE, 40, 64)]
+    assert state_layout(pieces, STATE, 5).fragments == [(BASE, 24, 64), (BASE + 24, 16, 64)]
+
+
+@pytest.mark.parametrize(
+    ("shape", "strides", "reason"),
+    [
+        ((4, 40), (64, 1), "expected 5 blocks"),
+        ((5, 40), (1, 5), "contiguous"),
+        ((5, 40), (32, 1), "overlap"),
+        ((5, 32), (64, 1), "expected 40 bytes"),
+        ((5, 80), (80, 1), "expected 40 bytes"),
+    ],
+)
+def test_a_state_that_is_not_understood_is_refused(shape, strides, reason):
+    with pytest.raises(UnsupportedError, match=reason):
+        state_layout([View("layer", BASE, shape, strides, "int8", 1)], STATE, 5)

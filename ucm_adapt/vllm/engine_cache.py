@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -36,11 +37,15 @@ def groups_of(cache: KVCacheManager, ranks: Sequence[Handshake]) -> Groups:
         if (keeps := _KEEPS.get(type(manager))) is None:
             raise refusal(f"a model with a cache group under {type(manager).__name__}")
         shards = tuple((rank.rank, rank.shards[index]) for rank in ranks if index in rank.shards)
-        skipped = manager.get_num_skipped_tokens
+        skipped = functools.partial(_skipped_tokens, manager)
         groups.append(Group(index, manager.block_size, keeps, shards, skipped))
     if not groups:
         raise refusal("a model with no KV cache")
     return Groups(groups)
+
+
+def _skipped_tokens(manager: SingleTypeKVCacheManager, tokens: int) -> int:
+    return int(manager.get_num_skipped_tokens(tokens))
 
 
 class EnginePool:

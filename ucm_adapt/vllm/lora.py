@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -16,8 +17,8 @@ if TYPE_CHECKING:
     from vllm.lora.request import LoRARequest
     from vllm.lora.worker_manager import WorkerLoRAManager
 
-# By id, for this process. Adapters can be read before the connector exists.
-_digests: dict[int, bytes] = {}
+# By id. They are kept here since adapters can be read before the connector exists.
+_digests: WeakKeyDictionary[WorkerLoRAManager, dict[int, bytes]] = WeakKeyDictionary()
 
 
 def record(manager: WorkerLoRAManager, adapter: LoRAModel) -> bytes:
@@ -28,8 +29,8 @@ def record(manager: WorkerLoRAManager, adapter: LoRAModel) -> bytes:
     layer: LoRALayerWeights
     for name, layer in sorted(adapter.loras.items()):
         fields += [f"{name} {layer.scaling!r}".encode(), _hash(layer.lora_a), _hash(layer.lora_b)]
-    _digests[adapter.id] = digest(*fields)
-    return _digests[adapter.id]
+    _digests.setdefault(manager, {})[adapter.id] = result = digest(*fields)
+    return result
 
 
 def current_digest(manager: WorkerLoRAManager, request: LoRARequest) -> bytes:
@@ -40,7 +41,7 @@ def current_digest(manager: WorkerLoRAManager, request: LoRARequest) -> bytes:
         except Exception as error:  # noqa: BLE001 (vLLM meets it too, and tells the client)
             logger.warning("the adapter %s bypasses the cache: %s", request.lora_name, error)
             return b""
-    return _digests.get(request.lora_int_id, b"")
+    return _digests.get(manager, {}).get(request.lora_int_id, b"")
 
 
 def _hash(tensor: torch.Tensor | None) -> bytes:

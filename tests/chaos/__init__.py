@@ -1,0 +1,1 @@
+"""A real server under every fault at once. `nox -s chaos` runs it."""
