@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
     from vllm.lora.lora_model import LoRAModel
     from vllm.lora.worker_manager import WorkerLoRAManager
+    from vllm.multimodal.processing.inputs import ProcessorInputs
     from vllm.v1.core.kv_cache_manager import KVCacheManager
 
 UPSTREAM_MODULE = "ucm.integration.vllm.ucm_connector"
@@ -116,6 +117,22 @@ def hash_adapter(wrapped: Call[LoRAModel], self: WorkerLoRAManager) -> LoRAModel
     for worker in halves.workers:
         worker.transfers.note_adapter(adapter.id, digest)
     return adapter
+
+
+@patch("vllm.multimodal.processing.inputs:ProcessorInputs.get_mm_hashes")
+def mark_named_media(
+    wrapped: Call[dict[str, list[str]]], self: ProcessorInputs
+) -> dict[str, list[str]]:
+    """Keep an image's name from passing for its hash, which would outlive what it stood for.
+
+    vLLM can hash the name in place of the pixels: a client's `uuid`, or a request's number.
+    """
+    hashes = wrapped()
+    for modality, names in (self.mm_uuid_items or {}).items():
+        for index, name in enumerate(names if modality in hashes else ()):
+            if name is not None:
+                hashes[modality][index] += "-named"
+    return hashes
 
 
 @patch("vllm.v1.core.kv_cache_manager:KVCacheManager.reset_prefix_cache")

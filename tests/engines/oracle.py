@@ -86,6 +86,9 @@ class Model:
         for work in batch:
             (self._recur if layer in self._states else self._attend)(layer, work, base)
 
+    def running_state(self, layer, work):
+        return [piece[self._state_block(layer, work, work.end)] for piece in self._pieces(layer)]
+
     def _attend(self, layer, work, base):
         (index, manager), tensor = self._groups[layer], self._tensors[layer]
         tensor = tensor if tensor.dim() == 4 else tensor.unsqueeze(1)

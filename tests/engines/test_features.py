@@ -1,5 +1,6 @@
 """vLLM's other features, each on a whole engine."""
 
+import contextlib
 import random
 import time
 
@@ -14,6 +15,8 @@ from tests.cpu_engines.models import IMAGE_TOKEN
 from tests.engines.harness import BLOCK
 from tests.engines.oracle import prompt
 from tests.engines.whole import whole
+from ucm_adapt.compat import matrix
+from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.store import Outcome
 
 pytestmark = [pytest.mark.full, pytest.mark.usefixtures("patched")]
@@ -57,16 +60,18 @@ class TestAdapters:
 
     def test_vllms_own_stale_hit_under_a_reused_name_is_not_stored(self, model, store, adapter):
         with whole(model, store, enable_lora=True) as engine:
-            engine.correct_hits(PROMPT, **adapter(seed=1))
+            bypassing = adapter(seed=1)
+            bypassing["lora_request"].load_inplace = True
+            engine.correct_hits(PROMPT, **bypassing)
             assert engine.llm.llm_engine.remove_lora(1)
             changed = adapter(seed=2)
             assert engine.llm.llm_engine.add_lora(changed["lora_request"])
             for _ in range(2):
                 engine.ask(PROMPT, lora_request=changed["lora_request"])
-            assert len(block_files(store)) == 4
+            assert not block_files(store)
             assert engine.llm.reset_prefix_cache()
             assert engine.correct_hits(PROMPT, **changed) == 0
-            assert len(block_files(store)) == 8
+            assert len(block_files(store)) == 4
 
 
 def test_a_hit_covers_the_same_image_and_ends_at_another(model_of, store):
@@ -101,6 +106,21 @@ def test_a_hybrid_that_speculates_stores_only_sound_states(model_of, store):
         answer, _ = cold.ask(repetitive, cold.span)
     with whole(model, store, speculative_config=NGRAM) as restarted:
         assert restarted.correct_hits(repetitive + answer.tokens) >= 69 // restarted.span > 0
+
+
+def test_a_hybrid_with_a_draft_hits_unless_the_release_misplaces_states(model_of, store, tmp_path):
+    model = model_of("gated delta")
+    options = {"speculative_config": make_draft(tmp_path / "draft", model)}
+    variants = matrix.selected(matrix.load()["vllm"].variants, matrix.installed_release("vllm"))
+    refused = pytest.raises(UnsupportedError, match="misplaces")
+    with (
+        refused if "drafts_misplace_states" in variants else contextlib.nullcontext(),
+        whole(model, store, **options) as engine,
+    ):
+        tokens = prompt(2 * engine.span + 5)
+        engine.ask(tokens, 1)
+        assert engine.llm.reset_prefix_cache()
+        assert engine.correct_hits(tokens) > 0
 
 
 def test_fp8_kv_hits_and_matches_an_uncached_run(model, store):

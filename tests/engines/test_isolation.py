@@ -50,7 +50,7 @@ def answer_with(engine, **fields):
     [
         (with_adapter, "only ENABLE_UCM_PATCH=1"),
         (with_embeddings, "prompt embeddings"),
-        (lambda _: with_medium("image", "the client's own name"), "known by a name"),
+        (lambda _: with_medium("image", "a" * 64), "an image, which only ENABLE_UCM_PATCH=1"),
         (lambda number: with_medium("video", str(number) * 64), "video input"),
     ],
 )
@@ -62,6 +62,7 @@ def test_an_input_outside_the_key_bypasses_the_cache(start, store, caplog, field
     assert sum("bypasses the cache" in line and named in line for line in caplog.messages) == 2
 
 
+@pytest.mark.usefixtures("patched")
 def test_a_hit_ends_at_another_image_or_one_in_another_place(start):
     images = [("a", 0), ("a", 0), ("b", 0), ("a", 1)]
     jobs = [
@@ -71,6 +72,7 @@ def test_a_hit_ends_at_another_image_or_one_in_another_place(start):
     assert [job.given // BLOCK for job in jobs] == [0, 4, 2, 2]
 
 
+@pytest.mark.usefixtures("patched")
 def test_an_image_misses_on_a_server_that_prepares_images_otherwise(start):
     image = with_medium("image", "a" * 64, 2 * BLOCK)
     answer_with(start(), **image)
@@ -180,9 +182,10 @@ def test_a_setting_that_only_some_releases_have_is_refused_where_they_do(start, 
             start(changes={f"cache_config.{name}": True})
 
 
-def test_an_indexer_cache_is_refused_by_name(start, template, monkeypatch):
+@pytest.mark.parametrize("layer", ["self_attn.indexer.k_cache", "attn.index_cache"])
+def test_an_indexer_cache_is_refused_by_name(start, template, monkeypatch, layer):
     config = copy.deepcopy(template.worker_kv_config)
-    (group,), name = config.kv_cache_groups, "model.layers.0.self_attn.indexer.k_cache"
+    (group,), name = config.kv_cache_groups, f"model.layers.0.{layer}"
     if hasattr(group, "kv_cache_specs"):
         group.kv_cache_specs[name] = group.kv_cache_specs[group.layer_names[0]]
     else:

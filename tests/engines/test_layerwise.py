@@ -6,7 +6,7 @@ import pytest
 
 from tests.block_files import files_of, flip_a_byte
 from tests.engines.harness import BLOCK, patches, ucm
-from tests.engines.oracle import prompt
+from tests.engines.oracle import Work, prompt
 from ucm_adapt.store import Outcome
 from ucm_adapt.vllm.connector import UCMConnector
 
@@ -54,6 +54,28 @@ def test_a_hit_larger_than_the_memory_tier_is_still_read_once(layerwise):
     engine = layerwise(cache_buffer_capacity_gb=5 * 24576 / 2**30)
     assert first_step(engine, PROMPT) == 5
     assert engine.ranks[0].faults.calls("read") == 6
+
+
+def test_a_seeded_request_risks_no_pass(layerwise):
+    job = (engine := layerwise()).add(PROMPT)
+    job.request.sampling_params.seed = 1
+    engine.ranks[0].faults.inject("read", error=errno.EIO)
+    engine.drain()
+    assert job.computed == len(PROMPT)
+
+
+@pytest.mark.parametrize("kind", ["gated delta"])
+def test_a_failed_pass_reads_no_stray_bytes_as_a_state(layerwise):
+    engine = layerwise()
+    rank, job = engine.ranks[0], engine.add(PROMPT)
+    rank.faults.inject("read", error=errno.EIO)
+    engine.await_lookups()
+    step = engine.scheduler.schedule()
+    rank.glue.pre_forward(step)
+    tables = engine.scheduler.kv_cache_manager.get_block_ids(job.request.request_id)
+    work = Work(job.sequence, tables, 6 * BLOCK, len(PROMPT))
+    layer = next(iter(rank.tensors))
+    assert not any(piece.any() for piece in rank.model.running_state(layer, work))
 
 
 def test_a_whole_hit_has_nothing_to_overlap_and_waits_outside_the_batch(layerwise):

@@ -1,12 +1,19 @@
 """Each patch, with and without it, on the release's own classes."""
 
 import contextlib
+import inspect
 from unittest import mock
 
 import pytest
+from PIL import Image
+from vllm import SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.lora.request import LoRARequest
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.multimodal.parse import MultiModalDataParser
+from vllm.multimodal.processing.inputs import ProcessorInputs
+from vllm.v1.request import Request
 
 from tests.block_files import block_files
 from tests.cpu_engines.adapters import make_adapter
@@ -16,6 +23,7 @@ from tests.engines.oracle import WrongKV, prompt
 from tests.engines.whole import whole
 from ucm_adapt.errors import ConfigError, UcmError
 from ucm_adapt.vllm.connector import UCMConnector
+from ucm_adapt.vllm.support import uncovered_input
 
 PROMPT = prompt(2 * BLOCK + 1)
 
@@ -147,3 +155,19 @@ def test_a_sleep_stores_none_of_the_memory_that_it_loses(model, store, patched):
         engine.core.model_executor.collective_rpc("wake_up")
         engine.settle()
     assert len(block_files(store)) == (2 if fails else 0)
+
+
+@pytest.mark.parametrize("patched", [True, False])
+def test_a_named_image_bypasses_only_with_its_patch(patched):
+    items = MultiModalDataParser().parse_mm_data({"image": 2 * [Image.new("RGB", (8, 8))]})
+    inputs = ProcessorInputs([1], items, {"image": ["cat", None]}, {"max_pixels": 64})
+    algorithm = ["sha256"] * (
+        "hash_algorithm" in inspect.signature(inputs.get_mm_hashes).parameters
+    )
+    with patches(without=[] if patched else ["mark_named_media"]):
+        reasons = []
+        for identifier in inputs.get_mm_hashes("model", *algorithm)["image"]:
+            image = MultiModalFeatureSpec(None, "image", identifier, PlaceholderRange(0, 1))
+            request = Request("r", [1], SamplingParams(), None, mm_features=[image])
+            reasons.append(uncovered_input(request))
+    assert [reason is not None for reason in reasons] == [patched, False]

@@ -16,7 +16,13 @@ class AdapterKeys:
         self._ranks = ranks
         self._digests: dict[int, dict[int, bytes]] = {}  # by id and rank
         self._to_hash: dict[int, Any] = {}
-        self._by_name: dict[str, set[tuple[bytes, ...]]] = {}
+        # Since the engine's prefix cache was last reset:
+        self._ids: dict[str, set[int]] = {}  # by name
+        self._history: dict[int, set[tuple[int, bytes]]] = {}  # each rank's digests, by id
+
+    def note_use(self, adapter: Adapter) -> None:
+        """For every request, since one that bypasses us still fills the engine's prefix cache."""
+        self._ids.setdefault(adapter.name, set()).add(adapter.id)
 
     def ask(self, adapter: Adapter) -> None:
         """Have the workers say what they would use for the adapter."""
@@ -31,23 +37,27 @@ class AdapterKeys:
         digests = self._digests.get(adapter.id, {})
         if len(digests) < self._ranks:
             return None
-        key = AdapterKey(adapter.id, tuple(digests[rank] for rank in range(self._ranks)))
-        self._by_name.setdefault(adapter.name, set()).add(key.digests)
-        return key
+        return AdapterKey(adapter.id, tuple(digests[rank] for rank in range(self._ranks)))
 
     def update(self, answers: Iterable[tuple[int, int, bytes]]) -> set[int]:
         """Returns the adapters that could not be read."""
         unreadable = set()
         for rank, adapter_id, digest in answers:
             self._digests.setdefault(adapter_id, {})[rank] = digest
-            if not digest:
+            if digest:
+                self._history.setdefault(adapter_id, set()).add((rank, digest))
+            else:
                 del self._digests[adapter_id][rank]
                 unreadable.add(adapter_id)
         return unreadable
 
     def is_ambiguous(self, adapter: Adapter) -> bool:
         """Whether the engine's prefix cache may have KV of other weights under this name."""
-        return len(self._by_name.get(adapter.name, ())) > 1
+        histories = (self._history.get(each, ()) for each in self._ids.get(adapter.name, ()))
+        return len(set().union(*histories)) > self._ranks
 
-    def forget_names(self) -> None:
-        self._by_name.clear()
+    def engine_cache_was_reset(self, waiting: Iterable[Adapter]) -> None:
+        self._ids.clear()
+        self._history = {each: set(digests.items()) for each, digests in self._digests.items()}
+        for adapter in waiting:
+            self.note_use(adapter)

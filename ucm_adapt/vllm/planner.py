@@ -65,7 +65,7 @@ class Planner:
         self._launch = launch
         self._shelves = Shelves(store, groups)
         self._loads = Loads(self._shelves, pool, launch.engine_shares_blocks, self.saves.lately)
-        self._adapters = AdapterKeys(launch.ranks)
+        self.adapters = AdapterKeys(launch.ranks)
         self._requests: dict[str, Tracked] = {}
         self._unkeyed: dict[str, tuple[Inputs, bool]] = {}  # waiting for their adapters' digests
         self._queued: dict[str, bool] = {}  # whether each has been prefetched; in order of arrival
@@ -81,8 +81,8 @@ class Planner:
 
     def arrive(self, request_id: str, inputs: Inputs, may_load: bool) -> None:
         key = None
-        if inputs.adapter is not None and (key := self._adapters.key(inputs.adapter)) is None:
-            self._adapters.ask(inputs.adapter)
+        if inputs.adapter is not None and (key := self.adapters.key(inputs.adapter)) is None:
+            self.adapters.ask(inputs.adapter)
             self._unkeyed[request_id] = inputs, may_load
             return
         chain = Chain(
@@ -123,7 +123,7 @@ class Planner:
         if offer.layerwise:
             self.unverified.add(load, request.inputs.tokens, request.local_tokens)
         if request.inputs.adapter is not None:
-            self._adapters.ask(request.inputs.adapter)
+            self.adapters.ask(request.inputs.adapter)
 
     def run(self, request_id: str, settled: int, start: int, end: int) -> None:
         """This step computes the request's tokens from `start` to `end`, which may be none.
@@ -137,6 +137,12 @@ class Planner:
             return
         if settled < request.next_save and request_id not in self.watched:
             return
+        # A prefill step that starts inside a block and runs past it leaves an older state there,
+        # which some releases cache all the same.
+        for group in self._groups.states if start + 1 < request.prefill else ():
+            block, inside = divmod(start, group.block_tokens)
+            if inside and end > (block + 1) * group.block_tokens:
+                request.saved[group.index] = max(request.saved[group.index], block + 1)
         self._save(request, settled, end, last_chance=False)
         request.next_save = settled + self._save_every
         prefill = request.prefill - self._launch.lookahead
@@ -147,7 +153,7 @@ class Planner:
         """The request has lost its blocks. What it saved can be loaded when it resumes."""
         if (request := self._requests.get(request_id)) is not None and request.running:
             self._stop(request)
-            request.preempted, request.rechecked = True, None
+            request.preemptions, request.rechecked = request.preemptions + 1, None
             self._loads.look_up(request)
 
     def finish(self, request_id: str, settled: int) -> None:
@@ -175,7 +181,7 @@ class Planner:
             cancelled_saves=cancelled_saves,
             touches=self._touches,
             prefetches=self._prefetches(),
-            adapters_to_hash=self._adapters.take_asks(),
+            adapters_to_hash=self.adapters.take_asks(),
             recheck_weights=recheck,
             clear_cache=self._clear_cache,
         )
@@ -209,9 +215,6 @@ class Planner:
         self._shelves.residents.clear()
         self._clear_cache = True
         self.weights_in_doubt = True  # a reset usually follows an update
-
-    def engine_cache_was_reset(self) -> None:
-        self._adapters.forget_names()
 
     def move_to(self, namespace: bytes) -> None:
         self.namespace, self.has_saved_local_hits = namespace, False
@@ -249,7 +252,7 @@ class Planner:
         if request.local_tokens:
             self.has_saved_local_hits = True
             adapter = request.inputs.adapter
-            if adapter is not None and self._adapters.is_ambiguous(adapter):
+            if adapter is not None and self.adapters.is_ambiguous(adapter):
                 del self._requests[request.id]
                 return None
         if self._launch.may_save:
@@ -285,8 +288,8 @@ class Planner:
                 self.arrive(request.id, request.inputs, request.may_load)
 
     def _learn_adapters(self, report: Report) -> None:
-        unreadable = self._adapters.update(report.adapters)
-        key = self._adapters.key
+        unreadable = self.adapters.update(report.adapters)
+        key = self.adapters.key
         self._rekey(lambda r: r.inputs.adapter is not None and key(r.inputs.adapter) != r.adapter)
         for request_id, (inputs, may_load) in list(self._unkeyed.items()):
             if inputs.adapter is not None and inputs.adapter.id in unreadable:

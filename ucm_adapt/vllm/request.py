@@ -54,7 +54,7 @@ class Tracked:
     load: Load | None = None  # its own, until it runs
     leader: Tracked | None = None  # the request that is loading its prefix
     load_failed: bool = False
-    preempted: bool = False  # at any time
+    preemptions: int = 0
 
     # While it runs, in tokens.
     given: int | None = None  # what it started with, and did not compute

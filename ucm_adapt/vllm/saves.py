@@ -25,7 +25,8 @@ _REMEMBERED_BLOCKS = 65_536
 class _Pending:
     save: Save
     blocks: list[tuple[int, bytes]]  # each one's group and hash
-    owner: Tracked | None  # the request that has the blocks too, for as long as it runs
+    owner: Tracked | None  # the request that has the blocks too, until it stops
+    owners_preemptions: int
     started: float
     ranks_copying: int
     ranks_writing: int
@@ -34,7 +35,9 @@ class _Pending:
 
     @property
     def holds_spare_blocks(self) -> bool:
-        return self.ranks_copying > 0 and not (self.owner and self.owner.running)
+        owner = self.owner
+        shared = owner and owner.running and owner.preemptions == self.owners_preemptions
+        return self.ranks_copying > 0 and not shared
 
 
 class Saves:
@@ -83,8 +86,8 @@ class Saves:
             positions = list(itertools.compress(positions, kept))
             block_ids = list(itertools.compress(block_ids, kept))
             # These pins outlast the request's own, and must not get it preempted for ever.
-            if request.preempted and not last_chance:
-                room = min(room, self._pool.free() // 2)
+            if request.preemptions > 1 and not last_chance:
+                room = 0
         left_out = positions[room:]
         request.saved[group.index] = left_out[0] if left_out else end
         if block_ids := block_ids[:room]:
@@ -175,7 +178,14 @@ class Saves:
         save = Save(next(self._ids), run, request.adapter)
         owner = request if group.keeps is Keeps.ALL else None
         self._pending[save.id] = _Pending(
-            save, list(wanted), owner, time.monotonic(), self._ranks, self._ranks, len(wanted)
+            save,
+            list(wanted),
+            owner,
+            request.preemptions,
+            started=time.monotonic(),
+            ranks_copying=self._ranks,
+            ranks_writing=self._ranks,
+            stored=len(wanted),
         )
         self._planned.append(save)
 

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.lora.request import LoRARequest
     from vllm.multimodal.inputs import MultiModalFeatureSpec
+    from vllm.sampling_params import SamplingParams
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.request import Request
@@ -69,6 +70,8 @@ class SchedulerSide:
         self._groups = groups_of(self.engine.kv_cache_manager, ranks)
         if not self._groups.is_plain:
             support.require_hybrid_recovery()
+        if self._groups.states and any(rank.lookahead for rank in ranks):
+            support.require_sound_states_with_a_draft()
         launch = Launch(
             ranks=len(ranks),
             engine_shares_blocks=self._config.cache_config.enable_prefix_caching,
@@ -88,6 +91,8 @@ class SchedulerSide:
         request_id = request.request_id
         self._requests[request_id] = request
         self._unlogged.add(request_id)
+        if adapter := _adapter(request):
+            self.planner.adapters.note_use(adapter)
         if uncovered := support.uncovered_input(request):
             logger.info("request_id: %s bypasses the cache: it has %s", request_id, uncovered)
         elif request.num_prompt_tokens >= self._settings.persist_token_threshold:
@@ -100,8 +105,10 @@ class SchedulerSide:
         offer = self.planner.offer(request_id, request.num_tokens, local_tokens)
         if offer is None:
             return None
-        # A step from before its preemption would be taken for the one that loads it.
-        if request.num_in_flight_tokens:
+        # A step from before its preemption would be taken for the one that loads it. And a pass
+        # that is thrown away can use up a seeded request's random numbers.
+        sampling: SamplingParams = request.sampling_params
+        if request.num_in_flight_tokens or sampling.seed is not None:
             offer = offer._replace(layerwise=False)
         # vLLM ends a step there, so that there is a state to save for the next such prompt.
         request.shared_prefix_boundary = max(request.shared_prefix_boundary, offer.junction)
@@ -163,7 +170,8 @@ class SchedulerSide:
         finally:
             self._pool.pin(pins)
         if done:
-            self.planner.engine_cache_was_reset()
+            waiting = filter(None, map(_adapter, self._requests.values()))
+            self.planner.adapters.engine_cache_was_reset(waiting)
             if self._may_mix_weights and self.planner.has_saved_local_hits:
                 self._move("vLLM's prefix cache had outlived the weights")
             self._may_mix_weights = False
@@ -231,9 +239,12 @@ class SchedulerSide:
         for feature in request.mm_features:
             content = self._image_settings + feature.identifier.encode()
             media.append(Medium(feature.mm_position.offset, feature.mm_position.length, content))
-        lora: LoRARequest | None = request.lora_request
-        adapter = None if lora is None else Adapter(lora.lora_int_id, lora.lora_name, lora)
-        return Inputs(request.all_token_ids, request.cache_salt, media, adapter)
+        return Inputs(request.all_token_ids, request.cache_salt, media, _adapter(request))
+
+
+def _adapter(request: Request) -> Adapter | None:
+    lora: LoRARequest | None = request.lora_request
+    return None if lora is None else Adapter(lora.lora_int_id, lora.lora_name, lora)
 
 
 def _recompute_failed_loads(config: VllmConfig) -> None:

@@ -55,7 +55,11 @@ def groups_by_manager(kv_cache_config: KVCacheConfig) -> list[dict[str, KVCacheS
 
 
 def page(spec: KVCacheSpec) -> Page | StatePage:
-    return _state_page(spec) if isinstance(spec, MambaSpec) else _attention_page(spec)
+    return _state_page(spec) if is_state(spec) else _attention_page(spec)
+
+
+def is_state(spec: KVCacheSpec) -> bool:
+    return isinstance(spec, MambaSpec)
 
 
 def is_replicated(spec: KVCacheSpec) -> bool:
@@ -64,7 +68,7 @@ def is_replicated(spec: KVCacheSpec) -> bool:
 
 
 def _require_kind(layer: str, spec: KVCacheSpec, *attention: type) -> None:
-    if "indexer" in layer:
+    if "index" in layer:
         raise refusal(f"a model with an indexer cache ({layer})")
     # Subclasses (sinks, ring buffers, hidden states) each change what a block means.
     if type(spec) not in (*attention, MLAAttentionSpec, MambaSpec):

@@ -73,6 +73,11 @@ def require_hybrid_recovery() -> None:
         require_patches("a hybrid or sliding-window model, on this release,")
 
 
+def require_sound_states_with_a_draft() -> None:
+    if variant("vllm", drafts_misplace_states, drafts_keep_states)():
+        raise refusal("a Mamba-family model with a draft, whose states this release misplaces")
+
+
 def ranks_of_a_model(parallel: ParallelConfig) -> int:
     return int(parallel.tensor_parallel_size * parallel.pipeline_parallel_size)
 
@@ -88,6 +93,8 @@ def uncovered_input(request: Request) -> str | None:
     for feature in request.mm_features:
         if feature.modality != "image":
             return f"{feature.modality} input"
+        if not is_active("vllm"):
+            return "an image, which only ENABLE_UCM_PATCH=1 lets us tell from a name for one"
         # A client's name for an image, or a request's number, can mean another after a restart.
         if not _CONTENT_HASH.fullmatch(feature.identifier.rpartition(":")[2]):
             return "an image that is known by a name, not by its hash"
@@ -96,6 +103,15 @@ def uncovered_input(request: Request) -> str | None:
     if request.resumable:
         return "streaming input"
     return None
+
+
+def drafts_misplace_states() -> bool:
+    """Its last chunks are not aligned, so its prefix cache can have a state from mid-block."""
+    return True
+
+
+def drafts_keep_states() -> bool:
+    return False
 
 
 def fails_only_blocks() -> bool:

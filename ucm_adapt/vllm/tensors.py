@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -28,7 +29,7 @@ class Tensors:
             name: [_view(name, piece) for piece in pieces] for name, pieces in self._tensors.items()
         }
 
-    @property
+    @functools.cached_property
     def device(self) -> torch.device:
         devices = {piece.device for pieces in self._tensors.values() for piece in pieces}
         device, *others = devices
@@ -52,6 +53,12 @@ class Tensors:
         ]:
             raise refusal(f"a model with KV outside its cache groups ({strangers[0]})")
         return {i: self._memory(group, blocks, device) for i, group in enumerate(groups) if group}
+
+    def zero(self, layers: Sequence[str], block_ids: Sequence[int]) -> None:
+        """For layers whose first axis counts the scheduler's blocks, as a state's does."""
+        index = torch.tensor(block_ids).to(self.device, non_blocking=True)
+        for piece in (piece for layer in layers for piece in self._tensors[layer]):
+            piece.index_fill_(0, index, 0)
 
     def _memory(self, group: Mapping[str, KVCacheSpec], blocks: int, device: Device) -> GroupMemory:
         # A layer that shares another's KV has a name here, but no bytes of its own.

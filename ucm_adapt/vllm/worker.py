@@ -15,7 +15,7 @@ from ucm_adapt.store.config import Settings
 from ucm_adapt.store.config.settings import GIB
 from ucm_adapt.vllm import halves, layout, lora, specs, support, weights
 from ucm_adapt.vllm.callers import enclosing
-from ucm_adapt.vllm.messages import Plan
+from ucm_adapt.vllm.messages import Load, Plan
 from ucm_adapt.vllm.shares import Share, Shares
 from ucm_adapt.vllm.tensors import GroupMemory, Tensors
 from ucm_adapt.vllm.transfers import Transfers
@@ -31,7 +31,8 @@ _HOOKED = {"Attention", "MLAAttention", "MambaMixer2", "ShortConv", "QwenGatedDe
 
 
 class WorkerSide:
-    transfers: Transfers  # these two, once the tensors are registered
+    transfers: Transfers  # these three, once the tensors are registered
+    _tensors: Tensors
     _shares: dict[int, Share]
     _engine_worker: Worker  # these two, from the handshake on
     _fingerprints: list[str]
@@ -51,7 +52,7 @@ class WorkerSide:
         self.store = Store(settings.store, ranks=_ranks_on_this_host(parallel))
 
     def register(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        tensors = Tensors(kv_caches)
+        tensors = self._tensors = Tensors(kv_caches)
         device = self._open_device(tensors.device)
         self._memories = tensors.memories(self._groups, self._blocks, device)
         for memory, _ in self._memories.values():
@@ -88,6 +89,9 @@ class WorkerSide:
         for request in plan.adapters_to_hash:
             manager = self._engine_worker.model_runner.lora_manager
             self.transfers.note_adapter(request.lora_int_id, lora.current_digest(manager, request))
+        for load in plan.loads:
+            if load.layerwise:
+                self._zero_states(load)
         on_gpu = self._gpu is not None and (plan.loads or plan.saves)
         self.transfers.start(
             plan, torch.cuda.current_stream(self._gpu).cuda_stream if on_gpu else 0
@@ -126,6 +130,15 @@ class WorkerSide:
     @property
     def _model_layers(self) -> dict[str, object]:
         return dict(self._config.compilation_config.static_forward_context)
+
+    def _zero_states(self, load: Load) -> None:
+        """If the load fails, the pass still reads these, and vLLM leaves other types' bytes there.
+
+        A NaN could then reach a kernel that indexes by it, as expert routing does.
+        """
+        for run in load.runs:
+            if any(map(specs.is_state, self._groups[run.group].values())):
+                self._tensors.zero(self._shares[run.group].layers, run.block_ids)
 
     def _open_device(self, device: torch.device) -> Device:
         if device.type == "cpu":
