@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.core.sched.request_queue import RequestQueue
     from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.engine.core import EngineCore
     from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
     from vllm.v1.request import Request
 
@@ -112,5 +113,20 @@ def _start_again(scheduler: Scheduler, request: Request, output: ModelRunnerOutp
         output.sampled_token_ids[output.req_ids.index(request.request_id)] = []
     if request in scheduler.running:
         scheduler.running.remove(request)
-        scheduler._preempt_request(request, time.monotonic())
+        scheduler._preempt_request(request=request, timestamp=time.monotonic())
     request.num_output_placeholders = 0
+
+
+@patch("vllm.v1.engine.core:EngineCore.__init__")
+def startup_cleanup(wrapped: Call[None], self: EngineCore) -> None:
+    """Stop the workers if the start fails after theirs, as it does when we refuse a launch.
+
+    vLLM leaves them, with their GPU memory, until the process ends. That matters only for an
+    engine in the caller's process, which is also the only one that is built after plugins load.
+    """
+    try:
+        return wrapped()
+    except BaseException:
+        if "model_executor" in vars(self):
+            self.model_executor.shutdown()
+        raise

@@ -17,9 +17,13 @@ DEFAULTS = {
 
 @contextlib.contextmanager
 def starting_here():
-    """vLLM's full collections are most of the time that a tiny engine takes to start and stop."""
+    """Spares a tiny engine what is most of its time: full collections, and a second Python."""
     # The platform writes variables of its own, which must not reach later engines.
-    with mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"), mock.patch("gc.collect"):
+    with (
+        mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"),
+        mock.patch("gc.collect"),
+        mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda call: call()),
+    ):
         yield
 
 

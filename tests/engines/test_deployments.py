@@ -20,6 +20,7 @@ PROMPT = prompt(6 * BLOCK + 7)
 
 def serve(model, store, *flags, config=None, **env):
     config = config or connector({"storage_backends": str(store)})
+    env["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"  # quicker; the restart tests spawn
     return Server(model, config, "--block-size", BLOCK, *flags, directory=store.parent, env=env)
 
 

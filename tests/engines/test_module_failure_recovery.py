@@ -2,12 +2,17 @@
 
 import contextlib
 import errno
+import multiprocessing
+from pathlib import Path
 
 import pytest
+from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.v1.engine.core import EngineCore
 
 from tests.engines.harness import BLOCK, is_needed, patches
 from tests.engines.oracle import WrongKV, prompt
-from ucm_adapt.errors import UnsupportedError
+from tests.engines.whole import whole
+from ucm_adapt.errors import ConfigError, UnsupportedError
 
 
 @pytest.mark.parametrize("patched", [True, False])
@@ -71,3 +76,23 @@ def test_a_failed_layerwise_load_gives_no_wrong_token_only_with_its_patch(start,
         job = engine.add(tokens, 4)
         engine.run_until(lambda: job.request.num_output_tokens)
     assert (job.tokens == job.sequence.tokens[: len(job.tokens)]) is patched
+
+
+@pytest.mark.parametrize("patched", [True, False])
+def test_a_failed_start_stops_its_workers_only_with_its_patch(model, store, monkeypatch, patched):
+    monkeypatch.setenv("ENABLE_SPARSE", "1")  # which the scheduler's half refuses
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "fork")
+    cleanup_dist_env_and_memory()  # or the worker would inherit this process's groups
+    shared_memory = set(Path("/dev/shm").iterdir())
+    with (
+        patches(without=[] if patched else ["startup_cleanup"]),
+        pytest.raises(ConfigError, match="ENABLE_SPARSE") as failed,
+        whole(model, store, distributed_executor_backend="mp"),
+    ):
+        pass
+    workers = [each for each in multiprocessing.active_children() if "Worker" in each.name]
+    left = set(Path("/dev/shm").glob("psm_*")) - shared_memory
+    for entry in failed.traceback:
+        if isinstance(core := entry.locals.get("self"), EngineCore):
+            core.model_executor.shutdown()
+    assert (not workers, not left) == (patched, patched)

@@ -155,7 +155,7 @@ class Program:
     ) -> Referent | None:
         """An attribute of the class or its instances. None: absent, but not the engine's doing.
 
-        A `static` lookup, such as that of a patch's target, does not call `__getattr__`.
+        A `static` lookup, as of a patch's target, counts on no `__getattr__` and no unread base.
         """
         ancestry = self.ancestry(cls)[inherited:]
         for ancestor in ancestry:
@@ -170,8 +170,8 @@ class Program:
         if owner is None or any(isinstance(ancestor, Missing) for ancestor in ancestry):
             return None
         symbol = owner.symbol_of(name)
-        for ancestor in ancestry:
-            if not static and isinstance(ancestor, Class) and ancestor.lookup("__getattr__"):
+        for ancestor in () if static else ancestry:
+            if isinstance(ancestor, Class) and ancestor.lookup("__getattr__"):
                 detail = f"only {ancestor.name}.__getattr__ could supply it"
                 return Missing(Kind.DYNAMIC, symbol, detail)
             if isinstance(ancestor, Foreign) and not _is_plain(ancestor):

@@ -1,3 +1,5 @@
+import os
+
 import torch
 from vllm.platforms.cpu import CpuPlatform
 
@@ -55,7 +57,9 @@ class TestPlatform(CpuPlatform):
             )
         ]
         block_size = cache.block_size
+        start_method = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         super().check_and_update_config(config)
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = start_method
         for setting in kept:
             setattr(*setting)
         if cache.user_specified_block_size:
