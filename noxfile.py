@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import fcntl
 import os
 import subprocess
 import sys
@@ -70,6 +71,13 @@ def in_engine(session: nox.Session, requirement: str, *command: str) -> int:
         session.error(f"cannot run {command[0]}: {error.strerror}")
 
 
+def engine_suite(session: nox.Session, requirement: str, *arguments: str) -> int:
+    """pytest in that environment. Suites take turns, since each looks for what its engines leak."""
+    with Path(session.cache_dir, "engine-suite.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return in_engine(session, requirement, "pytest", "-q", *arguments)
+
+
 @nox.session
 def lint(session: nox.Session) -> None:
     """Lint and formatting, of Python and C++."""
@@ -132,22 +140,21 @@ def native(session: nox.Session) -> None:
 def engines(session: nox.Session) -> None:
     """The full engine suite, on the newest release."""
     for requirement in NEWEST:
-        if in_engine(session, requirement, "pytest", "-q", *(session.posargs or ["tests/engines"])):
+        if engine_suite(session, requirement, *(session.posargs or ["tests/engines"])):
             session.error(f"the engine suite failed on {requirement}")
 
 
 @nox.session(python=False, default=False)
 def mounts(session: nox.Session) -> None:
     """The connector on a FUSE mount that is slow or hangs."""
-    if in_engine(session, TESTED["vllm"][-1], "pytest", "-q", "tests/mounts", *session.posargs):
+    if engine_suite(session, TESTED["vllm"][-1], "tests/mounts", *session.posargs):
         session.error("the mount tests failed")
 
 
 @nox.session(python=False, default=False)
 def chaos(session: nox.Session) -> None:
     """A real server under aborts, damaged files and slow storage."""
-    command = ["pytest", "-q", "-s", "tests/chaos", *session.posargs]
-    if in_engine(session, TESTED["vllm"][-1], *command):
+    if engine_suite(session, TESTED["vllm"][-1], "-s", "tests/chaos", *session.posargs):
         session.error("the chaos run failed")
 
 
@@ -192,8 +199,8 @@ def matrix(session: nox.Session) -> None:
         full = args.full or (requirement in OLDEST + NEWEST and not args.core)
         report = Path(session.cache_dir, "matrix.xml")
         report.unlink(missing_ok=True)
-        options = ["-q", f"--junitxml={report}", *([] if full else ["-m", "not full"])]
-        status = in_engine(session, requirement, "pytest", "tests/engines", *options)
+        options = [f"--junitxml={report}", *([] if full else ["-m", "not full"])]
+        status = engine_suite(session, requirement, "tests/engines", *options)
         rows.append(results.read(requirement, "full" if full else "core", report, status, MATRIX))
     print(results.table(rows))
     if failed := [row.requirement for row in rows if not row.passed]:

@@ -63,7 +63,7 @@ def server(model, directory, runner):
 
 
 class TestAfterARestart:
-    """One pair of starts serves all of these. The last one ends the server's caching."""
+    """One pair of starts serves all of these. The last one ends the server's hits."""
 
     def test_the_log_names_the_modules_and_the_failure_policy(self, server, runner):
         if runner:
@@ -106,7 +106,7 @@ class TestAfterARestart:
         assert len(response["choices"][0]["prompt_logprobs"]) == len(PLAIN)
         assert server.hits(response["id"]).external == 0
 
-    def test_a_weight_reload_turns_the_cache_off(self, server, model):
+    def test_a_weight_reload_leaves_the_shared_namespace(self, server, model):
         server.post("/collective_rpc", {"method": "reload_weights"}).close()
         loaded = server.transferred("load")
         correct_hits(server, model, PLAIN)

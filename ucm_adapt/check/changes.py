@@ -6,7 +6,7 @@ import difflib
 import textwrap
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import libcst as cst
 
@@ -107,12 +107,26 @@ def _fields(program: Program, cls: Class) -> list[_Line]:
 
 
 def _body(statements: list[Statement], depth: int) -> Iterator[_Line]:
-    for statement in statements:
+    for statement in _with_elifs(statements):
         node = statement.node
         if isinstance(node, cst.Expr) and isinstance(node.value, cst.SimpleString):
             continue  # a docstring is a comment
         yield from (_line(s, depth) for s in (*statement.decorators, statement))
         yield from _body(statement.body, depth + 1)
+
+
+def _with_elifs(statements: list[Statement]) -> Iterator[Statement]:
+    """An `else` with nothing in it but an `if` is a way to write `elif`."""
+    previous = ""
+    for statement in statements:
+        inner = [clause.keyword for clause in statement.body]
+        is_one_if = inner[:1] == ["if"] and {"elif", "else"}.issuperset(inner[1:])
+        if statement.keyword == "else" and previous in ("if", "elif") and is_one_if:
+            first, *rest = statement.body
+            yield from _with_elifs([replace(first, keyword="elif", text=f"el{first.text}"), *rest])
+        else:
+            yield statement
+        previous = statement.keyword
 
 
 def _line(statement: Statement, depth: int) -> _Line:
