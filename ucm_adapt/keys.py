@@ -17,9 +17,11 @@ SCHEME = b"ucm-adapt keys 1"
 
 def digest(*fields: bytes) -> bytes:
     """SHA-256 over length-prefixed fields, so that no two lists of fields run together."""
-    return hashlib.sha256(
-        b"".join([len(field).to_bytes(8, "little") + field for field in fields])
-    ).digest()
+    return hashlib.sha256(b"".join([_length(len(field)) + field for field in fields])).digest()
+
+
+def _length(size: int) -> bytes:
+    return size.to_bytes(8, "little")
 
 
 @dataclass(frozen=True)
@@ -65,8 +67,6 @@ class Chain:
         self.unit = block_tokens
         self.hashes: list[bytes] = []
         self._lookahead = lookahead
-        # The bytes that `digest(previous, tokens)` hashes, in one call.
-        self._pack = struct.Struct(f"<Q32sQ{block_tokens + lookahead}q").pack
         salted = (salt or "").encode("utf-8", "surrogatepass")
         self._last = digest(SCHEME, namespace, salted, *adapter)
         self._media: dict[int, bytes] = {}  # further fields, for the first block that sees each
@@ -82,13 +82,18 @@ class Chain:
 
     def extend(self, tokens: Sequence[int], blocks: int) -> None:
         """Hash up to `blocks` whole blocks. `tokens` are all of the request's, from its first."""
-        size, seen = self.unit, self.unit + self._lookahead
-        for block in range(len(self.hashes), min(blocks, (len(tokens) - self._lookahead) // size)):
-            fields = self._pack(
-                32, self._last, 8 * seen, *tokens[block * size : block * size + seen]
-            )
-            self._last = hashlib.sha256(fields + self._media.get(block, b"")).digest()
-            self.hashes.append(self._last)
+        size, first = self.unit, len(self.hashes)
+        end = min(blocks, (len(tokens) - self._lookahead) // size)
+        if first >= end:
+            return
+        fresh = tokens[first * size : end * size + self._lookahead]
+        data, width = struct.pack(f"<{len(fresh)}q", *fresh), 8 * (size + self._lookahead)
+        # The bytes that `digest` would hash, which is most of a scheduler step's time with us.
+        last, before, between = self._last, _length(32), _length(width)
+        for block, at in enumerate(range(0, 8 * size * (end - first), 8 * size), first):
+            fields = (before, last, between, data[at : at + width], self._media.get(block, b""))
+            self.hashes.append(last := hashlib.sha256(b"".join(fields)).digest())
+        self._last = last
 
     def of(self, block_tokens: int, first: int, end: int) -> list[bytes]:
         """The hashes so far of some blocks of a multiple of our size: each is its last link's."""

@@ -44,23 +44,32 @@ class Patch:
                 f"patch {self.name} needs the argument {missing[0]!r}, "
                 f"but {self.target} takes ({', '.join(signature.parameters)})"
             )
+        wants_only_self = wanted == ["self"]
 
         def wrapper(
             wrapped: Callable[..., Any], instance: object, args: Any, kwargs: dict[str, Any]
         ) -> Any:
             receiver = () if instance is None else (instance,)
 
+            def bind() -> inspect.BoundArguments:
+                bound = signature.bind(*receiver, *args, **kwargs)
+                bound.apply_defaults()
+                return bound
+
             def call(**changes: Any) -> Any:
                 if not changes:
                     return wrapped(*args, **kwargs)
                 if unknown := changes.keys() - signature.parameters.keys():
                     raise TypeError(f"{self.target} has no argument {min(unknown)!r}")
+                bound = bind()
                 bound.arguments.update(changes)
                 return wrapped(*bound.args[len(receiver) :], **bound.kwargs)
 
-            bound = signature.bind(*receiver, *args, **kwargs)
-            bound.apply_defaults()
-            return self.function(call, **{name: bound.arguments[name] for name in wanted})
+            # Some targets run in every layer of every step, and binding is most of a call's cost.
+            if receiver and wants_only_self:
+                return self.function(call, self=instance)
+            given = bind().arguments if wanted else {}
+            return self.function(call, **{name: given[name] for name in wanted})
 
         return wrapper
 

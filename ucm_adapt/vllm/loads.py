@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Container
+from collections.abc import Callable
 
 from ucm_adapt.log import ThrottledWarning
 from ucm_adapt.vllm.messages import Hint, Load, Shortfall
@@ -21,7 +21,7 @@ class Loads:
         shelves: Shelves,
         pool: Pool,
         engine_shares_blocks: bool,
-        saved_lately: Container[tuple[int, bytes]],
+        saved_lately: Callable[[int, bytes], bool],
     ) -> None:
         self._shelves = shelves
         self._groups = shelves.groups
@@ -139,7 +139,7 @@ class Loads:
         if search.missed == request.rechecked:
             return False
         has = self._shelves.residents.has
-        if not any(block in self._saved_lately or has(*block) for block in search.missed):
+        if not any(self._saved_lately(*block) or has(*block) for block in search.missed):
             return False
         request.rechecked = search.missed
         return True

@@ -24,7 +24,7 @@ from ucm_adapt.vllm.unverified import Unverified
 PREFETCH_AHEAD = 4
 # Generated tokens are saved this many at a time, and when their request ends. Nobody can ask
 # for them sooner, and a save for each block would be most of our time in a step.
-GENERATED_TOKENS_PER_SAVE = 128
+GENERATED_TOKENS_PER_SAVE = 256
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,9 @@ class Planner:
         self._groups = groups
         self._launch = launch
         self._shelves = Shelves(store, groups)
-        self._loads = Loads(self._shelves, pool, launch.engine_shares_blocks, self.saves.lately)
+        self._loads = Loads(
+            self._shelves, pool, launch.engine_shares_blocks, self.saves.saved_lately
+        )
         self.adapters = AdapterKeys(launch.ranks)
         self._requests: dict[str, Tracked] = {}
         self._unkeyed: dict[str, tuple[Inputs, bool]] = {}  # waiting for their adapters' digests

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import time
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -24,7 +24,6 @@ _REMEMBERED_BLOCKS = 65_536
 @dataclass
 class _Pending:
     save: Save
-    blocks: list[tuple[int, bytes]]  # each one's group and hash
     owner: Tracked | None  # the request that has the blocks too, until it stops
     owners_preemptions: int
     started: float
@@ -44,7 +43,6 @@ class Saves:
     """Blocks are first held, then saved: a fleeting group's would be gone once computed."""
 
     def __init__(self, pool: Pool, ranks: int, speculates: bool) -> None:
-        self.lately: OrderedDict[tuple[int, bytes], None] = OrderedDict()
         self.dropped = 0
         self._pool = pool
         self._ranks = ranks
@@ -52,7 +50,9 @@ class Saves:
         self._room = pool.size() // 2  # the pins that are left
         self._ids = itertools.count()
         self._pending: dict[int, _Pending] = {}
-        self._in_flight: set[tuple[int, bytes]] = set()
+        # These two are by group.
+        self._in_flight: dict[int, set[bytes]] = defaultdict(set)
+        self._lately: dict[int, OrderedDict[bytes, None]] = defaultdict(OrderedDict)
         self._planned: list[Save] = []
         self._cancelled: list[int] = []
         self._warn = ThrottledWarning()
@@ -65,6 +65,9 @@ class Saves:
     def holds_spare_blocks(self) -> bool:
         """Whether finishing a save would give the pool blocks back."""
         return any(pending.holds_spare_blocks for pending in self._pending.values())
+
+    def saved_lately(self, group: int, block: bytes) -> bool:
+        return block in self._lately[group]
 
     def pins(self, requests: Iterable[Tracked]) -> list[int]:
         """Every pin, by its block. `requests` are all that may have holds."""
@@ -129,10 +132,12 @@ class Saves:
         pending.stored = min(pending.stored, stored)
         if pending.ranks_writing == 0:
             del self._pending[save_id]
-            self._in_flight.difference_update(pending.blocks)
-            self.lately.update(dict.fromkeys(pending.blocks[: pending.stored]))
-            while len(self.lately) > _REMEMBERED_BLOCKS:
-                self.lately.popitem(last=False)
+            run = pending.save.run
+            self._in_flight[run.group].difference_update(run.hashes)
+            lately = self._lately[run.group]
+            lately.update(dict.fromkeys(run.hashes[: pending.stored]))
+            while len(lately) > _REMEMBERED_BLOCKS:
+                lately.popitem(last=False)
 
     def make_room(self) -> None:
         """The engine is short of blocks: give up the saves that have kept it waiting."""
@@ -165,27 +170,27 @@ class Saves:
         chain, first = request.chain, positions[0]
         chain.extend(request.inputs.tokens, (positions[-1] + 1) * group.block_tokens // chain.unit)
         hashes = chain.of(group.block_tokens, first, positions[-1] + 1)
-        wanted = dict(
-            zip([(group.index, hashes[at - first]) for at in positions], block_ids, strict=True)
-        )
-        if taken := self._in_flight.intersection(wanted):
-            self._unpin([wanted.pop(block) for block in taken])
-        if not wanted:
-            return
-        self._in_flight.update(wanted)
-        use = Use(request.used_at_ns, first)
-        run = Run(group.index, [digest for _, digest in wanted], list(wanted.values()), use)
+        if len(hashes) > len(positions):
+            hashes = [hashes[position - first] for position in positions]
+        in_flight = self._in_flight[group.index]
+        if not in_flight.isdisjoint(hashes):
+            wanted = dict(zip(hashes, block_ids, strict=True))
+            self._unpin([wanted.pop(taken) for taken in in_flight.intersection(hashes)])
+            if not wanted:
+                return
+            hashes, block_ids = list(wanted), list(wanted.values())
+        in_flight.update(hashes)
+        run = Run(group.index, hashes, block_ids, Use(request.used_at_ns, first))
         save = Save(next(self._ids), run, request.adapter)
         owner = request if group.keeps is Keeps.ALL else None
         self._pending[save.id] = _Pending(
             save,
-            list(wanted),
             owner,
             request.preemptions,
             started=time.monotonic(),
             ranks_copying=self._ranks,
             ranks_writing=self._ranks,
-            stored=len(wanted),
+            stored=len(hashes),
         )
         self._planned.append(save)
 
