@@ -138,9 +138,10 @@ def native(session: nox.Session) -> None:
 
 @nox.session(python=False)
 def engines(session: nox.Session) -> None:
-    """The full engine suite, on the newest release."""
+    """The engine suite on the newest release, less the slowest servers, which `matrix` starts."""
+    tests = session.posargs or ["tests/engines", "--ignore=tests/engines/test_deployments.py"]
     for requirement in NEWEST:
-        if engine_suite(session, requirement, *(session.posargs or ["tests/engines"])):
+        if engine_suite(session, requirement, *tests):
             session.error(f"the engine suite failed on {requirement}")
 
 
