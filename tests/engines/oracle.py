@@ -110,9 +110,14 @@ class Model:
             if work.start and (piece[block] != states[work.start - 1] + base).any():
                 self._spoil(work, f"{layer}, the state after {work.start} tokens")
             piece[block] = states[work.end - 1] + base + work.spoiled
-            # Given a block for it, a prefill also leaves the state at the last boundary it passes.
-            passed = work.end - 1 - (work.end - 1) % self._groups[layer][1].block_size
-            if passed > work.start and (checkpoint := self._state_block(layer, work, passed)):
+            # Given the block before its own, a prefill leaves there the state at the last place
+            # where a hit can end, which need not be that block's end.
+            manager = self._groups[layer][1]
+            slot_end, passed = (
+                (work.end - 1) // size * size
+                for size in (manager.block_size, manager.scheduler_block_size)
+            )
+            if passed > work.start and (checkpoint := self._state_block(layer, work, slot_end)):
                 piece[checkpoint] = states[passed - 1] + base + work.spoiled
 
     def _spoil(self, work, where):
