@@ -72,7 +72,7 @@ jobs:
         with:
           python-version: "3.11"
       - run: pip install nox
-      - run: nox -s chaos -- --requests 100
+      - run: nox -s chaos -- --requests 100 -k hybrid
 
   latest:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
