@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from vllm.v1.engine.core import EngineCore
     from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
     from vllm.v1.request import Request
+    from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
 
 class _OutOfTurn:
@@ -115,6 +116,21 @@ def _start_again(scheduler: Scheduler, request: Request, output: ModelRunnerOutp
         scheduler.running.remove(request)
         scheduler._preempt_request(request=request, timestamp=time.monotonic())
     request.num_output_placeholders = 0
+
+
+@patch("vllm.v1.worker.gpu_model_runner:GPUModelRunner._update_states")
+def spoiled_placeholders(
+    wrapped: Call[object], self: GPUModelRunner, scheduler_output: SchedulerOutput
+) -> object:
+    """Have every pipeline stage forget a first token that `spoiled_passes` threw away.
+
+    On the V1 runner only the last stage does. The stages then disagree, and the engine hangs.
+    """
+    cached = scheduler_output.scheduled_cached_reqs
+    for request_id in cached.resumed_req_ids:
+        if not cached.num_output_tokens[cached.req_ids.index(request_id)]:
+            self.requests[request_id].output_token_ids.clear()
+    return wrapped()
 
 
 @patch("vllm.v1.engine.core:EngineCore.__init__")

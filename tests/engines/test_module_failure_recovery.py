@@ -6,12 +6,15 @@ import multiprocessing
 from pathlib import Path
 
 import pytest
+from vllm.config import KVTransferConfig
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.v1.engine.core import EngineCore
 
-from tests.engines.harness import BLOCK, is_needed, patches
+from tests.block_files import block_files, flip_a_byte
+from tests.cpu_engines.in_process import in_process
+from tests.engines.harness import BLOCK, is_needed, patches, ucm
 from tests.engines.oracle import WrongKV, prompt
-from tests.engines.whole import whole
+from tests.engines.whole import generate, settle, whole
 from ucm_adapt.errors import ConfigError, UnsupportedError
 
 
@@ -76,6 +79,32 @@ def test_a_failed_layerwise_load_gives_no_wrong_token_only_with_its_patch(start,
         job = engine.add(tokens, 4)
         engine.run_until(lambda: job.request.num_output_tokens)
     assert (job.tokens == job.sequence.tokens[: len(job.tokens)]) is patched
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("patched", [True, False])
+def test_a_pipeline_recovers_from_a_layerwise_load(model, store, monkeypatch, patched):
+    needed = is_needed("failure_recovery", "spoiled_placeholders")
+    monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "0" if needed else "1")
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "fork")
+    hangs = needed and not patched
+    if hangs:
+        monkeypatch.setenv("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "5")
+    cleanup_dist_env_and_memory()
+    tokens = prompt(4 * BLOCK + 5)
+    config = KVTransferConfig(**ucm(store, store_pipeline="Posix", use_layerwise=True))
+    launch = {"pipeline_parallel_size": 2, "async_scheduling": True, "block_size": BLOCK}
+    with (
+        patches(without=[] if patched else ["spoiled_placeholders"]),
+        in_process(model, kv_transfer_config=config, **launch) as llm,
+    ):
+        expected = generate(llm, tokens, 4)
+        settle(llm)
+        assert llm.reset_prefix_cache()
+        for path in block_files(store):
+            flip_a_byte(path)
+        with pytest.raises(TimeoutError) if hangs else contextlib.nullcontext():
+            assert generate(llm, tokens, 4).matches(expected)
 
 
 @pytest.mark.parametrize("patched", [True, False])

@@ -24,6 +24,24 @@ class _Lines(logging.Handler):
         self.lines.append(record.getMessage())
 
 
+def generate(llm, prompt, count, image=None, **options):
+    request = {"prompt_token_ids": prompt}
+    if image is not None:
+        request["multi_modal_data"] = {"image": image}
+    sampling = SamplingParams(max_tokens=count, temperature=0, ignore_eos=True, logprobs=0)
+    (output,) = llm.generate(request, sampling, use_tqdm=False, **options)[0].outputs
+    chosen = zip(output.logprobs, output.token_ids, strict=True)
+    return Answer(list(output.token_ids), [each[token].logprob for each, token in chosen])
+
+
+def settle(llm):
+    """Step until the saves are written, as a server's loop does."""
+    core, give_up = llm.llm_engine.engine_core.engine_core, time.monotonic() + 60
+    while core.scheduler.has_requests() or core.batch_queue:
+        assert time.monotonic() < give_up, "the engine is stuck"
+        core.step_fn()
+
+
 class Whole:
     def __init__(self, llm, model, log):
         self.llm, self.model, self.log = llm, model, log
@@ -33,19 +51,11 @@ class Whole:
 
     def ask(self, prompt, count=3, *, image=None, settle=True, **options):
         """The answer, and the blocks that we offered for it."""
-        request = {"prompt_token_ids": prompt}
-        if image is not None:
-            request["multi_modal_data"] = {"image": image}
-        sampling = SamplingParams(max_tokens=count, temperature=0, ignore_eos=True, logprobs=0)
-        (output,) = self.llm.generate(request, sampling, use_tqdm=False, **options)[0].outputs
-        logprobs = [
-            each[token].logprob
-            for each, token in zip(output.logprobs, output.token_ids, strict=True)
-        ]
+        answer = generate(self.llm, prompt, count, image, **options)
         if settle:
             self.settle()
         hits = re.findall(r"hit external: (\d+)", "\n".join(self.log))
-        return Answer(list(output.token_ids), logprobs), int(hits[-1])
+        return answer, int(hits[-1])
 
     def correct_hits(self, prompt, count=3, *, like=None, image=None, **options):
         answer, hits = self.ask(prompt, count, image=image, **options)
@@ -54,11 +64,7 @@ class Whole:
         return hits
 
     def settle(self):
-        """Step until the saves are written, as a server's loop does."""
-        give_up = time.monotonic() + 60
-        while self.core.scheduler.has_requests() or self.core.batch_queue:
-            assert time.monotonic() < give_up, "the engine is stuck"
-            self.core.step_fn()
+        settle(self.llm)
 
 
 @contextlib.contextmanager
