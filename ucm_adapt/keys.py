@@ -72,8 +72,8 @@ class Chain:
         self._media: dict[int, bytes] = {}  # further fields, for the first block that sees each
         for offset, length, content in media:
             block = max(offset - lookahead, 0) // block_tokens
-            field = struct.pack("<QQQ", 16 + len(content), offset, length) + content
-            self._media[block] = self._media.get(block, b"") + field
+            field = struct.pack("<QQ", offset, length) + content
+            self._media[block] = self._media.get(block, b"") + _length(len(field)) + field
 
     @property
     def tokens(self) -> int:
@@ -88,7 +88,7 @@ class Chain:
             return
         fresh = tokens[first * size : end * size + self._lookahead]
         data, width = struct.pack(f"<{len(fresh)}q", *fresh), 8 * (size + self._lookahead)
-        # The bytes that `digest` would hash, which is most of a scheduler step's time with us.
+        # The bytes that `digest` would hash, without a call and a list for every block.
         last, before, between = self._last, _length(32), _length(width)
         for block, at in enumerate(range(0, 8 * size * (end - first), 8 * size), first):
             fields = (before, last, between, data[at : at + width], self._media.get(block, b""))

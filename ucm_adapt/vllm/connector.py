@@ -34,8 +34,8 @@ if TYPE_CHECKING:
 # vLLM has stepped until our saves were written, unless it is being torn down by force.
 _DRAIN_S = 1.0
 _UNPATCHED = (
-    "without ENABLE_UCM_PATCH=1, a change of weights can go unnoticed, LoRA requests bypass, "
-    "and faults that vLLM has with slow loads are not mended"
+    "without ENABLE_UCM_PATCH=1, a change of weights can go unnoticed, requests with an adapter "
+    "or an image bypass, and faults that vLLM has with slow loads are not mended"
 )
 
 
