@@ -264,6 +264,17 @@ void BindStore(nb::module_& m) {
              const Health health = store.CheckHealth();
              return std::pair(static_cast<int>(health.state), Text(health.detail));
            })
+      .def("stats",
+           [](const Store& store) {
+             nb::dict stats;
+             for (const auto& [stage, c] : store.counters()) {
+               stats[stage.c_str()] = std::vector<uint64_t>{
+                   c->lookup_blocks, c->lookup_hits,   c->loaded_blocks,  c->loaded_bytes,
+                   c->dumped_blocks, c->dumped_bytes,  c->damaged_blocks, c->errors,
+                   c->used_bytes,    c->capacity_bytes};
+             }
+             return stats;
+           })
       .def("take_notices",
            [](Store& store) {
              nb::list notices;

@@ -47,9 +47,16 @@ struct Block {
   }
 
   // Ends a load whose bytes are at `whole` if the status is good. A prefetch wants no copy.
-  void Deliver(const Status& status, std::byte* whole) const {
+  // `served` belongs to the stage that held the block, unless that has counted it already.
+  void Deliver(const Status& status, std::byte* whole, Counters* served) const {
     const bool copy = status.ok() && !transfer().slots.empty();
-    if (!copy || Copy(Device::Direction::kToEngine, whole)) Settle(status);
+    if (copy && !Copy(Device::Direction::kToEngine, whole)) return;
+    if (copy && served) {
+      const auto [first, end] = transfer().parts;
+      served->loaded_blocks += first == 0;
+      served->loaded_bytes += memory().part_offset(end) - memory().part_offset(first);
+    }
+    Settle(status);
   }
 };
 

@@ -21,6 +21,7 @@ void BlockTable::Insert(const Address& address, const Memory& shape, Buffer byte
       entries_.try_emplace(address, Entry{bytes, shape.shape(), use.Rank()});
   if (!is_new) return Rerank(*entry, use);
   order_.emplace(use.Rank(), &*entry);
+  counters_.used_bytes += bytes->size();
   if (changes_) changes_->push_back({address, true});
 }
 
@@ -101,6 +102,7 @@ void BlockTable::Rerank(Entries::value_type& entry, Use use) {
 void BlockTable::Erase(Entries::iterator entry) {
   if (changes_) changes_->push_back({entry->first, false});
   order_.erase({entry->second.rank, &*entry});
+  counters_.used_bytes -= entry->second.bytes->size();
   entries_.erase(entry);
 }
 

@@ -16,7 +16,9 @@ class BlockTable {
  public:
   using Buffer = BufferPool::Buffer;
 
-  explicit BlockTable(size_t capacity) : pool_(capacity) {}
+  BlockTable(size_t capacity, Counters& counters) : pool_(capacity), counters_(counters) {
+    counters.capacity_bytes = capacity;
+  }
 
   void Prepare(const Memory& memory) { pool_.Prepare(memory.block_size(), memory.device()); }
 
@@ -50,6 +52,7 @@ class BlockTable {
   void Erase(Entries::iterator entry);
 
   BufferPool pool_;
+  Counters& counters_;
   std::mutex mutex_;
   Entries entries_;
   std::set<std::pair<int64_t, Entries::value_type*>> order_;

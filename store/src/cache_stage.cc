@@ -32,7 +32,7 @@ std::shared_ptr<Memory> AsMemory(const Memory& shape, std::byte* bytes) {
 class Workers : public std::enable_shared_from_this<Workers> {
  public:
   Workers(const CacheOptions& options, std::unique_ptr<Stage> next_stage)
-      : table(options.capacity_bytes),
+      : table(options.capacity_bytes, *counters),
         next(std::move(next_stage)),
         max_unwritten_(options.capacity_bytes / 2),
         givers_("ucm-cache-out", options.copy_threads, options.max_queued_blocks),
@@ -48,7 +48,7 @@ class Workers : public std::enable_shared_from_this<Workers> {
   bool QueueLoad(const Block& block) {
     const auto self = shared_from_this();
     if (Buffer bytes = table.Find(block.address(), block.memory(), block.use())) {
-      return QueueCopy(block, bytes);
+      return QueueCopy(block, bytes, counters.get());
     }
     if (!next) {
       block.Settle({Outcome::kMissing});
@@ -64,6 +64,7 @@ class Workers : public std::enable_shared_from_this<Workers> {
   bool QueueDump(const Block& block) {
     return takers_.Submit([self = shared_from_this(), block] {
       if (const Status status = Guarded([&] { return self->Take(block); }); !status.ok()) {
+        self->counters->CountFault(status);
         block.Settle(status);
       }
     });
@@ -84,6 +85,7 @@ class Workers : public std::enable_shared_from_this<Workers> {
     }
   }
 
+  const std::shared_ptr<Counters> counters = std::make_shared<Counters>();
   BlockTable table;
   const std::unique_ptr<Stage> next;
 
@@ -112,6 +114,7 @@ class Workers : public std::enable_shared_from_this<Workers> {
     const Wanted wanted = [&] { return reads_.StillWanted(key); };
     const Memory& shape = first.memory();
     Buffer bytes = table.Find(first.address(), shape, first.use());  // it may have come meanwhile
+    Counters* served = bytes ? counters.get() : nullptr;
     const Status status = bytes ? Status{} : Guarded([&]() -> Status {
       if (!(bytes = table.Allocate(shape.block_size(), wanted))) return {Outcome::kCancelled};
       const Status loaded = WithNext(&Stage::Load, first, bytes, wanted);
@@ -123,15 +126,16 @@ class Workers : public std::enable_shared_from_this<Workers> {
     for (const Block& block : reads_.Finish(key)) {
       if (!status.ok()) {
         block.Settle(status);
-      } else if (!QueueCopy(block, bytes)) {
+      } else if (!QueueCopy(block, bytes, served)) {
         block.Settle({Outcome::kDropped, std::string(kQueueFull)});
       }
     }
   }
 
-  bool QueueCopy(const Block& block, const Buffer& bytes) {
-    return givers_.Submit(
-        [self = shared_from_this(), block, bytes] { block.Deliver({}, bytes->data()); });
+  bool QueueCopy(const Block& block, const Buffer& bytes, Counters* served) {
+    return givers_.Submit([self = shared_from_this(), block, bytes, served] {
+      block.Deliver({}, bytes->data(), served);
+    });
   }
 
   Status Take(const Block& block) {
@@ -143,6 +147,7 @@ class Workers : public std::enable_shared_from_this<Workers> {
       return {Outcome::kCancelled};
     }
     table.Insert(block.address(), shape, bytes, block.use());
+    counters->CountDump(shape.block_size());
     if (next) {
       QueueFlush(block, bytes, claim);
     } else {
@@ -208,7 +213,10 @@ class CacheStage final : public Stage, public MemoryTier {
   }
 
   void Lookup(std::shared_ptr<Task> task, Query query) override {
-    task->SettleWhere(workers_->table.Contains(query), Outcome::kOk);
+    const std::vector<bool> found = workers_->table.Contains(query);
+    workers_->counters->lookup_blocks += found.size();
+    workers_->counters->lookup_hits += std::ranges::count(found, true);
+    task->SettleWhere(found, Outcome::kOk);
     if (!next_) return task->SettleFrom(0, Outcome::kMissing);
     if (!task->Done()) next_->Lookup(std::move(task), std::move(query));
   }
@@ -234,6 +242,12 @@ class CacheStage final : public Stage, public MemoryTier {
 
   std::vector<std::string> TakeNotices() override {
     return next_ ? next_->TakeNotices() : std::vector<std::string>{};
+  }
+
+  CountersByStage ListCounters() override {
+    CountersByStage all = next_ ? next_->ListCounters() : CountersByStage{};
+    all.emplace("cache", workers_->counters);
+    return all;
   }
 
   void Prefetch(std::shared_ptr<Task> task, Transfer transfer) override {

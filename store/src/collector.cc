@@ -83,6 +83,10 @@ void Collector::Collect() {
       }
     }
   }
+  const auto publish_total = [&] {
+    counters_.used_bytes = sampled_bytes * fans.size() / std::max<size_t>(sampled_fans, 1);
+  };
+  publish_total();
   if (sample.empty()) return void(allowance_ = kMostAhead);
   std::ranges::sort(sample);
   recency_.NoteOldest(sample.front().time_ns);
@@ -95,6 +99,7 @@ void Collector::Collect() {
 
   auto last_to_go = sample.begin();
   while (double(sampled_bytes -= last_to_go->size) > kCollectDownTo * capacity) ++last_to_go;
+  publish_total();
   for (const auto* entry : shuffled) {
     const auto& [fan, directories] = *entry;
     if (stopped_) return;

@@ -20,8 +20,11 @@ namespace ucm {
 // Thread-safe.
 class Collector {
  public:
-  Collector(const PosixOptions& options, FileSystem& files, Recency& recency, HealthMonitor& health)
-      : options_(options), files_(files), recency_(recency), health_(health) {}
+  Collector(const PosixOptions& options, FileSystem& files, Recency& recency, HealthMonitor& health,
+            Counters& counters)
+      : options_(options), files_(files), recency_(recency), health_(health), counters_(counters) {
+    counters.capacity_bytes = options.capacity_bytes;
+  }
 
   // Collects whenever enough has been written, until Stop().
   void Run();
@@ -53,6 +56,7 @@ class Collector {
   FileSystem& files_;
   Recency& recency_;
   HealthMonitor& health_;
+  Counters& counters_;
   std::mt19937 random_{std::random_device()()};
 
   std::mutex mutex_;

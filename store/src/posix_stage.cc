@@ -36,7 +36,7 @@ class Workers : public std::enable_shared_from_this<Workers> {
       : health(options.health),
         options_(options),
         files_(std::move(files)),
-        collector_(options_, *files_, recency_, health),
+        collector_(options_, *files_, recency_, health, *counters),
         read_buffers_(options.buffer_bytes / 2),
         write_buffers_(options.buffer_bytes / 2),
         keepers_("ucm-upkeep", 2, 2),
@@ -108,6 +108,7 @@ class Workers : public std::enable_shared_from_this<Workers> {
     }
   }
 
+  const std::shared_ptr<Counters> counters = std::make_shared<Counters>();
   HealthMonitor health;
 
  private:
@@ -119,6 +120,7 @@ class Workers : public std::enable_shared_from_this<Workers> {
   Status Attempt(HealthMonitor::Activity activity, Work work) {
     Status status = Guarded(work);
     health.Record(activity, status);
+    counters->CountFault(status);
     return status;
   }
 
@@ -140,6 +142,7 @@ class Workers : public std::enable_shared_from_this<Workers> {
                          [&] { return DirectoryOf(hash).Find({hash, partition}); });
         if (!status.ok()) break;
       }
+      counters->lookup_hits += status.ok();
       search->task->Settle(i, status.outcome, status.error);
       if (prefix && !status.ok()) return search->task->SettleFrom(i, Outcome::kMissing);
       // Most misses end at the first block, so only now are more threads worth waking.
@@ -164,7 +167,8 @@ class Workers : public std::enable_shared_from_this<Workers> {
       return DirectoryOf(address.hash).Read(address, file, first.transfer().parts, *image);
     });
     if (status.outcome == Outcome::kCancelled) return;
-    for (const Block& block : reads_.Finish(key)) block.Deliver(status, whole);
+    counters->CountFault(status);
+    for (const Block& block : reads_.Finish(key)) block.Deliver(status, whole, counters.get());
   }
 
   // Copying has threads of its own, so that the engine gets its memory back while writes wait.
@@ -190,7 +194,9 @@ class Workers : public std::enable_shared_from_this<Workers> {
     const size_t size =
         file.Seal(address, image, options_.compress ? block.memory().element_size() : 0);
     if (!collector_.Admit(size, [&] { return block.Pending(); })) return {Outcome::kCancelled};
-    return directory.Write(address, image.first(size), time);
+    Status status = directory.Write(address, image.first(size), time);
+    if (status.ok()) counters->CountDump(block.memory().block_size());
+    return status;
   }
 
   const PosixOptions options_;
@@ -214,6 +220,7 @@ class PosixStage final : public Stage {
   void Prepare(const Memory& memory) override { workers_->Prepare(memory); }
 
   void Lookup(std::shared_ptr<Task> task, Query query) override {
+    workers_->counters->lookup_blocks += task->PendingBlocks();
     if (Admit(task) && !workers_->QueueSearch(std::make_shared<Search>(task, std::move(query)))) {
       task->SettleFrom(0, Outcome::kDropped, kQueueFull);
     }
@@ -246,6 +253,7 @@ class PosixStage final : public Stage {
   }
 
   std::vector<std::string> TakeNotices() override { return workers_->health.TakeNotices(); }
+  CountersByStage ListCounters() override { return {{"posix", workers_->counters}}; }
 
  private:
   bool Admit(const std::shared_ptr<Task>& task) {

@@ -58,6 +58,12 @@ bool Task::Pending(size_t block) {
   return outcomes_[block] == Outcome::kPending;
 }
 
+size_t Task::PendingBlocks() {
+  std::lock_guard lock(mutex_);
+  ApplyDeadline();
+  return pending_;
+}
+
 bool Task::Copy(size_t block, const std::function<Status()>& copy) {
   std::unique_lock lock(mutex_);
   ApplyDeadline();

@@ -4,6 +4,7 @@ from ucm_adapt.store._native import Faults
 from ucm_adapt.store.config import HealthConfig, StoreConfig
 from ucm_adapt.store.device import Device
 from ucm_adapt.store.memory import Fragment, Memory
+from ucm_adapt.store.stats import StageStats
 from ucm_adapt.store.store import Health, Partition, State, Store, Use
 from ucm_adapt.store.task import Outcome, Task
 
@@ -16,6 +17,7 @@ __all__ = [
     "Memory",
     "Outcome",
     "Partition",
+    "StageStats",
     "State",
     "Store",
     "StoreConfig",

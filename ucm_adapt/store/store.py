@@ -14,6 +14,7 @@ from ucm_adapt.log import logger
 from ucm_adapt.store import _native, host_memory, mounts
 from ucm_adapt.store.config import StoreConfig
 from ucm_adapt.store.memory import Memory
+from ucm_adapt.store.stats import StageStats
 from ucm_adapt.store.task import Task
 
 
@@ -191,6 +192,10 @@ class Store:
     def health(self) -> Health:
         state, detail = self._native.health()
         return Health(State(state), detail)
+
+    def stats(self) -> dict[str, StageStats]:
+        """For each stage, by its name in lower case. Any thread may ask, even after `close`."""
+        return {stage: StageStats(*counts) for stage, counts in self._native.stats().items()}
 
     def close(self, drain: float | None = None) -> None:
         """Give unfinished tasks `drain` seconds, or their own deadlines, and cancel the rest."""

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "ucm/address.h"
+#include "ucm/counters.h"
 #include "ucm/memory.h"
 #include "ucm/task.h"
 
@@ -70,6 +71,8 @@ class Stage {
   virtual Health CheckHealth() = 0;
   // Warnings for the operator that belong to no task. Each is returned once.
   virtual std::vector<std::string> TakeNotices() = 0;
+  // Of this stage and those behind it.
+  virtual CountersByStage ListCounters() = 0;
 };
 
 // The optional facet of a stage that keeps blocks in this process's memory.

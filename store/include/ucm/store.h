@@ -14,7 +14,8 @@ namespace ucm {
 // request throws std::invalid_argument, and use after Close() throws std::logic_error.
 class Store {
  public:
-  explicit Store(std::unique_ptr<Stage> stage) : stage_(std::move(stage)) {}
+  explicit Store(std::unique_ptr<Stage> stage)
+      : counters_(stage->ListCounters()), stage_(std::move(stage)) {}
   ~Store() { Close(Clock::duration::zero()); }
 
   // Optional: does ahead of time what the first transfer with this memory would.
@@ -25,6 +26,8 @@ class Store {
   void Touch(const Partition& partition, const std::vector<Hash>& hashes, Use use);
   Health CheckHealth();
   std::vector<std::string> TakeNotices();
+  // Takes no lock, and outlasts Close().
+  const CountersByStage& counters() const { return counters_; }
 
   // These three throw std::logic_error unless the first stage is a MemoryTier.
   std::shared_ptr<Task> Prefetch(Transfer transfer, Clock::duration timeout);
@@ -39,6 +42,7 @@ class Store {
   MemoryTier& Tier();
   std::shared_ptr<Task> NewTask(size_t blocks, Clock::duration timeout);
 
+  const CountersByStage counters_;
   std::mutex mutex_;
   std::unique_ptr<Stage> stage_;
   TaskList tasks_;

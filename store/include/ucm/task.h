@@ -62,6 +62,7 @@ class Task {
   // A stage's side.
 
   bool Pending(size_t block);
+  size_t PendingBlocks();
   // Runs `copy` unless the block is settled. Returns whether it ran and succeeded; a failure
   // settles the block.
   bool Copy(size_t block, const std::function<Status()>& copy);

@@ -1,0 +1,37 @@
+// What one stage has done since it started. ucm_adapt.store.StageStats says what each figure means.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "ucm/task.h"
+
+namespace ucm {
+
+// A stage counts a block before it settles it, so that whoever sees the outcome sees the count.
+struct Counters {
+  using Count = std::atomic<uint64_t>;
+
+  Count lookup_blocks, lookup_hits;
+  Count loaded_blocks, loaded_bytes;
+  Count dumped_blocks, dumped_bytes;
+  Count damaged_blocks, errors;
+  Count used_bytes, capacity_bytes;
+
+  void CountDump(size_t bytes) {
+    ++dumped_blocks;
+    dumped_bytes += bytes;
+  }
+
+  void CountFault(const Status& status) {
+    damaged_blocks += status.outcome == Outcome::kDamaged;
+    errors += status.outcome == Outcome::kFailed;
+  }
+};
+
+using CountersByStage = std::map<std::string, std::shared_ptr<const Counters>>;
+
+}  // namespace ucm
