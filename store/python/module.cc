@@ -211,8 +211,8 @@ void BindStore(nb::module_& m) {
           [](Store& store, const MemoryHandle& memory) { store.Prepare(*memory.memory); }, NoGil())
       .def("lookup",
            [](Store& store, const std::vector<PyPartition>& partitions,
-              const std::vector<nb::bytes>& hashes, bool prefix, double timeout) {
-             Query query{{}, ToHashes(hashes), prefix};
+              const std::vector<nb::bytes>& hashes, bool prefix, double timeout, bool fresh) {
+             Query query{{}, ToHashes(hashes), prefix, fresh};
              for (const auto& each : partitions) query.partitions.push_back(ToPartition(each));
              nb::gil_scoped_release release;
              return store.Lookup(std::move(query), Seconds(timeout));

@@ -84,10 +84,11 @@ Status Directory::Probe() {
   return {};
 }
 
-Status Directory::Find(const Address& address) {
+Status Directory::Find(const Address& address, bool fresh) {
   const std::string path = names::BlockPath(root_, address);
   FileInfo info;
-  const int result = files_.Stat(path, info);
+  int result = files_.Stat(path, info);
+  if (fresh && IsGone(result) && (result = Revalidate(path)) == 0) result = files_.Stat(path, info);
   if (IsGone(result)) return {Outcome::kMissing};
   return result < 0 ? Failure("look up", path, result) : Status{};
 }
@@ -170,6 +171,14 @@ bool Directory::Touch(const Address& address, int64_t time_ns) {
 bool Directory::Exists(const std::string& path) {
   FileInfo info;
   return files_.Stat(path, info) == 0;
+}
+
+// It can be a directory on the way that is remembered as not found.
+int Directory::Revalidate(const std::string& path) {
+  const int result = files_.Revalidate(path);
+  if (!IsGone(result) || Parent(path).size() <= root_.size()) return result;
+  if (int error = Revalidate(Parent(path))) return error;
+  return files_.Revalidate(path);
 }
 
 // On another user's file only the present can be set, which loses the order within a chain.

@@ -24,7 +24,8 @@ class Directory {
 
   // Asks the file system something that no client cache can answer.
   Status Probe();
-  Status Find(const Address& address);
+  // With `fresh`, a miss is confirmed with the file server.
+  Status Find(const Address& address, bool fresh = false);
   // Reads and verifies a range of parts, at their offsets in `image`, which has room for one page
   // more than the file. Removes the file if it is damaged.
   Status Read(const Address& address, const BlockFile& file, PartRange parts,
@@ -38,6 +39,7 @@ class Directory {
 
  private:
   bool Exists(const std::string& path);
+  int Revalidate(const std::string& path);
   void SetTime(const std::string& path, int64_t time_ns);
   void NoteRead(const std::string& path, int change, bool good);
   template <typename Attempt>

@@ -11,9 +11,9 @@
 namespace ucm {
 namespace {
 
-constexpr std::array<std::string_view, 15> kOperations = {
-    "open",  "read", "write", "close",  "stat",    "chmod", "rename",  "unlink",
-    "mkdir", "list", "ping",  "direct", "renamed", "touch", "backdate"};
+constexpr std::array<std::string_view, 16> kOperations = {
+    "open",  "read", "write", "close",  "stat",    "chmod", "rename",   "unlink",
+    "mkdir", "list", "ping",  "direct", "renamed", "touch", "backdate", "revalidate"};
 
 void Validate(const std::string& operation) {
   if (std::ranges::count(kOperations, operation) == 0) {
@@ -118,6 +118,11 @@ int FaultyFileSystem::List(const std::string& path, std::vector<std::string>& na
 int FaultyFileSystem::Ping(const std::string& path) {
   if (int error = Enter("ping")) return error;
   return real_->Ping(path);
+}
+
+int FaultyFileSystem::Revalidate(const std::string& path) {
+  if (int error = Enter("revalidate")) return error;
+  return real_->Revalidate(path);
 }
 
 }  // namespace ucm

@@ -9,6 +9,7 @@
 #include <cerrno>
 #include <cstdio>
 #include <system_error>
+#include <tuple>
 
 namespace ucm {
 namespace {
@@ -87,6 +88,16 @@ class Local final : public FileSystem {
   int Ping(const std::string& path) override {
     struct statvfs status;
     return Checked([&] { return statvfs(path.c_str(), &status); });
+  }
+
+  int Revalidate(const std::string& path) override {
+    const std::string directory = path.substr(0, path.rfind('/'));
+    // FUSE looks a name up afresh before it is created. This creates nothing, since no directory
+    // can have a hard link.
+    std::ignore = link(directory.c_str(), path.c_str());
+    // NFS fetches a directory's attributes when it is opened, and forgets if they have changed.
+    const int fd = Open(directory, O_RDONLY | O_DIRECTORY);
+    return fd < 0 ? fd : Close(fd);
   }
 };
 

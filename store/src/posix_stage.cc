@@ -132,14 +132,14 @@ class Workers : public std::enable_shared_from_this<Workers> {
   }
 
   void Find(const std::shared_ptr<Search>& search) {
-    const auto& [partitions, hashes, prefix] = search->query;
+    const auto& [partitions, hashes, prefix, fresh] = search->query;
     for (size_t i; (i = search->next++) < hashes.size() && !search->task->Done();) {
       if (!search->task->Pending(i)) continue;
       const Hash& hash = hashes[i];
       Status status;
       for (const Partition& partition : partitions) {
         status = Attempt(HealthMonitor::kLookup,
-                         [&] { return DirectoryOf(hash).Find({hash, partition}); });
+                         [&] { return DirectoryOf(hash).Find({hash, partition}, fresh); });
         if (!status.ok()) break;
       }
       counters->lookup_hits += status.ok();

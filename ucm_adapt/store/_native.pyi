@@ -57,6 +57,7 @@ class Store:
         hashes: Sequence[bytes],
         prefix: bool,
         timeout: float,
+        fresh: bool,
         /,
     ) -> Task: ...
     def load(

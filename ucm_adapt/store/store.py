@@ -97,13 +97,18 @@ class Store:
         prefix: bool = False,
         timeout: float | None = None,
         tag: object = None,
+        fresh: bool = False,
     ) -> Task:
-        """Find the blocks that are in every partition. With `prefix`, stop at the first miss."""
+        """Find the blocks that are in every partition. With `prefix`, stop at the first miss.
+
+        A network mount remembers "not found" for a while. With `fresh`, its server is asked again.
+        """
         if isinstance(partitions, Partition):
             partitions = [partitions]
         if timeout is None:
             timeout = self.config.lookup_timeout_ms / 1000
-        return self._track(self._native.lookup(partitions, hashes, prefix, timeout), None, tag)
+        task = self._native.lookup(partitions, hashes, prefix, timeout, fresh)
+        return self._track(task, None, tag)
 
     def load(
         self,

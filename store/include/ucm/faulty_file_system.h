@@ -40,6 +40,7 @@ class FaultyFileSystem final : public FileSystem {
   int MakeDirectory(const std::string& path) override;
   int List(const std::string& path, std::vector<std::string>& names) override;
   int Ping(const std::string& path) override;
+  int Revalidate(const std::string& path) override;
 
  private:
   // Counts and delays the call. Returns its negated error, or 0 to let it through.

@@ -40,6 +40,9 @@ class FileSystem {
   virtual int List(const std::string& path, std::vector<std::string>& names) = 0;
   // A call that a network file system cannot answer from its client's cache.
   virtual int Ping(const std::string& path) = 0;
+  // Has a client that remembers "not found" for this name ask its server again. Fails if the
+  // name's directory cannot be opened.
+  virtual int Revalidate(const std::string& path) = 0;
 };
 
 std::shared_ptr<FileSystem> LocalFileSystem();

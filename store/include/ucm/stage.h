@@ -18,6 +18,8 @@ struct Query {
   std::vector<Hash> hashes;
   // Only the leading run of hits matters, so blocks after a miss may be reported as missing.
   bool prefix = false;
+  // Another host may just have stored them, so a "not found" that this host remembers is doubted.
+  bool fresh = false;
 };
 
 // When a run of a chain's blocks was used. Eviction takes the oldest use first, and within one
