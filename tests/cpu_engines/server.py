@@ -95,6 +95,10 @@ class Server:
         self._process.wait()
 
     @property
+    def url(self):
+        return self._url
+
+    @property
     def log(self):
         return self._log.read_text(errors="replace")
 

@@ -7,6 +7,7 @@ import collections
 import contextlib
 import copy
 import functools
+import inspect
 import itertools
 import time
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
+from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
@@ -29,6 +31,7 @@ from ucm_adapt.compat.registry import PatchModule, modules_for
 from ucm_adapt.store import Faults, Store
 
 BLOCK = 16
+(_STATS_FLAG,) = inspect.signature(Scheduler).parameters.keys() & {"log_stats", "collect_stats"}
 
 
 def ucm(directory, **settings):
@@ -116,6 +119,7 @@ class Job:
     sequence: Sequence
     computed: int = 0  # tokens, recomputed ones included
     given: int | None = None  # tokens that were there when it first ran
+    params: dict | None = None  # the kv_transfer_params of its answer
 
     @property
     def tokens(self):
@@ -136,9 +140,10 @@ class Engine:
         changes=(),
         kv_transfer=None,
         tensors=None,
+        on_stats=None,
         **settings,
     ):
-        self._template = template
+        self._template, self._on_stats = template, on_stats
         kv_transfer = kv_transfer or ucm(store, **settings)
         if prefix_caching is None:
             prefix_caching = template.scheduler_kv_config.has_mamba_layers
@@ -171,6 +176,7 @@ class Engine:
                 structured_output_manager=template.core.structured_output_manager,
                 block_size=template.block_size,
                 hash_block_size=template.core.scheduler.hash_block_size,
+                **{_STATS_FLAG: on_stats is not None},
             )
         managers = self.scheduler.kv_cache_manager.coordinator.single_type_managers
         for number, rank in enumerate(self.ranks):
@@ -195,8 +201,12 @@ class Engine:
         pool = self.scheduler.kv_cache_manager.block_pool
         return pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()  # less the null block
 
-    def add(self, prompt, new_tokens=1, *, identity=None, sampling=(), id=None, **fields):
+    def add(
+        self, prompt, new_tokens=1, *, identity=None, sampling=(), id=None, params=None, **fields
+    ):
         """`identity` stands for whatever, beside its tokens and salt, shapes the request's KV."""
+        if params is not None:
+            sampling = dict(sampling, extra_args={"kv_transfer_params": params})
         request = Request(
             request_id=id or f"r{next(self._ids)}",
             prompt_token_ids=list(prompt),
@@ -230,7 +240,11 @@ class Engine:
             if len(self._in_flight) < self._depth:
                 return
         if self._in_flight:
-            self.scheduler.update_from_output(*self._in_flight.popleft())
+            for outputs in self.scheduler.update_from_output(*self._in_flight.popleft()).values():
+                for output in outputs.outputs:
+                    self.jobs[output.request_id].params = output.kv_transfer_params
+                if outputs.scheduler_stats is not None:
+                    self._on_stats(outputs.scheduler_stats)
 
     def run_until(self, condition):
         give_up = time.monotonic() + 20

@@ -51,6 +51,8 @@ def test_data_parallel_ranks_hit_each_others_blocks(store, tmp_path, kind):
             header = {"X-data-parallel-rank": str(rank)}
             assert correct_hits(server, model, PROMPT, headers=header) == Hits(6, 0, external)
             server.await_saved(6)
+        assert server.metric('ucm:ucm_hit_blocks_total(?={engine="1")') == 6
+        assert server.metric('ucm:posix_stored_blocks_total(?={engine="0")') == 6
 
 
 def test_a_multi_connector_child_survives_preemption_and_damage(model, store, tmp_path):
@@ -75,6 +77,7 @@ def test_a_multi_connector_child_survives_preemption_and_damage(model, store, tm
         flip_a_byte(files_of(store, prompts[0], BLOCK)[1])
         assert correct_hits(server, model, prompts[0]).external == 2
         assert "1 damaged" in server.log
+        assert server.metric("ucm:posix_damaged_blocks_total") == 1
 
 
 def test_a_bad_setting_stops_the_start_before_the_model_loads(model, store):

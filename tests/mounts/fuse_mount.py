@@ -1,4 +1,4 @@
-"""A FUSE view of a directory that caches nothing, and can dawdle or hang on every operation."""
+"""A FUSE view of a directory that can dawdle or hang on every operation, or cache its lookups."""
 
 import contextlib
 import multiprocessing
@@ -10,7 +10,7 @@ _STAT = ("st_mode", "st_size", "st_nlink", "st_uid", "st_gid")
 _STATFS = ("f_bsize", "f_frsize", "f_blocks", "f_bfree", "f_bavail", "f_namemax")
 
 
-def _serve(source, point, delay_s):
+def _serve(source, point, delay_s, remembers_s):
     import mfusepy
 
     def operation(call):
@@ -44,17 +44,20 @@ def _serve(source, point, delay_s):
     }
     members = {name: operation(call) for name, call in calls.items()} | {"use_ns": True}
     view = type("View", (mfusepy.Operations,), members)()
-    mfusepy.FUSE(view, point, foreground=True, direct_io=True, attr_timeout=0, entry_timeout=0)
+    timeouts = dict.fromkeys(("attr_timeout", "entry_timeout", "negative_timeout"), remembers_s)
+    mfusepy.FUSE(view, point, foreground=True, direct_io=True, **timeouts)
 
 
 class Mount:
     """A context manager. `delay` holds every operation for that long, until it is lowered."""
 
-    def __init__(self, source, point):
+    def __init__(self, source, point, remembers_s=0):
+        """The kernel answers from what it has seen, "not found" too, for `remembers_s`."""
         spawn = multiprocessing.get_context("spawn")
         self.point = point
         self._delay_s = spawn.RawValue("d", 0)
-        self._server = spawn.Process(target=_serve, args=(str(source), str(point), self._delay_s))
+        arguments = (str(source), str(point), self._delay_s, remembers_s)
+        self._server = spawn.Process(target=_serve, args=arguments)
 
     def __enter__(self):
         self.point.mkdir()

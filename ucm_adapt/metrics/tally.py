@@ -44,11 +44,15 @@ class Tally:
         """Of its `tokens`, the engine had `local`, and the store has the next `external`."""
         self.add(catalogue.QUERY_TOKENS, tokens)
         self.add(catalogue.LOCAL_HIT_TOKENS, local)
-        self.add(catalogue.HIT_TOKENS, external)
         self.add(catalogue.QUERY_BLOCKS, tokens // block_tokens)
         self.add(catalogue.LOCAL_HIT_BLOCKS, local // block_tokens)
-        self.add(catalogue.HIT_BLOCKS, -(-external // block_tokens))
         self.observe(catalogue.HIT_RATES, external / max(tokens, 1))
+        self.count_hit(external, block_tokens)
+
+    def count_hit(self, tokens: int, block_tokens: int) -> None:
+        """For a prompt that has been counted without it."""
+        self.add(catalogue.HIT_TOKENS, tokens)
+        self.add(catalogue.HIT_BLOCKS, -(-tokens // block_tokens))
 
     def count_lookup(self, seconds: float, failed: bool = False) -> None:
         self.observe(catalogue.LOOKUP_MS, seconds * 1e3)

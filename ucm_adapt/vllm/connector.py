@@ -17,6 +17,7 @@ from ucm_adapt.errors import CompatibilityError
 from ucm_adapt.store.config import read_mapping
 from ucm_adapt.vllm import halves, support
 from ucm_adapt.vllm.scheduler import SchedulerSide
+from ucm_adapt.vllm.stats import PromMetrics, Stats, stats_of
 from ucm_adapt.vllm.wire import Handshake, PlanEnvelope, ReportEnvelope
 from ucm_adapt.vllm.worker import WorkerSide
 
@@ -67,9 +68,29 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         """A full CUDA graph would replay the layers without their hooks."""
         return read_mapping(extra_config).use_layerwise
 
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
+        return stats_of(data)
+
+    @classmethod
+    def build_prom_metrics(
+        cls,
+        vllm_config: VllmConfig,
+        metric_types: dict[Any, Any],
+        labelnames: list[str],
+        per_engine_labelvalues: dict[int, list[object]],
+    ) -> PromMetrics:
+        return PromMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        """The workers' figures come in their reports, so only the scheduler has any."""
+        figures = self._scheduler.take_figures() if self.role is KVConnectorRole.SCHEDULER else None
+        return stats_of(figures) if figures else None
+
     def shutdown(self) -> None:
         if self.role is KVConnectorRole.SCHEDULER:
             halves.schedulers.discard(self._scheduler)
+            self._scheduler.tracing.close(_DRAIN_S)
         else:
             halves.workers.discard(self._worker)
         if self._store is not None:
@@ -117,14 +138,15 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         if envelope is not None:
             self._scheduler.absorb(envelope.report)
 
-    def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, None]:
+    def request_finished(
+        self, request: Request, block_ids: list[int]
+    ) -> tuple[bool, dict[str, Any] | None]:
         return self.request_finished_all_groups(request, (block_ids,))
 
     def request_finished_all_groups(
         self, request: Request, block_ids: tuple[list[int], ...]
-    ) -> tuple[bool, None]:
-        self._scheduler.finish(request)
-        return False, None  # saves hold their own pins
+    ) -> tuple[bool, dict[str, Any] | None]:
+        return False, self._scheduler.finish(request)  # saves hold their own pins
 
     def has_pending_push_work(self) -> bool:
         return self._scheduler.planner.saves.busy

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ucm_adapt.log import ThrottledWarning
+from ucm_adapt.metrics import Tally, catalogue
+from ucm_adapt.vllm.handoff import Wait
 from ucm_adapt.vllm.messages import Hint, Load, Shortfall
 from ucm_adapt.vllm.pool import Pool
 from ucm_adapt.vllm.request import Tracked
@@ -22,7 +24,9 @@ class Loads:
         pool: Pool,
         engine_shares_blocks: bool,
         saved_lately: Callable[[int, bytes], bool],
+        tally: Tally | None = None,
     ) -> None:
+        self._tally = Tally() if tally is None else tally
         self._shelves = shelves
         self._groups = shelves.groups
         self._pool = pool
@@ -33,12 +37,29 @@ class Loads:
         self._led: dict[Tracked, list[bytes]] = {}
         self._planned: list[Load] = []
         self._warn = ThrottledWarning()
+        self._warn_of_handoff = ThrottledWarning()
 
-    def look_up(self, request: Tracked) -> None:
+    def expect(self, request: Tracked, last_block: bytes, timeout: float) -> None:
+        """Have the request wait until it hits as far as a block that another server has named."""
+        chain, tokens = request.chain, request.inputs.tokens
+        chain.extend(tokens, len(tokens) // chain.unit)
+        if last_block in chain.hashes:
+            request.wait = Wait((chain.hashes.index(last_block) + 1) * chain.unit, timeout)
+        else:
+            self._miss_handoff(request, "its prompt has no such block here: compare the namespaces")
+
+    def look_up(self, request: Tracked, known: Sequence[int] = ()) -> None:
         if request.may_load and not request.load_failed:
             tokens = request.inputs.tokens
             request.chain.extend(tokens, len(tokens) // self._groups.unit)
-            request.search = Search(self._shelves, request.chain, len(tokens))
+            request.search = Search(
+                self._shelves,
+                request.chain,
+                len(tokens),
+                fresh=request.wait is not None,
+                shared_only=request.promise is not None,
+                known=known,
+            )
             request.searching = True
 
     def offer(self, request: Tracked, local_tokens: int) -> int | None:
@@ -52,6 +73,8 @@ class Loads:
             self.look_up(request)
             if not self._answered(request, request.search):
                 return None
+        if request.wait is not None and self._waits_on(request, request.wait, request.search):
+            return None
         # The engine needs a token to sample from, so even a whole hit leaves it the last one.
         end = min(request.search.hit, len(request.inputs.tokens) - 1)
         # An engine's hit that ends inside a block shares that block, so we cannot write to it.
@@ -104,6 +127,10 @@ class Loads:
 
     def report(self, request: Tracked, shortfall: Shortfall) -> None:
         """One rank's result. After a failure the request computes, and saves, the rest."""
+        if shortfall and not request.load_failed and (load := request.load) is not None:
+            whole = load.all_or_nothing or load.layerwise
+            kept = 0 if whole else min(shortfall.values()) - load.runs[0].use.depth
+            self._tally.count_recompute(sum(len(run.hashes) for run in load.runs) - kept)
         for group, block in shortfall.items():
             request.load_failed = True
             request.saved[group] = min(request.saved[group], block)
@@ -130,9 +157,40 @@ class Loads:
         if search.slowest:
             self._lookups_are_quick = search.slowest <= QUICK_LOOKUP_S
         request.searching, request.saved = False, list(search.stored)
+        if request.promise is not None:
+            for group in self._groups.fleeting:
+                request.promise.note(group, group.needed(search.hit))
+        self._count(search)
         if search.problem:
             self._warn(f"a lookup counts as a miss: {search.problem}")
         return True
+
+    def _count(self, search: Search) -> None:
+        tier, tally = catalogue.TIERS["cache"], self._tally
+        if search.tries_memory:
+            tally.add(tier.lookup_blocks, search.asked_of_memory)
+            tally.add(tier.lookup_hits, search.found_in_memory)
+            tally.add(catalogue.CACHE_MISSES, search.asked_of_memory - search.found_in_memory)
+        if search.slowest or search.problem:
+            tally.count_lookup(search.slowest, bool(search.problem))
+
+    def _waits_on(self, request: Tracked, wait: Wait, search: Search) -> bool:
+        """The last look begins after the deadline, however long the request has been queued."""
+        has_come = max(search.hit, request.local_tokens) >= wait.tokens
+        if not (has_come or search.problem or search.started >= wait.deadline):
+            if wait.is_due(search.started):
+                self.look_up(request, search.stored)
+            return True
+        request.wait = None
+        self._tally.observe(catalogue.HANDOFF_MS, (time.monotonic() - wait.started) * 1e3)
+        if not has_come:
+            late = f"{search.hit} of {wait.tokens} tokens came within handoff_timeout_ms"
+            self._miss_handoff(request, search.problem or late)
+        return False
+
+    def _miss_handoff(self, request: Tracked, why: str) -> None:
+        self._tally.add(catalogue.MISSED_HANDOFFS)
+        self._warn_of_handoff(f"request_id: {request.id} goes on without its last block: {why}")
 
     def _has_grown(self, request: Tracked, search: Search) -> bool:
         """Whether a block at which its search ended is in memory, or has been saved since."""

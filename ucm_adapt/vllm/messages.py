@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ucm_adapt.metrics import Figures
 from ucm_adapt.store import Use
 
 
@@ -81,6 +82,7 @@ class Report:
     # A rank, and whether it can now load layer by layer.
     layerwise: list[tuple[int, bool]] = field(default_factory=list)
     outdated: list[bytes] = field(default_factory=list)  # namespaces whose weights are gone
+    figures: list[Figures] = field(default_factory=list)
 
     def __add__(self, other: Report) -> Report:
         return Report(*(entries + vars(other)[name] for name, entries in vars(self).items()))

@@ -2,42 +2,29 @@
 
 from __future__ import annotations
 
-import itertools
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from ucm_adapt.keys import Chain
+from ucm_adapt.metrics import Tally
 from ucm_adapt.store import Store
 from ucm_adapt.vllm.adapter_keys import AdapterKeys
 from ucm_adapt.vllm.groups import Groups
+from ucm_adapt.vllm.handoff import Promise
+from ucm_adapt.vllm.launch import Launch
 from ucm_adapt.vllm.loads import Loads
 from ucm_adapt.vllm.messages import Hint, Plan, Report
+from ucm_adapt.vllm.pace import GENERATED_TOKENS_PER_SAVE, Pace
+from ucm_adapt.vllm.params import NO_PARAMS, Params
 from ucm_adapt.vllm.pool import Pool
+from ucm_adapt.vllm.prefetches import PREFETCH_AHEAD, Prefetches
 from ucm_adapt.vllm.request import Inputs, Tracked
 from ucm_adapt.vllm.saves import Saves
 from ucm_adapt.vllm.search import Shelves
 from ucm_adapt.vllm.unverified import Unverified
 
-# How many requests at the head of the queue have their blocks read ahead.
-PREFETCH_AHEAD = 4
-# Generated tokens are saved this many at a time, and when their request ends. Nobody can ask
-# for them sooner, and a save for each block would be most of our time in a step.
-GENERATED_TOKENS_PER_SAVE = 256
-
-
-@dataclass(frozen=True)
-class Launch:
-    """What the planner has to know of how the engine was started."""
-
-    ranks: int = 1
-    engine_shares_blocks: bool = True
-    may_save: bool = True
-    may_prefetch: bool = False
-    layerwise: bool = False
-    draft_tokens: int = 0  # in each step of speculative decoding
-    lookahead: int = 0  # the later tokens on which a token's KV depends
+__all__ = ["GENERATED_TOKENS_PER_SAVE", "PREFETCH_AHEAD", "Launch", "Offer", "Planner"]
 
 
 class Offer(NamedTuple):
@@ -51,41 +38,48 @@ class Planner:
     """A request that has not arrived here bypasses the cache, and is offered nothing."""
 
     def __init__(
-        self, store: Store | None, pool: Pool, namespace: bytes, groups: Groups, launch: Launch
+        self,
+        store: Store | None,
+        pool: Pool,
+        namespace: bytes,
+        groups: Groups,
+        launch: Launch,
+        tally: Tally | None = None,
     ) -> None:
         self.namespace = namespace
-        self.saves = Saves(pool, launch.ranks, launch.draft_tokens > 0)
+        self.tally = Tally() if tally is None else tally
+        self.saves = Saves(pool, launch.ranks, launch.draft_tokens > 0, self.tally)
+        self._pace = Pace(self.saves, groups, launch.lookahead)
         self.unverified = Unverified(pool, groups)
         # The running requests that `run` has to hear of in every step, not only with new blocks.
-        self.watched: set[str] = set()
+        self.watched = self._pace.watched
         self.weights_in_doubt = False
         self.has_saved_local_hits = False  # in this namespace
         self._pool = pool
         self._groups = groups
         self._launch = launch
-        self._shelves = Shelves(store, groups)
+        self._shelves = Shelves(store, groups, launch.has_memory_tier)
         self._loads = Loads(
-            self._shelves, pool, launch.engine_shares_blocks, self.saves.saved_lately
+            self._shelves, pool, launch.engine_shares_blocks, self.saves.saved_lately, self.tally
         )
+        self._prefetches = Prefetches(self._loads)
         self.adapters = AdapterKeys(launch.ranks)
         self._requests: dict[str, Tracked] = {}
-        self._unkeyed: dict[str, tuple[Inputs, bool]] = {}  # waiting for their adapters' digests
-        self._queued: dict[str, bool] = {}  # whether each has been prefetched; in order of arrival
-        self._about_to_load: set[str] = set()  # in this step, they waited only for us
+        self._unkeyed: dict[
+            str, tuple[Inputs, bool, Params]
+        ] = {}  # until their adapters are hashed
         self._unplaced: dict[str, int] = {}  # the tokens of requests that lack only blocks
         self._whole_block_ranks: set[int] = set()
         self._touches: list[Hint] = []
         self._clear_cache = False
-        # A fleeting group's blocks cannot wait for longer than the engine keeps them.
-        far = 1 << 30
-        kept = (far - group.skipped(far) - 2 * group.block_tokens for group in groups.fleeting)
-        self._save_every = min([GENERATED_TOKENS_PER_SAVE, *kept])
 
-    def arrive(self, request_id: str, inputs: Inputs, may_load: bool) -> None:
-        key = None
+    def arrive(
+        self, request_id: str, inputs: Inputs, may_load: bool, params: Params = NO_PARAMS
+    ) -> None:
+        launch, key = self._launch, None
         if inputs.adapter is not None and (key := self.adapters.key(inputs.adapter)) is None:
             self.adapters.ask(inputs.adapter)
-            self._unkeyed[request_id] = inputs, may_load
+            self._unkeyed[request_id] = inputs, may_load, params
             return
         chain = Chain(
             self.namespace,
@@ -93,13 +87,20 @@ class Planner:
             inputs.salt,
             adapter=key.digests if key else (),
             media=inputs.media,
-            lookahead=self._launch.lookahead,
+            lookahead=launch.lookahead,
         )
         saved = [0 for _ in self._groups]
-        self._requests[request_id] = Tracked(request_id, inputs, chain, may_load, saved, key)
-        self._loads.look_up(self._requests[request_id])
-        if self._launch.may_prefetch:
-            self._queued[request_id] = False
+        request = Tracked(request_id, inputs, chain, may_load and params.load, saved, key)
+        request.params, request.may_save = params, launch.may_save and params.save
+        self._requests[request_id] = request
+        hands_over = launch.names_last_block and (params.hands_over or launch.only_prefills)
+        if hands_over and request.may_save and not self.saves.failing:
+            request.promise = Promise(self._groups, len(inputs.tokens), launch.lookahead)
+        if params.last_block and launch.handoff_timeout and request.may_load:
+            self._loads.expect(request, params.last_block, launch.handoff_timeout)
+        self._loads.look_up(request)
+        if launch.may_prefetch:
+            self._prefetches.queue(request_id)
 
     def offer(self, request_id: str, all_tokens: int, local_tokens: int) -> Offer | None:
         """None means that we have to be asked again."""
@@ -108,7 +109,7 @@ class Planner:
             self.preempt(request_id)  # a request that is running would not be asked about
             offer = self._offer(request, local_tokens)
         if offer is None:
-            self._about_to_load.add(request_id)
+            self._prefetches.skip(request_id)
         else:
             self._unplaced[request_id] = all_tokens
         return offer
@@ -116,7 +117,7 @@ class Planner:
     def place(self, request_id: str) -> None:
         """The engine has found blocks for the request."""
         self._unplaced.pop(request_id, None)
-        self._queued.pop(request_id, None)
+        self._prefetches.drop(request_id)
 
     def load(self, request_id: str, offer: Offer) -> None:
         """The engine has taken the offer."""
@@ -135,21 +136,8 @@ class Planner:
         request = self._requests.get(request_id)
         if request is not None and not request.running:
             request = self._begin(request, start, end)
-        if request is None or not self._launch.may_save:
-            return
-        if settled < request.next_save and request_id not in self.watched:
-            return
-        # A prefill step that starts inside a block and runs past it leaves an older state there,
-        # which some releases cache all the same.
-        for group in self._groups.states if start + 1 < request.prefill else ():
-            block, inside = divmod(start, group.block_tokens)
-            if inside and end > (block + 1) * group.block_tokens:
-                request.saved[group.index] = max(request.saved[group.index], block + 1)
-        self._save(request, settled, end, last_chance=False)
-        request.next_save = settled + self._save_every
-        prefill = request.prefill - self._launch.lookahead
-        behind = any(request.saved[g.index] < prefill // g.block_tokens for g in self._groups)
-        (self.watched.add if behind or request.holds else self.watched.discard)(request_id)
+        if request is not None and request.may_save:
+            self._pace.step(request, settled, start, end)
 
     def preempt(self, request_id: str) -> None:
         """The request has lost its blocks. What it saved can be loaded when it resumes."""
@@ -158,17 +146,22 @@ class Planner:
             request.preemptions, request.rechecked = request.preemptions + 1, None
             self._loads.look_up(request)
 
-    def finish(self, request_id: str, settled: int) -> None:
-        """Call this before the engine frees the request's blocks."""
+    def finish(self, request_id: str, settled: int) -> bytes | None:
+        """Call this before the engine frees its blocks. Returns the one to name, if any."""
         self.place(request_id)
         self._unkeyed.pop(request_id, None)
-        if (request := self._requests.pop(request_id, None)) is not None:
-            if request.running and self._launch.may_save:
-                self._save(request, settled, settled, last_chance=True)
-            self._stop(request)
+        if (request := self._requests.pop(request_id, None)) is None:
+            return None
+        last_block = None
+        if request.running and request.may_save:
+            self._pace.finish(request, settled)
+            if request.promise is not None and not self.saves.failing:
+                last_block = request.promise.last_block(request.chain, request.saved)
+        self._stop(request)
+        return last_block
 
     def plan(self, scheduled: Mapping[str, int]) -> Plan:
-        if self._unplaced and self._blocks_for(max(self._unplaced.values())) > self._pool.free():
+        if self._unplaced and not self._fits(max(self._unplaced.values())):
             self.saves.make_room()
         if self.unverified:
             self.unverified.begin_step(scheduled)
@@ -182,7 +175,7 @@ class Planner:
             saves=saves,
             cancelled_saves=cancelled_saves,
             touches=self._touches,
-            prefetches=self._prefetches(),
+            prefetches=self._prefetches.take(self._requests),
             adapters_to_hash=self.adapters.take_asks(),
             recheck_weights=recheck,
             clear_cache=self._clear_cache,
@@ -205,6 +198,8 @@ class Planner:
             self._shelves.residents.update(rank, changes)
         for rank, able in report.layerwise:
             (self._whole_block_ranks.discard if able else self._whole_block_ranks.add)(rank)
+        for figures in report.figures:
+            self.tally.merge(figures)
         if report.adapters:
             self._learn_adapters(report)
 
@@ -235,8 +230,12 @@ class Planner:
         # vLLM forgets to count the block for a state that is loaded in the same step, and
         # crashes if the pool then runs out.
         if layerwise and self._groups.states:
-            layerwise = self._blocks_for(len(request.inputs.tokens)) <= self._pool.free()
+            layerwise = self._fits(len(request.inputs.tokens))
         junction = search.reach if search and self._groups.states and search.reach > end else 0
+        # Of a prompt that ends on a boundary, the engine would keep only the last state.
+        if request.promise is not None and self._groups.states and request.promise.reach > end:
+            ends_on_one = len(request.inputs.tokens) % self._groups.span == 0
+            junction = request.promise.reach if ends_on_one else junction
         return Offer(tokens, layerwise, junction)
 
     def _begin(self, request: Tracked, start: int, end: int) -> Tracked | None:
@@ -257,22 +256,9 @@ class Planner:
             if adapter is not None and self.adapters.is_ambiguous(adapter):
                 del self._requests[request.id]
                 return None
-        if self._launch.may_save:
+        if request.may_save:
             self.watched.add(request.id)
         return request
-
-    def _save(self, request: Tracked, settled: int, scheduled: int, last_chance: bool) -> None:
-        computed = min(settled, len(request.inputs.tokens)) - self._launch.lookahead
-        # Given tokens may belong to a step or a load that is yet to finish. They are in memory
-        # for certain once the request has computed something on top of them.
-        if request.given is None or settled <= request.given:
-            computed = 0
-        # A state is worth more than any one other block, so the fleeting groups come first.
-        for group in self._groups.fleeting:
-            self.saves.hold(request, group, computed if last_chance else scheduled, last_chance)
-        for group in self._groups.lasting:
-            self.saves.hold(request, group, computed, last_chance)
-        self.saves.start(request, computed)
 
     def _stop(self, request: Tracked) -> None:
         self._loads.stop(request)
@@ -285,38 +271,20 @@ class Planner:
         for request in list(filter(is_outdated, self._requests.values())):
             has_kv = request.running or request.load is not None
             self._stop(self._requests.pop(request.id))
-            self._queued.pop(request.id, None)
+            self._prefetches.drop(request.id)
             if not has_kv:
-                self.arrive(request.id, request.inputs, request.may_load)
+                self.arrive(request.id, request.inputs, request.may_load, request.params)
 
     def _learn_adapters(self, report: Report) -> None:
         unreadable = self.adapters.update(report.adapters)
         key = self.adapters.key
         self._rekey(lambda r: r.inputs.adapter is not None and key(r.inputs.adapter) != r.adapter)
-        for request_id, (inputs, may_load) in list(self._unkeyed.items()):
+        for request_id, (inputs, may_load, params) in list(self._unkeyed.items()):
             if inputs.adapter is not None and inputs.adapter.id in unreadable:
                 del self._unkeyed[request_id]
             elif inputs.adapter is not None and key(inputs.adapter):
                 del self._unkeyed[request_id]
-                self.arrive(request_id, inputs, may_load)
+                self.arrive(request_id, inputs, may_load, params)
 
-    def _blocks_for(self, tokens: int) -> int:
-        """At most. A state has a block to go on from, one to work in and one for a checkpoint."""
-        drafts = self._launch.draft_tokens
-        return sum(
-            3 + drafts
-            if group in self._groups.states
-            else -(-(tokens + drafts) // group.block_tokens)
-            for group in self._groups
-        )
-
-    def _prefetches(self) -> list[Hint]:
-        hints = []
-        for request_id, done in itertools.islice(self._queued.items(), PREFETCH_AHEAD):
-            if done or request_id in self._about_to_load:
-                continue
-            if (wanted := self._loads.prefetch(self._requests[request_id])) is not None:
-                self._queued[request_id] = True
-                hints += wanted
-        self._about_to_load.clear()
-        return hints
+    def _fits(self, tokens: int) -> bool:
+        return self._launch.blocks_for(self._groups, tokens) <= self._pool.free()

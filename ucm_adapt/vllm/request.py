@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 from ucm_adapt.keys import Chain, Medium
 from ucm_adapt.store import Use
 from ucm_adapt.vllm.groups import Group
+from ucm_adapt.vllm.handoff import Promise, Wait
 from ucm_adapt.vllm.messages import AdapterKey, Load, Run
+from ucm_adapt.vllm.params import NO_PARAMS, Params
 from ucm_adapt.vllm.search import Search
 
 
@@ -61,6 +63,11 @@ class Tracked:
     prefill: int = 0  # what it had to get through before it could generate
     next_save: int = 0  # when generated tokens are next due
     holds: list[Hold] = field(default_factory=list)
+
+    params: Params = NO_PARAMS
+    may_save: bool = True
+    promise: Promise | None = None  # if another server will decode it
+    wait: Wait | None = None  # for the blocks of the server that prefilled it
 
     @property
     def running(self) -> bool:

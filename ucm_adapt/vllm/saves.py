@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ucm_adapt.log import ThrottledWarning
+from ucm_adapt.metrics import Tally, catalogue
 from ucm_adapt.store import Use
 from ucm_adapt.vllm.groups import Group, Keeps
 from ucm_adapt.vllm.messages import Run, Save
@@ -42,8 +43,12 @@ class _Pending:
 class Saves:
     """Blocks are first held, then saved: a fleeting group's would be gone once computed."""
 
-    def __init__(self, pool: Pool, ranks: int, speculates: bool) -> None:
+    def __init__(
+        self, pool: Pool, ranks: int, speculates: bool, tally: Tally | None = None
+    ) -> None:
         self.dropped = 0
+        self.failing = False  # storage lost some of the last save that ran its course
+        self._tally = Tally() if tally is None else tally
         self._pool = pool
         self._ranks = ranks
         self._speculates = speculates
@@ -99,6 +104,7 @@ class Saves:
             request.holds.append(Hold(group, positions[:room], block_ids))
         if last_chance and left_out:
             self.dropped += len(left_out)
+            self._tally.add(catalogue.DROPPED_BLOCKS, len(left_out) * len(group.shards))
             self._warn(
                 f"dropped {len(left_out)} blocks ({self.dropped} so far), "
                 "since saves already hold half of the KV cache"
@@ -133,6 +139,8 @@ class Saves:
         if pending.ranks_writing == 0:
             del self._pending[save_id]
             run = pending.save.run
+            if not pending.cancelled:
+                self.failing = pending.stored < len(run.hashes)
             self._in_flight[run.group].difference_update(run.hashes)
             lately = self._lately[run.group]
             lately.update(dict.fromkeys(run.hashes[: pending.stored]))
@@ -167,6 +175,8 @@ class Saves:
 
     def _start(self, request: Tracked, hold: Hold) -> None:
         group, positions, block_ids = hold
+        if request.promise is not None:
+            request.promise.note(group, positions)
         chain, first = request.chain, positions[0]
         chain.extend(request.inputs.tokens, (positions[-1] + 1) * group.block_tokens // chain.unit)
         hashes = chain.of(group.block_tokens, first, positions[-1] + 1)

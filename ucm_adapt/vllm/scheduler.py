@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 from ucm_adapt.compat.activation import is_active
 from ucm_adapt.errors import ConfigError, UnsupportedError
 from ucm_adapt.keys import Medium
-from ucm_adapt.log import logger
+from ucm_adapt.log import ThrottledWarning, logger
+from ucm_adapt.metrics import Figures, StoreMeter, Tally
 from ucm_adapt.store import Store, mounts
 from ucm_adapt.store.config import Settings, environment_warnings
 from ucm_adapt.vllm import halves, support
@@ -19,8 +20,10 @@ from ucm_adapt.vllm.engine_cache import EnginePool, groups_of
 from ucm_adapt.vllm.groups import Groups
 from ucm_adapt.vllm.messages import Plan, Report
 from ucm_adapt.vllm.namespace import image_settings, namespace_of
+from ucm_adapt.vllm.params import LAST_BLOCK, read_params
 from ucm_adapt.vllm.planner import Launch, Offer, Planner
 from ucm_adapt.vllm.request import Adapter, Inputs
+from ucm_adapt.vllm.tracing import Tracing
 from ucm_adapt.vllm.wire import Handshake
 
 if TYPE_CHECKING:
@@ -37,6 +40,7 @@ class SchedulerSide:
     planner: Planner  # these, once the workers have shaken hands
     _pool: EnginePool
     _groups: Groups
+    _launch: Launch
 
     def __init__(self, config: VllmConfig, settings: Settings) -> None:
         from vllm.v1.core.sched.scheduler import Scheduler
@@ -49,6 +53,11 @@ class SchedulerSide:
         self._requests: dict[str, Request] = {}
         self._offers: dict[str, tuple[int, Offer]] = {}  # with the engine's own hit, in tokens
         self._unlogged: set[str] = set()
+        self._tally = Tally()
+        self._counts_prompts = True
+        self._meter: StoreMeter | None = None
+        self._warn_of_params = ThrottledWarning()
+        self.tracing = Tracing(settings)
         self._may_mix_weights = False  # the engine's prefix cache dates from before an update
         for warning in (*settings.warnings, *environment_warnings()):
             logger.warning("%s", warning)
@@ -72,7 +81,14 @@ class SchedulerSide:
             support.require_hybrid_recovery()
         if self._groups.states and any(rank.lookahead for rank in ranks):
             support.require_sound_states_with_a_draft()
-        launch = Launch(
+        # Of a MultiConnector's children, one hands over: vLLM crashes if two give the same key.
+        elders = [half for half in halves.schedulers if half.serves(self.engine)]
+        if self._settings.enable_metrics:
+            self._start_metrics(elders)
+        role, is_shared = self._config.kv_transfer_config, self.store is not None
+        names = role.is_kv_producer and not any(half._launch.names_last_block for half in elders)
+        waits = role.is_kv_consumer and not any(half._launch.handoff_timeout for half in elders)
+        self._launch = launch = Launch(
             ranks=len(ranks),
             engine_shares_blocks=self._config.cache_config.enable_prefix_caching,
             may_save=self._config.kv_transfer_config.is_kv_producer,
@@ -80,8 +96,13 @@ class SchedulerSide:
             layerwise=self._loads_layerwise(self.engine),
             draft_tokens=self._config.num_speculative_tokens,
             lookahead=max(rank.lookahead for rank in ranks),
+            has_memory_tier=self._settings.store.caches,
+            names_last_block=names and is_shared,
+            only_prefills=not role.is_kv_consumer,
+            handoff_timeout=self._settings.handoff_timeout_ms / 1000 if waits and is_shared else 0,
         )
-        self.planner = Planner(self.store, self._pool, self._namespace(), self._groups, launch)
+        namespace = self._namespace()
+        self.planner = Planner(self.store, self._pool, namespace, self._groups, launch, self._tally)
         halves.schedulers.add(self)
 
     def serves(self, engine: Scheduler) -> bool:
@@ -95,8 +116,12 @@ class SchedulerSide:
             self.planner.adapters.note_use(adapter)
         if uncovered := support.uncovered_input(request):
             logger.info("request_id: %s bypasses the cache: it has %s", request_id, uncovered)
-        elif request.num_prompt_tokens >= self._settings.persist_token_threshold:
-            self.planner.arrive(request_id, self._inputs(request), support.may_load(request))
+            return
+        inputs = self._inputs(request)
+        params = read_params(request.kv_transfer_params, self._warn_of_params)
+        self.tracing.begin(request_id, self.planner.namespace, inputs, request.prompt_token_ids)
+        if request.num_prompt_tokens >= self._settings.persist_token_threshold:
+            self.planner.arrive(request_id, inputs, support.may_load(request), params)
 
     def offer(self, request: Request, local_tokens: int) -> Offer | None:
         request_id, unverified = request.request_id, self.planner.unverified
@@ -123,6 +148,11 @@ class SchedulerSide:
             self.planner.load(request_id, offer._replace(tokens=tokens_to_load))
         if request_id in self._unlogged:
             self._unlogged.remove(request_id)
+            if self._counts_prompts:
+                tokens = request.num_prompt_tokens
+                self._tally.count_prompt(tokens, local_tokens, tokens_to_load, span)
+            else:
+                self._tally.count_hit(tokens_to_load, span)
             logger.info(
                 "request_id: %s, total_blocks_num: %d, hit hbm: %d, hit external: %d",
                 request_id,
@@ -152,13 +182,23 @@ class SchedulerSide:
             self._may_mix_weights = True
             self._move("the weights were replaced")
 
-    def finish(self, request: Request) -> None:
+    def take_figures(self) -> Figures | None:
+        if self._meter is not None:
+            self._meter.read_if_due()
+        figures = self._tally.take()
+        return figures if self._settings.enable_metrics else None
+
+    def finish(self, request: Request) -> dict[str, str] | None:
+        """Returns the answer's `kv_transfer_params`."""
         request_id = request.request_id
         self._requests.pop(request_id, None)
         self._offers.pop(request_id, None)
         self._unlogged.discard(request_id)
+        self.tracing.end(request_id, request.num_output_tokens)
         # vLLM counts a token as computed once it is scheduled.
-        self.planner.finish(request_id, request.num_computed_tokens - request.num_in_flight_tokens)
+        settled = request.num_computed_tokens - request.num_in_flight_tokens
+        last_block = self.planner.finish(request_id, settled)
+        return None if last_block is None else {LAST_BLOCK: last_block.hex()}
 
     def reset_engine_cache(self, reset: Callable[[], bool]) -> bool:
         """vLLM would take our pins for running requests. A reset reuses no block, so lift them."""
@@ -195,6 +235,14 @@ class SchedulerSide:
         if heard != list(range(support.ranks_of_a_model(self._config.parallel_config))):
             raise UnsupportedError(f"expected one worker for each rank, but heard from {heard}")
         return ranks
+
+    def _start_metrics(self, elders: Sequence[SchedulerSide]) -> None:
+        """vLLM tells a MultiConnector's children apart only by class, so they share a tally."""
+        for elder in elders:
+            if elder._settings.enable_metrics:
+                self._tally, self._counts_prompts = elder._tally, False
+        if self.store is not None:
+            self._meter = StoreMeter(self.store, self._tally)
 
     def _loads_layerwise(self, engine: Scheduler) -> bool:
         if not self._settings.use_layerwise:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ucm_adapt.keys import Chain
 from ucm_adapt.store import Outcome, Partition, Store, Task
@@ -18,26 +18,40 @@ _WIDENING = 16
 class Shelves:
     """Where blocks can be: in the workers' memory, or in files, unless `store` is None."""
 
-    def __init__(self, store: Store | None, groups: Groups) -> None:
+    def __init__(self, store: Store | None, groups: Groups, has_memory_tier: bool = True) -> None:
         self.groups = groups
+        self.has_memory_tier = has_memory_tier
         self.residents = Residents(groups)
         self._store = store
 
     def look_up(
-        self, namespace: bytes, group: Group, hashes: list[bytes], prefix: bool
+        self, namespace: bytes, group: Group, hashes: list[bytes], prefix: bool, fresh: bool = False
     ) -> Task | None:
         if self._store is None or not hashes:
             return None
         shards = sorted({shard for _, shard in group.shards})
         partitions = [Partition(namespace, group.index, shard) for shard in shards]
-        return self._store.lookup(partitions, hashes, prefix=prefix)
+        return self._store.lookup(partitions, hashes, prefix=prefix, fresh=fresh)
 
 
 class Search:
     """Runs in rounds of lookups. The results stand once `finish` has said yes."""
 
-    def __init__(self, shelves: Shelves, chain: Chain, tokens: int) -> None:
-        """The chain has been extended as far as the request's `tokens` allow."""
+    def __init__(
+        self,
+        shelves: Shelves,
+        chain: Chain,
+        tokens: int,
+        *,
+        fresh: bool = False,
+        shared_only: bool = False,
+        known: Sequence[int] = (),
+    ) -> None:
+        """The chain has been extended as far as the request's `tokens` allow.
+
+        `fresh` is as for `Store.lookup`. With `shared_only`, only what other servers can see
+        counts. `known` is the `stored` of a search that this one goes on from.
+        """
         self.hit = 0  # in tokens
         self.reach = 0  # where the hit would end if no group were fleeting
         self.stored = [0 for _ in shelves.groups]  # for each group, the blocks that need no save
@@ -45,9 +59,14 @@ class Search:
         self.missed: list[tuple[int, bytes]] = []  # the blocks that a longer hit would need first
         self.problem = ""
         self.slowest = 0.0  # in seconds
+        self.asked_of_memory = self.found_in_memory = 0  # in blocks
+        self.tries_memory = shelves.has_memory_tier and not (known or shared_only)
+        self.started = time.monotonic()
         self._shelves = shelves
         self._chain = chain
-        self._started = time.monotonic()
+        self._fresh = fresh
+        self._known = known
+        self._residents = Residents(shelves.groups) if shared_only else shelves.residents
         self._rounds = self._search(tokens)
         self._tasks = next(self._rounds, None)
 
@@ -65,7 +84,7 @@ class Search:
             task.cancel()
 
     def _answered(self, task: Task, patience: float) -> bool:
-        if not task.wait(self._started + patience - time.monotonic()):
+        if not task.wait(self.started + patience - time.monotonic()):
             return False
         self.slowest = max(self.slowest, task.elapsed())
         late = "it took longer than lookup_timeout_ms" if task.count(Outcome.EXPIRED) else ""
@@ -96,10 +115,12 @@ class Search:
         }
         for group, hashes in chains.items():
             self.in_memory[group.index] = self._run_on_in_memory(group, hashes)
+            self.asked_of_memory += len(hashes)
+            if self._known:
+                stored[group.index] = max(stored[group.index], self._known[group.index])
         while chains:
             tasks = [
-                self._shelves.look_up(self._chain.namespace, g, hashes[stored[g.index] :], True)
-                for g, hashes in chains.items()
+                self._look_up(g, chain[stored[g.index] :], True) for g, chain in chains.items()
             ]
             yield tasks
             for group, task in zip(list(chains), tasks, strict=True):
@@ -114,9 +135,10 @@ class Search:
     def _run_on_in_memory(self, group: Group, hashes: list[bytes]) -> int:
         """Counts the next blocks as stored, for as long as they are there. Returns how many."""
         start = end = self.stored[group.index]
-        while end < len(hashes) and self._shelves.residents.has(group.index, hashes[end]):
+        while end < len(hashes) and self._residents.has(group.index, hashes[end]):
             end += 1
         self.stored[group.index] = end
+        self.found_in_memory += end - start
         return end - start
 
     def _backwards(self) -> Iterator[list[Task | None]]:
@@ -146,12 +168,16 @@ class Search:
         hashes = self._chain.of(group.block_tokens, blocks.start, blocks.stop)
         others = {}
         for block, digest in zip(blocks, hashes, strict=True):
-            if self._shelves.residents.has(group.index, digest):
+            if self._residents.has(group.index, digest):
                 present.add(block)
             else:
                 others[block] = digest
-        namespace = self._chain.namespace
-        return list(others), self._shelves.look_up(namespace, group, list(others.values()), False)
+        self.asked_of_memory += len(hashes)
+        self.found_in_memory += len(hashes) - len(others)
+        return list(others), self._look_up(group, list(others.values()), False)
+
+    def _look_up(self, group: Group, hashes: list[bytes], prefix: bool) -> Task | None:
+        return self._shelves.look_up(self._chain.namespace, group, hashes, prefix, self._fresh)
 
     def _miss(self, group: Group, block: int) -> None:
         hashes = self._chain.of(group.block_tokens, block, block + 1)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from ucm_adapt.log import ThrottledWarning, logger
+from ucm_adapt.metrics import StoreMeter, Tally
 from ucm_adapt.store import Outcome, State, Task
 from ucm_adapt.vllm.layered import LayeredPass, Piece
 from ucm_adapt.vllm.messages import Hint, Load, Plan, Report, Run, Save, Shortfall
@@ -13,7 +14,7 @@ from ucm_adapt.vllm.shares import Shares
 
 
 class Transfers:
-    def __init__(self, shares: Shares, layer_order: Sequence[str]) -> None:
+    def __init__(self, shares: Shares, layer_order: Sequence[str], metered: bool = True) -> None:
         self.load_counts: Counter[Outcome] = Counter()
         self.save_counts: Counter[Outcome] = Counter()
         self.prefetch_counts: Counter[Outcome] = Counter()
@@ -27,6 +28,8 @@ class Transfers:
         self._copying: set[int] = set()
         self._ended: list[tuple[Load, Shortfall]] = []
         self._report = Report()
+        self._tally = Tally()
+        self._meter = StoreMeter(shares.store, self._tally) if metered else None
         self._weights_replaced = False
         self._slept = False
         self._late = False  # a layerwise load was, and no load has been sound since
@@ -82,6 +85,10 @@ class Transfers:
     def take_report(self) -> Report:
         if self._store.config.caches and (changes := self._store.cache_changes()):
             self._report.cache_changes.append((self._shares.rank, changes))
+        if self._meter is not None:
+            self._meter.read_if_due()
+        if (figures := self._tally.take()) and self._meter is not None:
+            self._report.figures.append(figures)
         report, self._report = self._report, Report()
         return report
 
@@ -173,6 +180,8 @@ class Transfers:
             # Of a run's layers, the first to fall short has the cause.
             worst = next((task for task in tasks if task.prefix() < len(run.hashes)), tasks[0])
             seconds = sum(task.elapsed() for task in tasks)
+            good = worst.count(Outcome.OK)
+            self._tally.count_load(good, good * self._shares.block_bytes(run), seconds)
             if problem := self._account(what, run, worst, seconds, self.load_counts):
                 shortfall[run.group] = run.use.depth + worst.prefix()
                 self._warn_of_load(f"{what} fell short, so the rest is recomputed: {problem}")
@@ -197,6 +206,8 @@ class Transfers:
     def _end_save(self, save: Save, task: Task) -> None:
         del self._saves[save.id]
         self._report.saved.append((save.id, task.prefix()))
+        good, size = task.count(Outcome.OK), self._shares.block_bytes(save.run)
+        self._tally.count_save(good, good * size, task.elapsed(), len(save.run.hashes) - good)
         if problem := self._account("save", save.run, task, task.elapsed(), self.save_counts):
             self._warn_of_save(f"blocks were not saved: {problem}")
 

@@ -42,6 +42,7 @@ class WorkerSide:
     ) -> None:
         parallel = config.parallel_config
         self._config = config
+        self._metered = settings.enable_metrics
         self._blocks: int = kv_cache_config.num_blocks
         self._groups = specs.layers_by_group(kv_cache_config)
         self._rank: int = parallel.rank % support.ranks_of_a_model(parallel)
@@ -66,7 +67,9 @@ class WorkerSide:
         built = {name: i for i, name in enumerate(self._model_layers)}
         layers = [name for share in self._shares.values() for name in share.layers]
         order = sorted(layers, key=lambda name: built.get(name, len(built)))
-        self.transfers = Transfers(Shares(self.store, self._shares, self._rank), order)
+        self.transfers = Transfers(
+            Shares(self.store, self._shares, self._rank), order, self._metered
+        )
 
     def handshake(self) -> Handshake:
         fields = self._fields

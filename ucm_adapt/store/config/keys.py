@@ -17,6 +17,7 @@ from ucm_adapt.store.config.values import (
     integer,
     number,
     one_of,
+    path,
     text,
 )
 
@@ -52,7 +53,7 @@ def _all(parse: Parser, keys: str) -> dict[str, Parser]:
 
 
 _INTERNAL = "it tunes upstream's internals"
-_NO_METRICS = "no metrics are exported; hits are logged for each request"
+_NO_METRICS = "the metrics are a fixed set"
 _NOT_PROVIDED = "upstream's special-purpose connectors are not provided"
 
 HEALTH: Section = {
@@ -154,11 +155,14 @@ TOP: Section = {
     "enable_event_sync": Inert(boolean, "saves always follow the compute", as_built=True),
     "use_consistency_manager": Inert(boolean, "ranks always agree on a hit", as_built=True),
     "load_only_first_rank": Inert(boolean, "each rank loads its own shard", as_built=False),
-    "enable_metrics": Inert(boolean, _NO_METRICS, as_built=False),
+    "enable_metrics": Honoured(boolean),
+    "handoff_timeout_ms": Honoured(integer()),
     **_warned(_NO_METRICS, metrics_config_path=text, metrics_config=anything),
     "load_tokens_threshold": Inert(integer(), "every hit is loaded", as_built=0),
     "wa_dump_block_wise": Inert(boolean, "every block of a window is saved", as_built=True),
-    "enable_record_traces": _refused("traces are not recorded", boolean, False),
+    "enable_record_traces": Honoured(boolean),
+    "trace_directory": Honoured(path),
+    "trace_capacity_gb": Honoured(number(0.000001)),
     "use_lite": _refused(_NOT_PROVIDED, boolean, False),
     "hit_ratio": _refused(_NOT_PROVIDED),
     "use_inference_duration_monitor": _refused(_NOT_PROVIDED, boolean, False),

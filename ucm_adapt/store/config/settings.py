@@ -82,6 +82,11 @@ class Settings:
     warnings: tuple[str, ...] = field(default=(), compare=False)
     use_layerwise: bool = False
     hybrid_linear_attention_layerwise: bool = True
+    enable_metrics: bool = True
+    handoff_timeout_ms: int = 10_000
+    enable_record_traces: bool = False
+    trace_directory: str = "ucm-traces"
+    trace_capacity_gb: float = 1.0
 
     def as_mapping(self) -> dict[str, Any]:
         """Every setting that has a value, in the short form that `read_mapping` takes."""
@@ -93,4 +98,9 @@ class Settings:
             "persist_token_threshold": self.persist_token_threshold,
             "use_layerwise": self.use_layerwise,
             "hybrid_linear_attention_layerwise": self.hybrid_linear_attention_layerwise,
+            "enable_metrics": self.enable_metrics,
+            "handoff_timeout_ms": self.handoff_timeout_ms,
+            "enable_record_traces": self.enable_record_traces,
+            "trace_directory": self.trace_directory,
+            "trace_capacity_gb": self.trace_capacity_gb,
         }

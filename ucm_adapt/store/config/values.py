@@ -52,6 +52,12 @@ def text(node: Node) -> str:
     return node.value
 
 
+def path(node: Node) -> str:
+    if not isinstance(node.value, str) or not node.value.strip() or "\0" in node.value:
+        raise ValueError("a path")
+    return node.value
+
+
 def one_of(*choices: str) -> Callable[[Node], str]:
     def parse(node: Node) -> str:
         for choice in choices:

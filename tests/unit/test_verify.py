@@ -1,0 +1,165 @@
+"""What no real engine does on demand. tests/engines/test_two_servers.py has the real ones."""
+
+import collections
+import http.server
+import json
+import math
+import threading
+
+import pytest
+
+from ucm_adapt.cli import main
+from ucm_adapt.verify import trial
+from ucm_adapt.verify.answers import Choice, distance
+
+KEY = "secret"
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        server = self.server
+        server.keys[self.path] = self.headers["Authorization"]
+        if self.path == "/metrics":
+            labels = '{model_name="a} 9\\n",engine="%d"}'
+            lines = [
+                f"ucm:{name}_total{labels % engine} {count / 2}"
+                for name, count in server.counts.items()
+                for engine in range(2)
+            ]
+            self.reply(200, "\n".join(lines))
+        elif self.headers["Authorization"] != f"Bearer {KEY}":
+            self.reply(401, "Unauthorized")
+        else:
+            self.reply(200, json.dumps({"data": [{"id": "model\x1b[2J"}]}))
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        with self.server.lock:
+            self.server.counts.update(total_prefix_query_tokens=100, total_prefix_query_blocks=6)
+            score = self.server.behave(self.server.counts, "cache_salt" in body)
+        scores = {"tokens": ["a"], "token_logprobs": [score], "top_logprobs": [{"a": score}]}
+        self.reply(200, json.dumps({"choices": [{"logprobs": score and scores}]}))
+
+    def reply(self, status, text):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+def hit(counts, salted):
+    if not salted:
+        counts.update(ucm_hit_tokens=96, ucm_hit_blocks=6, load_blocks=6, posix_served_blocks=6)
+    return -1.0
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setattr(trial, "QUIET_S", 0)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.counts, server.keys = collections.Counter(load_blocks=1000), {}
+        server.lock, server.behave = threading.Lock(), hit
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def verify(server, capsys):
+    def verify(*flags, url=f"{server.url}/v1/"):
+        status = main(["verify", url, "--prompts", "2", "--prompt-tokens", "100", *flags])
+        return status, "".join(capsys.readouterr())
+
+    return verify
+
+
+def test_a_replay_reports_its_tier_with_the_servers_text_escaped(verify):
+    status, text = verify("--replay")
+    assert status == 0 and "192 of 200" in text and "each tier: posix 12" in text
+    assert text.startswith(r"model\x1b[2J at ")
+
+
+def test_other_clients_hits_do_not_pass_for_ours(server, verify):
+    def busy(counts, salted):
+        counts.update(total_prefix_query_tokens=100)
+        return hit(counts, salted)
+
+    server.behave = busy
+    status, text = verify("--replay")
+    assert status == 1 and "use a drained server" in text
+
+
+def test_a_salt_that_is_ignored_leaves_nothing_to_compare(server, verify):
+    server.behave = lambda counts, salted: hit(counts, False)
+    status, text = verify("--replay")
+    assert status == 1 and "cache_salt is ignored" in text
+
+
+@pytest.mark.parametrize(
+    ("noise", "error", "status"), [(0, 0.1, 1), (0.05, 0.1, 0), (0.05, 0.3, 1), (2, 0, 1)]
+)
+def test_answers_may_differ_as_uncached_runs_do(server, verify, noise, error, status):
+    def noisy(counts, salted):
+        # The second uncached round is the odd one.
+        odd = 400 < counts["total_prefix_query_tokens"] <= 600
+        return hit(counts, salted) - (noise * odd if salted else error)
+
+    server.behave = noisy
+    assert verify("--replay")[0] == status
+
+
+def test_not_a_number_fails_and_stays_valid_json(server, verify):
+    server.behave = lambda counts, salted: hit(counts, salted) if salted else math.nan
+    status, text = verify("--replay", "--format", "json")
+    assert status == 1 and json.loads(text)["figures"]["difference"] is None
+
+
+@pytest.mark.parametrize(
+    ("counted", "status", "words"),
+    [
+        ({"save_blocks": 6, "posix_stored_blocks": 6}, 0, "12 blocks were saved"),
+        ({"save_blocks": 5, "save_dropped_blocks": 1}, 1, "2 blocks were dropped"),
+        ({"save_blocks": 6, "cache_stored_blocks": 6}, 1, "left the server's memory"),
+        ({}, 1, "is it a kv_consumer"),
+    ],
+)
+def test_the_first_run_requires_saves(server, verify, counted, status, words):
+    server.behave = lambda counts, salted: counts.update(counted) or -1.0
+    found, text = verify("--timeout", "60" if counted else "1")
+    assert found == status and words in text
+
+
+def test_errors_name_their_cause(server, verify):
+    def error(*flags, **options):
+        status, text = verify(*flags, **options)
+        assert status == 2
+        return text
+
+    assert "answered 401: Unauthorized; give --api-key" in error("--api-key", "wrong")
+    assert "no HTTP header" in error("--api-key", "a\nb")
+    assert "expected a URL" in error(url=server.url.removeprefix("http://"))
+    server.behave = lambda counts, salted: None
+    assert "gave no log-probabilities" in error()
+    server.counts.clear()
+    assert "has no ucm: metrics" in error()
+
+
+def test_the_key_is_not_sent_to_another_host_for_its_metrics(server, verify):
+    elsewhere = f"http://localhost:{server.server_port}"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("no_proxy", "*")
+        assert verify("--replay", "--metrics-url", f"{elsewhere}/metrics")[0] == 0
+    assert server.keys == {"/v1/models": f"Bearer {KEY}", "/metrics": None}
+
+
+def test_only_a_near_tie_may_tip():
+    near = {"a": -1.0, "b": -1.01, "c": -3.0}
+    after = Choice("x", -9.0, {})
+    a, b = Choice("a", -1.0, near), Choice("b", -1.0, {"b": -1.0, "a": -1.01})
+    assert distance([a, a], [b, after]) == pytest.approx(0.01)
+    assert distance([a], [Choice("z", -1.0, {"z": -1.0})]) == 2

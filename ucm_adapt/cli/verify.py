@@ -1,0 +1,62 @@
+"""Prove that a live server reuses what it, or another, has stored."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import signal
+import sys
+
+from ucm_adapt.cli.bench import count
+
+
+def amount(text: str) -> float:
+    if not 0 < (value := float(text)) < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a number above 0, not {text!r}")
+    return value
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Run it once to store seeded prompts, and again with --replay after a restart or against "
+        "another host. It exits with 0 if every check passes, 1 if one fails, and 2 on an error."
+    )
+    parser.add_argument("url", metavar="URL", help="such as http://localhost:8000")
+    parser.add_argument(
+        "--replay", action="store_true", help="require hits, completed loads and the same answers"
+    )
+    for option, kind, default, meaning in (
+        ("--seed", int, 0, "chooses the prompts"),
+        ("--prompts", count, 4, "how many"),
+        ("--prompt-tokens", count, 900, "the length of each, which has to exceed a block"),
+        ("--tolerance", amount, 0.02, "a difference in a log-probability that always passes"),
+        ("--timeout", amount, 120, "seconds for a request, and for the saves"),
+    ):
+        summary = f"{meaning} (default: {default})"
+        parser.add_argument(option, type=kind, default=default, metavar="N", help=summary)
+    parser.add_argument("--model", help="default: the first that the server lists")
+    parser.add_argument("--api-key", metavar="KEY", help="default: $OPENAI_API_KEY")
+    parser.add_argument("--metrics-url", metavar="URL", help="default: URL/metrics")
+    parser.add_argument("--format", choices=("text", "json"), default="text")
+
+
+def run(args: argparse.Namespace) -> int:
+    from ucm_adapt.bench.progress import progress_bar
+    from ucm_adapt.verify.client import Client
+    from ucm_adapt.verify.trial import Trial
+
+    key = args.api_key or os.environ.get("OPENAI_API_KEY")
+    client = Client(args.url, args.metrics_url, key, args.timeout)
+    try:
+        model = args.model or client.model()
+        client.require_metrics()
+        with progress_bar() as progress:
+            sizes = args.prompts, args.prompt_tokens
+            trial = Trial(client, model, args.seed, *sizes, args.tolerance, progress)
+            report = trial.replay() if args.replay else trial.store()
+    except KeyboardInterrupt:
+        print("ucm-adapt: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+    print(report.as_json() if args.format == "json" else report.as_text())
+    return 0 if report.passed else 1

@@ -1,0 +1,130 @@
+"""Records requests in the format of Mooncake's traces: lengths and block ids, no text or tokens.
+
+An engine's thread only appends to a queue. Hashing and writing happen on a thread of our own.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import secrets
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ucm_adapt.errors import ConfigError
+from ucm_adapt.keys import Chain
+from ucm_adapt.log import ThrottledWarning, logger
+
+BLOCK_TOKENS = 512
+# Prompts that wait to be hashed. Beyond that, requests are left out.
+MAX_QUEUED_TOKENS = 1 << 22
+# Lines are in order of arrival, unless so many wait behind a request that has not ended.
+MAX_HELD_LINES = 4096
+_INTERVAL_S = 0.2
+_ID_BITS = 53  # which every JSON reader keeps exact
+
+
+@dataclass(eq=False)
+class Line:
+    """Set `output_length` when the request ends, and the line is written."""
+
+    timestamp: int
+    input_length: int
+    output_length: int | None = None
+    hash_ids: list[int] = field(default_factory=list)
+
+
+class Recorder:
+    """Writes a file of its own in `directory`, until that has `capacity` bytes."""
+
+    def __init__(self, directory: str, capacity: int) -> None:
+        name = f"trace-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}.jsonl"
+        self.path = Path(os.path.expanduser(directory), name).absolute()
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = self.path.open("xb", buffering=0)
+        except OSError as error:
+            raise ConfigError(
+                f'cannot record traces in "{directory}": {error.strerror}; set trace_directory'
+            ) from None
+        self.left_out = 0
+        self._capacity = capacity
+        self._queue: deque[tuple[Line, Chain, Sequence[int]]] = deque()
+        self._queued = self._hashed = 0  # in tokens; each is written by one thread
+        self._held: deque[Line] = deque()
+        self._epoch = time.time() - time.monotonic()  # so that timestamps never go back
+        self._closing = threading.Event()
+        self._warn = ThrottledWarning()
+        self._thread = threading.Thread(target=self._run, name="ucm-trace", daemon=True)
+        self._thread.start()
+
+    def begin(self, chain: Chain, prompt: Sequence[int]) -> Line:
+        """`chain` is new, with blocks of `BLOCK_TOKENS`. Neither argument may change afterwards."""
+        line = Line(int((self._epoch + time.monotonic()) * 1000), len(prompt))
+        if self._closing.is_set():
+            return line
+        if self._queued - self._hashed < MAX_QUEUED_TOKENS:
+            self._queued += len(prompt) + BLOCK_TOKENS
+            self._queue.append((line, chain, prompt))
+        else:
+            self.left_out += 1
+            self._warn(f"{self.path} cannot keep up, and lacks {self.left_out} requests so far")
+        return line
+
+    def close(self, timeout: float) -> None:
+        """Writes the requests that have ended, unless that takes over `timeout` seconds."""
+        self._closing.set()
+        self._thread.join(timeout)
+
+    def _run(self) -> None:
+        closing = False
+        with self._file:
+            while not closing:
+                closing = self._closing.wait(_INTERVAL_S)
+                self._hash_prompts()
+                if problem := self._write(self._take_ended(closing)):
+                    logger.warning("stopped recording %s: %s", self.path, problem)
+                    self._closing.set()
+                    break
+        self._queue.clear()
+        self._held.clear()
+
+    def _hash_prompts(self) -> None:
+        for _ in range(len(self._queue)):
+            line, chain, prompt = self._queue.popleft()
+            # The format has an id for a last block that is not whole.
+            padded = [*prompt, *[-1] * (-len(prompt) % BLOCK_TOKENS)]
+            # A block at a time, since hashing one lets the engine's thread have the GIL.
+            for blocks in range(len(padded) // BLOCK_TOKENS):
+                chain.extend(padded, blocks + 1)
+            line.hash_ids = [int.from_bytes(h[:8], "big") >> (64 - _ID_BITS) for h in chain.hashes]
+            self._held.append(line)
+            self._hashed += len(prompt) + BLOCK_TOKENS
+
+    def _take_ended(self, closing: bool) -> list[Line]:
+        held = self._held
+        ended: list[Line] = []
+        overtaken: list[Line] = []
+        while held and (held[0].output_length is not None or closing or len(held) > MAX_HELD_LINES):
+            line = held.popleft()
+            (overtaken if line.output_length is None else ended).append(line)
+        held.extendleft(reversed(overtaken))
+        return ended
+
+    def _write(self, lines: Sequence[Line]) -> str:
+        """Returns why no more can be written, if so. The file ends with a whole line even then."""
+        for line in lines:
+            data, size = f"{json.dumps(vars(line))}\n".encode(), self._file.tell()
+            if size + len(data) > self._capacity:
+                return "it has reached trace_capacity_gb"
+            try:
+                if self._file.write(data) < len(data):
+                    self._file.truncate(size)
+                    return "the disk is full"
+            except OSError as error:
+                return str(error)
+        return ""

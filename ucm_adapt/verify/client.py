@@ -1,0 +1,112 @@
+"""What any engine's server offers: a list of models, completions and a page of metrics."""
+
+from __future__ import annotations
+
+import http.client
+import json
+import re
+import urllib.error
+import urllib.parse
+import urllib.request
+from collections.abc import Sequence
+from typing import Any
+
+from ucm_adapt.errors import UcmError
+from ucm_adapt.metrics import catalogue
+from ucm_adapt.verify.answers import Choice
+
+_ANSWER_TOKENS = 8
+_RIVALS = 5
+_SAMPLE = re.compile(rf"^{catalogue.PREFIX}(\w+)(?:{{.*}})? (\S+)", re.MULTILINE)
+
+Counts = dict[str, float]
+
+
+class ServerError(UcmError):
+    """The server cannot be reached, or does not answer as an engine would."""
+
+
+class Client:
+    def __init__(
+        self, url: str, metrics_url: str | None, api_key: str | None, timeout: float
+    ) -> None:
+        self.url = _checked(url).rstrip("/").removesuffix("/v1")
+        self.timeout = timeout
+        self._metrics_url = _checked(metrics_url or f"{self.url}/metrics")
+        self._api_key = (api_key or "").strip()
+        if not (self._api_key.isascii() and self._api_key.isprintable()):
+            raise UcmError("the API key has a character that no HTTP header can carry")
+
+    def model(self) -> str:
+        """The first that it serves, which is the base model if there are adapters."""
+        page = self._fetch(f"{self.url}/v1/models")
+        try:
+            return str(json.loads(page)["data"][0]["id"])
+        except (ValueError, LookupError, TypeError):
+            raise ServerError(f"{self.url}/v1/models lists no model: give --model") from None
+
+    def complete(self, model: str, prompt: Sequence[int], salt: str | None = None) -> list[Choice]:
+        """The greedy answer. A `salt` keeps the request apart from all that is cached."""
+        body = {"model": model, "prompt": prompt, "max_tokens": _ANSWER_TOKENS}
+        body |= {"temperature": 0, "ignore_eos": True, "logprobs": _RIVALS}
+        if salt is not None:
+            body |= {"cache_salt": salt, "kv_transfer_params": {"ucm_save": False}}
+        page = self._fetch(f"{self.url}/v1/completions", body)
+        try:
+            scores = json.loads(page)["choices"][0]["logprobs"]
+            columns = scores["tokens"], scores["token_logprobs"], scores["top_logprobs"]
+            answer = [
+                Choice(token, float(score), {rival: float(s) for rival, s in rivals.items()})
+                for token, score, rivals in zip(*columns, strict=True)
+            ]
+        except (ValueError, LookupError, TypeError, AttributeError):
+            answer = []
+        if not answer:
+            raise ServerError(f"{self.url} gave no log-probabilities, but: {page[:300]}")
+        return answer
+
+    def counts(self) -> Counts:
+        """Each of our counters, summed over the server's engines and ranks."""
+        counts = dict.fromkeys(catalogue.COUNTERS, 0.0)
+        for name, value in _SAMPLE.findall(self._fetch(self._metrics_url)):
+            if name in counts:
+                try:
+                    counts[name] += float(value)
+                except ValueError:
+                    raise ServerError(f"{self._metrics_url} gives {name} as {value}") from None
+        return counts
+
+    def require_metrics(self) -> None:
+        if not _SAMPLE.search(self._fetch(self._metrics_url)):
+            raise ServerError(
+                f"{self._metrics_url} has no ucm: metrics: start the server with ucm-adapt and "
+                "with its metrics on, or name the engine's own page with --metrics-url"
+            )
+
+    def _fetch(self, url: str, body: dict[str, Any] | None = None) -> str:
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+        # The key goes to the server that it is for, and not to one that it redirects us to.
+        if self._api_key and url.startswith(f"{self.url}/"):
+            request.add_unredirected_header("Authorization", f"Bearer {self._api_key}")
+        try:
+            with urllib.request.urlopen(request, timeout=self.timeout) as response:
+                return str(response.read().decode(errors="replace"))
+        except urllib.error.HTTPError as error:
+            with error:
+                said = error.read(300).decode(errors="replace").strip()
+            advice = "; give --api-key or set OPENAI_API_KEY" if error.code in (401, 403) else ""
+            raise ServerError(f"{url} answered {error.code}: {said}{advice}") from None
+        except (OSError, http.client.HTTPException) as error:
+            raise ServerError(f"no answer from {url}: {getattr(error, 'reason', error)}") from None
+
+
+def _checked(url: str) -> str:
+    try:
+        parts = urllib.parse.urlsplit(url)
+        sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        sound = False
+    if not (sound and url.isascii()):
+        raise UcmError(f'expected a URL such as http://localhost:8000, not "{url}"')
+    return url

@@ -1,0 +1,48 @@
+"""What a verification found, as text or JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ucm_adapt.log import printable
+
+
+class Check(NamedTuple):
+    name: str
+    passed: bool
+    detail: str
+
+
+@dataclass
+class Report:
+    url: str
+    model: str
+    seed: int
+    replay: bool
+    checks: list[Check] = field(default_factory=list)
+    # In blocks: those that each tier served in a replay, or else those that it stored.
+    tiers: dict[str, int] = field(default_factory=dict)
+    figures: dict[str, float | None] = field(default_factory=dict)
+
+    @property
+    def passed(self) -> bool:
+        return all(check.passed for check in self.checks)
+
+    def as_json(self) -> str:
+        checks = [check._asdict() for check in self.checks]
+        fields = {"passed": self.passed, **dataclasses.asdict(self), "checks": checks}
+        return json.dumps(fields, indent=2)
+
+    def as_text(self) -> str:
+        lines = [f"{self.model} at {self.url}, seed {self.seed}"]
+        lines += [f"{'ok' if c.passed else 'FAIL':4}  {c.name:7}  {c.detail}" for c in self.checks]
+        tiers = ", ".join(f"{tier} {blocks}" for tier, blocks in self.tiers.items()) or "none"
+        lines.append(f"Blocks {'served by' if self.replay else 'written to'} each tier: {tiers}")
+        if self.passed and self.replay:
+            lines.append("Reuse is verified.")
+        elif self.passed:
+            lines.append("Now add --replay, against another host or after a restart.")
+        return "\n".join(map(printable, lines))
