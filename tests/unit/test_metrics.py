@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from prometheus_client import REGISTRY, CollectorRegistry, multiprocess
@@ -99,3 +100,10 @@ def test_several_processes_export_into_one_page(tmp_path):
     multiprocess.MultiProcessCollector(page := CollectorRegistry(), tmp_path)
     assert page.get_sample_value("ucm:save_blocks_total", {"model_name": "m"}) == 4
     assert page.get_sample_value("ucm:store_state", {"model_name": "m"}) == 1
+
+
+def test_the_manual_has_every_metric():
+    manual = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text()
+    manuals = "".join(manual.replace("TIER", tier) for tier in catalogue.TIERS)
+    names = [*catalogue.COUNTERS, *catalogue.HISTOGRAMS, *catalogue.GAUGES]
+    assert [name for name in names if f"`{name}`" not in manuals] == []
