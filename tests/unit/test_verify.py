@@ -94,6 +94,16 @@ def test_other_clients_hits_do_not_pass_for_ours(server, verify):
     assert status == 1 and "use a drained server" in text
 
 
+def test_a_hit_of_most_of_the_prompt_is_not_enough(server, verify):
+    def short(counts, salted):
+        counts.update({} if salted else {"ucm_hit_tokens": -32, "ucm_hit_blocks": -2})
+        return hit(counts, salted)
+
+    server.behave = short
+    status, text = verify("--replay")
+    assert status == 1 and "FAIL  hits     128 of 200" in text
+
+
 def test_a_salt_that_is_ignored_leaves_nothing_to_compare(server, verify):
     server.behave = lambda counts, salted: hit(counts, False)
     status, text = verify("--replay")

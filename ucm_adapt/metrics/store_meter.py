@@ -43,7 +43,7 @@ class StoreMeter:
         for field, metric in catalogue.TIERS[stage]._asdict().items():
             if metric in catalogue.COUNTERS:
                 self._tally.add(metric, getattr(now, field) - getattr(before, field))
-            elif now.capacity_bytes:  # without one, nothing measures how full it is
+            elif getattr(now, field) or stage == "cache":  # of a shared tier, 0 means unknown
                 self._tally.set(metric, self._source, getattr(now, field))
         if stage == "cache":
             asked = now.lookup_blocks - before.lookup_blocks

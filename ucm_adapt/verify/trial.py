@@ -22,6 +22,8 @@ from ucm_adapt.verify.report import Check, Report
 
 # Token ids that every vocabulary has.
 _TOKENS = range(32, 200)
+# No hit has to cover the last so many, since a draft model's KV looks ahead.
+_COMPUTED_TOKENS = 8
 # A few runs show less than the whole of the variation.
 _MARGIN = 3
 # Beyond this much variation, wrong KV could pass for rounding.
@@ -122,10 +124,11 @@ class Trial:
         return change[catalogue.QUERY_BLOCKS] > 0
 
     def _is_whole_hit(self, change: Counts) -> bool:
-        """A prompt's last block may be computed, and with a draft model the one before it."""
-        sent, hit = self.prompts * self.tokens, change[catalogue.HIT_TOKENS]
+        if (hit := change[catalogue.HIT_TOKENS]) <= 0:
+            return False
         block = math.ceil(hit / max(change[catalogue.HIT_BLOCKS], 1))
-        return hit - self._others(change) >= max(sent - 2 * block * self.prompts, sent / 2)
+        blocks = max((self.tokens - _COMPUTED_TOKENS) // block, 1)
+        return hit - self._others(change) >= self.prompts * min(blocks * block, self.tokens - 1)
 
     def _saves(self, change: Counts, was_stored: bool, tiers: dict[str, int]) -> Check:
         saved, dropped = (int(change[name]) for name in _SAVES)
