@@ -211,8 +211,8 @@ void BindStore(nb::module_& m) {
           [](Store& store, const MemoryHandle& memory) { store.Prepare(*memory.memory); }, NoGil())
       .def("lookup",
            [](Store& store, const std::vector<PyPartition>& partitions,
-              const std::vector<nb::bytes>& hashes, bool prefix, double timeout) {
-             Query query{{}, ToHashes(hashes), prefix};
+              const std::vector<nb::bytes>& hashes, bool prefix, double timeout, bool fresh) {
+             Query query{{}, ToHashes(hashes), prefix, fresh};
              for (const auto& each : partitions) query.partitions.push_back(ToPartition(each));
              nb::gil_scoped_release release;
              return store.Lookup(std::move(query), Seconds(timeout));
@@ -263,6 +263,17 @@ void BindStore(nb::module_& m) {
            [](Store& store) {
              const Health health = store.CheckHealth();
              return std::pair(static_cast<int>(health.state), Text(health.detail));
+           })
+      .def("stats",
+           [](const Store& store) {
+             nb::dict stats;
+             for (const auto& [stage, c] : store.counters()) {
+               stats[stage.c_str()] = std::vector<uint64_t>{
+                   c->lookup_blocks, c->lookup_hits,   c->loaded_blocks,  c->loaded_bytes,
+                   c->dumped_blocks, c->dumped_bytes,  c->damaged_blocks, c->errors,
+                   c->used_bytes,    c->capacity_bytes};
+             }
+             return stats;
            })
       .def("take_notices",
            [](Store& store) {

@@ -14,6 +14,7 @@ from ucm_adapt.log import logger
 from ucm_adapt.store import _native, host_memory, mounts
 from ucm_adapt.store.config import StoreConfig
 from ucm_adapt.store.memory import Memory
+from ucm_adapt.store.stats import StageStats
 from ucm_adapt.store.task import Task
 
 
@@ -96,13 +97,18 @@ class Store:
         prefix: bool = False,
         timeout: float | None = None,
         tag: object = None,
+        fresh: bool = False,
     ) -> Task:
-        """Find the blocks that are in every partition. With `prefix`, stop at the first miss."""
+        """Find the blocks that are in every partition. With `prefix`, stop at the first miss.
+
+        A network mount remembers "not found" for a while. With `fresh`, its server is asked again.
+        """
         if isinstance(partitions, Partition):
             partitions = [partitions]
         if timeout is None:
             timeout = self.config.lookup_timeout_ms / 1000
-        return self._track(self._native.lookup(partitions, hashes, prefix, timeout), None, tag)
+        task = self._native.lookup(partitions, hashes, prefix, timeout, fresh)
+        return self._track(task, None, tag)
 
     def load(
         self,
@@ -191,6 +197,10 @@ class Store:
     def health(self) -> Health:
         state, detail = self._native.health()
         return Health(State(state), detail)
+
+    def stats(self) -> dict[str, StageStats]:
+        """For each stage, by its name in lower case. Any thread may ask, even after `close`."""
+        return {stage: StageStats(*counts) for stage, counts in self._native.stats().items()}
 
     def close(self, drain: float | None = None) -> None:
         """Give unfinished tasks `drain` seconds, or their own deadlines, and cancel the rest."""

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "ucm/address.h"
+#include "ucm/counters.h"
 #include "ucm/memory.h"
 #include "ucm/task.h"
 
@@ -17,6 +18,8 @@ struct Query {
   std::vector<Hash> hashes;
   // Only the leading run of hits matters, so blocks after a miss may be reported as missing.
   bool prefix = false;
+  // Another host may just have stored them, so a "not found" that this host remembers is doubted.
+  bool fresh = false;
 };
 
 // When a run of a chain's blocks was used. Eviction takes the oldest use first, and within one
@@ -70,6 +73,8 @@ class Stage {
   virtual Health CheckHealth() = 0;
   // Warnings for the operator that belong to no task. Each is returned once.
   virtual std::vector<std::string> TakeNotices() = 0;
+  // Of this stage and those behind it.
+  virtual CountersByStage ListCounters() = 0;
 };
 
 // The optional facet of a stage that keeps blocks in this process's memory.
