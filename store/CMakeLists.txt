@@ -20,10 +20,13 @@ include(ptx.cmake)
 
 add_library(ucm_store STATIC
   ${CMAKE_CURRENT_BINARY_DIR}/kernel_ptx.cc
+  src/agents.cc
   src/block_file.cc
   src/block_table.cc
   src/buffer_pool.cc
   src/cache_stage.cc
+  src/child.cc
+  src/cluster.cc
   src/codec.cc
   src/collector.cc
   src/crc32c.cc
@@ -37,6 +40,7 @@ add_library(ucm_store STATIC
   src/health_monitor.cc
   src/host_device.cc
   src/memory.cc
+  src/mooncake_stage.cc
   src/placement.cc
   src/posix_stage.cc
   src/store.cc

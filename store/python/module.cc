@@ -11,9 +11,11 @@
 #include <cstring>
 
 #include "kernel_timers.h"
+#include "ucm/agents.h"
 #include "ucm/cache_stage.h"
 #include "ucm/cuda_device.h"
 #include "ucm/faulty_file_system.h"
+#include "ucm/mooncake_stage.h"
 #include "ucm/placement.h"
 #include "ucm/posix_stage.h"
 #include "ucm/store.h"
@@ -42,6 +44,10 @@ struct MemoryHandle {
 
 struct DeviceHandle {
   std::shared_ptr<Device> device;
+};
+
+struct AgentsHandle {
+  std::shared_ptr<Agents> agents;
 };
 
 struct FaultsHandle {
@@ -146,45 +152,76 @@ void BindFaults(nb::module_& m) {
       });
 }
 
+std::vector<std::string> ToStrings(const std::vector<nb::bytes>& all) {
+  std::vector<std::string> strings;
+  for (const nb::bytes& each : all) strings.emplace_back(each.c_str(), each.size());
+  return strings;
+}
+
+void BindAgents(nb::module_& m) {
+  using Strings = const std::vector<nb::bytes>&;
+  nb::class_<AgentsHandle>(m, "Agents")
+      .def(
+          "__init__",
+          [](AgentsHandle* self, const std::string& name, Strings caller, Strings lender,
+             Strings environment, double probe_timeout, double call_timeout) {
+            new (self) AgentsHandle{
+                StartAgents({name, ToStrings(caller), ToStrings(lender), ToStrings(environment),
+                             Seconds(probe_timeout), Seconds(call_timeout)})};
+          },
+          "name"_a, "caller"_a, "lender"_a, "environment"_a, "probe_timeout"_a, "call_timeout"_a)
+      .def(
+          "await_start",
+          [](AgentsHandle& self, double patience) {
+            return self.agents->AwaitStart(Seconds(patience));
+          },
+          NoGil());
+}
+
 // `config` is a StoreConfig.
 std::unique_ptr<Stage> NewPipeline(nb::handle config, const std::vector<nb::bytes>& roots,
-                                   size_t cache_bytes, FaultsHandle* faults) {
+                                   size_t cache_bytes, FaultsHandle* faults,
+                                   AgentsHandle* mooncake) {
   const auto flag = [](nb::handle in, const char* key) { return nb::cast<bool>(in.attr(key)); };
   const auto count = [](nb::handle in, const char* key) { return nb::cast<size_t>(in.attr(key)); };
   const auto number = [](nb::handle in, const char* key) { return nb::cast<double>(in.attr(key)); };
   const size_t threads = count(config, "posix_data_trans_concurrency");
   const size_t queued = count(config, "max_queued_blocks");
+  const size_t buffer_bytes = count(config, "io_buffer_mb") << 20;
+  const nb::object limits = config.attr("store_health");
+  const HealthOptions health{
+      .probe_interval =
+          Seconds(flag(limits, "enabled") * number(limits, "health_check_interval_s")),
+      .probe_timeout = Seconds(number(limits, "health_check_timeout_s")),
+      .probe_failures = count(limits, "failure_threshold"),
+      .probe_window = count(limits, "health_window_size"),
+      .passive_failures =
+          flag(limits, "passive_enabled") * count(limits, "passive_failure_threshold"),
+      .passive_window = Seconds(number(limits, "passive_window_s")),
+      .initial_cooldown = Seconds(number(limits, "initial_cooldown_s")),
+      .max_cooldown = Seconds(number(limits, "max_cooldown_s")),
+      .backoff = number(limits, "backoff_factor"),
+      .stable_after = Seconds(number(limits, "stable_reset_after_s")),
+  };
 
   std::unique_ptr<Stage> stage;
   if (!roots.empty()) {
-    const nb::object health = config.attr("store_health");
     PosixOptions options{
-        .roots = {},
+        .roots = ToStrings(roots),
         .direct_io = flag(config, "io_direct"),
         .transfer_threads = threads,
         .lookup_threads = count(config, "posix_lookup_concurrency"),
         .max_queued_blocks = queued,
-        .buffer_bytes = count(config, "io_buffer_mb") << 20,
-        .health =
-            {
-                .probe_interval =
-                    Seconds(flag(health, "enabled") * number(health, "health_check_interval_s")),
-                .probe_timeout = Seconds(number(health, "health_check_timeout_s")),
-                .probe_failures = count(health, "failure_threshold"),
-                .probe_window = count(health, "health_window_size"),
-                .passive_failures =
-                    flag(health, "passive_enabled") * count(health, "passive_failure_threshold"),
-                .passive_window = Seconds(number(health, "passive_window_s")),
-                .initial_cooldown = Seconds(number(health, "initial_cooldown_s")),
-                .max_cooldown = Seconds(number(health, "max_cooldown_s")),
-                .backoff = number(health, "backoff_factor"),
-                .stable_after = Seconds(number(health, "stable_reset_after_s")),
-            },
+        .buffer_bytes = buffer_bytes,
+        .health = health,
         .capacity_bytes = count(config, "capacity_bytes"),
         .compress = flag(config, "compresses"),
     };
-    for (const nb::bytes& root : roots) options.roots.emplace_back(root.c_str(), root.size());
     stage = NewPosixStage(options, faults ? faults->files : LocalFileSystem());
+  }
+  if (mooncake) {
+    stage = NewMooncakeStage({threads, queued, buffer_bytes, health}, mooncake->agents,
+                             std::move(stage));
   }
   if (!flag(config, "caches")) return stage;
   return NewCacheStage({cache_bytes, count(config, "cache_stream_number"), threads, queued},
@@ -202,10 +239,11 @@ void BindStore(nb::module_& m) {
       .def(
           "__init__",
           [](Store* self, nb::handle config, const std::vector<nb::bytes>& roots,
-             size_t cache_bytes, FaultsHandle* faults) {
-            new (self) Store(NewPipeline(config, roots, cache_bytes, faults));
+             size_t cache_bytes, FaultsHandle* faults, AgentsHandle* mooncake) {
+            new (self) Store(NewPipeline(config, roots, cache_bytes, faults, mooncake));
           },
-          "config"_a, "roots"_a, "cache_bytes"_a, "faults"_a.none())
+          "config"_a, "roots"_a, "cache_bytes"_a, "faults"_a.none(),
+          "mooncake"_a.none() = nb::none())
       .def(
           "prepare",
           [](Store& store, const MemoryHandle& memory) { store.Prepare(*memory.memory); }, NoGil())
@@ -293,6 +331,7 @@ NB_MODULE(_native, m) {
   ucm::BindTask(m);
   ucm::BindMemory(m);
   ucm::BindFaults(m);
+  ucm::BindAgents(m);
   ucm::BindStore(m);
   m.def("place_threads", &ucm::PlaceThreads);
   m.def("place_buffers", &ucm::PlaceBuffers, "node"_a.none());

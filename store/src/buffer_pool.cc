@@ -10,7 +10,7 @@ namespace ucm {
 void BufferPool::Prepare(size_t size, const std::shared_ptr<Device>& device) {
   std::lock_guard lock(mutex_);
   if (arenas_.empty() || arenas_.back().pages.bytes().size() < size) {
-    arenas_.emplace_back(AlignUp(std::max(size, budget_)));
+    arenas_.emplace_back(AlignUp(std::max(size, budget_)), adopt_);
   }
   if (std::ranges::count(devices_, device) == 0) devices_.push_back(device);
   try {

@@ -22,7 +22,11 @@ class BufferPool {
   // Returns to the pool with its last reference. Holds whatever its last user left in it.
   using Buffer = std::shared_ptr<const std::span<std::byte>>;
 
-  explicit BufferPool(size_t budget) : budget_(budget) {}
+  // Is given new memory before anything else has it, and may throw.
+  using Adopt = std::function<void(std::span<std::byte>)>;
+
+  explicit BufferPool(size_t budget, Adopt adopt = {})
+      : budget_(budget), adopt_(std::move(adopt)) {}
 
   // Makes the pool ready for buffers of `size`, even if one alone is over the budget, and for
   // copies by `device`. Throws what Pages and Device::Pin() throw.
@@ -35,7 +39,9 @@ class BufferPool {
 
  private:
   struct Arena {
-    explicit Arena(size_t size) : pages(size), free{{0, size}} {}
+    Arena(size_t size, const Adopt& adopt) : pages(size), free{{0, size}} {
+      if (adopt) adopt(pages.bytes());
+    }
 
     Pages pages;
     std::map<size_t, size_t> free;  // size by offset; no two are adjacent
@@ -46,6 +52,7 @@ class BufferPool {
   void Return(Arena& arena, size_t offset, size_t size);
 
   const size_t budget_;
+  const Adopt adopt_;
   std::mutex mutex_;
   std::condition_variable returned_;
   std::vector<std::shared_ptr<Device>> devices_;

@@ -8,9 +8,11 @@
 #include <numeric>
 #include <random>
 
+#include "fake_remote.h"
 #include "harness.h"
 #include "ucm/cache_stage.h"
 #include "ucm/faulty_file_system.h"
+#include "ucm/mooncake_stage.h"
 #include "ucm/posix_stage.h"
 #include "ucm/store.h"
 
@@ -117,9 +119,14 @@ class Rig {
   }
 
   // With a Cache stage in front if `cache_bytes` is set, and with no Posix stage if there is no
-  // root.
+  // root. A Mooncake stage starts with an empty cluster.
   void Reopen() {
     auto stage = options.roots.empty() ? nullptr : NewPosixStage(options, faults);
+    if (mooncake) {
+      remote = std::make_shared<FakeRemote>();
+      stage = NewMooncakeStage({4, options.max_queued_blocks, options.buffer_bytes, options.health},
+                               remote, std::move(stage));
+    }
     if (cache_bytes)
       stage = NewCacheStage({cache_bytes, 2, 4, options.max_queued_blocks}, std::move(stage));
     store = std::make_unique<Store>(std::move(stage));
@@ -160,6 +167,8 @@ class Rig {
   std::string root;
   PosixOptions options;
   size_t cache_bytes = 0;
+  bool mooncake = false;
+  std::shared_ptr<FakeRemote> remote;
   Partition partition{{7}, 1, 2};
   std::shared_ptr<FaultyFileSystem> faults = std::make_shared<FaultyFileSystem>();
   Slots source, target;

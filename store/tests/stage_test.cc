@@ -6,13 +6,16 @@
 namespace ucm::testing {
 namespace {
 
-// Runs `body` on Posix, Compress|Posix, Cache|Posix and, if blocks need not last, Cache alone.
+// If blocks have to last, only on those that end in files.
 void OnEachPipeline(bool lasting, void (*body)(Rig&)) {
-  for (int pipeline = 0; pipeline < (lasting ? 3 : 4); ++pipeline) {
+  for (const std::string pipeline : {"Posix", "Compress|Posix", "Cache|Posix", "Cache", "Mooncake",
+                                     "Mooncake|Posix", "Cache|Mooncake", "Cache|Mooncake|Posix"}) {
+    if (lasting && !pipeline.ends_with("Posix")) continue;
     Rig rig;
-    rig.options.compress = pipeline == 1;
-    rig.cache_bytes = pipeline >= 2 ? 4 << 20 : 0;
-    if (pipeline == 3) rig.options.roots.clear();
+    rig.options.compress = pipeline.starts_with("Compress");
+    rig.cache_bytes = pipeline.starts_with("Cache") ? 4 << 20 : 0;
+    rig.mooncake = pipeline.find("Mooncake") != pipeline.npos;
+    if (!pipeline.ends_with("Posix")) rig.options.roots.clear();
     rig.Reopen();
     body(rig);
   }

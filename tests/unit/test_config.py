@@ -120,7 +120,7 @@ def test_a_key_for_a_stage_that_is_not_there_is_warned_about():
         (YAML.replace("/mnt/é", "/mnt/a/"), ":4: storage_backends must be different"),
         (YAML.replace(":/", "::/"), ":4: storage_backends must be directories"),
         (YAML.replace("Nfs", "Mooncake"), ':2: ucm_connector_name must be .* "UcmMooncakeStore"'),
-        (YAML + "      store_pipeline: Mooncake", ':7: store_pipeline must be .* not "Mooncake"'),
+        (YAML + "      store_pipeline: YuanRong", ':7: store_pipeline must be .* not "YuanRong"'),
         (YAML + "      stream_number: many", ":7: stream_number must be a whole number"),
         (YAML + "      posix_capacity_gb: 1,5", ":7: posix_capacity_gb must be a number"),
         (YAML + "      store_health: {failure_threshold: 9}", ":7: failure_threshold is above"),

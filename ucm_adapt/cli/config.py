@@ -13,10 +13,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ucm_adapt.store import config, mounts
+    from ucm_adapt.store import config, mooncake, mounts
 
     settings = config.read_file(args.file)
     mounts.require_directories(settings.store)
+    if settings.store.uses_mooncake:
+        mooncake.require_package()
     for warning in settings.warnings:
         logger.warning("%s", warning)
     print(json.dumps(settings.as_mapping(), indent=2))

@@ -46,9 +46,26 @@ class Faults:
     def heal(self) -> None: ...
     def calls(self, operation: str, /) -> int: ...
 
+class Agents:
+    def __init__(
+        self,
+        name: str,
+        caller: Sequence[bytes],
+        lender: Sequence[bytes],
+        environment: Sequence[bytes],
+        probe_timeout: float,
+        call_timeout: float,
+    ) -> None: ...
+    def await_start(self, patience: float, /) -> str: ...
+
 class Store:
     def __init__(
-        self, config: StoreConfig, roots: Sequence[bytes], cache_bytes: int, faults: Faults | None
+        self,
+        config: StoreConfig,
+        roots: Sequence[bytes],
+        cache_bytes: int,
+        faults: Faults | None,
+        mooncake: Agents | None = None,
     ) -> None: ...
     def prepare(self, memory: Memory, /) -> None: ...
     def lookup(

@@ -1,4 +1,4 @@
-"""How much host memory the Cache stage may take."""
+"""How much host memory the Cache stage may take, and how much Mooncake is lent."""
 
 from __future__ import annotations
 
@@ -14,17 +14,28 @@ SAFE_SHARE = 4 / 5
 
 def cache_bytes(config: StoreConfig, ranks: int, root: Path = Path("/")) -> int:
     """The size of one rank's cache, where `ranks` processes, or one for each GPU, have one."""
+    return _share("cache_buffer_capacity_gb", config.cache_buffer_capacity_gb, ranks, 0, root)
+
+
+def lent_bytes(config: StoreConfig, ranks: int, cache: int, root: Path = Path("/")) -> int:
+    """What one rank lends to Mooncake, beside a cache of that size."""
+    if not config.uses_mooncake:
+        return 0
+    return _share("global_segment_size_gb", config.global_segment_size_gb, ranks, cache, root)
+
+
+def _share(key: str, gib: float | None, ranks: int, taken: int, root: Path) -> int:
     limit = memory_limit(root)
-    if config.cache_buffer_capacity_gb is None:
+    most = max(int(limit * SAFE_SHARE / ranks) - taken, 0)
+    if gib is None:
         gpus = len(list(root.glob("dev/nvidia[0-9]*")))
-        return min(int(limit * DEFAULT_SHARE / max(ranks, gpus)), DEFAULT_MOST)
-    wanted, most = int(config.cache_buffer_capacity_gb * GIB), int(limit * SAFE_SHARE / ranks)
-    if wanted > most:
+        return min(int(limit * DEFAULT_SHARE / max(ranks, gpus)), DEFAULT_MOST, most)
+    if gib * GIB > most:
         logger.warning(
-            "cache_buffer_capacity_gb is lowered from %g to %.1f: %d ranks share %.1f GiB",
-            *(config.cache_buffer_capacity_gb, most / GIB, ranks, limit / GIB),
+            "%s is lowered from %g to %.1f: %d ranks share %.1f GiB",
+            *(key, gib, most / GIB, ranks, limit / GIB),
         )
-    return min(wanted, most)
+    return min(int(gib * GIB), most)
 
 
 def memory_limit(root: Path = Path("/")) -> int:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ucm_adapt.errors import ConfigError
 from ucm_adapt.log import logger
-from ucm_adapt.store import _native, host_memory, mounts
+from ucm_adapt.store import _native, host_memory, mooncake, mounts
 from ucm_adapt.store.config import StoreConfig
 from ucm_adapt.store.memory import Memory
 from ucm_adapt.store.stats import StageStats
@@ -69,9 +69,11 @@ class Store:
         mounts.require_directories(config)
         self.config = config
         self.cache_bytes = host_memory.cache_bytes(config, ranks) if config.caches else 0
+        self.lent_bytes = host_memory.lent_bytes(config, ranks, self.cache_bytes)
         roots = [os.fsencode(root) for root in config.storage_backends]
         try:
-            self._native = _native.Store(config, roots, self.cache_bytes, faults)
+            agents = mooncake.connect(config, self.lent_bytes) if config.uses_mooncake else None
+            self._native = _native.Store(config, roots, self.cache_bytes, faults, agents)
         except RuntimeError as error:
             raise ConfigError(
                 f"cannot start the pipeline {config.store_pipeline}: {error}"

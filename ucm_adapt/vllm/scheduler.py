@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ucm_adapt.compat.activation import is_active
@@ -52,10 +51,10 @@ class SchedulerSide:
         self._may_mix_weights = False  # the engine's prefix cache dates from before an update
         for warning in (*settings.warnings, *environment_warnings()):
             logger.warning("%s", warning)
-        # Only workers hold or write blocks. This store is for looking up files.
+        # Only workers hold or write blocks. This store is for looking them up.
         self.store: Store | None = None
-        if settings.store.storage_backends:
-            self.store = Store(replace(settings.store, store_pipeline="Posix", posix_capacity_gb=0))
+        if settings.store.is_shared:
+            self.store = Store(settings.store.for_lookups())
         # As a child of MultiConnector, we are given a copy of the configuration.
         _recompute_failed_loads(config if self.engine is None else self.engine.vllm_config)
 
@@ -206,6 +205,9 @@ class SchedulerSide:
                 states and not self._settings.hybrid_linear_attention_layerwise
             ),
             f"the layer {min(hookless, default='')} has no hook": hookless,
+            "Mooncake gives whole blocks, so it needs the Cache stage in front": (
+                self._settings.store.store_pipeline.startswith("Mooncake")
+            ),
             "a draft model runs after the pass": any(rank.lookahead for rank in self._ranks),
             # vLLM then moves cached states into blocks that we could not take back.
             "vLLM's hits can end inside a block": any(
@@ -225,7 +227,8 @@ class SchedulerSide:
         # While the engine serves, a manifest is not worth a wait for storage.
         if not private:
             mounts.write_manifest(store, namespace.id, namespace.manifest)
-        place = ":".join(store.storage_backends) or "memory"
+        places = [store.master_server_address, ":".join(store.storage_backends)]
+        place = " and ".join(filter(None, places)) or "memory"
         logger.info("namespace %s in %s, by %s", namespace.id.hex(), place, store.store_pipeline)
         return namespace.id
 

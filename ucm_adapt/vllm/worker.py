@@ -62,6 +62,8 @@ class WorkerSide:
             "rank %d: blocks of %s bytes in %s; %.1f GiB of host memory for the Cache stage",
             *(self._rank, " + ".join(sizes), device, self.store.cache_bytes / GIB),
         )
+        if lent := self.store.lent_bytes:
+            logger.info("rank %d lends %.1f GiB of host memory to Mooncake", self._rank, lent / GIB)
         self._shares = {group: self._share(group) for group in self._memories}
         built = {name: i for i, name in enumerate(self._model_layers)}
         layers = [name for share in self._shares.values() for name in share.layers]
@@ -152,8 +154,8 @@ class WorkerSide:
             return Share(memory, tuple(layers), self._rank)
         equals = self._config.parallel_config.tensor_parallel_size
         place = self._rank % equals
-        # Without files, each rank can load only what it has put in its own memory tier.
-        turns = (place, equals) if self.store.config.storage_backends else (0, 1)
+        # Without a shared stage, each rank can load only what it has put in its own memory tier.
+        turns = (place, equals) if self.store.config.is_shared else (0, 1)
         return Share(memory, tuple(layers), self._rank - place, *turns)
 
     def _hookless_layer(self) -> str | None:

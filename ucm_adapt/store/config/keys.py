@@ -8,13 +8,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ucm_adapt.store.config.settings import CUDA_COPIES, PIPELINES
+from ucm_adapt.store.config.settings import CUDA_COPIES, MOONCAKE_KEYS, PIPELINES
 from ucm_adapt.store.config.values import (
     Parser,
     anything,
     boolean,
     directories,
     integer,
+    matching,
     number,
     one_of,
     text,
@@ -70,6 +71,31 @@ HEALTH: Section = {
     "stable_reset_after_s": Honoured(number(0, 86400)),
 }
 
+_HOST = r"([\w.-]+|\[[0-9a-fA-F:.]+\])"
+_PORT = r":([1-9]\d{0,3}|[1-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5])"
+_SERVERS = rf"{_HOST}{_PORT}([;,]{_HOST}{_PORT})*"
+
+MOONCAKE: Section = {
+    "master_server_address": Honoured(
+        matching(rf"{_HOST}{_PORT}|(etcd|redis|k8s)://[!-~]+", "HOST:PORT, or an etcd:// address")
+    ),
+    "local_hostname": Honoured(matching(rf"({_HOST}({_PORT})?)?", "a host's name or address")),
+    "metadata_server": Honoured(
+        matching(rf"P2PHANDSHAKE|\w+://[!-~]+|{_SERVERS}", '"P2PHANDSHAKE" or a URL')
+    ),
+    "protocol": Honoured(one_of("tcp", "rdma")),
+    "device_name": Honoured(matching(r"[\w.,-]*", 'RDMA devices, joined by ","')),
+    "global_segment_size_gb": Honoured(number()),
+    "replica_num": Honoured(integer(1, 64)),
+    "global_segment_size": _refused("global_segment_size_gb gives the size"),
+    "with_soft_pin": Inert(boolean, "Mooncake evicts the least recently used", as_built=False),
+    **_warned(
+        "io_buffer_mb and max_queued_blocks size the buffers and queues",
+        **_all(number(0, 1e15), "share_buffer_capacity_gb local_buffer_size_gb local_buffer_size"),
+        **_all(integer(), "host_buf_pool_size dump_queue_depth load_queue_depth"),
+    ),
+}
+
 STORE: Section = {
     "storage_backends": Honoured(directories),
     "io_direct": Honoured(boolean),
@@ -82,6 +108,7 @@ STORE: Section = {
     "cuda_copy": Honoured(one_of(*CUDA_COPIES)),
     "cache_stream_number": Honoured(integer(1, 64)),
     "store_health": HEALTH,
+    **MOONCAKE,
     "store_pipeline": Honoured(one_of(*PIPELINES)),
     "posix_capacity_gb": Honoured(number()),
     "cache_buffer_capacity_gb": Honoured(number(0.0001)),
@@ -119,13 +146,12 @@ STORE: Section = {
     **dict.fromkeys(
         _all(
             anything,
-            """local_hostname master_server_address metadata_server protocol replica_num
-            global_segment_size_gb share_buffer_capacity_gb yuanrong_host yuanrong_port
+            """yuanrong_host yuanrong_port
             yuanrong_resource_log_path yuanrong_resource_metrics_enable
             yuanrong_resource_metrics_interval_sec drampool_resource_log_path
             drampool_resource_metrics_enable drampool_resource_metrics_interval_sec""",
         ),
-        _refused("it belongs to a Mooncake, YuanRong or Dram store, and only files are supported"),
+        _refused("it belongs to a YuanRong or Dram store, which is not provided"),
     ),
 }
 
@@ -134,10 +160,12 @@ STAGE_OF = {"cache_buffer_capacity_gb": "Cache"} | dict.fromkeys(
     _all(
         anything,
         """storage_backends io_direct posix_lookup_concurrency posix_data_trans_concurrency
-        io_buffer_mb posix_capacity_gb store_health""",
+        posix_capacity_gb""",
     ),
     "Posix",
 )
+STAGE_OF |= dict.fromkeys(MOONCAKE_KEYS, "Mooncake")
+STAGE_OF |= dict.fromkeys(("io_buffer_mb", "store_health"), "Posix or Mooncake")
 
 CONNECTOR: Section = {
     "ucm_connector_name": Honoured(one_of("UcmNfsStore", "UcmPipelineStore")),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -75,12 +76,12 @@ class _Resolver:
     def _store(self, values: dict[str, Any], section: Node) -> StoreConfig:
         nodes = _entries(section, "the store")
         pipeline = values.get("store_pipeline", StoreConfig.store_pipeline)
-        for key in [key for key in values if keys.STAGE_OF.get(key, pipeline) not in pipeline]:
+        for key in [key for key in values if not _applies(key, pipeline)]:
             self.warn(nodes[key], key, f"the pipeline {pipeline} has no {keys.STAGE_OF[key]} stage")
             del values[key]
-        if "Posix" not in pipeline:
-            return StoreConfig((), **values)
-        if "storage_backends" not in values:
+        if "Mooncake" in pipeline:
+            self._mooncake(values, section)
+        if "Posix" in pipeline and "storage_backends" not in values:
             raise section.error(
                 "storage_backends is missing; name the directory to keep the cache in"
             )
@@ -89,7 +90,21 @@ class _Resolver:
             raise nodes["store_health"].error(
                 "failure_threshold is above health_window_size, so it could never be reached"
             )
+        if "Posix" not in pipeline:
+            return StoreConfig((), **values, store_health=health)
         return StoreConfig(**values, store_health=health, origin=nodes["storage_backends"].where)
+
+    def _mooncake(self, values: dict[str, Any], section: Node) -> None:
+        nodes = _entries(section, "the store")
+        if "master_server_address" not in values:
+            raise section.error(
+                "master_server_address is missing; give the HOST:PORT of mooncake_master"
+            )
+        if port := re.search(r":\d+$", values.get("local_hostname", "")):
+            values["local_hostname"] = port.string[: port.start()]
+            self.warn(nodes["local_hostname"], "local_hostname's port", "each process picks one")
+        if values.get("device_name") and values.get("protocol") != "rdma":
+            self.warn(nodes["device_name"], "device_name", "the protocol is not rdma")
 
     def _section(self, entries: dict[str, Node], section: keys.Section, place: str) -> Any:
         values = {}
@@ -106,6 +121,10 @@ class _Resolver:
                     raise node.error(f"{key} is not supported: {rule.reason}; remove it")
                 self.warn(node, key, rule.reason)
         return values
+
+
+def _applies(key: str, pipeline: str) -> bool:
+    return any(stage in pipeline for stage in keys.STAGE_OF.get(key, pipeline).split(" or "))
 
 
 def _entries(node: Node, name: str) -> dict[str, Node]:

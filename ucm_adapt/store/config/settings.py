@@ -10,7 +10,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 GIB = 1 << 30
-PIPELINES = ("Cache|Posix", "Posix", "Cache", "Cache|Compress|Posix", "Compress|Posix")
+PIPELINES = (
+    *("Cache|Posix", "Posix", "Cache", "Cache|Compress|Posix", "Compress|Posix"),
+    *("Mooncake", "Mooncake|Posix", "Cache|Mooncake", "Cache|Mooncake|Posix"),
+)
+MOONCAKE_KEYS = (
+    *("master_server_address", "local_hostname", "metadata_server", "protocol", "device_name"),
+    *("global_segment_size_gb", "replica_num"),
+)
 CUDA_COPIES = ("auto", "plain", "batch", "kernel")  # in the order of ucm::CudaCopy
 
 
@@ -48,6 +55,13 @@ class StoreConfig:
     cuda_copy: str = "auto"
     # Where the directories were named, for errors that are found later.
     origin: str = field(default="storage_backends", compare=False)
+    master_server_address: str = ""
+    local_hostname: str = ""  # by default, our address on the route to the master
+    metadata_server: str = "P2PHANDSHAKE"
+    protocol: str = "tcp"
+    device_name: str = ""
+    global_segment_size_gb: float | None = None
+    replica_num: int = 1
 
     def __post_init__(self) -> None:
         if isinstance(self.storage_backends, (str, os.PathLike)):
@@ -56,6 +70,8 @@ class StoreConfig:
             raise ValueError(f"store_pipeline is one of {PIPELINES}, not {self.store_pipeline!r}")
         if bool(self.storage_backends) != self.store_pipeline.endswith("Posix"):
             raise ValueError("storage_backends and the Posix stage each need the other")
+        if bool(self.master_server_address) != self.uses_mooncake:
+            raise ValueError("master_server_address and the Mooncake stage each need the other")
         # A directory's path decides which blocks it gets, so spell it one way.
         roots = tuple(os.path.abspath(os.path.expanduser(root)) for root in self.storage_backends)
         object.__setattr__(self, "storage_backends", roots)
@@ -65,12 +81,28 @@ class StoreConfig:
         return self.store_pipeline.startswith("Cache")
 
     @property
+    def uses_mooncake(self) -> bool:
+        return "Mooncake" in self.store_pipeline
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether other processes can see some stage's blocks."""
+        return self.uses_mooncake or bool(self.storage_backends)
+
+    @property
     def compresses(self) -> bool:
         return "Compress" in self.store_pipeline
 
     @property
     def capacity_bytes(self) -> int:
         return math.ceil(self.posix_capacity_gb * GIB)
+
+    def for_lookups(self) -> StoreConfig:
+        """The shared stages, for a process that holds, evicts and lends nothing."""
+        pipeline = self.store_pipeline.removeprefix("Cache|").removeprefix("Compress|")
+        return dataclasses.replace(
+            self, store_pipeline=pipeline, posix_capacity_gb=0, global_segment_size_gb=0
+        )
 
 
 @dataclass(frozen=True)
@@ -87,6 +119,9 @@ class Settings:
         """Every setting that has a value, in the short form that `read_mapping` takes."""
         store = dataclasses.asdict(self.store)
         del store["origin"]
+        for key in MOONCAKE_KEYS:
+            if not self.store.uses_mooncake or store[key] == "":
+                del store[key]
         return {
             **{key: value for key, value in store.items() if value not in (None, ())},
             "cache_namespace": self.cache_namespace,

@@ -52,6 +52,15 @@ def text(node: Node) -> str:
     return node.value
 
 
+def matching(pattern: str, expected: str) -> Callable[[Node], str]:
+    def parse(node: Node) -> str:
+        if not isinstance(node.value, str) or not re.fullmatch(pattern, _word(node), re.ASCII):
+            raise ValueError(expected)
+        return _word(node)
+
+    return parse
+
+
 def one_of(*choices: str) -> Callable[[Node], str]:
     def parse(node: Node) -> str:
         for choice in choices:

@@ -1,0 +1,29 @@
+// Owns a file descriptor that does not come from a FileSystem.
+#pragma once
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <system_error>
+#include <utility>
+
+namespace ucm {
+
+class OwnedFd {
+ public:
+  // Takes the result of the system call `what`, and throws std::system_error if that failed.
+  OwnedFd(int fd, const char* what) : fd_(fd) {
+    if (fd < 0) throw std::system_error(errno, std::generic_category(), what);
+  }
+  OwnedFd(OwnedFd&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  ~OwnedFd() {
+    if (fd_ >= 0) close(fd_);
+  }
+
+  int get() const { return fd_; }
+
+ private:
+  int fd_;
+};
+
+}  // namespace ucm

@@ -1,0 +1,1 @@
+"""The Mooncake stage, on a real master and real storage nodes."""
