@@ -109,6 +109,7 @@ def unit(session: nox.Session) -> None:
     """The tests that need no engine and no GPU."""
     install_nvcc(session)
     install_project(session, "-DUCM_REQUIRE_PTX=ON")
+    session.install(*group("mooncake"))
     session.run("pytest", "-q", *session.posargs)
 
 
@@ -157,6 +158,16 @@ def chaos(session: nox.Session) -> None:
     """A real server under aborts, damaged files and slow storage."""
     if engine_suite(session, TESTED["vllm"][-1], "-s", "tests/chaos", *session.posargs):
         session.error("the chaos run failed")
+
+
+@nox.session(python=False, default=False)
+def mooncake(session: nox.Session) -> None:
+    """Two servers in separate network namespaces that share only Mooncake. Needs root."""
+    requirement, uv = TESTED["vllm"][-1], str(environment.HOME / "shared" / "bin" / "uv")
+    if in_engine(session, requirement, uv, "pip", "install", "--quiet", *group("mooncake")):
+        session.error("cannot install Mooncake")
+    if engine_suite(session, requirement, "-s", "tests/mooncake/servers", *session.posargs):
+        session.error("the Mooncake servers failed")
 
 
 @nox.session(default=False)

@@ -42,7 +42,7 @@ class Keeper {
   // An agent that has connected is left to take its leave of the master.
   void Stop() {
     std::lock_guard lock(mutex_);
-    stopped_ = true;
+    if (std::exchange(stopped_, true)) return;
     if (child_) outage_.empty() ? child_->HangUp() : child_->Interrupt();
     outage_ = "the store is closed";
     changed_.notify_all();

@@ -7,8 +7,6 @@ import sys
 import time
 from pathlib import Path
 
-CLIENT_TTL_S = 3
-
 
 def eventually(condition, seconds=60):
     deadline = time.monotonic() + seconds
@@ -60,7 +58,8 @@ class Cluster:
         port, node_port = unused_port(), unused_port()
         self.address = f"{host}:{port}"
         flags |= {"rpc_address": host, "rpc_port": port, "rpc_thread_num": 2}
-        flags |= {"metrics_host": host, "metrics_port": unused_port(), "client_ttl": CLIENT_TTL_S}
+        flags |= {"metrics_host": host, "metrics_port": unused_port()}
+        flags.setdefault("client_ttl", 3)
         self.master = Daemon("mooncake_master", host, port, flags, directory)
         flags = {"host": host, "port": node_port, "master_server_address": self.address}
         flags |= {"metadata_server": "P2PHANDSHAKE", "global_segment_size": "128MB"}

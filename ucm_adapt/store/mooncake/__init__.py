@@ -59,5 +59,6 @@ def _environment() -> dict[str, str]:
     return {
         "MC_STORE_CLIENT_SETUP_RETRIES": "1",  # we try again ourselves, having said why
         **os.environ,
+        "CUDA_VISIBLE_DEVICES": "",  # a context would take memory that the engine counts on
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
     }

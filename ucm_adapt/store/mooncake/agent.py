@@ -54,6 +54,8 @@ class Client:
             host = settings["local_hostname"] or address_towards(master)
         except OSError as error:
             give_up(f"{self._name} cannot be reached: {error.strerror}")
+        # With a metadata server, Mooncake would otherwise announce the first interface's address.
+        os.environ.setdefault("MC_TCP_BIND_ADDRESS", host)
         failed = self._store.setup(
             local_hostname=host,
             metadata_server=settings["metadata_server"],

@@ -12,8 +12,18 @@ from tests.block_files import block_files
 from tests.gpu.conftest import new_buffer  # noqa: F401
 from tests.gpu.test_cuda_store import LAYOUTS, stored
 from tests.gpu.test_cuda_store import load as load_to_gpu
-from tests.mooncake.blocks import PARTITION, PARTS, SIZE, dump, key, load, lookup, name, passes
 from tests.mooncake.cluster import eventually, unused_port
+from tests.mooncake.store.blocks import (
+    PARTITION,
+    PARTS,
+    SIZE,
+    dump,
+    key,
+    load,
+    lookup,
+    name,
+    passes,
+)
 from ucm_adapt.store import Device, Memory, Outcome, StageStats, Store
 
 OK, MISSING = Outcome.OK, Outcome.MISSING
@@ -83,6 +93,7 @@ def test_a_gpus_blocks_round_trip(cluster, open_store, new_buffer):  # noqa: F81
     "master_flags",
     [
         {
+            "client_ttl": 600,  # so that only a farewell tells the master of the loss
             "enable_http_metadata_server": True,
             "http_metadata_server_host": "127.0.0.1",
             "http_metadata_server_port": METADATA_PORT,

@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from tests.mooncake.blocks import SIZE, dump, key, load, lookup, passes, start_load
 from tests.mooncake.cluster import eventually
+from tests.mooncake.store.blocks import SIZE, dump, key, load, lookup, passes, start_load
 from ucm_adapt.store import Outcome, State
 
 OK, MISSING, FAILED = Outcome.OK, Outcome.MISSING, Outcome.FAILED

@@ -1,0 +1,1 @@
+"""Real servers on separate networks. `nox -s mooncake` runs this."""

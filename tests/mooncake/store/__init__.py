@@ -1,0 +1,1 @@
+"""Stores on a cluster on loopback, with no engine."""
