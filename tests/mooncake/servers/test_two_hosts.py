@@ -2,8 +2,10 @@
 
 import contextlib
 import itertools
+import re
 import threading
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -29,16 +31,17 @@ class Machine:
         with self.host.entered():
             self.server.__enter__()
 
-    def ask(self, tokens):
+    def ask(self, tokens, headers=()):
         with self.host.entered():
-            return complete(self.server, tokens)
+            return complete(self.server, tokens, headers=headers)
 
     def loads(self, tokens):
         """The blocks that were loaded for a request, whose answer is that of an uncached run."""
-        before = self.server.transferred("load")[0]
-        answer, self.hits = self.ask(tokens)
+        name = uuid.uuid4().hex
+        answer, self.hits = self.ask(tokens, {"X-Request-Id": name})
         assert answer.matches(reference(self._model, tokens, 4))
-        return self.server.transferred("load")[0] - before
+        lines = re.findall(rf"load for request_id: cmpl-{name}.*, blocks: (\d+)", self.server.log)
+        return sum(map(int, lines))
 
 
 @pytest.fixture(scope="module")

@@ -142,7 +142,7 @@ config = StoreConfig([], store_pipeline="Mooncake", master_server_address={clust
                      global_segment_size_gb=0.05)
 store = Store(config)
 store.prepare(Memory.from_buffer(bytearray({SIZE}), {PARTS}))
-print("mooncake/store" in open("/proc/self/maps").read(), flush=True)
+print("libetcd_wrapper" in open("/proc/self/maps").read(), flush=True)
 input()
 """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

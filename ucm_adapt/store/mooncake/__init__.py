@@ -15,6 +15,7 @@ from ucm_adapt.store.config import StoreConfig
 from ucm_adapt.store.config.settings import MOONCAKE_KEYS
 
 _AGENT = [sys.executable, str(Path(__file__).with_name("agent.py"))]
+_CUDA_RUNTIME = "nvidia/*/lib/libcudart.so.*"
 # At 60 s Mooncake gives a transfer up by itself, but leaves it in flight.
 _LONGEST_CALL_S = 50
 
@@ -28,7 +29,7 @@ def require_package() -> None:
         cause = trial.stderr.strip().rpartition("\n")[2] or f"exit status {trial.returncode}"
         raise ConfigError(
             f"the Mooncake stage cannot import Mooncake ({cause}); install ucm-adapt[mooncake], or "
-            "mooncake-transfer-engine-non-cuda where there is no CUDA, with the libraries it needs"
+            "in its place mooncake-transfer-engine-non-cuda, which needs no CUDA and serves as well"
         )
 
 
@@ -56,9 +57,14 @@ def connect(config: StoreConfig, lent_bytes: int) -> _native.Agents:
 
 
 def _environment() -> dict[str, str]:
+    paths = list(map(os.path.abspath, sys.path))
+    # Mooncake's CUDA wheel counts on torch having loaded the runtime from one of these.
+    runtimes = [each.parent for path in paths for each in Path(path).glob(_CUDA_RUNTIME)]
+    libraries = filter(None, [os.environ.get("LD_LIBRARY_PATH"), *map(str, runtimes)])
     return {
         "MC_STORE_CLIENT_SETUP_RETRIES": "1",  # we try again ourselves, having said why
         **os.environ,
         "CUDA_VISIBLE_DEVICES": "",  # a context would take memory that the engine counts on
-        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        "PYTHONPATH": os.pathsep.join(paths),
+        "LD_LIBRARY_PATH": os.pathsep.join(libraries),
     }

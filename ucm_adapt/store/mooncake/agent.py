@@ -176,7 +176,7 @@ def main() -> None:
     if len(sys.argv) > 1:
         return run(json.loads(sys.argv[1]), int(sys.argv[2]))
     try:
-        import mooncake.store  # noqa: F401
+        from mooncake.store import MooncakeDistributedStore  # noqa: F401
     except ImportError as error:
         sys.exit(str(error))
 
