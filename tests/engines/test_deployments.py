@@ -111,9 +111,9 @@ def test_pipeline_stages_of_a_hybrid_hit_and_recover(model_of, store, use_layerw
 def test_a_start_that_fails_in_the_scheduler_leaves_no_worker_or_shared_memory(model, store):
     shared_memory = set(Path("/dev/shm").iterdir())
     flags = ("--distributed-executor-backend", "mp")
-    with pytest.raises(StartError) as failed, serve(model, store, *flags, ENABLE_SPARSE="1"):
+    with pytest.raises(StartError) as failed, serve(model, store, *flags, VLLM_USE_REROPE="1"):
         pass
-    assert "ENABLE_SPARSE is not supported" in str(failed.value)
+    assert "VLLM_USE_REROPE is not supported" in str(failed.value)
     assert "for the Cache stage" in str(failed.value), "the worker had started"
     assert failed.value.survivors == []
     assert set(Path("/dev/shm").iterdir()) <= shared_memory

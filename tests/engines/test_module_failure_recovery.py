@@ -80,13 +80,13 @@ def test_a_failed_layerwise_load_gives_no_wrong_token_only_with_its_patch(start,
 
 @pytest.mark.parametrize("patched", [True, False])
 def test_a_failed_start_stops_its_workers_only_with_its_patch(model, store, monkeypatch, patched):
-    monkeypatch.setenv("ENABLE_SPARSE", "1")  # which the scheduler's half refuses
+    monkeypatch.setenv("VLLM_USE_REROPE", "1")  # which the scheduler's half refuses
     monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "fork")
     cleanup_dist_env_and_memory()  # or the worker would inherit this process's groups
     shared_memory = set(Path("/dev/shm").iterdir())
     with (
         patches(without=[] if patched else ["startup_cleanup"]),
-        pytest.raises(ConfigError, match="ENABLE_SPARSE") as failed,
+        pytest.raises(ConfigError, match="VLLM_USE_REROPE") as failed,
         whole(model, store, distributed_executor_backend="mp"),
     ):
         pass

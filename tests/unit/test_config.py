@@ -124,7 +124,7 @@ def test_a_key_for_a_stage_that_is_not_there_is_warned_about():
         (YAML + "      stream_number: many", ":7: stream_number must be a whole number"),
         (YAML + "      posix_capacity_gb: 1,5", ":7: posix_capacity_gb must be a number"),
         (YAML + "      store_health: {failure_threshold: 9}", ":7: failure_threshold is above"),
-        (YAML + "ucm_sparse_config: {ESA: {}}", ":7: ucm_sparse_config is not supported"),
+        (YAML + "ucm_ec_connector: {a: b}", ":7: ucm_ec_connector is not supported"),
         (YAML + "      io_direct: true", ':7: "io_direct" is already set at ucm.yaml:5'),
         (YAML + "  - {}", ":1: ucm_connectors needs a list .* not 2 entries"),
         (YAML.replace("      io", "\tio"), ":5: not valid YAML: .* tab"),
@@ -176,11 +176,11 @@ def test_the_command_reports_a_directory_that_is_not_there(capsys, path, cause):
 
 
 def test_upstreams_variables_are_warned_about_or_refused(monkeypatch):
-    monkeypatch.setenv("ENABLE_SPARSE", "0")
+    monkeypatch.setenv("VLLM_USE_REROPE", "0")
     monkeypatch.setenv("UCM_LOG_PATH", "log")
     assert [warning.split()[0] for warning in environment_warnings()] == ["UCM_LOG_PATH"]
-    monkeypatch.setenv("ENABLE_SPARSE", "1")
-    with pytest.raises(ConfigError, match="ENABLE_SPARSE is not supported"):
+    monkeypatch.setenv("VLLM_USE_REROPE", "1")
+    with pytest.raises(ConfigError, match="VLLM_USE_REROPE is not supported"):
         environment_warnings()
 
 

@@ -17,6 +17,7 @@ from ucm_adapt.errors import CompatibilityError
 from ucm_adapt.store.config import read_mapping
 from ucm_adapt.vllm import halves, support
 from ucm_adapt.vllm.scheduler import SchedulerSide
+from ucm_adapt.vllm.sparse.connector import SparseSide
 from ucm_adapt.vllm.wire import Handshake, PlanEnvelope, ReportEnvelope
 from ucm_adapt.vllm.worker import WorkerSide
 
@@ -53,6 +54,7 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         support.require_supported_launch(vllm_config, kv_cache_config)
         settings = read_mapping(vllm_config.kv_transfer_config.kv_connector_extra_config)
         self._layerwise = settings.use_layerwise
+        self._sparse = SparseSide(vllm_config, settings.sparse)
         if role is KVConnectorRole.SCHEDULER:
             self._scheduler = SchedulerSide(vllm_config, settings)
             self._store = self._scheduler.store
@@ -65,9 +67,11 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
     @classmethod
     def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
         """A full CUDA graph would replay the layers without their hooks."""
-        return read_mapping(extra_config).use_layerwise
+        settings = read_mapping(extra_config)
+        return settings.use_layerwise or settings.sparse is not None
 
     def shutdown(self) -> None:
+        self._sparse.close()
         if self.role is KVConnectorRole.SCHEDULER:
             halves.schedulers.discard(self._scheduler)
         else:
@@ -90,6 +94,7 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         self, metadata: dict[tuple[int, int], Handshake]
     ) -> None:
         self._scheduler.shake_hands(list(metadata.values()))
+        self._sparse.join_scheduler(self._scheduler.engine)
 
     def on_new_request(self, request: Request) -> None:
         self._scheduler.arrive(request)
@@ -110,7 +115,9 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         self._scheduler.place(request, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> PlanEnvelope:
-        return PlanEnvelope(self._scheduler.plan(scheduler_output))
+        return PlanEnvelope(
+            self._scheduler.plan(scheduler_output), turns=self._sparse.turns(scheduler_output)
+        )
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         envelope: ReportEnvelope | None = connector_output.kv_connector_worker_meta
@@ -146,6 +153,7 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker.register(kv_caches)
 
     def get_handshake_metadata(self) -> Handshake:
+        self._sparse.join_worker()
         return self._worker.handshake()
 
     def start_load_kv(self, forward_context: ForwardContext, **kwargs: Any) -> None:

@@ -147,7 +147,7 @@ class Planner:
                 request.saved[group.index] = max(request.saved[group.index], block + 1)
         self._save(request, settled, end, last_chance=False)
         request.next_save = settled + self._save_every
-        prefill = request.prefill - self._launch.lookahead
+        prefill = min(request.prefill, request.inputs.exact) - self._launch.lookahead
         behind = any(request.saved[g.index] < prefill // g.block_tokens for g in self._groups)
         (self.watched.add if behind or request.holds else self.watched.discard)(request_id)
 
@@ -267,6 +267,7 @@ class Planner:
         # for certain once the request has computed something on top of them.
         if request.given is None or settled <= request.given:
             computed = 0
+        computed, scheduled = (min(each, request.inputs.exact) for each in (computed, scheduled))
         # A state is worth more than any one other block, so the fleeting groups come first.
         for group in self._groups.fleeting:
             self.saves.hold(request, group, computed if last_chance else scheduled, last_chance)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ class Inputs(NamedTuple):
     salt: str | None = None
     media: Sequence[Medium] = ()
     adapter: Adapter | None = None
+    exact: int = sys.maxsize  # the leading tokens whose KV may be saved
 
 
 class Hold(NamedTuple):

@@ -50,7 +50,7 @@ class SchedulerSide:
         self._offers: dict[str, tuple[int, Offer]] = {}  # with the engine's own hit, in tokens
         self._unlogged: set[str] = set()
         self._may_mix_weights = False  # the engine's prefix cache dates from before an update
-        for warning in (*settings.warnings, *environment_warnings()):
+        for warning in (*settings.warnings, *environment_warnings(bool(settings.sparse))):
             logger.warning("%s", warning)
         # Only workers hold or write blocks. This store is for looking up files.
         self.store: Store | None = None
@@ -239,7 +239,8 @@ class SchedulerSide:
         for feature in request.mm_features:
             content = self._image_settings + feature.identifier.encode()
             media.append(Medium(feature.mm_position.offset, feature.mm_position.length, content))
-        return Inputs(request.all_token_ids, request.cache_salt, media, _adapter(request))
+        inputs = Inputs(request.all_token_ids, request.cache_salt, media, _adapter(request))
+        return inputs._replace(exact=request.num_prompt_tokens) if self._settings.sparse else inputs
 
 
 def _adapter(request: Request) -> Adapter | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
@@ -12,6 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from ucm_adapt.vllm.messages import Plan, Report
+from ucm_adapt.vllm.sparse.scheduler import Turn
 
 
 @dataclass
@@ -34,6 +35,7 @@ class ChildHandshakes(KVConnectorHandshakeMetadata):
 @dataclass
 class PlanEnvelope(KVConnectorMetadata):
     plan: Plan
+    turns: dict[str, Turn] = field(default_factory=dict)  # for sparse attention
 
 
 @dataclass

@@ -10,11 +10,11 @@ _OFF = ("", "0", "false", "no", "off")
 _TO_STDERR = "the log goes to the engine's standard error"
 
 REFUSED = {
-    "ENABLE_SPARSE": "attention is always dense",
-    "VLLM_HASH_ATTENTION": "attention is always dense",
     "VLLM_USE_REROPE": "ReRoPE is not provided",
 }
 WARNED = {
+    "VLLM_HASH_ATTENTION": "GSAOnDevice keeps its own hashes",
+    "ENABLE_SPARSE": "it needs ucm_sparse_config",
     "UCM_LOG_PATH": _TO_STDERR,
     "UCM_LOG_TO_FILE": _TO_STDERR,
     "UCM_LOG_MAX_FILES": _TO_STDERR,
@@ -26,13 +26,15 @@ WARNED = {
 }
 
 
-def environment_warnings() -> list[str]:
+def environment_warnings(sparse: bool = False) -> list[str]:
     """A warning for each variable that changes nothing. Raises for one that is refused."""
     on = {name for name, value in os.environ.items() if value.strip().lower() not in _OFF}
     for name, reason in REFUSED.items():
         if name in on:
             raise ConfigError(f"{name} is not supported: {reason}; unset it")
     warned = dict(WARNED)
+    if sparse:
+        del warned["ENABLE_SPARSE"]
     # The plugin says so too, unless VLLM_PLUGINS leaves it out.
     if "ENABLE_UCM_PATCH" not in on:
         warned["VLLM_CPU_AFFINITY"] = "it needs ENABLE_UCM_PATCH=1"

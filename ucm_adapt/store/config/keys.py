@@ -163,6 +163,6 @@ TOP: Section = {
     "hit_ratio": _refused(_NOT_PROVIDED),
     "use_inference_duration_monitor": _refused(_NOT_PROVIDED, boolean, False),
     "inference_duration_monitor_fake_hit_ratio": _refused(_NOT_PROVIDED, number(0, 1), 0),
-    "ucm_sparse_config": _refused("attention is always dense"),
+    "ucm_sparse_config": Honoured(anything),  # see sparse.py
     "ucm_ec_connector": _refused("encoder outputs are not cached"),
 }

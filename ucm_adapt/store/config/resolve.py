@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from ucm_adapt.store.config import document, keys
+from ucm_adapt.store.config import document, keys, sparse
 from ucm_adapt.store.config.document import Node
 from ucm_adapt.store.config.settings import HealthConfig, Settings, StoreConfig
 
@@ -56,6 +56,8 @@ class _Resolver:
             both = self._section(top, keys.TOP | keys.STORE, "at the top level")
             own = {key: both.pop(key) for key in keys.TOP if key in both}
             store = self._store(both, root)
+        if own.pop(sparse.KEY, None):
+            own["sparse"] = sparse.read(top[sparse.KEY], self._section, self.warn)
         return Settings(store, **own, warnings=tuple(self._warnings))
 
     def _connector(self, connectors: Node) -> StoreConfig:

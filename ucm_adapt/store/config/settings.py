@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ucm_adapt.sparse.config import SparseConfig
+
 GIB = 1 << 30
 PIPELINES = ("Cache|Posix", "Posix", "Cache", "Cache|Compress|Posix", "Compress|Posix")
 CUDA_COPIES = ("auto", "plain", "batch", "kernel")  # in the order of ucm::CudaCopy
@@ -82,6 +84,7 @@ class Settings:
     warnings: tuple[str, ...] = field(default=(), compare=False)
     use_layerwise: bool = False
     hybrid_linear_attention_layerwise: bool = True
+    sparse: SparseConfig | None = None  # ucm_sparse_config
 
     def as_mapping(self) -> dict[str, Any]:
         """Every setting that has a value, in the short form that `read_mapping` takes."""
@@ -93,4 +96,5 @@ class Settings:
             "persist_token_threshold": self.persist_token_threshold,
             "use_layerwise": self.use_layerwise,
             "hybrid_linear_attention_layerwise": self.hybrid_linear_attention_layerwise,
+            **({"ucm_sparse_config": self.sparse.as_mapping()} if self.sparse else {}),
         }

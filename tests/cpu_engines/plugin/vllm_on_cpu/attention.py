@@ -20,6 +20,9 @@ class Metadata:
     seq_lens: torch.Tensor
     block_table: torch.Tensor
     slot_mapping: torch.Tensor
+    max_seq_len: int
+    # As FlashAttention 3's does, it holds for the lengths that it was made from, and no others.
+    scheduler_metadata: torch.Tensor | None
 
 
 class Builder(AttentionMetadataBuilder):
@@ -29,7 +32,12 @@ class Builder(AttentionMetadataBuilder):
     def build(self, common_prefix_len, common_attn_metadata, fast_build=False):
         batch = common_attn_metadata
         return Metadata(
-            batch.query_start_loc, batch.seq_lens, batch.block_table_tensor, batch.slot_mapping
+            batch.query_start_loc,
+            batch.seq_lens,
+            batch.block_table_tensor,
+            batch.slot_mapping,
+            batch.max_seq_len,
+            scheduler_metadata=batch.seq_lens,
         )
 
 
@@ -51,6 +59,7 @@ class Attention(AttentionImpl):
         if alibi_slopes or logits_soft_cap or attn_type != "decoder":
             raise NotImplementedError("the test backend has only plain causal attention")
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
+        self.alibi_slopes = None
         self.scale, self.window, self.kv_cache_dtype = scale, sliding_window, kv_cache_dtype
 
     def do_kv_cache_update(self, layer, key, value, kv_cache, slot_mapping):
@@ -65,6 +74,8 @@ class Attention(AttentionImpl):
     def forward(self, layer, query, key, value, kv_cache, metadata, output, *args, **kwargs):
         if metadata is None:  # a profiling run
             return output.zero_()
+        planned = metadata.scheduler_metadata
+        assert planned is None or planned is metadata.seq_lens, "scheduled for other lengths"
         starts = metadata.query_start_loc.tolist()
         for row, length in enumerate(metadata.seq_lens.tolist()[: len(starts) - 1]):
             tokens = slice(starts[row], starts[row + 1])

@@ -1,0 +1,1 @@
+"""What sparse attention costs in answers, and saves in time. docs/sparse.md has the method."""

@@ -1,0 +1,25 @@
+"""Two ways to spend the same budget without looking at the query. Both keep the two windows."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ucm_adapt.sparse.method import Method
+
+
+class LatestBlocks(Method):
+    def summarise(self, keys: Tensor) -> tuple[Tensor]:
+        return (keys.new_zeros(len(keys)),)
+
+    def score(self, query: Tensor, *summary: Tensor) -> Tensor:
+        requests, blocks = summary[0].shape
+        return torch.linspace(0, 1, blocks, device=query.device).expand(requests, 1, 1, -1)
+
+
+class RandomBlocks(LatestBlocks):
+    def __init__(self) -> None:
+        self._chance = torch.Generator().manual_seed(0)
+
+    def score(self, query: Tensor, *summary: Tensor) -> Tensor:
+        return torch.rand(summary[0].shape, generator=self._chance)[:, None, None]
