@@ -58,7 +58,7 @@ class SchedulerSide:
         self._warn_of_params = ThrottledWarning()
         self.tracing = Tracing(settings)
         self._may_mix_weights = False  # the engine's prefix cache dates from before an update
-        for warning in (*settings.warnings, *environment_warnings()):
+        for warning in (*settings.warnings, *environment_warnings(bool(settings.sparse))):
             logger.warning("%s", warning)
         # Only workers hold or write blocks. This store is for looking them up.
         self.store: Store | None = None
@@ -290,7 +290,8 @@ class SchedulerSide:
         for feature in request.mm_features:
             content = self._image_settings + feature.identifier.encode()
             media.append(Medium(feature.mm_position.offset, feature.mm_position.length, content))
-        return Inputs(request.all_token_ids, request.cache_salt, media, _adapter(request))
+        inputs = Inputs(request.all_token_ids, request.cache_salt, media, _adapter(request))
+        return inputs._replace(exact=request.num_prompt_tokens) if self._settings.sparse else inputs
 
 
 def _adapter(request: Request) -> Adapter | None:

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ucm_adapt.sparse.config import SparseConfig
+
 GIB = 1 << 30
 PIPELINES = (
     *("Cache|Posix", "Posix", "Cache", "Cache|Compress|Posix", "Compress|Posix"),
@@ -119,6 +121,7 @@ class Settings:
     enable_record_traces: bool = False
     trace_directory: str = "ucm-traces"
     trace_capacity_gb: float = 1.0
+    sparse: SparseConfig | None = None  # ucm_sparse_config
 
     def as_mapping(self) -> dict[str, Any]:
         """Every setting that has a value, in the short form that `read_mapping` takes."""
@@ -138,4 +141,5 @@ class Settings:
             "enable_record_traces": self.enable_record_traces,
             "trace_directory": self.trace_directory,
             "trace_capacity_gb": self.trace_capacity_gb,
+            **({"ucm_sparse_config": self.sparse.as_mapping()} if self.sparse else {}),
         }
