@@ -24,6 +24,11 @@ def vllm() -> None:
         log.logger.warning("VLLM_CPU_AFFINITY has no effect: it needs ENABLE_UCM_PATCH=1")
 
 
+def sglang() -> None:
+    """Called by SGLang in each of its processes."""
+    start("sglang")
+
+
 def start(engine: str) -> None:
     """With `ENABLE_UCM_PATCH=1`, pass the gate and apply the engine's modules."""
     if patching_enabled():

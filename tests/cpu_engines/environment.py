@@ -27,12 +27,14 @@ VARIABLES = {
     "TRITON_INTERPRET": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
+    "SGLANG_USE_CPU_ENGINE": "1",
     "VLLM_CPU_SIM_MULTI_NUMA": "0",  # being set at all lets data-parallel ranks share a node
     # Without these an engine reports usage, and probes a public address to learn its own.
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "VLLM_HOST_IP": "127.0.0.1",
+    "SGLANG_HOST_IP": "127.0.0.1",
     "HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     # Without bytecode files, every start takes a minute longer.
@@ -89,7 +91,7 @@ def _make_engine(env: Path, engine: str, release: str) -> None:
 
     _install(env, *(r for r in wanted if r not in bare), *pins["added"])
     _install(env, "--no-deps", *bare, *held_back, *pins["added_without_dependencies"])
-    _install(env, "--editable", HERE / "plugin")
+    _install(env, "--editable", HERE / pins.get("plugin", "plugin"))
 
     # torchvision's compiled operators do not load beside a CPU torch, and only its Python half
     # is needed. The file is a hard link into uv's cache, so replace it rather than write to it.

@@ -1,0 +1,34 @@
+"""Lets SGLang's CUDA wheel run on a CPU, with its own scheduler, caches and host pools."""
+
+import wrapt
+
+from sglang_on_cpu import convolution, host_copies
+
+_SRT = "sglang.srt."
+
+
+def install():
+    """SGLang calls this in each of its processes."""
+    for module, adapt in {
+        "mem_cache.pool_host.common": _register_nothing,
+        "mem_cache.pool_host.base": _pin_nothing,
+        "mem_cache.pool_host.mha": host_copies.lend_to,
+        "mem_cache.pool_host.mla": host_copies.lend_to,
+        "mem_cache.pool_host.mamba": host_copies.lend_to,
+        "models.lfm2": convolution.lend_to,
+        "layers.rotary_embedding.factory": _take_any_rope,
+    }.items():
+        wrapt.register_post_import_hook(adapt, _SRT + module)
+
+
+def _register_nothing(common):
+    common._cuda_host_register = common._cuda_host_unregister = lambda *_, **__: None
+
+
+def _pin_nothing(base):
+    base.HostKVCache.pin_memory = property(lambda _: False, lambda *_: None)
+
+
+def _take_any_rope(factory):
+    """The CPU's own factory knows only scaled kinds."""
+    factory.get_rope_cpu = lambda *arguments: factory.get_rope(*arguments[:-1])
