@@ -11,6 +11,7 @@ import pytest
 from ucm_adapt.cli import main
 from ucm_adapt.verify import trial
 from ucm_adapt.verify.answers import Choice, distance
+from ucm_adapt.verify.client import Client
 
 KEY = "secret"
 
@@ -94,6 +95,37 @@ def test_other_clients_hits_do_not_pass_for_ours(server, verify):
     assert status == 1 and "use a drained server" in text
 
 
+def test_a_server_that_is_never_at_rest_is_not_waited_for(server, verify, monkeypatch):
+    def counts(client):
+        server.counts.update(total_prefix_query_tokens=100)
+        return plain_counts(client)
+
+    plain_counts = Client.counts
+    monkeypatch.setattr(Client, "counts", counts)
+    monkeypatch.setattr(trial, "QUIET_S", 0.15)
+    status, text = verify("--replay", "--timeout", "1e9")
+    assert status == 1 and "use a drained server" in text
+
+
+@pytest.mark.parametrize(
+    ("from_files", "status", "words"),
+    [
+        (6, 0, "each tier: posix 12\n"),
+        (2, 0, "each tier: cache 8, posix 4\n"),
+        (0, 1, "all from the server's own memory"),
+    ],
+)
+def test_a_block_counts_for_the_tier_that_had_it(server, verify, from_files, status, words):
+    def read_ahead(counts, salted):
+        if not salted:
+            counts.update(cache_served_blocks=6, posix_served_blocks=from_files - 6)
+        return hit(counts, salted)
+
+    server.behave = read_ahead
+    found, text = verify("--replay")
+    assert found == status and words in text
+
+
 def test_a_hit_of_most_of_the_prompt_is_not_enough(server, verify):
     def short(counts, salted):
         counts.update({} if salted else {"ucm_hit_tokens": -32, "ucm_hit_blocks": -2})
@@ -135,7 +167,7 @@ def test_not_a_number_fails_and_stays_valid_json(server, verify):
         ({"save_blocks": 6, "posix_stored_blocks": 6}, 0, "12 blocks were saved"),
         ({"save_blocks": 5, "save_dropped_blocks": 1}, 1, "2 blocks were dropped"),
         ({"save_blocks": 6, "cache_stored_blocks": 6}, 1, "left the server's memory"),
-        ({}, 1, "is it a kv_consumer"),
+        ({}, 1, "as a kv_consumer does"),
     ],
 )
 def test_the_first_run_requires_saves(server, verify, counted, status, words):

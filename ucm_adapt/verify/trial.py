@@ -64,7 +64,7 @@ class Trial:
         cached = self._ask("replay", 0, 0.25)
         change = self._settled(before, _REQUESTS)
         report = self._report(change, replay=True)
-        report.checks += [self._hits(change), self._loads(change)]
+        report.checks += [self._hits(change), self._loads(change, report.tiers)]
         report.checks.append(self._answers(cached, report))
         return report
 
@@ -86,9 +86,12 @@ class Trial:
             return list(pool.map(ask, range(self.prompts)))
 
     def _settled(
-        self, before: Counts, names: Sequence[str], patience: float | None = None
+        self, before: Counts, names: Sequence[str], patience: float | None = None, rounds: int = 1
     ) -> Counts:
-        """The change in every count, once one of `names` has moved and all have come to rest."""
+        """The change in every count, once one of `names` has moved and all have come to rest.
+
+        With other clients about they never rest, and waiting only counts more of theirs.
+        """
         started = moved_at = time.monotonic()
         patience, seen = 10 * QUIET_S if patience is None else patience, [0.0 for _ in names]
         while True:
@@ -96,16 +99,22 @@ class Trial:
             if (latest := [change[name] for name in names]) != seen:
                 seen, moved_at = latest, time.monotonic()
             waited = time.monotonic() - started
-            at_rest = time.monotonic() - moved_at >= QUIET_S and (any(seen) or waited >= patience)
+            quiet = waited if self._others(change, rounds) else time.monotonic() - moved_at
+            at_rest = quiet >= QUIET_S and (any(seen) or waited >= patience)
             if at_rest or waited >= self.client.timeout:
                 return change
             time.sleep(_POLL_S)
 
     def _report(self, change: Counts, replay: bool) -> Report:
         report = Report(self.client.url, self.model, self.seed, replay)
-        for name, tier in catalogue.TIERS.items():
-            if blocks := int(change[tier.loaded_blocks if replay else tier.dumped_blocks]):
-                report.tiers[name] = blocks
+        tiers = {
+            name: int(change[tier.loaded_blocks if replay else tier.dumped_blocks])
+            for name, tier in catalogue.TIERS.items()
+        }
+        if replay:  # memory also counts the blocks that it has only just read ahead
+            shared = sum(tiers.values()) - tiers["cache"]
+            tiers["cache"] = min(tiers["cache"], int(change[catalogue.LOAD_BLOCKS]) - shared)
+        report.tiers = {name: blocks for name, blocks in tiers.items() if blocks > 0}
         report.figures = {
             "prompt_tokens": self.prompts * self.tokens,
             "other_requests_tokens": self._others(change),
@@ -143,13 +152,14 @@ class Trial:
                 "saves", False, "no new block left the server's memory: try another --seed"
             )
         if saved:
-            return Check("saves", True, f"{saved} blocks were saved")
+            whose = ", other requests' among them" if self._others(change) else ""
+            return Check("saves", True, f"{saved} blocks were saved{whose}")
         if not self._has_blocks(change):
             why = "the metrics show no whole block: raise --prompt-tokens, or check --metrics-url"
         elif change[catalogue.LOCAL_HIT_TOKENS]:
             why = "the engine has seen these prompts, so try another --seed"
         else:
-            why = "is it a kv_consumer, or persist_token_threshold above --prompt-tokens?"
+            why = "does it only load, as a kv_consumer does, or skip prompts as short as these?"
         return Check("saves", False, f"nothing was saved: {why}")
 
     def _hits(self, change: Counts) -> Check:
@@ -167,9 +177,12 @@ class Trial:
             why = "store them first, with the same options, and see `ucm-adapt store explain`"
         return Check("hits", False, f"{found}; {why}")
 
-    def _loads(self, change: Counts) -> Check:
+    def _loads(self, change: Counts, tiers: dict[str, int]) -> Check:
         loaded, short = int(change[catalogue.LOAD_BLOCKS]), int(change[catalogue.FAILED_LOADS])
         detail = f"{loaded} blocks were loaded, and {short} loads fell short"
+        if set(tiers) == {"cache"}:
+            why = "all from the server's own memory, so restart it or use another host"
+            return Check("loads", False, f"{loaded} blocks were loaded, but {why}")
         return Check("loads", loaded > 0 and not short, detail)
 
     def _answers(self, cached: Sequence[list[Choice]], report: Report) -> Check:
@@ -177,7 +190,7 @@ class Trial:
         before, salt = self.client.counts(), secrets.token_hex(16)
         alone = self._ask("uncached", 0.25, 0.5, salt)
         batched = self._ask("uncached in a batch", 0.5, 0.75, secrets.token_hex(16), together=True)
-        change = self._settled(before, _REQUESTS)
+        change = self._settled(before, _REQUESTS, rounds=2)
         resumed = self._ask("from the engine's own cache", 0.75, 1, salt)
         runs = list(zip(alone, batched, resumed, strict=True))
         variation = max(distance(*pair) for run in runs for pair in itertools.combinations(run, 2))
