@@ -7,6 +7,7 @@ from ucm_adapt.cli import main
 from ucm_adapt.errors import ConfigError
 from ucm_adapt.store import Store, StoreConfig, host_memory
 from ucm_adapt.store.config import read_mapping
+from ucm_adapt.store.config.settings import MOONCAKE_KEYS
 
 LEAST = {"store_pipeline": "Mooncake", "master_server_address": "127.0.0.1:50051"}
 UPSTREAM = """\
@@ -65,6 +66,13 @@ def test_the_stage_and_its_master_each_need_the_other():
         read_mapping({"store_pipeline": "Mooncake"})
     (warning,) = read_mapping(LEAST | {"store_pipeline": "Cache"}).warnings
     assert warning.endswith("the pipeline Cache has no Mooncake stage")
+
+
+@pytest.mark.parametrize("empty", [None, ""])
+def test_an_empty_value_leaves_the_default(empty):
+    plain = {"storage_backends": "kv"}
+    keys = (*MOONCAKE_KEYS, "enable_metrics", "enable_record_traces")
+    assert read_mapping(plain | dict.fromkeys(keys, empty)) == read_mapping(plain)
 
 
 def test_a_pipeline_is_shared_unless_it_is_memory_alone():

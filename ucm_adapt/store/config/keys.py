@@ -26,6 +26,7 @@ from ucm_adapt.store.config.values import (
 @dataclass(frozen=True)
 class Honoured:
     parse: Parser
+    may_be_empty: bool = False  # which leaves the default
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,10 @@ def _all(parse: Parser, keys: str) -> dict[str, Parser]:
     return dict.fromkeys(keys.split(), parse)
 
 
+def _optional(parse: Parser) -> Honoured:
+    return Honoured(parse, may_be_empty=True)
+
+
 _INTERNAL = "it tunes upstream's internals"
 _NO_METRICS = "the metrics are a fixed set"
 _NOT_PROVIDED = "upstream's special-purpose connectors are not provided"
@@ -77,17 +82,17 @@ _PORT = r":([1-9]\d{0,3}|[1-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5]
 _SERVERS = rf"{_HOST}{_PORT}([;,]{_HOST}{_PORT})*"
 
 MOONCAKE: Section = {
-    "master_server_address": Honoured(
+    "master_server_address": _optional(
         matching(rf"{_HOST}{_PORT}|(etcd|redis|k8s)://[!-~]+", "HOST:PORT, or an etcd:// address")
     ),
-    "local_hostname": Honoured(matching(rf"({_HOST}({_PORT})?)?", "a host's name or address")),
-    "metadata_server": Honoured(
+    "local_hostname": _optional(matching(rf"{_HOST}({_PORT})?", "a host's name or address")),
+    "metadata_server": _optional(
         matching(rf"P2PHANDSHAKE|\w+://[!-~]+|{_SERVERS}", '"P2PHANDSHAKE" or a URL')
     ),
-    "protocol": Honoured(one_of("tcp", "rdma")),
-    "device_name": Honoured(matching(r"[\w.,-]*", 'RDMA devices, joined by ","')),
-    "global_segment_size_gb": Honoured(number()),
-    "replica_num": Honoured(integer(1, 64)),
+    "protocol": _optional(one_of("tcp", "rdma")),
+    "device_name": _optional(matching(r"[\w.,-]*", 'RDMA devices, joined by ","')),
+    "global_segment_size_gb": _optional(number()),
+    "replica_num": _optional(integer(1, 64)),
     "global_segment_size": _refused("global_segment_size_gb gives the size"),
     "with_soft_pin": Inert(boolean, "Mooncake evicts the least recently used", as_built=False),
     **_warned(
@@ -183,12 +188,12 @@ TOP: Section = {
     "enable_event_sync": Inert(boolean, "saves always follow the compute", as_built=True),
     "use_consistency_manager": Inert(boolean, "ranks always agree on a hit", as_built=True),
     "load_only_first_rank": Inert(boolean, "each rank loads its own shard", as_built=False),
-    "enable_metrics": Honoured(boolean),
+    "enable_metrics": _optional(boolean),
     "handoff_timeout_ms": Honoured(integer()),
     **_warned(_NO_METRICS, metrics_config_path=text, metrics_config=anything),
     "load_tokens_threshold": Inert(integer(), "every hit is loaded", as_built=0),
     "wa_dump_block_wise": Inert(boolean, "every block of a window is saved", as_built=True),
-    "enable_record_traces": Honoured(boolean),
+    "enable_record_traces": _optional(boolean),
     "trace_directory": Honoured(path),
     "trace_capacity_gb": Honoured(number(0.000001)),
     "use_lite": _refused(_NOT_PROVIDED, boolean, False),

@@ -117,7 +117,8 @@ class _Resolver:
             if isinstance(rule, dict):
                 values[key] = self._section(_entries(node, key), rule, f"in {key}")
             elif isinstance(rule, keys.Honoured):
-                values[key] = _parse(key, node, rule)
+                if node.value or not rule.may_be_empty:
+                    values[key] = _parse(key, node, rule)
             elif node.value is not None and _parse(key, node, rule) not in (rule.as_built, None):
                 if rule.refused:
                     raise node.error(f"{key} is not supported: {rule.reason}; remove it")
