@@ -110,6 +110,8 @@ def recheck_weights_after_rpc(wrapped: Call[object]) -> object:
 @patch("vllm.lora.worker_manager:WorkerLoRAManager._load_adapter")
 def hash_adapter(wrapped: Call[LoRAModel], self: WorkerLoRAManager) -> LoRAModel:
     """Hash each adapter as it is read; vLLM knows it by a name, which can come to mean another."""
+    if not halves.workers:  # they have joined by the time that vLLM reads any adapter
+        return wrapped()
     from ucm_adapt.vllm import lora
 
     adapter = wrapped()
@@ -140,7 +142,7 @@ def reset_past_saves(wrapped: Call[bool], self: KVCacheManager) -> bool:
     """Reset the prefix cache while saves hold blocks; vLLM would refuse, or fail to sleep."""
     reset: Callable[[], bool] = wrapped
     for scheduler in halves.schedulers:
-        if scheduler.engine is not None and scheduler.engine.kv_cache_manager is self:
+        if scheduler.serves(self):
             reset = functools.partial(scheduler.reset_engine_cache, reset)
     return reset()
 

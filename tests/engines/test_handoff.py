@@ -16,9 +16,10 @@ FOR_EVER = 600_000
 
 @pytest.fixture
 def in_role(start, store):
-    def in_role(role, ranks=1, async_scheduling=False, **settings):
+    def in_role(role, ranks=1, async_scheduling=False, prefix_caching=None, **settings):
         config = ucm(store, **{"handoff_timeout_ms": FOR_EVER} | settings) | {"kv_role": role}
-        return start(kv_transfer=config, ranks=ranks, async_scheduling=async_scheduling)
+        options = {"async_scheduling": async_scheduling, "prefix_caching": prefix_caching}
+        return start(kv_transfer=config, ranks=ranks, **options)
 
     return in_role
 
@@ -113,6 +114,25 @@ def test_a_block_that_the_prefiller_has_only_in_memory_is_stored_again(in_role, 
     files_of(store, PROMPT, BLOCK)[0].unlink()
     params = producer.answer(PROMPT).params
     assert in_role("kv_consumer").answer(PROMPT, params=params).given == 6 * BLOCK
+
+
+@pytest.mark.parametrize("kind", ["gated delta", "sliding window", "mixed"])
+@pytest.mark.parametrize("rest", [0, 5])
+def test_what_only_the_prefillers_engine_has_is_stored_again(in_role, template, store, rest):
+    tokens = prompt(6 * template.block_size + rest)
+    producer = in_role("kv_producer", prefix_caching=True)
+    producer.answer(tokens)
+    for path in block_files(store):
+        path.unlink()
+    again = producer.answer(tokens)
+    assert again.given > 0
+    job = in_role("kv_consumer").answer(tokens, params=again.params)
+    assert len(tokens) - job.given <= template.block_size
+
+
+def test_a_role_without_a_shared_tier_is_warned_about(in_role, caplog):
+    assert in_role("kv_producer", store_pipeline="Cache").answer(PROMPT).params is None
+    assert "a kv_producer can hand nothing over" in caplog.text
 
 
 def test_another_namespaces_block_is_not_waited_for(in_role, caplog):

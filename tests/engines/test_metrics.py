@@ -14,6 +14,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorLogg
 from tests.block_files import files_of, flip_a_byte
 from tests.engines.harness import BLOCK, ucm
 from tests.engines.oracle import prompt
+from ucm_adapt.metrics import store_meter
 
 pytestmark = pytest.mark.usefixtures("patched")
 
@@ -103,12 +104,17 @@ def test_damage_recomputes_and_lost_saves_are_counted(start, watched, store):
 
 
 @pytest.mark.parametrize("serialised", [True, False])
-def test_a_multi_connectors_children_add_up(start, watched, two_children, tmp_path, serialised):
+def test_a_multi_connectors_children_add_up(
+    start, watched, two_children, tmp_path, monkeypatch, serialised
+):
+    monkeypatch.setattr(store_meter, "_INTERVAL_S", 0)  # so that both have news in one step
     start(kv_transfer=ucm(tmp_path / "second")).answer(PROMPT)
     engine, front = watched(two_children, serialised)
     engine.answer(PROMPT)
     assert front.totals("total_prefix_query_tokens", "ucm_hit_tokens") == [len(PROMPT), 96]
     assert front.totals("load_blocks", "save_blocks") == [6, 6]
+    assert front.value("interval_lookup_hit_rates_count") == 1
+    assert (front.value("lookup_duration_ms_count"), front.value("store_state")) == (2, 0)
     lines = []
     front.log.log(lambda *parts: lines.append(parts[1]))
     assert "'loaded blocks': 6" in lines[0]

@@ -17,6 +17,7 @@ from vllm.v1.request import Request
 
 from tests.block_files import block_files
 from tests.cpu_engines.adapters import make_adapter
+from tests.cpu_engines.in_process import in_process
 from tests.cpu_engines.server import UPSTREAM_MODULE, connector
 from tests.engines.harness import BLOCK, is_needed, patches
 from tests.engines.oracle import WrongKV, prompt
@@ -141,6 +142,17 @@ def test_an_adapter_is_cached_only_with_its_patch(model, store, tmp_path, patche
     ):
         hits = [engine.ask(PROMPT, 1, lora_request=request)[1] for _ in range(2)]
     assert hits == [0, 2 if patched else 0]
+
+
+def test_no_adapter_is_hashed_for_a_launch_without_us(model, tmp_path):
+    request = LoRARequest("name", 1, str(make_adapter(tmp_path / "adapter", model, seed=1)))
+    with (
+        patches(),
+        mock.patch("ucm_adapt.vllm.lora.record") as record,
+        in_process(model, enable_lora=True) as llm,
+    ):
+        assert llm.llm_engine.add_lora(request)
+    record.assert_not_called()
 
 
 @pytest.mark.parametrize("patched", [True, False])

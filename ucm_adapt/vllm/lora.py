@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from vllm.lora.request import LoRARequest
     from vllm.lora.worker_manager import WorkerLoRAManager
 
-# By id. They are kept here since adapters can be read before the connector exists.
+# By the adapter's id.
 _digests: WeakKeyDictionary[WorkerLoRAManager, dict[int, bytes]] = WeakKeyDictionary()
 
 

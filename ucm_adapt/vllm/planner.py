@@ -65,9 +65,7 @@ class Planner:
         self._prefetches = Prefetches(self._loads)
         self.adapters = AdapterKeys(launch.ranks)
         self._requests: dict[str, Tracked] = {}
-        self._unkeyed: dict[
-            str, tuple[Inputs, bool, Params]
-        ] = {}  # until their adapters are hashed
+        self._unkeyed: dict[str, tuple[Inputs, bool, Params]] = {}  # until adapters are hashed
         self._unplaced: dict[str, int] = {}  # the tokens of requests that lack only blocks
         self._whole_block_ranks: set[int] = set()
         self._touches: list[Hint] = []

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from vllm.lora.request import LoRARequest
     from vllm.multimodal.inputs import MultiModalFeatureSpec
     from vllm.sampling_params import SamplingParams
+    from vllm.v1.core.kv_cache_manager import KVCacheManager
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.request import Request
@@ -53,8 +54,8 @@ class SchedulerSide:
         self._offers: dict[str, tuple[int, Offer]] = {}  # with the engine's own hit, in tokens
         self._unlogged: set[str] = set()
         self._tally = Tally()
-        self._counts_prompts = True
-        self._meter: StoreMeter | None = None
+        self._meters: list[StoreMeter] = []
+        self._reports = True  # unless another child of a MultiConnector does so for us
         self._warn_of_params = ThrottledWarning()
         self.tracing = Tracing(settings)
         self._may_mix_weights = False  # the engine's prefix cache dates from before an update
@@ -85,13 +86,15 @@ class SchedulerSide:
         if self._settings.enable_metrics:
             self._start_metrics(elders)
         role, is_shared = self._config.kv_transfer_config, self.store is not None
+        if not is_shared and role.is_kv_producer != role.is_kv_consumer:
+            logger.warning("a %s can hand nothing over: store_pipeline is only Cache", role.kv_role)
         names = role.is_kv_producer and not any(half._launch.names_last_block for half in elders)
         waits = role.is_kv_consumer and not any(half._launch.handoff_timeout for half in elders)
         self._launch = launch = Launch(
             ranks=len(ranks),
             engine_shares_blocks=self._config.cache_config.enable_prefix_caching,
-            may_save=self._config.kv_transfer_config.is_kv_producer,
-            may_prefetch=self._settings.store.caches and self.store is not None,
+            may_save=role.is_kv_producer,
+            may_prefetch=self._settings.store.caches and is_shared,
             layerwise=self._loads_layerwise(self.engine),
             draft_tokens=self._config.num_speculative_tokens,
             lookahead=max(rank.lookahead for rank in ranks),
@@ -104,8 +107,9 @@ class SchedulerSide:
         self.planner = Planner(self.store, self._pool, namespace, self._groups, launch, self._tally)
         halves.schedulers.add(self)
 
-    def serves(self, engine: Scheduler) -> bool:
-        return self.engine is engine
+    def serves(self, engine: Scheduler | KVCacheManager) -> bool:
+        """Whether that is our scheduler, or its cache manager. A process can have several."""
+        return self.engine is not None and engine in (self.engine, self.engine.kv_cache_manager)
 
     def arrive(self, request: Request) -> None:
         request_id = request.request_id
@@ -147,7 +151,7 @@ class SchedulerSide:
             self.planner.load(request_id, offer._replace(tokens=tokens_to_load))
         if request_id in self._unlogged:
             self._unlogged.remove(request_id)
-            if self._counts_prompts:
+            if self._reports:
                 tokens = request.num_prompt_tokens
                 self._tally.count_prompt(tokens, local_tokens, tokens_to_load, span)
             else:
@@ -182,8 +186,10 @@ class SchedulerSide:
             self._move("the weights were replaced")
 
     def take_figures(self) -> Figures | None:
-        if self._meter is not None:
-            self._meter.read_if_due()
+        if not self._reports:
+            return None
+        for meter in self._meters:
+            meter.read_if_due()
         figures = self._tally.take()
         return figures if self._settings.enable_metrics else None
 
@@ -239,9 +245,9 @@ class SchedulerSide:
         """vLLM tells a MultiConnector's children apart only by class, so they share a tally."""
         for elder in elders:
             if elder._settings.enable_metrics:
-                self._tally, self._counts_prompts = elder._tally, False
+                self._tally, self._meters, self._reports = elder._tally, elder._meters, False
         if self.store is not None:
-            self._meter = StoreMeter(self.store, self._tally)
+            self._meters.append(StoreMeter(self.store, self._tally))
 
     def _loads_layerwise(self, engine: Scheduler) -> bool:
         if not self._settings.use_layerwise:
