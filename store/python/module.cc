@@ -307,9 +307,9 @@ void BindStore(nb::module_& m) {
              nb::dict stats;
              for (const auto& [stage, c] : store.counters()) {
                stats[stage.c_str()] = std::vector<uint64_t>{
-                   c->lookup_blocks, c->lookup_hits,   c->loaded_blocks,  c->loaded_bytes,
-                   c->dumped_blocks, c->dumped_bytes,  c->damaged_blocks, c->errors,
-                   c->used_bytes,    c->capacity_bytes};
+                   c->lookup_blocks, c->lookup_hits,    c->loaded_blocks,  c->loaded_bytes,
+                   c->dumped_blocks, c->dumped_bytes,   c->damaged_blocks, c->errors,
+                   c->used_bytes,    c->capacity_bytes, c->stalled};
              }
              return stats;
            })

@@ -131,8 +131,10 @@ class Workers : public std::enable_shared_from_this<Workers> {
     return options.buffer_bytes / 2 / kCallThreads;
   }
 
-  // With a next stage, what is not found stays pending for that.
+  // What is not found stays pending for the next stage. While that is given up, a miss here is
+  // the answer: its error would end the search for a hybrid's state, or a decode server's wait.
   void Find(const std::shared_ptr<Task>& task, const Query& query) {
+    const bool alone = !next || next->CheckHealth().state == kStalled;
     const size_t shards = query.partitions.size();
     for (size_t i = 0; i < query.hashes.size();) {
       std::vector<size_t> blocks;
@@ -149,13 +151,13 @@ class Workers : public std::enable_shared_from_this<Workers> {
         if (miss == own.end()) {
           ++counters->lookup_hits;
           task->Settle(blocks[k], Outcome::kOk);
-        } else if (!next) {
+        } else if (alone) {
           task->Settle(blocks[k], miss->outcome, miss->error);
           if (query.prefix) return task->SettleFrom(blocks[k], Outcome::kMissing);
         }
       }
     }
-    if (next && !task->Done()) next->Lookup(task, query);
+    if (!alone && !task->Done()) next->Lookup(task, query);
   }
 
   void Read(std::vector<Block> blocks) {
@@ -351,7 +353,9 @@ class MooncakeStage final : public Stage {
  private:
   Health OwnHealth() {
     std::string outage = workers_->remote->Outage();
-    return outage.empty() ? workers_->health.Check() : Health{kStalled, std::move(outage)};
+    Health own = outage.empty() ? workers_->health.Check() : Health{kStalled, std::move(outage)};
+    workers_->counters->stalled = own.state == kStalled;
+    return own;
   }
 
   // While Mooncake is given up, work goes straight to the next stage, or is dropped.

@@ -246,6 +246,7 @@ class PosixStage final : public Stage {
   // No thread of ours is sure to be free on a stuck mount, so the caller drops the waiting work.
   Health CheckHealth() override {
     const Health health = workers_->health.Check();
+    workers_->counters->stalled = health.state == Health::State::kStalled;
     if (health.state == Health::State::kStalled) {
       for (const auto& task : tasks_.Take()) task->SettleFrom(0, Outcome::kDropped, health.detail);
     }

@@ -127,9 +127,10 @@ TEST(MooncakeServesWhileTheFilesAreStuck) {
   MooncakeRig rig(true, [](PosixOptions& options) { options.health.probe_interval = 5ms; });
   rig.faults->Inject("*", {.hang = true});
   CHECK(Await(rig.Dump({0})) == Outcomes{kOk});
-  CHECK(Await(rig.Lookup({0, 1})) == Outcomes{kOk, kDropped});
+  CHECK(Await(rig.Lookup({0, 1})) == Outcomes{kOk, kMissing});
   CHECK(Await(rig.Load({0})) == Outcomes{kOk} && rig.target.Holds(0, 0));
   CHECK(rig.State() == Health::State::kFailing);
+  CHECK(rig.Of("posix").stalled && !rig.Of("mooncake").stalled);
   rig.SetOutage("the master is gone");
   CHECK(rig.State() == Health::State::kStalled);
 }

@@ -83,7 +83,7 @@ def test_a_stores_tiers_damage_and_health_are_read(exported, tmp_path):
 
 
 def test_every_figure_of_a_stage_has_a_metric():
-    assert catalogue.Tier._fields == StageStats._fields
+    assert (*catalogue.Tier._fields, "stalled") == StageStats._fields
 
 
 def test_several_processes_export_into_one_page(tmp_path):

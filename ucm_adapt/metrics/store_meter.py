@@ -7,7 +7,7 @@ import time
 
 from ucm_adapt.metrics import catalogue
 from ucm_adapt.metrics.tally import Tally
-from ucm_adapt.store import StageStats, State, Store
+from ucm_adapt.store import StageStats, Store
 
 _INTERVAL_S = 1.0
 
@@ -28,16 +28,14 @@ class StoreMeter:
     def read(self) -> None:
         """Adds what has changed since the last reading."""
         self._due = time.monotonic() + _INTERVAL_S
-        stages, state = self._store.stats(), self._store.health().state
+        self._tally.set(catalogue.STATE, self._source, int(self._store.health().state))
+        stages = self._store.stats()
         for stage, now in stages.items():
             if now != (before := self._before.get(stage, StageStats())):
                 self._add(stage, before, now)
+            if stage in catalogue.HEALTH:
+                self._tally.set(catalogue.HEALTH[stage], self._source, 1 - now.stalled)
         self._before = stages
-        self._tally.set(catalogue.STATE, self._source, int(state))
-        # A store has one health, so a tier has its own only where it is the one that can fail.
-        if len(shared := [stage for stage in stages if stage in catalogue.HEALTH]) == 1:
-            gauge = catalogue.HEALTH[shared[0]]
-            self._tally.set(gauge, self._source, int(state is not State.STALLED))
 
     def _add(self, stage: str, before: StageStats, now: StageStats) -> None:
         for field, metric in catalogue.TIERS[stage]._asdict().items():

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class StageStats(NamedTuple):
-    """Totals since the store was opened, and two gauges. Bytes moved are KV, before encoding."""
+    """Totals since the store was opened, and three gauges. Bytes moved are KV, before encoding."""
 
     lookup_blocks: int = 0  # asked of this stage, which is not asked what an earlier one has
     lookup_hits: int = 0
@@ -16,3 +16,4 @@ class StageStats(NamedTuple):
     errors: int = 0  # operations that storage failed
     used_bytes: int = 0  # 0 if unknown; for a directory, the estimate that enforces its capacity
     capacity_bytes: int = 0  # 0 if unknown or unlimited
+    stalled: int = 0  # 1 if it was given up when its health was last checked

@@ -20,6 +20,7 @@ struct Counters {
   Count dumped_blocks, dumped_bytes;
   Count damaged_blocks, errors;
   Count used_bytes, capacity_bytes;
+  Count stalled;
 
   void CountDump(size_t bytes) {
     ++dumped_blocks;

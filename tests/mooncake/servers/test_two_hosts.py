@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import re
 import threading
 import time
@@ -10,12 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.cpu_engines.models import make_model, reference
+from tests.cpu_engines.models import reference
 from tests.cpu_engines.server import Hits, Server, connector
 from tests.engines.client import complete
 from tests.engines.oracle import prompt
 from tests.mooncake.cluster import Cluster, eventually
 from tests.mooncake.servers import network
+from ucm_adapt.cli import main
 
 pytestmark = pytest.mark.full
 
@@ -56,11 +58,6 @@ def cluster(hosts, tmp_path_factory):
         with hosts[0].entered():
             cluster.start()
         yield cluster
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return make_model(tmp_path_factory.mktemp("model"), "dense")
 
 
 @pytest.fixture(scope="module")
@@ -120,6 +117,16 @@ def test_each_server_hits_the_others_blocks_with_the_same_output(machines, clust
         assert f" in {cluster.address}, by Mooncake" in writer.server.log
         eventually(lambda: shares(writer, reader))  # noqa: B023
         assert reader.hits == Hits(total=BLOCKS, hbm=0, external=BLOCKS)
+
+
+def test_verify_names_mooncake_as_the_tier(machines, capsys, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    options = ("--prompts", "1", "--prompt-tokens", "100", "--format", "json")
+    for machine, flags in zip(machines, ((), ("--replay",)), strict=True):
+        with machine.host.entered():
+            status = main(["verify", machine.server.url, *options, *flags])
+        report = json.loads(capsys.readouterr().out)
+        assert (status, report["tiers"]) == (0, {"mooncake": BLOCKS}), report
 
 
 @pytest.mark.parametrize("victim", ["master", "node"])

@@ -42,6 +42,15 @@ def test_hits_return_with_a_master_that_was_killed(cluster, open_store, probes):
     assert lookup(store, [0]) == [MISSING]
 
 
+def test_lent_memory_returns_with_a_master_that_was_killed(cluster, open_store):
+    cluster.master.start()
+    store = open_store(global_segment_size_gb=0.05)
+    await_hits(store, store)
+    cluster.master.kill()
+    cluster.master.start()
+    await_hits(store, store)
+
+
 def test_a_master_that_hangs_is_given_up_and_keeps_its_blocks(cluster, open_store):
     cluster.start()
     store = open_store(store_health=IMPATIENT)
