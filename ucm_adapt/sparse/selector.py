@@ -83,9 +83,7 @@ class Selector:
 
     def _blank_summaries(self, keys: Tensor) -> list[Tensor]:
         block = torch.zeros(1, *keys.shape[1:], dtype=_working_type(keys), device=keys.device)
-        return [
-            part.new_zeros(len(keys), *part.shape[1:]) for part in self._method.summarise(block)
-        ]
+        return [part.new_zeros(len(keys), *part.shape[1:]) for part in self._method.summarise(block)]
 
     def _summarise(self, layer: int, block_ids: Tensor) -> None:
         keys = self._keys[layer]
