@@ -99,7 +99,7 @@ class Keeper {
 
 // A number of bytes, "-" for a value that is not there, or else what went wrong.
 Remote::Result ToResult(const std::string& field) {
-  size_t size;
+  size_t size = 0;
   const char* end = field.data() + field.size();
   if (!field.empty() && std::from_chars(field.data(), end, size).ptr == end) return {{}, size};
   return {field == "-" ? Status{Outcome::kMissing} : Status{Outcome::kFailed, field}};
