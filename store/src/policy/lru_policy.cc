@@ -1,0 +1,48 @@
+#include <set>
+#include <unordered_map>
+
+#include "ucm/cache_policy.h"
+
+namespace ucm {
+namespace {
+
+class LruPolicy final : public CachePolicy {
+ public:
+  void Observe(const Partition&, std::span<const Hash>, Use) override {}
+
+  void Keep(const Address& address, Use use) override {
+    const auto [entry, is_new] = places_.try_emplace(address);
+    if (is_new) {
+      entry->second = order_.emplace(use.Rank(), &entry->first).first;
+    } else if (use.Rank() > entry->second->first) {
+      auto node = order_.extract(entry->second);
+      node.value().first = use.Rank();
+      entry->second = order_.insert(std::move(node)).position;
+    }
+  }
+
+  void Drop(const Address& address) override {
+    const auto entry = places_.find(address);
+    order_.erase(entry->second);
+    places_.erase(entry);
+  }
+
+  std::optional<Address> Victim(const Idle& idle) override {
+    for (const auto& [rank, address] : order_) {
+      if (idle(*address)) return *address;
+    }
+    return std::nullopt;
+  }
+
+ private:
+  using Order = std::set<std::pair<int64_t, const Address*>>;
+
+  Order order_;
+  std::unordered_map<Address, Order::iterator, AddressHash> places_;
+};
+
+}  // namespace
+
+std::unique_ptr<CachePolicy> NewLruPolicy() { return std::make_unique<LruPolicy>(); }
+
+}  // namespace ucm
