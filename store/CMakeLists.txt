@@ -42,6 +42,13 @@ add_library(ucm_store STATIC
   src/memory.cc
   src/mooncake_stage.cc
   src/placement.cc
+  src/policy/learned_policy.cc
+  src/policy/lessons.cc
+  src/policy/lru_policy.cc
+  src/policy/replay.cc
+  src/policy/reuse_model.cc
+  src/policy/use_history.cc
+  src/policy/visits.cc
   src/posix_stage.cc
   src/store.cc
   src/task.cc
@@ -55,7 +62,8 @@ if(SKBUILD)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
   # A domain of our own keeps us apart from the engines' nanobind extensions.
-  nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN ucm_adapt python/module.cc python/kernel_timers.cc)
+  nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN ucm_adapt
+    python/module.cc python/kernel_timers.cc python/tools.cc)
   target_compile_options(_native PRIVATE ${warnings})
   target_include_directories(_native PRIVATE src)
   target_link_libraries(_native PRIVATE ucm_store)

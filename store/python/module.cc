@@ -11,6 +11,8 @@
 #include <cstring>
 
 #include "kernel_timers.h"
+#include "policy/lessons.h"
+#include "tools.h"
 #include "ucm/agents.h"
 #include "ucm/cache_stage.h"
 #include "ucm/cuda_device.h"
@@ -48,6 +50,10 @@ struct DeviceHandle {
 
 struct AgentsHandle {
   std::shared_ptr<Agents> agents;
+};
+
+struct LessonsHandle {
+  std::shared_ptr<Lessons> lessons = std::make_shared<Lessons>();
 };
 
 struct FaultsHandle {
@@ -178,16 +184,31 @@ void BindAgents(nb::module_& m) {
           NoGil());
 }
 
+void BindLessons(nb::module_& m) {
+  nb::class_<LessonsHandle>(m, "Lessons")
+      .def(nb::init<>())
+      .def("restore",
+           [](LessonsHandle& self, const nb::bytes& bytes) {
+             return self.lessons->Restore({bytes.c_str(), bytes.size()});
+           })
+      .def("take_snapshot", [](LessonsHandle& self) {
+        const std::string bytes = self.lessons->TakeSnapshot();
+        return nb::bytes(bytes.data(), bytes.size());
+      });
+}
+
 // `config` is a StoreConfig.
 std::unique_ptr<Stage> NewPipeline(nb::handle config, const std::vector<nb::bytes>& roots,
-                                   size_t cache_bytes, FaultsHandle* faults,
-                                   AgentsHandle* mooncake) {
+                                   size_t cache_bytes, FaultsHandle* faults, AgentsHandle* mooncake,
+                                   LessonsHandle* lessons) {
   const auto flag = [](nb::handle in, const char* key) { return nb::cast<bool>(in.attr(key)); };
   const auto count = [](nb::handle in, const char* key) { return nb::cast<size_t>(in.attr(key)); };
   const auto number = [](nb::handle in, const char* key) { return nb::cast<double>(in.attr(key)); };
   const size_t threads = count(config, "posix_data_trans_concurrency");
   const size_t queued = count(config, "max_queued_blocks");
   const size_t buffer_bytes = count(config, "io_buffer_mb") << 20;
+  const auto max_age = std::chrono::ceil<Clock::duration>(
+      std::chrono::duration<double, std::ratio<3600>>(number(config, "max_age_hours")));
   const nb::object limits = config.attr("store_health");
   const HealthOptions health{
       .probe_interval =
@@ -216,6 +237,8 @@ std::unique_ptr<Stage> NewPipeline(nb::handle config, const std::vector<nb::byte
         .health = health,
         .capacity_bytes = count(config, "capacity_bytes"),
         .compress = flag(config, "compresses"),
+        .max_age = max_age,
+        .sweeps = flag(config, "sweeps"),
     };
     stage = NewPosixStage(options, faults ? faults->files : LocalFileSystem());
   }
@@ -224,8 +247,9 @@ std::unique_ptr<Stage> NewPipeline(nb::handle config, const std::vector<nb::byte
                              std::move(stage));
   }
   if (!flag(config, "caches")) return stage;
-  return NewCacheStage({cache_bytes, count(config, "cache_stream_number"), threads, queued},
-                       std::move(stage));
+  return NewCacheStage(
+      {cache_bytes, count(config, "cache_stream_number"), threads, queued, max_age},
+      std::move(stage), lessons ? NewLearnedPolicy(lessons->lessons) : NewLruPolicy());
 }
 
 Transfer ToTransfer(const PyPartition& partition, const std::vector<nb::bytes>& hashes,
@@ -239,11 +263,12 @@ void BindStore(nb::module_& m) {
       .def(
           "__init__",
           [](Store* self, nb::handle config, const std::vector<nb::bytes>& roots,
-             size_t cache_bytes, FaultsHandle* faults, AgentsHandle* mooncake) {
-            new (self) Store(NewPipeline(config, roots, cache_bytes, faults, mooncake));
+             size_t cache_bytes, FaultsHandle* faults, AgentsHandle* mooncake,
+             LessonsHandle* lessons) {
+            new (self) Store(NewPipeline(config, roots, cache_bytes, faults, mooncake, lessons));
           },
           "config"_a, "roots"_a, "cache_bytes"_a, "faults"_a.none(),
-          "mooncake"_a.none() = nb::none())
+          "mooncake"_a.none() = nb::none(), "lessons"_a.none() = nb::none())
       .def(
           "prepare",
           [](Store& store, const MemoryHandle& memory) { store.Prepare(*memory.memory); }, NoGil())
@@ -332,7 +357,9 @@ NB_MODULE(_native, m) {
   ucm::BindMemory(m);
   ucm::BindFaults(m);
   ucm::BindAgents(m);
+  ucm::BindLessons(m);
   ucm::BindStore(m);
+  ucm::BindTools(m);
   m.def("place_threads", &ucm::PlaceThreads);
   m.def("place_buffers", &ucm::PlaceBuffers, "node"_a.none());
   m.def("time_checksum", [](const nb::bytes& data, size_t rounds) {

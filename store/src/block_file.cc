@@ -14,6 +14,7 @@ constexpr std::array<char, 8> kMagic = {'U', 'C', 'M', 'B', 'L', 'O', 'C', 'K'};
 constexpr uint16_t kVersion = 1;
 constexpr uint16_t kCrc32c = 1;
 constexpr uint32_t kRaw = 0;  // any other codec is the size of the elements that were compressed
+constexpr size_t kLargestBlock = size_t{1} << 32;
 
 struct Header {
   std::array<char, 8> magic;
@@ -59,6 +60,23 @@ uint32_t HeaderChecksum(std::span<const std::byte> image, size_t size) {
 
 Status Damaged(std::string why) { return {Outcome::kDamaged, std::move(why)}; }
 
+Status CheckHeader(const Address& address, std::span<const std::byte> image, size_t length) {
+  if (length < kAlignment) return Damaged("it is truncated");
+  const auto header = Get<Header>(image, 0);
+  if (header.magic != kMagic) return Damaged("it is not a block file");
+  if (header.size < EntryOffset(header.parts) || header.size > length ||
+      header.checksum != HeaderChecksum(image, header.size)) {
+    return Damaged("its header does not match its checksum");
+  }
+  if (header.version != kVersion || header.checksum_algorithm != kCrc32c) {
+    return {Outcome::kFailed, "a newer ucm-adapt wrote it"};
+  }
+  if (Address{header.hash, {header.ns, header.group, header.shard}} != address) {
+    return Damaged("it holds another block");
+  }
+  return {};
+}
+
 }  // namespace
 
 BlockFile::BlockFile(const std::vector<size_t>& part_sizes)
@@ -100,22 +118,10 @@ std::pair<size_t, size_t> BlockFile::Locate(std::span<const std::byte> image,
 
 Status BlockFile::Unseal(const Address& address, std::span<std::byte> image, size_t length,
                          PartRange range) const {
-  if (length < kAlignment) return Damaged("it is truncated");
-  const auto header = Get<Header>(image, 0);
-  if (header.magic != kMagic) return Damaged("it is not a block file");
-  if (header.size < EntryOffset(header.parts) || header.size > length ||
-      header.checksum != HeaderChecksum(image, header.size)) {
-    return Damaged("its header does not match its checksum");
-  }
-  if (header.version != kVersion || header.checksum_algorithm != kCrc32c) {
-    return {Outcome::kFailed, "a newer ucm-adapt wrote it"};
-  }
-  if (Address{header.hash, {header.ns, header.group, header.shard}} != address) {
-    return Damaged("it holds another block");
-  }
+  if (Status status = CheckHeader(address, image, length); !status.ok()) return status;
 
   const Status other_layout{Outcome::kFailed, "its parts have other sizes than the memory's"};
-  if (header.parts != parts()) return other_layout;
+  if (Get<Header>(image, 0).parts != parts()) return other_layout;
   const auto entry = [&](size_t part) { return Get<PartEntry>(image, EntryOffset(part)); };
   size_t end = offset(0);
   for (size_t part = 0; part < parts(); ++part) {
@@ -146,6 +152,21 @@ Status BlockFile::Unseal(const Address& address, std::span<std::byte> image, siz
     if (codec == kRaw && at < offset(part)) std::memmove(raw.data(), stored.data(), raw.size());
   }
   return {};
+}
+
+Status BlockFile::Check(const Address& address, std::span<const std::byte> bytes) {
+  if (Status status = CheckHeader(address, bytes, bytes.size()); !status.ok()) return status;
+  std::vector<size_t> sizes(Get<Header>(bytes, 0).parts);
+  size_t room = kLargestBlock;
+  for (size_t part = 0; part < sizes.size(); room -= sizes[part++]) {
+    sizes[part] = Get<PartEntry>(bytes, EntryOffset(part)).raw_size;
+    if (sizes[part] > room) return {Outcome::kFailed, "it is too large to check"};
+  }
+  if (sizes.empty()) return Damaged("it has no parts");
+  const BlockFile file(sizes);
+  std::vector<std::byte> image(std::max(file.size(), bytes.size()));
+  std::ranges::copy(bytes, image.begin());
+  return file.Unseal(address, image, bytes.size(), {0, file.parts()});
 }
 
 }  // namespace ucm

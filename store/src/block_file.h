@@ -42,6 +42,9 @@ class BlockFile {
   Status Unseal(const Address& address, std::span<std::byte> image, size_t length,
                 PartRange range) const;
 
+  // Verifies a whole file as Unseal() does, with the sizes of parts that its own header gives.
+  static Status Check(const Address& address, std::span<const std::byte> bytes);
+
  private:
   std::vector<size_t> offsets_;
 };

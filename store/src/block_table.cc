@@ -5,6 +5,12 @@
 
 namespace ucm {
 
+void BlockTable::Observe(const Partition& partition, std::span<const Hash> hashes, Use use) {
+  std::lock_guard lock(mutex_);
+  Expire();
+  policy_->Observe(partition, hashes, use);
+}
+
 BlockTable::Buffer BlockTable::Allocate(size_t size, const std::function<bool()>& wanted) {
   while (wanted()) {
     if (Buffer buffer = pool_.TryAcquire(size, Clock::duration::zero())) return buffer;
@@ -17,28 +23,30 @@ BlockTable::Buffer BlockTable::Allocate(size_t size, const std::function<bool()>
 
 void BlockTable::Insert(const Address& address, const Memory& shape, Buffer bytes, Use use) {
   std::lock_guard lock(mutex_);
-  const auto [entry, is_new] =
-      entries_.try_emplace(address, Entry{bytes, shape.shape(), use.Rank()});
-  if (!is_new) return Rerank(*entry, use);
-  order_.emplace(use.Rank(), &*entry);
-  counters_.used_bytes += bytes->size();
-  if (changes_) changes_->push_back({address, true});
+  const auto [entry, is_new] = entries_.try_emplace(address, Entry{bytes, shape.shape()});
+  if (is_new) {
+    entry->second.place = oldest_first_.insert(oldest_first_.end(), &entry->first);
+    counters_.used_bytes += bytes->size();
+    if (changes_) changes_->push_back({address, true});
+  }
+  Keep(*entry, use);
 }
 
 BlockTable::Buffer BlockTable::Find(const Address& address, const Memory& shape, Use use) {
   std::lock_guard lock(mutex_);
+  Expire();
   const auto entry = entries_.find(address);
   if (entry == entries_.end() || entry->second.shape != shape.shape() ||
       entry->second.bytes->size() < shape.block_size()) {
     return nullptr;
   }
-  Rerank(*entry, use);
+  Keep(*entry, use);
   return entry->second.bytes;
 }
 
 void BlockTable::Touch(const Address& address, Use use) {
   std::lock_guard lock(mutex_);
-  if (const auto entry = entries_.find(address); entry != entries_.end()) Rerank(*entry, use);
+  if (const auto entry = entries_.find(address); entry != entries_.end()) Keep(*entry, use);
 }
 
 void BlockTable::MarkUnwritten(const Address& address, std::shared_ptr<Memory> source) {
@@ -60,6 +68,7 @@ std::pair<BlockTable::Buffer, std::shared_ptr<Memory>> BlockTable::TakeUnwritten
 std::vector<bool> BlockTable::Contains(const Query& query) {
   std::vector<bool> found(query.hashes.size());
   std::lock_guard lock(mutex_);
+  Expire();
   for (size_t i = 0; i < found.size(); ++i) {
     found[i] = std::ranges::all_of(query.partitions, [&](const Partition& partition) {
       return entries_.contains({query.hashes[i], partition});
@@ -75,6 +84,7 @@ void BlockTable::Clear() {
 
 std::vector<MemoryTier::Change> BlockTable::TakeChanges() {
   std::lock_guard lock(mutex_);
+  Expire();
   if (!changes_) {
     changes_.emplace();
     for (const auto& entry : entries_) changes_->push_back({entry.first, true});
@@ -85,23 +95,31 @@ std::vector<MemoryTier::Change> BlockTable::TakeChanges() {
 // Evicting a block that is being copied or written would free nothing.
 bool BlockTable::EvictOne() {
   std::lock_guard lock(mutex_);
-  const auto idle = std::ranges::find_if(
-      order_, [](const auto& ranked) { return ranked.second->second.bytes.use_count() == 1; });
-  if (idle == order_.end()) return false;
-  Erase(entries_.find(idle->second->first));
-  return true;
+  const auto victim = policy_->Victim(
+      [this](const Address& address) { return entries_.at(address).bytes.use_count() == 1; });
+  if (victim) Erase(entries_.find(*victim));
+  return victim.has_value();
 }
 
-void BlockTable::Rerank(Entries::value_type& entry, Use use) {
-  if (use.Rank() <= entry.second.rank) return;
-  auto node = order_.extract({entry.second.rank, &entry});
-  node.value().first = entry.second.rank = use.Rank();
-  order_.insert(std::move(node));
+void BlockTable::Expire() {
+  if (max_age_ == Clock::duration::zero()) return;
+  for (const auto limit = Clock::now() - max_age_; !oldest_first_.empty();) {
+    const auto oldest = entries_.find(*oldest_first_.front());
+    if (oldest->second.used >= limit) return;
+    Erase(oldest);
+  }
+}
+
+void BlockTable::Keep(Entries::value_type& entry, Use use) {
+  policy_->Keep(entry.first, use);
+  entry.second.used = Clock::now();
+  oldest_first_.splice(oldest_first_.end(), oldest_first_, entry.second.place);
 }
 
 void BlockTable::Erase(Entries::iterator entry) {
   if (changes_) changes_->push_back({entry->first, false});
-  order_.erase({entry->second.rank, &*entry});
+  policy_->Drop(entry->first);
+  oldest_first_.erase(entry->second.place);
   counters_.used_bytes -= entry->second.bytes->size();
   entries_.erase(entry);
 }

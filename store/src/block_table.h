@@ -1,13 +1,13 @@
-// The blocks that are in host memory, and the order in which they leave.
+// The blocks that are in host memory, and when they leave.
 #pragma once
 
+#include <list>
 #include <mutex>
 #include <optional>
-#include <set>
 #include <unordered_map>
 
 #include "buffer_pool.h"
-#include "ucm/stage.h"
+#include "ucm/cache_stage.h"
 
 namespace ucm {
 
@@ -16,12 +16,18 @@ class BlockTable {
  public:
   using Buffer = BufferPool::Buffer;
 
-  BlockTable(size_t capacity, Counters& counters) : pool_(capacity), counters_(counters) {
-    counters.capacity_bytes = capacity;
+  BlockTable(const CacheOptions& options, std::unique_ptr<CachePolicy> policy, Counters& counters)
+      : pool_(options.capacity_bytes),
+        max_age_(options.max_age),
+        counters_(counters),
+        policy_(std::move(policy)) {
+    counters.capacity_bytes = options.capacity_bytes;
   }
 
   void Prepare(const Memory& memory) { pool_.Prepare(memory.block_size(), memory.device()); }
 
+  // Tells the policy of a request's use, before the calls below for each of its blocks.
+  void Observe(const Partition& partition, std::span<const Hash> hashes, Use use);
   // Room for a block, made by evicting others. Waits while all are busy, for as long as `wanted`.
   Buffer Allocate(size_t size, const std::function<bool()>& wanted);
   // The bytes must not change afterwards.
@@ -42,20 +48,24 @@ class BlockTable {
   struct Entry {
     Buffer bytes;
     uint32_t shape;
-    int64_t rank;
+    Clock::time_point used{};
+    std::list<const Address*>::iterator place{};
     std::shared_ptr<Memory> unwritten{};
   };
   using Entries = std::unordered_map<Address, Entry, AddressHash>;
 
   bool EvictOne();
-  void Rerank(Entries::value_type& entry, Use use);
+  void Expire();
+  void Keep(Entries::value_type& entry, Use use);
   void Erase(Entries::iterator entry);
 
   BufferPool pool_;
+  const Clock::duration max_age_;
   Counters& counters_;
   std::mutex mutex_;
+  const std::unique_ptr<CachePolicy> policy_;
   Entries entries_;
-  std::set<std::pair<int64_t, Entries::value_type*>> order_;
+  std::list<const Address*> oldest_first_;
   std::optional<std::vector<MemoryTier::Change>> changes_;
 };
 

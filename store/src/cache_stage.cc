@@ -5,6 +5,7 @@
 
 #include "batch.h"
 #include "block_table.h"
+#include "relay.h"
 #include "thread_pool.h"
 
 namespace ucm {
@@ -13,26 +14,14 @@ namespace {
 using Buffer = BlockTable::Buffer;
 using Wanted = std::function<bool()>;
 
-// The next stage's tasks are cancelled when ours end, and need no deadline of their own.
-constexpr std::chrono::hours kNoDeadline{24 * 365};
-
 constexpr std::chrono::seconds kRewriteTimeout{30};
-
-// A buffer as the one slot of a memory, for the next stage to fill or read.
-std::shared_ptr<Memory> AsMemory(const Memory& shape, std::byte* bytes) {
-  std::vector<std::vector<Fragment>> parts;
-  for (size_t part = 0; part < shape.all_parts().end; ++part) {
-    const size_t size = shape.part_sizes()[part];
-    parts.push_back({{reinterpret_cast<uintptr_t>(bytes + shape.part_offset(part)), size, size}});
-  }
-  return std::make_shared<Memory>(HostDevice(), parts, 1, shape.element_size());
-}
 
 // Shared with every job, since a thread that waits for a GPU can outlive the stage.
 class Workers : public std::enable_shared_from_this<Workers> {
  public:
-  Workers(const CacheOptions& options, std::unique_ptr<Stage> next_stage)
-      : table(options.capacity_bytes, *counters),
+  Workers(const CacheOptions& options, std::unique_ptr<Stage> next_stage,
+          std::unique_ptr<CachePolicy> policy)
+      : table(options, std::move(policy), *counters),
         next(std::move(next_stage)),
         max_unwritten_(options.capacity_bytes / 2),
         givers_("ucm-cache-out", options.copy_threads, options.max_queued_blocks),
@@ -90,26 +79,6 @@ class Workers : public std::enable_shared_from_this<Workers> {
   const std::unique_ptr<Stage> next;
 
  private:
-  using Move = void (Stage::*)(std::shared_ptr<Task>, Transfer);
-
-  // Returns kCancelled only once `wanted` has said no. The next stage is then done with the bytes.
-  Status WithNext(Move move, const Block& block, const Buffer& bytes, const Wanted& wanted) {
-    const auto memory = AsMemory(block.memory(), bytes->data());
-    const auto task = std::make_shared<Task>(1, kNoDeadline);
-    const auto [hash, partition] = block.address();
-    std::invoke(
-        move, *next, task,
-        Transfer{partition, {hash}, memory, {0}, memory->all_parts(), nullptr, block.use()});
-    while (!task->Wait(Clock::now() + kRecheck)) {
-      next->CheckHealth();  // which drops the task if storage has stalled
-      if (wanted()) continue;
-      task->Cancel();
-      task->Wait();
-      return {Outcome::kCancelled};
-    }
-    return {task->Outcomes()[0], task->Error()};
-  }
-
   void Fetch(const SharedReads::Key& key, const Block& first) {
     const Wanted wanted = [&] { return reads_.StillWanted(key); };
     const Memory& shape = first.memory();
@@ -117,7 +86,7 @@ class Workers : public std::enable_shared_from_this<Workers> {
     Counters* served = bytes ? counters.get() : nullptr;
     const Status status = bytes ? Status{} : Guarded([&]() -> Status {
       if (!(bytes = table.Allocate(shape.block_size(), wanted))) return {Outcome::kCancelled};
-      const Status loaded = WithNext(&Stage::Load, first, bytes, wanted);
+      const Status loaded = Relay(*next, &Stage::Load, first, bytes->data(), wanted);
       if (loaded.ok()) table.Insert(first.address(), shape, bytes, first.use());
       return loaded;
     });
@@ -165,7 +134,7 @@ class Workers : public std::enable_shared_from_this<Workers> {
         flushers_.Submit([this, self = shared_from_this(), end, block, bytes, claim] {
           const Wanted wanted = [&] { return block.Pending(); };
           if (!wanted()) return end({Outcome::kCancelled});
-          end(Guarded([&] { return WithNext(&Stage::Dump, block, bytes, wanted); }));
+          end(Guarded([&] { return Relay(*next, &Stage::Dump, block, bytes->data(), wanted); }));
         });
     if (!queued) end({Outcome::kDropped, std::string(kQueueFull)});
   }
@@ -201,8 +170,9 @@ class Workers : public std::enable_shared_from_this<Workers> {
 
 class CacheStage final : public Stage, public MemoryTier {
  public:
-  CacheStage(const CacheOptions& options, std::unique_ptr<Stage> next)
-      : workers_(std::make_shared<Workers>(options, std::move(next))),
+  CacheStage(const CacheOptions& options, std::unique_ptr<Stage> next,
+             std::unique_ptr<CachePolicy> policy)
+      : workers_(std::make_shared<Workers>(options, std::move(next), std::move(policy))),
         next_(workers_->next.get()) {}
   ~CacheStage() override { workers_->Stop(); }
 
@@ -222,17 +192,19 @@ class CacheStage final : public Stage, public MemoryTier {
   }
 
   void Load(std::shared_ptr<Task> task, Transfer transfer) override {
-    workers_->TouchNext(transfer.partition, transfer.hashes, transfer.use);
-    QueueBlocks(std::move(task), std::move(transfer),
-                [&](const Block& block) { return workers_->QueueLoad(block); });
+    // Until their last part is asked for, the blocks are still awaited, as prefetched ones are.
+    if (transfer.parts.end == transfer.memory->all_parts().end) Observe(transfer);
+    Bring(std::move(task), std::move(transfer));
   }
 
   void Dump(std::shared_ptr<Task> task, Transfer transfer) override {
+    Observe(transfer);
     QueueBlocks(std::move(task), std::move(transfer),
                 [&](const Block& block) { return workers_->QueueDump(block); });
   }
 
   void Touch(const Partition& partition, const std::vector<Hash>& hashes, Use use) override {
+    workers_->table.Observe(partition, hashes, use);
     for (size_t i = 0; i < hashes.size(); ++i)
       workers_->table.Touch({hashes[i], partition}, use.Of(i));
     workers_->TouchNext(partition, hashes, use);
@@ -251,25 +223,36 @@ class CacheStage final : public Stage, public MemoryTier {
   }
 
   void Prefetch(std::shared_ptr<Task> task, Transfer transfer) override {
-    Load(std::move(task), std::move(transfer));
+    Bring(std::move(task), std::move(transfer));
   }
 
   void Clear() override { workers_->table.Clear(); }
   std::vector<Change> TakeChanges() override { return workers_->table.TakeChanges(); }
 
  private:
+  void Observe(const Transfer& transfer) {
+    workers_->table.Observe(transfer.partition, transfer.hashes, transfer.use);
+  }
+
+  void Bring(std::shared_ptr<Task> task, Transfer transfer) {
+    workers_->TouchNext(transfer.partition, transfer.hashes, transfer.use);
+    QueueBlocks(std::move(task), std::move(transfer),
+                [&](const Block& block) { return workers_->QueueLoad(block); });
+  }
+
   const std::shared_ptr<Workers> workers_;
   Stage* const next_;
 };
 
 }  // namespace
 
-std::unique_ptr<Stage> NewCacheStage(const CacheOptions& options, std::unique_ptr<Stage> next) {
+std::unique_ptr<Stage> NewCacheStage(const CacheOptions& options, std::unique_ptr<Stage> next,
+                                     std::unique_ptr<CachePolicy> policy) {
   if (options.copy_threads == 0 || options.transfer_threads == 0 ||
       options.max_queued_blocks == 0) {
     throw std::invalid_argument("thread counts and queue sizes must be positive");
   }
-  return std::make_unique<CacheStage>(options, std::move(next));
+  return std::make_unique<CacheStage>(options, std::move(next), std::move(policy));
 }
 
 }  // namespace ucm

@@ -19,6 +19,10 @@ constexpr double kWriters = 16;
 constexpr size_t kSampleBlocks = 8192;
 // Writes that were admitted during a survey get one more, once they have had time to land.
 constexpr std::chrono::seconds kSettle{1};
+// An expired block is a miss already, so sweeps only give back its space, and can be rare.
+constexpr int kSweepsPerAge = 4;
+constexpr Clock::duration kShortestPause = std::chrono::seconds(1);
+constexpr Clock::duration kFirstSweepBy = std::chrono::minutes(1);
 
 }  // namespace
 
@@ -45,9 +49,25 @@ void Collector::Run() {
   }
 }
 
+void Collector::RunExpiry() {
+  const Clock::duration pause = std::max(options_.max_age / kSweepsPerAge, kShortestPause);
+  std::unique_lock lock(mutex_);
+  for (auto wait = std::min(pause, kFirstSweepBy);
+       !stop_.wait_for(lock, wait, [this] { return stopped_.load(); }); wait = pause) {
+    lock.unlock();
+    try {
+      Expire();
+    } catch (const std::bad_alloc&) {
+      health_.Notice("expire", "there was not enough memory to remove expired blocks");
+    }
+    lock.lock();
+  }
+}
+
 void Collector::Stop() {
   std::lock_guard lock(mutex_);
   stopped_ = true;
+  stop_.notify_all();
   changed_.notify_all();
 }
 
@@ -111,6 +131,17 @@ void Collector::Collect() {
   }
 }
 
+void Collector::Expire() {
+  for (const auto& [fan, directories] : ListFans()) {
+    for (const std::string& directory : directories) {
+      if (stopped_) return;
+      for (const File& file : BlocksIn(directory, fan)) {
+        if (recency_.HasExpired(file.time_ns)) Remove(directory + "/" + file.name);
+      }
+    }
+  }
+}
+
 Collector::Fans Collector::ListFans() {
   Fans fans;
   for (const std::string& root : options_.roots) {
@@ -147,7 +178,7 @@ std::vector<std::string> Collector::List(const std::string& directory) {
   std::vector<std::string> entries;
   if (const int result = files_.List(directory, entries); result < 0 && !IsGone(result)) {
     health_.Notice("collector list", Failure("list", directory, result).error +
-                                         "; what it holds does not count towards the capacity");
+                                         "; what it holds is neither counted nor evicted");
   }
   return entries;
 }
@@ -156,7 +187,7 @@ bool Collector::Remove(const std::string& path) {
   const int result = files_.Unlink(path);
   if (result < 0 && !IsGone(result)) {
     health_.Notice("collector unlink",
-                   Failure("evict", path, result).error + "; the capacity may not hold");
+                   Failure("evict", path, result).error + "; the store may outgrow its limits");
   }
   return result == 0;
 }

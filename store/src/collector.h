@@ -28,6 +28,8 @@ class Collector {
 
   // Collects whenever enough has been written, until Stop().
   void Run();
+  // Removes expired blocks every so often, until Stop(). It needs a thread of its own.
+  void RunExpiry();
   void Stop();
 
   // Holds a writer back while this process is too far ahead of its collector, for as long as the
@@ -46,6 +48,7 @@ class Collector {
   using Fans = std::map<std::string, std::vector<std::string>>;
 
   void Collect();
+  void Expire();
   Fans ListFans();
   std::vector<File> BlocksIn(const std::string& directory, const std::string& fan);
   std::vector<std::string> List(const std::string& directory);
@@ -60,7 +63,7 @@ class Collector {
   std::mt19937 random_{std::random_device()()};
 
   std::mutex mutex_;
-  std::condition_variable changed_;
+  std::condition_variable changed_, stop_;
   std::atomic<bool> stopped_ = false;
   std::atomic<double> allowance_ = 0;  // the share of the capacity by which we may be ahead
   size_t unsurveyed_ = 0;              // admitted since the last survey began

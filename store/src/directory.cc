@@ -54,10 +54,12 @@ int64_t ReadRange(FileSystem& files, int fd, std::span<std::byte> image, size_t 
 
 }  // namespace
 
-Directory::Directory(std::string root, bool direct_io, FileSystem& files, HealthMonitor& health)
+Directory::Directory(std::string root, bool direct_io, FileSystem& files, const Recency& recency,
+                     HealthMonitor& health)
     : root_(std::move(root)),
       seed_(Fnv1a(root_)),
       files_(files),
+      recency_(recency),
       health_(health),
       direct_io_(direct_io) {}
 
@@ -87,8 +89,8 @@ Status Directory::Probe() {
 Status Directory::Find(const Address& address, bool fresh) {
   const std::string path = names::BlockPath(root_, address);
   FileInfo info;
-  int result = files_.Stat(path, info);
-  if (fresh && IsGone(result) && (result = Revalidate(path)) == 0) result = files_.Stat(path, info);
+  int result = StatBlock(path, info);
+  if (fresh && IsGone(result) && (result = Revalidate(path)) == 0) result = StatBlock(path, info);
   if (IsGone(result)) return {Outcome::kMissing};
   return result < 0 ? Failure("look up", path, result) : Status{};
 }
@@ -96,6 +98,8 @@ Status Directory::Find(const Address& address, bool fresh) {
 Status Directory::Read(const Address& address, const BlockFile& file, PartRange parts,
                        std::span<std::byte> image) {
   const std::string path = names::BlockPath(root_, address);
+  if (FileInfo info; recency_.Expires() && IsGone(StatBlock(path, info)))
+    return {Outcome::kMissing};
   // Asking for a page too many shows a file that is too long.
   const size_t limit =
       AlignUp(file.offset(parts.end)) + (parts.end == file.parts() ? kAlignment : 0);
@@ -163,9 +167,15 @@ Status Directory::Write(const Address& address, std::span<const std::byte> image
 bool Directory::Touch(const Address& address, int64_t time_ns) {
   const std::string path = names::BlockPath(root_, address);
   FileInfo info;
-  if (files_.Stat(path, info) < 0) return false;
+  if (StatBlock(path, info) < 0) return false;
   if (info.changed_ns < time_ns) SetTime(path, time_ns);
   return true;
+}
+
+// An expired block is as good as gone, so no use revives it, and a save replaces it.
+int Directory::StatBlock(const std::string& path, FileInfo& info) {
+  const int result = files_.Stat(path, info);
+  return result == 0 && recency_.HasExpired(info.changed_ns) ? -ENOENT : result;
 }
 
 bool Directory::Exists(const std::string& path) {

@@ -10,6 +10,7 @@
 
 #include "block_file.h"
 #include "health_monitor.h"
+#include "recency.h"
 #include "ucm/file_system.h"
 
 namespace ucm {
@@ -17,7 +18,8 @@ namespace ucm {
 // Thread-safe. Every method but Weight() does I/O, and may block for ever.
 class Directory {
  public:
-  Directory(std::string root, bool direct_io, FileSystem& files, HealthMonitor& health);
+  Directory(std::string root, bool direct_io, FileSystem& files, const Recency& recency,
+            HealthMonitor& health);
 
   // A block lives in the directory that gives it the greatest weight.
   uint64_t Weight(const Hash& hash) const;
@@ -38,6 +40,7 @@ class Directory {
   bool Touch(const Address& address, int64_t time_ns);
 
  private:
+  int StatBlock(const std::string& path, FileInfo& info);
   bool Exists(const std::string& path);
   int Revalidate(const std::string& path);
   void SetTime(const std::string& path, int64_t time_ns);
@@ -55,6 +58,7 @@ class Directory {
   const std::string root_;
   const uint64_t seed_;
   FileSystem& files_;
+  const Recency& recency_;
   HealthMonitor& health_;
   std::atomic<bool> direct_io_;
   std::mutex mutex_;

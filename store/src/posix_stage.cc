@@ -36,17 +36,18 @@ class Workers : public std::enable_shared_from_this<Workers> {
       : health(options.health),
         options_(options),
         files_(std::move(files)),
+        recency_(options.max_age),
         collector_(options_, *files_, recency_, health, *counters),
         read_buffers_(options.buffer_bytes / 2),
         write_buffers_(options.buffer_bytes / 2),
-        keepers_("ucm-upkeep", 2, 2),
+        keepers_("ucm-upkeep", 3, 3),
         finders_("ucm-lookup", options.lookup_threads, options.max_queued_blocks),
         readers_("ucm-read", options.transfer_threads, options.max_queued_blocks),
         copiers_("ucm-copy", kCopyThreads, options.max_queued_blocks),
         writers_("ucm-write", options.transfer_threads, options.max_queued_blocks),
         touchers_("ucm-touch", kTouchThreads, options.max_queued_blocks / kBlocksPerTouchJob + 1) {
     for (const std::string& root : options.roots) {
-      directories_.emplace_back(root, options.direct_io, *files_, health);
+      directories_.emplace_back(root, options.direct_io, *files_, recency_, health);
     }
   }
 
@@ -59,6 +60,7 @@ class Workers : public std::enable_shared_from_this<Workers> {
       keep([self] { self->health.Watch([&] { return Guarded([&] { return self->Probe(); }); }); });
     }
     if (options_.capacity_bytes > 0) keep([self] { self->collector_.Run(); });
+    if (recency_.Expires() && options_.sweeps) keep([self] { self->collector_.RunExpiry(); });
   }
 
   void Stop() {

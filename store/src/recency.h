@@ -17,8 +17,16 @@ namespace ucm {
 // a chain moves together. The step is small against the age of the oldest block. Thread-safe.
 class Recency {
  public:
+  explicit Recency(std::chrono::nanoseconds max_age = {})
+      : max_age_(max_age.count()),
+        longest_step_(max_age_ ? std::clamp<int64_t>(max_age_ / 32, 1, kLongestStep)
+                               : kLongestStep) {}
+
+  bool Expires() const { return max_age_ > 0; }
+  bool HasExpired(int64_t time_ns) const { return Expires() && time_ns < WallTimeNs() - max_age_; }
+
   int64_t TimeOf(Use use) const {
-    const auto step = std::clamp<int64_t>((use.time_ns - oldest_) / 32, 1, kLongestStep);
+    const auto step = std::clamp<int64_t>((use.time_ns - oldest_) / 32, 1, longest_step_);
     use.time_ns -= use.time_ns % static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(step)));
     return use.Rank();
   }
@@ -39,6 +47,7 @@ class Recency {
   static constexpr int64_t kLongestStep = 60'000'000'000;
   static constexpr size_t kRemembered = 1 << 17;
 
+  const int64_t max_age_, longest_step_;
   std::atomic<int64_t> oldest_ = WallTimeNs();
   std::mutex mutex_;
   std::unordered_map<Address, int64_t, AddressHash> given_;

@@ -7,7 +7,7 @@
 #include <random>
 #include <string>
 
-#include "replay.h"
+#include "policy/replay.h"
 
 namespace ucm::testing {
 
@@ -68,6 +68,14 @@ class Workloads {
     });
   }
 
+  // Conversations of very unequal lengths and paces, in which the longer ones tend to go on.
+  Trace UnevenChat(size_t gap, size_t longest) {
+    return Sessions(gap, [&](Chain& chain, size_t turn) {
+      chain = Extended(turn ? chain : Document(0, 1), 1 + Skewed(turn ? longest / 8 : longest));
+      return turn < 20 && Unit() < (turn ? 0.6 : 0.25);
+    });
+  }
+
   // Agents that go back to any point of a recent chain, and branch from there.
   Trace Branches(size_t recent) {
     Trace made;
@@ -101,6 +109,8 @@ class Workloads {
         {"twice", Twice(200, 16)},
         {"chat", Chat(200, 0.7)},
         {"chat of three turns", Chat(100, 1, 3)},
+        {"uneven chat", UnevenChat(150, 120)},
+        {"quick uneven chat", UnevenChat(15, 120)},
         {"agents", Chat(20, 0.95)},
         {"branches", Branches(200)},
         {"zipf, then twice", then(half.Zipf(1000, 12, 2), half.Twice(60, 16))},

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from ucm_adapt import log
-from ucm_adapt.cli import bench, check, config, diff, verify
+from ucm_adapt.cli import bench, check, config, diff, replay, store, verify
 from ucm_adapt.errors import UcmError
 
 
@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="ucm-adapt", description="A persistent, shared KV cache.")
     parser.add_argument("--version", action="version", version=metadata.version("ucm-adapt"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (bench, check, config, diff, verify):
+    for command in (bench, check, config, diff, replay, store, verify):
         summary = (command.__doc__ or "").partition("\n")[0]
         name = command.__name__.rpartition(".")[2]
         subparser = commands.add_parser(name, help=summary, description=summary)
@@ -31,6 +31,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             return int(args.run(args))
         finally:
             sys.stdout.flush()
+    except KeyboardInterrupt:
+        print("ucm-adapt: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
     except BrokenPipeError:
         # The reader has left, as `head` does, and Python flushes once more when it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

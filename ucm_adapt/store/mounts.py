@@ -7,53 +7,73 @@ import os
 import secrets
 import stat
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent import futures
 from pathlib import Path
 from typing import TypeVar
 
 from ucm_adapt.errors import ConfigError
 from ucm_adapt.log import logger
+from ucm_adapt.store import manifests
 from ucm_adapt.store.config import StoreConfig
+from ucm_adapt.store.names import MANIFEST
+from ucm_adapt.store.names import TOP as TOP
 
-TOP = "ucm-adapt-v1"
+# For the line about a near match, which comes later if it takes longer.
+_COMPARE_S = 0.1
 
 _Result = TypeVar("_Result")
 
 
 def require_directories(config: StoreConfig) -> None:
-    for root, answer in _ask(config, os.stat):
+    origins = dict.fromkeys(config.storage_backends, config.origin)
+    if config.lessons_root:
+        origins.setdefault(config.lessons_root, "cache_policy_directory")
+    for root, answer in _ask(config, os.stat, list(origins)):
         try:
             if not stat.S_ISDIR(answer.result().st_mode):
-                raise ConfigError(f'{config.origin}: "{root}" is not a directory')
+                raise ConfigError(f'{origins[root]}: "{root}" is not a directory')
         except FileNotFoundError:
             raise ConfigError(
-                f'{config.origin}: the directory "{root}" does not exist; create or mount it'
+                f'{origins[root]}: the directory "{root}" does not exist; create or mount it'
             ) from None
         except (NotADirectoryError, PermissionError) as error:
-            raise ConfigError(f'{config.origin}: cannot use "{root}": {error.strerror}') from None
+            raise ConfigError(f'{origins[root]}: cannot use "{root}": {error.strerror}') from None
         except OSError as error:
             logger.warning("%s gives an error, so requests may miss: %s", root, error.strerror)
 
 
 def write_manifest(config: StoreConfig, namespace: bytes, text: str) -> None:
-    """Describe a namespace for people and tools. Nothing that serves a hit reads it."""
+    """Describe a namespace for people and tools. Nothing that serves a hit reads it.
 
-    def write(root: str) -> None:
-        path = Path(root, TOP, namespace.hex(), "manifest.json")
-        if not path.exists():
-            _publish(root, path, text)
+    If the namespace is new beside one that nearly matches, log what keeps them apart.
+    """
 
+    def write(root: str) -> bool:
+        """Returns whether the namespace is new here."""
+        path = Path(root, TOP, namespace.hex(), MANIFEST)
+        if is_new := not path.exists():
+            publish(root, path, text.encode())
+        return is_new
+
+    answered = {}
     for root, answer in _ask(config, write):
         if error := answer.exception():
             logger.warning("cannot write the namespace's manifest in %s: %s", root, error)
+        # On a read-only mount, a namespace that is not there yet will never hit.
+        answered[root] = bool(error) or answer.result()
+    if answered and all(answered.values()):
+        arguments = (min(answered), namespace.hex(), text)
+        thread = threading.Thread(target=manifests.log_near_match, args=arguments, daemon=True)
+        thread.start()
+        thread.join(_COMPARE_S)
 
 
 def leave_marks(config: StoreConfig) -> dict[str, str]:
     """Leave a file in each directory, for `collect_marks`. Returns its name, by directory."""
     name = f"mark-{secrets.token_hex(16)}"
     marks = {}
-    for root, answer in _ask(config, lambda root: _publish(root, Path(root, TOP, name), "")):
+    for root, answer in _ask(config, lambda root: publish(root, Path(root, TOP, name), b"")):
         if error := answer.exception():
             logger.warning("cannot write to %s, so it can only serve hits: %s", root, error)
         else:
@@ -78,7 +98,7 @@ def collect_marks(config: StoreConfig, marks: Mapping[str, str]) -> list[str]:
 
 
 def _ask(
-    config: StoreConfig, call: Callable[[str], _Result]
+    config: StoreConfig, call: Callable[[str], _Result], roots: Sequence[str] = ()
 ) -> Iterator[tuple[str, futures.Future[_Result]]]:
     """Run `call` on every directory at once, and yield the answers that come in time."""
 
@@ -88,7 +108,7 @@ def _ask(
         except OSError as error:
             answer.set_exception(error)
 
-    answers = {root: futures.Future[_Result]() for root in config.storage_backends}
+    answers = {root: futures.Future[_Result]() for root in roots or config.storage_backends}
     for root, answer in answers.items():
         # An executor would join a stuck thread when the process exits.
         threading.Thread(target=run, args=(root, answer), daemon=True).start()
@@ -100,7 +120,7 @@ def _ask(
             logger.warning("%s is not answering; requests will miss until it does", root)
 
 
-def _publish(root: str, path: Path, text: str) -> None:
+def publish(root: str, path: Path, data: bytes) -> None:
     """Write a small file as the native store writes a block: whole, and open to the group."""
     for below in reversed(path.relative_to(root).parents[:-1]):
         with contextlib.suppress(FileExistsError):
@@ -108,7 +128,7 @@ def _publish(root: str, path: Path, text: str) -> None:
             _share_with_group(Path(root, below), 0o2770)
     temporary = path.with_name(f".tmp-{secrets.token_hex(16)}")
     try:
-        temporary.write_text(text, encoding="utf-8")
+        temporary.write_bytes(data)
         _share_with_group(temporary, 0o660)
         temporary.rename(path)
     finally:

@@ -6,6 +6,7 @@ import enum
 import math
 import os
 import time
+import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,9 +14,12 @@ from ucm_adapt.errors import ConfigError
 from ucm_adapt.log import logger
 from ucm_adapt.store import _native, host_memory, mooncake, mounts
 from ucm_adapt.store.config import StoreConfig
+from ucm_adapt.store.lessons import Keeper
 from ucm_adapt.store.memory import Memory
 from ucm_adapt.store.stats import StageStats
 from ucm_adapt.store.task import Task
+
+_LAST_SAVE_S = 0.5
 
 
 class Partition(NamedTuple):
@@ -71,13 +75,16 @@ class Store:
         self.cache_bytes = host_memory.cache_bytes(config, ranks) if config.caches else 0
         self.lent_bytes = host_memory.lent_bytes(config, ranks, self.cache_bytes)
         roots = [os.fsencode(root) for root in config.storage_backends]
+        lessons = _native.Lessons() if config.learns else None
         try:
             agents = mooncake.connect(config, self.lent_bytes) if config.uses_mooncake else None
-            self._native = _native.Store(config, roots, self.cache_bytes, faults, agents)
+            self._native = _native.Store(config, roots, self.cache_bytes, faults, agents, lessons)
         except RuntimeError as error:
             raise ConfigError(
                 f"cannot start the pipeline {config.store_pipeline}: {error}"
             ) from None
+        self._keeper = Keeper(lessons, config.lessons_root)
+        weakref.finalize(self, self._keeper.close, 0)
         self._open: list[Task] = []
         self._prune_at = 0
 
@@ -141,6 +148,7 @@ class Store:
             stream,
             (parts.start, parts.stop),
         )
+        self._keeper.begin(partition[0])
         return self._track(task, memory, tag)
 
     def dump(
@@ -160,11 +168,13 @@ class Store:
         task = self._native.dump(
             partition, hashes, memory.native, slots, use or Use.now(), seconds, stream
         )
+        self._keeper.begin(partition[0])
         return self._track(task, memory, tag)
 
     def touch(self, partition: Partition, hashes: Sequence[bytes], use: Use | None = None) -> None:
         """Record a use that moved no bytes, such as a hit in the engine's own cache."""
         self._native.touch(partition, hashes, use or Use.now())
+        self._keeper.begin(partition[0])
 
     def prefetch(
         self,
@@ -207,7 +217,10 @@ class Store:
     def close(self, drain: float | None = None) -> None:
         """Give unfinished tasks `drain` seconds, or their own deadlines, and cancel the rest."""
         self._log_notices()
-        self._native.close(math.inf if drain is None else drain)
+        seconds = math.inf if drain is None else drain
+        self._keeper.close(0)  # it writes while the tasks drain
+        self._native.close(seconds)
+        self._keeper.close(min(seconds, _LAST_SAVE_S))
 
     def __enter__(self) -> Store:
         return self

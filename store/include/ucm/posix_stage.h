@@ -38,6 +38,10 @@ struct PosixOptions {
   HealthOptions health;
   size_t capacity_bytes;  // of all roots together, whoever wrote to them; zero: no limit
   bool compress;
+  // A block that is unused for this long is missing; zero: no limit. A stage that `sweeps` also
+  // removes those that nobody asks for, whoever wrote them.
+  Clock::duration max_age{};
+  bool sweeps = true;
 };
 
 // Does no I/O itself, so it returns at once on a stuck mount.

@@ -31,7 +31,6 @@ class LearnedPolicy final : public CachePolicy {
 
   void Observe(const Partition& partition, std::span<const Hash> hashes, Use use) override {
     if (hashes.empty()) return;
-    if (lessons_ && history_.now() == 0) lessons_->Begin(partition.ns);
     const Tick length = std::clamp(kHistoryPerBlock * Blocks(), kShortestHistory, kOldestAge);
     history_.Trim(length, full_ ? visits_.blocks() : SIZE_MAX);
 
@@ -42,9 +41,11 @@ class LearnedPolicy final : public CachePolicy {
       unbroken &= block && !block->read_ahead;
       gain += int{unbroken} - int{lru_hit};
     }
+    const auto earlier = lessons_ ? lessons_->TakeEarlier() : nullptr;
+    if (earlier) model_.Add(*earlier);
     if (score_.Record(gain)) {
       Refit(kKeptAfterLosses);
-    } else if (const Tick passed = history_.now() - refitted_; passed >= kRefitEvery) {
+    } else if (const Tick passed = history_.now() - refitted_; passed >= kRefitEvery || earlier) {
       Refit(std::exp2(-double(passed) / (kHalfLifeInHistories * double(length))));
     }
     chosen_.reset();
@@ -84,7 +85,6 @@ class LearnedPolicy final : public CachePolicy {
   Tick Blocks() const { return static_cast<Tick>(visits_.blocks()); }
 
   void Refit(double kept) {
-    if (const auto earlier = lessons_ ? lessons_->TakeEarlier() : std::nullopt) model_.Add(*earlier);
     model_.Refit(refitted_ = history_.now(), kept);
     score_.Fade(kept);
     if (lessons_) lessons_->Publish(model_.table());
@@ -95,16 +95,19 @@ class LearnedPolicy final : public CachePolicy {
     const Kind kind = visit.tail().second.kind;
     if (kind != kAwaited) return model_.WorthOf(kind, age);
     // It waits for its request for as long as it would be sure to under LRU.
-    return {age < Blocks() ? std::numeric_limits<float>::infinity() : 0, 0};
+    const float worth = age < Blocks() ? std::numeric_limits<float>::infinity() : 0;
+    return {worth, 0, worth};
   }
 
   // LRU's choice stands unless another is worth less: surely so, until the policy has a lead.
   const Visit& Choose(const Idle& idle) {
     const Visit* choice = &visits_.oldest_first().front();
-    float lowest = score_.Ahead() ? WorthOf(*choice).likely : WorthOf(*choice).least;
+    const bool ahead = score_.Ahead();
+    float lowest = ahead ? WorthOf(*choice).likely : WorthOf(*choice).least;
     if (lowest == 0) return *choice;
     const auto consider = [&](const Visit& visit) {
-      if (const float worth = WorthOf(visit).likely; worth < lowest && idle(visit.tail().first)) {
+      if (const float worth = ahead ? WorthOf(visit).likely : WorthOf(visit).most;
+          worth < lowest && idle(visit.tail().first)) {
         lowest = worth;
         choice = &visit;
       }

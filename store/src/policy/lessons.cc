@@ -10,7 +10,11 @@ namespace ucm {
 namespace {
 
 // Another meaning of the kinds or bands needs another magic.
-constexpr std::array<char, 12> kMagic = {'U', 'C', 'M', 'L', 'E', 'S', 'S', 'O', 'N', 'S', ' ', '1'};
+constexpr std::array<char, 12> kMagic = {'U', 'C', 'M', 'L', 'E', 'S',
+                                         'S', 'O', 'N', 'S', ' ', '1'};
+
+// Above any that a faded table reaches. Evidence beyond it would take too long to outweigh.
+constexpr double kLargestCount = 1e20;
 
 struct Snapshot {
   std::array<char, 12> magic;
@@ -22,14 +26,9 @@ struct Snapshot {
 
 }  // namespace
 
-void Lessons::Begin(const NamespaceId& ns) {
+std::unique_ptr<LifeTable> Lessons::TakeEarlier() {
   std::lock_guard lock(mutex_);
-  namespace_ = ns;
-}
-
-std::optional<LifeTable> Lessons::TakeEarlier() {
-  std::lock_guard lock(mutex_);
-  return std::exchange(earlier_, std::nullopt);
+  return std::move(earlier_);
 }
 
 void Lessons::Publish(const LifeTable& table) {
@@ -38,22 +37,17 @@ void Lessons::Publish(const LifeTable& table) {
   if (!earlier_) latest_ = table;
 }
 
-std::optional<NamespaceId> Lessons::Namespace() {
-  std::lock_guard lock(mutex_);
-  return namespace_;
-}
-
 bool Lessons::Restore(std::string_view bytes) {
   Snapshot snapshot;
   if (bytes.size() != sizeof snapshot) return false;
   std::memcpy(&snapshot, bytes.data(), sizeof snapshot);
-  const auto is_count = [](double value) { return value >= 0 && value < 1e30; };
+  const auto is_count = [](double value) { return value >= 0 && value < kLargestCount; };
   if (snapshot.magic != kMagic || snapshot.checksum != snapshot.Checksum() ||
       !std::ranges::all_of(snapshot.table, is_count)) {
     return false;
   }
   std::lock_guard lock(mutex_);
-  earlier_ = std::bit_cast<LifeTable>(snapshot.table);
+  earlier_ = std::make_unique<LifeTable>(std::bit_cast<LifeTable>(snapshot.table));
   latest_.reset();
   return true;
 }

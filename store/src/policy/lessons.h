@@ -2,13 +2,13 @@
 // policy itself does no I/O. The table names no block.
 #pragma once
 
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
 #include <string_view>
 
 #include "reuse_model.h"
-#include "ucm/address.h"
 
 namespace ucm {
 
@@ -16,12 +16,10 @@ namespace ucm {
 class Lessons {
  public:
   // For the policy.
-  void Begin(const NamespaceId& ns);
-  std::optional<LifeTable> TakeEarlier();
+  std::unique_ptr<LifeTable> TakeEarlier();
   void Publish(const LifeTable& table);
 
-  // For the keeper. The namespace is that of the first block used.
-  std::optional<NamespaceId> Namespace();
+  // For the keeper.
   // Returns false, and changes nothing, unless the bytes are a snapshot.
   bool Restore(std::string_view bytes);
   // Empty if nothing has been learned since the last.
@@ -29,8 +27,8 @@ class Lessons {
 
  private:
   std::mutex mutex_;
-  std::optional<NamespaceId> namespace_;
-  std::optional<LifeTable> earlier_, latest_;
+  std::unique_ptr<LifeTable> earlier_;
+  std::optional<LifeTable> latest_;
 };
 
 }  // namespace ucm

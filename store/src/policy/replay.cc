@@ -26,6 +26,10 @@ uint64_t IdOf(const Address& address) {
   return id;
 }
 
+void Report(const Progress& progress, size_t requests) {
+  if (progress && requests % 1024 == 0) progress(requests);
+}
+
 size_t LeadingHits(const std::vector<uint64_t>& chain, const auto& cached) {
   return std::ranges::find_if(chain, [&](uint64_t id) { return !cached.contains(id); }) -
          chain.begin();
@@ -33,13 +37,14 @@ size_t LeadingHits(const std::vector<uint64_t>& chain, const auto& cached) {
 
 }  // namespace
 
-size_t Replay(const Trace& trace, size_t capacity, CachePolicy& policy) {
+size_t Replay(const Trace& trace, size_t capacity, CachePolicy& policy, const Progress& progress) {
   const CachePolicy::Idle always = [](const Address&) { return true; };
   std::unordered_set<uint64_t> cached;
   std::vector<Hash> hashes;
   size_t hits = 0;
   Use use;
   for (const auto& chain : trace) {
+    Report(progress, &chain - trace.data());
     use.time_ns += kRequestGapNs;
     const size_t found = LeadingHits(chain, cached);
     hits += found;
@@ -60,7 +65,7 @@ size_t Replay(const Trace& trace, size_t capacity, CachePolicy& policy) {
   return hits;
 }
 
-size_t ReplayOptimal(const Trace& trace, size_t capacity) {
+size_t ReplayOptimal(const Trace& trace, size_t capacity, const Progress& progress) {
   std::vector<size_t> next_uses;  // of every block use, from the last to the first
   std::unordered_map<uint64_t, size_t> upcoming;
   for (size_t request = trace.size(); request-- > 0;) {
@@ -76,6 +81,7 @@ size_t ReplayOptimal(const Trace& trace, size_t capacity) {
   std::unordered_map<uint64_t, Order::iterator> cached;
   size_t hits = 0;
   for (const auto& chain : trace) {
+    Report(progress, &chain - trace.data());
     hits += LeadingHits(chain, cached);
     for (size_t depth = 0; depth < chain.size(); ++depth, next_uses.pop_back()) {
       const auto [entry, is_new] = cached.try_emplace(chain[depth]);

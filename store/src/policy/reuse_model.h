@@ -43,24 +43,33 @@ struct LifeTable {
 
   ByKindAndBand<Cell> cells{};
   // A chain's blocks come back together, so they are one piece of evidence, not many. The second
-  // sum over the first is how many blocks make one.
-  double run_blocks = 0, run_blocks_squared = 0;
+  // sum over the first is how much weight makes one.
+  double run_weight = 0, run_weight_squared = 0;
+};
+
+// A block as the table counts it.
+struct Sample {
+  Kind kind;
+  uint16_t weight;
 };
 
 // Hits for each unit of time in the cache, if a block is kept for as long as serves that best.
 struct Worth {
   float likely = 0;
-  float least = 0;  // that the evidence allows
+  float least = 0, most = 0;  // that the evidence allows
 };
 
 // Not thread-safe.
 class ReuseModel {
  public:
-  // A block of that kind comes into a band, or goes out of it, at that time.
-  void Enter(Kind kind, size_t band, Tick time) { Move(kind, band, time, +1); }
-  void Leave(Kind kind, size_t band, Tick time) { Move(kind, band, time, -1); }
-  void CountReuse(Kind kind, size_t band) { ++table_.cells[kind][band].reuses; }
-  void CountRun(size_t reused_blocks);
+  // A block comes into a band, or goes out of it, at that time.
+  void Enter(Sample block, size_t band, Tick time) { Move(block.kind, band, time, +block.weight); }
+  void Leave(Sample block, size_t band, Tick time) { Move(block.kind, band, time, -block.weight); }
+  void CountReuse(Sample block, size_t band) {
+    table_.cells[block.kind][band].reuses += block.weight;
+  }
+  // The total weight of some blocks of one kind that were reused together.
+  void CountRun(double weight);
   void Add(const LifeTable& earlier);
 
   // Fades the table to the share `kept`, and works out every worth again.
@@ -70,14 +79,14 @@ class ReuseModel {
   const LifeTable& table() const { return table_; }
 
  private:
-  // The exposure since the last refit is `exposure + blocks * (now - refitted_)`.
+  // The exposure since the last refit is `exposure + weight * (now - refitted_)`.
   struct Waiting {
-    int64_t blocks = 0;
+    int64_t weight = 0;
     int64_t exposure = 0;
   };
 
   void Move(Kind kind, size_t band, Tick time, int change) {
-    waiting_[kind][band].blocks += change;
+    waiting_[kind][band].weight += change;
     waiting_[kind][band].exposure -= change * (time - refitted_);
   }
 

@@ -1,6 +1,7 @@
 #include "use_history.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 namespace ucm {
@@ -32,6 +33,12 @@ Kind KindOfReused(uint8_t count) {
   return static_cast<Kind>(kTurnLevels * kSizeLevels + Doublings(count) - 1);
 }
 
+// A run's blocks share one fate. If each counted in full, a few long runs would drown the rest; if
+// each run counted once, the short ones would, which hold few blocks. This lies midway.
+uint16_t WeightOfOneIn(size_t blocks) {
+  return static_cast<uint16_t>(std::ceil(4096 / std::sqrt(double(blocks))));
+}
+
 }  // namespace
 
 std::vector<UseHistory::Reuse> UseHistory::Add(const Partition& partition,
@@ -40,6 +47,8 @@ std::vector<UseHistory::Reuse> UseHistory::Add(const Partition& partition,
   const size_t end = use.depth + hashes.size();
   Fork& fork = ForkOf(partition, use);
   std::vector<Reuse> reuses;
+  std::array<double, kKinds> reused{};
+  std::array<size_t, kKinds> blocks{};
   std::vector<std::pair<uint64_t, Record*>> run;
   for (size_t i = 0; i < hashes.size(); ++i) {
     const uint64_t key = KeyOf({hashes[i], partition});
@@ -50,28 +59,34 @@ std::vector<UseHistory::Reuse> UseHistory::Add(const Partition& partition,
       record.kind = KindOfNew(record.count, end - std::min(fork.depth, end - 1));
     } else if (use.time_ns > record.time_ns) {
       reuses.push_back({i, record.tick >= lru_from_});
-      model_.CountReuse(record.kind, BandOf(start - record.tick));
+      const Sample earlier = samples_[record.tick - first_];
+      model_.CountReuse(earlier, BandOf(start - record.tick));
+      reused[earlier.kind] += earlier.weight;
       Retire(record);
       if (record.count < UINT8_MAX) ++record.count;
       record.kind = KindOfReused(record.count);
       // The first to go on from a block takes its chain's next turn. Later ones start branches.
-      fork.count = record.reused ? uint8_t{1} : record.count;
-      fork.depth = use.depth + i + 1;
+      // A request's runs come in any order, and the deepest counts.
+      if (use.depth + i >= fork.depth) {
+        fork.count = record.reused ? uint8_t{1} : record.count;
+        fork.depth = use.depth + i + 1;
+      }
       record.reused = true;
     } else {
       continue;  // another layer of the same load, or a request that was overtaken
     }
     record.time_ns = use.time_ns;
+    ++blocks[record.kind];
     run.emplace_back(key, &record);
   }
-  model_.CountRun(reuses.size());
+  for (double weight : reused) model_.CountRun(weight);
 
   // Deepest first, which is the order in which LRU evicts.
   for (auto each = run.rbegin(); each != run.rend(); ++each) {
     const auto [key, record] = *each;
     record->tick = now();
-    model_.Enter(record->kind, 0, record->tick);
-    kinds_.push_back(record->kind);
+    samples_.push_back({record->kind, WeightOfOneIn(blocks[record->kind])});
+    model_.Enter(samples_.back(), 0, record->tick);
     keys_.push_back(key);
   }
   lru_blocks_ += run.size();
@@ -81,11 +96,11 @@ std::vector<UseHistory::Reuse> UseHistory::Add(const Partition& partition,
 
 void UseHistory::Trim(Tick length, size_t capacity) {
   for (; lru_blocks_ > capacity; ++lru_from_) {
-    lru_blocks_ -= kinds_[lru_from_ - first_] != kSuperseded;
+    lru_blocks_ -= samples_[lru_from_ - first_].kind != kSuperseded;
   }
   while (now() - first_ > length) {
-    if (kinds_.front() != kSuperseded) Retire(records_.extract(keys_.front()).mapped());
-    kinds_.pop_front();
+    if (samples_.front().kind != kSuperseded) Retire(records_.extract(keys_.front()).mapped());
+    samples_.pop_front();
     keys_.pop_front();
     lru_from_ = std::max(lru_from_, ++first_);
   }
@@ -105,8 +120,9 @@ UseHistory::Fork& UseHistory::ForkOf(const Partition& partition, Use use) {
 }
 
 void UseHistory::Retire(const Record& record) {
-  model_.Leave(record.kind, BandOf(now() - record.tick), now());
-  kinds_[record.tick - first_] = kSuperseded;
+  Sample& sample = samples_[record.tick - first_];
+  model_.Leave(sample, BandOf(now() - record.tick), now());
+  sample.kind = kSuperseded;
   lru_blocks_ -= record.tick >= lru_from_;
 }
 
@@ -116,10 +132,10 @@ void UseHistory::Age(Tick since) {
   for (size_t band = 1; band < kBands && BandStart(band) <= until - first_; ++band) {
     const Tick age = BandStart(band);
     Tick tick = std::max(first_, since - age + 1);
-    for (auto kind = kinds_.begin() + (tick - first_); tick <= until - age; ++tick, ++kind) {
-      if (*kind == kSuperseded) continue;
-      model_.Leave(*kind, band - 1, tick + age);
-      model_.Enter(*kind, band, tick + age);
+    for (auto sample = samples_.begin() + (tick - first_); tick <= until - age; ++tick, ++sample) {
+      if (sample->kind == kSuperseded) continue;
+      model_.Leave(*sample, band - 1, tick + age);
+      model_.Enter(*sample, band, tick + age);
     }
   }
 }

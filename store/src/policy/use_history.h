@@ -36,7 +36,7 @@ class UseHistory {
   void Trim(Tick length, size_t capacity);
 
   const Record* Find(const Address& address) const;
-  Tick now() const { return first_ + static_cast<Tick>(kinds_.size()); }
+  Tick now() const { return first_ + static_cast<Tick>(samples_.size()); }
   size_t blocks() const { return records_.size(); }
 
  private:
@@ -54,7 +54,7 @@ class UseHistory {
   ReuseModel& model_;
   std::unordered_map<uint64_t, Record> records_;
   // These two are by tick, from `first_`.
-  std::deque<Kind> kinds_;
+  std::deque<Sample> samples_;
   std::deque<uint64_t> keys_;
   Tick first_ = 0;
   // LRU would hold the blocks whose latest use is no earlier than this tick.

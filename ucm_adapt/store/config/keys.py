@@ -8,7 +8,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ucm_adapt.store.config.settings import CUDA_COPIES, MOONCAKE_KEYS, PIPELINES
+from ucm_adapt.store.config.settings import (
+    CACHE_POLICIES,
+    CUDA_COPIES,
+    MOONCAKE_KEYS,
+    MOST_HOURS,
+    PIPELINES,
+)
 from ucm_adapt.store.config.values import (
     Parser,
     anything,
@@ -113,6 +119,9 @@ STORE: Section = {
     "store_pipeline": Honoured(one_of(*PIPELINES)),
     "posix_capacity_gb": Honoured(number()),
     "cache_buffer_capacity_gb": Honoured(number(0.0001)),
+    "cache_policy": Honoured(one_of(*CACHE_POLICIES)),
+    "cache_policy_directory": Honoured(path),
+    "max_age_hours": Honoured(number(0, MOST_HOURS)),
     "posix_gc_enable": _refused("posix_capacity_gb: 0 turns eviction off", boolean, True),
     "posix_io_engine": Inert(one_of("psync", "aio"), _INTERNAL, as_built="psync"),
     **_warned(
@@ -167,6 +176,8 @@ STAGE_OF = {"cache_buffer_capacity_gb": "Cache"} | dict.fromkeys(
 )
 STAGE_OF |= dict.fromkeys(MOONCAKE_KEYS, "Mooncake")
 STAGE_OF |= dict.fromkeys(("io_buffer_mb", "store_health"), "Posix or Mooncake")
+STAGE_OF |= dict.fromkeys(("cache_policy", "cache_policy_directory"), "Cache")
+STAGE_OF["max_age_hours"] = "Cache or Posix"
 
 CONNECTOR: Section = {
     "ucm_connector_name": Honoured(one_of("UcmNfsStore", "UcmPipelineStore")),

@@ -81,6 +81,10 @@ class _Resolver:
         for key in [key for key in values if not _applies(key, pipeline)]:
             self.warn(nodes[key], key, f"the pipeline {pipeline} has no {keys.STAGE_OF[key]} stage")
             del values[key]
+        if "cache_policy_directory" in values and values.get("cache_policy") == "lru":
+            self.warn(
+                nodes["cache_policy_directory"], "cache_policy_directory", "lru learns nothing"
+            )
         if "Mooncake" in pipeline:
             self._mooncake(values, section)
         if "Posix" in pipeline and "storage_backends" not in values:
@@ -105,6 +109,9 @@ class _Resolver:
         if port := re.search(r":\d+$", values.get("local_hostname", "")):
             values["local_hostname"] = port.string[: port.start()]
             self.warn(nodes["local_hostname"], "local_hostname's port", "each process picks one")
+        if values.get("max_age_hours"):
+            reason = "it keeps a block until it needs the room"
+            self.warn(nodes["max_age_hours"], "max_age_hours in the Mooncake stage", reason)
         if values.get("device_name") and values.get("protocol") != "rdma":
             self.warn(nodes["device_name"], "device_name", "the protocol is not rdma")
 

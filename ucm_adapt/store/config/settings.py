@@ -12,6 +12,7 @@ from typing import Any
 from ucm_adapt.sparse.config import SparseConfig
 
 GIB = 1 << 30
+MOST_HOURS = 1_000_000  # whose nanoseconds fit the native clock
 PIPELINES = (
     *("Cache|Posix", "Posix", "Cache", "Cache|Compress|Posix", "Compress|Posix"),
     *("Mooncake", "Mooncake|Posix", "Cache|Mooncake", "Cache|Mooncake|Posix"),
@@ -20,6 +21,7 @@ MOONCAKE_KEYS = (
     *("master_server_address", "local_hostname", "metadata_server", "protocol", "device_name"),
     *("global_segment_size_gb", "replica_num"),
 )
+CACHE_POLICIES = ("learned", "lru")
 CUDA_COPIES = ("auto", "plain", "batch", "kernel")  # in the order of ucm::CudaCopy
 
 
@@ -64,6 +66,11 @@ class StoreConfig:
     device_name: str = ""
     global_segment_size_gb: float | None = None
     replica_num: int = 1
+    cache_policy: str = CACHE_POLICIES[0]
+    cache_policy_directory: str | None = None
+    max_age_hours: float = 0.0
+    # Whether this process looks through the directories for expired blocks.
+    sweeps: bool = field(default=True, compare=False)
 
     def __post_init__(self) -> None:
         if isinstance(self.storage_backends, (str, os.PathLike)):
@@ -74,6 +81,10 @@ class StoreConfig:
             raise ValueError("storage_backends and the Posix stage each need the other")
         if bool(self.master_server_address) != self.uses_mooncake:
             raise ValueError("master_server_address and the Mooncake stage each need the other")
+        if self.cache_policy not in CACHE_POLICIES:
+            raise ValueError(f"cache_policy is one of {CACHE_POLICIES}, not {self.cache_policy!r}")
+        if not 0 <= self.max_age_hours <= MOST_HOURS:
+            raise ValueError(f"max_age_hours is from 0 to {MOST_HOURS}, not {self.max_age_hours}")
         # A directory's path decides which blocks it gets, so spell it one way.
         roots = tuple(os.path.abspath(os.path.expanduser(root)) for root in self.storage_backends)
         object.__setattr__(self, "storage_backends", roots)
@@ -81,6 +92,19 @@ class StoreConfig:
     @property
     def caches(self) -> bool:
         return self.store_pipeline.startswith("Cache")
+
+    @property
+    def learns(self) -> bool:
+        return self.caches and self.cache_policy == "learned"
+
+    @property
+    def lessons_root(self) -> str | None:
+        """Where the learned policy keeps what it knows, if anywhere."""
+        if not self.learns:
+            return None
+        if self.cache_policy_directory:
+            return os.path.abspath(os.path.expanduser(self.cache_policy_directory))
+        return min(self.storage_backends, default=None)
 
     @property
     def uses_mooncake(self) -> bool:
@@ -103,7 +127,11 @@ class StoreConfig:
         """The shared stages, for a process that holds, evicts and lends nothing."""
         pipeline = self.store_pipeline.removeprefix("Cache|").removeprefix("Compress|")
         return dataclasses.replace(
-            self, store_pipeline=pipeline, posix_capacity_gb=0, global_segment_size_gb=0
+            self,
+            store_pipeline=pipeline,
+            posix_capacity_gb=0,
+            global_segment_size_gb=0,
+            sweeps=False,
         )
 
 
@@ -126,7 +154,7 @@ class Settings:
     def as_mapping(self) -> dict[str, Any]:
         """Every setting that has a value, in the short form that `read_mapping` takes."""
         store = dataclasses.asdict(self.store)
-        del store["origin"]
+        del store["origin"], store["sweeps"]
         for key in MOONCAKE_KEYS:
             if not self.store.uses_mooncake or store[key] == "":
                 del store[key]

@@ -1,0 +1,73 @@
+"""Replay a trace of requests, and give the hit ratio at each capacity."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from pathlib import Path
+
+from ucm_adapt.cli.bench import count
+
+POLICIES = ("lru", "learned", "optimal")
+
+
+def capacities(text: str) -> list[int]:
+    parts = [part.strip() for part in text.split(",")]
+    if any(part.startswith("0") for part in parts[1:]):
+        raise argparse.ArgumentTypeError(f"commas separate capacities, not thousands: {text!r}")
+    return [count(part) for part in parts]
+
+
+def policies(text: str) -> list[str]:
+    if not set(names := text.split(",")) <= set(POLICIES):
+        raise argparse.ArgumentTypeError(f"expected {' or '.join(POLICIES)}, not {text!r}")
+    return names
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "lru and learned are the store's own code; optimal knows the future."
+    parser.add_argument(
+        "traces", metavar="TRACE", nargs="+", type=Path, help="in Mooncake's format; several merge"
+    )
+    parser.add_argument(
+        "--capacity",
+        metavar="N[,N...]",
+        type=capacities,
+        action="extend",
+        required=True,
+        help="in blocks",
+    )
+    parser.add_argument(
+        "--policy", metavar="|".join(POLICIES), type=policies, action="extend", help="default: all"
+    )
+    parser.add_argument(
+        "--block-tokens",
+        metavar="N",
+        type=count,
+        default=512,
+        help="the tokens that each of the trace's ids stands for (default: 512)",
+    )
+    parser.add_argument(
+        "--plot", metavar="FILE", type=Path, help="an .svg file; with matplotlib, .png or .pdf too"
+    )
+    parser.add_argument("--format", choices=("text", "json"), default="text")
+
+
+def run(args: argparse.Namespace) -> int:
+    from ucm_adapt.bench.progress import progress_bar
+    from ucm_adapt.replay import curves, plot
+    from ucm_adapt.replay.reader import read_chains
+
+    if args.plot:
+        plot.require_drawable(args.plot)
+    names, sizes = (list(dict.fromkeys(each)) for each in (args.policy or POLICIES, args.capacity))
+    with progress_bar() as progress:
+        chains = read_chains(args.traces, args.block_tokens, progress)
+        points = curves.replay(chains, names, sizes, progress)
+    if args.format == "json":
+        print(json.dumps([point._asdict() for point in points], indent=2))
+    else:
+        print(curves.as_table(points, args.block_tokens))
+    if args.plot:
+        plot.draw(args.plot, curves.by_policy(points), args.block_tokens)
+    return 0

@@ -1,0 +1,102 @@
+"""List, explain, scrub or prune a store's directory, beside running servers."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import re
+import sys
+from decimal import Decimal
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ucm_adapt.errors import UcmError
+from ucm_adapt.log import printable
+
+if TYPE_CHECKING:
+    from ucm_adapt.upkeep import explain, listing, prune, scrub
+    from ucm_adapt.upkeep.tree import Tree
+
+_NUMBER = r"([0-9]{1,18}(?:\.[0-9]+)?) ?"
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+
+
+def age(text: str) -> float:
+    if (match := re.fullmatch(_NUMBER + "([smhdw])", text)) is None:
+        raise argparse.ArgumentTypeError(f"expected an age such as 30m, 12h or 7d, not {text!r}")
+    return float(match[1]) * _SECONDS[match[2]]
+
+
+def size(text: str) -> int:
+    """A unit is required: 500, meant as in posix_capacity_gb, would empty the store."""
+    if (match := re.fullmatch(_NUMBER + "(?:([kmgt])(?:i?b)?|b)|0", text.lower())) is None:
+        raise argparse.ArgumentTypeError(f"expected a size such as 500G or 4096B, not {text!r}")
+    return int(Decimal(match[1] or 0) * 1024 ** " kmgt".index(match[2] or " "))
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "It exits with 1 if some file could not be read or removed, and 2 on an error."
+    actions = parser.add_subparsers(required=True, dest="action", metavar="ACTION")
+    for name, summary in (
+        ("ls", "List the namespaces, with their model, size and age."),
+        ("explain", "Name the fields that keep namespaces from sharing blocks."),
+        ("scrub", "Verify every block, and remove the damaged ones."),
+        ("prune", "Remove namespaces, or the blocks that have gone unused longest."),
+    ):
+        action = actions.add_parser(name, help=summary, description=summary)
+        action.set_defaults(dry_run=False)
+        action.add_argument(
+            "directories", metavar="DIR", nargs="+", type=Path, help="as in storage_backends"
+        )
+        if name != "ls":
+            action.add_argument(
+                "--namespace",
+                metavar="ID",
+                action="append",
+                default=[],
+                help="only this one, by the start of its id; can be repeated",
+            )
+        if name == "prune":
+            action.epilog = "With --namespace alone, the whole namespace goes."
+            action.add_argument(
+                "--older-than", metavar="AGE", type=age, help="unused for so long, such as 7d"
+            )
+            action.add_argument(
+                "--max-size", metavar="SIZE", type=size, help="keep so much, such as 500G (GiB)"
+            )
+        if name in ("scrub", "prune"):
+            action.add_argument("--dry-run", action="store_true", help="report, but remove nothing")
+        action.add_argument("--format", choices=("text", "json"), default="text")
+
+
+def run(args: argparse.Namespace) -> int:
+    from ucm_adapt.bench.progress import progress_bar
+    from ucm_adapt.upkeep.tree import Tree
+
+    with progress_bar() as progress:
+        tree = Tree(args.directories, progress, args.dry_run)
+        report = _act(tree, args)
+    if args.format == "json":
+        print(json.dumps({**dataclasses.asdict(report), "errors": sorted(tree.errors)}, indent=2))
+    else:
+        print("\n".join(map(printable, report.lines())))
+    for error in sorted(tree.errors):
+        print(f"ucm-adapt: {printable(error)}", file=sys.stderr)
+    return 1 if tree.errors else 0
+
+
+def _act(
+    tree: Tree, args: argparse.Namespace
+) -> listing.Listing | explain.Explanation | scrub.Scrub | prune.Pruning:
+    from ucm_adapt.upkeep import explain, listing, prune, scrub
+
+    if args.action == "ls":
+        return listing.list_namespaces(tree)
+    if args.action == "explain":
+        return explain.explain(tree, args.namespace)
+    if args.action == "scrub":
+        return scrub.scrub(tree, args.namespace)
+    if not args.namespace and args.older_than is None and args.max_size is None:
+        raise UcmError("say what to prune, with --namespace, --older-than or --max-size")
+    return prune.prune(tree, args.namespace, args.older_than, args.max_size)

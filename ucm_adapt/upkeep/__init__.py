@@ -1,0 +1,1 @@
+"""`ucm-adapt store`: lists, explains, scrubs and prunes directories, beside running servers."""
