@@ -23,3 +23,6 @@ class RandomBlocks(LatestBlocks):
 
     def score(self, query: Tensor, *summary: Tensor) -> Tensor:
         return torch.rand(summary[0].shape, generator=self._chance)[:, None, None]
+
+
+BASELINES = {"Latest blocks": LatestBlocks, "Random blocks": RandomBlocks}

@@ -82,7 +82,7 @@ def prefill(model: PreTrainedModel, passage: Passage, cache: Path) -> list[torch
         return torch.stack([torch.cat(pair, dim=-1) for pair in pairs])
 
     model.set_attn_implementation("sdpa")
-    past = model.model(torch.tensor([passage.tokens]), use_cache=True).past_key_values
+    past = model.model(torch.tensor([passage.tokens]), use_cache=True).cache
     kv = [since(0)]
     for probe in passage.probes:
         if probe.prompt:

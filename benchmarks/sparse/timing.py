@@ -22,6 +22,7 @@ from ucm_adapt.sparse.selector import Narrowed, Selector
 
 BLOCK = 16
 METHODS = ("ESA", "GSAOnDevice", "KVStarMultiStep")
+DENSE = ("Dense", 1.0)
 
 
 class Shape(NamedTuple):
@@ -96,12 +97,12 @@ class _Bench:
 def measure(
     shape: Shape, device: torch.device, ratios: Sequence[float]
 ) -> dict[tuple[str, float], Times]:
-    """By method and ratio, with ("dense", 1). They take turns at every step."""
+    """By method and ratio, with dense attention first. They take turns at every step."""
     torch.set_num_threads(1)
     torch.manual_seed(0)
     bench = _Bench(shape, device)
     keys = [cache.transpose(1, 2)[..., : shape.channels] for cache in bench.caches]
-    selectors: dict[tuple[str, float], Selector | None] = {("dense", 1): None}
+    selectors: dict[tuple[str, float], Selector | None] = {DENSE: None}
     for name in METHODS:
         for ratio in ratios:
             selector = Selector(method.load(SparseConfig(name)), Budget(ratio), keys)
@@ -120,7 +121,7 @@ def measure(
 
 
 def table(times: dict[tuple[str, float], Times]) -> str:
-    dense = times["dense", 1]
+    dense = times[DENSE]
     lines = [
         "| Method | `sparse_ratio` | Selection | With gathering attention | With attention in place"
         " | First selection |",

@@ -29,13 +29,22 @@ class Selector:
         """`keys` has each layer's key cache: [blocks, KV heads, tokens, channels]."""
         self._method, self._budget, self._keys = method, budget, keys
         self._block_tokens, self._device = keys[0].shape[2], keys[0].device
-        self._summaries = [self._blank_summaries(layer) for layer in keys]
+        samples = [self._summary_of_one_block(layer) for layer in keys]
+        self.summary_bytes = sum(
+            len(layer) * part.nbytes
+            for layer, sample in zip(keys, samples, strict=True)
+            for part in sample
+        )
+        try:
+            self._summaries = [
+                [part.new_zeros(len(layer), *part.shape[1:]) for part in sample]
+                for layer, sample in zip(keys, samples, strict=True)
+            ]
+        except torch.OutOfMemoryError:
+            size = f"{self.summary_bytes / 2**20:.0f} MiB"
+            raise MemoryError(f"the blocks' summaries need {size} beside the KV cache") from None
         self._requests: dict[str, Progress] = {}
         self._step: Step | None = None
-
-    @property
-    def summary_bytes(self) -> int:
-        return sum(part.nbytes for layer in self._summaries for part in layer)
 
     def begin_request(self, request: str) -> None:
         self._requests[request] = Progress()
@@ -81,9 +90,9 @@ class Selector:
     def after_layer(self, layer: int, output: Tensor) -> None:
         self._method.after_layer(layer, output)
 
-    def _blank_summaries(self, keys: Tensor) -> list[Tensor]:
+    def _summary_of_one_block(self, keys: Tensor) -> Sequence[Tensor]:
         block = torch.zeros(1, *keys.shape[1:], dtype=_working_type(keys), device=keys.device)
-        return [part.new_zeros(len(keys), *part.shape[1:]) for part in self._method.summarise(block)]
+        return self._method.summarise(block)
 
     def _summarise(self, layer: int, block_ids: Tensor) -> None:
         keys = self._keys[layer]

@@ -16,11 +16,12 @@ if TYPE_CHECKING:
     from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadata
     from vllm.v1.attention.backends.triton_attn import TritonAttentionMetadata
 
-# Their kernels find a request's KV through its block table and length alone. A subclass may not.
+# These find a request's KV through its block table and length alone. A subclass may not, even with
+# the same kernel: one for static sinks puts blocks of its own at the head of each table.
 _BACKENDS = (
-    "vllm.v1.attention.backends.flash_attn.FlashAttentionImpl",
-    "vllm.v1.attention.backends.triton_attn.TritonAttentionImpl",
-    "vllm_on_cpu.attention.Attention",
+    "vllm.v1.attention.backends.flash_attn.FlashAttentionBackend",
+    "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend",
+    "vllm_on_cpu.attention.TorchBackend",
 )
 
 
@@ -73,10 +74,10 @@ def narrow(
 
 
 def _require_narrowable(layer: Attention) -> None:
-    kind = type(layer.impl)
+    kind = layer.attn_backend
     if f"{kind.__module__}.{kind.__name__}" not in _BACKENDS:
         raise refusal(
-            f"the attention backend {layer.attn_backend.get_name()} "
+            f"the attention backend {kind.__name__} "
             "(--attention-backend FLASH_ATTN and TRITON_ATTN work)"
         )
     if layer.impl.alibi_slopes is not None:

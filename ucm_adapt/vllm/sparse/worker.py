@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ucm_adapt.errors import CompatibilityError
+from ucm_adapt.errors import CompatibilityError, ConfigError
 from ucm_adapt.log import logger
 from ucm_adapt.sparse import method
 from ucm_adapt.sparse.config import SparseConfig
@@ -44,7 +44,10 @@ class SparseWorker:
                 raise refusal("a model that has no full-attention layer")
             return
         keys = [layers.keys_of(layer) for layer in self._layers]
-        self._selector = Selector(method.load(settings), settings.budget, keys)
+        try:
+            self._selector = Selector(method.load(settings), settings.budget, keys)
+        except MemoryError as error:
+            raise ConfigError(f"sparse attention: {error}: lower --gpu-memory-utilization") from None
         # On the instances, so that attention has no wrapper at all in other launches.
         for index, layer in enumerate(self._layers):
             layer.impl.forward = functools.partial(self._attend, index, layer.impl.forward)
