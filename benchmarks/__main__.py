@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import engine, mount, page, peer_environment, scale, store
+from benchmarks import engine, mount, page, peer_environment, scale, sparse, store
 from benchmarks.results import table
 from ucm_adapt.errors import UcmError
 
@@ -29,21 +29,28 @@ def _parser() -> argparse.ArgumentParser:
     parts = parser.add_subparsers(dest="part", required=True)
     for name, part in PARTS.items():
         part.add_arguments(parts.add_parser(name, parents=[shared], help=part.__doc__))
+    sparse.add_arguments(parts.add_parser("sparse", help=sparse.__doc__))
     return parser
 
 
 def _run(arguments: list[str]) -> None:
     args = _parser().parse_args(arguments)
+    command = f"nox -s bench -- {shlex.join(arguments)}"
+    if args.part == "sparse":  # it has a page of its own
+        sparse.run(args, command)
+        return
     with tempfile.TemporaryDirectory(prefix="ucm-bench-", dir=args.directory) as scratch:
         rows = list(PARTS[args.part].measure(args, Path(scratch).resolve()))
         print(f"\n{table(rows)}\n", flush=True)
     if not args.print_only:
-        page.rewrite(args.page, args.part, f"nox -s bench -- {shlex.join(arguments)}", rows)
+        page.rewrite(args.page, args.part, command, rows)
 
 
 def main() -> None:
     try:
-        for arguments in [sys.argv[1:]] if sys.argv[1:] else [[name] for name in PARTS]:
+        for arguments in (
+            [sys.argv[1:]] if sys.argv[1:] else [[name] for name in (*PARTS, "sparse")]
+        ):
             _run(arguments)
     except UcmError as error:
         sys.exit(f"bench: {error}")

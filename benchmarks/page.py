@@ -16,13 +16,18 @@ from benchmarks.results import Row, table
 from ucm_adapt.bench.workload import BenchError
 
 
-def rewrite(page: Path, part: str, command: str, rows: Sequence[Row]) -> None:
+def replace(page: Path, part: str, text: str) -> None:
     begin, end = f"<!-- begin {part} -->\n", f"<!-- end {part} -->\n"
     before, _, rest = page.read_text().partition(begin)
     _, found, after = rest.partition(end)
     if not found:
         raise BenchError(f"{page} lacks the lines {begin.strip()} and {end.strip()}")
-    page.write_text(f"{before}{begin}{table(rows)}\n\n`{command}` on {_machine()}.\n{end}{after}")
+    page.write_text(f"{before}{begin}{text}\n{end}{after}")
+
+
+def rewrite(page: Path, part: str, command: str, rows: Sequence[Row]) -> None:
+    software = f"vLLM {metadata.version('vllm')} and `{peer_environment.UPSTREAM}`"
+    replace(page, part, f"{table(rows)}\n\n`{command}` on {machine()}, {software}.")
 
     # The plot shows the other parts too, so their margins are kept beside it.
     data = page.with_suffix(".json")
@@ -39,10 +44,9 @@ def rewrite(page: Path, part: str, command: str, rows: Sequence[Row]) -> None:
     )
 
 
-def _machine() -> str:
+def machine() -> str:
     model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
     return (
         f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}, "
-        f"with Python {platform.python_version()}, vLLM {metadata.version('vllm')} "
-        f"and `{peer_environment.UPSTREAM}`"
+        f"with Python {platform.python_version()}"
     )

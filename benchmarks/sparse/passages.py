@@ -6,14 +6,15 @@ Python Software Foundation, under the PSF License.
 
 from __future__ import annotations
 
-import hashlib
 import random
 from dataclasses import dataclass
-from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from ucm_adapt.bench.workload import BenchError
 
 TOKENS = 4096
 CONTINUED_TOKENS = 32
@@ -65,19 +66,18 @@ def passage(tokenizer: PreTrainedTokenizerBase, topic: str, stretch: int) -> Pas
         split = len(asked) - KEY_DIGITS - 1 - lead_in
         probes.append(Probe(asked[:split], asked[split:], depth))
     if len(tokens) <= TOKENS + CONTINUED_TOKENS:
-        raise ValueError(f"this Python's topic {topic!r} is too short for stretch {stretch}")
+        raise BenchError(f"this Python's topic {topic!r} is too short for stretch {stretch}")
     continued = Probe([], tokens[TOKENS : TOKENS + CONTINUED_TOKENS + 1])
     return Passage(tokens[:TOKENS], [continued, *probes])
 
 
-def prefill(model: PreTrainedModel, passage: Passage, cache: Path) -> list[torch.Tensor]:
-    """The passage's KV, then each probe's prompt's: [layers, heads, tokens, K beside V]."""
-    inputs = (model.name_or_path, passage.tokens, [probe.prompt for probe in passage.probes])
-    file = cache / f"{hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]}.pt"
-    if file.exists():
-        return torch.load(file, weights_only=True)
+def prefill(model: PreTrainedModel, passage: Passage) -> tuple[list[Tensor], Tensor]:
+    """The passage's KV and then each probe's prompt's, as [layers, heads, tokens, K beside V].
 
-    def since(start: int) -> torch.Tensor:
+    Beside them, transformers' own log-probabilities for the first probe.
+    """
+
+    def since(start: int) -> Tensor:
         pairs = [(layer.keys[0, :, start:], layer.values[0, :, start:]) for layer in past.layers]
         return torch.stack([torch.cat(pair, dim=-1) for pair in pairs])
 
@@ -90,7 +90,5 @@ def prefill(model: PreTrainedModel, passage: Passage, cache: Path) -> list[torch
         kv.append(since(TOKENS))
         if probe.prompt:
             past.crop(-len(probe.prompt))
-    cache.mkdir(parents=True, exist_ok=True)
-    torch.save(kv, file.with_suffix(".partial"))
-    file.with_suffix(".partial").rename(file)
-    return kv
+    continued = model(torch.tensor([passage.probes[0].decoded[:-1]]), cache=past)
+    return kv, continued.logits[0].log_softmax(dim=-1)

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import functools
+import statistics
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import model as weights
+from benchmarks.results import Row, at_least, at_most
 from benchmarks.sparse import passages
 from benchmarks.sparse.baselines import BASELINES
 from benchmarks.sparse.decoding import Decoding
 from benchmarks.sparse.timing import DENSE, METHODS
+from ucm_adapt.bench.workload import BenchError
 from ucm_adapt.sparse import method
 from ucm_adapt.sparse.config import Budget, SparseConfig
 from ucm_adapt.sparse.selector import Selector
@@ -37,7 +39,24 @@ class Score:
             self.divergences += (dense.exp() * (dense - own)).sum(dim=1).tolist()
         else:  # with true inputs, this holds exactly when greedy decoding would give the key
             digits = slice(-passages.KEY_DIGITS, None)
-            self.found.append((probe.depth, own[digits].argmax(1).tolist() == probe.decoded[digits]))
+            self.found.append(
+                (probe.depth, own[digits].argmax(1).tolist() == probe.decoded[digits])
+            )
+
+    def found_at(self, depth: float | None = None) -> int:
+        return sum(is_found for at, is_found in self.found if depth in (at, None))
+
+    def kept_of(self, dense: Score) -> int:
+        return sum(
+            ours[1] and theirs[1] for ours, theirs in zip(self.found, dense.found, strict=True)
+        )
+
+    @property
+    def divergence(self) -> float:
+        return statistics.fmean(self.divergences)
+
+
+Scores = dict[tuple[str, float], Score]
 
 
 def _selector(name: str, ratio: float, keys: Sequence[Tensor]) -> Selector:
@@ -46,9 +65,7 @@ def _selector(name: str, ratio: float, keys: Sequence[Tensor]) -> Selector:
 
 
 @torch.inference_mode()
-def measure(
-    stretches: Sequence[tuple[str, int]], ratios: Sequence[float], cache: Path
-) -> dict[tuple[str, float], Score]:
+def measure(stretches: Sequence[tuple[str, int]], ratios: Sequence[float]) -> Scores:
     """By method and ratio, with dense attention first."""
     directory = weights.download()
     tokenizer = AutoTokenizer.from_pretrained(directory)
@@ -59,8 +76,53 @@ def measure(
     for number, stretch in enumerate(stretches, 1):
         print(f"passage {number} of {len(stretches)}", file=sys.stderr)
         passage = passages.passage(tokenizer, *stretch)
-        decoding = Decoding(passage, passages.prefill(model, passage, cache), contenders)
-        for probe, answers in zip(passage.probes, decoding.run(model), strict=True):
+        kv, expected = passages.prefill(model, passage)
+        results = Decoding(passage, kv, contenders).run(model)
+        if not torch.allclose(results[0][0], expected, atol=0.01):
+            raise BenchError("the evaluation's dense attention differs from transformers'")
+        for probe, answers in zip(passage.probes, results, strict=True):
             for score, own in zip(scores.values(), answers, strict=True):
                 score.add(probe, own, answers[0])
     return scores
+
+
+def table(scores: Scores) -> str:
+    dense = scores[DENSE]
+    depths = " / ".join(f"{depth:.0%}" for depth in passages.DEPTHS)
+    lines = [
+        f"| `sparse_ratio` | Method | Same next token | KL divergence | "
+        f"Pass keys of {len(dense.found)} | Of dense attention's {dense.found_at()} | At depths {depths} |",
+        "|---|---|---|---|---|---|---|",
+    ]
+    for (name, ratio), score in scores.items():
+        agreed, kept = statistics.fmean(score.agreed), score.kept_of(dense)
+        by_depth = " / ".join(str(score.found_at(depth)) for depth in passages.DEPTHS)
+        figures = f"{agreed:.1%} | {score.divergence:.4f} | {score.found_at()} | {kept}"
+        lines.append(f"| {ratio:g} | {name} | {figures} | {by_depth} |")
+    return "\n".join(lines)
+
+
+def curves(scores: Scores) -> dict[str, dict[tuple[str, float], float]]:
+    return {
+        "KL divergence from dense attention": {
+            each: score.divergence for each, score in scores.items() if each != DENSE
+        },
+        "Share of pass keys found": {
+            each: score.found_at() / len(score.found) for each, score in scores.items()
+        },
+    }
+
+
+def targets(scores: Scores, ratio: float) -> list[Row]:
+    baselines, dense = [scores[name, ratio] for name in BASELINES], scores[DENSE]
+    lowest = min(score.divergence for score in baselines)
+    to_beat = max(score.found_at() for score in baselines) + 1
+    rows = []
+    for name in METHODS:
+        own = scores[name, ratio]
+        rows += [
+            Row(f"{name}, KL", "nats", own.divergence, "best baseline", lowest, at_most(1)),
+            Row(name, "keys", own.found_at(), "one more than a baseline", to_beat, at_least(1)),
+        ]
+    best = max(scores[name, ratio].kept_of(dense) for name in METHODS)
+    return [*rows, Row("The best method", "keys", best, "dense", dense.found_at(), at_least(0.9))]

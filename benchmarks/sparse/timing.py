@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from benchmarks.results import Row, at_most
 from ucm_adapt.sparse import method
 from ucm_adapt.sparse.config import Budget, SparseConfig
 from ucm_adapt.sparse.selector import Narrowed, Selector
@@ -123,7 +124,7 @@ def measure(
 def table(times: dict[tuple[str, float], Times]) -> str:
     dense = times[DENSE]
     lines = [
-        "| Method | `sparse_ratio` | Selection | With gathering attention | With attention in place"
+        "| `sparse_ratio` | Method | Selection | With gathering attention | With attention in place"
         " | First selection |",
         "|---|---|---|---|---|---|",
     ]
@@ -133,8 +134,21 @@ def table(times: dict[tuple[str, float], Times]) -> str:
             for own, whole in ((each.gathering, dense.gathering), (each.in_place, dense.in_place))
         ]
         selection, first = f"{each.selection * 1e3:.1f} ms", f"{each.first_selection * 1e3:.0f} ms"
-        lines.append(f"| {' | '.join([name, f'{ratio:g}', selection, *totals, first])} |")
+        lines.append(f"| {' | '.join([f'{ratio:g}', name, selection, *totals, first])} |")
     return "\n".join(lines)
+
+
+def curves(times: dict[tuple[str, float], Times]) -> dict[str, dict[tuple[str, float], float]]:
+    dense = times[DENSE].in_place
+    shares = {each: (own.selection + own.in_place) / dense for each, own in times.items()}
+    return {"Selection and attention, of dense attention's time": shares}
+
+
+def targets(times: dict[tuple[str, float], Times], ratio: float) -> list[Row]:
+    """In place, which is the harder of the two."""
+    dense = times[DENSE].in_place * 1e3
+    own = {name: times[name, ratio].selection + times[name, ratio].in_place for name in METHODS}
+    return [Row(name, "ms", own[name] * 1e3, "dense", dense, at_most(0.5)) for name in METHODS]
 
 
 def main() -> None:

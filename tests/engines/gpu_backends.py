@@ -14,10 +14,11 @@ PATHS = {
 
 @contextlib.contextmanager
 def backend(name):
-    """Triton's kernels run in its interpreter. FlashAttention's are compiled, so torch stands in."""
+    """Triton's kernels run in its interpreter. FlashAttention's are compiled: torch stands in."""
     with contextlib.ExitStack() as stack:
         chooser = mock.patch.object(type(current_platform), "get_attn_backend_cls")
         stack.enter_context(chooser).return_value = PATHS[name]
+        stack.enter_context(mock.patch("torch.cuda.get_device_capability", lambda *_: (9, 0)))
         if name == "FLASH_ATTN":
             stack.enter_context(_flash_attention_3())
         _forget_the_choice()

@@ -1,4 +1,4 @@
-"""Sparse attention's reference: transformers, in one pass, with the blocks that are left out masked.
+"""Sparse attention's reference: transformers, in one pass, with the unchosen blocks masked.
 
 It has no cache, table or batch, and shares only the method's two functions with the product.
 """

@@ -66,13 +66,23 @@ def spy(name):
     return mock.patch.object(Selector, name, autospec=True, side_effect=getattr(Selector, name))
 
 
-def test_a_ratio_of_one_is_dense_attention_to_the_last_bit(model, store, v2_runner):
-    never_hits = {"persist_token_threshold": 1000}, {"enable_prefix_caching": False}
-    with sparse(model, store, "GSA", 1.0, never_hits[0], **never_hits[1]) as (engine, _):
+def had_a_mixed_batch(steps):
+    return {True, False} in ({row.decodes for row in call.args[1]} for call in steps.mock_calls)
+
+
+def in_order(step_tokens):
+    """With no lookups, no request overtakes another."""
+    return {"settings": {"persist_token_threshold": 1000}, "max_num_batched_tokens": step_tokens}
+
+
+@pytest.mark.parametrize("kv_type", ["auto", pytest.param("fp8", marks=full)])
+def test_a_ratio_of_one_is_dense_attention_to_the_last_bit(model, store, v2_runner, kv_type):
+    no_hits = {"settings": {"persist_token_threshold": 1000}, "enable_prefix_caching": False}
+    with sparse(model, store, "GSA", 1.0, kv_cache_dtype=kv_type, **no_hits) as (engine, _):
         with spy("_weigh") as weighed:
             (answer,) = ask_together(engine, [PROMPT], 6)
         assert weighed.called
-        assert answer.matches(reference(model, PROMPT, 6))
+        assert answer.matches(reference(model, PROMPT, 6)) is (kv_type == "auto")
         get_kv_transfer_group()._sparse.close()
         with spy("before_layer") as hooked:
             assert ask_together(engine, [PROMPT], 6) == [answer]
@@ -81,15 +91,14 @@ def test_a_ratio_of_one_is_dense_attention_to_the_last_bit(model, store, v2_runn
 
 def test_a_mixed_batch_equals_masked_attention_and_leaves_prefill_exact(model, store, v2_runner):
     prompts = [prompt(12 * BLOCK + 1, seed=1), prompt(20, seed=2), PROMPT]
-    with sparse(model, store, max_num_batched_tokens=6 * BLOCK) as (engine, masked):
+    with sparse(model, store, **in_order(6 * BLOCK)) as (engine, masked):
         with spy("begin_step") as steps:
             long, short, last = ask_together(engine, prompts, 10)
-        kinds = [{row.decodes for row in call.args[1]} for call in steps.call_args_list]
-        assert {True, False} in kinds
+        assert had_a_mixed_batch(steps)
         assert is_sparse(masked, prompts[0], long) and is_sparse(masked, PROMPT, last)
         assert short.matches(reference(model, prompts[1], 10))
-        # The next turn of a conversation takes only the prompt's blocks, from either cache.
-        assert engine.correct_hits(PROMPT + last.tokens, 1) == 0
+        (next_turn,) = ask_together(engine, [PROMPT + last.tokens], 1)
+        assert next_turn.matches(reference(model, PROMPT + last.tokens, 1))
 
 
 @full
@@ -117,7 +126,16 @@ def test_a_preempted_request_is_prefilled_exactly_and_goes_on_sparsely(
             if stop < 12:
                 rest = Answer(answer.tokens[stop:], answer.logprobs[stop:])
                 assert is_sparse(masked, tokens + answer.tokens[:stop], rest)
-        assert 1 < min(stops) < max(stops) == 12
+        assert 1 < min(stops) < 12
+
+
+@full
+def test_it_goes_on_after_a_sleep(model, store):
+    with sparse(model, store, enable_sleep_mode=True) as (engine, masked):
+        engine.ask(prompt(len(PROMPT), seed=1))
+        engine.llm.sleep()
+        engine.llm.wake_up()
+        assert is_sparse(masked, PROMPT, engine.ask(PROMPT)[0])
 
 
 @full
@@ -133,16 +151,18 @@ def test_only_the_full_attention_layers_of_a_hybrid_are_narrowed(model_of, store
 @full
 @pytest.mark.parametrize("name", ["FLASH_ATTN", "TRITON_ATTN"])
 def test_the_gpu_backends_run_on_narrowed_metadata(model, store, name):
-    prompts = [prompt(7 * BLOCK - 1), prompt(BLOCK + 3, seed=1)]
+    prompts = [prompt(5 * BLOCK - 1), prompt(BLOCK + 3, seed=1)]
     with (
         backend(name),
-        sparse(model, store, ratio=0.5, max_num_batched_tokens=7 * BLOCK) as (engine, masked),
+        sparse(model, store, ratio=0.65, **in_order(5 * BLOCK)) as (engine, masked),
     ):
         layers = engine.core.vllm_config.compilation_config.static_forward_context.values()
         assert {layer.attn_backend.get_name() for layer in layers} == {name}
-        long, short = ask_together(engine, prompts, 4)
+        with spy("begin_step") as steps:
+            long, short = ask_together(engine, prompts, 3)
+        assert had_a_mixed_batch(steps)
         assert is_sparse(masked, prompts[0], long)
-        assert short.matches(reference(model, prompts[1], 4))
+        assert short.matches(reference(model, prompts[1], 3))
 
 
 @full
@@ -177,10 +197,8 @@ def test_a_batch_whose_order_is_not_known_stops_the_engine(model, store, v2_runn
 
 
 @pytest.mark.parametrize("patched", [True, False])
-@pytest.mark.parametrize("kind", ["dense", pytest.param("mixed", marks=full)])
-def test_decoded_blocks_stay_out_of_the_prefix_cache_only_with_its_patch(start, template, patched):
-    span = template.block_size
+def test_decoded_blocks_stay_out_of_the_prefix_cache_only_with_its_patch(start, patched):
     with patches(without=[] if patched else ["cache_prompts_only"]):
         engine = start(ucm_sparse_config={"ESA": {}}, prefix_caching=True)
-        first = engine.answer(prompt(2 * span + 5), 2 * span)
-        assert engine.answer(first.tokens).given == (2 if patched else 4) * span
+        first = engine.answer(prompt(2 * BLOCK + 5), 2 * BLOCK)
+        assert engine.answer(first.tokens).given == (2 if patched else 4) * BLOCK

@@ -8,7 +8,7 @@ from ucm_adapt.sparse.gsa import _count_bits
 
 
 def estimate_and_truth(name, device, channels=64, **options):
-    """[query heads, blocks], and every token's logit. Keys share a large offset, as real ones do."""
+    """[query heads, blocks], and every token's logit. Keys share an offset, as real ones do."""
     keys = torch.randn(800, 2, 16, channels, device=device) + 5
     query = torch.randn(1, 2, 3, channels, device=device)
     chosen = method.load(SparseConfig(name, options=options))

@@ -40,7 +40,7 @@ class KVStarMultiStep(Method):
 
     def score(self, query: Tensor, *summary: Tensor) -> Tensor:
         means, channels, details = summary
-        requests, blocks, heads, _ = channels.shape
+        requests, _, heads, _ = channels.shape
         # Each block has its own channels of the query: [requests, blocks, heads, kept, group].
         first = torch.arange(requests * heads, device=query.device).view(requests, 1, heads, 1)
         by_channel = query.transpose(2, 3).flatten(0, 2)

@@ -68,6 +68,6 @@ def load(config: SparseConfig) -> Method:
         raise ConfigError(f"sparse method {config.method}: {entry.value} is not a Method subclass")
     try:
         inspect.signature(kind).bind(**config.options)
-    except TypeError as error:
-        raise ConfigError(f"ucm_sparse_config: {config.method} {error}") from None
-    return kind(**config.options)
+        return kind(**config.options)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"sparse method {config.method}: {error}") from error

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ucm_adapt.errors import ConfigError
 from ucm_adapt.sparse.config import Budget
 from ucm_adapt.sparse.method import Method, Row
 from ucm_adapt.sparse.step import Progress, Retrieval, Step
@@ -92,7 +93,11 @@ class Selector:
 
     def _summary_of_one_block(self, keys: Tensor) -> Sequence[Tensor]:
         block = torch.zeros(1, *keys.shape[1:], dtype=_working_type(keys), device=keys.device)
-        return self._method.summarise(block)
+        parts = self._method.summarise(block)
+        if isinstance(parts, Tensor) or any(part.shape[:1] != (1,) for part in parts):
+            name = type(self._method).__name__
+            raise ConfigError(f"{name}.summarise has to return a tuple of [blocks, ...] tensors")
+        return parts
 
     def _summarise(self, layer: int, block_ids: Tensor) -> None:
         keys = self._keys[layer]

@@ -67,7 +67,7 @@ class Step:
         layers: int,
         device: torch.device,
     ) -> None:
-        """`requests` has the progress of those rows that are narrowed, and is brought up to date."""
+        """`requests` has the progress of the rows that are narrowed, and is brought up to date."""
         self._budget, self._block_tokens, self._device = budget, block_tokens, device
         blocks = [-(-row.length // block_tokens) for row in rows]
         queries = itertools.accumulate((row.queries for row in rows), initial=0)

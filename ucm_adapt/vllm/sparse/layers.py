@@ -13,8 +13,9 @@ from ucm_adapt.vllm.sparse.support import refusal
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.model_executor.layers.attention import Attention
-    from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadata
-    from vllm.v1.attention.backends.triton_attn import TritonAttentionMetadata
+    from vllm.v1.attention.backend import AttentionLayer
+    from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl, FlashAttentionMetadata
+    from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl, TritonAttentionMetadata
 
 # These find a request's KV through its block table and length alone. A subclass may not, even with
 # the same kernel: one for static sinks puts blocks of its own at the head of each table.
@@ -54,7 +55,8 @@ def keys_of(layer: Attention) -> torch.Tensor:
 def scale_of(layer: Attention, query: torch.Tensor) -> float | torch.Tensor:
     """With fp8 keys or queries, it also undoes their quantisation, which can be by KV head."""
     scale: float | torch.Tensor = layer.impl.scale
-    for tensor, its_scale in ((layer.kv_cache, layer._k_scale), (query, layer._q_scale)):
+    scales: AttentionLayer = layer
+    for tensor, its_scale in ((layer.kv_cache, scales._k_scale), (query, scales._q_scale)):
         if tensor.element_size() == 1:
             scale = scale * its_scale.view(-1, 1, 1)
     return scale
@@ -80,7 +82,8 @@ def _require_narrowable(layer: Attention) -> None:
             f"the attention backend {kind.__name__} "
             "(--attention-backend FLASH_ATTN and TRITON_ATTN work)"
         )
-    if layer.impl.alibi_slopes is not None:
+    kernel: FlashAttentionImpl | TritonAttentionImpl = layer.impl
+    if kernel.alibi_slopes is not None:
         raise refusal("ALiBi, whose bias needs each token's own position")
     if layer.kv_cache.element_size() == 1 and layer.kv_cache_dtype not in ("fp8", "fp8_e4m3"):
         raise refusal(f"--kv-cache-dtype {layer.kv_cache_dtype}")

@@ -47,10 +47,13 @@ class SparseWorker:
         try:
             self._selector = Selector(method.load(settings), settings.budget, keys)
         except MemoryError as error:
-            raise ConfigError(f"sparse attention: {error}: lower --gpu-memory-utilization") from None
+            raise ConfigError(
+                f"sparse attention: {error}: lower --gpu-memory-utilization"
+            ) from None
         # On the instances, so that attention has no wrapper at all in other launches.
         for index, layer in enumerate(self._layers):
-            layer.impl.forward = functools.partial(self._attend, index, layer.impl.forward)
+            forward: Callable[..., object] = layer.impl.forward
+            layer.impl.forward = functools.partial(self._attend, index, forward)
         sparse.workers.add(self)
         logger.warning(
             "sparse attention changes answers: %s with sparse_ratio %g in %d layers; "
