@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, PreTrainedModel
 
-from benchmarks.sparse.passages import TOKENS, Passage
+from benchmarks.sparse.passages import CONTINUED_TOKENS, TOKENS, Passage
 from ucm_adapt.sparse.method import Row
 from ucm_adapt.sparse.selector import Selector
 
 BLOCK = 16
 _SHARED = TOKENS // BLOCK
-_OWN = 3  # blocks that a probe can fill after the passage
+_OWN = CONTINUED_TOKENS // BLOCK  # blocks that the longest probe fills after the passage
 
 # Makes a selector from the layers' key caches. None is dense attention.
 Contender = Callable[[Sequence[Tensor]], Selector] | None

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ucm_adapt.bench.workload import BenchError
 
 TOKENS = 4096
-CONTINUED_TOKENS = 32
+CONTINUED_TOKENS = 96
 DEPTHS = (0.1, 0.3, 0.5, 0.7, 0.9)
 KEY_DIGITS = 5
 

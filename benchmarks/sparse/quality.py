@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 from benchmarks import model as weights
 from benchmarks.results import Row, at_least, at_most
-from benchmarks.sparse import passages
+from benchmarks.sparse import checkpoint, passages
 from benchmarks.sparse.baselines import BASELINES
 from benchmarks.sparse.decoding import Decoding
 from benchmarks.sparse.timing import DENSE, METHODS
@@ -64,6 +64,22 @@ def _selector(name: str, ratio: float, keys: Sequence[Tensor]) -> Selector:
     return Selector(chosen, Budget(ratio), keys)
 
 
+def _samples(
+    model: PreTrainedModel, passage: passages.Passage, sparse: Sequence[tuple[str, float]]
+) -> list[dict[str, list]]:
+    """The fields of each contender's score, with dense attention's first."""
+    contenders = [None, *(functools.partial(_selector, *each) for each in sparse)]
+    kv, expected = passages.prefill(model, passage)
+    results = Decoding(passage, kv, contenders).run(model)
+    if not torch.allclose(results[0][0], expected, atol=0.01):
+        raise BenchError("the evaluation's dense attention differs from transformers'")
+    scores = [Score() for _ in contenders]
+    for probe, answers in zip(passage.probes, results, strict=True):
+        for score, own in zip(scores, answers, strict=True):
+            score.add(probe, own, answers[0])
+    return [vars(score) for score in scores]
+
+
 @torch.inference_mode()
 def measure(stretches: Sequence[tuple[str, int]], ratios: Sequence[float]) -> Scores:
     """By method and ratio, with dense attention first."""
@@ -71,18 +87,15 @@ def measure(stretches: Sequence[tuple[str, int]], ratios: Sequence[float]) -> Sc
     tokenizer = AutoTokenizer.from_pretrained(directory)
     model = AutoModelForCausalLM.from_pretrained(directory, dtype=torch.float32)
     sparse = [(name, ratio) for ratio in ratios for name in (*METHODS, *BASELINES)]
-    contenders = [None, *(functools.partial(_selector, *each) for each in sparse)]
     scores = {each: Score() for each in (DENSE, *sparse)}
     for number, stretch in enumerate(stretches, 1):
         print(f"passage {number} of {len(stretches)}", file=sys.stderr)
         passage = passages.passage(tokenizer, *stretch)
-        kv, expected = passages.prefill(model, passage)
-        results = Decoding(passage, kv, contenders).run(model)
-        if not torch.allclose(results[0][0], expected, atol=0.01):
-            raise BenchError("the evaluation's dense attention differs from transformers'")
-        for probe, answers in zip(passage.probes, results, strict=True):
-            for score, own in zip(scores.values(), answers, strict=True):
-                score.add(probe, own, answers[0])
+        work = functools.partial(_samples, model, passage, sparse)
+        samples = checkpoint.once((directory, passage, sparse), work)
+        for score, own in zip(scores.values(), samples, strict=True):
+            for name, values in own.items():
+                getattr(score, name).extend(values)
     return scores
 
 

@@ -1,0 +1,31 @@
+"""Keeps each passage's samples on disk, so that a run that is stopped can go on from there."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import sys
+from collections.abc import Callable
+from importlib import metadata
+from typing import Any
+
+from benchmarks.peer_environment import ROOT
+
+_HOME = ROOT / ".nox" / "sparse"
+_CODE = (ROOT / "benchmarks" / "sparse", ROOT / "ucm_adapt" / "sparse")
+
+
+def once(inputs: object, measure: Callable[[], Any]) -> Any:
+    """The result is JSON. It is used again only for the same inputs, code and libraries."""
+    code = [path.read_text() for folder in _CODE for path in sorted(folder.glob("*.py"))]
+    libraries = [metadata.version(name) for name in ("torch", "transformers")]
+    digest = hashlib.sha256(repr((inputs, code, libraries)).encode()).hexdigest()
+    path = _HOME / f"{digest[:32]}.json"
+    if path.exists():
+        print(f"  measured before: {path}", file=sys.stderr)
+    else:
+        _HOME.mkdir(parents=True, exist_ok=True)
+        unfinished = path.with_suffix(".part")
+        unfinished.write_text(json.dumps(measure()))
+        unfinished.replace(path)
+    return json.loads(path.read_text())
