@@ -16,12 +16,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from benchmarks.results import Row, at_most
 from ucm_adapt.sparse import method
 from ucm_adapt.sparse.config import Budget, SparseConfig
 from ucm_adapt.sparse.selector import Narrowed, Selector
 
 BLOCK = 16
 METHODS = ("ESA", "GSAOnDevice", "KVStarMultiStep")
+DENSE = ("Dense", 1.0)
 
 
 class Shape(NamedTuple):
@@ -96,12 +98,12 @@ class _Bench:
 def measure(
     shape: Shape, device: torch.device, ratios: Sequence[float]
 ) -> dict[tuple[str, float], Times]:
-    """By method and ratio, with ("dense", 1). They take turns at every step."""
+    """By method and ratio, with dense attention first. They take turns at every step."""
     torch.set_num_threads(1)
     torch.manual_seed(0)
     bench = _Bench(shape, device)
     keys = [cache.transpose(1, 2)[..., : shape.channels] for cache in bench.caches]
-    selectors: dict[tuple[str, float], Selector | None] = {("dense", 1): None}
+    selectors: dict[tuple[str, float], Selector | None] = {DENSE: None}
     for name in METHODS:
         for ratio in ratios:
             selector = Selector(method.load(SparseConfig(name)), Budget(ratio), keys)
@@ -120,9 +122,9 @@ def measure(
 
 
 def table(times: dict[tuple[str, float], Times]) -> str:
-    dense = times["dense", 1]
+    dense = times[DENSE]
     lines = [
-        "| Method | `sparse_ratio` | Selection | With gathering attention | With attention in place"
+        "| `sparse_ratio` | Method | Selection | With gathering attention | With attention in place"
         " | First selection |",
         "|---|---|---|---|---|---|",
     ]
@@ -132,8 +134,21 @@ def table(times: dict[tuple[str, float], Times]) -> str:
             for own, whole in ((each.gathering, dense.gathering), (each.in_place, dense.in_place))
         ]
         selection, first = f"{each.selection * 1e3:.1f} ms", f"{each.first_selection * 1e3:.0f} ms"
-        lines.append(f"| {' | '.join([name, f'{ratio:g}', selection, *totals, first])} |")
+        lines.append(f"| {' | '.join([f'{ratio:g}', name, selection, *totals, first])} |")
     return "\n".join(lines)
+
+
+def curves(times: dict[tuple[str, float], Times]) -> dict[str, dict[tuple[str, float], float]]:
+    dense = times[DENSE].in_place
+    shares = {each: (own.selection + own.in_place) / dense for each, own in times.items()}
+    return {"Selection and attention, of dense attention's time": shares}
+
+
+def targets(times: dict[tuple[str, float], Times], ratio: float) -> list[Row]:
+    """In place, which is the harder of the two."""
+    dense = times[DENSE].in_place * 1e3
+    own = {name: times[name, ratio].selection + times[name, ratio].in_place for name in METHODS}
+    return [Row(name, "ms", own[name] * 1e3, "dense", dense, at_most(0.5)) for name in METHODS]
 
 
 def main() -> None:
