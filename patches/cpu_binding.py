@@ -1,22 +1,22 @@
-"""With `VLLM_CPU_AFFINITY=1`, keeps the store's threads off the engine's cores."""
+"""With `UCM_CPU_AFFINITY=1` or `VLLM_CPU_AFFINITY=1`, keeps the store's threads off the engine's cores."""
 
 from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ucm_adapt.binding import CannotBind, Claim, Plan, Topology, bind, gpus, make_plan
 from ucm_adapt.compat.patch import Call, patch
-from ucm_adapt.compat.switch import is_on
+from ucm_adapt.compat.switch import binding_switch
 from ucm_adapt.log import logger
 
 if TYPE_CHECKING:
+    from sglang.srt.managers.scheduler import Scheduler
     from vllm.config import ParallelConfig
     from vllm.v1.worker.worker_base import WorkerBase, WorkerWrapperBase
     from vllm_ascend.cpu_binding import CpuAlloc
-
-_SWITCH = "VLLM_CPU_AFFINITY"
 
 
 @patch("vllm.v1.worker.worker_base:WorkerWrapperBase.initialize_from_config")
@@ -25,7 +25,7 @@ def split_worker_cores(wrapped: Call[None], self: WorkerWrapperBase) -> None:
 
     By then the device is chosen, and the weights have been loaded with every core.
     """
-    if is_on(_SWITCH):
+    if binding_switch():
         _bind_worker(self.worker)
     return wrapped()
 
@@ -34,9 +34,17 @@ def split_worker_cores(wrapped: Call[None], self: WorkerWrapperBase) -> None:
 def split_npu_cores(wrapped: Call[None], self: CpuAlloc) -> None:
     """Split the cores that vllm-ascend gave this rank; it puts store threads on the engine's."""
     wrapped()
-    if is_on(_SWITCH):
+    if binding_switch():
         nodes = self.cpu_node
         bind(lambda topology: make_plan(topology, [Claim(nodes.get(min(topology.cpus)))], 0))
+
+
+@patch("sglang.srt.managers.scheduler:Scheduler.init_model_worker")
+def split_scheduler_cores(wrapped: Call[None], self: Scheduler) -> None:
+    """Bind a rank once its weights are in, and before it makes its host pools and its store."""
+    wrapped()
+    if binding_switch():
+        _bind(functools.partial(_scheduler_plan, self))
 
 
 def _bind_worker(worker: WorkerBase) -> None:
@@ -45,18 +53,24 @@ def _bind_worker(worker: WorkerBase) -> None:
     device: torch.device = worker.device
     parallel = worker.vllm_config.parallel_config
     if device.type == "npu":
-        logger.info("on an NPU, %s acts only where vllm-ascend binds CPUs itself", _SWITCH)
+        logger.info("on an NPU, %s acts only where vllm-ascend binds CPUs itself", binding_switch())
         return
     if device.type == "cuda":
-        plan = bind(functools.partial(_gpu_plan, parallel, device.index))
+        _bind(functools.partial(_gpu_plan, parallel, device.index))
     else:
-        plan = bind(functools.partial(_rank_plan, parallel, worker.local_rank))
+        _bind(functools.partial(_rank_plan, parallel, worker.local_rank))
+
+
+def _bind(planner: Callable[[Topology], Plan]) -> None:
+    import torch
+
+    plan = bind(planner)
     # torch sized its pool for the whole host, and its threads spin while they wait for each other.
     if plan and torch.get_num_threads() > len(plan.engine):
         torch.set_num_threads(len(plan.engine))
 
 
-def _gpu_plan(parallel: ParallelConfig, ordinal: int, topology: Topology) -> Plan:
+def _visible_gpus(ordinal: int, topology: Topology) -> list[int]:
     selection = os.environ.get("CUDA_VISIBLE_DEVICES")
     visible = gpus.visible(topology.gpus, selection)
     if ordinal >= len(visible):
@@ -64,6 +78,11 @@ def _gpu_plan(parallel: ParallelConfig, ordinal: int, topology: Topology) -> Pla
             f"cuda:{ordinal} is none of the {len(topology.gpus)} GPUs in /proc/driver/nvidia, "
             f"with CUDA_VISIBLE_DEVICES={selection!r}"
         )
+    return visible
+
+
+def _gpu_plan(parallel: ParallelConfig, ordinal: int, topology: Topology) -> Plan:
+    visible = _visible_gpus(ordinal, topology)
     if parallel.numa_bind:
         order = parallel.assigned_physical_gpu_ids or visible
         claims = gpus.claims(
@@ -79,3 +98,19 @@ def _rank_plan(parallel: ParallelConfig, local_rank: int, topology: Topology) ->
     if parallel.data_parallel_size > 1 or parallel.assigned_physical_gpu_ids is not None:
         raise CannotBind("without NVIDIA GPUs, the host's other engines cannot be counted")
     return make_plan(topology, [Claim()] * parallel.local_world_size, local_rank)
+
+
+def _scheduler_plan(scheduler: Scheduler, topology: Topology) -> Plan:
+    from sglang.srt.environ import envs
+
+    from ucm_adapt.sglang import ranks
+
+    device = scheduler.tp_worker.model_runner.gpu_id
+    # SGLang has then given this rank cores of its own, with none for another to claim.
+    if envs.SGLANG_SET_CPU_AFFINITY.get():
+        return make_plan(topology, [Claim()], 0)
+    if scheduler.device == "cuda":
+        visible = _visible_gpus(device, topology)
+        return make_plan(topology, gpus.claims(topology.gpus), visible[device])
+    count = ranks.on_this_host(scheduler)
+    return make_plan(topology, [Claim()] * count, device % count)

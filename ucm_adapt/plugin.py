@@ -4,24 +4,17 @@ vLLM swallows an error from importing a plugin but not one from calling it, so e
 can fail is imported inside the call.
 """
 
-from ucm_adapt.compat.switch import is_on, patching_enabled
+from ucm_adapt.compat.switch import binding_switch, patching_enabled
 
 
 def vllm() -> None:
     """Called by vLLM in each of its processes."""
-    # Read here so that a bad value stops the start before any weights load.
-    binding = is_on("VLLM_CPU_AFFINITY")
+    start("vllm")
     if patching_enabled():
         from ucm_adapt.compat.matrix import is_installed
 
-        start("vllm")
         if is_installed("vllm_ascend"):
             start("vllm_ascend")
-    elif binding:
-        from ucm_adapt import log
-
-        log.configure()
-        log.logger.warning("VLLM_CPU_AFFINITY has no effect: it needs ENABLE_UCM_PATCH=1")
 
 
 def sglang() -> None:
@@ -31,6 +24,8 @@ def sglang() -> None:
 
 def start(engine: str) -> None:
     """With `ENABLE_UCM_PATCH=1`, pass the gate and apply the engine's modules."""
+    # Read here so that a bad value stops the start before any weights load.
+    binding = binding_switch()
     if patching_enabled():
         from ucm_adapt import gate, log
         from ucm_adapt.compat.activation import activate
@@ -38,3 +33,8 @@ def start(engine: str) -> None:
         log.configure()
         gate.require_fit(engine)
         activate(engine)
+    elif binding:
+        from ucm_adapt import log
+
+        log.configure()
+        log.logger.warning("%s has no effect: it needs ENABLE_UCM_PATCH=1", binding)

@@ -44,7 +44,7 @@ def _refuse_upstream() -> None:
     spec = importlib.util.find_spec("ucm")
     for directory in (spec and spec.submodule_search_locations) or ():
         # A bare directory called "ucm", such as a store, is importable too.
-        if Path(directory, "integration", "vllm").is_dir():
+        if Path(directory, "integration").is_dir():
             raise CompatibilityError(
                 f"Unified Cache Manager is installed in {directory}, and ENABLE_UCM_PATCH turns "
                 "its patches on as well: uninstall it (its package is called uc-manager…)"

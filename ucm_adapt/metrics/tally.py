@@ -42,12 +42,16 @@ class Tally:
 
     def count_prompt(self, tokens: int, local: int, external: int, block_tokens: int) -> None:
         """Of its `tokens`, the engine had `local`, and the store has the next `external`."""
+        self.count_query(tokens, local, block_tokens)
+        self.observe(catalogue.HIT_RATES, external / max(tokens, 1))
+        self.count_hit(external, block_tokens)
+
+    def count_query(self, tokens: int, local: int, block_tokens: int) -> None:
+        """A prompt whose hit in the store is not known yet."""
         self.add(catalogue.QUERY_TOKENS, tokens)
         self.add(catalogue.LOCAL_HIT_TOKENS, local)
         self.add(catalogue.QUERY_BLOCKS, tokens // block_tokens)
         self.add(catalogue.LOCAL_HIT_BLOCKS, local // block_tokens)
-        self.observe(catalogue.HIT_RATES, external / max(tokens, 1))
-        self.count_hit(external, block_tokens)
 
     def count_hit(self, tokens: int, block_tokens: int) -> None:
         """For a prompt that has been counted without it."""
@@ -72,8 +76,11 @@ class Tally:
     def count_save(self, blocks: int, size: int, seconds: float, dropped: int = 0) -> None:
         self.add(catalogue.SAVE_BLOCKS, blocks)
         self.add(catalogue.SAVE_BYTES, size)
-        self.add(catalogue.DROPPED_BLOCKS, dropped)
+        self.count_dropped(dropped)
         self.observe(catalogue.SAVE_MS, seconds * 1e3)
+
+    def count_dropped(self, blocks: int) -> None:
+        self.add(catalogue.DROPPED_BLOCKS, blocks)
 
     def merge(self, figures: Figures) -> None:
         """Add what was taken from another tally, such as a rank's."""

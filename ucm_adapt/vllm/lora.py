@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import hashlib
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
-import torch
-
+from ucm_adapt.engine.weights import whole
 from ucm_adapt.keys import digest
 from ucm_adapt.log import logger
 
@@ -28,7 +26,7 @@ def record(manager: WorkerLoRAManager, adapter: LoRAModel) -> bytes:
     fields = [repr(applied).encode()]
     layer: LoRALayerWeights
     for name, layer in sorted(adapter.loras.items()):
-        fields += [f"{name} {layer.scaling!r}".encode(), _hash(layer.lora_a), _hash(layer.lora_b)]
+        fields += [f"{name} {layer.scaling!r}".encode(), whole(layer.lora_a), whole(layer.lora_b)]
     _digests.setdefault(manager, {})[adapter.id] = result = digest(*fields)
     return result
 
@@ -42,10 +40,3 @@ def current_digest(manager: WorkerLoRAManager, request: LoRARequest) -> bytes:
             logger.warning("the adapter %s bypasses the cache: %s", request.lora_name, error)
             return b""
     return _digests.get(manager, {}).get(request.lora_int_id, b"")
-
-
-def _hash(tensor: torch.Tensor | None) -> bytes:
-    if tensor is None:
-        return b""
-    data = tensor.detach().cpu().contiguous().view(torch.uint8).numpy()
-    return f"{tensor.dtype} {tuple(tensor.shape)}".encode() + hashlib.sha256(data).digest()

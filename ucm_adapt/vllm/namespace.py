@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ucm_adapt.compat.matrix import installed_release
+from ucm_adapt.engine.configs import depends_on_length, portable
 from ucm_adapt.keys import Namespace, digest
 
 if TYPE_CHECKING:
@@ -27,23 +28,22 @@ def namespace_of(
     """
     model = config.model_config
     release = installed_release("vllm")
-    architecture = _portable(model.hf_config.to_dict())
+    architecture = portable(model.hf_config.to_dict())
     fields = {
         "engine": f"vllm {release.major}.{release.minor}",
         "cache_namespace": user_text,
         "block_tokens": block_tokens,
         "dtype": str(model.dtype),
-        "quantization": [model.quantization, _portable(model.quantization_config)],
+        "quantization": [model.quantization, portable(model.quantization_config)],
         "sliding_window": config.cache_config.sliding_window,
         "model_config": architecture,  # with --hf-overrides applied
         "ranks": list(ranks),
     }
-    # LongRoPE picks its factors, for every position, by the server's maximum length.
-    if "long_factor" in json.dumps(architecture):
+    if depends_on_length(architecture):
         fields["max_model_len"] = model.max_model_len
     if any("draft_weights" in rank for rank in ranks):
         speculation: SpeculativeConfig = config.speculative_config
-        draft = _portable(speculation.draft_model_config.hf_config.to_dict())
+        draft = portable(speculation.draft_model_config.hf_config.to_dict())
         fields["draft"] = [speculation.method, speculation.num_speculative_tokens, draft]
     if config.cache_config.cache_dtype.startswith("fp8"):  # its kinds are all stored as bytes
         fields["kv_cache_dtype"] = config.cache_config.cache_dtype
@@ -57,20 +57,5 @@ def image_settings(config: VllmConfig) -> bytes:
     model = config.model_config
     media: MultiModalConfig | None = model.multimodal_config
     own = [] if media is None else [media.mm_processor_kwargs, media.media_io_kwargs]
-    settings = _portable([model.hf_image_processor_config, *own])
+    settings = portable([model.hf_image_processor_config, *own])
     return digest(json.dumps(settings, sort_keys=True).encode())
-
-
-def _portable(value: object) -> object:
-    """JSON values, less the entries that say where a model came from or what saved it."""
-    if isinstance(value, Mapping):
-        return {
-            str(key): _portable(item)
-            for key, item in value.items()
-            if not str(key).startswith("_") and key not in ("name_or_path", "transformers_version")
-        }
-    if isinstance(value, (list, tuple)):
-        return [_portable(item) for item in value]
-    if isinstance(value, (set, frozenset)):
-        return sorted(map(str, value))
-    return value if value is None or isinstance(value, (str, int, float)) else str(value)

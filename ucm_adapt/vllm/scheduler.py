@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from ucm_adapt.compat.activation import is_active
+from ucm_adapt.engine.callers import enclosing
 from ucm_adapt.errors import ConfigError, UnsupportedError
 from ucm_adapt.keys import Medium
 from ucm_adapt.log import ThrottledWarning, logger
@@ -14,7 +15,6 @@ from ucm_adapt.metrics import Figures, StoreMeter, Tally
 from ucm_adapt.store import Store, mounts
 from ucm_adapt.store.config import Settings, environment_warnings
 from ucm_adapt.vllm import halves, support
-from ucm_adapt.vllm.callers import enclosing
 from ucm_adapt.vllm.engine_cache import EnginePool, groups_of
 from ucm_adapt.vllm.groups import Groups
 from ucm_adapt.vllm.messages import Plan, Report

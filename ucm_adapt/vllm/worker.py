@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ucm_adapt.engine import weights
+from ucm_adapt.engine.callers import enclosing
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.log import logger
 from ucm_adapt.store import Device, Store, mounts
 from ucm_adapt.store.config import Settings
 from ucm_adapt.store.config.settings import GIB
-from ucm_adapt.vllm import halves, layout, lora, specs, support, weights
-from ucm_adapt.vllm.callers import enclosing
+from ucm_adapt.vllm import halves, layout, lora, specs, support
 from ucm_adapt.vllm.messages import Load, Plan
 from ucm_adapt.vllm.shares import Share, Shares
 from ucm_adapt.vllm.tensors import GroupMemory, Tensors

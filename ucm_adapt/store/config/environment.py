@@ -37,5 +37,5 @@ def environment_warnings(sparse: bool = False) -> list[str]:
         del warned["ENABLE_SPARSE"]
     # The plugin says so too, unless VLLM_PLUGINS leaves it out.
     if "ENABLE_UCM_PATCH" not in on:
-        warned["VLLM_CPU_AFFINITY"] = "it needs ENABLE_UCM_PATCH=1"
+        warned["UCM_CPU_AFFINITY"] = warned["VLLM_CPU_AFFINITY"] = "it needs ENABLE_UCM_PATCH=1"
     return [f"{name} has no effect: {reason}" for name, reason in warned.items() if name in on]

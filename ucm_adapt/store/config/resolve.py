@@ -14,6 +14,8 @@ from ucm_adapt.store.config.settings import HealthConfig, Settings, StoreConfig
 
 FILE_KEY = "UCM_CONFIG_FILE"
 _CONNECTORS = "ucm_connectors"
+# In a HiCache configuration, upstream has one entry of ucm_connectors under this key.
+_WRAPPER = "kv_connector_extra_config"
 _PLACES = {
     "at the top level": keys.TOP,
     f"in the entry of {_CONNECTORS}": keys.CONNECTOR,
@@ -22,15 +24,18 @@ _PLACES = {
 }
 
 
-def read_file(path: str | os.PathLike[str]) -> Settings:
-    return _Resolver().settings(document.from_file(path))
+def read_file(path: str | os.PathLike[str], *, pipeline: str | None = None) -> Settings:
+    """`pipeline` replaces the default for `store_pipeline`."""
+    return _Resolver(pipeline).settings(document.from_file(path))
 
 
-def read_mapping(mapping: Mapping[str, Any], name: str = "kv_connector_extra_config") -> Settings:
+def read_mapping(
+    mapping: Mapping[str, Any], name: str = _WRAPPER, *, pipeline: str | None = None
+) -> Settings:
     """Inline settings, or those in the file that `UCM_CONFIG_FILE` names."""
     root = document.from_value(mapping, name)
     entries = _entries(root, name)
-    resolver = _Resolver()
+    resolver = _Resolver(pipeline)
     if path := entries.pop(FILE_KEY, None):
         if not isinstance(path.value, str) or not path.value or "\0" in path.value:
             raise path.error(f"expected the path of a YAML file, not {path.describe()}")
@@ -41,7 +46,8 @@ def read_mapping(mapping: Mapping[str, Any], name: str = "kv_connector_extra_con
 
 
 class _Resolver:
-    def __init__(self) -> None:
+    def __init__(self, pipeline: str | None) -> None:
+        self._pipeline = pipeline or StoreConfig.store_pipeline
         self._warnings: list[str] = []
 
     def warn(self, node: Node, key: str, reason: str) -> None:
@@ -49,7 +55,13 @@ class _Resolver:
 
     def settings(self, root: Node) -> Settings:
         top = _entries(root, "the configuration")
-        if connectors := top.pop(_CONNECTORS, None):
+        if wrapper := top.pop(_WRAPPER, None):
+            self._pipeline = "Posix"
+            inner = _entries(wrapper, _WRAPPER)
+            top |= {key: inner.pop(key) for key in keys.TOP if key in inner and key not in top}
+            own = self._section(top, keys.TOP, f"beside {_WRAPPER}")
+            store = self._entry(Node(wrapper.where, inner), _WRAPPER)
+        elif connectors := top.pop(_CONNECTORS, None):
             own = self._section(top, keys.TOP, "at the top level")
             store = self._connector(connectors)
         else:
@@ -68,16 +80,19 @@ class _Resolver:
                 found = f"{len(connectors.value)} entries"
             raise connectors.error(f'{_CONNECTORS} needs a list ("- ") of one entry, not {found}')
         (entry,) = connectors.value
-        entries = _entries(entry, f"the entry of {_CONNECTORS}")
-        values = self._section(entries, keys.CONNECTOR, f"in the entry of {_CONNECTORS}")
+        return self._entry(entry, f"the entry of {_CONNECTORS}")
+
+    def _entry(self, entry: Node, name: str) -> StoreConfig:
+        entries = _entries(entry, name)
+        values = self._section(entries, keys.CONNECTOR, f"in {name}")
         for key in ("ucm_connector_name", "ucm_connector_config"):
             if key not in values:
-                raise entry.error(f"the entry of {_CONNECTORS} needs {key}")
+                raise entry.error(f"{name} needs {key}")
         return self._store(values["ucm_connector_config"], entries["ucm_connector_config"])
 
     def _store(self, values: dict[str, Any], section: Node) -> StoreConfig:
         nodes = _entries(section, "the store")
-        pipeline = values.get("store_pipeline", StoreConfig.store_pipeline)
+        pipeline = values.setdefault("store_pipeline", self._pipeline)
         for key in [key for key in values if not _applies(key, pipeline)]:
             self.warn(nodes[key], key, f"the pipeline {pipeline} has no {keys.STAGE_OF[key]} stage")
             del values[key]

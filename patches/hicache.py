@@ -1,0 +1,105 @@
+"""Gives SGLang our backend by name, and page hashes that tell apart all that has other KV."""
+
+from __future__ import annotations
+
+import argparse
+from typing import TYPE_CHECKING, Any
+
+from ucm_adapt.compat.patch import Call, patch
+from ucm_adapt.sglang import live, request_keys, settings
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.schedule_batch import Req
+    from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.mem_cache.radix_cache import TreeNode
+    from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+
+
+@patch("sglang.srt.server_args:ServerArgs.add_cli_args")
+def offer_name(wrapped: Call[None], parser: argparse.ArgumentParser) -> None:
+    """Accept `--hicache-storage-backend ucm`; SGLang's list of backends is closed."""
+    wrapped()
+    for action in parser._actions:
+        if action.dest == "hicache_storage_backend" and action.choices is not None:
+            action.choices = [*action.choices, settings.NAME]
+
+
+@patch("sglang.srt.server_args:ServerArgs.from_cli_args")
+def imply_hierarchy(wrapped: Call[object], args: argparse.Namespace) -> object:
+    """Turn HiCache on for our backend; without it, SGLang would take the name and store nothing."""
+    if getattr(args, "hicache_storage_backend", None) == settings.NAME:
+        args.enable_hierarchical_cache = True
+    return wrapped()
+
+
+@patch("sglang.srt.managers.cache_controller:HiCacheController.attach_storage_backend")
+def attach_by_name(
+    wrapped: Call[None], storage_backend: str, storage_backend_extra_config: dict[str, Any] | None
+) -> None:
+    """Build us as a dynamic backend, for our name or for upstream's module, which is not there."""
+    extra = storage_backend_extra_config or {}
+    is_upstreams = extra.get("module_path") == settings.UPSTREAM_MODULE
+    if storage_backend == settings.NAME or (storage_backend == "dynamic" and is_upstreams):
+        return wrapped(
+            storage_backend="dynamic", storage_backend_extra_config=extra | settings.DYNAMIC
+        )
+    return wrapped()
+
+
+@patch("sglang.srt.managers.scheduler:Scheduler._add_request_to_queue")
+def stamp_request(wrapped: Call[None], req: Req) -> None:
+    """Key a request by its adapter's weights, and mark one whose tokens do not decide its KV."""
+    for backend in live.backends:
+        return backend.admit(req, wrapped)
+    return wrapped()
+
+
+@patch("sglang.srt.mem_cache.unified_radix_cache:UnifiedRadixCache.write_backup_storage")
+def keep_back_pages(wrapped: Call[None], self: UnifiedRadixCache, node_id: int) -> None:
+    """Save no page of a marked request; a backend is not told whose pages it gets."""
+    if not (
+        live.backends and request_keys.bypasses(self.tree_core.prefetch_anchor_info(node_id)[0])
+    ):
+        wrapped()
+
+
+@patch("sglang.srt.mem_cache.hiradix_cache:HiRadixCache.write_backup_storage")
+def keep_back_plain_pages(wrapped: Call[None], node: TreeNode) -> None:
+    """The same for the tree that an older release gives a model with one kind of cache."""
+    if not (live.backends and request_keys.bypasses(node.key.extra_key)):
+        wrapped()
+
+
+@patch("sglang.srt.mem_cache.utils:get_native_hash")
+def seed_page_hashes(
+    wrapped: Call[object], token_ids: object, prior_digest: bytes | None
+) -> object:
+    """Start a chain from its salt and extra key; older releases hash the tokens alone."""
+    if live.backends and prior_digest is None:
+        return wrapped(prior_digest=request_keys.seed(token_ids))
+    return wrapped()
+
+
+@patch("sglang.srt.managers.scheduler:Scheduler._prefetch_kvcache")
+def salt_first_prefetch(wrapped: Call[None], self: Scheduler, req: Req) -> None:
+    """Lend the root a request's salt; SGLang takes it from the last match, even from the root."""
+    if not live.backends:
+        return wrapped()
+    tree: Any = self.tree_cache
+    key = tree.root_node.key
+    key.extra_key, key.cache_salt = req.extra_key, req.cache_salt
+    try:
+        return wrapped()
+    finally:
+        key.extra_key = key.cache_salt = None
+
+
+@patch(
+    "sglang.srt.managers.scheduler_components.weight_updater:"
+    "SchedulerWeightUpdaterManager._observe_weight_load"
+)
+def notice_new_weights(wrapped: Call[object]) -> object:
+    """Stop sharing before any kind of weight update; SGLang does not tell its backend."""
+    for backend in live.backends:
+        backend.sharing.end()
+    return wrapped()

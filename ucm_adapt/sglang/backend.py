@@ -1,0 +1,201 @@
+"""The HiCache storage backend."""
+
+from __future__ import annotations
+
+import threading
+import traceback
+from collections.abc import Callable, Sequence, Set
+from typing import TYPE_CHECKING, Any, NoReturn
+from weakref import WeakSet
+
+from sglang.srt.managers.cache_controller import HiCacheController
+from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.mem_cache.hicache_storage import (
+    HiCacheStorage,
+    HiCacheStorageConfig,
+    HiCacheStorageExtraInfo,
+    PoolHitPolicy,
+    PoolTransfer,
+    PoolTransferResult,
+)
+
+from ucm_adapt.compat.matrix import variant
+from ucm_adapt.engine.callers import enclosing
+from ucm_adapt.errors import UnsupportedError
+from ucm_adapt.log import ThrottledWarning, logger
+from ucm_adapt.sglang import hits, live, request_keys
+from ucm_adapt.sglang.pages import KV
+from ucm_adapt.sglang.pools import name_of
+from ucm_adapt.sglang.sharing import Sharing
+from ucm_adapt.sglang.startup import Rank
+
+if TYPE_CHECKING:
+    import torch
+    from sglang.srt.managers.schedule_batch import Req
+
+_CLOSE_S = 2.0
+
+
+class UnifiedCacheStore(HiCacheStorage):
+    """SGLang calls it from its storage threads, which an exception would end. So none escapes."""
+
+    def __init__(self, storage_config: HiCacheStorageConfig, kwargs: object = None) -> None:
+        scheduler, controller = enclosing(Scheduler), enclosing(HiCacheController)
+        if scheduler is None or controller is None:
+            raise UnsupportedError("ucm-adapt works only in the HiCache of an SGLang scheduler")
+        self._scheduler, self._controller = scheduler, controller
+        self._rank = Rank(scheduler, controller, storage_config)
+        self._pages = self._rank.pages
+        self.sharing = Sharing(scheduler, controller, self._rank.weights)
+        self._admitted: WeakSet[Req] = WeakSet()
+        self._warn = ThrottledWarning()
+        # SGLang reads this next. Without it, it would copy every page once more.
+        storage_config.extra_config["interface_v1"] = 1
+        live.backends.add(self)
+
+    def admit(self, request: Req, enqueue: Callable[[], None]) -> None:
+        """Wraps the scheduler's queueing of a request, which it repeats after a retraction."""
+        if request in self._admitted:
+            return enqueue()
+        self._admitted.add(request)
+        request_keys.stamp(self._scheduler, request)
+        store = self._pages.store.config
+        if store.caches or store.capacity_bytes or store.max_age_hours:
+            self._scheduler.tree_cache.hicache_storage_pass_prefix_keys = True
+        enqueue()
+        self._pages.count_prompt(len(request.origin_input_ids), _local_tokens(request))
+        if not request_keys.bypasses(request.extra_key):
+            self._rank.reporter.trace(request)
+        return None
+
+    def batch_exists(
+        self, keys: list[str], extra_info: HiCacheStorageExtraInfo | None = None
+    ) -> int:
+        return sum(self._each(keys, lambda: self._pages.find(KV, keys, prefix=True)))
+
+    def batch_get_v1(
+        self,
+        keys: list[str],
+        host_indices: torch.Tensor,
+        extra_info: HiCacheStorageExtraInfo | None = None,
+    ) -> list[bool]:
+        return self._load(KV, keys, host_indices, extra_info)
+
+    def batch_set_v1(
+        self,
+        keys: list[str],
+        host_indices: torch.Tensor,
+        extra_info: HiCacheStorageExtraInfo | None = None,
+    ) -> list[bool]:
+        return self._save(KV, keys, host_indices, extra_info)
+
+    def batch_exists_v2(
+        self,
+        keys: list[str],
+        pool_transfers: list[PoolTransfer] | None = None,
+        extra_info: HiCacheStorageExtraInfo | None = None,
+    ) -> PoolTransferResult:
+        keys = keys[: self.batch_exists(keys)]
+        ends, furthest = set(range(1, len(keys) + 1)), {KV: len(keys)}
+        for transfer in pool_transfers or ():
+            own = self._ends(transfer, keys)
+            furthest[transfer.name] = max(own, default=0)
+            ends &= own
+        return _result(sorted(ends), furthest)
+
+    def batch_get_v2(
+        self, transfers: list[PoolTransfer], extra_info: HiCacheStorageExtraInfo | None = None
+    ) -> dict[str, list[bool]]:
+        return {
+            one.name: self._load(name_of(one.name), one.keys or [], one.host_indices, extra_info)
+            for one in transfers
+        }
+
+    def batch_set_v2(
+        self, transfers: list[PoolTransfer], extra_info: HiCacheStorageExtraInfo | None = None
+    ) -> dict[str, list[bool]]:
+        return {
+            one.name: self._save(name_of(one.name), one.keys or [], one.host_indices, extra_info)
+            for one in transfers
+        }
+
+    def exists(self, key: str) -> bool:
+        return self.batch_exists([key]) == 1
+
+    def get(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError("ucm-adapt moves pages by address, through the _v1 and _v2 calls")
+
+    set = batch_get = batch_set = get
+
+    def clear(self) -> None:
+        """Other servers share the store, so this one looks away instead of deleting."""
+        self._rank.go_private()
+        logger.warning(
+            "this server shares no pages until it restarts; `ucm-adapt store prune` deletes them"
+        )
+
+    def close(self) -> None:
+        live.backends.discard(self)
+        self._rank.close(_CLOSE_S)
+
+    def _ends(self, transfer: PoolTransfer, keys: list[str]) -> Set[int]:
+        pool, trails = name_of(transfer.name), transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES
+        stored = self._each(keys, lambda: self._pages.find(pool, keys, prefix=not trails))
+        return hits.ends(stored, max(1, len(transfer.keys or ())) if trails else None)
+
+    def _load(
+        self, pool: str, keys: list[str], rows: torch.Tensor, info: HiCacheStorageExtraInfo | None
+    ) -> list[bool]:
+        return self._each(keys, lambda: self._pages.load(pool, keys, rows.tolist(), _before(info)))
+
+    def _save(
+        self, pool: str, keys: list[str], rows: torch.Tensor, info: HiCacheStorageExtraInfo | None
+    ) -> list[bool]:
+        def save() -> list[bool]:
+            if self._is_behind():
+                self._pages.drop(len(keys))
+                return [False] * len(keys)
+            return self._pages.save(pool, keys, rows.tolist(), _before(info))
+
+        # Of a page that is kept back on purpose, SGLang would log a failure.
+        return self._each(keys, save, bypassed=True)
+
+    def _is_behind(self) -> bool:
+        """A page that waits to be saved cannot be evicted, and loads need half of the pool."""
+        waiting = list(self._controller.backup_queue.queue)
+        rows = sum(len(operation.host_indices) for operation in waiting if operation is not None)
+        pool = self._pages.pools[KV]
+        return 2 * rows > pool.memory.slots * pool.rows
+
+    def _each(
+        self, keys: Sequence[str], call: Callable[[], list[bool]], bypassed: bool = False
+    ) -> list[bool]:
+        try:
+            return call() if keys and self.sharing.allows() else [bypassed] * len(keys)
+        except Exception:  # noqa: BLE001 (a miss costs a recompute, and a dead thread a hang)
+            self._warn(f"{threading.current_thread().name}: {traceback.format_exc()}")
+            return [False] * len(keys)
+
+
+def _before(info: HiCacheStorageExtraInfo | None) -> Sequence[str]:
+    return (info and info.prefix_keys) or ()
+
+
+def reports_longest_hit(ends: list[int], furthest: dict[str, int]) -> PoolTransferResult:
+    return PoolTransferResult(max(ends, default=0), furthest)
+
+
+def reports_every_hit(ends: list[int], furthest: dict[str, int]) -> PoolTransferResult:
+    return PoolTransferResult(max(ends, default=0), furthest, ends)
+
+
+def lists_prefix(request: Req) -> int:
+    return int(len(request.prefix_indices) + request.host_hit_length)
+
+
+def counts_prefix(request: Req) -> int:
+    return int(request.prefix_len + request.host_hit_length)
+
+
+_result = variant("sglang", reports_longest_hit, reports_every_hit)
+_local_tokens = variant("sglang", lists_prefix, counts_prefix)

@@ -1,0 +1,76 @@
+"""The fields of an SGLang server's namespace: all that its page hashes leave out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ucm_adapt.compat.matrix import installed_release
+from ucm_adapt.engine import weights
+from ucm_adapt.engine.configs import depends_on_length, portable
+from ucm_adapt.keys import digest
+from ucm_adapt.sglang import pools
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.mem_cache.pool_host import HostKVCache
+
+
+def fingerprint(scheduler: Scheduler) -> str:
+    """Of this rank's weights, and of the KV scales that a separate file can give."""
+    from sglang.srt.layers.radix_attention import RadixAttention
+
+    model = scheduler.tp_worker.model_runner.model
+    scales = [
+        (layer.k_scale, layer.v_scale)
+        for layer in model.modules()
+        if isinstance(layer, RadixAttention)
+    ]
+    return digest(weights.fingerprint(model).encode(), repr(_numbers(scales)).encode()).hex()
+
+
+def rank_fields(scheduler: Scheduler, hosts: Mapping[str, HostKVCache]) -> dict[str, Any]:
+    runner = scheduler.tp_worker.model_runner
+    return {
+        "weights": fingerprint(scheduler),
+        "attention_backends": [
+            runner.prefill_attention_backend_str,
+            runner.decode_attention_backend_str,
+        ],
+        # Its 8-bit kinds are all stored as bytes.
+        "kv_cache_dtype": str(runner.kv_cache_dtype),
+        "kv_layout": {name: pools.describe(name, host) for name, host in hosts.items()},
+    }
+
+
+def server_fields(
+    scheduler: Scheduler,
+    page_tokens: int,
+    attention_ranks: int,
+    ranks: Sequence[Mapping[str, Any]],
+    user_text: str,
+) -> dict[str, Any]:
+    model = scheduler.model_config
+    release = installed_release("sglang")
+    architecture = portable(model.hf_config.to_dict())
+    fields = {
+        # SGLang changes its pools between releases that differ only in the third number.
+        "engine": f"sglang {release.base_version}",
+        "cache_namespace": user_text,
+        "block_tokens": page_tokens,
+        "dtype": str(model.dtype),
+        "quantization": model.quantization,
+        "model_config": architecture,  # with --json-model-override-args applied
+        "attention_ranks": attention_ranks,
+        "ranks": list(ranks),
+    }
+    if depends_on_length(architecture):
+        fields["max_model_len"] = model.context_len
+    return fields
+
+
+def _numbers(value: Any) -> object:
+    """A tensor's text has its device in it."""
+    if isinstance(value, (list, tuple)):
+        return [_numbers(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value

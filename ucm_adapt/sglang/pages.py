@@ -1,0 +1,182 @@
+"""Finds, loads and saves HiCache's pages, for SGLang's three storage threads at once."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from ucm_adapt.log import ThrottledWarning, logger
+from ucm_adapt.metrics import Figures, StoreMeter, Tally
+from ucm_adapt.store import Memory, Outcome, Partition, Store, Task, Use
+
+KV = "kv"
+_STOP_CHECK_S = 0.05
+
+
+class Pool(NamedTuple):
+    """One of HiCache's host pools. A page is a block of the store."""
+
+    memory: Memory
+    rows: int  # of a page: SGLang names a page by the indices of them all
+    group: int
+    shard: int
+
+
+class Pages:
+    """Keys are SGLang's page hashes, and `before` those of the prompt's earlier pages, if known.
+
+    Each call blocks until its deadline at most, or until `stopping` holds. When it returns, the
+    store has let go of the pool's memory.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        namespace: bytes,
+        pools: Mapping[str, Pool],
+        rank: int,
+        stopping: Callable[[], bool],
+    ) -> None:
+        self.store = store
+        self.namespace = namespace
+        self.pools = pools
+        self._rank = rank
+        self._stopping = stopping
+        self._lock = threading.Lock()  # over the store and the tally; never held while waiting
+        self._tally = Tally()
+        self._meter = StoreMeter(store, self._tally)
+        self._warn_of = {kind: ThrottledWarning() for kind in ("lookup", "load", "save")}
+
+    def find(self, pool: str, keys: Sequence[str], *, prefix: bool) -> list[bool]:
+        """With `prefix`, whatever follows the first miss counts as missing."""
+        with self._lock:
+            task = self.store.lookup(self._partition(pool), _hashes(keys), prefix=prefix)
+        found = self._await(task)
+        failed = self._report("lookup", task, Outcome.MISSING)
+        with self._lock:
+            self._tally.count_lookup(task.elapsed(), failed)
+        return _leading(found) if prefix else found
+
+    def load(
+        self, pool: str, keys: Sequence[str], rows: Sequence[int], before: Sequence[str] = ()
+    ) -> list[bool]:
+        task = self._begin(self.store.load, pool, keys, rows, before)
+        loaded = self._await(task)
+        self._report("load", task)
+        usable = sum(_leading(loaded))
+        size = self._log("load", pool, sum(loaded), task)
+        with self._lock:
+            self._tally.count_load(sum(loaded), size, task.elapsed())
+            if self._rank == 0 and usable < len(keys):
+                self._tally.count_recompute(len(keys) - usable)
+            if self._rank == 0 and pool == KV:
+                self._tally.count_hit(usable * self.pools[KV].rows, self.pools[KV].rows)
+        return loaded
+
+    def save(
+        self, pool: str, keys: Sequence[str], rows: Sequence[int], before: Sequence[str] = ()
+    ) -> list[bool]:
+        task = self._begin(self.store.dump, pool, keys, rows, before)
+        saved = self._await(task)
+        self._report("save", task)
+        size = self._log("save", pool, sum(saved), task)
+        with self._lock:
+            self._tally.count_save(sum(saved), size, task.elapsed(), len(keys) - sum(saved))
+        return saved
+
+    def drop(self, pages: int) -> None:
+        """Account for a save that is not even tried."""
+        self._warn_of["save"](f"storage is slower than prefill: {pages} pages were not saved")
+        with self._lock:
+            self._tally.count_dropped(pages)
+
+    def count_prompt(self, tokens: int, local: int) -> None:
+        if self._rank == 0:
+            with self._lock:
+                self._tally.count_query(tokens, local, self.pools[KV].rows)
+
+    def move_to(self, namespace: bytes) -> None:
+        with self._lock:
+            self.namespace = namespace
+            self.store.clear_cache()
+
+    def take_figures(self) -> Figures | None:
+        with self._lock:
+            self.store.finished()  # which logs what the store's threads have to say
+            self._meter.read()
+            return self._tally.take()
+
+    def close(self, drain: float) -> None:
+        with self._lock:
+            self.store.close(drain)
+
+    def _partition(self, pool: str) -> Partition:
+        return Partition(self.namespace, self.pools[pool].group, self.pools[pool].shard)
+
+    def _begin(
+        self,
+        transfer: Callable[..., Task],
+        pool: str,
+        keys: Sequence[str],
+        rows: Sequence[int],
+        before: Sequence[str],
+    ) -> Task:
+        slots = _slots(rows, self.pools[pool].rows, len(keys))
+        hashes, earlier = _hashes(keys), _hashes(before if pool == KV else ())
+        now = time.time_ns()
+        with self._lock:
+            partition = self._partition(pool)
+            # A prompt comes in pieces. Were its start left older, eviction would take that first.
+            if earlier:
+                self.store.touch(partition, earlier, Use(now))
+            memory = self.pools[pool].memory
+            return transfer(partition, hashes, memory, slots, use=Use(now, len(before)))
+
+    def _await(self, task: Task) -> list[bool]:
+        """SGLang joins its threads when it flushes, and fails if one is still in here."""
+        while not task.wait(_STOP_CHECK_S):
+            if self._stopping():
+                task.cancel()
+        return [outcome is Outcome.OK for outcome in task.outcomes()]
+
+    def _report(self, kind: str, task: Task, *expected: Outcome) -> bool:
+        """Warn of the pages that came to grief, and say whether there are any."""
+        counts = [
+            f"{count} {outcome.name.lower()}"
+            for outcome, count in task.counts().items()
+            if outcome not in (Outcome.OK, Outcome.CANCELLED, *expected)
+        ]
+        if counts:
+            cause = f": {task.error()}" if task.error() else ""
+            self._warn_of[kind](f"a {kind} fell short ({', '.join(counts)} pages){cause}")
+        return bool(counts)
+
+    def _log(self, kind: str, pool: str, pages: int, task: Task) -> int:
+        """Returns the bytes."""
+        size = pages * sum(self.pools[pool].memory.part_sizes)
+        logger.debug(
+            "%s, pool: %s, rank: %d, blocks: %d, bytes: %d, time: %.2f ms",
+            *(kind, pool, self._rank, pages, size, task.elapsed() * 1e3),
+        )
+        return size
+
+
+def _hashes(keys: Sequence[str]) -> list[bytes]:
+    return [bytes.fromhex(key) for key in keys]
+
+
+def _leading(flags: list[bool]) -> list[bool]:
+    run = flags.index(False) if False in flags else len(flags)
+    return [True] * run + [False] * (len(flags) - run)
+
+
+def _slots(rows: Sequence[int], per_page: int, pages: int) -> list[int]:
+    firsts, lasts = rows[::per_page], rows[per_page - 1 :: per_page]
+    if len(rows) != pages * per_page or any(
+        first % per_page or last != first + per_page - 1
+        for first, last in zip(firsts, lasts, strict=True)
+    ):
+        raise ValueError(f"{len(rows)} host rows are not {pages} whole pages of {per_page}")
+    return [first // per_page for first in firsts]

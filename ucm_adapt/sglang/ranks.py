@@ -1,0 +1,40 @@
+"""Start-up steps that all of a server's ranks take together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+
+from ucm_adapt.errors import UcmError
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.scheduler import Scheduler
+
+_Result = TypeVar("_Result")
+
+
+def gather(scheduler: Scheduler, step: Callable[[], _Result]) -> list[_Result]:
+    """Every rank's result. If one rank raises, all do: otherwise the rest would wait for ever."""
+    group = scheduler.world_group.cpu_group
+    answers: list[Any] = [None] * torch.distributed.get_world_size(group)
+    try:
+        result = step()
+    except Exception as error:
+        torch.distributed.all_gather_object(answers, (None, f"{error}"), group=group)
+        raise
+    torch.distributed.all_gather_object(answers, (result, None), group=group)
+    for rank, (_, problem) in enumerate(answers):
+        if problem is not None:
+            raise UcmError(f"ucm-adapt cannot start on rank {rank}: {problem}")
+    return [result for result, _ in answers]
+
+
+def on_this_host(scheduler: Scheduler) -> int:
+    from sglang.srt.runtime_context import get_parallel
+
+    parallel = get_parallel()
+    # Without data-parallel attention, each replica is a world of its own.
+    replicas = 1 if scheduler.enable_dp_attention else parallel.dp_size
+    return max(1, int(replicas * scheduler.world_group.world_size // parallel.nnodes))

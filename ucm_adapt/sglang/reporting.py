@@ -1,0 +1,82 @@
+"""Exports metrics and ends traces' lines, on a thread of its own: SGLang has no hook for either."""
+
+from __future__ import annotations
+
+import math
+import threading
+import weakref
+from collections import deque
+from collections.abc import Sequence, Sized
+from typing import TYPE_CHECKING, NamedTuple
+
+from ucm_adapt.keys import Chain
+from ucm_adapt.log import logger
+from ucm_adapt.metrics import Exporter
+from ucm_adapt.sglang.pages import Pages
+from ucm_adapt.store.config import Settings
+from ucm_adapt.store.config.settings import GIB
+from ucm_adapt.traces import BLOCK_TOKENS, Line, Recorder
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.schedule_batch import Req
+
+LABELS = ("model_name", "worker_id")
+_INTERVAL_S = 0.5
+
+
+class _Traced(NamedTuple):
+    line: Line
+    request: weakref.ref[Req]
+    output: Sized  # which outlives the request
+
+
+class Reporter:
+    def __init__(
+        self, pages: Pages, settings: Settings, labels: Sequence[object] | None, traces: bool
+    ) -> None:
+        """`labels` has a value for each of `LABELS`, if the server has a `/metrics`."""
+        self._pages = pages
+        self._labels = labels or ()
+        self._exporter = Exporter(LABELS) if labels and settings.enable_metrics else None
+        if self._exporter:
+            self._exporter.announce(self._labels)
+        self._recorder: Recorder | None = None
+        if traces and settings.enable_record_traces:
+            capacity = math.ceil(settings.trace_capacity_gb * GIB)
+            self._recorder = Recorder(settings.trace_directory, capacity)
+            logger.info("recording requests in %s", self._recorder.path)
+        self._traced: deque[_Traced] = deque()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="ucm-report", daemon=True)
+        self._thread.start()
+
+    def trace(self, request: Req) -> None:
+        if self._recorder is not None:
+            salt = ascii((request.extra_key, request.cache_salt))
+            chain = Chain(self._pages.namespace, BLOCK_TOKENS, salt)
+            line = self._recorder.begin(chain, request.origin_input_ids[:])
+            self._traced.append(_Traced(line, weakref.ref(request), request.output_ids))
+
+    def close(self, timeout: float) -> None:
+        self._closing.set()
+        self._thread.join(timeout)
+        if self._recorder is not None:
+            self._recorder.close(timeout)
+
+    def _run(self) -> None:
+        closing = False
+        while not closing:
+            closing = self._closing.wait(_INTERVAL_S)
+            # Taken even for nobody, or its samples would pile up.
+            if (figures := self._pages.take_figures()) and self._exporter:
+                self._exporter.export(figures, self._labels)
+            self._end_lines()
+
+    def _end_lines(self) -> None:
+        for _ in range(len(self._traced)):
+            traced = self._traced.popleft()
+            request = traced.request()
+            if request is None or request.finished():
+                traced.line.output_length = len(request.output_ids if request else traced.output)
+            else:
+                self._traced.append(traced)

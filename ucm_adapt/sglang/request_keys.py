@@ -1,0 +1,69 @@
+"""Puts into a request's `extra_key` what tells its KV from another's with the same tokens.
+
+SGLang keeps a radix tree for each `extra_key` and salt, and starts their page hashes from both.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+from ucm_adapt.engine import weights
+from ucm_adapt.keys import digest
+
+if TYPE_CHECKING:
+    from sglang.srt.lora.lora import LoRAAdapter
+    from sglang.srt.managers.schedule_batch import Req
+    from sglang.srt.managers.scheduler import Scheduler
+
+_OURS = "ucm:"
+BYPASS = f"{_OURS}bypass"
+# Inputs for which the tokens stand only loosely, or not at all. Older releases lack some.
+_BEYOND_TOKENS = (
+    "multimodal_inputs",
+    "input_embeds",
+    "positional_embed_overrides",
+    "token_type_ids",
+    "multi_item_delimiter_indices",
+)
+
+_digests: WeakKeyDictionary[LoRAAdapter, str] = WeakKeyDictionary()
+
+
+def stamp(scheduler: Scheduler, request: Req) -> None:
+    """Once for each request. A key that a client made to look like ours bypasses the store."""
+    key: str = request.extra_key or ""
+    bypasses = _OURS in key or any(getattr(request, f, None) is not None for f in _BEYOND_TOKENS)
+    if request.lora_id is not None:
+        # An adapter's id is random, or comes from its name and path: never from its weights.
+        adapter = scheduler.tp_worker.model_runner.lora_manager.loras.get(request.lora_id)
+        before, found, after = key.rpartition(request.lora_id)
+        if adapter is not None and found:
+            key = f"{before}{after}{_OURS}adapter:{_digest(adapter)}"
+        else:
+            bypasses = True
+    if key := key + BYPASS * bypasses:
+        request.extra_key = key
+
+
+def bypasses(extra_key: str | None) -> bool:
+    """Such pages are never saved, so nothing is ever found under their hashes."""
+    return BYPASS in (extra_key or "")
+
+
+def seed(key: Any) -> bytes | None:
+    """Where a chain of page hashes starts, for a release that would start them all alike."""
+    parts = getattr(key, "extra_key", None), getattr(key, "cache_salt", None)
+    return None if parts == (None, None) else digest(b"sglang seed", ascii(parts).encode())
+
+
+def _digest(adapter: LoRAAdapter) -> str:
+    if adapter not in _digests:
+        tables = [layer.weights for layer in adapter.layers]
+        tables += [adapter.embedding_layers, adapter.added_tokens_embeddings]
+        fields = [repr(adapter.scaling).encode()]
+        for index, table in enumerate(tables):
+            for name, tensor in sorted(table.items()):
+                fields += [f"{index} {name}".encode(), weights.whole(tensor)]
+        _digests[adapter] = digest(*fields).hex()
+    return _digests[adapter]

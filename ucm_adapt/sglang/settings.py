@@ -1,0 +1,59 @@
+"""Our settings, out of HiCache's extra configuration or the file that upstream reads."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from ucm_adapt.errors import ConfigError
+from ucm_adapt.store.config import Settings, environment_warnings, read_file, read_mapping
+
+NAME = "ucm"
+UPSTREAM_MODULE = "ucm.integration.sglang.unifiedcache_store"
+FILE_VARIABLE = "UNIFIEDCACHE_CONFIG_FILE"
+# What SGLang needs to build us as a dynamic backend, and to pass us pointers and not copies.
+DYNAMIC = {
+    "backend_name": NAME,
+    "module_path": "ucm_adapt.sglang",
+    "class_name": "UnifiedCacheStore",
+    "interface_v1": 1,
+}
+
+_FLAG = "--hicache-storage-backend-extra-config"
+# HiCache's host pool is already a memory tier.
+_PIPELINE = "Posix"
+_INERT = {
+    "use_layerwise": "SGLang loads from its host pool layer by layer itself",
+    "hybrid_linear_attention_layerwise": "SGLang loads from its host pool layer by layer itself",
+    "persist_token_threshold": "--hicache-write-policy decides what SGLang saves",
+    "handoff_timeout_ms": "SGLang has its own prefill and decode disaggregation",
+}
+
+
+def read(extra_config: Mapping[str, Any]) -> Settings:
+    """`extra_config` is what is left once SGLang has taken its own keys."""
+    inline = {key: value for key, value in extra_config.items() if key not in DYNAMIC}
+    path = os.environ.get(FILE_VARIABLE)
+    warnings = environment_warnings()
+    if inline:
+        settings = read_mapping(inline, _FLAG, pipeline=_PIPELINE)
+        if path:
+            warnings.append(f"{FILE_VARIABLE} has no effect: {_FLAG} has the settings")
+    elif path:
+        settings = read_file(path, pipeline=_PIPELINE)
+    else:
+        raise ConfigError(
+            f'ucm-adapt has no settings: add {_FLAG} \'{{"storage_backends": "DIRECTORY"}}\', '
+            f"or name a file in {FILE_VARIABLE}"
+        )
+    if settings.sparse:
+        raise ConfigError("ucm_sparse_config is not supported: it is for vLLM alone; remove it")
+    defaults = Settings(settings.store)
+    warnings += [
+        f"{key} has no effect: {reason}"
+        for key, reason in _INERT.items()
+        if getattr(settings, key) != getattr(defaults, key)
+    ]
+    return dataclasses.replace(settings, warnings=(*settings.warnings, *warnings))

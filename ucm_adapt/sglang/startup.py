@@ -1,0 +1,105 @@
+"""Opens a rank's store, and agrees on a namespace with the server's other ranks."""
+
+from __future__ import annotations
+
+import secrets
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from ucm_adapt.keys import Namespace
+from ucm_adapt.log import logger
+from ucm_adapt.sglang import namespace, pools, ranks, settings, support
+from ucm_adapt.sglang.pages import KV, Pages, Pool
+from ucm_adapt.sglang.reporting import Reporter
+from ucm_adapt.store import Store, mounts
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.cache_controller import HiCacheController
+    from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
+
+
+class Rank:
+    """All that one rank has open. Building it is a collective call."""
+
+    pages: Pages
+    reporter: Reporter
+    weights: str  # their fingerprint at the start
+
+    def __init__(
+        self, scheduler: Scheduler, controller: HiCacheController, config: HiCacheStorageConfig
+    ) -> None:
+        self._scheduler, self._controller, self._config = scheduler, controller, config
+        self._is_first = scheduler.world_group.rank_in_group == 0
+        self._moves = 0
+        with ExitStack() as undo:
+            found = ranks.gather(scheduler, lambda: self._open_store(undo))
+            self._secret = found[0][1]
+            self._fields = namespace.server_fields(
+                scheduler,
+                controller.page_size,
+                config.tp_size,
+                [fields for fields, _ in found],
+                self._settings.cache_namespace,
+            )
+            ranks.gather(scheduler, lambda: self._start(undo))
+            undo.pop_all()
+
+    def go_private(self) -> None:
+        """Move, with the other ranks, to a namespace that no server has seen or will see."""
+        self._moves += 1
+        private = self._namespace(private=f"{self._secret} {self._moves}")
+        self.pages.move_to(private.id)
+        self._announce(private)
+
+    def close(self, timeout: float) -> None:
+        self.reporter.close(timeout)
+        self.pages.close(timeout)
+
+    def _open_store(self, undo: ExitStack) -> tuple[dict[str, Any], str]:
+        scheduler, controller, config = self._scheduler, self._controller, self._config
+        self._settings = settings.read(config.extra_config)
+        support.require_supported_launch(scheduler, controller, config, self._settings.store)
+        if self._is_first:
+            for warning in (*self._settings.warnings, *support.launch_warnings(controller, config)):
+                logger.warning("%s", warning)
+        hosts = pools.host_pools(controller)
+        self._pools: dict[str, Pool] = {}
+        for name, host in hosts.items():
+            is_shared = name == KV and support.is_replicated(config)
+            self._pools[name] = pools.open_pool(name, host, 0 if is_shared else config.tp_rank)
+        fields = namespace.rank_fields(scheduler, hosts)
+        self.weights = fields["weights"]
+        self._store = Store(self._settings.store, ranks=ranks.on_this_host(scheduler))
+        undo.callback(self._store.close, 0)
+        for pool in self._pools.values():
+            self._store.prepare(pool.memory)
+        return fields, secrets.token_hex(16)
+
+    def _start(self, undo: ExitStack) -> None:
+        from sglang.srt.runtime_context import get_observability, get_serving
+
+        config, shared = self._config, self._namespace()
+        stopping = self._controller.storage_stop_event.is_set
+        self.pages = Pages(self._store, shared.id, self._pools, config.tp_rank, stopping)
+        labels = (get_serving().served_model_name, self._scheduler.tp_worker.model_runner.gpu_id)
+        has_metrics = get_observability().enable_metrics
+        self.reporter = Reporter(
+            self.pages, self._settings, labels if has_metrics else None, config.tp_rank == 0
+        )
+        undo.callback(self.reporter.close, 0)
+        self._announce(shared)
+
+    def _namespace(self, **more: str) -> Namespace:
+        model: str = self._scheduler.model_config.model_path
+        return Namespace.of(self._fields | more, first_written_for=model)
+
+    def _announce(self, space: Namespace) -> None:
+        if self._is_first:
+            store = self._settings.store
+            sizes = " + ".join(str(sum(pool.memory.part_sizes)) for pool in self._pools.values())
+            logger.info(
+                "namespace %s: pages of %d tokens and %s bytes, in the pipeline %s",
+                *(space.id.hex(), self._controller.page_size, sizes, store.store_pipeline),
+            )
+            mounts.write_manifest(store, space.id, space.manifest)
