@@ -1,4 +1,4 @@
-"""With `UCM_CPU_AFFINITY=1` or `VLLM_CPU_AFFINITY=1`, keeps the store's threads off the engine's cores."""
+"""With `UCM_CPU_AFFINITY=1`, keeps the store's threads off the engine's cores."""
 
 from __future__ import annotations
 

@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import random
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -88,6 +89,7 @@ KINDS = {
         {
             "num_hidden_layers": 4,
             "first_k_dense_replace": 4,
+            "moe_layer_freq": 1,
             "num_key_value_heads": 4,
             "q_lora_rank": 32,
             "kv_lora_rank": 48,
@@ -127,6 +129,10 @@ class Answer:
         return self.tokens == other.tokens and self.logprobs == pytest.approx(
             other.logprobs, abs=1e-4
         )
+
+
+def prompt(length, seed=0):
+    return random.Random(seed).choices(range(1, VOCABULARY), k=length)
 
 
 def _classes(model_type):

@@ -1,32 +1,16 @@
-"""A real `vllm serve` on loopback, for the tests and the demo."""
+"""A real `vllm serve`."""
 
-import contextlib
 import json
-import os
 import re
-import signal
-import socket
-import subprocess
 import sys
-import time
-import urllib.request
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
+from tests.cpu_engines.serving import START_TIMEOUT_S as START_TIMEOUT_S
+from tests.cpu_engines.serving import Serving
+from tests.cpu_engines.serving import StartError as StartError
 
-START_TIMEOUT_S = 400
 UPSTREAM_MODULE = "ucm.integration.vllm.ucm_connector"
-
-_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-
-class StartError(Exception):
-    """The server did not come up. The message is its log."""
-
-    def __init__(self, log, survivors):
-        super().__init__(log)
-        self.survivors = survivors  # the command lines of its processes that did not end
 
 
 class Hits(NamedTuple):
@@ -44,114 +28,29 @@ def connector(extra_config, module_path=None):
     return config | ({"kv_connector_module_path": module_path} if module_path else {})
 
 
-class Server:
-    """A context manager. `on_wait` is called twice a second while the server starts."""
-
+class Server(Serving):
     def __init__(self, model, kv_transfer_config, *flags, directory, env=(), on_wait=None):
-        with socket.socket() as unused:
-            unused.bind(("127.0.0.1", 0))
-            port = unused.getsockname()[1]
-        self._url = f"http://127.0.0.1:{port}"
-        self._log = Path(directory, f"server-{port}.log")
-        self._on_wait = on_wait
-        self._command = [
-            *(Path(sys.executable).with_name("vllm"), "serve", model, "--enforce-eager"),
-            *("--host", "127.0.0.1", "--port", port, "--dtype", "float32", *flags),
-        ]
+        command = [Path(sys.executable).with_name("vllm"), "serve", model, "--enforce-eager"]
+        command += ["--dtype", "float32", *flags]
         if kv_transfer_config is not None:
-            self._command += ["--kv-transfer-config", json.dumps(kv_transfer_config)]
-        self._directory = directory
-        self._env = {**os.environ, "ENABLE_UCM_PATCH": "1", "UC_LOGGER_LEVEL": "debug", **dict(env)}
-
-    def __enter__(self):
-        with self._log.open("wb") as log:
-            self._process = subprocess.Popen(
-                list(map(str, self._command)),
-                cwd=self._directory,
-                env=self._env,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
-        try:
-            self._await_health()
-        except BaseException:
-            self.kill()
-            raise
-        return self
-
-    def __exit__(self, kind, *_):
-        if kind is not None:
-            print(self.log[-8000:], file=sys.stderr)
-        try:
-            self._process.terminate()
-            self._process.wait(60)
-        finally:
-            self.kill()
-
-    def kill(self):
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
-
-    @property
-    def url(self):
-        return self._url
-
-    @property
-    def log(self):
-        return self._log.read_text(errors="replace")
-
-    def post(self, route, body, headers=()):
-        request = urllib.request.Request(
-            self._url + route,
-            json.dumps(body).encode(),
-            {"Content-Type": "application/json", **dict(headers)},
-        )
-        return _direct.open(request, timeout=START_TIMEOUT_S)
-
-    def metric(self, name):
-        with _direct.open(self._url + "/metrics", timeout=60) as stream:
-            (value,) = re.findall(rf"^{name}{{.*}} (\S+)$", stream.read().decode(), re.MULTILINE)
-        return float(value)
+            command += ["--kv-transfer-config", json.dumps(kv_transfer_config)]
+        super().__init__(command, directory, env, on_wait)
 
     def hits(self, response_id):
         numbers = r"\S*, total_blocks_num: (\d+), hit hbm: (\d+), hit external: (\d+)"
         lines = re.findall(f"request_id: {re.escape(response_id)}{numbers}", self.log)
         return Hits(*map(int, lines[-1]))  # of the last child, under MultiConnector
 
-    def transferred(self, kind):
-        """The blocks and bytes of every "load" or "save" so far, summed over the ranks."""
-        lines = re.findall(rf"\[ucm-adapt\] {kind}.*, blocks: (\d+), bytes: (\d+), time", self.log)
-        return sum(int(blocks) for blocks, _ in lines), sum(int(size) for _, size in lines)
+    def ask(self, prompt, count, **fields):
+        """The greedy tokens, their log-probabilities, and the prompt's tokens from the store."""
+        body = {"prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True}
+        body |= {"logprobs": 0, "return_token_ids": True, **fields}
+        with self.post("/v1/completions", body) as stream:
+            response = json.load(stream)
+        (choice,) = response["choices"]
+        external = self.hits(response["id"]).external * self.block_tokens
+        return choice["token_ids"], choice["logprobs"]["token_logprobs"], external
 
-    def await_saved(self, blocks):
-        deadline = time.monotonic() + 60
-        while (saved := self.transferred("save")[0]) < blocks:
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"only {saved} of {blocks} blocks were saved")
-            time.sleep(0.05)
-
-    def _await_health(self):
-        deadline = time.monotonic() + START_TIMEOUT_S
-        while self._process.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(OSError), _direct.open(self._url + "/health", timeout=5):
-                return
-            if self._on_wait:
-                self._on_wait()
-            time.sleep(0.5)
-        deadline = time.monotonic() + 30
-        while (survivors := self._processes()) and time.monotonic() < deadline:
-            time.sleep(0.2)
-        raise StartError(self.log, survivors)
-
-    def _processes(self):
-        found = []
-        for process in psutil.process_iter(["cmdline", "status"]):
-            with contextlib.suppress(ProcessLookupError):
-                if (
-                    os.getsid(process.pid) == self._process.pid
-                    and process.info["status"] != "zombie"
-                ):
-                    found.append(process.info["cmdline"])
-        return found
+    @property
+    def block_tokens(self):
+        return int(re.search(r"--block[-_]size (\d+)", " ".join(map(str, self._command)))[1])

@@ -5,7 +5,6 @@ apart. Each forward pass checks the whole context against that function before i
 """
 
 import itertools
-import random
 import zlib
 from dataclasses import dataclass
 
@@ -13,16 +12,13 @@ import torch
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 
 from tests.cpu_engines.models import VOCABULARY
+from tests.cpu_engines.models import prompt as prompt
 
 _MODULUS = 1_000_003  # small enough for float32 to hold every value exactly
 
 
 class WrongKV(AssertionError):
     pass
-
-
-def prompt(length, seed=0):
-    return random.Random(seed).choices(range(1, VOCABULARY), k=length)
 
 
 class Sequence:

@@ -1,0 +1,130 @@
+"""A real engine's server on loopback, for the tests, the demo and the benchmarks."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import psutil
+
+START_TIMEOUT_S = 400
+
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class StartError(Exception):
+    """The server did not come up. The message is its log."""
+
+    def __init__(self, log, survivors):
+        super().__init__(log)
+        self.survivors = survivors  # the command lines of its processes that did not end
+
+
+class Serving:
+    """A context manager. `on_wait` is called twice a second while the server starts."""
+
+    def __init__(self, command, directory, env=(), on_wait=None):
+        with socket.socket() as unused:
+            unused.bind(("127.0.0.1", 0))
+            port = unused.getsockname()[1]
+        self._url = f"http://127.0.0.1:{port}"
+        self._log = Path(directory, f"server-{port}.log")
+        self._on_wait = on_wait
+        self._command = [*command, "--host", "127.0.0.1", "--port", port]
+        self._directory = directory
+        self._env = {**os.environ, "ENABLE_UCM_PATCH": "1", "UC_LOGGER_LEVEL": "debug", **dict(env)}
+
+    def __enter__(self):
+        with self._log.open("wb") as log:
+            self._process = subprocess.Popen(
+                list(map(str, self._command)),
+                cwd=self._directory,
+                env=self._env,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        try:
+            self._await_health()
+        except BaseException:
+            self.kill()
+            raise
+        return self
+
+    def __exit__(self, kind, *_):
+        if kind is not None:
+            print(self.log[-8000:], file=sys.stderr)
+        try:
+            self._process.terminate()
+            self._process.wait(60)
+        finally:
+            self.kill()
+
+    def kill(self):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+    @property
+    def url(self):
+        return self._url
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def post(self, route, body, headers=()):
+        request = urllib.request.Request(
+            self._url + route,
+            json.dumps(body).encode(),
+            {"Content-Type": "application/json", **dict(headers)},
+        )
+        return _direct.open(request, timeout=START_TIMEOUT_S)
+
+    def metric(self, name):
+        with _direct.open(self._url + "/metrics", timeout=60) as stream:
+            (value,) = re.findall(rf"^{name}{{.*}} (\S+)$", stream.read().decode(), re.MULTILINE)
+        return float(value)
+
+    def transferred(self, kind):
+        """The blocks and bytes of every "load" or "save" so far, summed over the ranks."""
+        lines = re.findall(rf"\[ucm-adapt\] {kind}.*, blocks: (\d+), bytes: (\d+), time", self.log)
+        return sum(int(blocks) for blocks, _ in lines), sum(int(size) for _, size in lines)
+
+    def await_saved(self, blocks):
+        deadline = time.monotonic() + 60
+        while (saved := self.transferred("save")[0]) < blocks:
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"only {saved} of {blocks} blocks were saved")
+            time.sleep(0.05)
+
+    def _await_health(self):
+        deadline = time.monotonic() + START_TIMEOUT_S
+        while self._process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(OSError), _direct.open(self._url + "/health", timeout=5):
+                return
+            if self._on_wait:
+                self._on_wait()
+            time.sleep(0.5)
+        deadline = time.monotonic() + 30
+        while (survivors := self._processes()) and time.monotonic() < deadline:
+            time.sleep(0.2)
+        raise StartError(self.log, survivors)
+
+    def _processes(self):
+        found = []
+        for process in psutil.process_iter(["cmdline", "status"]):
+            with contextlib.suppress(ProcessLookupError):
+                if (
+                    os.getsid(process.pid) == self._process.pid
+                    and process.info["status"] != "zombie"
+                ):
+                    found.append(process.info["cmdline"])
+        return found

@@ -1,0 +1,3 @@
+"""SGLang imports these from a module of their own."""
+
+from sgl_kernel import __getattr__ as __getattr__

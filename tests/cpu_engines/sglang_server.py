@@ -1,0 +1,80 @@
+"""A real SGLang server."""
+
+import json
+import sys
+import time
+import urllib.error
+from pathlib import Path
+
+from tests.cpu_engines.serving import Serving
+
+_ON_A_CPU = (
+    *("--device", "cpu", "--attention-backend", "torch_native", "--sampling-backend", "pytorch"),
+    *("--grammar-backend", "none", "--disable-overlap-schedule", "--disable-cuda-graph"),
+    *("--dtype", "float32", "--max-total-tokens", 4096, "--max-running-requests", 4),
+    "--skip-server-warmup",
+)
+_VARIABLES = {
+    "SGLANG_MAMBA_CONV_DTYPE": "float32",
+    "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
+    # Each release compiles its own page hash under the same name.
+    "TORCH_EXTENSIONS_DIR": str(Path(sys.prefix, "torch_extensions")),
+}
+
+
+def backend(settings, name="ucm"):
+    """The flags for a storage backend."""
+    extra = ("--hicache-storage-backend-extra-config", json.dumps(settings, default=str))
+    return ("--hicache-storage-backend", name, *extra)
+
+
+def _models_but(model):
+    """SGLang imports all its hundreds of models unless told not to, which takes half a start."""
+    import sglang
+
+    (architecture,) = json.loads(Path(model, "config.json").read_text())["architectures"]
+    files = Path(sglang.__file__).parent.glob("srt/models/*")
+    return ",".join(
+        file.stem
+        for file in files
+        if file.is_dir() or f"class {architecture}(" not in file.read_text()
+    )
+
+
+class Server(Serving):
+    def __init__(self, model, *flags, directory, block_tokens, env=(), on_wait=None):
+        self.block_tokens = block_tokens
+        command = [sys.executable, "-m", "sglang.launch_server", "--model-path", model]
+        command += [*_ON_A_CPU, "--page-size", block_tokens, *flags]
+        env = {**_VARIABLES, "SGLANG_DISABLED_MODEL_ARCHS": _models_but(model), **dict(env)}
+        super().__init__(command, directory, env, on_wait)
+
+    def __exit__(self, kind, *_):
+        """SGLang's own way down takes seconds, and ends in SIGKILL too."""
+        if kind is not None:
+            print(self.log[-8000:], file=sys.stderr)
+        self.kill()
+
+    def ask(self, prompt, count, **fields):
+        """The greedy tokens, their log-probabilities, and the prompt's tokens from the store."""
+        sampling = {"temperature": 0, "max_new_tokens": count, "ignore_eos": True}
+        body = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
+        with self.post("/generate", body | fields) as stream:
+            found = json.load(stream)["meta_info"]
+        logprobs, tokens, _ = zip(*found["output_token_logprobs"], strict=True)
+        return list(tokens), list(logprobs), stored_tokens(found)
+
+    def flush(self):
+        """Empty SGLang's own tiers, which it refuses while it has anything under way."""
+        deadline = time.monotonic() + 60
+        while True:
+            try:
+                return self.post("/flush_cache", {}).close()
+            except urllib.error.HTTPError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.1)
+
+
+def stored_tokens(meta_info):
+    return (meta_info.get("cached_tokens_details") or {}).get("storage") or 0

@@ -1,0 +1,8 @@
+"""What every engine has to do. Each engine's suite inherits these classes, and gives them `launch`.
+
+`launch(model, store, ranks=1, hybrid=False, **settings)` returns a server that is not yet started.
+"""
+
+import pytest
+
+pytest.register_assert_rewrite("tests.scenarios")

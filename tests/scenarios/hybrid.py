@@ -1,0 +1,43 @@
+"""A model that keeps a state beside its KV."""
+
+from tests.block_files import block_files, flip_a_byte, forge_zeroed_kv
+from tests.cpu_engines.models import prompt
+from tests.scenarios.asking import BLOCK, ask, hit, until
+
+# A short convolution forgets within a few tokens, so each next turn is barely longer.
+SOUND, DAMAGED, ZEROED, MISSING = (prompt(3 * BLOCK, seed) for seed in range(4))
+TURN = [7, 9]
+
+
+def _states_of(server, model, store, tokens):
+    """Send a new prompt, and return the files of its states: those of the smaller group."""
+
+    def groups():
+        by_group = {}
+        for path in set(block_files(store)) - before:
+            by_group.setdefault(path.suffixes[0], []).append(path)
+        return sorted(by_group.values(), key=len)
+
+    before = set(block_files(store))
+    assert server.ask(tokens, 1)[2] == 0
+    until(lambda: len(groups()) == 2 and len(groups()[1]) >= len(tokens) // server.block_tokens)
+    return groups()[0]
+
+
+class Hybrid:
+    def test_the_next_turn_hits_with_its_state_and_only_with_it(self, launch, model_of, store):
+        model = model_of("short convolution")
+        with launch(model, store, hybrid=True) as server:
+            _states_of(server, model, store, SOUND)
+            faults = {flip_a_byte: DAMAGED, forge_zeroed_kv: ZEROED, type(store).unlink: MISSING}
+            states = {fault: _states_of(server, model, store, p) for fault, p in faults.items()}
+        for fault, paths in states.items():
+            for path in paths:
+                fault(path)
+
+        with launch(model, store, hybrid=True) as server:
+            hit(server, model, DAMAGED + TURN)
+            assert "1 damaged" in server.log
+            assert hit(server, model, MISSING + TURN) == 0
+            assert ask(server, model, ZEROED + TURN) == (False, 3 * BLOCK)
+            assert hit(server, model, SOUND + TURN) == 3 * BLOCK

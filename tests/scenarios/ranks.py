@@ -1,0 +1,23 @@
+"""Tensor parallelism."""
+
+from tests.block_files import flip_a_byte
+from tests.scenarios.asking import BLOCK, hit, save, three_blocks
+
+SOUND, HALF_DAMAGED, HALF_MISSING = map(three_blocks, range(3))
+
+
+class TwoRanks:
+    def test_each_rank_keeps_its_shard_and_a_fault_in_one_splits_no_ranks(
+        self, launch, model, store
+    ):
+        with launch(model, store, ranks=2) as server:
+            files = [save(server, model, store, p, 6) for p in (SOUND, HALF_DAMAGED, HALF_MISSING)]
+        assert sorted(path.suffix for path in files[0]) == 3 * [".0"] + 3 * [".1"]
+        flip_a_byte(next(path for path in files[1] if path.suffix == ".1"))
+        next(path for path in files[2] if path.suffix == ".0").unlink()
+
+        with launch(model, store, ranks=2) as server:
+            hit(server, model, HALF_DAMAGED)
+            assert "1 damaged" in server.log
+            assert hit(server, model, HALF_MISSING) < 3 * BLOCK
+            assert hit(server, model, SOUND) == 3 * BLOCK

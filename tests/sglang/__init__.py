@@ -1,0 +1,1 @@
+"""The suite of an SGLang release, on real servers."""

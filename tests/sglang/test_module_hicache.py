@@ -1,0 +1,148 @@
+"""Our launch line, then upstream's, on one store. Both servers have LoRA adapters."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.block_files import block_files
+from tests.cpu_engines.adapters import make_adapter, merged
+from tests.cpu_engines.sglang_server import backend
+from tests.scenarios import restart
+from tests.scenarios.asking import BLOCK, NEW_TOKENS, hit, save, three_blocks, until
+from tests.sglang.launching import serve, serve_with
+
+ADAPTED, KEPT_BACK, FORGED, LAST = map(three_blocks, range(10, 14))
+
+
+def upstreams_line(store):
+    connector = {"storage_backends": store}
+    return (
+        *("--enable-hierarchical-cache", "--hicache-mem-layout", "page_first"),
+        *("--hicache-write-policy", "write_through"),
+        *backend(
+            {
+                "backend_name": "unifiedcache",
+                "module_path": "ucm.integration.sglang.unifiedcache_store",
+                "class_name": "UnifiedCacheStore",
+                "interface_v1": 1,
+                "kv_connector_extra_config": {
+                    "ucm_connector_name": "UcmPipelineStore",
+                    "ucm_connector_config": connector,
+                },
+            },
+            "dynamic",
+        ),
+    )
+
+
+def lora(**paths):
+    named = [f"{name}={path}" for name, path in paths.items()]
+    return ("--enable-lora", "--lora-backend", "torch_native", "--lora-paths", *named)
+
+
+@pytest.fixture(scope="module")
+def directory(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("restart")
+    (directory / "store").mkdir()
+    return directory
+
+
+@pytest.fixture(scope="module")
+def adapted(model, directory):
+    """The models that two adapters amount to."""
+    adapters = [make_adapter(directory / f"adapter{seed}", model, seed) for seed in (0, 1)]
+    return [merged(directory / f"merged{i}", model, each) for i, each in enumerate(adapters)]
+
+
+@pytest.fixture(scope="module")
+def files(model, directory, adapted):
+    store, place = directory / "store", directory / "adapter"
+    shutil.copytree(directory / "adapter0", place)
+    traces = {"enable_record_traces": True, "trace_directory": directory / "traces"}
+    with serve(model, store, *lora(one=place), **traces) as first:
+        assert hit(first, model, KEPT_BACK, extra_key="ucm:bypass") == 0
+        files = restart.fill(first, model, store)
+        save(first, adapted[0], store, ADAPTED, lora_path="one")
+        until(lambda: len(trace(directory)) == len(files) + 3)
+    assert len(block_files(store)) == 3 * (len(files) + 3), "none of those that were kept back"
+    return files
+
+
+@pytest.fixture(scope="module")
+def server(model, directory, files):
+    """The first server's adapter has moved, and other weights have its name and path."""
+    place = directory / "adapter"
+    shutil.copytree(directory / "adapter1", place, dirs_exist_ok=True)
+    flags = (*lora(one=place, moved=directory / "adapter0"), "--enable-metrics")
+    with serve_with(model, directory, *upstreams_line(directory / "store"), *flags) as second:
+        yield second
+
+
+def trace(directory):
+    lines = [line for path in directory.glob("traces/*") for line in path.read_text().splitlines()]
+    return list(map(json.loads, lines))
+
+
+class TestAfterARestart(restart.AfterARestart):
+    """The last one ends the server's hits."""
+
+    def test_an_adapter_is_known_by_its_weights_alone(self, server, model, adapted):
+        assert hit(server, model, ADAPTED) == 0
+        assert hit(server, adapted[1], ADAPTED, lora_path="one") == 0
+        assert hit(server, adapted[0], ADAPTED, lora_path="moved") == 3 * BLOCK
+
+    def test_an_extra_key_hits_only_its_own_pages(self, server, model, directory):
+        save(server, model, directory / "store", FORGED, extra_key="mine")
+        server.flush()
+        assert hit(server, model, FORGED, extra_key="yours") == 0
+        assert hit(server, model, FORGED, cache_salt="mine") == 0
+        assert hit(server, model, FORGED, extra_key="mine") == 3 * BLOCK
+
+    def test_a_request_that_opts_out_loads_nothing(self, server, model):
+        server.flush()
+        assert hit(server, model, restart.PLAIN, extra_key="ucm:bypass") == 0
+        assert hit(server, model, KEPT_BACK, extra_key="ucm:bypass") == 0
+
+    def test_metrics_count_what_the_engine_got(self, server, model):
+        names = ["ucm_hit_tokens_total", "total_prefix_query_tokens_total", "load_blocks_total"]
+
+        def read():
+            return [server.metric(f"ucm:{name}") for name in names]
+
+        server.flush()
+        until(lambda: read()[2] == server.transferred("load")[0])
+        until(lambda: server.metric("ucm:posix_damaged_blocks_total") == len(restart.DAMAGES))
+        hit(server, model, restart.PLAIN)
+        until(lambda: read()[2] == server.transferred("load")[0])
+        server.flush()
+        before = read()
+        hit(server, model, restart.PLAIN)
+        gains = [3 * BLOCK, len(restart.PLAIN), 3]
+        until(lambda: read() == [sum(pair) for pair in zip(before, gains, strict=True)])
+        assert server.metric("ucm:store_state") == 0
+
+    def test_a_trace_has_each_requests_lengths(self, server, directory):
+        lengths = {(line["input_length"], line["output_length"]) for line in trace(directory)}
+        assert lengths == {(len(ADAPTED), NEW_TOKENS)}
+
+    def test_clearing_costs_this_server_its_hits_and_deletes_nothing(
+        self, server, model, directory
+    ):
+        before = set(block_files(directory / "store"))
+        server.post("/clear_hicache_storage_backend", {}).close()
+        server.flush()
+        save(server, model, directory / "store", restart.PLAIN)
+        assert before < set(block_files(directory / "store"))
+        server.flush()
+        assert hit(server, model, restart.PLAIN) == 3 * BLOCK
+
+    def test_new_weights_neither_load_nor_save(self, server, adapted):
+        server.flush()
+        moved = server.transferred("load"), server.transferred("save")
+        server.post("/update_weights_from_disk", {"model_path": str(adapted[0])}).close()
+        assert hit(server, adapted[0], restart.PLAIN) == 0
+        hit(server, adapted[0], LAST)
+        server.flush()
+        assert (server.transferred("load"), server.transferred("save")) == moved
+        assert "the weights have changed" in server.log
