@@ -30,6 +30,7 @@ TESTED = {
 }
 OLDEST = [releases[0] for releases in TESTED.values()]
 NEWEST = [releases[-1] for releases in TESTED.values()]
+SUITES = {"vllm": "tests/engines", "sglang": "tests/sglang"}
 SANITIZERS = {"plain": "", "asan": "address,undefined", "tsan": "thread"}
 
 
@@ -139,11 +140,18 @@ def native(session: nox.Session) -> None:
 
 @nox.session(python=False)
 def engines(session: nox.Session) -> None:
-    """The engine suite on the newest release, less the slowest servers, which `matrix` starts."""
-    tests = session.posargs or ["tests/engines", "--ignore=tests/engines/test_deployments.py"]
-    for requirement in NEWEST:
-        if engine_suite(session, requirement, *tests):
-            session.error(f"the engine suite failed on {requirement}")
+    """vLLM's suite on its newest release, less the slowest servers, which `matrix` starts."""
+    tests = session.posargs or [SUITES["vllm"], "--ignore=tests/engines/test_deployments.py"]
+    if engine_suite(session, TESTED["vllm"][-1], *tests):
+        session.error("vLLM's suite failed")
+
+
+@nox.session(python=False)
+def sglang(session: nox.Session) -> None:
+    """SGLang's core set on its newest release."""
+    tests = session.posargs or [SUITES["sglang"], "-m", "not full"]
+    if engine_suite(session, TESTED["sglang"][-1], *tests):
+        session.error("SGLang's suite failed")
 
 
 @nox.session(python=False, default=False)
@@ -162,12 +170,14 @@ def chaos(session: nox.Session) -> None:
 
 @nox.session(python=False, default=False)
 def mooncake(session: nox.Session) -> None:
-    """Two servers in separate network namespaces that share only Mooncake. Needs root."""
-    requirement, uv = TESTED["vllm"][-1], str(environment.HOME / "shared" / "bin" / "uv")
-    if in_engine(session, requirement, uv, "pip", "install", "--quiet", *group("mooncake")):
-        session.error("cannot install Mooncake")
-    if engine_suite(session, requirement, "-s", "tests/mooncake/servers", *session.posargs):
-        session.error("the Mooncake servers failed")
+    """Servers that share only Mooncake, vLLM's in separate network namespaces. Needs root."""
+    uv = str(environment.HOME / "shared" / "bin" / "uv")
+    for engine, tests in (("vllm", "tests/mooncake/servers"), ("sglang", "tests/mooncake/hicache")):
+        requirement = TESTED[engine][-1]
+        if in_engine(session, requirement, uv, "pip", "install", "--quiet", *group("mooncake")):
+            session.error("cannot install Mooncake")
+        if engine_suite(session, requirement, "-s", tests, *session.posargs):
+            session.error(f"the Mooncake servers failed on {requirement}")
 
 
 @nox.session(default=False)
@@ -196,14 +206,14 @@ def latest(session: nox.Session) -> None:
 @nox.session(python=False, default=False)
 def matrix(session: nox.Session) -> None:
     """The engine suite on every tested release, or: nox -s matrix -- [--core] ENGINE==RELEASE..."""
+    aliases = {"oldest": OLDEST, "newest": NEWEST, **TESTED}
     parser = argparse.ArgumentParser(prog="nox -s matrix --")
-    parser.add_argument("releases", nargs="*", metavar="ENGINE==RELEASE", help="or: oldest, newest")
+    parser.add_argument("releases", nargs="*", metavar="ENGINE==RELEASE", help=", ".join(aliases))
     parser.add_argument("--core", action="store_true", help="only the core set, on any release")
     parser.add_argument("--full", action="store_true", help="the full set, on any release")
     args = parser.parse_args(session.posargs)
     if args.core and args.full:
         parser.error("give --core or --full, not both")
-    aliases = {"oldest": OLDEST, "newest": NEWEST}
     chosen = [release for name in args.releases for release in aliases.get(name, [name])]
 
     rows = []
@@ -212,7 +222,8 @@ def matrix(session: nox.Session) -> None:
         report = Path(session.cache_dir, "matrix.xml")
         report.unlink(missing_ok=True)
         options = [f"--junitxml={report}", *([] if full else ["-m", "not full"])]
-        status = engine_suite(session, requirement, "tests/engines", *options)
+        suite = SUITES.get(requirement.partition("==")[0], "")  # a wrong name is refused below
+        status = engine_suite(session, requirement, suite, *options)
         rows.append(results.read(requirement, "full" if full else "core", report, status, MATRIX))
     print(results.table(rows))
     if failed := [row.requirement for row in rows if not row.passed]:
@@ -221,16 +232,21 @@ def matrix(session: nox.Session) -> None:
 
 @nox.session(python=False, default=False)
 def demo(session: nox.Session) -> None:
-    """Serve a model, restart it, and compare the times to first token."""
-    if in_engine(session, TESTED["vllm"][-1], "python", "-m", "tests.cpu_engines.demo"):
+    """Serve a model, restart it, and compare the times to first token: nox -s demo -- [ENGINE]"""
+    engine, *more = session.posargs or ["vllm"]
+    if more or engine not in TESTED:
+        session.error(f"usage: nox -s demo -- [{'|'.join(TESTED)}]")
+    if in_engine(session, TESTED[engine][-1], "python", "-m", "tests.cpu_engines.demo", engine):
         session.error("the demo failed")
 
 
 @nox.session(python=False, default=False)
 def bench(session: nox.Session) -> None:
     """Measure us beside the peers, for docs/performance.md: nox -s bench -- [PART] [OPTION...]"""
-    if in_engine(session, TESTED["vllm"][-1], "python", "-m", "benchmarks", *session.posargs):
-        session.error("the benchmark failed")
+    for arguments in [session.posargs] if session.posargs else [[], ["sglang"]]:
+        engine = "sglang" if arguments[:1] == ["sglang"] else "vllm"
+        if in_engine(session, TESTED[engine][-1], "python", "-m", "benchmarks", *arguments):
+            session.error("the benchmark failed")
 
 
 @nox.session(python=False, default=False)

@@ -8,11 +8,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import engine, mount, page, peer_environment, scale, sparse, store
+from benchmarks import engine, hicache, mount, page, peer_environment, scale, sparse, store
 from benchmarks.results import table
 from ucm_adapt.errors import UcmError
 
 PARTS = {"store": store, "engine": engine, "mount": mount, "scale": scale}
+# It runs in the environment of SGLang, so `nox` starts it apart.
+SGLANG = {"sglang": hicache}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -27,7 +29,7 @@ def _parser() -> argparse.ArgumentParser:
     shared.add_argument("--print-only", action="store_true", help="leave the page alone")
     parser = argparse.ArgumentParser(prog="nox -s bench --", description="With no part, all run.")
     parts = parser.add_subparsers(dest="part", required=True)
-    for name, part in PARTS.items():
+    for name, part in (PARTS | SGLANG).items():
         part.add_arguments(parts.add_parser(name, parents=[shared], help=part.__doc__))
     sparse.add_arguments(parts.add_parser("sparse", help=sparse.__doc__))
     return parser
@@ -40,7 +42,7 @@ def _run(arguments: list[str]) -> None:
         sparse.run(args, command)
         return
     with tempfile.TemporaryDirectory(prefix="ucm-bench-", dir=args.directory) as scratch:
-        rows = list(PARTS[args.part].measure(args, Path(scratch).resolve()))
+        rows = list((PARTS | SGLANG)[args.part].measure(args, Path(scratch).resolve()))
         print(f"\n{table(rows)}\n", flush=True)
     if not args.print_only:
         page.rewrite(args.page, args.part, command, rows)

@@ -26,7 +26,10 @@ def replace(page: Path, part: str, text: str) -> None:
 
 
 def rewrite(page: Path, part: str, command: str, rows: Sequence[Row]) -> None:
-    software = f"vLLM {metadata.version('vllm')} and `{peer_environment.UPSTREAM}`"
+    if part == "sglang":
+        software = f"SGLang {metadata.version('sglang')}"
+    else:
+        software = f"vLLM {metadata.version('vllm')} and `{peer_environment.UPSTREAM}`"
     replace(page, part, f"{table(rows)}\n\n`{command}` on {machine()}, {software}.")
 
     # The plot shows the other parts too, so their margins are kept beside it.

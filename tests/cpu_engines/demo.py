@@ -9,7 +9,8 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from tests.cpu_engines.server import Hits, Server, connector
+from tests.cpu_engines import server as vllm_server
+from tests.cpu_engines import sglang_server
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK_TOKENS = 32
@@ -28,7 +29,8 @@ PROMPT = "Here is a harbour's log.\n\n{}\n\nWhat is this log about? Answer in on
 class Run:
     first_token_s: float
     answer: str
-    hits: Hits
+    blocks: int  # of the prompt
+    loaded_blocks: int
     loaded_bytes: int
 
 
@@ -37,57 +39,69 @@ def say(text, end="\n"):
 
 
 def chat(server, prompt, max_tokens):
-    """The response's id, the seconds to its first token, and its text."""
+    """The prompt's length, the seconds to the answer's first token, and its text."""
     body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": max_tokens}
+    body |= {"stream_options": {"include_usage": True}}
     started, first_token_s, pieces = time.perf_counter(), None, []
     with server.post("/v1/chat/completions", body | {"temperature": 0, "stream": True}) as stream:
         for line in stream:
             if line.startswith(b"data: {"):
                 chunk = json.loads(line.removeprefix(b"data: "))
-                if piece := chunk["choices"][0]["delta"].get("content"):
+                if chunk["choices"] and (piece := chunk["choices"][0]["delta"].get("content")):
                     first_token_s = first_token_s or time.perf_counter() - started
                     pieces.append(piece)
-    return chunk["id"], first_token_s, "".join(pieces)
+    return chunk["usage"]["prompt_tokens"], first_token_s, "".join(pieces)
 
 
-def serve_once(title, model, directory):
-    say(f"{title} ", end="")
-    config = connector({"storage_backends": str(directory / "store")})
+def vllm(model, settings, **options):
     flags = ("--block-size", BLOCK_TOKENS, "--max-model-len", 4096)
-    with Server(
-        model, config, *flags, directory=directory, on_wait=lambda: say(".", end="")
-    ) as server:
+    return vllm_server.Server(model, vllm_server.connector(settings), *flags, **options)
+
+
+def sglang(model, settings, **options):
+    flags = (*sglang_server.backend(settings), "--context-length", 4096)
+    return sglang_server.Server(model, *flags, block_tokens=BLOCK_TOKENS, **options)
+
+
+ENGINES = {"vllm": ("vLLM", vllm), "sglang": ("SGLang", sglang)}
+
+
+def serve_once(title, launch, model, directory):
+    say(f"{title} ", end="")
+    settings = {"storage_backends": str(directory / "store")}
+    with launch(model, settings, directory=directory, on_wait=lambda: say(".", end="")) as server:
         # Both runs pay for a server's slow first request here, on a prompt under one block.
         server.post(
             "/v1/completions", {"prompt": "Hello", "max_tokens": 2, "temperature": 0}
         ).close()
         say("\n  Sending the prompt")
-        response_id, first_token_s, answer = chat(server, PROMPT, 24)
+        tokens, first_token_s, answer = chat(server, PROMPT, 24)
         say(f"  Answer: {answer!r}")
-        hits = server.hits(response_id)
-        server.await_saved(hits.total - hits.external)
-        return Run(first_token_s, answer, hits, server.transferred("load")[1])
+        blocks, (loaded, size) = tokens // BLOCK_TOKENS, server.transferred("load")
+        server.await_saved(blocks - loaded)
+        return Run(first_token_s, answer, blocks, loaded, size)
 
 
-def main():
+def main(engine="vllm"):
+    name, launch = ENGINES[engine]
     say(f"Fetching {MODEL}")
     model = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
     with tempfile.TemporaryDirectory(prefix="ucm-demo-") as scratch:
         Path(scratch, "store").mkdir()
-        cold = serve_once("Starting vLLM with an empty store", model, Path(scratch))
-        warm = serve_once("Restarting vLLM", model, Path(scratch))
+        cold = serve_once(f"Starting {name} with an empty store", launch, model, Path(scratch))
+        warm = serve_once(f"Restarting {name}", launch, model, Path(scratch))
 
     speedup = cold.first_token_s / warm.first_token_s
     say(f"\nTime to first token, cold           {cold.first_token_s:.2f} s")
     say(f"Time to first token, after restart  {warm.first_token_s:.2f} s ({speedup:.1f}x lower)")
-    say(f"Blocks hit                          {warm.hits.external} of {warm.hits.total}")
+    say(f"Blocks hit                          {warm.loaded_blocks} of {warm.blocks}")
     say(f"Bytes loaded                        {warm.loaded_bytes:,}")
     say(f"Answers match                       {'yes' if cold.answer == warm.answer else 'NO'}")
-    if not warm.hits.external or not warm.loaded_bytes:
+    if not warm.loaded_bytes:
         sys.exit("Nothing was loaded from the store.")
     if cold.answer != warm.answer:
         sys.exit("The answers differ.")
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

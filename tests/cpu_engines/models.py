@@ -145,11 +145,11 @@ def _classes(model_type):
     return getattr(transformers, config), getattr(transformers, model)
 
 
-def make_model(directory, kind="dense"):
+def make_model(directory, kind="dense", **sizes):
     model_type, overrides = KINDS[kind]
     config_class, model_class = _classes(model_type)
     torch.manual_seed(0)
-    settings = copy.deepcopy(overrides if kind == "vision" else SIZES | overrides)
+    settings = copy.deepcopy(overrides if kind == "vision" else SIZES | overrides | sizes)
     model = model_class(config_class(**settings))
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):  # a slow decay, so that a wrong state shows long afterwards

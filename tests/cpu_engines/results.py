@@ -26,7 +26,8 @@ def read(requirement, test_set, report, status, matrix):
         did_not_pass = any(child.tag in ("failure", "error", "skipped") for child in case)
         (bad if did_not_pass else good)[module[1] if module else "adapter"] += 1
 
-    needed = {"adapter": True} | {
+    needed = {"adapter": True} if good["adapter"] or bad["adapter"] or not good else {}
+    needed |= {
         name: any(release in SpecifierSet(span) for span in patches.values())
         for name, patches in matrix[engine]["modules"].items()
     }
@@ -37,7 +38,7 @@ def read(requirement, test_set, report, status, matrix):
         elif is_needed:
             cells[name] = f"{good[name]} passed" if good[name] else "NOT RUN"
         else:
-            cells[name] = NOT_NEEDED
+            cells[name] = f"{NOT_NEEDED}, {good[name]} passed" if good[name] else NOT_NEEDED
     return Row(requirement, cells, status == 0 and not bad and "NOT RUN" not in cells.values())
 
 

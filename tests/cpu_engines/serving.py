@@ -73,6 +73,10 @@ class Serving:
         self._process.wait()
 
     @property
+    def pid(self):
+        return self._process.pid
+
+    @property
     def url(self):
         return self._url
 
@@ -80,11 +84,12 @@ class Serving:
     def log(self):
         return self._log.read_text(errors="replace")
 
-    def post(self, route, body, headers=()):
+    def post(self, route, body, headers=(), method="POST"):
         request = urllib.request.Request(
             self._url + route,
             json.dumps(body).encode(),
             {"Content-Type": "application/json", **dict(headers)},
+            method=method,
         )
         return _direct.open(request, timeout=START_TIMEOUT_S)
 

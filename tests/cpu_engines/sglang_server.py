@@ -10,7 +10,12 @@ from tests.cpu_engines.serving import Serving
 
 _ON_A_CPU = (
     *("--device", "cpu", "--attention-backend", "torch_native", "--sampling-backend", "pytorch"),
-    *("--grammar-backend", "none", "--disable-overlap-schedule", "--disable-cuda-graph"),
+    *(
+        "--grammar-backend",
+        "none",
+        "--disable-overlap-schedule",
+    ),
+    *("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"),
     *("--dtype", "float32", "--max-total-tokens", 4096, "--max-running-requests", 4),
     "--skip-server-warmup",
 )

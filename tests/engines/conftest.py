@@ -3,19 +3,11 @@ import functools
 import pytest
 from vllm.distributed import model_parallel_is_initialized
 
-from tests.cpu_engines.models import make_model
+from tests.cpu_engines.fixtures import model, model_of, store  # noqa: F401
+from tests.cpu_engines.server import Server, connector
 from tests.engines.harness import Engine, patches, ucm
 from tests.engines.template import Template
-
-
-@pytest.fixture(scope="session")
-def model_of(tmp_path_factory):
-    return functools.cache(lambda kind: make_model(tmp_path_factory.mktemp("model"), kind))
-
-
-@pytest.fixture(scope="session")
-def model(model_of):
-    return model_of("dense")
+from tests.scenarios.asking import BLOCK
 
 
 @pytest.fixture(scope="session")
@@ -49,9 +41,16 @@ def template(template_of, kind):
 
 
 @pytest.fixture
-def store(tmp_path):
-    (tmp_path / "store").mkdir()
-    return tmp_path / "store"
+def launch():
+    """For tests/scenarios."""
+
+    def launch(model, store, ranks=1, hybrid=False, **settings):
+        config = connector({"storage_backends": str(store), **settings})
+        caching = "--enable-prefix-caching" if hybrid else "--no-enable-prefix-caching"
+        flags = ("--block-size", BLOCK, "--tensor-parallel-size", ranks, caching)
+        return Server(model, config, *flags, directory=store.parent)
+
+    return launch
 
 
 @pytest.fixture

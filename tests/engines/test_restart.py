@@ -5,13 +5,16 @@ import json
 
 import pytest
 
-from tests.block_files import block_files, files_of, flip_a_byte, forge_zeroed_kv
 from tests.cpu_engines.models import reference
 from tests.cpu_engines.server import UPSTREAM_MODULE, Hits, Server, connector
-from tests.engines.client import complete, correct_hits
+from tests.engines.client import correct_hits
 from tests.engines.oracle import prompt
+from tests.scenarios import restart
+from tests.scenarios.asking import BLOCK, save
+from tests.scenarios.hybrid import Hybrid
+from tests.scenarios.ranks import TwoRanks
+from tests.scenarios.restart import PLAIN
 
-BLOCK = 128
 YAML = """\
 ucm_connectors:
   - ucm_connector_name: UcmNfsStore
@@ -19,9 +22,8 @@ ucm_connectors:
       storage_backends: {store}
       io_direct: false
 """
-PLAIN, DAMAGED, ZEROED, SALTED = (prompt(3 * BLOCK + 20, seed) for seed in range(4))
-WHOLE = prompt(2 * BLOCK, seed=4)
-CHAT = prompt(BLOCK - 2, seed=5)
+WHOLE = prompt(2 * BLOCK, seed=10)
+CHAT = prompt(BLOCK - 2, seed=11)
 
 V1_RUNNER = "vllm.v1.worker.cpu_model_runner"
 RUNNERS = [pytest.param({}, id="default runner")]
@@ -51,18 +53,21 @@ def directory(tmp_path_factory, runner):
 
 
 @pytest.fixture(scope="class")
-def server(model, directory, runner):
+def files(model, directory, runner):
     with upstream_server(model, directory, PYTHONHASHSEED="1", **runner) as cold:
-        for tokens in (PLAIN, DAMAGED, ZEROED, WHOLE, CHAT):
-            assert correct_hits(cold, model, tokens).external == 0
-        correct_hits(cold, model, SALTED, cache_salt="a")
-        cold.await_saved(4 * 3 + 2 + 1)
+        save(cold, model, directory / "store", WHOLE, files=2)
+        save(cold, model, directory / "store", CHAT, files=1)
+        return restart.fill(cold, model, directory / "store")
+
+
+@pytest.fixture(scope="class")
+def server(model, directory, runner, files):
     env = {"PYTHONHASHSEED": "2", "VLLM_SERVER_DEV_MODE": "1", **runner}
     with upstream_server(model, directory, **env) as restarted:
         yield restarted
 
 
-class TestAfterARestart:
+class TestAfterARestart(restart.AfterARestart):
     """One pair of starts serves all of these. The last one ends the server's hits."""
 
     def test_the_log_names_the_modules_and_the_failure_policy(self, server, runner):
@@ -72,32 +77,12 @@ class TestAfterARestart:
         assert "applied connector" in server.log
         assert "set kv_load_failure_policy to recompute" in server.log
 
-    def test_every_whole_block_hits_with_the_same_answer(self, server, model):
-        assert correct_hits(server, model, PLAIN) == Hits(total=3, hbm=0, external=3)
+    def test_a_prompt_of_whole_blocks_hits_them_all(self, server, model):
         assert correct_hits(server, model, WHOLE) == Hits(total=2, hbm=0, external=2)
-        assert server.transferred("load") == (5, 5 * BLOCK * 3 * 2 * 64 * 4)
 
     def test_a_chats_next_turn_hits_the_generated_tokens(self, server, model):
         turn = CHAT + reference(model, CHAT, 4).tokens + prompt(9)
         assert correct_hits(server, model, turn).external == 1
-
-    def test_a_salt_hits_only_its_own_blocks(self, server, model):
-        assert correct_hits(server, model, SALTED, cache_salt="b").external == 0
-        assert correct_hits(server, model, SALTED, cache_salt="a").external == 3
-
-    def test_a_damaged_block_is_recomputed_and_written_again(self, server, model, directory):
-        path = files_of(directory / "store", DAMAGED, BLOCK)[1]
-        saved = server.transferred("save")[0]
-        flip_a_byte(path)
-        correct_hits(server, model, DAMAGED)
-        assert "1 damaged" in server.log
-        server.await_saved(saved + 2)
-        assert path.exists()
-
-    def test_the_comparison_goes_red_on_zeroed_kv(self, server, model, directory):
-        forge_zeroed_kv(files_of(directory / "store", ZEROED, BLOCK)[1])
-        answer, hits = complete(server, ZEROED)
-        assert hits.external == 3 and not answer.matches(reference(model, ZEROED, 4))
 
     def test_prompt_logprobs_cover_the_whole_prompt(self, server):
         body = {"prompt": PLAIN, "max_tokens": 1, "prompt_logprobs": 0, "temperature": 0}
@@ -115,11 +100,10 @@ class TestAfterARestart:
 
 
 @pytest.mark.full
-def test_tensor_parallel_ranks_hit_after_a_restart(model, tmp_path):
-    for external in (0, 3):
-        with upstream_server(model, tmp_path, "--tensor-parallel-size", 2) as server:
-            assert correct_hits(server, model, PLAIN).external == external
-            server.await_saved(2 * (3 - external))
-    assert sorted(path.suffix for path in block_files(tmp_path / "store")) == 3 * [".0"] + 3 * [
-        ".1"
-    ]
+class TestTwoRanks(TwoRanks):
+    pass
+
+
+@pytest.mark.full
+class TestHybrid(Hybrid):
+    pass

@@ -1,5 +1,7 @@
 from tests.engines.conftest import (  # noqa: F401
     kind,
+    launch,
+    model,
     model_of,
     our_log,
     start,

@@ -5,4 +5,6 @@
 
 import pytest
 
-pytest.register_assert_rewrite("tests.scenarios")
+pytest.register_assert_rewrite(
+    *(f"{__name__}.{name}" for name in ("asking", "hybrid", "ranks", "restart", "stuck_mount"))
+)

@@ -33,7 +33,9 @@ def test_the_readme_names_the_oldest_and_newest_release():
 
 def test_no_python_source_names_a_release():
     minors = {f"{v.major}.{v.minor}" for engine in ENGINES for v in engine.releases}
-    release = re.compile(rf"(?<![\d.])({'|'.join(map(re.escape, minors))})(?!\d)")
+    # With one digit after the point it could as well be a number, unless a third part follows.
+    names = [re.escape(minor) + (r"\.\d+" if minor[-2] == "." else "") for minor in minors]
+    release = re.compile(rf"(?<![\d.])({'|'.join(names)})(?!\d)")
     sources = [ROOT / "noxfile.py"]
     sources += [
         p for part in ("ucm_adapt", "patches", "tests") for p in (ROOT / part).rglob("*.py")

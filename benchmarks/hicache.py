@@ -1,0 +1,124 @@
+"""Real SGLang loading a stored prefix, from our backend and from its own `file` backend."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks.results import Row, at_least
+from benchmarks.turns import Turns
+from tests.cpu_engines.sglang_server import Server
+from ucm_adapt.bench.workload import BenchError
+from ucm_adapt.cli.bench import count
+
+PAGE = 64
+# As much KV as an 8B model has, 128 KiB a token, for little compute.
+SIZES = {"num_hidden_layers": 16, "num_attention_heads": 8, "num_key_value_heads": 8}
+SIZES |= {"head_dim": 128, "max_position_embeddings": 4096}
+TOKEN_BYTES = 16 * 2 * 8 * 128 * 4
+# Times SGLang's own step from storage to its host pool, which is all that a backend decides.
+STOPWATCH = """\
+import sys, time, wrapt
+
+def timed(wrapped, _, args, kwargs):
+    started = time.perf_counter()
+    result = wrapped(*args, **kwargs)
+    print(f"stopwatch: {time.perf_counter() - started} s", file=sys.stderr, flush=True)
+    return result
+
+@wrapt.when_imported("sglang.srt.managers.cache_controller")
+def install(module):
+    wrapt.wrap_function_wrapper(module, "HiCacheController._page_transfer", timed)
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--rounds", type=count, default=7)
+    parser.add_argument("--pages", type=count, default=32, help=f"of {PAGE} tokens, in the prefix")
+
+
+class Contest:
+    """One server, whose backend is changed between turns."""
+
+    def __init__(self, server: Server, scratch: Path, prompt: list[int]) -> None:
+        self._server, self._scratch, self._prompt = server, scratch, prompt
+
+    def fill(self, name: str) -> None:
+        self._attach(name)
+        self._server.ask(self._prompt, 1)
+        self._detach()
+
+    def load(self, name: str, cold: bool, **settings: Any) -> float:
+        """Returns GB/s."""
+        self._attach(name, **settings)
+        for path in (self._scratch / name).rglob("*"):
+            if path.is_file():
+                _evict(path) if cold else path.read_bytes()
+        *_, stored = self._server.ask(self._prompt, 1)
+        if stored != len(self._prompt) - 1:
+            raise BenchError(f"{name} gave {stored} of {len(self._prompt) - 1} tokens")
+        self._detach()
+        seconds = float(re.findall(r"stopwatch: (\S+) s", self._server.log)[-1])
+        return stored * TOKEN_BYTES / seconds / 1e9
+
+    def _attach(self, name: str, **settings: Any) -> None:
+        extra = {"storage_backends": str(self._scratch / name), **settings} if name == "ucm" else {}
+        body = {
+            "hicache_storage_backend": name,
+            "hicache_storage_backend_extra_config_json": json.dumps(extra),
+            "hicache_storage_prefetch_policy": "wait_complete",
+        }
+        self._server.post("/hicache/storage-backend", body, method="PUT").close()
+
+    def _detach(self) -> None:
+        self._server.flush()
+        self._server.post("/hicache/storage-backend", {}, method="DELETE").close()
+
+
+def _evict(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def measure(args: argparse.Namespace, scratch: Path) -> Iterator[Row]:
+    from tests.cpu_engines.models import make_model, prompt
+
+    model = make_model(scratch / "model", **SIZES)
+    (scratch / "ucm").mkdir()
+    (scratch / "sitecustomize.py").write_text(STOPWATCH)
+    env = {"PYTHONPATH": str(scratch), "UC_LOGGER_LEVEL": "info"}
+    env["SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"] = str(scratch / "file")
+    flags = ("--enable-hierarchical-cache", "--context-length", 4096)
+    with Server(model, *flags, directory=scratch, block_tokens=PAGE, env=env) as server:
+        contest = Contest(server, scratch, prompt(args.pages * PAGE + 1))
+        contest.fill("ucm")
+        contest.fill("file")
+        turns = Turns().play(
+            {
+                "ours, cold": lambda: contest.load("ucm", cold=True),
+                "file, cold": lambda: contest.load("file", cold=True),
+                "ours, warm": lambda: contest.load("ucm", cold=False, io_direct=False),
+                "file, warm": lambda: contest.load("file", cold=False),
+                "ours, direct": lambda: contest.load("ucm", cold=False),
+            },
+            args.rounds,
+        )
+    for work, ours, theirs, target in (
+        ("from the disk", "ours, cold", "file, cold", at_least(1.5)),
+        ("from the page cache, with `io_direct: false`", "ours, warm", "file, warm", at_least(1.5)),
+        ("past the page cache, which `file` reads", "ours, direct", "file, warm", None),
+    ):
+        yield Row(
+            f"Load a prefix {work}",
+            "GB/s",
+            turns.median(ours),
+            "`file`",
+            turns.median(theirs),
+            target,
+        )

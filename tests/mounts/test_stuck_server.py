@@ -1,0 +1,13 @@
+import pytest
+
+from tests.scenarios.stuck_mount import StuckMount
+
+
+@pytest.fixture
+def forget():
+    """The server runs without a prefix cache of its own."""
+    return lambda server: None
+
+
+class TestStuckMount(StuckMount):
+    pass

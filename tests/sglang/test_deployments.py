@@ -1,0 +1,123 @@
+"""Other ways to launch SGLang. These are left out of the core set."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.block_files import block_files
+from tests.cpu_engines.adapters import make_adapter, merged
+from tests.cpu_engines.serving import StartError
+from tests.cpu_engines.sglang_server import backend
+from tests.scenarios.asking import BLOCK, hit, save, three_blocks
+from tests.sglang.launching import serve, serve_with
+
+pytestmark = pytest.mark.full
+
+PROMPT, OTHER = three_blocks(0), three_blocks(1)
+UNPATCHED = {"ENABLE_UCM_PATCH": "0"}
+OURS = {"backend_name": "ucm", "module_path": "ucm_adapt.sglang", "class_name": "UnifiedCacheStore"}
+YAML = """\
+kv_connector_extra_config:
+  ucm_connector_name: UcmPipelineStore
+  ucm_connector_config:
+    storage_backends: {store}
+"""
+
+
+def dynamic(**settings):
+    return ("--enable-hierarchical-cache", *backend(OURS | settings, "dynamic"))
+
+
+def layout(name):
+    copies = "direct" if name == "page_first_direct" else "kernel"
+    return ("--hicache-mem-layout", name, "--hicache-io-backend", copies)
+
+
+def test_a_server_with_no_patches_shares_what_it_safely_can(model, store, tmp_path):
+    with serve(model, store) as first:
+        save(first, model, store, PROMPT)
+
+    copy = shutil.copytree(model, tmp_path / "another path")
+    tuned = merged(tmp_path / "tuned", model, make_adapter(tmp_path / "adapter", model, 0))
+    (tmp_path / "ucm.yaml").write_text(YAML.format(store=store))
+    env = UNPATCHED | {"UNIFIEDCACHE_CONFIG_FILE": "ucm.yaml"}
+    with serve_with(copy, tmp_path, *dynamic(), env=env) as second:
+        assert "applied hicache" not in second.log
+        assert hit(second, model, PROMPT, cache_salt="a") == 0
+        assert hit(second, model, PROMPT) == 3 * BLOCK
+        assert hit(second, model, OTHER, cache_salt="a") == 0
+        save(second, model, store, three_blocks(2))
+        second.flush()
+        assert hit(second, model, OTHER) == 0
+
+        second.flush()
+        second.post("/update_weights_from_disk", {"model_path": str(tuned)}).close()
+        assert hit(second, tuned, PROMPT) == 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "pipeline"),
+    [
+        ("dense", "layer_first", "Cache|Posix"),
+        ("dense", "page_first_direct", "Cache|Compress|Posix"),
+        ("dense", "page_head", "Compress|Posix"),
+        ("mla", "layer_first", "Posix"),
+        ("mla", "page_first_direct", "Posix"),
+    ],
+)
+def test_each_layout_and_pipeline_hits(model_of, store, kind, name, pipeline):
+    model = model_of(kind)
+    with serve(model, store, *layout(name), store_pipeline=pipeline) as server:
+        save(server, model, store, PROMPT)
+        server.flush()
+        hit(server, model, OTHER)  # which takes the host pages that the first had
+        assert hit(server, model, PROMPT) == 3 * BLOCK
+    (manifest,) = store.glob("*/*/manifest.json")
+    (rank,) = json.loads(manifest.read_text())["fields"]["ranks"]
+    assert rank["kv_layout"]["kv"]["layout"] == name
+
+
+def test_the_memory_stage_alone_hits(model, tmp_path):
+    flags = backend({"store_pipeline": "Cache", "cache_buffer_capacity_gb": 0.1})
+    with serve_with(model, tmp_path, *flags) as server:
+        assert hit(server, model, PROMPT) == 0
+        server.await_saved(3)
+        server.flush()
+        hit(server, model, OTHER)
+        assert hit(server, model, PROMPT) == 3 * BLOCK
+
+
+def test_latent_pages_are_stored_once_for_all_ranks(model_of, store):
+    model = model_of("mla")
+    with serve(model, store, ranks=2) as server:
+        save(server, model, store, PROMPT)
+        server.flush()
+        assert [path.suffix for path in block_files(store)] == 3 * [".0"]
+        hit(server, model, OTHER)
+        assert hit(server, model, PROMPT) == 3 * BLOCK
+
+
+def test_a_fine_tune_in_the_same_place_misses(model, store, tmp_path):
+    place = shutil.copytree(model, tmp_path / "model")
+    with serve(place, store) as first:
+        save(first, model, store, PROMPT)
+    tuned = merged(tmp_path / "tuned", model, make_adapter(tmp_path / "adapter", model, 0))
+    shutil.copytree(tuned, place, dirs_exist_ok=True)
+    with serve(place, store) as second:
+        assert hit(second, tuned, PROMPT) == 0
+
+
+def test_a_bad_setting_stops_every_rank(model, store):
+    with pytest.raises(StartError) as refused, serve(model, store, ranks=2, io_direct="maybe"):
+        pass
+    assert 'io_direct must be true or false, not "maybe"' in str(refused.value)
+    assert refused.value.survivors == []
+
+
+def test_adapters_are_refused_with_no_patches(model, store, tmp_path):
+    adapter = make_adapter(tmp_path / "adapter", model, 0)
+    flags = ("--enable-lora", "--lora-backend", "torch_native", "--lora-paths", adapter)
+    server = serve_with(model, tmp_path, *dynamic(storage_backends=store), *flags, env=UNPATCHED)
+    with pytest.raises(StartError, match=r"LoRA adapters \(--enable-lora\) only with"), server:
+        pass

@@ -1,0 +1,138 @@
+"""The parts of the SGLang adapter that need no engine, on a real store."""
+
+import hashlib
+import math
+import os
+import threading
+
+import pytest
+from hypothesis import given
+from hypothesis import settings as hypothesis_settings
+from hypothesis import strategies as st
+
+from tests.block_files import block_files, flip_a_byte
+from ucm_adapt.errors import ConfigError
+from ucm_adapt.metrics import catalogue
+from ucm_adapt.sglang import hits, settings
+from ucm_adapt.sglang.pages import KV, Pages, Pool
+from ucm_adapt.store import Faults, Memory, Store, StoreConfig
+
+ROWS, PAGE_BYTES = 4, 4096
+KEYS = [hashlib.sha256(bytes([i])).hexdigest() for i in range(4)]
+UPSTREAM = {"ucm_connector_name": "UcmPipelineStore"}
+
+
+def rows(*pages):
+    return [page * ROWS + row for page in pages for row in range(ROWS)]
+
+
+@pytest.fixture
+def host():
+    return bytearray(b"".join(bytes([page + 1]) * PAGE_BYTES for page in range(8)))
+
+
+@pytest.fixture
+def faults():
+    return Faults()
+
+
+@pytest.fixture
+def stop():
+    return threading.Event()
+
+
+@pytest.fixture
+def pages(tmp_path, host, faults, stop):
+    pool = Pool(Memory.from_buffer(host, [PAGE_BYTES]), ROWS, 0, 0)
+    store = Store(StoreConfig([tmp_path], store_pipeline="Posix"), faults=faults)
+    pages = Pages(store, bytes(16), {KV: pool}, 0, stop.is_set)
+    yield pages
+    pages.close(0)
+
+
+def test_pages_come_back_into_the_rows_that_are_named(pages, host):
+    assert pages.save(KV, KEYS[:2], rows(3, 1)) == [True, True]
+    assert pages.load(KV, KEYS[:2], rows(6, 0)) == [True, True]
+    assert list(host[::PAGE_BYTES]) == [2, 2, 3, 4, 5, 6, 4, 8]
+
+
+def test_a_prefix_ends_at_the_first_gap(pages):
+    pages.save(KV, KEYS[::2], rows(0, 1))
+    assert pages.find(KV, KEYS, prefix=True) == [True, False, False, False]
+    assert pages.find(KV, KEYS, prefix=False) == [True, False, True, False]
+
+
+@pytest.mark.parametrize("bad", [[1, 2, 3, 4], [0, 1, 2, 7], [0, 1, 2], rows(0, 1)])
+def test_rows_that_are_not_a_whole_page_are_refused(pages, bad):
+    with pytest.raises(ValueError, match="whole pages"):
+        pages.load(KV, KEYS[:1], bad)
+
+
+def test_a_damaged_page_ends_the_hit_and_is_counted(pages, tmp_path):
+    pages.save(KV, KEYS, rows(0, 1, 2, 3))
+    flip_a_byte(next(path for path in block_files(tmp_path) if path.name.startswith(KEYS[1])))
+    assert pages.load(KV, KEYS, rows(4, 5, 6, 7))[:2] == [True, False]
+    counts = pages.take_figures()["counts"]
+    assert (counts[catalogue.HIT_TOKENS], counts[catalogue.RECOMPUTED_BLOCKS]) == (ROWS, 3)
+
+
+@pytest.mark.parametrize("operation", ["open", "read"])
+def test_a_flush_does_not_wait_for_storage_that_hangs(pages, host, faults, stop, operation):
+    pages.save(KV, KEYS, rows(0, 1, 2, 3))
+    before = bytes(host)
+    faults.inject(operation, hang=True)
+    stop.set()
+    assert pages.load(KV, KEYS, rows(4, 5, 6, 7)) == [False] * 4
+    faults.heal()
+    pages.close(math.inf)
+    assert host == before, "SGLang may have given the pages to another request"
+
+
+def test_a_later_piece_of_a_prompt_leaves_its_start_the_newest(pages, tmp_path):
+    pages.save(KV, KEYS[:2], rows(0, 1))
+    for path in block_files(tmp_path):
+        os.utime(path, (1, 1))
+    pages.save(KV, KEYS[2:], rows(2, 3), before=KEYS[:2])
+    pages.close(math.inf)
+    newest_first = sorted(block_files(tmp_path), key=lambda path: -path.stat().st_mtime_ns)
+    assert [path.name[:64] for path in newest_first] == KEYS
+
+
+@given(st.lists(st.booleans(), max_size=12), st.none() | st.integers(1, 4))
+@hypothesis_settings(derandomize=True)
+def test_a_hit_ends_only_where_all_that_it_needs_is_stored(stored, needed):
+    lengths = range(1, len(stored) + 1)
+    expected = {n for n in lengths if all(stored[:n][-needed:] if needed else stored[:n])}
+    assert hits.ends(stored, needed) == expected
+
+
+def test_our_line_and_upstreams_give_the_same_settings():
+    own = {"storage_backends": "/kv"}
+    wrapped = {"kv_connector_extra_config": UPSTREAM | {"ucm_connector_config": own}}
+    assert settings.read(own) == settings.read(settings.DYNAMIC | wrapped)
+    assert settings.read(own).store.store_pipeline == "Posix"
+    assert settings.read(own | {"store_pipeline": "Cache|Posix"}).store.caches
+
+
+def test_the_launch_line_wins_over_the_file_and_says_so(tmp_path, monkeypatch):
+    (tmp_path / "ucm.yaml").write_text("storage_backends: /file\n")
+    monkeypatch.setenv(settings.FILE_VARIABLE, str(tmp_path / "ucm.yaml"))
+    assert settings.read(settings.DYNAMIC).store.storage_backends == ("/file",)
+    inline = settings.read({"storage_backends": "/line", "use_layerwise": True})
+    assert inline.store.storage_backends == ("/line",)
+    assert [w.split()[0] for w in inline.warnings] == [settings.FILE_VARIABLE, "use_layerwise"]
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ({}, "has no settings"),
+        ({"storage_backend": "/kv"}, 'did you mean "storage_backends"'),
+        ({"kv_connector_extra_config": UPSTREAM}, "needs ucm_connector_config"),
+        ({"kv_connector_extra_config": None}, 'needs "key: value" entries'),
+        ({"storage_backends": "/kv", "ucm_sparse_config": {"ESA": {}}}, "for vLLM alone"),
+    ],
+)
+def test_bad_settings_name_the_cause(extra, message):
+    with pytest.raises(ConfigError, match=message):
+        settings.read(extra)
