@@ -1,2 +1,25 @@
+import functools
+
+import pytest
+
+
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run tests/gpu on a real GPU, with torch")
+
+
+@pytest.fixture(scope="session")
+def model_of(tmp_path_factory):
+    from tests.cpu_engines.models import make_model  # only engines' environments have torch
+
+    return functools.cache(lambda kind: make_model(tmp_path_factory.mktemp("model"), kind))
+
+
+@pytest.fixture(scope="session")
+def model(model_of):
+    return model_of("dense")
+
+
+@pytest.fixture
+def store(tmp_path):
+    (tmp_path / "store").mkdir()
+    return tmp_path / "store"

@@ -3,7 +3,6 @@ import functools
 import pytest
 from vllm.distributed import model_parallel_is_initialized
 
-from tests.cpu_engines.fixtures import model, model_of, store  # noqa: F401
 from tests.cpu_engines.server import Server, connector
 from tests.engines.harness import Engine, patches, ucm
 from tests.engines.template import Template

@@ -1,6 +1,5 @@
 import pytest
 
-from tests.cpu_engines.fixtures import model, model_of, store  # noqa: F401
 from tests.sglang.launching import serve
 
 

@@ -1,10 +1,7 @@
 from tests.engines.conftest import (  # noqa: F401
     kind,
-    model,
-    model_of,
     our_log,
     start,
-    store,
     template,
     template_of,
 )
