@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from ucm_adapt.compat.matrix import installed_release
 from ucm_adapt.engine import weights
 from ucm_adapt.engine.configs import depends_on_length, portable
@@ -73,4 +75,4 @@ def _numbers(value: Any) -> object:
     """A tensor's text has its device in it."""
     if isinstance(value, (list, tuple)):
         return [_numbers(item) for item in value]
-    return value.tolist() if hasattr(value, "tolist") else value
+    return value.tolist() if isinstance(value, torch.Tensor) else value

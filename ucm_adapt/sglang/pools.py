@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ucm_adapt.compat.matrix import variant
 from ucm_adapt.sglang.pages import KV, Pool
 from ucm_adapt.sglang.support import refusal
 from ucm_adapt.store import Fragment, Memory
@@ -62,11 +63,22 @@ def describe(name: str, host: HostKVCache) -> dict[str, Any]:
     return {
         "class": type(host).__name__,
         "layout": host.layout,
-        "format": getattr(host, "storage_format_tag", None),
+        "format": _format(host),
         "pieces": len(sizes),
         "bytes": sum(sizes),
         **types,
     }
+
+
+def has_one_format(host: HostKVCache) -> object:
+    return None
+
+
+def tags_its_format(host: HostKVCache) -> object:
+    return host.storage_format_tag
+
+
+_format = variant("sglang", has_one_format, tags_its_format)
 
 
 def _pieces(name: str, host: HostKVCache, page: int) -> list[tuple[int, int]]:

@@ -52,10 +52,11 @@ class Sharing:
     def _is_salted(self) -> bool:
         """SGLang does not pass us the operation that it is working on, so read it off the stack."""
         from sglang.srt.managers.cache_controller import StorageOperation
+        from sglang.srt.mem_cache.radix_cache import RadixKey
 
         if (operation := enclosing(StorageOperation, "operation")) is None:
             return True
-        if hasattr(key := operation.token_ids, "extra_key"):
+        if isinstance(key := operation.token_ids, RadixKey):
             return (key.extra_key, key.cache_salt) != (None, None)
         # A save from the unified tree, which notes its node just after it has queued it.
         tree: Any = self._scheduler.tree_cache
