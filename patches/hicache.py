@@ -11,7 +11,7 @@ from ucm_adapt.sglang import live, request_keys, settings
 if TYPE_CHECKING:
     from sglang.srt.managers.schedule_batch import Req
     from sglang.srt.managers.scheduler import Scheduler
-    from sglang.srt.mem_cache.radix_cache import TreeNode
+    from sglang.srt.mem_cache.radix_cache import RadixCache, TreeNode
     from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
 
@@ -50,7 +50,7 @@ def attach_by_name(
 def stamp_request(wrapped: Call[None], req: Req) -> None:
     """Key a request by its adapter's weights, and mark one whose tokens do not decide its KV."""
     for backend in live.backends:
-        return backend.admit(req, wrapped)
+        return backend.admission.admit(req, wrapped)
     return wrapped()
 
 
@@ -85,7 +85,7 @@ def salt_first_prefetch(wrapped: Call[None], self: Scheduler, req: Req) -> None:
     """Lend the root a request's salt; SGLang takes it from the last match, even from the root."""
     if not live.backends:
         return wrapped()
-    tree: Any = self.tree_cache
+    tree: RadixCache = self.tree_cache
     key = tree.root_node.key
     key.extra_key, key.cache_salt = req.extra_key, req.cache_salt
     try:

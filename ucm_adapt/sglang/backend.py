@@ -6,7 +6,6 @@ import threading
 import traceback
 from collections.abc import Callable, Sequence, Set
 from typing import TYPE_CHECKING, Any, NoReturn
-from weakref import WeakSet
 
 from sglang.srt.managers.cache_controller import HiCacheController
 from sglang.srt.managers.scheduler import Scheduler
@@ -23,7 +22,8 @@ from ucm_adapt.compat.matrix import variant
 from ucm_adapt.engine.callers import enclosing
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.log import ThrottledWarning, logger
-from ucm_adapt.sglang import hits, live, request_keys
+from ucm_adapt.sglang import hits, live
+from ucm_adapt.sglang.admission import Admission
 from ucm_adapt.sglang.pages import KV
 from ucm_adapt.sglang.pools import name_of
 from ucm_adapt.sglang.sharing import Sharing
@@ -31,42 +31,28 @@ from ucm_adapt.sglang.startup import Rank
 
 if TYPE_CHECKING:
     import torch
-    from sglang.srt.managers.schedule_batch import Req
 
 _CLOSE_S = 2.0
+_BY_ADDRESS = "ucm-adapt moves pages by address, through the _v1 and _v2 calls"
 
 
 class UnifiedCacheStore(HiCacheStorage):
     """SGLang calls it from its storage threads, which an exception would end. So none escapes."""
 
     def __init__(self, storage_config: HiCacheStorageConfig, kwargs: object = None) -> None:
-        scheduler, controller = enclosing(Scheduler), enclosing(HiCacheController)
+        scheduler: Scheduler | None = enclosing(Scheduler)
+        controller: HiCacheController | None = enclosing(HiCacheController)
         if scheduler is None or controller is None:
             raise UnsupportedError("ucm-adapt works only in the HiCache of an SGLang scheduler")
-        self._scheduler, self._controller = scheduler, controller
+        self._controller = controller
         self._rank = Rank(scheduler, controller, storage_config)
         self._pages = self._rank.pages
         self.sharing = Sharing(scheduler, controller, self._rank.weights)
-        self._admitted: WeakSet[Req] = WeakSet()
+        self.admission = Admission(scheduler, self._rank)
         self._warn = ThrottledWarning()
         # SGLang reads this next. Without it, it would copy every page once more.
         storage_config.extra_config["interface_v1"] = 1
         live.backends.add(self)
-
-    def admit(self, request: Req, enqueue: Callable[[], None]) -> None:
-        """Wraps the scheduler's queueing of a request, which it repeats after a retraction."""
-        if request in self._admitted:
-            return enqueue()
-        self._admitted.add(request)
-        request_keys.stamp(self._scheduler, request)
-        store = self._pages.store.config
-        if store.caches or store.capacity_bytes or store.max_age_hours:
-            self._scheduler.tree_cache.hicache_storage_pass_prefix_keys = True
-        enqueue()
-        self._pages.count_prompt(len(request.origin_input_ids), _local_tokens(request))
-        if not request_keys.bypasses(request.extra_key):
-            self._rank.reporter.trace(request)
-        return None
 
     def batch_exists(
         self, keys: list[str], extra_info: HiCacheStorageExtraInfo | None = None
@@ -123,9 +109,16 @@ class UnifiedCacheStore(HiCacheStorage):
         return self.batch_exists([key]) == 1
 
     def get(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise UnsupportedError("ucm-adapt moves pages by address, through the _v1 and _v2 calls")
+        raise UnsupportedError(_BY_ADDRESS)
 
-    set = batch_get = batch_set = get
+    def set(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError(_BY_ADDRESS)
+
+    def batch_get(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError(_BY_ADDRESS)
+
+    def batch_set(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError(_BY_ADDRESS)
 
     def clear(self) -> None:
         """Other servers share the store, so this one looks away instead of deleting."""
@@ -189,13 +182,4 @@ def reports_every_hit(ends: list[int], furthest: dict[str, int]) -> PoolTransfer
     return PoolTransferResult(max(ends, default=0), furthest, ends)
 
 
-def lists_prefix(request: Req) -> int:
-    return int(len(request.prefix_indices) + request.host_hit_length)
-
-
-def counts_prefix(request: Req) -> int:
-    return int(request.prefix_len + request.host_hit_length)
-
-
 _result = variant("sglang", reports_longest_hit, reports_every_hit)
-_local_tokens = variant("sglang", lists_prefix, counts_prefix)

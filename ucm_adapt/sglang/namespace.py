@@ -15,14 +15,14 @@ from ucm_adapt.sglang import pools
 
 if TYPE_CHECKING:
     from sglang.srt.managers.scheduler import Scheduler
-    from sglang.srt.mem_cache.pool_host import HostKVCache
+    from transformers import PretrainedConfig
 
 
 def fingerprint(scheduler: Scheduler) -> str:
     """Of this rank's weights, and of the KV scales that a separate file can give."""
     from sglang.srt.layers.radix_attention import RadixAttention
 
-    model = scheduler.tp_worker.model_runner.model
+    model: torch.nn.Module = scheduler.tp_worker.model_runner.model
     scales = [
         (layer.k_scale, layer.v_scale)
         for layer in model.modules()
@@ -31,7 +31,7 @@ def fingerprint(scheduler: Scheduler) -> str:
     return digest(weights.fingerprint(model).encode(), repr(_numbers(scales)).encode()).hex()
 
 
-def rank_fields(scheduler: Scheduler, hosts: Mapping[str, HostKVCache]) -> dict[str, Any]:
+def rank_fields(scheduler: Scheduler, hosts: Mapping[str, pools.HostPool]) -> dict[str, Any]:
     runner = scheduler.tp_worker.model_runner
     return {
         "weights": fingerprint(scheduler),
@@ -54,7 +54,8 @@ def server_fields(
 ) -> dict[str, Any]:
     model = scheduler.model_config
     release = installed_release("sglang")
-    architecture = portable(model.hf_config.to_dict())
+    config: PretrainedConfig = model.hf_config
+    architecture = portable(config.to_dict())
     fields = {
         # SGLang changes its pools between releases that differ only in the third number.
         "engine": f"sglang {release.base_version}",

@@ -13,7 +13,11 @@ from ucm_adapt.store import Fragment, Memory
 
 if TYPE_CHECKING:
     from sglang.srt.managers.cache_controller import HiCacheController
-    from sglang.srt.mem_cache.pool_host import HostKVCache
+    from sglang.srt.mem_cache.pool_host.mamba import MambaPoolHost
+    from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
+    from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
+
+    HostPool = MHATokenToKVPoolHost | MLATokenToKVPoolHost | MambaPoolHost
 
 # A pool's place here is its group in the store.
 _KNOWN = (KV, "mamba")
@@ -29,7 +33,7 @@ def name_of(pool: object) -> str:
     return str(getattr(pool, "value", pool))
 
 
-def host_pools(controller: HiCacheController) -> dict[str, HostKVCache]:
+def host_pools(controller: HiCacheController) -> dict[str, HostPool]:
     host: Any = controller.mem_pool_host  # one pool, or a group of them
     entries = getattr(host, "entries", None)
     pools = {name_of(entry.name): entry.host_pool for entry in entries} if entries else {KV: host}
@@ -40,7 +44,7 @@ def host_pools(controller: HiCacheController) -> dict[str, HostKVCache]:
     return pools
 
 
-def open_pool(name: str, host: HostKVCache, shard: int) -> Pool:
+def open_pool(name: str, host: HostPool, shard: int) -> Pool:
     pages = host.size // host.page_size
     first, second, last = (_pieces(name, host, page) for page in (0, 1, pages - 1))
     fragments = [
@@ -56,7 +60,7 @@ def open_pool(name: str, host: HostKVCache, shard: int) -> Pool:
     return Pool(memory, host.page_size, _KNOWN.index(name), shard)
 
 
-def describe(name: str, host: HostKVCache) -> dict[str, Any]:
+def describe(name: str, host: HostPool) -> dict[str, Any]:
     """All that decides what a page's bytes mean, and nothing that depends on the pool's size."""
     sizes = [size for _, size in _pieces(name, host, 0)]
     types = {key: str(value) for key, value in vars(host).items() if isinstance(value, torch.dtype)}
@@ -70,18 +74,18 @@ def describe(name: str, host: HostKVCache) -> dict[str, Any]:
     }
 
 
-def has_one_format(host: HostKVCache) -> object:
+def has_one_format(host: HostPool) -> object:
     return None
 
 
-def tags_its_format(host: HostKVCache) -> object:
+def tags_its_format(host: HostPool) -> object:
     return host.storage_format_tag
 
 
 _format = variant("sglang", has_one_format, tags_its_format)
 
 
-def _pieces(name: str, host: HostKVCache, page: int) -> list[tuple[int, int]]:
+def _pieces(name: str, host: HostPool, page: int) -> list[tuple[int, int]]:
     rows = torch.arange(page * host.page_size, (page + 1) * host.page_size)
     try:
         addresses, sizes = host.get_page_buffer_meta(rows)

@@ -6,8 +6,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
+from sglang.srt.distributed.parallel_state import get_world_group
+from sglang.srt.layers.dp_attention import is_dp_attention_enabled
 
 from ucm_adapt.errors import UcmError
+from ucm_adapt.sglang.launch import launch_of
 
 if TYPE_CHECKING:
     from sglang.srt.managers.scheduler import Scheduler
@@ -15,9 +18,9 @@ if TYPE_CHECKING:
 _Result = TypeVar("_Result")
 
 
-def gather(scheduler: Scheduler, step: Callable[[], _Result]) -> list[_Result]:
+def gather(step: Callable[[], _Result]) -> list[_Result]:
     """Every rank's result. If one rank raises, all do: otherwise the rest would wait for ever."""
-    group = scheduler.world_group.cpu_group
+    group = get_world_group().cpu_group
     answers: list[Any] = [None] * torch.distributed.get_world_size(group)
     try:
         result = step()
@@ -31,10 +34,12 @@ def gather(scheduler: Scheduler, step: Callable[[], _Result]) -> list[_Result]:
     return [result for result, _ in answers]
 
 
-def on_this_host(scheduler: Scheduler) -> int:
-    from sglang.srt.runtime_context import get_parallel
+def is_first() -> bool:
+    return bool(get_world_group().rank_in_group == 0)
 
-    parallel = get_parallel()
+
+def on_this_host(scheduler: Scheduler) -> int:
+    launch = launch_of(scheduler)
     # Without data-parallel attention, each replica is a world of its own.
-    replicas = 1 if scheduler.enable_dp_attention else parallel.dp_size
-    return max(1, int(replicas * scheduler.world_group.world_size // parallel.nnodes))
+    replicas = 1 if is_dp_attention_enabled() else launch.replicas
+    return max(1, int(replicas * get_world_group().world_size // launch.hosts))

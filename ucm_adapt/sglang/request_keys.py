@@ -18,14 +18,6 @@ if TYPE_CHECKING:
 
 _OURS = "ucm:"
 BYPASS = f"{_OURS}bypass"
-# Inputs for which the tokens stand only loosely, or not at all. Older releases lack some.
-_BEYOND_TOKENS = (
-    "multimodal_inputs",
-    "input_embeds",
-    "positional_embed_overrides",
-    "token_type_ids",
-    "multi_item_delimiter_indices",
-)
 
 _digests: WeakKeyDictionary[LoRAAdapter, str] = WeakKeyDictionary()
 
@@ -33,7 +25,7 @@ _digests: WeakKeyDictionary[LoRAAdapter, str] = WeakKeyDictionary()
 def stamp(scheduler: Scheduler, request: Req) -> None:
     """Once for each request. A key that a client made to look like ours bypasses the store."""
     key: str = request.extra_key or ""
-    bypasses = _OURS in key or any(getattr(request, f, None) is not None for f in _BEYOND_TOKENS)
+    bypasses = _OURS in key or _goes_beyond_its_tokens(request)
     if request.lora_id is not None:
         # An adapter's id is random, or comes from its name and path: never from its weights.
         adapter = scheduler.tp_worker.model_runner.lora_manager.loras.get(request.lora_id)
@@ -55,6 +47,18 @@ def seed(key: Any) -> bytes | None:
     """Where a chain of page hashes starts, for a release that would start them all alike."""
     parts = getattr(key, "extra_key", None), getattr(key, "cache_salt", None)
     return None if parts == (None, None) else digest(b"sglang seed", ascii(parts).encode())
+
+
+def _goes_beyond_its_tokens(request: Req) -> bool:
+    """An image's tokens hold only 30 bits of its hash, and the other inputs have no tokens."""
+    inputs = (
+        request.multimodal_inputs,
+        request.input_embeds,
+        request.positional_embed_overrides,
+        request.token_type_ids,
+        request.multi_item_delimiter_indices,
+    )
+    return any(each is not None for each in inputs)
 
 
 def _digest(adapter: LoRAAdapter) -> str:

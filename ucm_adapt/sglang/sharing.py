@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ucm_adapt.compat.activation import is_active
 from ucm_adapt.engine.callers import enclosing
@@ -14,13 +14,16 @@ from ucm_adapt.sglang import namespace, support
 if TYPE_CHECKING:
     from sglang.srt.managers.cache_controller import HiCacheController
     from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
 _NOTED_WITHIN_S = 1.0
 
 
 class Sharing:
     def __init__(self, scheduler: Scheduler, controller: HiCacheController, weights: str) -> None:
-        self._scheduler, self._controller, self._weights = scheduler, controller, weights
+        self._scheduler = scheduler
+        self._controller = controller
+        self._weights = weights
         self._is_patched = is_active("sglang")
         self._has_ended = False
         self._lock = threading.Lock()
@@ -59,7 +62,7 @@ class Sharing:
         if isinstance(key := operation.token_ids, RadixKey):
             return (key.extra_key, key.cache_salt) != (None, None)
         # A save from the unified tree, which notes its node just after it has queued it.
-        tree: Any = self._scheduler.tree_cache
+        tree: UnifiedRadixCache = self._scheduler.tree_cache
         deadline = time.monotonic() + _NOTED_WITHIN_S
         while (noted := tree.ongoing_backup.get(operation.id)) is None:
             if time.monotonic() > deadline:

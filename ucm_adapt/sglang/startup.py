@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ucm_adapt.keys import Namespace
 from ucm_adapt.log import logger
 from ucm_adapt.sglang import namespace, pools, ranks, settings, support
+from ucm_adapt.sglang.launch import launch_of
 from ucm_adapt.sglang.pages import KV, Pages, Pool
 from ucm_adapt.sglang.reporting import Reporter
 from ucm_adapt.store import Store, mounts
@@ -29,11 +30,13 @@ class Rank:
     def __init__(
         self, scheduler: Scheduler, controller: HiCacheController, config: HiCacheStorageConfig
     ) -> None:
-        self._scheduler, self._controller, self._config = scheduler, controller, config
-        self._is_first = scheduler.world_group.rank_in_group == 0
+        self._scheduler = scheduler
+        self._controller = controller
+        self._config = config
+        self._is_first = ranks.is_first()
         self._moves = 0
         with ExitStack() as undo:
-            found = ranks.gather(scheduler, lambda: self._open_store(undo))
+            found = ranks.gather(lambda: self._open_store(undo))
             self._secret = found[0][1]
             self._fields = namespace.server_fields(
                 scheduler,
@@ -42,7 +45,7 @@ class Rank:
                 [fields for fields, _ in found],
                 self._settings.cache_namespace,
             )
-            ranks.gather(scheduler, lambda: self._start(undo))
+            ranks.gather(lambda: self._start(undo))
             undo.pop_all()
 
     def go_private(self) -> None:
@@ -57,7 +60,9 @@ class Rank:
         self.pages.close(timeout)
 
     def _open_store(self, undo: ExitStack) -> tuple[dict[str, Any], str]:
-        scheduler, controller, config = self._scheduler, self._controller, self._config
+        scheduler = self._scheduler
+        controller = self._controller
+        config = self._config
         self._settings = settings.read(config.extra_config)
         support.require_supported_launch(scheduler, controller, config, self._settings.store)
         if self._is_first:
@@ -77,16 +82,15 @@ class Rank:
         return fields, secrets.token_hex(16)
 
     def _start(self, undo: ExitStack) -> None:
-        from sglang.srt.runtime_context import get_observability, get_serving
-
-        config, shared = self._config, self._namespace()
+        config = self._config
+        shared = self._namespace()
         stopping = self._controller.storage_stop_event.is_set
         self.pages = Pages(self._store, shared.id, self._pools, config.tp_rank, stopping)
-        labels = (get_serving().served_model_name, self._scheduler.tp_worker.model_runner.gpu_id)
-        has_metrics = get_observability().enable_metrics
-        self.reporter = Reporter(
-            self.pages, self._settings, labels if has_metrics else None, config.tp_rank == 0
-        )
+        launch = launch_of(self._scheduler)
+        name = launch.served_model_name or self._scheduler.model_config.model_path
+        gpu = self._scheduler.tp_worker.model_runner.gpu_id
+        labels = (name, gpu) if launch.has_metrics else None
+        self.reporter = Reporter(self.pages, self._settings, labels, traces=config.tp_rank == 0)
         undo.callback(self.reporter.close, 0)
         self._announce(shared)
 

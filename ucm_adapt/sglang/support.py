@@ -9,6 +9,7 @@ from ucm_adapt.compat.activation import is_active
 from ucm_adapt.compat.matrix import variant
 from ucm_adapt.compat.switch import patching_enabled
 from ucm_adapt.errors import CompatibilityError, UnsupportedError
+from ucm_adapt.sglang.launch import launch_of
 from ucm_adapt.store import StoreConfig
 
 if TYPE_CHECKING:
@@ -31,8 +32,6 @@ def require_supported_launch(
     config: HiCacheStorageConfig,
     store: StoreConfig,
 ) -> None:
-    from sglang.srt.runtime_context import get_disagg, get_observability, get_parallel
-
     if patching_enabled() and not is_active("sglang"):
         raise CompatibilityError(
             "ENABLE_UCM_PATCH is set, but SGLang has not applied our plugin: look for its error "
@@ -46,19 +45,20 @@ def require_supported_launch(
         if is_used and not is_active("sglang"):
             raise UnsupportedError(f"ucm-adapt can cache {what} only with ENABLE_UCM_PATCH=1")
 
+    launch = launch_of(scheduler)
     speculation = scheduler.spec_algorithm
     features = {
         "speculative decoding with a draft model": (
             not speculation.is_none() and not speculation.is_ngram()
         ),
         "pipeline parallelism (--pp-size above 1)": config.pp_size > 1,
-        "context parallelism": config.attn_cp_size > 1 or get_parallel().attn_dcp_size > 1,
+        "context parallelism": config.attn_cp_size > 1 or launch.decode_context_ranks > 1,
         "--hicache-host-memory-mode buffer_only": _only_buffers(controller),
-        "--disaggregation-mode decode": get_disagg().disaggregation_mode == "decode",
+        "--disaggregation-mode decode": launch.disaggregation_mode == "decode",
         "the Rust radix tree of this release": not HASHES_SALTS and _has_rust_tree(),
         # A router works an adapter's event hashes out from its name, which we replace.
         "LoRA adapters with --kv-events-config": (
-            scheduler.enable_lora and get_observability().kv_events_config
+            scheduler.enable_lora and launch.kv_events_config
         ),
         # One rank saves a latent page for all, so the others need a stage that they share.
         "latent attention over several ranks in the pipeline Cache alone": (

@@ -50,7 +50,9 @@ class Client:
         body = {"model": model, "prompt": prompt, "max_tokens": _ANSWER_TOKENS}
         body |= {"temperature": 0, "ignore_eos": True, "logprobs": _RIVALS}
         if salt is not None:
-            body |= {"cache_salt": salt, "kv_transfer_params": {"ucm_save": False}}
+            # Each engine has its way to save nothing, and passes over the other's.
+            body |= {"kv_transfer_params": {"ucm_save": False}, "extra_key": "ucm:bypass"}
+            body |= {"cache_salt": salt}
         page = self._fetch(f"{self.url}/v1/completions", body)
         try:
             scores = json.loads(page)["choices"][0]["logprobs"]

@@ -2,7 +2,7 @@
 
 import wrapt
 
-from sglang_on_cpu import convolution, host_copies
+from sglang_on_cpu import convolution, host_copies, unpinned
 
 _SRT = "sglang.srt."
 
@@ -15,6 +15,8 @@ def install():
         "mem_cache.pool_host.mha": host_copies.lend_to,
         "mem_cache.pool_host.mla": host_copies.lend_to,
         "mem_cache.pool_host.mamba": host_copies.lend_to,
+        "lora.layers": unpinned.lend_to,
+        "lora.backend.torch_backend": unpinned.lend_to,
         "models.lfm2": convolution.lend_to,
         "layers.rotary_embedding.factory": _take_any_rope,
     }.items():
