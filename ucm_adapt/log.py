@@ -52,6 +52,12 @@ def configure() -> None:
     else:
         logger.setLevel(logger.level or logging.INFO)
     if not logger.hasHandlers():
+        use_stderr()
+
+
+def use_stderr() -> None:
+    """Pass over the root logger's handlers, which would neither name us nor escape users' text."""
+    if not logger.handlers:
         logger.addHandler(_Handler())
         logger.propagate = False
 

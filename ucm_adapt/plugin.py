@@ -19,6 +19,9 @@ def vllm() -> None:
 
 def sglang() -> None:
     """Called by SGLang in each of its processes."""
+    from ucm_adapt import log
+
+    log.use_stderr()
     start("sglang")
 
 

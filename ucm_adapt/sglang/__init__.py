@@ -9,6 +9,7 @@ def __getattr__(name: str) -> object:
         from ucm_adapt import gate, log
 
         # With nothing patched, this is the first that we hear of the start.
+        log.use_stderr()
         log.configure()
         gate.require_fit("sglang")
 
