@@ -57,6 +57,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - run: sudo apt-get install -y fuse3 libssl-dev
       - run: pip install nox
       - run: nox -s matrix -- "$RELEASE"
         env:
