@@ -73,11 +73,11 @@ class Contest:
             "hicache_storage_backend_extra_config_json": json.dumps(extra),
             "hicache_storage_prefetch_policy": "wait_complete",
         }
-        self._server.post("/hicache/storage-backend", body, method="PUT").close()
+        self._server.command("/hicache/storage-backend", "PUT", **body)
 
     def _detach(self) -> None:
         self._server.flush()
-        self._server.post("/hicache/storage-backend", {}, method="DELETE").close()
+        self._server.command("/hicache/storage-backend", "DELETE")
 
 
 def _evict(path: Path) -> None:

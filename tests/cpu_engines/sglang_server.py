@@ -1,6 +1,7 @@
 """A real SGLang server."""
 
 import json
+import secrets
 import sys
 import time
 import urllib.error
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from tests.cpu_engines.serving import Serving
 
+_ADMIN_KEY = secrets.token_hex(16)
 _ON_A_CPU = (
     *("--device", "cpu", "--attention-backend", "torch_native", "--sampling-backend", "pytorch"),
     *(
@@ -17,7 +19,7 @@ _ON_A_CPU = (
     ),
     *("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"),
     *("--dtype", "float32", "--max-total-tokens", 4096, "--max-running-requests", 4),
-    "--skip-server-warmup",
+    *("--skip-server-warmup", "--admin-api-key", _ADMIN_KEY),
 )
 _VARIABLES = {
     "SGLANG_MAMBA_CONV_DTYPE": "float32",
@@ -69,12 +71,15 @@ class Server(Serving):
         logprobs, tokens, _ = zip(*found["output_token_logprobs"], strict=True)
         return list(tokens), list(logprobs), stored_tokens(found)
 
+    def command(self, route, method="POST", **body):
+        self.post(route, body, {"Authorization": f"Bearer {_ADMIN_KEY}"}, method).close()
+
     def flush(self):
         """Empty SGLang's own tiers, which it refuses while it has anything under way."""
         deadline = time.monotonic() + 60
         while True:
             try:
-                return self.post("/flush_cache", {}).close()
+                return self.command("/flush_cache")
             except urllib.error.HTTPError:
                 if time.monotonic() > deadline:
                     raise

@@ -52,7 +52,7 @@ def test_a_server_with_no_patches_shares_what_it_safely_can(model, store, tmp_pa
         assert hit(second, model, OTHER) == 0
 
         second.flush()
-        second.post("/update_weights_from_disk", {"model_path": str(tuned)}).close()
+        second.command("/update_weights_from_disk", model_path=str(tuned))
         assert hit(second, tuned, PROMPT) == 0
 
 

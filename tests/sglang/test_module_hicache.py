@@ -11,6 +11,7 @@ from tests.cpu_engines.sglang_server import backend
 from tests.scenarios import restart
 from tests.scenarios.asking import BLOCK, NEW_TOKENS, hit, save, three_blocks, until
 from tests.sglang.launching import serve, serve_with
+from ucm_adapt import cli
 
 ADAPTED, KEPT_BACK, FORGED, LAST = map(three_blocks, range(10, 14))
 
@@ -122,6 +123,13 @@ class TestAfterARestart(restart.AfterARestart):
         until(lambda: read() == [sum(pair) for pair in zip(before, gains, strict=True)])
         assert server.metric("ucm:store_state") == 0
 
+    def test_verify_proves_reuse(self, server, capsys):
+        arguments = ["verify", server.url, "--prompts", "2", "--prompt-tokens", "400"]
+        assert cli.main(arguments) == 0, capsys.readouterr()
+        server.flush()
+        assert cli.main([*arguments, "--replay"]) == 0, capsys.readouterr()
+        assert cli.main([*arguments, "--replay", "--seed", "1"]) == 1
+
     def test_a_trace_has_each_requests_lengths(self, server, directory):
         lengths = {(line["input_length"], line["output_length"]) for line in trace(directory)}
         assert lengths == {(len(ADAPTED), NEW_TOKENS)}
@@ -130,7 +138,7 @@ class TestAfterARestart(restart.AfterARestart):
         self, server, model, directory
     ):
         before = set(block_files(directory / "store"))
-        server.post("/clear_hicache_storage_backend", {}).close()
+        server.command("/hicache/storage-backend/clear")
         server.flush()
         save(server, model, directory / "store", restart.PLAIN)
         assert before < set(block_files(directory / "store"))
@@ -140,7 +148,7 @@ class TestAfterARestart(restart.AfterARestart):
     def test_new_weights_neither_load_nor_save(self, server, adapted):
         server.flush()
         moved = server.transferred("load"), server.transferred("save")
-        server.post("/update_weights_from_disk", {"model_path": str(adapted[0])}).close()
+        server.command("/update_weights_from_disk", model_path=str(adapted[0]))
         assert hit(server, adapted[0], restart.PLAIN) == 0
         hit(server, adapted[0], LAST)
         server.flush()

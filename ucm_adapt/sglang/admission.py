@@ -30,7 +30,7 @@ class Admission:
             enqueue()
             return
         self._admitted.add(request)
-        request_keys.stamp(self._scheduler, request)
+        request_keys.stamp(self._scheduler, request, self._rank.secret)
         if self._evicts:  # eviction has to know a page's depth, and the pages before it
             tree: UnifiedRadixCache = self._scheduler.tree_cache
             tree.hicache_storage_pass_prefix_keys = True

@@ -22,8 +22,11 @@ BYPASS = f"{_OURS}bypass"
 _digests: WeakKeyDictionary[LoRAAdapter, str] = WeakKeyDictionary()
 
 
-def stamp(scheduler: Scheduler, request: Req) -> None:
-    """Once for each request. A key that a client made to look like ours bypasses the store."""
+def stamp(scheduler: Scheduler, request: Req, secret: str) -> None:
+    """Once for each request. A key that a client made to look like ours bypasses the store.
+
+    The `secret` keeps a request that bypasses from what a server with no patches has saved.
+    """
     key: str = request.extra_key or ""
     bypasses = _OURS in key or _goes_beyond_its_tokens(request)
     if request.lora_id is not None:
@@ -34,7 +37,7 @@ def stamp(scheduler: Scheduler, request: Req) -> None:
             key = f"{before}{after}{_OURS}adapter:{_digest(adapter)}"
         else:
             bypasses = True
-    if key := key + BYPASS * bypasses:
+    if key := key + f"{BYPASS}:{secret}" * bypasses:
         request.extra_key = key
 
 

@@ -26,6 +26,7 @@ class Rank:
     pages: Pages
     reporter: Reporter
     weights: str  # their fingerprint at the start
+    secret: str  # which the server's ranks share, and no other server
 
     def __init__(
         self, scheduler: Scheduler, controller: HiCacheController, config: HiCacheStorageConfig
@@ -37,7 +38,7 @@ class Rank:
         self._moves = 0
         with ExitStack() as undo:
             found = ranks.gather(lambda: self._open_store(undo))
-            self._secret = found[0][1]
+            self.secret = found[0][1]
             self._fields = namespace.server_fields(
                 scheduler,
                 controller.page_size,
@@ -51,7 +52,7 @@ class Rank:
     def go_private(self) -> None:
         """Move, with the other ranks, to a namespace that no server has seen or will see."""
         self._moves += 1
-        private = self._namespace(private=f"{self._secret} {self._moves}")
+        private = self._namespace(private=f"{self.secret} {self._moves}")
         self.pages.move_to(private.id)
         self._announce(private)
 

@@ -37,6 +37,9 @@ def require_supported_launch(
             "ENABLE_UCM_PATCH is set, but SGLang has not applied our plugin: look for its error "
             "earlier in this log, or add ucm_adapt to SGLANG_PLUGINS"
         )
+    # The pages in its tree may have been hashed already, without their salts and adapters.
+    if not HASHES_SALTS and "tree_cache" in vars(scheduler):
+        raise UnsupportedError("this release of SGLang has to be given ucm-adapt at its start")
     needs_patches = {
         "LoRA adapters (--enable-lora)": scheduler.enable_lora,
         "a multimodal model": scheduler.model_config.is_multimodal,
