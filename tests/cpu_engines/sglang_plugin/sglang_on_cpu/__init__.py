@@ -1,14 +1,23 @@
 """Lets SGLang's CUDA wheel run on a CPU, with its own scheduler, caches and host pools."""
 
+import sgl_kernel
+import torch
 import wrapt
 
 from sglang_on_cpu import convolution, host_copies, unpinned
 
 _SRT = "sglang.srt."
+# Modules that every hybrid or vision model imports look these up, whether or not it calls them.
+_OPERATORS = (
+    *("fused_sigmoid_gating_delta_rule_update_cpu", "fused_gdn_gating_cpu"),
+    "flash_attn_varlen_func",
+)
 
 
 def install():
     """SGLang calls this in each of its processes."""
+    for name in _OPERATORS:
+        setattr(torch.ops.sgl_kernel, name, getattr(sgl_kernel, name))
     for module, adapt in {
         "mem_cache.pool_host.common": _register_nothing,
         "mem_cache.pool_host.base": _pin_nothing,
