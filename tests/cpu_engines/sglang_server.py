@@ -19,6 +19,7 @@ _ON_A_CPU = (
     ),
     *("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"),
     *("--dtype", "float32", "--max-total-tokens", 4096, "--max-running-requests", 4),
+    *("--max-mamba-cache-size", 32),
     *("--skip-server-warmup", "--admin-api-key", _ADMIN_KEY),
 )
 _VARIABLES = {
