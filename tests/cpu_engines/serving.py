@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import secrets
 import signal
 import socket
 import subprocess
@@ -27,13 +28,19 @@ class StartError(Exception):
         self.survivors = survivors  # the command lines of its processes that did not end
 
 
+def _unused_port():
+    """Below those that the kernel deals out, one of which the engine could get meanwhile."""
+    while True:
+        with contextlib.suppress(OSError), socket.socket() as unused:
+            unused.bind(("127.0.0.1", port := 20_000 + secrets.randbelow(10_000)))
+            return port
+
+
 class Serving:
     """A context manager. `on_wait` is called twice a second while the server starts."""
 
     def __init__(self, command, directory, env=(), on_wait=None):
-        with socket.socket() as unused:
-            unused.bind(("127.0.0.1", 0))
-            port = unused.getsockname()[1]
+        port = _unused_port()
         self._url = f"http://127.0.0.1:{port}"
         self._log = Path(directory, f"server-{port}.log")
         self._on_wait = on_wait

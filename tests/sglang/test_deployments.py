@@ -78,6 +78,16 @@ def test_each_layout_and_pipeline_hits(model_of, store, kind, name, pipeline):
     assert rank["kv_layout"]["kv"]["layout"] == name
 
 
+def test_states_hit_in_the_other_layout_that_has_them(model_of, store):
+    model = model_of("short convolution")
+    with serve(model, store, *layout("page_first_direct"), hybrid=True) as server:
+        server.ask(PROMPT, 1)
+        server.await_saved(len(PROMPT) + 1)
+        server.flush()
+        hit(server, model, OTHER)
+        assert hit(server, model, [*PROMPT, 7, 9]) == len(PROMPT)
+
+
 def test_the_memory_stage_alone_hits(model, tmp_path):
     flags = backend({"store_pipeline": "Cache", "cache_buffer_capacity_gb": 0.1})
     with serve_with(model, tmp_path, *flags) as server:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import secrets
+from array import array
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
+
+from sglang.srt.mem_cache.utils import get_hash_str
 
 from ucm_adapt.keys import Namespace
 from ucm_adapt.log import logger
@@ -69,6 +72,9 @@ class Rank:
         if self._is_first:
             for warning in (*self._settings.warnings, *support.launch_warnings(controller, config)):
                 logger.warning("%s", warning)
+        # SGLang compiles its page hash at the first use. On a storage thread, that holds up every
+        # lookup, a failure ends the thread, and a flush meanwhile ends the server.
+        get_hash_str(array("q", [0]))
         hosts = pools.host_pools(controller)
         self._pools: dict[str, Pool] = {}
         for name, host in hosts.items():

@@ -26,6 +26,7 @@ def install():
         "mem_cache.pool_host.mamba": host_copies.lend_to,
         "lora.layers": unpinned.lend_to,
         "lora.backend.torch_backend": unpinned.lend_to,
+        "models.deepseek_v2": _attend_to_latents,
         "models.lfm2": convolution.lend_to,
         "layers.rotary_embedding.factory": _take_any_rope,
     }.items():
@@ -38,6 +39,13 @@ def _register_nothing(common):
 
 def _pin_nothing(base):
     base.HostKVCache.pin_memory = property(lambda _: False, lambda *_: None)
+
+
+def _attend_to_latents(model):
+    """torch's attention reads even a prompt's own keys from the cache, which has only latents."""
+    model.DeepseekV2AttentionMLA.dispatch_attn_forward_method = lambda *_: (
+        model.AttnForwardMethod.MLA
+    )
 
 
 def _take_any_rope(factory):

@@ -27,6 +27,26 @@ def transfer_kv_direct(src_layers, dst_layers, src_indices, dst_indices, page_si
         dst[dst_indices] = src[src_indices]
 
 
+def transfer_kv_per_layer_mla(src, dst, src_indices, dst_indices, **_):
+    dst[dst_indices] = src[src_indices].reshape(-1, *dst.shape[1:])
+
+
+def transfer_kv_per_layer(src_k, dst_k, src_v, dst_v, **rest):
+    transfer_kv_per_layer_mla(src_k, dst_k, **rest)
+    transfer_kv_per_layer_mla(src_v, dst_v, **rest)
+
+
+def transfer_kv_all_layer_mla(src_layers, dst_layers, src_indices, dst_indices, item_size, **_):
+    for src, dst in zip(src_layers.tolist(), dst_layers.tolist(), strict=True):
+        for source, target in zip(src_indices.tolist(), dst_indices.tolist(), strict=True):
+            ctypes.memmove(dst + target * item_size, src + source * item_size, item_size)
+
+
+def transfer_kv_all_layer(src_k_layers, dst_k_layers, src_v_layers, dst_v_layers, **rest):
+    transfer_kv_all_layer_mla(src_k_layers, dst_k_layers, **rest)
+    transfer_kv_all_layer_mla(src_v_layers, dst_v_layers, **rest)
+
+
 # page_first
 
 
