@@ -104,7 +104,8 @@ def table(scores: Scores) -> str:
     depths = " / ".join(f"{depth:.0%}" for depth in passages.DEPTHS)
     lines = [
         f"| `sparse_ratio` | Method | Same next token | KL divergence | "
-        f"Pass keys of {len(dense.found)} | Of dense attention's {dense.found_at()} | At depths {depths} |",
+        f"Pass keys of {len(dense.found)} | Of dense attention's {dense.found_at()} | "
+        f"At depths {depths} |",
         "|---|---|---|---|---|---|---|",
     ]
     for (name, ratio), score in scores.items():
