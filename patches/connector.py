@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from vllm.lora.worker_manager import WorkerLoRAManager
     from vllm.multimodal.processing.inputs import ProcessorInputs
     from vllm.v1.core.kv_cache_manager import KVCacheManager
+    from vllm.v1.core.sched.scheduler import Scheduler
 
 UPSTREAM_MODULE = "ucm.integration.vllm.ucm_connector"
 
@@ -144,6 +145,19 @@ def reset_past_saves(wrapped: Call[bool], self: KVCacheManager) -> bool:
     for scheduler in halves.schedulers:
         if scheduler.serves(self):
             reset = functools.partial(scheduler.reset_engine_cache, reset)
+    return reset()
+
+
+@patch("vllm.v1.core.sched.scheduler:Scheduler.reset_prefix_cache")
+def reset_past_loads(wrapped: Call[bool], self: Scheduler, reset_running_requests: bool) -> bool:
+    """Have a forced reset, as in a pause or a sleep, restart the requests that wait for a load.
+
+    vLLM preempts only those that run, and then raises, which in a pause can end the engine.
+    """
+    reset: Callable[[], bool] = wrapped
+    for scheduler in halves.schedulers:
+        if reset_running_requests and scheduler.serves(self):
+            reset = functools.partial(scheduler.reset_past_loads, reset)
     return reset()
 
 

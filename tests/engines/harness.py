@@ -197,6 +197,10 @@ class Engine:
         return [self.lookup_faults, *(rank.faults for rank in self.ranks)]
 
     @property
+    def is_mid_step(self):
+        return bool(self._in_flight)
+
+    @property
     def used_blocks(self):
         pool = self.scheduler.kv_cache_manager.block_pool
         return pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()  # less the null block

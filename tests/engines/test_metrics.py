@@ -103,6 +103,18 @@ def test_damage_recomputes_and_lost_saves_are_counted(start, watched, store):
     assert front.totals("connector_lookup_errors", "posix_io_errors") == [1, 2]
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_failed_layerwise_load_is_counted_once_and_whole(start, watched, store, caplog, ranks):
+    start(ranks=ranks).answer(PROMPT)
+    engine, front = watched(ucm(store, use_layerwise=True), ranks=ranks, use_layerwise=True)
+    for rank in engine.ranks:
+        rank.faults.inject("read", error=errno.EIO)
+    engine.answer(PROMPT)
+    assert "load by layer" in caplog.text
+    failures = front.totals("connector_load_invalid_requests", "connector_load_invalid_blocks")
+    assert failures == [1, 6]
+
+
 @pytest.mark.parametrize("serialised", [True, False])
 def test_a_multi_connectors_children_add_up(
     start, watched, two_children, tmp_path, monkeypatch, serialised
@@ -131,12 +143,13 @@ def test_metrics_can_be_turned_off(watched, store, two_children):
     assert front.totals("save_blocks", "total_prefix_query_blocks") == [2, 2]
 
 
-def test_a_trace_has_every_request_and_tells_salts_apart(start, tmp_path):
+def test_a_trace_tells_salts_apart_and_lacks_what_may_not_be_saved(start, tmp_path):
     engine = start(enable_record_traces=True, trace_directory=str(tmp_path / "traces"))
     tokens = prompt(600)
     engine.answer(tokens, 3)
     engine.answer(tokens[:520], 2)
     engine.answer(tokens, cache_salt="other")
+    engine.answer(tokens, params={"ucm_save": False})
     engine.close()
     (path,) = (tmp_path / "traces").iterdir()
     first, shorter, salted = map(json.loads, path.read_text().splitlines())

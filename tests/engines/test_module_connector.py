@@ -1,6 +1,7 @@
 """Each patch, with and without it, on the release's own classes."""
 
 import contextlib
+import errno
 import inspect
 from unittest import mock
 
@@ -13,7 +14,8 @@ from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.multimodal.parse import MultiModalDataParser
 from vllm.multimodal.processing.inputs import ProcessorInputs
-from vllm.v1.request import Request
+from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.request import Request, RequestStatus
 
 from tests.block_files import block_files
 from tests.cpu_engines.adapters import make_adapter
@@ -130,6 +132,67 @@ def test_a_reset_passes_pending_saves_only_with_its_patch(start, patched):
     engine.drain()
     assert engine.answer(PROMPT).given == 2 * BLOCK
     assert engine.ranks[0].transfers.load_counts.total() == (2 if patched else 0)
+
+
+@pytest.mark.parametrize("patched", [True, False])
+@pytest.mark.parametrize("load", ["under way", "failing", "done", "aborted"])
+@pytest.mark.parametrize("kind", ["dense", "mixed"])
+def test_a_forced_reset_passes_a_waiting_load_only_with_its_patch(start, template, load, patched):
+    tokens = prompt(6 * template.block_size + 5)
+    with patches(without=[] if patched else ["reset_past_loads"]):
+        start().answer(tokens)
+        engine = start(prefix_caching=True)
+        engine.answer(tokens[: 2 * template.block_size + 1])
+        engine.ranks[0].faults.inject("read", hang=load != "done")
+        job = engine.add(tokens, 3)
+        engine.run_until(lambda: engine.used_blocks)
+        if load == "done":
+            engine.run_until(lambda: engine.scheduler.finished_recving_kv_req_ids)
+        elif load == "aborted":
+            engine.abort(job)
+        with contextlib.nullcontext() if patched else pytest.raises(RuntimeError, match="reset"):
+            for _ in ("pause", "sleep"):
+                assert engine.scheduler.reset_prefix_cache(reset_running_requests=True)
+        if load == "failing":
+            engine.ranks[0].faults.inject("read", error=errno.EIO)
+        else:
+            engine.heal()
+        engine.drain()
+    assert not (patched and job.given), "KV from before the reset was used"
+
+
+@pytest.mark.usefixtures("patched")
+def test_a_forced_reset_takes_back_a_load_that_has_no_room_to_run(start):
+    stored = prompt(4 * BLOCK) + prompt(3 * BLOCK, seed=1)
+    start().answer(stored[: 4 * BLOCK + 1])
+    engine = start(blocks=12, prefix_caching=True)
+    engine.ranks[0].faults.inject("read", hang=True)
+    job = engine.add(stored)
+    engine.run_until(lambda: engine.used_blocks)
+    pool = engine.scheduler.kv_cache_manager.block_pool
+    others = pool.get_new_blocks(pool.get_num_free_blocks())
+    engine.heal()
+    engine.run_until(lambda: job.request.status == RequestStatus.WAITING)
+    pool.free_blocks(others)
+    assert engine.scheduler.reset_prefix_cache(reset_running_requests=True)
+    engine.drain()
+    assert job.given == 0
+
+
+@pytest.mark.usefixtures("patched")
+def test_a_pause_lasts_until_no_load_can_write(start):
+    start().answer(PROMPT)
+    engine = start()
+    engine.ranks[0].faults.inject("read", hang=True)
+    job = engine.add(PROMPT)
+    engine.run_until(lambda: engine.used_blocks)
+    engine.scheduler.set_pause_state(PauseState.PAUSED_ALL)
+    assert engine.scheduler.has_requests()
+    engine.heal()
+    engine.run_until(lambda: not engine.scheduler.has_requests())
+    engine.scheduler.set_pause_state(PauseState.UNPAUSED)
+    engine.drain()
+    assert job.given == 2 * BLOCK
 
 
 @pytest.mark.parametrize("patched", [True, False])

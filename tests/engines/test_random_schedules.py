@@ -1,4 +1,4 @@
-"""Seeded mixes of shared prefixes, preemption, aborts and storage faults."""
+"""Seeded mixes of shared prefixes, preemption, aborts, resets and storage faults."""
 
 import contextlib
 import errno
@@ -12,7 +12,7 @@ from tests.engines.oracle import prompt
 
 
 def disturb(engine, store, rng):
-    match rng.randrange(6):
+    match rng.randrange(7):
         case 0:
             engine.abort(rng.choice(list(engine.jobs.values())))
         case 1 if files := block_files(store):
@@ -22,6 +22,8 @@ def disturb(engine, store, rng):
             rng.choice(engine.faults).inject(rng.choice(["read", "write", "stat"]), error=errno.EIO)
         case 3:
             rng.choice(engine.faults).inject(rng.choice(["read", "write", "stat"]), delay_ms=3)
+        case 4 if not engine.is_mid_step:  # or vLLM has blocks that it is yet to free
+            assert engine.scheduler.reset_prefix_cache(True, reset_connector=rng.random() < 0.5)
         case _:
             engine.heal()
 

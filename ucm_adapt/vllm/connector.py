@@ -141,6 +141,7 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         )
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        self._scheduler.parked.end_loads(connector_output.finished_recving or ())
         envelope: ReportEnvelope | None = connector_output.kv_connector_worker_meta
         if envelope is not None:
             self._scheduler.absorb(envelope.report)
@@ -156,7 +157,8 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         return False, self._scheduler.finish(request)  # saves hold their own pins
 
     def has_pending_push_work(self) -> bool:
-        return self._scheduler.planner.saves.busy
+        """A pause waits for this, after which vLLM may lend the KV cache's memory out."""
+        return self._scheduler.planner.saves.busy or self._scheduler.parked.loading
 
     def has_pending_block_frees(self) -> bool:
         """Asked when a running request finds no free block. True spares another a preemption."""

@@ -93,6 +93,7 @@ class Loads:
                 block_ids = self._pool.table(request.id, group.index, blocks.start, blocks.stop)
                 request.load.runs.append(request.run(group, blocks, block_ids, request.used_at_ns))
         self._planned.append(request.load)
+        request.last_load = request.load
         if self._engine_shares_blocks:
             span = self._groups.span
             self._led[request] = request.chain.of(span, start // span, end // span)
@@ -127,7 +128,7 @@ class Loads:
 
     def report(self, request: Tracked, shortfall: Shortfall) -> None:
         """One rank's result. After a failure the request computes, and saves, the rest."""
-        if shortfall and not request.load_failed and (load := request.load) is not None:
+        if shortfall and not request.load_failed and (load := request.last_load) is not None:
             whole = load.all_or_nothing or load.layerwise
             kept = 0 if whole else min(shortfall.values()) - load.runs[0].use.depth
             self._tally.count_recompute(sum(len(run.hashes) for run in load.runs) - kept)

@@ -126,6 +126,11 @@ class Planner:
         if request.inputs.adapter is not None:
             self.adapters.ask(request.inputs.adapter)
 
+    def give_up_load(self, request_id: str) -> None:
+        """The engine has dropped what we loaded for the request, which now computes it."""
+        if (request := self._requests.get(request_id)) is not None:
+            request.load_failed = True
+
     def run(self, request_id: str, settled: int, start: int, end: int) -> None:
         """This step computes the request's tokens from `start` to `end`, which may be none.
 

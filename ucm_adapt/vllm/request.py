@@ -56,6 +56,7 @@ class Tracked:
     used_at_ns: int = 0  # when it last got blocks; all its transfers count as that one use
     local_tokens: int = 0  # the engine's own hit
     load: Load | None = None  # its own, until it runs
+    last_load: Load | None = None  # a layerwise one is reported after that
     leader: Tracked | None = None  # the request that is loading its prefix
     load_failed: bool = False
     preemptions: int = 0

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from ucm_adapt.compat.activation import is_active
@@ -20,6 +21,7 @@ from ucm_adapt.vllm.groups import Groups
 from ucm_adapt.vllm.messages import Plan, Report
 from ucm_adapt.vllm.namespace import image_settings, namespace_of
 from ucm_adapt.vllm.params import LAST_BLOCK, read_params
+from ucm_adapt.vllm.parked import Parked
 from ucm_adapt.vllm.planner import Launch, Offer, Planner
 from ucm_adapt.vllm.request import Adapter, Inputs
 from ucm_adapt.vllm.tracing import Tracing
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
 
 class SchedulerSide:
     planner: Planner  # these, once the workers have shaken hands
+    parked: Parked
     _pool: EnginePool
     _groups: Groups
     _launch: Launch
@@ -76,6 +79,7 @@ class SchedulerSide:
             return
         self._ranks = ranks
         self._pool = EnginePool(self.engine.kv_cache_manager)
+        self.parked = Parked(self.engine)
         self._groups = groups_of(self.engine.kv_cache_manager, ranks)
         if not self._groups.is_plain:
             support.require_hybrid_recovery()
@@ -122,7 +126,8 @@ class SchedulerSide:
             return
         inputs = self._inputs(request)
         params = read_params(request.kv_transfer_params, self._warn_of_params)
-        self.tracing.begin(request_id, self.planner.namespace, inputs, request.prompt_token_ids)
+        if params.save:  # a trace's ids would outlast the request, as its blocks would
+            self.tracing.begin(request_id, self.planner.namespace, inputs, request.prompt_token_ids)
         if request.num_prompt_tokens >= self._settings.persist_token_threshold:
             self.planner.arrive(request_id, inputs, support.may_load(request), params)
 
@@ -149,6 +154,8 @@ class SchedulerSide:
         self.planner.place(request_id)
         if tokens_to_load:
             self.planner.load(request_id, offer._replace(tokens=tokens_to_load))
+            if not offer.layerwise:
+                self.parked.add(request)
         if request_id in self._unlogged:
             self._unlogged.remove(request_id)
             if self._reports:
@@ -207,13 +214,8 @@ class SchedulerSide:
 
     def reset_engine_cache(self, reset: Callable[[], bool]) -> bool:
         """vLLM would take our pins for running requests. A reset reuses no block, so lift them."""
-        pins = self.planner.pins()
-        for block_id in pins:  # singly, since a block can have several
-            self._pool.unpin([block_id])
-        try:
+        with self._lifted(self.planner.pins()):
             done = reset()
-        finally:
-            self._pool.pin(pins)
         if done:
             waiting = filter(None, map(_adapter, self._requests.values()))
             self.planner.adapters.engine_cache_was_reset(waiting)
@@ -221,6 +223,23 @@ class SchedulerSide:
                 self._move("vLLM's prefix cache had outlived the weights")
             self._may_mix_weights = False
         return done
+
+    def reset_past_loads(self, reset: Callable[[], bool]) -> bool:
+        """For a reset that preempts every request. It reuses no block that a load may write to."""
+        kept = self.parked.start_over()
+        for request_id in kept:
+            self.planner.give_up_load(request_id)
+        with self._lifted([block_id for blocks in kept.values() for block_id in blocks]):
+            return reset()
+
+    @contextlib.contextmanager
+    def _lifted(self, pins: Sequence[int]) -> Iterator[None]:
+        for block_id in pins:  # singly, since a block can have several
+            self._pool.unpin([block_id])
+        try:
+            yield
+        finally:
+            self._pool.pin(pins)
 
     def _verified(self, handshakes: Sequence[Handshake]) -> list[Handshake]:
         if not all(isinstance(handshake, Handshake) for handshake in handshakes):
