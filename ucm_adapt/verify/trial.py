@@ -201,13 +201,14 @@ class Trial:
 
         hits = change[catalogue.HIT_TOKENS] + change[catalogue.LOCAL_HIT_TOKENS]
         if hits > self._others(change, rounds=2):
-            return Check("answers", False, "no uncached answer to compare: cache_salt is ignored")
+            why = "cache_salt is ignored, or a prefill server is in front: give the decoder's URL"
+            return Check("answers", False, f"no uncached answer to compare: {why}")
         if variation > max(_MOST_VARIATION, self.tolerance):
             return Check(
                 "answers", False, f"uncached runs vary by {variation:.2g}: too much to tell"
             )
         detail = (
-            f"log-probabilities differ by {difference:.2g} from an uncached run's; "
-            f"such runs vary by {variation:.2g}, and {allowed:.2g} is allowed"
+            f"log-probabilities differ by {difference:.3g} from an uncached run's; "
+            f"such runs vary by {variation:.2g}, and {allowed:.3g} is allowed"
         )
         return Check("answers", difference <= allowed, detail)

@@ -46,7 +46,8 @@ class Loads:
         if last_block in chain.hashes:
             request.wait = Wait((chain.hashes.index(last_block) + 1) * chain.unit, timeout)
         else:
-            self._miss_handoff(request, "its prompt has no such block here: compare the namespaces")
+            advice = "compare the namespaces, unless it is one of a list of prompts"
+            self._miss_handoff(request, f"its prompt has no such block here: {advice}")
 
     def look_up(self, request: Tracked, known: Sequence[int] = ()) -> None:
         if request.may_load and not request.load_failed:
