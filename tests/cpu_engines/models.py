@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import random
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -88,6 +89,7 @@ KINDS = {
         {
             "num_hidden_layers": 4,
             "first_k_dense_replace": 4,
+            "moe_layer_freq": 1,
             "num_key_value_heads": 4,
             "q_lora_rank": 32,
             "kv_lora_rank": 48,
@@ -129,6 +131,10 @@ class Answer:
         )
 
 
+def prompt(length, seed=0):
+    return random.Random(seed).choices(range(1, VOCABULARY), k=length)
+
+
 def _classes(model_type):
     """Not through the Auto classes, where a vLLM in this process registers its own configs."""
     config = configuration_auto.CONFIG_MAPPING_NAMES[model_type]
@@ -139,11 +145,11 @@ def _classes(model_type):
     return getattr(transformers, config), getattr(transformers, model)
 
 
-def make_model(directory, kind="dense"):
+def make_model(directory, kind="dense", **sizes):
     model_type, overrides = KINDS[kind]
     config_class, model_class = _classes(model_type)
     torch.manual_seed(0)
-    settings = copy.deepcopy(overrides if kind == "vision" else SIZES | overrides)
+    settings = copy.deepcopy(overrides if kind == "vision" else SIZES | overrides | sizes)
     model = model_class(config_class(**settings))
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):  # a slow decay, so that a wrong state shows long afterwards

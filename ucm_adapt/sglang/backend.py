@@ -1,0 +1,185 @@
+"""The HiCache storage backend."""
+
+from __future__ import annotations
+
+import threading
+import traceback
+from collections.abc import Callable, Sequence, Set
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from sglang.srt.managers.cache_controller import HiCacheController
+from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.mem_cache.hicache_storage import (
+    HiCacheStorage,
+    HiCacheStorageConfig,
+    HiCacheStorageExtraInfo,
+    PoolHitPolicy,
+    PoolTransfer,
+    PoolTransferResult,
+)
+
+from ucm_adapt.compat.matrix import variant
+from ucm_adapt.engine.callers import enclosing
+from ucm_adapt.errors import UnsupportedError
+from ucm_adapt.log import ThrottledWarning, logger
+from ucm_adapt.sglang import hits, live
+from ucm_adapt.sglang.admission import Admission
+from ucm_adapt.sglang.pages import KV
+from ucm_adapt.sglang.pools import name_of
+from ucm_adapt.sglang.sharing import Sharing
+from ucm_adapt.sglang.startup import Rank
+
+if TYPE_CHECKING:
+    import torch
+
+_CLOSE_S = 2.0
+_BY_ADDRESS = "ucm-adapt moves pages by address, through the _v1 and _v2 calls"
+
+
+class UnifiedCacheStore(HiCacheStorage):
+    """SGLang calls it from its storage threads, which an exception would end. So none escapes."""
+
+    def __init__(self, storage_config: HiCacheStorageConfig, kwargs: object = None) -> None:
+        scheduler: Scheduler | None = enclosing(Scheduler)
+        controller: HiCacheController | None = enclosing(HiCacheController)
+        if scheduler is None or controller is None:
+            raise UnsupportedError("ucm-adapt works only in the HiCache of an SGLang scheduler")
+        self._controller = controller
+        self._rank = Rank(scheduler, controller, storage_config)
+        self._pages = self._rank.pages
+        self.sharing = Sharing(scheduler, controller, self._rank.weights)
+        self.admission = Admission(scheduler, self._rank)
+        self._warn = ThrottledWarning()
+        # SGLang reads this next. Without it, it would copy every page once more.
+        storage_config.extra_config["interface_v1"] = 1
+        live.backends.add(self)
+
+    def batch_exists(
+        self, keys: list[str], extra_info: HiCacheStorageExtraInfo | None = None
+    ) -> int:
+        return sum(self._each(keys, lambda: self._pages.find(KV, keys, prefix=True)))
+
+    def batch_get_v1(
+        self,
+        keys: list[str],
+        host_indices: torch.Tensor,
+        extra_info: HiCacheStorageExtraInfo | None = None,
+    ) -> list[bool]:
+        return self._load(KV, keys, host_indices, extra_info)
+
+    def batch_set_v1(
+        self,
+        keys: list[str],
+        host_indices: torch.Tensor,
+        extra_info: HiCacheStorageExtraInfo | None = None,
+    ) -> list[bool]:
+        return self._save(KV, keys, host_indices, extra_info)
+
+    def batch_exists_v2(
+        self,
+        keys: list[str],
+        pool_transfers: list[PoolTransfer] | None = None,
+        extra_info: HiCacheStorageExtraInfo | None = None,
+    ) -> PoolTransferResult:
+        keys = keys[: self.batch_exists(keys)]
+        ends, furthest = set(range(1, len(keys) + 1)), {KV: len(keys)}
+        for transfer in pool_transfers or ():
+            own = self._ends(transfer, keys)
+            furthest[transfer.name] = max(own, default=0)
+            ends &= own
+        return _result(sorted(ends), furthest)
+
+    def batch_get_v2(
+        self, transfers: list[PoolTransfer], extra_info: HiCacheStorageExtraInfo | None = None
+    ) -> dict[str, list[bool]]:
+        return {
+            one.name: self._load(name_of(one.name), one.keys or [], one.host_indices, extra_info)
+            for one in transfers
+        }
+
+    def batch_set_v2(
+        self, transfers: list[PoolTransfer], extra_info: HiCacheStorageExtraInfo | None = None
+    ) -> dict[str, list[bool]]:
+        return {
+            one.name: self._save(name_of(one.name), one.keys or [], one.host_indices, extra_info)
+            for one in transfers
+        }
+
+    def exists(self, key: str) -> bool:
+        return self.batch_exists([key]) == 1
+
+    def get(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError(_BY_ADDRESS)
+
+    def set(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError(_BY_ADDRESS)
+
+    def batch_get(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError(_BY_ADDRESS)
+
+    def batch_set(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError(_BY_ADDRESS)
+
+    def clear(self) -> None:
+        """Other servers share the store, so this one looks away instead of deleting."""
+        self._rank.go_private()
+        logger.warning(
+            "this server shares no pages until it restarts; `ucm-adapt store prune` deletes them"
+        )
+
+    def close(self) -> None:
+        live.backends.discard(self)
+        self._rank.close(_CLOSE_S)
+
+    def _ends(self, transfer: PoolTransfer, keys: list[str]) -> Set[int]:
+        pool, trails = name_of(transfer.name), transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES
+        stored = self._each(keys, lambda: self._pages.find(pool, keys, prefix=not trails))
+        return hits.ends(stored, max(1, len(transfer.keys or ())) if trails else None)
+
+    def _load(
+        self, pool: str, keys: list[str], rows: torch.Tensor, info: HiCacheStorageExtraInfo | None
+    ) -> list[bool]:
+        return self._each(keys, lambda: self._pages.load(pool, keys, rows.tolist(), _before(info)))
+
+    def _save(
+        self, pool: str, keys: list[str], rows: torch.Tensor, info: HiCacheStorageExtraInfo | None
+    ) -> list[bool]:
+        def save() -> list[bool]:
+            if self._is_behind():
+                self._pages.drop(len(keys))
+                return [False] * len(keys)
+            return self._pages.save(pool, keys, rows.tolist(), _before(info))
+
+        # Of a page that is kept back on purpose, SGLang would log a failure.
+        return self._each(keys, save, bypassed=True)
+
+    def _is_behind(self) -> bool:
+        """A page that waits to be saved cannot be evicted, and loads need half of the pool."""
+        waiting = list(self._controller.backup_queue.queue)
+        rows = sum(len(operation.host_indices) for operation in waiting if operation is not None)
+        pool = self._pages.pools[KV]
+        return 2 * rows > pool.memory.slots * pool.rows
+
+    def _each(
+        self, keys: Sequence[str], call: Callable[[], list[bool]], bypassed: bool = False
+    ) -> list[bool]:
+        try:
+            return call() if keys and self.sharing.allows() else [bypassed] * len(keys)
+        except Exception:  # noqa: BLE001 (a miss costs a recompute, and a dead thread a hang)
+            self._warn(f"{threading.current_thread().name}: {traceback.format_exc()}")
+            return [False] * len(keys)
+
+
+def _before(info: HiCacheStorageExtraInfo | None) -> Sequence[str]:
+    return (info and info.prefix_keys) or ()
+
+
+def reports_longest_hit(ends: list[int], furthest: dict[str, int]) -> PoolTransferResult:
+    return PoolTransferResult(max(ends, default=0), furthest)
+
+
+def reports_every_hit(ends: list[int], furthest: dict[str, int]) -> PoolTransferResult:
+    return PoolTransferResult(max(ends, default=0), furthest, ends)
+
+
+_result = variant("sglang", reports_longest_hit, reports_every_hit)
