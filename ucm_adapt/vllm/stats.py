@@ -34,7 +34,7 @@ class Stats(KVConnectorStats):
         return vars(self)[key]
 
     def reset(self) -> None:
-        self.data: dict[str, Any] = {}
+        self.data.clear()
 
     def is_empty(self) -> bool:
         return not self.data
