@@ -46,7 +46,8 @@ class Loads:
         if last_block in chain.hashes:
             request.wait = Wait((chain.hashes.index(last_block) + 1) * chain.unit, timeout)
         else:
-            self._miss_handoff(request, "its prompt has no such block here: compare the namespaces")
+            advice = "compare the namespaces, unless it is one of a list of prompts"
+            self._miss_handoff(request, f"its prompt has no such block here: {advice}")
 
     def look_up(self, request: Tracked, known: Sequence[int] = ()) -> None:
         if request.may_load and not request.load_failed:
@@ -93,6 +94,7 @@ class Loads:
                 block_ids = self._pool.table(request.id, group.index, blocks.start, blocks.stop)
                 request.load.runs.append(request.run(group, blocks, block_ids, request.used_at_ns))
         self._planned.append(request.load)
+        request.last_load = request.load
         if self._engine_shares_blocks:
             span = self._groups.span
             self._led[request] = request.chain.of(span, start // span, end // span)
@@ -127,7 +129,7 @@ class Loads:
 
     def report(self, request: Tracked, shortfall: Shortfall) -> None:
         """One rank's result. After a failure the request computes, and saves, the rest."""
-        if shortfall and not request.load_failed and (load := request.load) is not None:
+        if shortfall and not request.load_failed and (load := request.last_load) is not None:
             whole = load.all_or_nothing or load.layerwise
             kept = 0 if whole else min(shortfall.values()) - load.runs[0].use.depth
             self._tally.count_recompute(sum(len(run.hashes) for run in load.runs) - kept)
