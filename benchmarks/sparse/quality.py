@@ -103,8 +103,9 @@ def table(scores: Scores) -> str:
     dense = scores[DENSE]
     depths = " / ".join(f"{depth:.0%}" for depth in passages.DEPTHS)
     lines = [
-        f"| `sparse_ratio` | Method | Same next token | KL divergence | "
-        f"Pass keys of {len(dense.found)} | Of dense attention's {dense.found_at()} | At depths {depths} |",
+        "| `sparse_ratio` | Method | Same next token | KL divergence | "
+        f"Pass keys of {len(dense.found)} | Of dense attention's {dense.found_at()} | "
+        f"At depths {depths} |",
         "|---|---|---|---|---|---|---|",
     ]
     for (name, ratio), score in scores.items():
