@@ -1,9 +1,8 @@
 from tests.engines.conftest import (  # noqa: F401
     kind,
-    model_of,
+    launch,
     our_log,
     start,
-    store,
     template,
     template_of,
 )
