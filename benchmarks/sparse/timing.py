@@ -2,7 +2,7 @@
 
     python -m benchmarks.sparse.timing [--device cuda] [--requests N] ...
 
-It needs only torch. The shape is SmolLM2-135M's on a CPU, and Llama-3-8B's on a GPU.
+It needs this package and torch. The shape is SmolLM2-135M's on a CPU, and Llama-3-8B's on a GPU.
 """
 
 from __future__ import annotations
