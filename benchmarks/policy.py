@@ -26,7 +26,10 @@ SETUPS = {
 
 def found(stores, partition, hashes):
     tasks = [store.lookup(partition, hashes) for store in stores]
-    return [all(each == 1 for each in ranks) for ranks in zip(*(t.outcomes() for t in tasks), strict=True)]
+    return [
+        all(each == 1 for each in ranks)
+        for ranks in zip(*(t.outcomes() for t in tasks), strict=True)
+    ]
 
 
 def leading(flags):
@@ -36,7 +39,10 @@ def leading(flags):
 def run(chains, policy, capacity, ranks=1, engine_share=0.0, states=False):
     """The share of block uses that the stages serve, and microseconds of the caller's for each."""
     config = StoreConfig(
-        (), store_pipeline="Cache", cache_policy=policy, cache_buffer_capacity_gb=capacity * PAGE / 2**30
+        (),
+        store_pipeline="Cache",
+        cache_policy=policy,
+        cache_buffer_capacity_gb=capacity * PAGE / 2**30,
     )
     engine = OrderedDict()
     hits = spent = 0

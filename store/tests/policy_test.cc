@@ -166,6 +166,11 @@ TEST(PolicyThatLearnsIsWithinOnePercentOfLruOnEveryShapeAndMostlyAbove) {
   CHECK(well_above > runs / 2);
 }
 
+TEST(PolicyThatIsMisledDoesNotLoseAgainAndAgain) {
+  const Trace trace = Workloads(1, 400'000).ThereAndBack(50, 300, 10);
+  CHECK(Hits(trace, 2000, NewLearnedPolicy(nullptr)) > 0.99 * Hits(trace, 2000, NewLruPolicy()));
+}
+
 TEST(PolicyGainsAtEveryTimeScale) {
   for (size_t scale : {1, 4, 16}) {
     const Trace trace = Workloads(3, 20'000 * scale).Chat(50 * scale, 1, 3);

@@ -43,6 +43,23 @@ class Workloads {
     return Fill([&](double) { return Document(step++ % documents, longest); });
   }
 
+  // Batches of documents, each read forwards and then backwards. LRU suits that, and the two
+  // sizes of batch keep misleading a policy that goes by ages.
+  Trace ThereAndBack(size_t few, size_t many, size_t blocks) {
+    Trace left;
+    size_t unread = 0;
+    return Fill([&](double) {
+      if (left.empty() && unread == 0) unread = Below(2) ? few : many;
+      if (unread > 0) {
+        --unread;
+        return left.emplace_back(Extended({}, blocks));
+      }
+      Chain chain = std::move(left.back());
+      left.pop_back();
+      return chain;
+    });
+  }
+
   // Popular documents, and bursts of others that are read once.
   Trace Scans(size_t documents, size_t longest) {
     size_t step = 0;

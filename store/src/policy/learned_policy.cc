@@ -34,19 +34,22 @@ class LearnedPolicy final : public CachePolicy {
     const Tick length = std::clamp(kHistoryPerBlock * Blocks(), kShortestHistory, kOldestAge);
     history_.Trim(length, full_ ? visits_.blocks() : SIZE_MAX);
 
-    double gain = 0;
+    double hits = 0, lru_hits = 0;
     bool unbroken = true;
     for (const auto [index, lru_hit] : history_.Add(partition, hashes, use)) {
       const Visits::Block* block = visits_.Find(Address{hashes[index], partition});
       unbroken &= block && !block->read_ahead;
-      gain += int{unbroken} - int{lru_hit};
+      hits += unbroken;
+      lru_hits += lru_hit;
     }
     const auto earlier = lessons_ ? lessons_->TakeEarlier() : nullptr;
     if (earlier) model_.Add(*earlier);
-    if (score_.Record(gain)) {
+    if (score_.Record(hits, lru_hits)) {
       Refit(kKeptAfterLosses);
     } else if (const Tick passed = history_.now() - refitted_; passed >= kRefitEvery || earlier) {
-      Refit(std::exp2(-double(passed) / (kHalfLifeInHistories * double(length))));
+      const double kept = std::exp2(-double(passed) / (kHalfLifeInHistories * double(length)));
+      score_.Fade(kept);
+      Refit(kept);
     }
     chosen_.reset();
   }
@@ -86,7 +89,6 @@ class LearnedPolicy final : public CachePolicy {
 
   void Refit(double kept) {
     model_.Refit(refitted_ = history_.now(), kept);
-    score_.Fade(kept);
     if (lessons_) lessons_->Publish(model_.table());
   }
 
@@ -104,7 +106,7 @@ class LearnedPolicy final : public CachePolicy {
     const Visit* choice = &visits_.oldest_first().front();
     const bool ahead = score_.Ahead();
     float lowest = ahead ? WorthOf(*choice).likely : WorthOf(*choice).least;
-    if (lowest == 0) return *choice;
+    if (lowest == 0 || score_.InDebt()) return *choice;
     const auto consider = [&](const Visit& visit) {
       if (const float worth = ahead ? WorthOf(visit).likely : WorthOf(visit).most;
           worth < lowest && idle(visit.tail().first)) {
