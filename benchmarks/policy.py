@@ -5,6 +5,7 @@
 
 import argparse
 import hashlib
+import tempfile
 import time
 from collections import OrderedDict
 from contextlib import ExitStack
@@ -20,12 +21,15 @@ SETUPS = {
     "one rank": {},
     "two ranks, both needed": {"ranks": 2},
     "behind an engine's cache of half the size": {"engine_share": 0.5},
-    "a hit needs the state that ended a prompt": {"states": True},
+    "with states, before files": {"states": True, "files": True},
+    "with states": {"states": True},
 }
 
 
 def found(stores, partition, hashes):
-    tasks = [store.lookup(partition, hashes) for store in stores]
+    tasks = [store.lookup(partition, hashes, timeout=60) for store in stores]
+    for task in tasks:
+        task.wait()
     return [
         all(each == 1 for each in ranks)
         for ranks in zip(*(t.outcomes() for t in tasks), strict=True)
@@ -36,17 +40,18 @@ def leading(flags):
     return [*flags, False].index(False)
 
 
-def run(chains, policy, capacity, ranks=1, engine_share=0.0, states=False):
-    """The share of block uses that the stages serve, and microseconds of the caller's for each."""
-    config = StoreConfig(
-        (),
-        store_pipeline="Cache",
-        cache_policy=policy,
-        cache_buffer_capacity_gb=capacity * PAGE / 2**30,
-    )
+def run(chains, policy, capacity, ranks=1, engine_share=0.0, states=False, files=False):
+    """The share of block uses that memory serves, and microseconds of the caller's for each."""
     engine = OrderedDict()
     hits = spent = 0
     with ExitStack() as stack:
+        config = StoreConfig(
+            [stack.enter_context(tempfile.TemporaryDirectory())] if files else (),
+            store_pipeline="Cache|Posix" if files else "Cache",
+            cache_policy=policy,
+            cache_buffer_capacity_gb=capacity * PAGE / 2**30,
+            io_direct=False,
+        )
         stores = [stack.enter_context(Store(config)) for _ in range(ranks)]
         for chain in chains:
             local = leading(block in engine for block in chain)
@@ -73,6 +78,8 @@ def run(chains, policy, capacity, ranks=1, engine_share=0.0, states=False):
                 engine[block] = engine.pop(block, None)
             while len(engine) > engine_share * capacity:
                 engine.popitem(last=False)
+        if files:
+            hits = stores[0].stats()["cache"].loaded_blocks
     uses = sum(map(len, chains))
     return hits / uses, spent / uses / ranks * 1e6
 
@@ -81,12 +88,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path)
     parser.add_argument("capacities", type=int, nargs="+")
+    parser.add_argument("--setup", action="append", choices=SETUPS, help="default: all")
     args = parser.parse_args()
     chains = [
         [hashlib.sha256(ids[at : at + ID_BYTES]).digest() for at in range(0, len(ids), ID_BYTES)]
         for ids in read_chains([args.trace], 512, lambda *_: None)
     ]
-    for name, setup in SETUPS.items():
+    for name in args.setup or SETUPS:
+        setup = SETUPS[name]
         for capacity in args.capacities:
             lru, learned = (run(chains, policy, capacity, **setup) for policy in ("lru", "learned"))
             print(

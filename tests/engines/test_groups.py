@@ -30,6 +30,14 @@ def tokens(span):
     return prompt(8 * span + 5)
 
 
+@pytest.mark.parametrize(
+    ("kind", "learns"), [("dense", True), ("gated delta", False), ("sliding window", False)]
+)
+def test_memory_alone_has_the_learned_policy_only_for_a_plain_model(start, caplog, learns):
+    start(store_pipeline="Cache")
+    assert ("cache_policy is lru" not in caplog.text) is learns
+
+
 @each_kind
 @in_both_modes
 @pytest.mark.parametrize(("async_scheduling", "ranks", "chunk"), [(False, 1, 1024), (True, 2, 100)])

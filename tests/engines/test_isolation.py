@@ -13,6 +13,7 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from tests.block_files import block_files
 from tests.engines.harness import BLOCK
 from tests.engines.oracle import prompt
+from ucm_adapt.cli import main
 from ucm_adapt.errors import CompatibilityError, ConfigError, UnsupportedError
 from ucm_adapt.store import mounts
 
@@ -107,12 +108,18 @@ def with_other_order(template):
     ],
 )
 def test_another_configuration_misses_and_its_manifest_says_why(
-    start, store, template, options, field
+    start, store, template, options, field, caplog, capsys, monkeypatch
 ):
+    monkeypatch.setattr(mounts, "_COMPARE_S", 60)
     start().answer(PROMPT)
     assert start(**options(template)).answer(PROMPT).given == 0
     one, other = (json.loads(p.read_text())["fields"] for p in store.glob("*/*/manifest.json"))
     assert [name for name in one | other if one.get(name) != other.get(name)] == [field]
+    assert re.search(
+        rf"is new, and shares no blocks with \w+, because (len\()?{field}", caplog.text
+    )
+    assert main(["store", "explain", str(store)]) == 0
+    assert re.search(rf"because\n  (len\()?{field}", capsys.readouterr().out)
 
 
 def test_another_kv_dtype_misses(start, template):

@@ -1,12 +1,15 @@
 """The host-memory tier, compression and capacity, as the connector uses them."""
 
 import errno
+import os
+import time
 
 import pytest
 
-from tests.block_files import block_files, files_of
+from tests.block_files import block_files, files_of, flip_a_byte
 from tests.engines.harness import BLOCK
 from tests.engines.oracle import prompt
+from ucm_adapt.cli import main
 from ucm_adapt.store import Outcome
 
 PROMPT = prompt(6 * BLOCK + 5)
@@ -35,6 +38,42 @@ def test_the_scheduler_hears_what_left_memory_and_the_tail_leaves_first(start):
     engine.answer(prompt(4 * BLOCK, seed=1))
     assert engine.answer(PROMPT).given == 4 * BLOCK
     assert engine.ranks[0].transfers.load_counts == {Outcome.OK: 4}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("options", [{}, {"ranks": 2, "use_layerwise": True}], ids=str)
+def test_the_learned_policy_keeps_part_of_a_loop_that_lru_loses_whole(start, options):
+    prompts = [prompt(6 * BLOCK + 5, seed) for seed in range(20)]
+
+    def given(rounds, **policy):
+        """The blocks that hit in the last round."""
+        capacity = {"store_pipeline": "Cache", "cache_buffer_capacity_gb": 60 * BLOCK_GB}
+        engine = start(**capacity, **options, **policy)
+        return sum([engine.answer(each).given for each in prompts * rounds][-20:]) // BLOCK
+
+    assert given(2, cache_policy="lru") == 0
+    assert given(30) > 40
+
+
+def test_an_expired_block_is_recomputed_and_saved_again(start, store):
+    start().answer(PROMPT)
+    for path in files_of(store, PROMPT, BLOCK)[4:]:
+        os.utime(path, (time.time() - 7200,) * 2)
+    assert [start(max_age_hours=1).answer(PROMPT).given // BLOCK for _ in range(2)] == [4, 6]
+
+
+def test_a_server_saves_again_what_the_store_tools_removed(start, store):
+    engine = start(store_pipeline="Posix")
+    engine.answer(PROMPT)
+    files = files_of(store, PROMPT, BLOCK)
+    flip_a_byte(files[5])
+    for command, options, left in [
+        ("scrub", [], 5),
+        ("prune", ["--max-size", f"{2 * files[0].stat().st_size}B"], 2),
+        ("prune", ["--namespace", files[0].parents[1].name], 0),
+    ]:
+        assert main(["store", command, str(store), *options]) == 0
+        assert [engine.answer(PROMPT).given // BLOCK for _ in range(2)] == [left, 6]
 
 
 def test_a_hit_runs_on_from_files_into_memory(start, store):

@@ -53,6 +53,14 @@ def test_lru_loses_a_loop_and_saves_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_hybrid_model_with_only_memory_gets_lru(tmp_path, caplog):
+    with Store(StoreConfig([tmp_path]), hybrid=True) as store:
+        assert store.config.learns and not caplog.text
+    with Store(config(tmp_path), hybrid=True) as store:
+        assert loop(store, 40) == 0
+    assert "cache_policy is lru" in caplog.text
+
+
 def test_what_was_learned_outlasts_a_restart(tmp_path, path, caplog):
     caplog.set_level("INFO", "ucm_adapt")
     with Store(config(tmp_path)) as store:

@@ -96,16 +96,17 @@ def test_scrub_removes_the_damaged_and_nothing_else(tmp_path, tool, pipeline):
         [*harms, lambda p: p.write_bytes(sound.read_bytes())], damaged, strict=True
     ):
         harm(path)
-    writing, abandoned = (sound.with_name(f".tmp-{digit * 32}") for digit in "01")
-    writing.touch()
-    abandoned.touch()
-    backdate(abandoned, 2)
+    sound.with_name(f".tmp-{'0' * 32}").touch()  # a write in progress
+    abandoned = [place / f".tmp-{'1' * 32}" for place in sound.parents[:2]]
+    for path in abandoned:
+        path.touch()
+        backdate(path, 2)
     before = everything(tmp_path)
     preview = tool("scrub", "--dry-run")
     assert everything(tmp_path) == before
     assert tool("scrub") == preview | {"dry_run": False}
     assert {Path(each["path"]) for each in preview["damaged"]} == set(damaged)
-    assert before.keys() - everything(tmp_path).keys() == {*damaged, abandoned}
+    assert before.keys() - everything(tmp_path).keys() == {*damaged, *abandoned}
     assert sound.stat().st_mtime_ns == before[sound]
     assert "Checked 1 block (8.0 KiB): 0 damaged" in tool("scrub", form="text")
 
@@ -122,6 +123,15 @@ def test_scrub_keeps_a_sound_file_that_it_cannot_judge(tmp_path, tool, offset, v
     path.write_bytes(data)
     assert tool("scrub")["unverified"] == [{"path": str(path), "reason": reason}]
     assert path.exists()
+
+
+def test_scrub_does_not_read_a_file_that_could_exhaust_memory(tmp_path, tool):
+    path = fill(ONE, tmp_path)[0]
+    os.truncate(path, 1 << 40)
+    assert tool("scrub")["unverified"] == [
+        {"path": str(path), "reason": "it is too large to check"}
+    ]
+    path.unlink()
 
 
 @pytest.mark.parametrize(
@@ -255,14 +265,15 @@ def test_the_tools_run_beside_a_server(tmp_path, tool):
         (namespace(draft=None), 'draft is "(absent)", not null'),
     ],
 )
-def test_explain_and_a_new_server_name_the_one_field(tmp_path, tool, caplog, other, line):
+def test_explain_and_a_new_server_name_the_one_field(
+    tmp_path, tool, caplog, monkeypatch, other, line
+):
+    monkeypatch.setattr(mounts, "_COMPARE_S", 60)
     for space in (FAR, other):
         fill(space, tmp_path)
     assert not caplog.text
     for _ in range(2):  # only the first start is news
         fill(ONE, tmp_path)
-    while not caplog.messages:
-        time.sleep(0.01)
     (logged,) = caplog.messages
     assert f"shares no blocks with {other.id.hex()}, because {line}. " in logged
     text = tool("explain", "--namespace", ONE.id.hex(), form="text")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import math
 import os
@@ -67,10 +68,24 @@ class Store:
     """
 
     def __init__(
-        self, config: StoreConfig, *, faults: _native.Faults | None = None, ranks: int = 1
+        self,
+        config: StoreConfig,
+        *,
+        faults: _native.Faults | None = None,
+        ranks: int = 1,
+        hybrid: bool = False,
     ) -> None:
-        """`ranks` is the number of processes on this host that have a store like this one."""
+        """`ranks` is the number of processes on this host that have a store like this one.
+
+        A `hybrid` model's hit needs a state, or blocks of several cache groups.
+        """
         mounts.require_directories(config)
+        if hybrid and config.learns and not config.is_shared:
+            # Nothing asks for a state that has gone, so the policy would never see its mistakes.
+            logger.warning(
+                "cache_policy is lru: on a hybrid model, learned needs a stage after Cache"
+            )
+            config = dataclasses.replace(config, cache_policy="lru")
         self.config = config
         self.cache_bytes = host_memory.cache_bytes(config, ranks) if config.caches else 0
         self.lent_bytes = host_memory.lent_bytes(config, ranks, self.cache_bytes)

@@ -12,6 +12,8 @@ from ucm_adapt.store import Outcome, _native, names
 from ucm_adapt.upkeep.tree import File, Tree
 from ucm_adapt.upkeep.units import counted, size_text
 
+_LARGEST_FILE = 1 << 32  # a file is read whole
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -54,16 +56,24 @@ def scrub(tree: Tree, prefixes: Sequence[str]) -> Scrub:
         for file in tree.blocks(fan):
             with tree.attempt("read", file.path):
                 _check(tree, file, found)
-        found.removed_temporary_files = sum(map(tree.remove, tree.abandoned(fan, time.time_ns())))
+        found.removed_temporary_files = remove_abandoned(fan)
         return found
 
-    total = Scrub(tree.dry_run)
-    for _, found in tree.visit(tree.select(prefixes), "verifying", scrub_fan):
+    def remove_abandoned(directory: Path) -> int:
+        return sum(map(tree.remove, tree.abandoned(directory, time.time_ns())))
+
+    total, spaces = Scrub(tree.dry_run), tree.select(prefixes)
+    for _, found in tree.visit(spaces, "verifying", scrub_fan):
         total.add(found)
+    for space in spaces:  # where manifests and lessons are written
+        total.removed_temporary_files += sum(map(remove_abandoned, space.directories))
     return total
 
 
 def _check(tree: Tree, file: File, found: Scrub) -> None:
+    if file.size > _LARGEST_FILE:
+        found.unverified.append(Finding(str(file.path), "it is too large to check"))
+        return
     with names.open_regular(file.path) as source:
         # So that the bytes come from storage, and do not then crowd others out of memory.
         os.posix_fadvise(source.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

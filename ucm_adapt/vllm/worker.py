@@ -50,7 +50,9 @@ class WorkerSide:
         self._gpu: int | None = None
         self._bad_blocks: set[int] = set()
         self._failed_requests: set[str] = set()
-        self.store = Store(settings.store, ranks=_ranks_on_this_host(parallel))
+        has_state = any(specs.is_state(spec) for group in self._groups for spec in group.values())
+        hybrid = has_state or len(self._groups) > 1
+        self.store = Store(settings.store, ranks=_ranks_on_this_host(parallel), hybrid=hybrid)
 
     def register(self, kv_caches: dict[str, torch.Tensor]) -> None:
         tensors = self._tensors = Tensors(kv_caches)
