@@ -1,0 +1,45 @@
+"""Start-up steps that all of a server's ranks take together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from sglang.srt.distributed.parallel_state import get_world_group
+from sglang.srt.layers.dp_attention import is_dp_attention_enabled
+
+from ucm_adapt.errors import UcmError
+from ucm_adapt.sglang.launch import launch_of
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.scheduler import Scheduler
+
+_Result = TypeVar("_Result")
+
+
+def gather(step: Callable[[], _Result]) -> list[_Result]:
+    """Every rank's result. If one rank raises, all do: otherwise the rest would wait for ever."""
+    group = get_world_group().cpu_group
+    answers: list[Any] = [None] * torch.distributed.get_world_size(group)
+    try:
+        result = step()
+    except Exception as error:
+        torch.distributed.all_gather_object(answers, (None, f"{error}"), group=group)
+        raise
+    torch.distributed.all_gather_object(answers, (result, None), group=group)
+    for rank, (_, problem) in enumerate(answers):
+        if problem is not None:
+            raise UcmError(f"ucm-adapt cannot start on rank {rank}: {problem}")
+    return [result for result, _ in answers]
+
+
+def is_first() -> bool:
+    return bool(get_world_group().rank_in_group == 0)
+
+
+def on_this_host(scheduler: Scheduler) -> int:
+    launch = launch_of(scheduler)
+    # Without data-parallel attention, each replica is a world of its own.
+    replicas = 1 if is_dp_attention_enabled() else launch.replicas
+    return max(1, int(replicas * get_world_group().world_size // launch.hosts))
