@@ -60,7 +60,8 @@ def run(args: argparse.Namespace) -> int:
 
     if args.plot:
         plot.require_drawable(args.plot)
-    names, sizes = (list(dict.fromkeys(each)) for each in (args.policy or POLICIES, args.capacity))
+    names = list(dict.fromkeys(args.policy or POLICIES))
+    sizes = list(dict.fromkeys(args.capacity))
     with progress_bar() as progress:
         chains = read_chains(args.traces, args.block_tokens, progress)
         points = curves.replay(chains, names, sizes, progress)
