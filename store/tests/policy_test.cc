@@ -102,9 +102,9 @@ TEST(PolicyHistoryIsBounded) {
 }
 
 TEST(PolicyLessonsGiveAHeadStartAndDamagedOnesAreRefused) {
-  const std::string snapshot = LessonsOf(Workloads(1, 12'000).Twice(200, 16), 100);
-  const Trace next = Workloads(2, 4000).Twice(200, 16);
-  CHECK(Hits(next, 100, Taught(snapshot)) > 1.5 * Hits(next, 100, NewLearnedPolicy(nullptr)));
+  const std::string snapshot = LessonsOf(Workloads(1, 6000).Loop(40, 8), 100);
+  const Trace next = Workloads(2, 1000).Loop(40, 8);
+  CHECK(Hits(next, 100, NewLearnedPolicy(nullptr)) == 0 && Hits(next, 100, Taught(snapshot)) > 300);
 
   Lessons lessons;
   CHECK(!lessons.Restore("") && !lessons.Restore(snapshot + "x") &&
