@@ -9,6 +9,7 @@ from ucm_adapt.compat.patch import Call, patch
 from ucm_adapt.sglang import live, request_keys, settings
 
 if TYPE_CHECKING:
+    from sglang.srt.managers.cache_controller import HiCacheController
     from sglang.srt.managers.schedule_batch import Req
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.mem_cache.radix_cache import RadixCache, TreeNode
@@ -34,16 +35,19 @@ def imply_hierarchy(wrapped: Call[object], args: argparse.Namespace) -> object:
 
 @patch("sglang.srt.managers.cache_controller:HiCacheController.attach_storage_backend")
 def attach_by_name(
-    wrapped: Call[None], storage_backend: str, storage_backend_extra_config: dict[str, Any] | None
+    wrapped: Call[None],
+    self: HiCacheController,
+    storage_backend: str,
+    storage_backend_extra_config: dict[str, Any] | None,
 ) -> None:
     """Build us as a dynamic backend, for our name or for upstream's module, which is not there."""
     extra = storage_backend_extra_config or {}
     is_upstreams = extra.get("module_path") == settings.UPSTREAM_MODULE
     if storage_backend == settings.NAME or (storage_backend == "dynamic" and is_upstreams):
-        return wrapped(
-            storage_backend="dynamic", storage_backend_extra_config=extra | settings.DYNAMIC
-        )
-    return wrapped()
+        wrapped(storage_backend="dynamic", storage_backend_extra_config=extra | settings.DYNAMIC)
+        self.storage_backend_type = storage_backend  # which a change of policy has to repeat
+    else:
+        wrapped()
 
 
 @patch("sglang.srt.managers.scheduler:Scheduler._add_request_to_queue")

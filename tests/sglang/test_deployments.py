@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import urllib.error
 
 import pytest
 
@@ -9,7 +10,7 @@ from tests.block_files import block_files
 from tests.cpu_engines.adapters import make_adapter, merged
 from tests.cpu_engines.serving import StartError
 from tests.cpu_engines.sglang_server import backend
-from tests.scenarios.asking import BLOCK, hit, save, three_blocks
+from tests.scenarios.asking import BLOCK, hit, save, three_blocks, until
 from tests.sglang.launching import serve, serve_with
 
 pytestmark = pytest.mark.full
@@ -116,6 +117,35 @@ def test_a_fine_tune_in_the_same_place_misses(model, store, tmp_path):
     shutil.copytree(tuned, place, dirs_exist_ok=True)
     with serve(place, store) as second:
         assert hit(second, tuned, PROMPT) == 0
+
+
+def test_a_running_server_takes_the_backend_once_its_cache_is_empty(model, store, tmp_path):
+    def attach(**more):
+        extra = json.dumps({"storage_backends": str(store)})
+        more |= {"hicache_storage_backend_extra_config_json": extra}
+        server.command("/hicache/storage-backend", "PUT", hicache_storage_backend="ucm", **more)
+
+    with serve_with(model, tmp_path, "--enable-hierarchical-cache") as server:
+        hit(server, model, OTHER)
+        until(lambda: "call /flush_cache" in refusal_of(attach))
+        server.flush()
+        attach()
+        attach(hicache_storage_prefetch_policy="wait_complete")
+        save(server, model, store, PROMPT)
+        server.flush()
+        assert hit(server, model, PROMPT) == 3 * BLOCK
+
+
+def refusal_of(call):
+    with pytest.raises(urllib.error.HTTPError) as refused:
+        call()
+    return refused.value.read().decode()
+
+
+def test_a_flag_that_changes_kv_unseen_is_refused(model, store):
+    hooks = json.dumps([{"target_modules": ["absent"], "hook_factory": "builtins:dict"}])
+    with pytest.raises(StartError, match="cannot cache --forward-hooks"):
+        serve(model, store, "--forward-hooks", hooks).__enter__()
 
 
 def test_a_bad_setting_stops_every_rank(model, store):

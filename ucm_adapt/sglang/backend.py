@@ -124,7 +124,7 @@ class UnifiedCacheStore(HiCacheStorage):
         """Other servers share the store, so this one looks away instead of deleting."""
         self._rank.go_private()
         logger.warning(
-            "this server shares no pages until it restarts; `ucm-adapt store prune` deletes them"
+            "this server shares no pages from now on; `ucm-adapt store prune` deletes them"
         )
 
     def close(self) -> None:

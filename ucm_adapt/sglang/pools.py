@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
     from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
 
-    HostPool = MHATokenToKVPoolHost | MLATokenToKVPoolHost | MambaPoolHost
+    HostPool: TypeAlias = MHATokenToKVPoolHost | MLATokenToKVPoolHost | MambaPoolHost
 
 # A pool's place here is its group in the store.
 _KNOWN = (KV, "mamba")

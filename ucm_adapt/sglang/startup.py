@@ -39,6 +39,7 @@ class Rank:
         self._config = config
         self._is_first = ranks.is_first()
         self._moves = 0
+        support.require_ranks_in_step(scheduler)
         with ExitStack() as undo:
             found = ranks.gather(lambda: self._open_store(undo))
             self.secret = found[0][1]
@@ -76,13 +77,16 @@ class Rank:
         # lookup, a failure ends the thread, and a flush meanwhile ends the server.
         get_hash_str(array("q", [0]))
         hosts = pools.host_pools(controller)
+        support.require_empty_cache(scheduler, hosts[KV])
         self._pools: dict[str, Pool] = {}
         for name, host in hosts.items():
             is_shared = name == KV and support.is_replicated(config)
             self._pools[name] = pools.open_pool(name, host, 0 if is_shared else config.tp_rank)
         fields = namespace.rank_fields(scheduler, hosts)
         self.weights = fields["weights"]
-        self._store = Store(self._settings.store, ranks=ranks.on_this_host(scheduler))
+        self._store = Store(
+            self._settings.store, ranks=ranks.on_this_host(scheduler), hybrid=len(hosts) > 1
+        )
         undo.callback(self._store.close, 0)
         for pool in self._pools.values():
             self._store.prepare(pool.memory)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
+from sglang.srt.layers.dp_attention import is_dp_attention_enabled
+
 from ucm_adapt.compat.activation import is_active
 from ucm_adapt.compat.matrix import variant
 from ucm_adapt.compat.switch import patching_enabled
@@ -16,14 +18,35 @@ if TYPE_CHECKING:
     from sglang.srt.managers.cache_controller import HiCacheController
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
+    from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+
+    from ucm_adapt.sglang.pools import HostPool
 
 _SMALL_PAGE = 16
+# Each changes the KV by way of something that is in neither the weights nor the configuration.
+_UNKEYED = ("forward_hooks", "kt_weight_path", "training_free_loop")
 
 
 def refusal(what: str) -> UnsupportedError:
     return UnsupportedError(
         f"ucm-adapt cannot cache {what}: start without it, or with another storage backend"
     )
+
+
+def require_ranks_in_step(scheduler: Scheduler) -> None:
+    """All the ranks have to reach our start together, or some would wait for ever."""
+    if _flags_set(scheduler, "elastic_ep_backend"):
+        raise refusal("elastic expert parallelism (--elastic-ep-backend)")
+    if _is_running(scheduler) and is_dp_attention_enabled():
+        raise UnsupportedError("with data-parallel attention, name ucm-adapt at the server's start")
+
+
+def require_empty_cache(scheduler: Scheduler, host: HostPool) -> None:
+    """What a running server has cached was not keyed by us, and SGLang could yet save it."""
+    if _is_running(scheduler):
+        tree: UnifiedRadixCache = scheduler.tree_cache
+        if tree.evictable_size() or tree.protected_size() or host.available_size() < host.size:
+            raise UnsupportedError("ucm-adapt needs an empty cache: call /flush_cache, then attach")
 
 
 def require_supported_launch(
@@ -37,9 +60,6 @@ def require_supported_launch(
             "ENABLE_UCM_PATCH is set, but SGLang has not applied our plugin: look for its error "
             "earlier in this log, or add ucm_adapt to SGLANG_PLUGINS"
         )
-    # The pages in its tree may have been hashed already, without their salts and adapters.
-    if not HASHES_SALTS and "tree_cache" in vars(scheduler):
-        raise UnsupportedError("this release of SGLang has to be given ucm-adapt at its start")
     needs_patches = {
         "LoRA adapters (--enable-lora)": scheduler.enable_lora,
         "a multimodal model": scheduler.model_config.is_multimodal,
@@ -68,7 +88,8 @@ def require_supported_launch(
             is_replicated(config) and config.tp_size > 1 and not store.is_shared
         ),
     }
-    if used := [name for name, is_used in features.items() if is_used]:
+    used = [name for name, is_used in features.items() if is_used]
+    if used := used + _flags_set(scheduler, *_UNKEYED):
         raise refusal(" or ".join(used))
 
 
@@ -106,6 +127,17 @@ def hashes_tokens_alone() -> bool:
 
 def hashes_salts() -> bool:
     return True
+
+
+def _flags_set(scheduler: Scheduler, *names: str) -> list[str]:
+    """Not every release has every flag."""
+    given = [name for name in names if getattr(scheduler.server_args, name, None)]
+    return [f"--{name.replace('_', '-')}" for name in given]
+
+
+def _is_running(scheduler: Scheduler) -> bool:
+    """At the start, the tree is what is being built."""
+    return "tree_cache" in vars(scheduler)
 
 
 def _has_rust_tree() -> bool:
