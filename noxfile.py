@@ -211,6 +211,7 @@ def latest(session: nox.Session) -> None:
 def matrix(session: nox.Session) -> None:
     """The engine suite on every tested release, or: nox -s matrix -- [--core] ENGINE==RELEASE..."""
     aliases = {"oldest": OLDEST, "newest": NEWEST, **TESTED}
+    aliases |= {f"{name}==oldest": releases[:1] for name, releases in TESTED.items()}
     parser = argparse.ArgumentParser(prog="nox -s matrix --")
     parser.add_argument("releases", nargs="*", metavar="ENGINE==RELEASE", help=", ".join(aliases))
     parser.add_argument("--core", action="store_true", help="only the core set, on any release")

@@ -24,6 +24,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
+      - run: sudo apt-get install -y libibverbs1
       - run: pip install nox
       - run: nox -s lint types imports unit native package check
 

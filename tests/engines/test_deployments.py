@@ -11,6 +11,8 @@ from tests.cpu_engines.models import make_model
 from tests.cpu_engines.server import Hits, Server, StartError, connector
 from tests.engines.client import correct_hits
 from tests.engines.oracle import prompt
+from tests.scenarios.hybrid import Hybrid
+from tests.scenarios.ranks import TwoRanks
 
 pytestmark = pytest.mark.full
 
@@ -22,6 +24,14 @@ def serve(model, store, *flags, config=None, **env):
     config = config or connector({"storage_backends": str(store)})
     env["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"  # quicker; the restart tests spawn
     return Server(model, config, "--block-size", BLOCK, *flags, directory=store.parent, env=env)
+
+
+class TestTwoRanks(TwoRanks):
+    pass
+
+
+class TestHybrid(Hybrid):
+    pass
 
 
 def test_a_killed_servers_blocks_hit_on_one_with_the_model_elsewhere(model, store, tmp_path):

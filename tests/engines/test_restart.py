@@ -11,8 +11,6 @@ from tests.engines.client import correct_hits
 from tests.engines.oracle import prompt
 from tests.scenarios import restart
 from tests.scenarios.asking import BLOCK, save
-from tests.scenarios.hybrid import Hybrid
-from tests.scenarios.ranks import TwoRanks
 from tests.scenarios.restart import PLAIN
 
 YAML = """\
@@ -97,13 +95,3 @@ class TestAfterARestart(restart.AfterARestart):
         correct_hits(server, model, PLAIN)
         assert server.transferred("load") == loaded
         assert "the weights were replaced" in server.log
-
-
-@pytest.mark.full
-class TestTwoRanks(TwoRanks):
-    pass
-
-
-@pytest.mark.full
-class TestHybrid(Hybrid):
-    pass
