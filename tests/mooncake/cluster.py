@@ -1,6 +1,8 @@
 """A real `mooncake_master` and storage node, from the makers' wheel."""
 
 import importlib.util
+import os
+import signal
 import socket
 import subprocess
 import sys
@@ -39,6 +41,11 @@ class Daemon:
         with self._log.open("ab") as log:
             self.process = subprocess.Popen(self._command, stdout=log, stderr=log)
         eventually(self._listens)
+
+    def freeze(self):
+        """Returns once every thread has stopped, which on a busy machine takes a while."""
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitpid(self.process.pid, os.WUNTRACED)
 
     def kill(self):
         if self.process:

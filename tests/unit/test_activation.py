@@ -60,7 +60,7 @@ def test_one_line_names_the_release_and_the_modules(start, switch):
 
 @pytest.mark.parametrize("switch", ["", "0"])
 def test_nothing_happens_without_the_switch(start, switch):
-    result = start("1.0.0", switch=switch)
+    result = start("2.1.0", switch=switch)
     assert (result.stdout, result.stderr) == ("hello ann\n", "")
 
 

@@ -7,6 +7,7 @@ import random
 import struct
 import threading
 import time
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -125,6 +126,17 @@ def test_scrub_keeps_a_sound_file_that_it_cannot_judge(tmp_path, tool, offset, v
     assert path.exists()
 
 
+def test_scrub_holds_one_large_file_at_a_time(tmp_path, tool):
+    for path in fill(ONE, tmp_path):
+        os.truncate(path, 32 << 20)
+    tracemalloc.start()
+    try:
+        assert tool("scrub")["removed_blocks"] == 6
+        assert tracemalloc.get_traced_memory()[1] < 64 << 20
+    finally:
+        tracemalloc.stop()
+
+
 def test_scrub_does_not_read_a_file_that_could_exhaust_memory(tmp_path, tool):
     path = fill(ONE, tmp_path)[0]
     os.truncate(path, 1 << 40)
@@ -191,10 +203,25 @@ def test_files_that_are_not_ours_are_never_touched(tmp_path, tool):
         link.symlink_to(target)
     os.mkfifo(pipe := block.with_suffix(".8"))
     theirs = [backdate(path, 99) for path in (*strangers, *links, pipe)]
-    assert tool("scrub")["checked_blocks"] == 6
-    assert tool("prune", "--older-than", "0s")["removed_blocks"] == 6
-    tool("prune", "--namespace", ONE.id.hex())
+    assert tool("scrub", status=1)["checked_blocks"] == 6
+    assert tool("prune", "--older-than", "0s", status=1)["removed_blocks"] == 6
+    errors = tool("prune", "--namespace", ONE.id.hex(), status=1)["errors"]
+    assert errors == sorted(f"{link} is a link, and was not followed" for link in list(links)[1:])
     assert all(map(os.path.lexists, theirs))
+
+
+def test_a_directory_that_cannot_be_listed_keeps_its_manifest(tmp_path, tool, monkeypatch):
+    fan, scandir = fill(ONE, tmp_path)[0].parent, os.scandir
+
+    def refuse(path):
+        if path == fan:
+            raise OSError(errno.EACCES, "Permission denied")
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", refuse)
+    report = tool("prune", "--namespace", ONE.id.hex(), status=1)
+    assert report["errors"] == [f"cannot list {fan}: Permission denied"]
+    assert (fan.parent / "manifest.json").exists()
 
 
 def test_a_file_that_cannot_be_removed_is_reported(tmp_path, tool, monkeypatch):
@@ -237,7 +264,9 @@ def test_the_tools_run_beside_a_server(tmp_path, tool):
                 store.dump(Partition(ONE.id), HASHES, memory, [0] * 6).wait()
                 load = store.load(Partition(ONE.id), HASHES[:1], memory, [1])
                 load.wait()
-                seen.update(load.outcomes())
+                is_right = data[: sum(PARTS)] == data[sum(PARTS) :]
+                seen.add((*load.outcomes(), is_right))
+                data[sum(PARTS) :] = bytes(sum(PARTS))
 
     server = threading.Thread(target=serve)
     server.start()
@@ -246,10 +275,13 @@ def test_the_tools_run_beside_a_server(tmp_path, tool):
             assert tool("scrub")["damaged"] == []
             tool("prune", "--max-size", "8K")
             tool("ls")
+            tool("prune", "--namespace", ONE.id.hex())
+            while not (tmp_path / "ucm-adapt-v1" / ONE.id.hex()).exists() and server.is_alive():
+                time.sleep(0.001)
     finally:
         stop.set()
         server.join()
-    assert Outcome.OK in seen <= {Outcome.OK, Outcome.MISSING}
+    assert (Outcome.OK, True) in seen <= {(Outcome.OK, True), (Outcome.MISSING, False)}
 
 
 @pytest.mark.parametrize(

@@ -78,10 +78,10 @@ def run(args: argparse.Namespace) -> int:
         tree = Tree(args.directories, progress, args.dry_run)
         report = _act(tree, args)
     if args.format == "json":
-        print(json.dumps({**dataclasses.asdict(report), "errors": sorted(tree.errors)}, indent=2))
+        print(json.dumps({**dataclasses.asdict(report), "errors": tree.errors}, indent=2))
     else:
         print("\n".join(map(printable, report.lines())))
-    for error in sorted(tree.errors):
+    for error in tree.errors:
         print(f"ucm-adapt: {printable(error)}", file=sys.stderr)
     return 1 if tree.errors else 0
 

@@ -22,7 +22,9 @@ class Admission:
         self._rank = rank
         self._admitted: WeakSet[Req] = WeakSet()
         store = rank.pages.store.config
-        self._evicts = bool(store.caches or store.capacity_bytes or store.max_age_hours)
+        self._evicts = any(
+            (store.caches, store.uses_mooncake, store.capacity_bytes, store.max_age_hours)
+        )
 
     def admit(self, request: Req, enqueue: Callable[[], None]) -> None:
         """SGLang queues a request again after it retracts it."""

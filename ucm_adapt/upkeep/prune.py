@@ -79,12 +79,13 @@ def prune(
             else:
                 share.kept_blocks += 1
                 share.kept_bytes += size
-    for directory in [each for space in spaces for each in space.directories] if whole else ():
-        # While blocks are left, so is what describes them.
-        if not shares[directory.name].kept_blocks:
-            for file in tree.files(directory, {names.MANIFEST, names.LESSONS}.__contains__):
-                tree.remove(file)
-            _remove_directory(tree, directory)
+    for space in spaces if whole else ():
+        # While blocks may be left, so is what describes them.
+        if not shares[space.id].kept_blocks and not tree.failed_within(space):
+            for directory in space.directories:
+                for file in tree.files(directory, {names.MANIFEST, names.LESSONS}.__contains__):
+                    tree.remove(file)
+                _remove_directory(tree, directory)
     blocks = sum(share.removed_blocks for share in shares.values())
     size = sum(share.removed_bytes for share in shares.values())
     return Pruning(tree.dry_run, blocks, size, list(shares.values()))

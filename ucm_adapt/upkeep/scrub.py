@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import threading
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,7 +14,9 @@ from ucm_adapt.store import Outcome, _native, names
 from ucm_adapt.upkeep.tree import File, Tree
 from ucm_adapt.upkeep.units import counted, size_text
 
-_LARGEST_FILE = 1 << 32  # a file is read whole
+# A file is read whole and then copied, so large ones take turns.
+_LARGE_FILE, _LARGEST_FILE = 1 << 24, 1 << 32
+_large_turn = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,8 @@ def scrub(tree: Tree, prefixes: Sequence[str]) -> Scrub:
     def scrub_fan(fan: Path) -> Scrub:
         found = Scrub(tree.dry_run)
         for file in tree.blocks(fan):
-            with tree.attempt("read", file.path):
+            turn = _large_turn if file.size > _LARGE_FILE else nullcontext()
+            with turn, tree.attempt("read", file.path):
                 _check(tree, file, found)
         found.removed_temporary_files = remove_abandoned(fan)
         return found

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -48,13 +49,20 @@ class Tree:
 
     def __init__(self, roots: Sequence[Path], progress: Progress, dry_run: bool = False) -> None:
         self.dry_run = dry_run
-        self.errors: list[str] = []
+        self._failures: dict[Path, str] = {}
         self._progress = progress
         found: dict[str, list[Path]] = {}
         for top in {top.resolve(): top for top in map(_top_of, roots)}.values():
-            for directory in names.directories(top, names.NAMESPACE):
+            for directory in self._directories(top, names.NAMESPACE):
                 found.setdefault(directory.name, []).append(directory)
         self.spaces = [Space(*each) for each in sorted(found.items())]
+
+    @property
+    def errors(self) -> list[str]:
+        return sorted(self._failures.values())
+
+    def failed_within(self, space: Space) -> bool:
+        return any(space.id in path.parts for path in self._failures)
 
     def select(self, prefixes: Sequence[str]) -> list[Space]:
         """The namespaces whose ids start so, or all of them if none is asked for."""
@@ -75,7 +83,7 @@ class Tree:
         for space in spaces:
             for directory in space.directories:
                 with self.attempt("list", directory):
-                    fans += [(space, fan) for fan in names.directories(directory, names.FAN)]
+                    fans += [(space, fan) for fan in self._directories(directory, names.FAN)]
         pool = ThreadPoolExecutor(_THREADS)
         try:
             for done, result in enumerate(pool.map(work, [fan for _, fan in fans])):
@@ -116,7 +124,14 @@ class Tree:
             yield
         except OSError as error:
             if not names.is_gone(error):
-                self.errors.append(f"cannot {action} {path}: {error.strerror}")
+                self._failures.setdefault(path, f"cannot {action} {path}: {error.strerror}")
+
+    def _directories(self, parent: Path, name: re.Pattern[str]) -> list[Path]:
+        """A server would follow a link here, so there can be blocks behind one."""
+        for entry in names.entries(parent):
+            if name.fullmatch(entry.name) and entry.is_symlink():
+                self._failures[Path(entry.path)] = f"{entry.path} is a link, and was not followed"
+        return names.directories(parent, name)
 
 
 def _top_of(root: Path) -> Path:

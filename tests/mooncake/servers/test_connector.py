@@ -33,7 +33,7 @@ def launch(cluster, store):
 
 @contextlib.contextmanager
 def stopped(daemon):
-    daemon.process.send_signal(signal.SIGSTOP)
+    daemon.freeze()
     yield
     daemon.process.send_signal(signal.SIGCONT)
 

@@ -55,7 +55,7 @@ def test_a_master_that_hangs_is_given_up_and_keeps_its_blocks(cluster, open_stor
     cluster.start()
     store = open_store(store_health=IMPATIENT)
     assert passes(store, store, 0)
-    cluster.master.process.send_signal(signal.SIGSTOP)
+    cluster.master.freeze()
     assert load(store, [0], timeout=600).outcomes() == [FAILED]
     assert store.health().state is State.STALLED
     cluster.master.process.send_signal(signal.SIGCONT)
@@ -77,7 +77,7 @@ def test_a_read_from_a_node_that_hangs_ends_and_never_lands(cluster, open_store)
     cluster.start()
     store = open_store(store_health=IMPATIENT)
     assert dump(store, [0, 1]).prefix() == 2
-    cluster.node.process.send_signal(signal.SIGSTOP)
+    cluster.node.freeze()
     (late, target), (patient, _) = start_load(store, [0], timeout=0.2), start_load(store, [1])
     assert late.wait() and late.outcomes() == [Outcome.EXPIRED] and late.released()
     assert patient.wait() and patient.outcomes() == [FAILED]
@@ -90,7 +90,7 @@ def test_closing_does_not_wait_for_a_call_that_hangs(cluster, open_store):
     cluster.start()
     store = open_store(store_health={"health_check_timeout_s": 3600})
     assert passes(store, store, 0)
-    cluster.master.process.send_signal(signal.SIGSTOP)
+    cluster.master.freeze()
     task, _ = start_load(store, [0], timeout=3600)
     assert not task.wait(0.2)
     started = time.monotonic()
@@ -104,7 +104,7 @@ def test_a_lease_that_ends_during_a_read_is_a_miss(cluster, open_store):
     cluster.start()
     store = open_store()
     assert passes(store, store, 0)
-    cluster.node.process.send_signal(signal.SIGSTOP)
+    cluster.node.freeze()
     task, target = start_load(store, [0])
     assert not task.wait(1.5)
     cluster.node.process.send_signal(signal.SIGCONT)

@@ -155,6 +155,8 @@ class Settings:
         """Every setting that has a value, in the short form that `read_mapping` takes."""
         store = dataclasses.asdict(self.store)
         del store["origin"], store["sweeps"]
+        if not self.store.caches:
+            del store["cache_policy"]
         for key in MOONCAKE_KEYS:
             if not self.store.uses_mooncake or store[key] == "":
                 del store[key]
