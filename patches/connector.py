@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 UPSTREAM_MODULE = "ucm.integration.vllm.ucm_connector"
 
+_NAMED = "-named"
+
 
 @patch("vllm.distributed.kv_transfer.kv_connector.factory:KVConnectorFactory.get_connector_class")
 def find_by_name(wrapped: Call[type], kv_transfer_config: KVTransferConfig) -> type:
@@ -134,8 +136,15 @@ def mark_named_media(
     for modality, names in (self.mm_uuid_items or {}).items():
         for index, name in enumerate(names if modality in hashes else ()):
             if name is not None:
-                hashes[modality][index] += "-named"
+                hashes[modality][index] += _NAMED
     return hashes
+
+
+@patch("vllm.multimodal.hasher:MultiModalHasher.hash_kwargs")
+def mark_rehashed_media(wrapped: Call[str], kwargs: dict[str, object]) -> str:
+    """Carry that mark over when a model, such as DeepSeek-VL2, hashes an image's hash again."""
+    is_named = any(isinstance(each, str) and each.endswith(_NAMED) for each in kwargs.values())
+    return wrapped() + _NAMED * is_named
 
 
 @patch("vllm.v1.core.kv_cache_manager:KVCacheManager.reset_prefix_cache")

@@ -232,17 +232,38 @@ def test_a_sleep_stores_none_of_the_memory_that_it_loses(model, store, patched):
     assert len(block_files(store)) == (2 if fails else 0)
 
 
+def a_named_image_and_another():
+    items = MultiModalDataParser().parse_mm_data({"image": 2 * [Image.new("RGB", (8, 8))]})
+    return ProcessorInputs([1], items, {"image": ["cat", None]}, {"max_pixels": 64})
+
+
+def bypasses(identifier):
+    image = MultiModalFeatureSpec(None, "image", identifier, PlaceholderRange(0, 1))
+    request = Request("r", [1], SamplingParams(), None, mm_features=[image])
+    return uncovered_input(request) is not None
+
+
 @pytest.mark.parametrize("patched", [True, False])
 def test_a_named_image_bypasses_only_with_its_patch(patched):
-    items = MultiModalDataParser().parse_mm_data({"image": 2 * [Image.new("RGB", (8, 8))]})
-    inputs = ProcessorInputs([1], items, {"image": ["cat", None]}, {"max_pixels": 64})
+    inputs = a_named_image_and_another()
     algorithm = ["sha256"] * (
         "hash_algorithm" in inspect.signature(inputs.get_mm_hashes).parameters
     )
     with patches(without=[] if patched else ["mark_named_media"]):
-        reasons = []
-        for identifier in inputs.get_mm_hashes("model", *algorithm)["image"]:
-            image = MultiModalFeatureSpec(None, "image", identifier, PlaceholderRange(0, 1))
-            request = Request("r", [1], SamplingParams(), None, mm_features=[image])
-            reasons.append(uncovered_input(request))
-    assert [reason is not None for reason in reasons] == [patched, False]
+        hashes = inputs.get_mm_hashes("model", *algorithm)["image"]
+        assert list(map(bypasses, hashes)) == [patched, False]
+
+
+@pytest.mark.parametrize("patched", [True, False])
+def test_a_named_image_that_its_model_hashes_again_bypasses_only_with_its_patch(patched):
+    from vllm.model_executor.models.deepseek_vl2 import DeepseekVL2MultiModalProcessor as Processor
+
+    is_rehashed = "_get_mm_hashes" in vars(Processor)
+    assert is_rehashed == is_needed("connector", "mark_rehashed_media")
+    if is_rehashed:
+        processor = object.__new__(Processor)
+        processor.info = mock.Mock(model_id="model")
+        processor.info.ctx.get_mm_config().mm_hasher_algorithm = "sha256"
+        with patches(without=[] if patched else ["mark_rehashed_media"]):
+            hashes = processor._get_mm_hashes(a_named_image_and_another())["image"]
+            assert list(map(bypasses, hashes)) == [patched, False]
