@@ -38,7 +38,10 @@ def v2_runner(request, monkeypatch):
 @contextlib.contextmanager
 def sparse(model, store, name="ESA", ratio=0.3, settings=(), without=(), **llm_args):
     """An engine, and the reference that it should match."""
-    settings = {"ucm_sparse_config": {name: {"sparse_ratio": ratio}}, **dict(settings)}
+    settings = {
+        "ucm_sparse_config": {name: {"sparse_ratio": ratio, "min_blocks": 4}},
+        **dict(settings),
+    }
     with patches(without), whole(model, store, settings, **llm_args) as engine:
         yield engine, Masked(model, method.load(SparseConfig(name)), ratio, engine.span)
 
@@ -177,6 +180,16 @@ def test_a_tensor_parallel_server_runs_the_manuals_method(model, store, tmp_path
         assert Masked(model, example.method(), ranks=1).matching(PROMPT, answer) < 8
         assert "sparse attention changes answers" in server.log
         assert "ENABLE_SPARSE" not in server.log
+
+
+@full
+def test_each_stage_of_a_pipeline_narrows_its_own_layers(model, store, tmp_path):
+    config = connector({"storage_backends": str(store), "ucm_sparse_config": {"ESA": {}}})
+    flags = ("--pipeline-parallel-size", 2, "--block-size", BLOCK, "--max-model-len", 512)
+    env = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+    with Server(model, config, *flags, directory=tmp_path, env=env) as server:
+        answer, _ = complete(server, PROMPT, 8)
+    assert is_sparse(Masked(model, method.load(SparseConfig("ESA"))), PROMPT, answer)
 
 
 @full

@@ -13,6 +13,7 @@ from ucm_adapt.errors import ConfigError, UnsupportedError
 from ucm_adapt.sparse.esa import ESA
 from ucm_adapt.vllm import sparse
 from ucm_adapt.vllm.connector import UCMConnector
+from ucm_adapt.vllm.sparse import room
 
 SPARSE = {"ucm_sparse_config": {"ESA": {}}}
 
@@ -28,6 +29,31 @@ def test_only_a_prompts_blocks_are_stored(patched, start, template, settings, st
     span = template.block_size
     first = start(**settings).answer(prompt(2 * span + 5), 2 * span)
     assert start().answer(first.tokens).given == stored * span
+
+
+def test_output_that_is_prefilled_after_a_preemption_enters_neither_cache(patched, start):
+    engine = start(prefix_caching=True, **SPARSE)
+    job = engine.add(prompt(2 * BLOCK + 5), 3 * BLOCK)
+    engine.run_until(lambda: len(job.tokens) > 4 * BLOCK + 2)
+    assert engine.scheduler.reset_prefix_cache(reset_running_requests=True)
+    engine.drain()
+    assert job.request.num_preemptions == 1
+    assert start().answer(job.tokens).given == 2 * BLOCK
+    assert engine.answer(job.tokens).given == 2 * BLOCK
+
+
+def test_a_request_with_streaming_input_never_decodes_sparsely(patched, start):
+    engine = start(**SPARSE)
+    streaming, plain = engine.add(prompt(70), 9, resumable=True), engine.add(prompt(70), 9)
+    decoding, execute = set(), engine._execute
+
+    def watch(step):
+        decoding.update(id for id, turn in step.kv_connector_metadata.turns.items() if turn.decodes)
+        return execute(step)
+
+    engine._execute = watch
+    engine.run_until(lambda: min(len(streaming.tokens), len(plain.tokens)) > 73)
+    assert decoding == {plain.request.request_id}
 
 
 def test_a_prompts_last_token_is_no_decode_even_alone(patched, start):
@@ -152,3 +178,17 @@ def test_summaries_that_do_not_fit_name_their_size(patched, start, monkeypatch):
     monkeypatch.setattr(ESA, "summarise", lambda _, keys: (keys.flatten(1).repeat(1, 2),))
     with pytest.raises(ConfigError, match=r"summaries need 12 MiB .* --gpu-memory-utilization"):
         start(**SPARSE)
+
+
+def test_the_start_names_the_utilisation_that_leaves_room(patched, start, monkeypatch):
+    def launch(share, blocks=None):
+        sizes = {"kv_cache_memory_bytes": None, "num_gpu_blocks_override": blocks}
+        sizes["gpu_memory_utilization"] = share
+        start(changes={f"cache_config.{k}": v for k, v in sizes.items()}, **SPARSE).close()
+
+    monkeypatch.setattr(ESA, "summarise", lambda _, keys: (keys.flatten(1).repeat(1, 2),))
+    monkeypatch.setattr(room, "device_bytes", lambda _: 110 * 2**20)
+    with pytest.raises(ConfigError, match=r"need 12 MiB .*-utilization to 0.88 or less"):
+        launch(0.89)
+    launch(0.88)
+    launch(0.89, blocks=200)

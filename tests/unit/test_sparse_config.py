@@ -38,7 +38,7 @@ def test_upstreams_settings_are_read_and_printed_back(read):
 
 @pytest.mark.parametrize("value", ["{GSA: {}}", "\n  GSA:\n"])
 def test_a_method_needs_no_settings(read, value):
-    assert read(value).sparse == SparseConfig("GSA")
+    assert read(value).sparse == SparseConfig("GSA", Budget(min_blocks=128))
 
 
 @pytest.mark.parametrize("value", ["", "{}"])

@@ -32,6 +32,11 @@ class Budget:
         return min(blocks, max(share, self.init_window_sz + self.local_window_sz))
 
 
+def default_budget(method: str) -> Budget:
+    """Upstream's GSA leaves a request dense up to 2,048 tokens: here, in blocks of 16."""
+    return Budget(min_blocks=128) if method in ("GSA", "GSAOnDevice") else Budget()
+
+
 @dataclass(frozen=True)
 class SparseConfig:
     method: str

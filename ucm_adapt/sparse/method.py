@@ -55,7 +55,10 @@ class Method(abc.ABC):
         """The forward pass has been launched."""
 
     def before_layer(self, layer: int, query: Tensor) -> None:  # noqa: B027
-        """`layer` counts this worker's full-attention layers. `query` has the whole batch."""
+        """`layer` counts this worker's full-attention layers, the only ones with hooks.
+
+        `query` has the whole batch. CUDA graphs can pad it, and with fp8 KV it can be quantised.
+        """
 
     def after_layer(self, layer: int, output: Tensor) -> None:  # noqa: B027
         """`output` is the layer's attention, for the whole batch."""

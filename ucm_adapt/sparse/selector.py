@@ -30,20 +30,10 @@ class Selector:
         """`keys` has each layer's key cache: [blocks, KV heads, tokens, channels]."""
         self._method, self._budget, self._keys = method, budget, keys
         self._block_tokens, self._device = keys[0].shape[2], keys[0].device
-        samples = [self._summary_of_one_block(layer) for layer in keys]
-        self.summary_bytes = sum(
-            len(layer) * part.nbytes
-            for layer, sample in zip(keys, samples, strict=True)
-            for part in sample
-        )
-        try:
-            self._summaries = [
-                [part.new_zeros(len(layer), *part.shape[1:]) for part in sample]
-                for layer, sample in zip(keys, samples, strict=True)
-            ]
-        except torch.OutOfMemoryError:
-            size = f"{self.summary_bytes / 2**20:.0f} MiB"
-            raise MemoryError(f"the blocks' summaries need {size} beside the KV cache") from None
+        self._summaries = [
+            [part.new_zeros(len(layer), *part.shape[1:]) for part in _sample(method, layer)]
+            for layer in keys
+        ]
         self._requests: dict[str, Progress] = {}
         self._step: Step | None = None
 
@@ -91,14 +81,6 @@ class Selector:
     def after_layer(self, layer: int, output: Tensor) -> None:
         self._method.after_layer(layer, output)
 
-    def _summary_of_one_block(self, keys: Tensor) -> Sequence[Tensor]:
-        block = torch.zeros(1, *keys.shape[1:], dtype=_working_type(keys), device=keys.device)
-        parts = self._method.summarise(block)
-        if isinstance(parts, Tensor) or any(part.shape[:1] != (1,) for part in parts):
-            name = type(self._method).__name__
-            raise ConfigError(f"{name}.summarise has to return a tuple of [blocks, ...] tensors")
-        return parts
-
     def _summarise(self, layer: int, block_ids: Tensor) -> None:
         keys = self._keys[layer]
         parts = self._method.summarise(keys[block_ids].to(_working_type(keys)))
@@ -120,6 +102,21 @@ class Selector:
         # Heads' logits have no common scale, but their shares of attention do.
         logits = logits.flatten(1, 2).float().masked_fill(retrieval.windows[:, None], -math.inf)
         return logits.softmax(dim=2).sum(dim=1)
+
+
+def summary_bytes(method: Method, keys: Sequence[Tensor]) -> int:
+    """What a selector would allocate."""
+    return sum(len(layer) * part.nbytes for layer in keys for part in _sample(method, layer))
+
+
+def _sample(method: Method, keys: Tensor) -> Sequence[Tensor]:
+    """The summary of one block."""
+    block = torch.zeros(1, *keys.shape[1:], dtype=_working_type(keys), device=keys.device)
+    parts = method.summarise(block)
+    if isinstance(parts, Tensor) or any(part.shape[:1] != (1,) for part in parts):
+        name = type(method).__name__
+        raise ConfigError(f"{name}.summarise has to return a tuple of [blocks, ...] tensors")
+    return parts
 
 
 def _heaviest(weights: Tensor, retrieval: Retrieval) -> Tensor:

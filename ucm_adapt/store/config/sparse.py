@@ -7,7 +7,7 @@ import difflib
 from collections.abc import Callable
 from typing import Any
 
-from ucm_adapt.sparse.config import BUILT_IN, Budget, SparseConfig, methods
+from ucm_adapt.sparse.config import BUILT_IN, Budget, SparseConfig, default_budget, methods
 from ucm_adapt.store.config.document import Node
 from ucm_adapt.store.config.keys import Honoured, Section
 from ucm_adapt.store.config.values import integer, number, text
@@ -48,7 +48,7 @@ def read(
     own = OPTIONS.get(method, {}) if method in BUILT_IN else dict.fromkeys(entries, Honoured(text))
     values = read_section(entries, {**own, **BUDGET}, f"in {method}")
     budget = {f.name: values.pop(f.name) for f in dataclasses.fields(Budget) if f.name in values}
-    return SparseConfig(method, Budget(**budget), values)
+    return SparseConfig(method, dataclasses.replace(default_budget(method), **budget), values)
 
 
 def _require_known(method: str, node: Node) -> None:

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ucm_adapt.errors import CompatibilityError, ConfigError
+from ucm_adapt.errors import CompatibilityError
 from ucm_adapt.log import logger
 from ucm_adapt.sparse import method
 from ucm_adapt.sparse.config import SparseConfig
 from ucm_adapt.sparse.method import Row
-from ucm_adapt.sparse.selector import Selector
+from ucm_adapt.sparse.selector import Selector, summary_bytes
 from ucm_adapt.vllm import sparse
-from ucm_adapt.vllm.sparse import layers
+from ucm_adapt.vllm.sparse import layers, room
 from ucm_adapt.vllm.sparse.support import refusal
 
 if TYPE_CHECKING:
@@ -34,7 +34,10 @@ class SparseWorker:
     def __init__(self, config: VllmConfig, settings: SparseConfig) -> None:
         """Call this outside vLLM's KV memory pool, whose tensors sleep throws away."""
         if config.compilation_config.cudagraph_mode.has_full_cudagraphs():
-            raise refusal("full CUDA graphs, which replay attention without its hooks")
+            raise refusal(
+                "full CUDA graphs, which replay attention without its hooks (compiler passes "
+                "such as fuse_attn_quant and enable_sp turn them on)"
+            )
         self._layers = layers.full_attention_layers(config)
         self._preemptions: dict[str, int] = {}  # by request that has begun
         self._rows: dict[str, Row] = {}
@@ -42,13 +45,17 @@ class SparseWorker:
         if not self._layers:
             if config.parallel_config.pipeline_parallel_size == 1:
                 raise refusal("a model that has no full-attention layer")
+            logger.warning("ucm_sparse_config has no effect in a stage with no full attention")
             return
         keys = [layers.keys_of(layer) for layer in self._layers]
+        chosen = method.load(settings)
+        size = summary_bytes(chosen, keys)
+        room.require(config.cache_config, keys[0].device, size)
         try:
-            self._selector = Selector(method.load(settings), settings.budget, keys)
-        except MemoryError as error:
-            raise ConfigError(
-                f"sparse attention: {error}: lower --gpu-memory-utilization"
+            self._selector = Selector(chosen, settings.budget, keys)
+        except torch.OutOfMemoryError:
+            raise room.shortage(
+                size, "lower --gpu-memory-utilization or the cache's size"
             ) from None
         # On the instances, so that attention has no wrapper at all in other launches.
         for index, layer in enumerate(self._layers):
@@ -58,8 +65,7 @@ class SparseWorker:
         logger.warning(
             "sparse attention changes answers: %s with sparse_ratio %g in %d layers; "
             "its summaries take %.0f MiB beside the KV cache",
-            *(settings.method, settings.budget.sparse_ratio, len(keys)),
-            self._selector.summary_bytes / 2**20,
+            *(settings.method, settings.budget.sparse_ratio, len(keys), size / 2**20),
         )
 
     def close(self) -> None:
