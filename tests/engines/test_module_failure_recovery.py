@@ -9,6 +9,7 @@ import pytest
 from vllm.config import KVTransferConfig
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.v1.engine.core import EngineCore
+from vllm.v1.request import RequestStatus
 
 from tests.block_files import block_files, flip_a_byte
 from tests.cpu_engines.in_process import in_process
@@ -45,6 +46,32 @@ def test_a_load_is_not_stranded_behind_a_request_that_does_not_fit(start, patche
             for _ in range(50):
                 engine.step()
             assert small.computed == large.computed == 0
+
+
+@pytest.mark.usefixtures("patched")
+def test_the_room_kept_for_a_failed_load_does_not_strand_the_request_before_it(start):
+    prompts = prompt(14 * BLOCK + 1, seed=1), prompt(5 * BLOCK + 1)
+    for tokens in prompts:
+        start().answer(tokens)
+    engine = start(blocks=20, store_pipeline="Posix")
+    engine.lookup_faults.inject("stat", delay_ms=1000)
+    large = engine.add(prompts[0])
+    engine.run_until(lambda: engine.lookup_faults.calls("stat"))
+    engine.lookup_faults.heal()
+    engine.ranks[0].faults.inject("read", hang=True)
+    small = engine.add(prompts[1])
+    engine.run_until(lambda: engine.used_blocks)
+    assert engine.used_blocks == 5
+    # When the small one's load fails, it has no room to compute in.
+    pool = engine.scheduler.kv_cache_manager.block_pool
+    others = pool.get_new_blocks(pool.get_num_free_blocks())
+    engine.await_lookups()
+    engine.ranks[0].faults.inject("read", error=errno.EIO)
+    engine.run_until(lambda: small.request.status == RequestStatus.WAITING)
+    engine.heal()
+    pool.free_blocks(others)
+    engine.drain()
+    assert (small.given, large.given) == (0, 14 * BLOCK)
 
 
 @pytest.mark.parametrize("patched", [True, False])
