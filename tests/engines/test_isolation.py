@@ -251,5 +251,5 @@ def test_a_plugin_list_that_leaves_us_out_stops_the_start(start, monkeypatch):
 
 
 def test_a_setting_without_effect_is_warned_about_once(start, caplog):
-    start(ranks=2, enable_metrics=True)
-    assert sum("enable_metrics has no effect" in message for message in caplog.messages) == 1
+    start(ranks=2, stream_number=2)
+    assert sum("stream_number has no effect" in message for message in caplog.messages) == 1

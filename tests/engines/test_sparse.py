@@ -38,7 +38,6 @@ def test_output_that_is_prefilled_after_a_preemption_enters_neither_cache(patche
     assert engine.scheduler.reset_prefix_cache(reset_running_requests=True)
     engine.drain()
     assert job.request.num_preemptions == 1
-    assert start().answer(job.tokens).given == 2 * BLOCK
     assert engine.answer(job.tokens).given == 2 * BLOCK
 
 

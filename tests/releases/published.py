@@ -20,11 +20,18 @@ def our_code(engine):
     return subjects.our_code(ENGINES[engine])
 
 
+class _Narrowed(Checker):
+    """Walks only the files in `paths`, which is quicker and can only find less."""
+
+    paths: set
+
+    def _walk(self, part):
+        kept = tuple(m for m in part.modules if self._subject.sources[m].path in self.paths)
+        return super()._walk(replace(part, modules=kept))
+
+
 def checker(release, paths=None):
-    """`paths` narrows the adapter to those files, which is quicker and can only find less."""
-    subject = our_code(release.engine)
-    if paths is not None:
-        adapter, *modules = subject.parts
-        kept = tuple(name for name in adapter.modules if subject.sources[name].path in paths)
-        subject = replace(subject, parts=(replace(adapter, modules=kept), *modules))
-    return Checker(ENGINES[release.engine], release, subject)
+    kind = Checker if paths is None else _Narrowed
+    made = kind(ENGINES[release.engine], release, our_code(release.engine))
+    made.paths = paths
+    return made

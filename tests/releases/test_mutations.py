@@ -59,12 +59,30 @@ class Target:
 
     @property
     def has_fallback(self):
-        """Whether it is read from an object whose `__getattr__` would answer in its place."""
-        owner, _, _ = self.symbol.rpartition(".")
-        if ":" not in owner or self.has(Role.WRAPS):
+        """Whether it is read from a module or object whose `__getattr__` would answer for it."""
+        module, _, path = self.symbol.partition(":")
+        owner, dot, _ = path.rpartition(".")
+        if not path or self.has(Role.WRAPS):
             return False
-        is_torch_module = ".layers.mamba." in owner
-        return is_torch_module or node_of(self.release, f"{owner}.__getattr__") is not None
+        is_torch_module = owner and re.search(r"\.(layers|lora\.lora)\b", module)
+        return bool(is_torch_module or node_of(self.release, f"{module}:{owner}{dot}__getattr__"))
+
+    @property
+    def overrides(self):
+        """Our own methods that stand in its place."""
+        return [
+            ours
+            for use in self.uses
+            for ours in our_nodes(self.release.engine, use.path)
+            if use.role is Role.OVERRIDES
+            and isinstance(ours, FUNCTIONS)
+            and ours.lineno == use.line
+        ]
+
+    def can_lose(self, name):
+        """Whether it is our overrides' last parameter, with a default, and we make no call."""
+        ends = [(ours.args.args[-1].arg, bool(ours.args.defaults)) for ours in self.overrides]
+        return set(ends) == {(name, True)} and not self.has(Role.CALLS, Role.WRAPS)
 
     def edited(self, edit, *arguments):
         return edited(self.release, [self.symbol], lambda node: edit(node, *arguments))
@@ -116,6 +134,12 @@ def mutant(target, release, detail=""):
     return f"{target.symbol} {detail}", last_name(target.symbol), release, target.paths
 
 
+def our_nodes(engine, path):
+    return ast.walk(
+        parsed(next(f for f in our_code(engine).sources.values() if f.path == path).text)
+    )
+
+
 def arguments_used(target):
     """The target's parameters that our code names, and those that it reaches by position."""
     node = target.node
@@ -123,10 +147,7 @@ def arguments_used(target):
     slots = [argument.arg for argument in node.args.args[is_method:]]
     named, placed = set(), []
     for use in target.uses:
-        file = next(
-            f for f in our_code(target.release.engine).sources.values() if f.path == use.path
-        )
-        for ours in ast.walk(parsed(file.text)):
+        for ours in our_nodes(target.release.engine, use.path):
             if isinstance(ours, FUNCTIONS):
                 if use.role is Role.OVERRIDES and ours.lineno == use.line:
                     named |= {argument.arg for argument in ours.args.args[1:]} & set(slots)
@@ -172,7 +193,10 @@ def test_every_rename_is_reported(targets):
 
 
 def test_every_new_required_parameter_is_reported(targets):
-    affected = (t for t in targets if t.is_invoked and t.has(Role.CALLS, Role.OVERRIDES))
+    def is_affected(target):
+        return target.has(Role.CALLS) or not all(ours.args.vararg for ours in target.overrides)
+
+    affected = (target for target in targets if target.is_invoked and is_affected(target))
     mutants = (mutant(t, t.edited(mutations.add_required_parameter)) for t in affected)
     require_reported(mutants, PARAMETERS)
 
@@ -183,7 +207,7 @@ def test_every_change_to_a_parameter_that_we_use_is_reported(targets):
             named, placed = arguments_used(target)
             for name in sorted(named):
                 yield mutant(target, target.edited(mutations.rename_parameter, name), f"~{name}")
-            for name in sorted({*named, *placed}):
+            for name in itertools.filterfalse(target.can_lose, sorted({*named, *placed})):
                 yield mutant(target, target.edited(mutations.remove_parameter, name), f"-{name}")
             for pair in itertools.pairwise(placed):
                 yield mutant(target, target.edited(mutations.swap_parameters, *pair), f"<>{pair}")

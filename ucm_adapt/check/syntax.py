@@ -61,6 +61,11 @@ def _pieces(node: cst.CSTNode) -> Iterator[Hashable]:
         yield re.sub(r"""\\(['"])""", r"\1", text).replace("\\n", "\n")
     elif isinstance(node, cst.SimpleString):
         yield node.evaluated_value
+    elif isinstance(node, cst.FormattedStringExpression) and node.equal:
+        code = cst.Module([]).code_for_node
+        yield "".join(map(code, (node.whitespace_before_expression, node.expression, node.equal)))
+        conversion = node.conversion or (None if node.format_spec else "r")
+        yield meaning(node.with_changes(equal=None, conversion=conversion))
     else:
         yield meaning(node)
 

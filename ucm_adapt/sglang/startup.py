@@ -75,7 +75,7 @@ class Rank:
                 logger.warning("%s", warning)
         # SGLang compiles its page hash at the first use. On a storage thread, that holds up every
         # lookup, a failure ends the thread, and a flush meanwhile ends the server.
-        get_hash_str(array("q", [0]))
+        get_hash_str(token_ids=array("q", [0]))
         hosts = pools.host_pools(controller)
         support.require_empty_cache(scheduler, hosts[KV])
         self._pools: dict[str, Pool] = {}

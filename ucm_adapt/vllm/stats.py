@@ -72,7 +72,9 @@ class PromMetrics(KVConnectorPromMetrics):
             self._start()
         # MultiConnector finds the class of a child's stats in the registry alone, or raises.
         if "UCMConnector" not in KVConnectorFactory._registry:
-            KVConnectorFactory.register_connector("UCMConnector", "ucm_adapt.vllm", "UCMConnector")
+            KVConnectorFactory.register_connector(
+                name="UCMConnector", module_path="ucm_adapt.vllm", class_name="UCMConnector"
+            )
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         exporter = self._exporter or self._start()  # for a later child than the one that we saw
