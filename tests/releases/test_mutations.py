@@ -64,7 +64,7 @@ class Target:
         owner, dot, _ = path.rpartition(".")
         if not path or self.has(Role.WRAPS):
             return False
-        is_torch_module = owner and re.search(r"\.(layers|lora\.lora)\b", module)
+        is_torch_module = owner and re.search(r"\.(mamba|attention|radix_attention|lora)\b", module)
         return bool(is_torch_module or node_of(self.release, f"{module}:{owner}{dot}__getattr__"))
 
     @property

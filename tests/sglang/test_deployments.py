@@ -1,13 +1,17 @@
 """Other ways to launch SGLang. These are left out of the core set."""
 
+import base64
+import io
 import json
 import shutil
 import urllib.error
 
 import pytest
+from PIL import Image
 
 from tests.block_files import block_files
 from tests.cpu_engines.adapters import make_adapter, merged
+from tests.cpu_engines.models import IMAGE_TOKEN
 from tests.cpu_engines.serving import StartError
 from tests.cpu_engines.sglang_server import backend
 from tests.scenarios.asking import BLOCK, hit, save, three_blocks, until
@@ -117,6 +121,19 @@ def test_a_fine_tune_in_the_same_place_misses(model, store, tmp_path):
     shutil.copytree(tuned, place, dirs_exist_ok=True)
     with serve(place, store) as second:
         assert hit(second, tuned, PROMPT) == 0
+
+
+def test_an_image_keeps_its_request_out_of_the_store(model_of, store):
+    model, text = model_of("vision"), [token % IMAGE_TOKEN for token in PROMPT]
+    picture = io.BytesIO()
+    Image.new("RGB", (32, 32), "red").save(picture, "PNG")
+    image = {"image_data": base64.b64encode(picture.getvalue()).decode()}
+    with serve(model, store, env={"SGLANG_DISABLED_MODEL_ARCHS": ""}) as server:
+        assert server.ask([IMAGE_TOKEN, *text], 1, **image)[2] == 0
+        assert len(save(server, model, store, text)) == len(block_files(store)) == 3
+        server.flush()
+        assert server.ask([*text, IMAGE_TOKEN, 1], 1, **image)[2] == 0
+        assert hit(server, model, text) == 3 * BLOCK
 
 
 def test_a_running_server_takes_the_backend_once_its_cache_is_empty(model, store, tmp_path):
