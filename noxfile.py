@@ -38,13 +38,9 @@ def group(name: str) -> tuple[str, ...]:
     return nox.project.dependency_groups(PROJECT, name)
 
 
-def install_project(session: nox.Session, *options: str) -> None:
-    """Unoptimised, which builds in half the time. The engine environments are optimised."""
-    env = {
-        "CMAKE_ARGS": " ".join(["-DUCM_WERROR=ON", *options]),
-        "SKBUILD_CMAKE_BUILD_TYPE": "None",
-    }
-    session.install(*group("test"), "--editable", ".", env=env)
+def install_without_store(session: nox.Session) -> None:
+    """The static check needs no C++."""
+    session.install(*group("test"), "--editable", ".", env={"SKBUILD_WHEEL_CMAKE": "false"})
 
 
 def install_nvcc(session: nox.Session) -> None:
@@ -109,8 +105,9 @@ def imports(session: nox.Session) -> None:
 def unit(session: nox.Session) -> None:
     """The tests that need no engine and no GPU."""
     install_nvcc(session)
-    install_project(session, "-DUCM_REQUIRE_PTX=ON")
-    session.install(*group("mooncake"))
+    # Unoptimised, which builds in half the time. The engine environments are optimised.
+    env = {"CMAKE_ARGS": "-DUCM_WERROR=ON -DUCM_REQUIRE_PTX=ON", "SKBUILD_CMAKE_BUILD_TYPE": "None"}
+    session.install(*group("test"), *group("mooncake"), "--editable", ".", env=env)
     session.run("pytest", "-q", *session.posargs)
 
 
@@ -195,7 +192,7 @@ def package(session: nox.Session) -> None:
 @nox.session(default=False)
 def check(session: nox.Session) -> None:
     """The static check of every release in the matrix, and its own tests on their sources."""
-    install_project(session)
+    install_without_store(session)
     session.run("ucm-adapt", "check", "--all")
     session.run("pytest", "-q", "tests/releases", *session.posargs)
 
@@ -203,7 +200,7 @@ def check(session: nox.Session) -> None:
 @nox.session(default=False)
 def latest(session: nox.Session) -> None:
     """The static check of each engine's newest published release."""
-    install_project(session)
+    install_without_store(session)
     session.run("ucm-adapt", "check", *MATRIX, *session.posargs)
 
 

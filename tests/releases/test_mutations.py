@@ -64,8 +64,10 @@ class Target:
         owner, dot, _ = path.rpartition(".")
         if not path or self.has(Role.WRAPS):
             return False
-        is_torch_module = owner and re.search(r"\.(mamba|attention|radix_attention|lora)\b", module)
-        return bool(is_torch_module or node_of(self.release, f"{module}:{owner}{dot}__getattr__"))
+        bases = map(ast.unparse, node_of(self.release, f"{module}:{owner}").bases if owner else ())
+        if "nn.Module" in bases or (owner and ".layers.mamba." in module):
+            return True
+        return node_of(self.release, f"{module}:{owner}{dot}__getattr__") is not None
 
     @property
     def overrides(self):
