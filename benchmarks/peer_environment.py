@@ -27,14 +27,13 @@ _PACKAGES = ("numpy", "wrapt", "pyyaml", "patchelf", "matplotlib")
 
 @functools.cache
 def python() -> Path:
-    """The environment's interpreter. vLLM's file I/O comes from the release that we run in."""
-    stamp, recipe = _HOME / ".recipe", f"{_HOME} {UPSTREAM} {metadata.version('vllm')} {_PACKAGES}"
+    """The environment's interpreter."""
+    stamp, recipe = _HOME / ".recipe", f"{_HOME} {UPSTREAM} {_PACKAGES}"
     if not stamp.exists() or stamp.read_text() != recipe:
         print(f"Preparing {_HOME.relative_to(ROOT)}", file=sys.stderr, flush=True)
         _create()
         _run("pip", "install", "--quiet", *_PACKAGES)
         _run("pip", "install", "--quiet", "--no-compile", "--no-deps", UPSTREAM)
-        _borrow_vllm_file_io()
         stamp.write_text(recipe)
     return _HOME / "bin" / "python"
 
@@ -48,13 +47,16 @@ def _create() -> None:
         raise BenchError(f"upstream's store needs python{_PYTHON} on PATH, with venv") from None
 
 
-def _borrow_vllm_file_io() -> None:
-    """The module links torch and CUDA, but uses nothing from them."""
+@functools.cache
+def python_with_vllm_file_io() -> Path:
+    """From the release that we run in. The module links torch and CUDA, but uses neither."""
+    interpreter = python()
     original = str(metadata.distribution("vllm").locate_file("vllm/fs_io_C.abi3.so"))
     copy = str(shutil.copy(original, _HOME / "lib" / f"python{_PYTHON}" / "site-packages"))
     for library in _run("patchelf", "--print-needed", copy).split():
         if library.startswith(("libtorch", "libc10", "libnvrtc", "libcuda")):
             _run("patchelf", "--remove-needed", library, copy)
+    return interpreter
 
 
 def _run(program: str, *arguments: str) -> str:

@@ -57,7 +57,8 @@ class Peer:
         root.mkdir(parents=True)
         self._name, self._log = name, root.with_suffix(".log")
         script = Path(__file__).with_name("peer_process.py")
-        arguments = (peer_environment.python(), "-I", script, name, root, *astuple(workload))
+        python = peer_environment.python_with_vllm_file_io()
+        arguments = (python, "-I", script, name, root, *astuple(workload))
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
                 list(map(str, arguments)),

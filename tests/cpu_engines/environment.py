@@ -27,6 +27,7 @@ VARIABLES = {
     "TRITON_INTERPRET": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
+    "NUMBA_NUM_THREADS": "1",  # or it gives torch more, and a forked worker waits for them for ever
     "SGLANG_USE_CPU_ENGINE": "1",
     "VLLM_CPU_SIM_MULTI_NUMA": "0",  # being set at all lets data-parallel ranks share a node
     # Without these an engine reports usage, and probes a public address to learn its own.
