@@ -1,6 +1,8 @@
 """A real SGLang server."""
 
+import importlib.util
 import json
+import re
 import secrets
 import sys
 import time
@@ -36,15 +38,22 @@ def backend(settings, name="ucm"):
     return ("--hicache-storage-backend", name, *extra)
 
 
+def _model_files():
+    return Path(importlib.util.find_spec("sglang").origin).parent.glob("srt/models/*")
+
+
+def has_model(name):
+    """Whether the release registers that class."""
+    entry = re.compile(rf"^EntryClass = .*\b{name}\b", re.MULTILINE)
+    return any(file.is_file() and entry.search(file.read_text()) for file in _model_files())
+
+
 def _models_but(model):
     """SGLang imports all its hundreds of models unless told not to, which takes half a start."""
-    import sglang
-
     (architecture,) = json.loads(Path(model, "config.json").read_text())["architectures"]
-    files = Path(sglang.__file__).parent.glob("srt/models/*")
     return ",".join(
         file.stem
-        for file in files
+        for file in _model_files()
         if file.is_dir() or f"class {architecture}(" not in file.read_text()
     )
 

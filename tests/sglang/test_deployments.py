@@ -13,7 +13,7 @@ from tests.block_files import block_files
 from tests.cpu_engines.adapters import make_adapter, merged
 from tests.cpu_engines.models import IMAGE_TOKEN
 from tests.cpu_engines.serving import StartError
-from tests.cpu_engines.sglang_server import backend
+from tests.cpu_engines.sglang_server import backend, has_model
 from tests.scenarios.asking import BLOCK, hit, save, three_blocks, until
 from tests.sglang.launching import serve, serve_with
 
@@ -50,6 +50,7 @@ def test_a_server_with_no_patches_shares_what_it_safely_can(model, store, tmp_pa
     with serve_with(copy, tmp_path, *dynamic(), env=env) as second:
         assert "applied hicache" not in second.log
         assert hit(second, model, PROMPT, cache_salt="a") == 0
+        second.flush()  # the oldest release has fetched the unsalted pages, though it used none
         assert hit(second, model, PROMPT) == 3 * BLOCK
         assert hit(second, model, OTHER, cache_salt="a") == 0
         save(second, model, store, three_blocks(2))
@@ -134,6 +135,10 @@ def test_an_image_keeps_its_request_out_of_the_store(model_of, store):
         server.flush()
         assert server.ask([*text, IMAGE_TOKEN, 1], 1, **image)[2] == 0
         assert hit(server, model, text) == 3 * BLOCK
+
+
+if not has_model("CLIPVisionModel"):  # older releases cannot serve our vision model at all
+    del test_an_image_keeps_its_request_out_of_the_store
 
 
 def test_a_running_server_takes_the_backend_once_its_cache_is_empty(model, store, tmp_path):
