@@ -39,8 +39,7 @@ def stranded_loads(wrapped: Call[object], self: Scheduler) -> object:
     """Serve requests that hold blocks for a load first, or the engine can hang for good.
 
     vLLM stops at the first waiting request that does not fit. If a later one overtook it during
-    its lookup, and loaded into the blocks that it needs, neither ever runs. The same goes for one
-    whose load came to nothing: it has no blocks, but vLLM still keeps room for it.
+    its lookup, and loaded into the blocks that it needs, neither ever runs.
     """
     from vllm.v1.request import RequestStatus
 
@@ -50,7 +49,7 @@ def stranded_loads(wrapped: Call[object], self: Scheduler) -> object:
             if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
                 ready = request.request_id in loaded
             else:
-                ready = request in self._inflight_prefills
+                ready = request.num_computed_tokens > 0
             if ready:
                 return _OutOfTurn(self.skipped_waiting, request)
     return wrapped()

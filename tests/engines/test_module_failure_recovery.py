@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from vllm.config import KVTransferConfig
 from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import RequestStatus
 
@@ -72,6 +73,28 @@ def test_the_room_kept_for_a_failed_load_does_not_strand_the_request_before_it(s
     pool.free_blocks(others)
     engine.drain()
     assert (small.given, large.given) == (0, 14 * BLOCK)
+
+
+@pytest.mark.usefixtures("patched")
+@pytest.mark.parametrize("kind", ["window only"])
+def test_a_failed_load_that_needs_more_room_does_not_strand_a_sound_one(start, store):
+    prompts = [prompt(12 * BLOCK + 1, seed) for seed in range(2)]
+    start().answer(prompts[0])
+    doomed = block_files(store)
+    start().answer(prompts[1])
+    for path in doomed:
+        flip_a_byte(path)
+    engine = start(blocks=16, store_pipeline="Posix")
+    engine.ranks[0].faults.inject("read", hang=True)
+    jobs = list(map(engine.add, prompts))
+    engine.await_lookups()
+    engine.run_until(lambda: engine.used_blocks == 8)  # a window for each
+    engine.scheduler.set_pause_state(PauseState.PAUSED_ALL)  # so that neither load ends first
+    engine.heal()
+    engine.run_until(lambda: len(engine.scheduler.finished_recving_kv_req_ids) == 2)
+    engine.scheduler.set_pause_state(PauseState.UNPAUSED)
+    engine.drain()
+    assert [job.given for job in jobs] == [0, 12 * BLOCK]
 
 
 @pytest.mark.parametrize("patched", [True, False])

@@ -30,6 +30,28 @@ class Parked:
         self._loading.add(request.request_id)
         self._loaded_for.add(request)
 
+    def remove(self, request: Request) -> None:
+        """It is about to run."""
+        self._loaded_for.discard(request)
+
+    def must_yield(self, request: Request) -> bool:
+        """Whether the request has to let another pass, lest an engine that is idle stay so.
+
+        vLLM stops at the first waiting request that does not fit. One whose load came to nothing
+        can need more than the other loads have left, and the room that vLLM still keeps for it
+        can shut out a new load. So its turn is after the former, and before the latter.
+        """
+        if self._engine.running or not self._loaded_for:
+            return False
+        other: Request
+        for other in self._loaded_for:
+            if not other.is_finished() and other.request_id not in self._loading:
+                is_promoted = other.status != RequestStatus.WAITING_FOR_REMOTE_KVS
+                holds_blocks = other.num_computed_tokens > 0 or not is_promoted
+                if holds_blocks == (request in self._loaded_for):
+                    return True
+        return False
+
     def end_loads(self, request_ids: Iterable[str]) -> None:
         self._loading.difference_update(request_ids)
 

@@ -135,6 +135,8 @@ class SchedulerSide:
         request_id, unverified = request.request_id, self.planner.unverified
         if unverified and unverified.hold_up(request_id, request.all_token_ids, local_tokens):
             return None
+        if self.parked.must_yield(request):
+            return None
         offer = self.planner.offer(request_id, request.num_tokens, local_tokens)
         if offer is None:
             return None
@@ -156,6 +158,8 @@ class SchedulerSide:
             self.planner.load(request_id, offer._replace(tokens=tokens_to_load))
             if not offer.layerwise:
                 self.parked.add(request)
+        else:
+            self.parked.remove(request)
         if request_id in self._unlogged:
             self._unlogged.remove(request_id)
             if self._reports:
