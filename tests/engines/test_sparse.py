@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from vllm.model_executor.layers.attention import Attention
+from vllm.v1.attention.backends.triton_attn import TritonAttentionMetadata
 from vllm.v1.attention.backends.triton_attn_diffkv import TritonAttentionDiffKVBackend
 
 from tests.engines.harness import BLOCK, ucm
@@ -117,9 +118,9 @@ def test_a_model_that_cannot_work_is_refused_by_name(
         start(**SPARSE)
 
 
-def test_cascade_attention_is_refused_where_a_release_has_it(patched, start, template):
+def test_cascade_attention_is_refused_where_a_release_has_it(patched, start):
     changes = {"model_config.disable_cascade_attn": False}
-    if hasattr(template.core.vllm_config.model_config, "disable_cascade_attn"):
+    if "use_cascade" in TritonAttentionMetadata.__dataclass_fields__:
         with pytest.raises(UnsupportedError, match="cascade attention"):
             start(changes=changes, **SPARSE)
     else:
