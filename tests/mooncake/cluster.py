@@ -6,16 +6,9 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
-
-def eventually(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"still not so after {seconds} s"
-        time.sleep(0.05)
-    return result
+from tests.waiting import until
 
 
 def unused_port():
@@ -40,7 +33,7 @@ class Daemon:
     def start(self):
         with self._log.open("ab") as log:
             self.process = subprocess.Popen(self._command, stdout=log, stderr=log)
-        eventually(self._listens)
+        until(self._listens)
 
     def freeze(self):
         """Returns once every thread has stopped, which on a busy machine takes a while."""

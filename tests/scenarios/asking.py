@@ -1,9 +1,8 @@
 """Asks any engine's server, and checks the answer against transformers."""
 
-import time
-
 from tests.block_files import block_files
 from tests.cpu_engines.models import Answer, prompt, reference
+from tests.waiting import until
 
 BLOCK = 128
 NEW_TOKENS = 4
@@ -32,11 +31,3 @@ def save(server, model, store, tokens, files=3, **fields):
     assert hit(server, model, tokens, **fields) == 0
     until(lambda: len(set(block_files(store)) - before) >= files)
     return sorted(set(block_files(store)) - before)
-
-
-def until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it did not come true in time"
-        time.sleep(0.05)
-    return result

@@ -2,7 +2,8 @@
 
 from tests.block_files import block_files, flip_a_byte, forge_zeroed_kv
 from tests.cpu_engines.models import prompt
-from tests.scenarios.asking import BLOCK, ask, hit, until
+from tests.scenarios.asking import BLOCK, ask, hit
+from tests.waiting import until
 
 # A short convolution forgets within a few tokens, so each next turn is barely longer.
 SOUND, DAMAGED, ZEROED, MISSING = (prompt(3 * BLOCK, seed) for seed in range(4))

@@ -3,7 +3,8 @@
 import pytest
 
 from tests.block_files import flip_a_byte, forge_zeroed_kv, truncate, zero_the_file
-from tests.scenarios.asking import BLOCK, ask, hit, save, three_blocks, until
+from tests.scenarios.asking import BLOCK, ask, hit, save, three_blocks
+from tests.waiting import until
 
 DAMAGES = [flip_a_byte, truncate, zero_the_file]
 PLAIN, ZEROED, SALTED, *DAMAGED = map(three_blocks, range(3 + len(DAMAGES)))

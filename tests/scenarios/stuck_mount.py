@@ -4,7 +4,8 @@ import math
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.mounts.fuse_mount import Mount
-from tests.scenarios.asking import BLOCK, hit, save, three_blocks, until
+from tests.scenarios.asking import BLOCK, hit, save, three_blocks
+from tests.waiting import until
 
 STORED = three_blocks(0)
 HEALTH = {"health_check_interval_s": 0.1, "health_check_timeout_s": 2, "initial_cooldown_s": 0}

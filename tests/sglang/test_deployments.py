@@ -14,8 +14,9 @@ from tests.cpu_engines.adapters import make_adapter, merged
 from tests.cpu_engines.models import IMAGE_TOKEN
 from tests.cpu_engines.serving import StartError
 from tests.cpu_engines.sglang_server import backend, has_model
-from tests.scenarios.asking import BLOCK, hit, save, three_blocks, until
+from tests.scenarios.asking import BLOCK, hit, save, three_blocks
 from tests.sglang.launching import serve, serve_with
+from tests.waiting import until
 
 pytestmark = pytest.mark.full
 

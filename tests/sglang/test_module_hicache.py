@@ -9,8 +9,9 @@ from tests.block_files import block_files
 from tests.cpu_engines.adapters import make_adapter, merged
 from tests.cpu_engines.sglang_server import backend
 from tests.scenarios import restart
-from tests.scenarios.asking import BLOCK, NEW_TOKENS, hit, save, three_blocks, until
+from tests.scenarios.asking import BLOCK, NEW_TOKENS, hit, save, three_blocks
 from tests.sglang.launching import serve, serve_with
+from tests.waiting import until
 from ucm_adapt import cli
 
 ADAPTED, KEPT_BACK, FORGED, LAST = map(three_blocks, range(10, 14))

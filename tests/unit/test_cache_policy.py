@@ -8,6 +8,7 @@ import time
 import pytest
 
 from tests.block_files import block_files
+from tests.waiting import until
 from ucm_adapt.errors import ConfigError
 from ucm_adapt.store import Memory, Partition, Store, StoreConfig, Use, lessons, mounts
 from ucm_adapt.store.config import read_mapping
@@ -35,13 +36,6 @@ def loop(store, rounds):
     return hits
 
 
-def eventually(condition):
-    give_up = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < give_up
-        time.sleep(0.005)
-
-
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "ucm-adapt-v1" / PARTITION.namespace.hex() / "lessons"
@@ -66,10 +60,10 @@ def test_what_was_learned_outlasts_a_restart(tmp_path, path, caplog):
     with Store(config(tmp_path)) as store:
         assert loop(store, 5) == 0
         assert loop(store, 35) > 500
-    eventually(path.exists)
+    until(path.exists)
     with Store(config(tmp_path)) as store:
         store.touch(PARTITION, [])
-        eventually(lambda: f"goes on from {path}" in caplog.text)
+        until(lambda: f"goes on from {path}" in caplog.text)
         assert loop(store, 5) > 150
 
 
@@ -82,7 +76,7 @@ def test_a_bad_file_is_named_and_replaced_with_no_need_of_a_close(
     plant(path)
     with Store(config(tmp_path)) as store:
         assert loop(store, 40) > 500
-        eventually(lambda: path.is_file() and path.read_bytes().startswith(b"UCMLESSONS 1"))
+        until(lambda: path.is_file() and path.read_bytes().startswith(b"UCMLESSONS 1"))
     assert f"starts afresh, since it cannot use {path}" in caplog.text
 
 
@@ -98,7 +92,7 @@ def test_a_save_that_fails_is_reported(tmp_path, caplog):
     (tmp_path / mounts.TOP).touch()
     with Store(config(tmp_path)) as store:
         loop(store, 10)
-    eventually(lambda: "cannot save what the cache policy has learned" in caplog.text)
+    until(lambda: "cannot save what the cache policy has learned" in caplog.text)
 
 
 def test_the_directory_has_to_exist_and_defaults_to_the_stores(tmp_path):

@@ -11,6 +11,7 @@ from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
 from tests.block_files import block_files, flip_a_byte
+from tests.waiting import until
 from ucm_adapt.errors import ConfigError
 from ucm_adapt.metrics import catalogue
 from ucm_adapt.sglang import hits, settings
@@ -89,13 +90,16 @@ def test_a_flush_does_not_wait_for_storage_that_hangs(pages, host, faults, stop,
 
 
 def test_a_later_piece_of_a_prompt_leaves_its_start_the_newest(pages, tmp_path):
-    pages.save(KV, KEYS[:2], rows(0, 1))
+    with Store(StoreConfig([tmp_path], store_pipeline="Posix")) as other:
+        Pages(other, pages.namespace, pages.pools, 0, lambda: False).save(KV, KEYS[:2], rows(0, 1))
     for path in block_files(tmp_path):
         os.utime(path, (1, 1))
     pages.save(KV, KEYS[2:], rows(2, 3), before=KEYS[:2])
-    pages.close(math.inf)
-    newest_first = sorted(block_files(tmp_path), key=lambda path: -path.stat().st_mtime_ns)
-    assert [path.name[:64] for path in newest_first] == KEYS
+
+    def newest_first():
+        return sorted(block_files(tmp_path), key=lambda path: -path.stat().st_mtime_ns)
+
+    until(lambda: [path.name[:64] for path in newest_first()] == KEYS)  # no task waits for a touch
 
 
 @given(st.lists(st.booleans(), max_size=12), st.none() | st.integers(1, 4))

@@ -1,8 +1,9 @@
 from tests.cpu_engines.models import make_model
 from tests.cpu_engines.sglang_server import backend
 from tests.mooncake.cluster import Cluster
-from tests.scenarios.asking import BLOCK, hit, three_blocks, until
+from tests.scenarios.asking import BLOCK, hit, three_blocks
 from tests.sglang.launching import serve_with
+from tests.waiting import until
 
 PROMPT = three_blocks(0)
 

@@ -9,7 +9,8 @@ from tests.cpu_engines.server import connector
 from tests.engines.harness import BLOCK, patches
 from tests.engines.oracle import prompt
 from tests.engines.test_handoff import FOR_EVER, is_kept_waiting
-from tests.mooncake.cluster import Cluster, eventually
+from tests.mooncake.cluster import Cluster
+from tests.waiting import until
 from ucm_adapt.store import State
 
 
@@ -74,7 +75,7 @@ def test_files_that_are_given_up_cost_no_handoff_and_no_hit(
     consumer, front = watched(launch("Mooncake|Posix", "kv_consumer", store_health=health))
     consumer.lookup_faults.inject("*", hang=True)
     lookups = consumer.scheduler.connector._store
-    eventually(lambda: lookups.health().state is State.FAILING)
+    until(lambda: lookups.health().state is State.FAILING)
     tokens = prompt(6 * template.block_size + 5)
     assert hand_over(cluster, producer, consumer, tokens) == 5
     longer = consumer.answer(tokens + prompt(2 * template.block_size, seed=1))

@@ -15,8 +15,9 @@ from tests.cpu_engines.models import reference
 from tests.cpu_engines.server import Hits, Server, connector
 from tests.engines.client import complete
 from tests.engines.oracle import prompt
-from tests.mooncake.cluster import Cluster, eventually
+from tests.mooncake.cluster import Cluster
 from tests.mooncake.servers import network
+from tests.waiting import until
 from ucm_adapt.cli import main
 
 pytestmark = pytest.mark.full
@@ -103,7 +104,7 @@ def traffic(machine, model):
     with ThreadPoolExecutor() as threads:
         running = threads.submit(repeat)
         try:
-            eventually(lambda: len(answers) > 2 or running.done())
+            until(lambda: len(answers) > 2 or running.done())
             yield answers
         finally:
             stop.set()
@@ -115,7 +116,7 @@ def traffic(machine, model):
 def test_each_server_hits_the_others_blocks_with_the_same_output(machines, cluster):
     for writer, reader in itertools.permutations(machines):
         assert f" in {cluster.address}, by Mooncake" in writer.server.log
-        eventually(lambda: shares(writer, reader))  # noqa: B023
+        until(lambda: shares(writer, reader))  # noqa: B023
         assert reader.hits == Hits(total=BLOCKS, hbm=0, external=BLOCKS)
 
 
@@ -134,7 +135,7 @@ def test_a_kill_costs_hits_and_nothing_else(machines, cluster, hosts, model, vic
     first, second = machines
     daemon, stored = getattr(cluster, victim), next(prompts)
     first.loads(stored)
-    eventually(lambda: second.loads(stored) == BLOCKS)
+    until(lambda: second.loads(stored) == BLOCKS)
 
     with traffic(first, model) as answers:
         daemon.kill()
@@ -143,8 +144,8 @@ def test_a_kill_costs_hits_and_nothing_else(machines, cluster, hosts, model, vic
         with hosts[0].entered():
             daemon.start()
         back = time.monotonic()
-        eventually(lambda: shares(first, second) and shares(second, first))
+        until(lambda: shares(first, second) and shares(second, first))
         seconds = time.monotonic() - back
     print(f"\n{victim}: hits both ways {seconds:.1f} s after its start; {len(answers)} answers")
     # What was lost is saved again.
-    eventually(lambda: first.loads(stored) == second.loads(stored) == BLOCKS)
+    until(lambda: first.loads(stored) == second.loads(stored) == BLOCKS)

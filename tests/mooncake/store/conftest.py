@@ -2,7 +2,8 @@ import contextlib
 
 import pytest
 
-from tests.mooncake.cluster import Cluster, eventually
+from tests.mooncake.cluster import Cluster
+from tests.waiting import until
 from ucm_adapt.store import State, Store
 from ucm_adapt.store.config import read_mapping
 
@@ -31,7 +32,7 @@ def open_store(cluster, tmp_path):
         if pipeline.startswith("Cache"):
             settings["cache_buffer_capacity_gb"] = 0.01
         store = stores.enter_context(Store(read_mapping(settings).store))
-        eventually(lambda: not healthy or store.health().state is State.OK)
+        until(lambda: not healthy or store.health().state is State.OK)
         return store
 
     with contextlib.ExitStack() as stores:

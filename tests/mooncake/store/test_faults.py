@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from tests.mooncake.cluster import eventually
 from tests.mooncake.store.blocks import SIZE, dump, key, load, lookup, passes, start_load
+from tests.waiting import until
 from ucm_adapt.store import Outcome, State
 
 OK, MISSING, FAILED = Outcome.OK, Outcome.MISSING, Outcome.FAILED
@@ -16,7 +16,7 @@ IMPATIENT = {"health_check_timeout_s": 1, "health_check_interval_s": 0.1}
 
 def await_hits(writer, reader):
     fresh = itertools.count(1000)
-    eventually(lambda: passes(writer, reader, next(fresh)))
+    until(lambda: passes(writer, reader, next(fresh)))
 
 
 def test_a_master_that_is_down_at_the_start_means_a_degraded_start(cluster, open_store, caplog):
@@ -36,7 +36,7 @@ def test_hits_return_with_a_master_that_was_killed(cluster, open_store, probes):
     assert passes(store, store, 0)
     cluster.master.kill()
     assert load(store, [0]).prefix() == 0
-    eventually(lambda: store.health().state is State.STALLED)
+    until(lambda: store.health().state is State.STALLED)
     cluster.master.start()
     await_hits(store, store)
     assert lookup(store, [0]) == [MISSING]
@@ -59,7 +59,7 @@ def test_a_master_that_hangs_is_given_up_and_keeps_its_blocks(cluster, open_stor
     assert load(store, [0], timeout=600).outcomes() == [FAILED]
     assert store.health().state is State.STALLED
     cluster.master.process.send_signal(signal.SIGCONT)
-    eventually(lambda: load(store, [0]).prefix() == 1)
+    until(lambda: load(store, [0]).prefix() == 1)
 
 
 def test_hits_return_with_a_storage_node_that_was_killed(cluster, open_store):
@@ -70,7 +70,7 @@ def test_hits_return_with_a_storage_node_that_was_killed(cluster, open_store):
     assert load(store, [0]).error() == "a Mooncake storage node cannot be reached"
     assert store.health().state is State.FAILING
     cluster.node.start()
-    eventually(lambda: passes(store, store, 0))
+    until(lambda: passes(store, store, 0))
 
 
 def test_a_read_from_a_node_that_hangs_ends_and_never_lands(cluster, open_store):
@@ -110,7 +110,7 @@ def test_a_lease_that_ends_during_a_read_is_a_miss(cluster, open_store):
     cluster.node.process.send_signal(signal.SIGCONT)
     assert task.wait() and "lease ended during the read" in task.error()
     assert target == bytes(SIZE)
-    eventually(lambda: load(store, [0]).prefix() == 1)
+    until(lambda: load(store, [0]).prefix() == 1)
 
 
 @pytest.mark.parametrize("master_flags", [{"put_start_discard_timeout_sec": 2}])
@@ -123,7 +123,7 @@ def test_a_block_whose_writer_died_during_the_put_is_a_miss_until_rewritten(clus
         writer.kill()
     assert "another writer has an unfinished put" in dump(store, [0]).error()
     assert lookup(store, [0]) == load(store, [0]).outcomes() == [MISSING]
-    eventually(lambda: passes(store, store, 0))
+    until(lambda: passes(store, store, 0))
 
 
 def test_damaged_values_are_misses_and_are_replaced(cluster, open_store):
@@ -152,9 +152,9 @@ def test_files_serve_while_the_master_is_down_and_then_refill_mooncake(cluster, 
     assert passes(store, store, 0)
     cluster.master.kill()
     assert load(store, [0]).prefix() == 1 and passes(store, store, 1)
-    eventually(lambda: store.health().state is State.FAILING)
+    until(lambda: store.health().state is State.FAILING)
     assert lookup(store, [0, 1, 2]) == [OK, OK, MISSING]
     assert "is not answering; requests go on with the other stage" in caplog.text
     cluster.master.start()
     without_files = open_store()
-    eventually(lambda: load(store, [0, 1]).prefix() == load(without_files, [0, 1]).prefix() == 2)
+    until(lambda: load(store, [0, 1]).prefix() == load(without_files, [0, 1]).prefix() == 2)

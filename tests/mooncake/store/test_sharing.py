@@ -12,7 +12,7 @@ from tests.block_files import block_files
 from tests.gpu.conftest import new_buffer  # noqa: F401
 from tests.gpu.test_cuda_store import LAYOUTS, stored
 from tests.gpu.test_cuda_store import load as load_to_gpu
-from tests.mooncake.cluster import eventually, unused_port
+from tests.mooncake.cluster import unused_port
 from tests.mooncake.store.blocks import (
     PARTITION,
     PARTS,
@@ -24,6 +24,7 @@ from tests.mooncake.store.blocks import (
     name,
     passes,
 )
+from tests.waiting import until
 from ucm_adapt.store import Device, Memory, Outcome, StageStats, Store
 
 OK, MISSING = Outcome.OK, Outcome.MISSING
@@ -107,7 +108,7 @@ def test_a_replica_outlives_its_lender_with_a_metadata_server(cluster, open_stor
     first, second = open_store(**settings), open_store(**settings)
     assert dump(first, range(20)).prefix() == 20
     first.close()
-    eventually(lambda: load(second, range(20)).prefix() == 20)
+    until(lambda: load(second, range(20)).prefix() == 20)
 
 
 def test_lent_memory_comes_and_goes_with_its_store(cluster, open_store, caplog):
@@ -115,23 +116,23 @@ def test_lent_memory_comes_and_goes_with_its_store(cluster, open_store, caplog):
     other = open_store()
     assert "no node lends memory" in dump(other, [0]).error()
     lender = open_store(global_segment_size_gb=0.05)
-    eventually(lambda: passes(other, other, 0))
+    until(lambda: passes(other, other, 0))
     with Store(lender.config.for_lookups()) as scheduler:
         assert scheduler.lent_bytes == 0
-        eventually(lambda: lookup(scheduler, [0]) == [OK])
+        until(lambda: lookup(scheduler, [0]) == [OK])
 
     *callers, holder = agents_of(os.getpid())
     for caller in callers:
         os.kill(caller, signal.SIGKILL)
-    eventually(lambda: load(lender, [0]).prefix() == 1)
+    until(lambda: load(lender, [0]).prefix() == 1)
     os.kill(holder, signal.SIGKILL)
-    eventually(lambda: passes(lender, other, 1))
+    until(lambda: passes(lender, other, 1))
     assert "the process that lends memory to Mooncake died" in caplog.text
 
     agents = agents_of(os.getpid())
     lender.close()
     other.close()
-    eventually(lambda: all(map(has_ended, agents)), 10)
+    until(lambda: all(map(has_ended, agents)), 10)
 
 
 def test_the_host_process_never_meets_mooncake_and_leaves_no_agent(cluster):
@@ -151,4 +152,4 @@ input()
         agents = agents_of(host.pid)
         host.kill()
     assert len(agents) == 2
-    eventually(lambda: all(map(has_ended, agents)), 10)
+    until(lambda: all(map(has_ended, agents)), 10)
