@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import atexit
+import contextlib
+import gc
 import itertools
+from collections.abc import Iterator
 from pathlib import Path
 
 from ucm_adapt.check import Verdict, render
@@ -33,6 +37,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--matrix", type=Path, metavar="PATH", help="use this compatibility matrix")
     add("--format", choices=_VIEWS, default="text", help="(default: text)")
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A check keeps the trees that it builds, so to scan them, now or at exit, is a waste."""
+    atexit.register(gc.freeze)
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def run(args: argparse.Namespace) -> int:
@@ -65,7 +82,8 @@ def run(args: argparse.Namespace) -> int:
             subject = subjects.our_code(engine, environment.extensions)
         else:
             subject = subjects.plugin(plugin, engine.name, args.exclude)
-        reports.append(Checker(engine, release, subject).report())
+        with _collector_paused():
+            reports.append(Checker(engine, release, subject).report())
     print(_VIEWS[args.format](reports))
 
     if any(report.is_broken for report in reports):
