@@ -5,6 +5,9 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run tests/gpu on a real GPU, with torch")
+    parser.addoption(
+        "--one-mutant-in", type=int, default=1, metavar="N", help="try every Nth of tests/releases"
+    )
 
 
 @pytest.fixture(scope="session")

@@ -118,18 +118,23 @@ def last_name(symbol):
     return re.split("[.:]", symbol)[-1]
 
 
-def require_reported(mutants, kinds, severity=Severity.BROKEN):
-    """A mutant is a label, the name that a finding must have, a release, and the files at stake."""
-    survivors, count = [], 0
-    for label, name, release, paths in mutants:
-        count += 1
-        findings = checker(release, paths).report(hints=False).findings
-        naming = [f for f in findings if name in re.split("[.:]", f.symbol)]
-        if not any(f.kind in kinds and f.severity is severity for f in naming):
-            survivors.append(f"{label}: {[f.kind.value for f in findings]}")
-    print(f"{count - len(survivors)} of {count} mutants reported")
-    assert count
-    assert not survivors, "\n".join(survivors)
+@pytest.fixture
+def require_reported(pytestconfig):
+    def require(mutants, kinds, severity=Severity.BROKEN):
+        """A mutant is a label, the name that a finding must have, a release, and files at stake."""
+        chosen = itertools.islice(mutants, 0, None, pytestconfig.getoption("--one-mutant-in"))
+        survivors, count = [], 0
+        for label, name, release, paths in chosen:
+            count += 1
+            findings = checker(release, paths).report(hints=False).findings
+            naming = [f for f in findings if name in re.split("[.:]", f.symbol)]
+            if not any(f.kind in kinds and f.severity is severity for f in naming):
+                survivors.append(f"{label}: {[f.kind.value for f in findings]}")
+        print(f"{count - len(survivors)} of {count} mutants reported")
+        assert count
+        assert not survivors, "\n".join(survivors)
+
+    return require
 
 
 def mutant(target, release, detail=""):
@@ -169,7 +174,7 @@ def arguments_used(target):
     return named, placed
 
 
-def test_every_rename_is_reported(targets):
+def test_every_rename_is_reported(targets, require_reported):
     def renamed_throughout(target):
         """A base class may have a member of the same name, which a real rename includes."""
         release, name = mutations.renamed(target.release, target.symbol), last_name(target.symbol)
@@ -194,7 +199,7 @@ def test_every_rename_is_reported(targets):
         require_reported(mutants, {Kind.DYNAMIC}, Severity.UNDECIDED)
 
 
-def test_every_new_required_parameter_is_reported(targets):
+def test_every_new_required_parameter_is_reported(targets, require_reported):
     def is_affected(target):
         return target.has(Role.CALLS) or not all(ours.args.vararg for ours in target.overrides)
 
@@ -203,7 +208,7 @@ def test_every_new_required_parameter_is_reported(targets):
     require_reported(mutants, PARAMETERS)
 
 
-def test_every_change_to_a_parameter_that_we_use_is_reported(targets):
+def test_every_change_to_a_parameter_that_we_use_is_reported(targets, require_reported):
     def mutants():
         for target in (target for target in targets if target.is_invoked):
             named, placed = arguments_used(target)
@@ -217,24 +222,24 @@ def test_every_change_to_a_parameter_that_we_use_is_reported(targets):
     require_reported(mutants(), PARAMETERS)
 
 
-def test_every_function_that_becomes_async_is_reported(targets):
+def test_every_function_that_becomes_async_is_reported(targets, require_reported):
     affected = (t for t in targets if t.is_invoked and t.node.name != "__init__")
     mutants = (mutant(t, t.edited(mutations.make_async)) for t in affected)
     require_reported(mutants, {Kind.BECAME_ASYNC})
 
 
-def test_every_method_that_becomes_a_property_is_reported(targets):
+def test_every_method_that_becomes_a_property_is_reported(targets, require_reported):
     affected = (t for t in targets if t.is_invoked and re.search(r":\w+\.(?!__)", t.symbol))
     mutants = (mutant(t, t.edited(mutations.make_property)) for t in affected)
     require_reported(mutants, {Kind.BECAME_PROPERTY})
 
 
-def test_every_property_that_becomes_a_method_is_reported(targets):
+def test_every_property_that_becomes_a_method_is_reported(targets, require_reported):
     mutants = (mutant(t, t.edited(mutations.make_method)) for t in targets if t.is_property)
     require_reported(mutants, {Kind.BECAME_METHOD})
 
 
-def test_every_new_abstract_method_is_reported(targets):
+def test_every_new_abstract_method_is_reported(targets, require_reported):
     bases = (target for target in targets if target.has(Role.SUBCLASSES))
     mutants = ((t.symbol, "added", t.edited(mutations.add_abstract_method), None) for t in bases)
     require_reported(mutants, {Kind.NEW_ABSTRACT_METHOD})
