@@ -12,7 +12,7 @@ find_package(Threads REQUIRED)
 
 set(warnings -Wall -Wextra -Wshadow -Wconversion -Wno-sign-conversion $<$<BOOL:${UCM_WERROR}>:-Werror>)
 if(UCM_SANITIZE)
-  add_compile_options(-fsanitize=${UCM_SANITIZE} -fno-sanitize-recover=all -g1)
+  add_compile_options(-fsanitize=${UCM_SANITIZE} -fno-sanitize-recover=all -g1 -Og)
   add_link_options(-fsanitize=${UCM_SANITIZE})
 endif()
 
@@ -54,6 +54,12 @@ add_library(ucm_store STATIC
   src/task.cc
   src/thread_pool.cc
 )
+# The standard headers are most of a build's time, so the sources are compiled as one unit, less
+# those whose file-local names are also used elsewhere.
+set_target_properties(ucm_store PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+set_source_files_properties(
+  src/mooncake_stage.cc src/policy/lessons.cc src/policy/use_history.cc src/posix_stage.cc
+  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(ucm_store PUBLIC include PRIVATE src)
 target_compile_options(ucm_store PRIVATE ${warnings})
 target_link_libraries(ucm_store PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
@@ -64,6 +70,7 @@ if(SKBUILD)
   # A domain of our own keeps us apart from the engines' nanobind extensions.
   nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN ucm_adapt
     python/module.cc python/kernel_timers.cc python/tools.cc)
+  set_target_properties(_native PROPERTIES UNITY_BUILD ON)
   target_compile_options(_native PRIVATE ${warnings})
   target_include_directories(_native PRIVATE src)
   target_link_libraries(_native PRIVATE ucm_store)
@@ -84,10 +91,5 @@ if(UCM_TESTS)
   target_include_directories(store_tests PRIVATE src)
   target_compile_options(store_tests PRIVATE ${warnings})
   target_link_libraries(store_tests PRIVATE ucm_store stand_in)
-
-  # Parsing these is most of the time of a build, and CI makes three.
-  foreach(target ucm_store store_tests)
-    target_precompile_headers(${target} PRIVATE <algorithm> <chrono> <condition_variable> <filesystem>
-      <functional> <map> <memory> <mutex> <random> <shared_mutex> <string> <thread> <vector>)
-  endforeach()
+  set_target_properties(store_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 endif()
