@@ -137,12 +137,8 @@ def native(session: nox.Session) -> None:
 
 @nox.session(python=False)
 def engines(session: nox.Session) -> None:
-    """vLLM's suite on its newest release, less the slowest servers, which `matrix` starts."""
-    tests = session.posargs or [
-        SUITES["vllm"],
-        "tests/sparse",
-        "--ignore=tests/engines/test_deployments.py",
-    ]
+    """vLLM's core set on its newest release, and the sparse methods' own tests."""
+    tests = session.posargs or [SUITES["vllm"], "tests/sparse", "-m", "not full"]
     if engine_suite(session, TESTED["vllm"][-1], *tests):
         session.error("vLLM's suite failed")
 
