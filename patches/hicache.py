@@ -79,7 +79,9 @@ def seed_page_hashes(
     wrapped: Call[object], token_ids: object, prior_digest: bytes | None
 ) -> object:
     """Start a chain from its salt and extra key; older releases hash the tokens alone."""
-    if live.backends and prior_digest is None:
+    from sglang.srt.mem_cache.radix_cache import RadixKey
+
+    if live.backends and prior_digest is None and isinstance(token_ids, RadixKey):
         return wrapped(prior_digest=request_keys.seed(token_ids))
     return wrapped()
 

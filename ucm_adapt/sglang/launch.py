@@ -18,6 +18,9 @@ class Launch(NamedTuple):
     kv_events_config: str | None
     has_metrics: bool
     served_model_name: str | None
+    forward_hooks: list[dict[str, Any]] | None
+    kt_weight_path: str | None
+    elastic_ep_backend: str | None
 
 
 def lists_flags(scheduler: Scheduler) -> Launch:
@@ -25,11 +28,13 @@ def lists_flags(scheduler: Scheduler) -> Launch:
     return Launch(
         *(flags.dp_size, flags.nnodes, flags.dcp_size, flags.disaggregation_mode),
         *(flags.kv_events_config, flags.enable_metrics, flags.served_model_name),
+        *(flags.forward_hooks, flags.kt_weight_path, flags.elastic_ep_backend),
     )
 
 
 def groups_flags(scheduler: Scheduler) -> Launch:
     from sglang.srt.arg_groups.fields.disagg import Disagg
+    from sglang.srt.arg_groups.fields.exec_ import ExecMoe
     from sglang.srt.arg_groups.fields.observability import Observability
     from sglang.srt.arg_groups.fields.parallel import Parallel
     from sglang.srt.arg_groups.fields.serving import Serving
@@ -39,10 +44,25 @@ def groups_flags(scheduler: Scheduler) -> Launch:
     disaggregation: Disagg = flags
     observing: Observability = flags
     serving: Serving = flags
+    experts: ExecMoe = flags
     return Launch(
         *(parallel.dp_size, parallel.nnodes, parallel.dcp_size, disaggregation.disaggregation_mode),
         *(observing.kv_events_config, observing.enable_metrics, serving.served_model_name),
+        *(observing.forward_hooks, experts.kt_weight_path, experts.elastic_ep_backend),
     )
 
 
+def runs_layers_once(scheduler: Scheduler) -> bool:
+    return False
+
+
+def may_loop_layers(scheduler: Scheduler) -> bool:
+    from sglang.srt.arg_groups.fields.model import Model
+
+    flags: Any = scheduler.server_args
+    model: Model = flags
+    return bool(model.training_free_loop)
+
+
 launch_of = variant("sglang", lists_flags, groups_flags)
+loops_layers = variant("sglang", runs_layers_once, may_loop_layers)

@@ -33,9 +33,24 @@ def name_of(pool: object) -> str:
     return str(getattr(pool, "value", pool))
 
 
+def has_one_pool_module(host: Any) -> list[Any]:
+    from sglang.srt.mem_cache.memory_pool_host import HostPoolGroup
+
+    return host.entries if isinstance(host, HostPoolGroup) else []
+
+
+def has_a_pool_package(host: Any) -> list[Any]:
+    from sglang.srt.mem_cache.pool_host.group import HostPoolGroup
+
+    return host.entries if isinstance(host, HostPoolGroup) else []
+
+
+_entries_of = variant("sglang", has_one_pool_module, has_a_pool_package)
+
+
 def host_pools(controller: HiCacheController) -> dict[str, HostPool]:
     host: Any = controller.mem_pool_host  # one pool, or a group of them
-    entries = getattr(host, "entries", None)
+    entries = _entries_of(host)
     pools = {name_of(entry.name): entry.host_pool for entry in entries} if entries else {KV: host}
     if unknown := [name for name in pools if name not in _KNOWN]:
         raise refusal(f"a model with a cache pool of the kind {unknown[0]}")

@@ -5,7 +5,7 @@ SGLang keeps a radix tree for each `extra_key` and salt, and starts their page h
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from ucm_adapt.engine import weights
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from sglang.srt.lora.lora import LoRAAdapter
     from sglang.srt.managers.schedule_batch import Req
     from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.mem_cache.radix_cache import RadixKey
 
 _OURS = "ucm:"
 BYPASS = f"{_OURS}bypass"
@@ -46,9 +47,9 @@ def bypasses(extra_key: str | None) -> bool:
     return BYPASS in (extra_key or "")
 
 
-def seed(key: Any) -> bytes | None:
+def seed(key: RadixKey) -> bytes | None:
     """Where a chain of page hashes starts, for a release that would start them all alike."""
-    parts = getattr(key, "extra_key", None), getattr(key, "cache_salt", None)
+    parts = key.extra_key, key.cache_salt
     return None if parts == (None, None) else digest(b"sglang seed", ascii(parts).encode())
 
 

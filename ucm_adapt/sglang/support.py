@@ -11,7 +11,7 @@ from ucm_adapt.compat.activation import is_active
 from ucm_adapt.compat.matrix import variant
 from ucm_adapt.compat.switch import patching_enabled
 from ucm_adapt.errors import CompatibilityError, UnsupportedError
-from ucm_adapt.sglang.launch import launch_of
+from ucm_adapt.sglang.launch import launch_of, loops_layers
 from ucm_adapt.store import StoreConfig
 
 if TYPE_CHECKING:
@@ -23,8 +23,6 @@ if TYPE_CHECKING:
     from ucm_adapt.sglang.pools import HostPool
 
 _SMALL_PAGE = 16
-# Each changes the KV by way of something that is in neither the weights nor the configuration.
-_UNKEYED = ("forward_hooks", "kt_weight_path", "training_free_loop")
 
 
 def refusal(what: str) -> UnsupportedError:
@@ -35,7 +33,7 @@ def refusal(what: str) -> UnsupportedError:
 
 def require_ranks_in_step(scheduler: Scheduler) -> None:
     """All the ranks have to reach our start together, or some would wait for ever."""
-    if _flags_set(scheduler, "elastic_ep_backend"):
+    if launch_of(scheduler).elastic_ep_backend:
         raise refusal("elastic expert parallelism (--elastic-ep-backend)")
     if _is_running(scheduler) and is_dp_attention_enabled():
         raise UnsupportedError("with data-parallel attention, name ucm-adapt at the server's start")
@@ -87,9 +85,12 @@ def require_supported_launch(
         "latent attention over several ranks in the pipeline Cache alone": (
             is_replicated(config) and config.tp_size > 1 and not store.is_shared
         ),
+        # Each changes the KV through something in neither the weights nor the configuration.
+        "--forward-hooks": launch.forward_hooks,
+        "--kt-weight-path": launch.kt_weight_path,
+        "--training-free-loop": loops_layers(scheduler),
     }
-    used = [name for name, is_used in features.items() if is_used]
-    if used := used + _flags_set(scheduler, *_UNKEYED):
+    if used := [name for name, is_used in features.items() if is_used]:
         raise refusal(" or ".join(used))
 
 
@@ -127,12 +128,6 @@ def hashes_tokens_alone() -> bool:
 
 def hashes_salts() -> bool:
     return True
-
-
-def _flags_set(scheduler: Scheduler, *names: str) -> list[str]:
-    """Not every release has every flag."""
-    given = [name for name in names if getattr(scheduler.server_args, name, None)]
-    return [f"--{name.replace('_', '-')}" for name in given]
 
 
 def _is_running(scheduler: Scheduler) -> bool:
