@@ -30,12 +30,15 @@ class _Line:
 def compare(old: Checker, new: Checker) -> Comparison:
     reports = old.report(hints=False), new.report(hints=False)
     roles: dict[tuple[Definition | None, Definition | None], set[Role]] = defaultdict(set)
+    # Pairs are kept by symbol, since each lookup of a `self.x` makes a definition of its own.
+    successors = {symbol: _find(new.program, symbol) for symbol in old.definitions}
     for use in reports[0].uses:
-        roles[old.definitions[use.symbol], _find(new.program, use.symbol)].add(use.role)
-    successors = {after: before for before, after in roles if after}
+        roles[old.definitions[use.symbol], successors[use.symbol]].add(use.role)
+    pairs = {after.symbol: (before, after) for before, after in roles if after}
     for use in reports[1].uses:
-        after = new.definitions[use.symbol]
-        roles[successors.get(after) or _find(old.program, use.symbol), after].add(use.role)
+        if use.symbol not in pairs:
+            pairs[use.symbol] = _find(old.program, use.symbol), new.definitions[use.symbol]
+        roles[pairs[use.symbol]].add(use.role)
 
     changes: dict[tuple[ChangeKind, str], Change] = {}
     for (before, now), how in roles.items():

@@ -82,6 +82,17 @@ def test_a_move_with_a_re_export_is_followed(bench):
     assert found[-2:] == [("moved", "motor.new:free"), ("body changed", "motor.new:free")]
 
 
+def test_an_attribute_that_moved_with_its_class_is_not_new_as_well(bench):
+    core = "class Request:\n    def __init__(self): self.salt = 0"
+    ours = "from motor.core import Request\ndef salt(request: Request): return request.salt"
+    moved = {"core.py": "from .new import Request", "new.py": core}
+    result = compare(bench.checker(core, ours, version="1.0"), bench.checker(moved, ours))
+    assert [(change.kind.value, change.symbol) for change in result.changes] == [
+        ("moved", "motor.new:Request"),
+        ("moved", "motor.new:Request.salt"),
+    ]
+
+
 def test_the_engines_code_cannot_escape_its_fence_or_drive_a_terminal(bench):
     result = comparison(bench, OLD.replace("release(blocks)", "x = '''\n```\n\x1b[2J'''"))
     assert "\n````diff\n" in render.comparison_as_markdown(result)
