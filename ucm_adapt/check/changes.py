@@ -10,12 +10,14 @@ from dataclasses import dataclass, replace
 
 import libcst as cst
 
+from ucm_adapt.check import descriptions
 from ucm_adapt.check.checker import Checker
 from ucm_adapt.check.constructors import constructor
 from ucm_adapt.check.definitions import Class, Definition, Function, Module, Variable
 from ucm_adapt.check.findings import Change, ChangeKind, Comparison, Role
 from ucm_adapt.check.outline import Statement
 from ucm_adapt.check.program import Program, Referent
+from ucm_adapt.check.signatures import Signature
 from ucm_adapt.check.syntax import meaning
 
 _CONTEXT = 2  # statements shown around a change
@@ -42,8 +44,12 @@ def compare(old: Checker, new: Checker) -> Comparison:
 
     changes: dict[tuple[ChangeKind, str], Change] = {}
     for (before, now), how in roles.items():
-        for kind, symbol, lines in _differences(old.program, new.program, before, now, how):
-            changes.setdefault((kind, symbol), Change(kind, symbol, tuple(sorted(how)), lines))
+        for change in _differences(old, new, before, now, tuple(sorted(how))):
+            key = change.kind, change.symbol
+            # A base's new member that we also use comes up twice: as a member, and as a use.
+            first = changes.setdefault(key, change)
+            if change.inherited:
+                changes[key] = replace(change, roles=first.roles)
     order = sorted(changes, key=lambda key: (list(ChangeKind).index(key[0]), key[1]))
     return Comparison(
         reports[0].engine,
@@ -65,31 +71,69 @@ def _find(program: Program, symbol: str) -> Definition | None:
 
 
 def _differences(
-    old: Program, new: Program, before: Definition | None, after: Definition | None, how: set[Role]
-) -> Iterator[tuple[ChangeKind, str, tuple[str, ...]]]:
+    old: Checker,
+    new: Checker,
+    before: Definition | None,
+    after: Definition | None,
+    roles: tuple[Role, ...],
+) -> Iterator[Change]:
     if before is None or after is None:
         if before:
-            yield ChangeKind.REMOVED, before.symbol, _marked("-", _header(before))
+            yield Change(ChangeKind.REMOVED, before.symbol, roles, _marked("-", _header(before)))
         elif after:
-            yield ChangeKind.ADDED, after.symbol, _marked("+", _header(after))
+            yield Change(ChangeKind.ADDED, after.symbol, roles, _marked("+", _header(after)))
         return
     if before.symbol != after.symbol:
-        yield ChangeKind.MOVED, after.symbol, (f"-{before.symbol}", f"+{after.symbol}")
+        places = f"-{before.symbol}", f"+{after.symbol}"
+        yield Change(ChangeKind.MOVED, after.symbol, roles, places, moved_from=before.symbol)
     if isinstance(before, Class) and isinstance(after, Class):
-        if Role.CALLS in how and (lines := _diff(_fields(old, before), _fields(new, after))):
-            yield ChangeKind.SIGNATURE, after.symbol, lines
-        if Role.SUBCLASSES in how:
-            had = {name for cls in old.classes(before) for name in cls.names()}
-            for name in {name for cls in new.classes(after) for name in cls.names()} - had:
-                if isinstance(member := new.member(after, name), Definition):
-                    yield ChangeKind.ADDED, member.symbol, _marked("+", _header(member))
+        if Role.CALLS in roles:
+            was, now = _constructor(old.program, before), _constructor(new.program, after)
+            if lines := _diff(_fields(was), _fields(now)):
+                detail = "; ".join(descriptions.kept_parameter_changes(was, now))
+                change = Change(ChangeKind.SIGNATURE, after.symbol, roles, lines, detail=detail)
+                yield _with_parameters(change, was, now)
+        if Role.SUBCLASSES in roles:
+            had = {name for cls in old.program.classes(before) for name in cls.names()}
+            yield from _new_members(new, after, had, roles)
         return
     if lines := _diff(_header(before), _header(after)):
-        yield ChangeKind.SIGNATURE, after.symbol, lines
+        detail = "; ".join(descriptions.declaration_changes(before, after))
+        change = Change(ChangeKind.SIGNATURE, after.symbol, roles, lines, detail=detail)
+        if isinstance(before, Function) and isinstance(after, Function):
+            change = _with_parameters(change, before.bound_signature, after.bound_signature)
+        yield change
     if isinstance(before, Function) and isinstance(after, Function):
         lines = _diff(list(_body(before.body, 0)), list(_body(after.body, 0)))
         if lines:
-            yield ChangeKind.BODY, after.symbol, lines
+            yield Change(ChangeKind.BODY, after.symbol, roles, lines)
+
+
+def _with_parameters(change: Change, before: Signature, after: Signature) -> Change:
+    return replace(
+        change,
+        parameters_added=descriptions.new_parameters(before, after),
+        parameters_removed=descriptions.new_parameters(after, before),
+    )
+
+
+def _new_members(
+    new: Checker, base: Class, had: set[str], roles: tuple[Role, ...]
+) -> Iterator[Change]:
+    program = new.program
+    ours = [cls for cls in new.classes if base in program.classes(cls)]
+    for name in {name for cls in program.classes(base) for name in cls.names()} - had:
+        if isinstance(member := program.member(base, name), Definition):
+            found = (program.member(cls, name) for cls in ours)
+            yield Change(
+                ChangeKind.ADDED,
+                member.symbol,
+                roles,
+                _marked("+", _header(member)),
+                detail=descriptions.default(member),
+                doc=descriptions.first_sentence(member),
+                inherited=any(isinstance(d, Definition) and program.in_engine(d) for d in found),
+            )
 
 
 def _header(definition: Definition) -> list[_Line]:
@@ -103,10 +147,13 @@ def _header(definition: Definition) -> list[_Line]:
     return [_line(s, 0) for s in (*definition.statement.decorators, definition.statement)]
 
 
-def _fields(program: Program, cls: Class) -> list[_Line]:
+def _constructor(program: Program, cls: Class) -> Signature:
     found = constructor(program, cls)
-    parameters = found[1].parameters if found else ()
-    return [_Line(p, p.name if p.required else f"{p.name}=...") for p in parameters]
+    return found[1] if found else Signature()
+
+
+def _fields(signature: Signature) -> list[_Line]:
+    return [_Line(p, p.name if p.required else f"{p.name}=...") for p in signature.parameters]
 
 
 def _body(statements: list[Statement], depth: int) -> Iterator[_Line]:

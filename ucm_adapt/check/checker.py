@@ -45,6 +45,7 @@ class Checker:
         variants = matrix.selected(subject.variants, release.version)
         self._inference = Inference(self.program, evaluate, variants)
         self.definitions: dict[str, Definition] = {}  # of each symbol in the report's contract
+        self.classes: list[Class] = []  # the subject's, but for those that only serve as a base
 
     def report(self, hints: bool = True) -> Report:
         """`hints` adds where each lost symbol probably moved, for which every file is read."""
@@ -95,6 +96,12 @@ class Checker:
         """A class that only serves as a base may leave abstract methods to its subclasses."""
         instantiated = {cls for audit, _ in walks for cls in audit.instantiated}
         bases = {b for _, classes in walks for c in classes for b in self.program.classes(c)[1:]}
+        self.classes = [
+            cls
+            for _, classes in walks
+            for cls in classes
+            if cls in instantiated or cls not in bases
+        ]
         for audit, classes in walks:
             for cls in classes:
                 audit.statement = cls.statement

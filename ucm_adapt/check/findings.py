@@ -137,12 +137,21 @@ class ChangeKind(str, Enum):
     ADDED = "added"
 
 
+ABSTRACT = "abstract, so it has no default"  # the detail of a base's new abstract method
+
+
 @dataclass(frozen=True)
 class Change:
     kind: ChangeKind
     symbol: str
     roles: tuple[Role, ...]  # what we do with it, or with the class that gained it
     lines: tuple[str, ...] = ()  # each begins with `+`, `-` or a space
+    moved_from: str | None = None
+    parameters_added: tuple[str, ...] = ()  # as in `size`, `strict=False` or `*args`
+    parameters_removed: tuple[str, ...] = ()
+    detail: str = ""  # what else differs in a signature, or a base's new member's default
+    doc: str = ""  # the first sentence of that member's docstring
+    inherited: bool = False  # a class of ours does not override that member
 
 
 @dataclass(frozen=True)

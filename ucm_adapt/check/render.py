@@ -9,9 +9,11 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ucm_adapt.check.findings import Change, Comparison, Finding, Report, Verdict
+from ucm_adapt.check.summary import Section, summarize
 from ucm_adapt.log import printable
 
 _ABSENT = "-"
+_DETAIL = "Each change in full"
 
 
 def as_text(reports: Sequence[Report]) -> str:
@@ -57,16 +59,25 @@ def as_json(reports: Sequence[Report]) -> str:
     return json.dumps({"releases": releases}, indent=2)
 
 
-def comparison_as_text(comparison: Comparison) -> str:
+def comparison_as_text(comparison: Comparison, *, summary_only: bool = False) -> str:
     lines = [_headline(comparison)]
-    for change in comparison.changes:
+    for section in summarize(comparison):
+        lines += ["", _heading(section), *(f"  {entry}" for entry in _entries(section))]
+    if comparison.changes and not summary_only:
+        lines += ["", _DETAIL, "=" * len(_DETAIL)]
+    for change in () if summary_only else comparison.changes:
         lines += ["", _title(change), *(f"  {line}" for line in change.lines)]
     return "\n".join(map(printable, lines))
 
 
-def comparison_as_markdown(comparison: Comparison) -> str:
+def comparison_as_markdown(comparison: Comparison, *, summary_only: bool = False) -> str:
     sections = [f"## {_escaped(_headline(comparison))}"]
-    for change in comparison.changes:
+    for section in summarize(comparison):
+        items = (f"- {_escaped(entry)}" for entry in _entries(section))
+        sections.append("\n".join([f"**{_escaped(_heading(section))}**", *items]))
+    if comparison.changes and not summary_only:
+        sections.append(f"## {_DETAIL}")
+    for change in () if summary_only else comparison.changes:
         sections.append(f"### {_escaped(_title(change))}")
         if code := "\n".join(map(printable, change.lines)):
             fence = max(["``", *re.findall("`+", code)], key=len) + "`"
@@ -74,8 +85,12 @@ def comparison_as_markdown(comparison: Comparison) -> str:
     return "\n\n".join(sections)
 
 
-def comparison_as_json(comparison: Comparison) -> str:
-    return json.dumps(dataclasses.asdict(comparison), indent=2)
+def comparison_as_json(comparison: Comparison, *, summary_only: bool = False) -> str:
+    fields = dataclasses.asdict(comparison)
+    fields["summary"] = [dataclasses.asdict(section) for section in summarize(comparison)]
+    if summary_only:
+        del fields["changes"]
+    return json.dumps(fields, indent=2)
 
 
 def _escaped(text: str) -> str:
@@ -128,6 +143,14 @@ def _headline(comparison: Comparison) -> str:
     count = len(comparison.changes)
     changes = "1 change" if count == 1 else f"{count or 'no'} changes"
     return f"{comparison.engine} {comparison.old} to {comparison.new}: {changes} in what is used"
+
+
+def _heading(section: Section) -> str:
+    return f"{section.title} ({section.count})"
+
+
+def _entries(section: Section) -> list[str]:
+    return [*section.entries, *([f"and {section.more} more"] if section.more else [])]
 
 
 def _title(change: Change) -> str:

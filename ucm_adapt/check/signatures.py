@@ -19,6 +19,7 @@ class Parameter:
     by_position: bool = True
     by_keyword: bool = True
     annotation: cst.BaseExpression | None = field(default=None, compare=False)
+    default: cst.BaseExpression | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Signature:
                 by_position,
                 by_keyword,
                 p.annotation.annotation if p.annotation else None,
+                p.default,
             )
             for group, by_position, by_keyword in groups
             for p in group

@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--plugin", help="show what matters to this wheel, directory or requirement instead")
     add("--matrix", type=Path, metavar="PATH", help="use this compatibility matrix")
     add("--format", choices=_VIEWS, default="text", help="(default: text)")
+    add("--summary", action="store_true", help="print the summary without each change in full")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -43,7 +44,6 @@ def run(args: argparse.Namespace) -> int:
         subject = subjects.our_code(engine, inspect_environment([]).extensions)
     else:
         subject = subjects.plugin(targets.open_plugin(args.plugin), engine.name)
-    print(
-        _VIEWS[args.format](compare(Checker(engine, old, subject), Checker(engine, new, subject)))
-    )
+    comparison = compare(Checker(engine, old, subject), Checker(engine, new, subject))
+    print(_VIEWS[args.format](comparison, summary_only=args.summary))
     return 0

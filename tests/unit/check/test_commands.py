@@ -132,6 +132,25 @@ def test_diff_shows_what_the_code_lost(run, view):
     assert "-def free():" in shown
 
 
+@pytest.mark.parametrize("view", ["text", "markdown"])
+def test_diff_leads_with_the_summary_and_can_stop_there(run, view):
+    arguments = "diff", "2.0.whl", "3.0.whl", f"--format={view}"
+    status, summary, _ = run(*arguments, "--summary")
+    assert status == 0
+    assert "free (we call)" in summary and "def free" not in summary
+    assert run(*arguments)[1].startswith(summary)
+
+
+def test_diff_as_json_holds_the_summary_beside_the_changes(run):
+    arguments = "diff", "2.0.whl", "3.0.whl", "--format=json"
+    shown = json.loads(run(*arguments)[1])
+    (change,) = shown.pop("changes")
+    assert change.keys() >= {"kind", "symbol", "roles", "lines"}
+    removed = {"title": "Removed", "count": 1, "entries": ["free (we call)"], "more": 0}
+    assert shown == {"engine": "motor", "old": "2.0", "new": "3.0", "summary": [removed]}
+    assert json.loads(run(*arguments, "--summary")[1]) == shown
+
+
 @pytest.mark.parametrize("engine", matrix.load())
 def test_the_gate_refuses_an_installed_engine_that_lacks_what_we_use(engine, tmp_path, monkeypatch):
     stated = f"Name: {engine}\nVersion: 999"
