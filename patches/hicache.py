@@ -33,6 +33,15 @@ def imply_hierarchy(wrapped: Call[object], args: argparse.Namespace) -> object:
     return wrapped()
 
 
+@patch("sglang.srt.model_executor.model_runner:ModelRunner.load_model")
+def refuse_before_weights(wrapped: Call[None]) -> None:
+    """End a launch that we would refuse now; SGLang builds its backend last, minutes later."""
+    from ucm_adapt.sglang import preflight
+
+    preflight.require_sound_launch()
+    return wrapped()
+
+
 @patch("sglang.srt.managers.cache_controller:HiCacheController.attach_storage_backend")
 def attach_by_name(
     wrapped: Call[None],

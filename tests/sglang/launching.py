@@ -3,6 +3,12 @@ from tests.scenarios.asking import BLOCK
 
 # By default a request waits for storage for a time, which a busy machine would now and then pass.
 PATIENT = ("--hicache-storage-prefetch-policy", "wait_complete")
+UNPATCHED = {"ENABLE_UCM_PATCH": "0"}
+OURS = {"backend_name": "ucm", "module_path": "ucm_adapt.sglang", "class_name": "UnifiedCacheStore"}
+
+
+def dynamic(**settings):
+    return ("--enable-hierarchical-cache", *backend(OURS | settings, "dynamic"))
 
 
 def serve(model, store, *flags, ranks=1, hybrid=False, env=(), **settings):

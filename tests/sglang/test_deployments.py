@@ -15,24 +15,18 @@ from tests.cpu_engines.models import IMAGE_TOKEN
 from tests.cpu_engines.serving import StartError
 from tests.cpu_engines.sglang_server import backend, has_model
 from tests.scenarios.asking import BLOCK, hit, save, three_blocks
-from tests.sglang.launching import serve, serve_with
+from tests.sglang.launching import UNPATCHED, dynamic, serve, serve_with
 from tests.waiting import until
 
 pytestmark = pytest.mark.full
 
 PROMPT, OTHER = three_blocks(0), three_blocks(1)
-UNPATCHED = {"ENABLE_UCM_PATCH": "0"}
-OURS = {"backend_name": "ucm", "module_path": "ucm_adapt.sglang", "class_name": "UnifiedCacheStore"}
 YAML = """\
 kv_connector_extra_config:
   ucm_connector_name: UcmPipelineStore
   ucm_connector_config:
     storage_backends: {store}
 """
-
-
-def dynamic(**settings):
-    return ("--enable-hierarchical-cache", *backend(OURS | settings, "dynamic"))
 
 
 def layout(name):
@@ -163,19 +157,6 @@ def refusal_of(call):
     with pytest.raises(urllib.error.HTTPError) as refused:
         call()
     return refused.value.read().decode()
-
-
-def test_a_flag_that_changes_kv_unseen_is_refused(model, store):
-    hooks = json.dumps([{"target_modules": ["absent"], "hook_factory": "builtins:dict"}])
-    with pytest.raises(StartError, match="cannot cache --forward-hooks"):
-        serve(model, store, "--forward-hooks", hooks).__enter__()
-
-
-def test_a_bad_setting_stops_every_rank(model, store):
-    with pytest.raises(StartError) as refused, serve(model, store, ranks=2, io_direct="maybe"):
-        pass
-    assert 'io_direct must be true or false, not "maybe"' in str(refused.value)
-    assert refused.value.survivors == []
 
 
 def test_adapters_are_refused_with_no_patches(model, store, tmp_path):

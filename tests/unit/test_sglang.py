@@ -128,6 +128,31 @@ def test_the_launch_line_wins_over_the_file_and_says_so(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("key", "value", "named"),
+    [("cuda_copy", "plain", "cuda_copy"), ("file_storage_path", "/files", "--file-storage-path")],
+)
+def test_a_setting_that_sglang_has_no_use_for_earns_a_warning(key, value, named):
+    assert settings.read({"storage_backends": "/kv"}).warnings == ()
+    (warning,) = settings.read({"storage_backends": "/kv", key: value}).warnings
+    assert warning.startswith(f"{named} has no effect: ")
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "expected"),
+    [
+        ("ucm", None, True),
+        ("dynamic", "ucm_adapt.sglang", True),
+        ("dynamic", settings.UPSTREAM_MODULE, True),
+        ("dynamic", "another.backend", False),
+        ("file", "ucm_adapt.sglang", False),
+        (None, None, False),
+    ],
+)
+def test_our_launch_lines_are_told_from_other_backends(name, module, expected):
+    assert settings.is_ours(name, {"module_path": module}) == expected
+
+
+@pytest.mark.parametrize(
     ("extra", "message"),
     [
         ({}, "has no settings"),

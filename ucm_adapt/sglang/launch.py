@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from sglang.srt import runtime_context
+
 from ucm_adapt.compat.matrix import variant
 
 if TYPE_CHECKING:
@@ -52,6 +54,87 @@ def groups_flags(scheduler: Scheduler) -> Launch:
     )
 
 
+class Resolved(NamedTuple):
+    """What SGLang has made of the flags. In newer releases, `ServerArgs` has them only as typed."""
+
+    has_hicache: bool
+    storage_backend: str | None
+    extra_config: str | None
+    offloads_decoded_pages: bool
+    device: str
+    kv_cache_dtype: str
+    pipeline_ranks: int
+    prefill_context_ranks: int
+    attention_ranks: int
+
+
+def resolves_listed_flags() -> Resolved:
+    from sglang.srt.server_args import ServerArgs
+
+    memory: ServerArgs = runtime_context.get_memory()
+    disaggregation: ServerArgs = runtime_context.get_disagg()
+    device: ServerArgs = runtime_context.get_device()
+    model: ServerArgs = runtime_context.get_model()
+    parallel: ServerArgs = runtime_context.get_parallel()
+    return Resolved(
+        *(memory.enable_hierarchical_cache, memory.hicache_storage_backend),
+        memory.hicache_storage_backend_extra_config,
+        disaggregation.disaggregation_decode_enable_offload_kvcache,
+        *(device.device, model.kv_cache_dtype, parallel.pp_size, parallel.attn_cp_size),
+        runtime_context.get_parallel().attn_tp_size,
+    )
+
+
+def resolves_grouped_flags() -> Resolved:
+    from sglang.srt.arg_groups.fields.device import Device
+    from sglang.srt.arg_groups.fields.disagg import Disagg
+    from sglang.srt.arg_groups.fields.memory import Memory
+    from sglang.srt.arg_groups.fields.model import Model
+    from sglang.srt.arg_groups.fields.parallel import Parallel
+
+    memory: Memory = runtime_context.get_memory()
+    disaggregation: Disagg = runtime_context.get_disagg()
+    device: Device = runtime_context.get_device()
+    model: Model = runtime_context.get_model()
+    parallel: Parallel = runtime_context.get_parallel()
+    return Resolved(
+        *(memory.enable_hierarchical_cache, memory.hicache_storage_backend),
+        memory.hicache_storage_backend_extra_config,
+        disaggregation.disaggregation_decode_enable_offload_kvcache,
+        *(device.device, model.kv_cache_dtype, parallel.pp_size, parallel.attn_cp_size),
+        parallel.attn_tp_size,
+    )
+
+
+def keeps_host_pages() -> bool:
+    return False
+
+
+def may_only_buffer_by_list() -> bool:
+    from sglang.srt.server_args import ServerArgs
+
+    memory: ServerArgs = runtime_context.get_memory()
+    return bool(memory.hicache_host_memory_mode == "buffer_only")
+
+
+def may_only_buffer() -> bool:
+    from sglang.srt.arg_groups.fields.memory import Memory
+
+    memory: Memory = runtime_context.get_memory()
+    return bool(memory.hicache_host_memory_mode == "buffer_only")
+
+
+def keeps_pools_whole() -> bool:
+    return False
+
+
+def may_shard_pools() -> bool:
+    from sglang.srt.arg_groups.fields.parallel import Parallel
+
+    parallel: Parallel = runtime_context.get_parallel()
+    return bool(parallel.enable_kv_cache_sharding)
+
+
 def runs_layers_once(scheduler: Scheduler) -> bool:
     return False
 
@@ -65,4 +148,7 @@ def may_loop_layers(scheduler: Scheduler) -> bool:
 
 
 launch_of = variant("sglang", lists_flags, groups_flags)
+resolved = variant("sglang", resolves_listed_flags, resolves_grouped_flags)
+only_buffers = variant("sglang", keeps_host_pages, may_only_buffer_by_list, may_only_buffer)
+shards_pools = variant("sglang", keeps_pools_whole, may_shard_pools)
 loops_layers = variant("sglang", runs_layers_once, may_loop_layers)

@@ -10,7 +10,7 @@ from sglang.srt.distributed.parallel_state import get_world_group
 from sglang.srt.layers.dp_attention import is_dp_attention_enabled
 
 from ucm_adapt.errors import UcmError
-from ucm_adapt.sglang.launch import launch_of
+from ucm_adapt.sglang.launch import launch_of, resolved
 
 if TYPE_CHECKING:
     from sglang.srt.managers.scheduler import Scheduler
@@ -36,6 +36,11 @@ def gather(step: Callable[[], _Result]) -> list[_Result]:
 
 def is_first() -> bool:
     return bool(get_world_group().rank_in_group == 0)
+
+
+def leads_attention() -> bool:
+    """Whether this is the first of the ranks that serve the same requests."""
+    return bool(get_world_group().rank_in_group % resolved().attention_ranks == 0)
 
 
 def on_this_host(scheduler: Scheduler) -> int:

@@ -21,7 +21,7 @@ DYNAMIC = {
     "interface_v1": 1,
 }
 
-_FLAG = "--hicache-storage-backend-extra-config"
+FLAG = "--hicache-storage-backend-extra-config"
 # HiCache's host pool is already a memory tier.
 _PIPELINE = "Posix"
 _INERT = {
@@ -30,6 +30,19 @@ _INERT = {
     "persist_token_threshold": "--hicache-write-policy decides what SGLang saves",
     "handoff_timeout_ms": "SGLang has its own prefill and decode disaggregation",
 }
+_INERT_IN_STORE = dict.fromkeys(
+    ("cuda_copy", "copy_timeout_ms"), "SGLang copies between its host pool and the device itself"
+)
+# Newer releases pass this flag on to every backend.
+_FILE_BACKENDS_KEY = "file_storage_path"
+
+
+def is_ours(storage_backend: str | None, extra_config: Mapping[str, Any]) -> bool:
+    """Whether a launch line names our backend, in any of its forms."""
+    return storage_backend == NAME or (
+        storage_backend == "dynamic"
+        and extra_config.get("module_path") in (DYNAMIC["module_path"], UPSTREAM_MODULE)
+    )
 
 
 def read(extra_config: Mapping[str, Any]) -> Settings:
@@ -37,15 +50,17 @@ def read(extra_config: Mapping[str, Any]) -> Settings:
     inline = {key: value for key, value in extra_config.items() if key not in DYNAMIC}
     path = os.environ.get(FILE_VARIABLE)
     warnings = environment_warnings()
+    if inline.pop(_FILE_BACKENDS_KEY, None):
+        warnings.append("--file-storage-path has no effect: storage_backends names the directories")
     if inline:
-        settings = read_mapping(inline, _FLAG, pipeline=_PIPELINE)
+        settings = read_mapping(inline, FLAG, pipeline=_PIPELINE)
         if path:
-            warnings.append(f"{FILE_VARIABLE} has no effect: {_FLAG} has the settings")
+            warnings.append(f"{FILE_VARIABLE} has no effect: {FLAG} has the settings")
     elif path:
         settings = read_file(path, pipeline=_PIPELINE)
     else:
         raise ConfigError(
-            f'ucm-adapt has no settings: add {_FLAG} \'{{"storage_backends": "DIRECTORY"}}\', '
+            f'ucm-adapt has no settings: add {FLAG} \'{{"storage_backends": "DIRECTORY"}}\', '
             f"or name a file in {FILE_VARIABLE}"
         )
     if settings.sparse:
@@ -55,5 +70,10 @@ def read(extra_config: Mapping[str, Any]) -> Settings:
         f"{key} has no effect: {reason}"
         for key, reason in _INERT.items()
         if getattr(settings, key) != getattr(defaults, key)
+    ]
+    warnings += [
+        f"{field.name} has no effect: {_INERT_IN_STORE[field.name]}"
+        for field in dataclasses.fields(settings.store)
+        if field.name in _INERT_IN_STORE and getattr(settings.store, field.name) != field.default
     ]
     return dataclasses.replace(settings, warnings=(*settings.warnings, *warnings))

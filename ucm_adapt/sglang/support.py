@@ -5,16 +5,18 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
+from sglang.srt.configs.model_config import AttentionArch, is_deepseek_dsa, is_deepseek_v4
 from sglang.srt.layers.dp_attention import is_dp_attention_enabled
 
 from ucm_adapt.compat.activation import is_active
 from ucm_adapt.compat.matrix import variant
 from ucm_adapt.compat.switch import patching_enabled
 from ucm_adapt.errors import CompatibilityError, UnsupportedError
-from ucm_adapt.sglang.launch import launch_of, loops_layers
+from ucm_adapt.sglang.launch import launch_of, loops_layers, only_buffers, resolved, shards_pools
 from ucm_adapt.store import StoreConfig
 
 if TYPE_CHECKING:
+    from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.managers.cache_controller import HiCacheController
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
@@ -23,12 +25,13 @@ if TYPE_CHECKING:
     from ucm_adapt.sglang.pools import HostPool
 
 _SMALL_PAGE = 16
+_LEAVE_OUT = "start without it, or with another storage backend"
+_ANOTHER_BACKEND = "serve this model with another storage backend"
+_RUST_TREE = "SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND"
 
 
 def refusal(what: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"ucm-adapt cannot cache {what}: start without it, or with another storage backend"
-    )
+    return UnsupportedError(_cannot_cache(what, _LEAVE_OUT))
 
 
 def require_ranks_in_step(scheduler: Scheduler) -> None:
@@ -47,12 +50,8 @@ def require_empty_cache(scheduler: Scheduler, host: HostPool) -> None:
             raise UnsupportedError("ucm-adapt needs an empty cache: call /flush_cache, then attach")
 
 
-def require_supported_launch(
-    scheduler: Scheduler,
-    controller: HiCacheController,
-    config: HiCacheStorageConfig,
-    store: StoreConfig,
-) -> None:
+def require_supported_launch(scheduler: Scheduler, store: StoreConfig) -> None:
+    """It runs before the weights load as well, so it reads nothing of a worker or a pool."""
     if patching_enabled() and not is_active("sglang"):
         raise CompatibilityError(
             "ENABLE_UCM_PATCH is set, but SGLang has not applied our plugin: look for its error "
@@ -66,32 +65,81 @@ def require_supported_launch(
         if is_used and not is_active("sglang"):
             raise UnsupportedError(f"ucm-adapt can cache {what} only with ENABLE_UCM_PATCH=1")
 
-    launch = launch_of(scheduler)
+    refused = [*_refused_flags(scheduler), *_refused_pools(scheduler.model_config, store)]
+    if refused:
+        raise UnsupportedError("\n".join(refused))
+
+
+def _refused_flags(scheduler: Scheduler) -> list[str]:
+    launch, flags = launch_of(scheduler), resolved()
     speculation = scheduler.spec_algorithm
     features = {
-        "speculative decoding with a draft model": (
+        ("speculative decoding with a draft model (--speculative-algorithm)", _LEAVE_OUT): (
             not speculation.is_none() and not speculation.is_ngram()
         ),
-        "pipeline parallelism (--pp-size above 1)": config.pp_size > 1,
-        "context parallelism": config.attn_cp_size > 1 or launch.decode_context_ranks > 1,
-        "--hicache-host-memory-mode buffer_only": _only_buffers(controller),
-        "--disaggregation-mode decode": launch.disaggregation_mode == "decode",
-        "the Rust radix tree of this release": not HASHES_SALTS and _has_rust_tree(),
+        ("pipeline parallelism (--pp-size above 1)", _LEAVE_OUT): flags.pipeline_ranks > 1,
+        ("context parallelism (--attn-cp-size or --dcp-size above 1)", _LEAVE_OUT): (
+            flags.prefill_context_ranks > 1 or launch.decode_context_ranks > 1
+        ),
+        # SGLang chooses it unasked on a GPU that shares the host's memory.
+        ("--hicache-host-memory-mode buffer_only", "pass --hicache-host-memory-mode cache"): (
+            only_buffers()
+        ),
+        ("--disaggregation-mode decode", "name ucm-adapt on the prefill server alone"): (
+            launch.disaggregation_mode == "decode"
+        ),
+        # It hashes pages natively, out of our reach.
+        ("the Rust radix tree of this release", f"unset {_RUST_TREE}"): (
+            not HASHES_SALTS and os.environ.get(_RUST_TREE) == "rust"
+        ),
         # A router works an adapter's event hashes out from its name, which we replace.
-        "LoRA adapters with --kv-events-config": (
+        ("LoRA adapters with --kv-events-config", "start without one of the two"): (
             scheduler.enable_lora and launch.kv_events_config
         ),
-        # One rank saves a latent page for all, so the others need a stage that they share.
-        "latent attention over several ranks in the pipeline Cache alone": (
-            is_replicated(config) and config.tp_size > 1 and not store.is_shared
-        ),
         # Each changes the KV through something in neither the weights nor the configuration.
-        "--forward-hooks": launch.forward_hooks,
-        "--kt-weight-path": launch.kt_weight_path,
-        "--training-free-loop": loops_layers(scheduler),
+        ("--forward-hooks", _LEAVE_OUT): launch.forward_hooks,
+        ("--kt-weight-path", _LEAVE_OUT): launch.kt_weight_path,
+        ("--training-free-loop", _LEAVE_OUT): loops_layers(scheduler),
     }
-    if used := [name for name, is_used in features.items() if is_used]:
-        raise refusal(" or ".join(used))
+    return [_cannot_cache(*feature) for feature, is_used in features.items() if is_used]
+
+
+def _refused_pools(model: ModelConfig, store: StoreConfig) -> list[str]:
+    """Only the pools that SGLang is sure to build. `pools` judges those that it then has."""
+    flags = resolved()
+    on_npu = flags.device == "npu"
+    has_latents = model.attention_arch == AttentionArch.MLA
+    replicates = has_latents and flags.attention_ranks > 1
+    compresses = model.is_hybrid_swa and (
+        is_deepseek_v4(model.hf_config) or model.full_attention_layer_ids is None
+    )
+    features = {
+        ("a model with compressed attention pools", _ANOTHER_BACKEND): compresses,
+        ("a model with a sliding-window pool", "pass --disable-hybrid-swa-memory"): (
+            model.is_hybrid_swa
+            and not compresses
+            and model.swa_attention_layer_ids
+            and model.full_attention_layer_ids
+        ),
+        # On an NPU, the indexer's keys are part of a latent page.
+        ("a model with an indexer pool (DeepSeek sparse attention)", _ANOTHER_BACKEND): (
+            has_latents and not compresses and is_deepseek_dsa(model.hf_config) and not on_npu
+        ),
+        ("--kv-cache-dtype mxfp8", "choose a type without block scales, such as fp8_e4m3"): (
+            flags.kv_cache_dtype == "mxfp8" and not has_latents and not on_npu
+        ),
+        ("--enable-kv-cache-sharding", _LEAVE_OUT): replicates and shards_pools(),
+        # One rank saves a latent page for all, so the others need a stage that they share.
+        (
+            "latent attention over several ranks in the pipeline Cache alone",
+            "add a Posix or Mooncake stage to store_pipeline",
+        ): replicates and not store.is_shared,
+    }
+    return [_cannot_cache(*feature) for feature, is_used in features.items() if is_used]
+
+
+def _cannot_cache(what: str, remedy: str) -> str:
+    return f"ucm-adapt cannot cache {what}: {remedy}"
 
 
 def launch_warnings(controller: HiCacheController, config: HiCacheStorageConfig) -> list[str]:
@@ -114,14 +162,6 @@ def says_what_is_replicated(config: HiCacheStorageConfig) -> bool:
     return bool(config.is_rank_replicated)
 
 
-def keeps_host_pages(controller: HiCacheController) -> bool:
-    return False
-
-
-def may_only_buffer(controller: HiCacheController) -> bool:
-    return bool(controller.host_memory_mode == "buffer_only")
-
-
 def hashes_tokens_alone() -> bool:
     return False
 
@@ -135,12 +175,6 @@ def _is_running(scheduler: Scheduler) -> bool:
     return "tree_cache" in vars(scheduler)
 
 
-def _has_rust_tree() -> bool:
-    """It hashes pages natively, out of our reach."""
-    return os.environ.get("SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND") == "rust"
-
-
 # Whether every rank has the same KV pages, of which the first alone saves any.
 is_replicated = variant("sglang", replicates_latents, says_what_is_replicated)
-_only_buffers = variant("sglang", keeps_host_pages, may_only_buffer)
 HASHES_SALTS = variant("sglang", hashes_tokens_alone, hashes_salts)()

@@ -1,0 +1,97 @@
+"""A refused launch ends before its weights are read, which here would be an error of its own."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.cpu_engines.serving import StartError
+from tests.cpu_engines.sglang_server import backend
+from tests.sglang.launching import UNPATCHED, dynamic, serve, serve_with
+
+LOADERS_ERROR = "SafetensorError"
+HOOKS = json.dumps([{"target_modules": ["absent"], "hook_factory": "builtins:dict"}])
+
+
+@pytest.fixture
+def garbage(model_of, tmp_path):
+    def spoil(kind="dense", **config):
+        copy = shutil.copytree(model_of(kind), tmp_path / "model")
+        (copy / "model.safetensors").write_bytes(b"These are not weights.")
+        file = copy / "config.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | config))
+        return copy
+
+    return spoil
+
+
+def log_of_failed(server):
+    with pytest.raises(StartError) as failed, server:
+        pass
+    assert failed.value.survivors == []
+    return str(failed.value)
+
+
+def refusal_of(server):
+    log = log_of_failed(server)
+    assert LOADERS_ERROR not in log
+    assert "Load weight begin" not in log
+    return log
+
+
+def test_a_missing_directory_is_refused(garbage, tmp_path):
+    log = refusal_of(serve(garbage(), tmp_path / "absent"))
+    assert f'the directory "{tmp_path / "absent"}" does not exist; create or mount it' in log
+
+
+@pytest.mark.full
+def test_without_the_patch_the_loader_comes_first(garbage, tmp_path):
+    model, line = garbage(), dynamic(storage_backends=tmp_path / "absent")
+    assert "create or mount it" in refusal_of(serve_with(model, tmp_path, *line))
+    log = log_of_failed(serve_with(model, tmp_path, *line, env=UNPATCHED))
+    assert LOADERS_ERROR in log
+    assert "Load weight begin" in log
+    assert "create or mount it" not in log
+
+
+@pytest.mark.full
+def test_a_bad_setting_stops_every_rank(garbage, store):
+    log = refusal_of(serve(garbage(), store, ranks=2, io_direct="maybe"))
+    assert 'io_direct must be true or false, not "maybe"' in log
+
+
+@pytest.mark.full
+def test_one_ranks_refusal_keeps_the_other_from_its_weights(garbage, store, tmp_path):
+    (tmp_path / "file").touch()
+    traces = {"enable_record_traces": True, "trace_directory": tmp_path / "file" / "traces"}
+    log = refusal_of(serve(garbage(), store, ranks=2, **traces))  # the first alone records
+    assert "cannot record traces in" in log
+
+
+@pytest.mark.full
+def test_flags_and_pools_are_refused_together_with_what_to_change(garbage, store):
+    model = garbage("sliding window", architectures=["MellumForCausalLM"])
+    log = refusal_of(serve(model, store, "--forward-hooks", HOOKS))
+    assert "cannot cache --forward-hooks: start without it" in log
+    assert "a sliding-window pool: pass --disable-hybrid-swa-memory" in log
+
+
+@pytest.mark.full
+def test_latent_pages_need_a_stage_that_ranks_share(garbage, tmp_path):
+    line = backend({"store_pipeline": "Cache"})
+    log = refusal_of(serve_with(garbage("mla"), tmp_path, *line, ranks=2))
+    assert "in the pipeline Cache alone: add a Posix or Mooncake stage" in log
+
+
+@pytest.mark.full
+def test_sglangs_own_keys_are_not_refused(garbage, store, tmp_path):
+    traces = {"enable_record_traces": True, "trace_directory": tmp_path / "traces"}
+    server = serve(garbage(), store, prefetch_threshold=64, tp_lcm_size=2, **traces)
+    assert LOADERS_ERROR in log_of_failed(server)
+    assert list(tmp_path.glob("traces/*")) == list(store.iterdir()) == []
+
+
+@pytest.mark.full
+def test_another_backends_launch_is_left_alone(garbage, tmp_path):
+    line = (*dynamic(module_path="another.backend", its_own_key=1), "--forward-hooks", HOOKS)
+    assert LOADERS_ERROR in log_of_failed(serve_with(garbage(), tmp_path, *line))
