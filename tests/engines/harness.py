@@ -13,6 +13,7 @@ import time
 from dataclasses import dataclass
 from unittest import mock
 
+import torch
 from vllm import SamplingParams
 from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
@@ -32,6 +33,7 @@ from ucm_adapt.store import Faults, Store
 
 BLOCK = 16
 (_STATS_FLAG,) = inspect.signature(Scheduler).parameters.keys() & {"log_stats", "collect_stats"}
+_GLUE_ARGUMENTS = inspect.signature(ActiveKVConnector).parameters
 
 
 def ucm(directory, **settings):
@@ -79,7 +81,13 @@ class Rank:
                 config, KVConnectorRole.WORKER, template.worker_kv_config
             )
         with mock.patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", self.connector):
-            self.glue = ActiveKVConnector(config, tensors)
+            offered = {
+                "vllm_config": config,
+                "kv_cache_config": template.worker_kv_config,
+                "kv_caches_dict": tensors,
+                "output_copy_stream": torch.Stream("cpu"),
+            }
+            self.glue = ActiveKVConnector(**{name: offered[name] for name in _GLUE_ARGUMENTS})
             (self.handshake,) = template.worker.get_kv_connector_handshake_metadata().values()
 
     @property
@@ -290,6 +298,9 @@ class Engine:
                 job.given = end - count
             tables = self.scheduler.kv_cache_manager.get_block_ids(request_id)
             work[request_id] = Work(job.sequence, tables, end - count, end)
+        for group, by_request in (getattr(step, "mamba_prefill_checkpoints", None) or {}).items():
+            for request_id, checkpoint in by_request.items():
+                work[request_id].checkpoints[group] = checkpoint
 
         outputs = [rank.execute(step, work.values()) for rank in self.ranks]
         sampled = {

@@ -6,7 +6,7 @@ apart. Each forward pass checks the whole context against that function before i
 
 import itertools
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
@@ -45,6 +45,8 @@ class Work:
     start: int
     end: int
     spoiled: bool = False
+    # By group: the tokens into the step, and the block outside the table that gets that state.
+    checkpoints: dict = field(default_factory=dict)
 
     def sample(self):
         return (self.sequence.tokens[self.end] + self.spoiled) % VOCABULARY
@@ -106,15 +108,23 @@ class Model:
             if work.start and (piece[block] != states[work.start - 1] + base).any():
                 self._spoil(work, f"{layer}, the state after {work.start} tokens")
             piece[block] = states[work.end - 1] + base + work.spoiled
-            # Given the block before its own, a prefill leaves there the state at the last place
-            # where a hit can end, which need not be that block's end.
-            manager = self._groups[layer][1]
-            slot_end, passed = (
-                (work.end - 1) // size * size
-                for size in (manager.block_size, manager.scheduler_block_size)
-            )
-            if passed > work.start and (checkpoint := self._state_block(layer, work, slot_end)):
+            passed, checkpoint = self._checkpoint(layer, work)
+            if passed > work.start and checkpoint:
                 piece[checkpoint] = states[passed - 1] + base + work.spoiled
+
+    def _checkpoint(self, layer, work):
+        """The tokens after which a prefill leaves a second state, and the block that gets it."""
+        index, manager = self._groups[layer]
+        if hasattr(manager, "take_pending_prefill_checkpoints"):
+            offset, block = work.checkpoints.get(index, (0, None))
+            return work.start + offset, block
+        # Given the block before its own, a prefill leaves there the state at the last place
+        # where a hit can end, which need not be that block's end.
+        slot_end, passed = (
+            (work.end - 1) // size * size
+            for size in (manager.block_size, manager.scheduler_block_size)
+        )
+        return passed, self._state_block(layer, work, slot_end)
 
     def _spoil(self, work, where):
         work.spoiled = True

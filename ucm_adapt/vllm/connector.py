@@ -105,6 +105,12 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         return False  # a dropped save is only a later miss
 
     @property
+    def has_unordered_loads(self) -> bool:
+        # Our copies wait for all that the compute stream has queued, a draft's writes included.
+        # True would hold every step's output back until its draft had run.
+        return False
+
+    @property
     def supports_transfer_polling(self) -> bool:
         # Polled results can come with another step's, and a failed pass has to come with its own.
         return not self._layerwise

@@ -46,3 +46,11 @@ class Groups:
 
     def __iter__(self) -> Iterator[Group]:
         return iter(self._groups)
+
+    def __getitem__(self, index: int) -> Group:
+        return self._groups[index]
+
+    def longest_hit(self, prompt_tokens: int, lookahead: int) -> int:
+        """For this very prompt. A state cannot be wound back to leave a token to compute."""
+        usable = prompt_tokens - max(lookahead, bool(self.fleeting))
+        return usable // self.span * self.span

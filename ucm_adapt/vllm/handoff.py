@@ -7,10 +7,10 @@ second looks the prompt up until it hits that far, since blocks are written in n
 from __future__ import annotations
 
 import time
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from ucm_adapt.keys import Chain
+from ucm_adapt.vllm.coverage import Coverage
 from ucm_adapt.vllm.groups import Group, Groups
 
 _FIRST_PAUSE_S = 0.002
@@ -21,24 +21,19 @@ class Promise:
     """The prefill server's side. It names nothing that will not come, as far as it can know."""
 
     def __init__(self, groups: Groups, prompt_tokens: int, lookahead: int) -> None:
-        # The furthest that a hit of this prompt can reach. A state cannot be wound back.
-        usable = prompt_tokens - max(lookahead, bool(groups.fleeting))
-        self.reach = usable // groups.span * groups.span
+        self.reach = groups.longest_hit(prompt_tokens, lookahead)
         self._groups = groups
-        self._blocks: dict[Group, set[int]] = defaultdict(set)
+        self._coverage = Coverage(groups)
 
     def note(self, group: Group, positions: Iterable[int]) -> None:
-        """These are stored, or on their way. Only a fleeting group can have gaps."""
-        if group in self._groups.fleeting:
-            self._blocks[group].update(positions)
+        """These are stored, or on their way."""
+        self._coverage.note(group, positions)
 
     def last_block(self, chain: Chain, saved: Sequence[int]) -> bytes | None:
         groups, span = self._groups, self._groups.span
         reach = min([self.reach, *(saved[g.index] * g.block_tokens for g in groups.lasting)])
-        for end in range(reach // span * span, 0, -span):
-            if all(self._blocks[g].issuperset(g.needed(end)[::-1]) for g in groups.fleeting):
-                return chain.of(span, end // span - 1, end // span)[0]
-        return None
+        end = self._coverage.last_boundary(reach)
+        return chain.of(span, end // span - 1, end // span)[0] if end else None
 
 
 class Wait:

@@ -159,9 +159,8 @@ class Loads:
         if search.slowest:
             self._lookups_are_quick = search.slowest <= QUICK_LOOKUP_S
         request.searching, request.saved = False, list(search.stored)
-        if request.promise is not None:
-            for group in self._groups.fleeting:
-                request.promise.note(group, group.needed(search.hit))
+        for group in self._groups.fleeting:
+            request.note_stored(group, group.needed(search.hit))
         self._count(search)
         if search.problem:
             self._warn(f"a lookup counts as a miss: {search.problem}")

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
+from ucm_adapt.log import ThrottledWarning
+from ucm_adapt.vllm.coverage import Coverage
 from ucm_adapt.vllm.groups import Groups
-from ucm_adapt.vllm.request import Tracked
+from ucm_adapt.vllm.request import Checkpoint, Tracked
 from ucm_adapt.vllm.saves import Saves
 
 # Generated tokens are saved this many at a time, and when their request ends. Nobody can ask
@@ -18,10 +22,20 @@ class Pace:
         self._saves = saves
         self._groups = groups
         self._lookahead = lookahead
+        self._warn = ThrottledWarning()
         # A fleeting group's blocks cannot wait for longer than the engine keeps them.
         far = 1 << 30
         kept = (far - group.skipped(far) - 2 * group.block_tokens for group in groups.fleeting)
         self._save_every = min([GENERATED_TOKENS_PER_SAVE, *kept])
+
+    def hold_checkpoints(self, request: Tracked, checkpoints: Iterable[Checkpoint]) -> None:
+        """Call this before `step`, in the step that writes them."""
+        for index, block_id, tokens in checkpoints:
+            group = self._groups[index]
+            blocks, inside = divmod(tokens, group.block_tokens)
+            if not inside and tokens <= request.inputs.exact:  # no key ends inside a block
+                self._saves.hold_checkpoint(request, group, blocks - 1, block_id)
+                self.watched.add(request.id)
 
     def step(self, request: Tracked, settled: int, start: int, end: int) -> None:
         if settled < request.next_save and request.id not in self.watched:
@@ -40,6 +54,19 @@ class Pace:
 
     def finish(self, request: Tracked, settled: int) -> None:
         self._save(request, settled, settled, last_chance=True)
+        if request.coverage is not None and settled >= request.prefill:
+            self._warn_if_unreachable(request, request.coverage, settled)
+
+    def _warn_if_unreachable(self, request: Tracked, coverage: Coverage, settled: int) -> None:
+        """A hit needs every group at one boundary, so an engine that hides one wastes the rest."""
+        prompt = min(request.prefill, request.inputs.exact)
+        reach = self._groups.longest_hit(prompt, self._lookahead)
+        if request.saved_from < reach and coverage.last_boundary(settled) <= request.saved_from:
+            self._warn(
+                f"what request_id: {request.id} saved can never hit: tokens {request.saved_from} "
+                f"to {reach} have no state or window saved at a block's end. If this goes on, "
+                "start without --prefix-match-unit, and run ucm-adapt doctor --trial"
+            )
 
     def _save(self, request: Tracked, settled: int, scheduled: int, last_chance: bool) -> None:
         computed = min(settled, len(request.inputs.tokens)) - self._lookahead

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from ucm_adapt.keys import Chain
 from ucm_adapt.metrics import Tally
 from ucm_adapt.store import Store
 from ucm_adapt.vllm.adapter_keys import AdapterKeys
+from ucm_adapt.vllm.coverage import Coverage
 from ucm_adapt.vllm.groups import Groups
 from ucm_adapt.vllm.handoff import Promise
 from ucm_adapt.vllm.launch import Launch
@@ -19,7 +20,7 @@ from ucm_adapt.vllm.pace import GENERATED_TOKENS_PER_SAVE, Pace
 from ucm_adapt.vllm.params import NO_PARAMS, Params
 from ucm_adapt.vllm.pool import Pool
 from ucm_adapt.vllm.prefetches import PREFETCH_AHEAD, Prefetches
-from ucm_adapt.vllm.request import Inputs, Tracked
+from ucm_adapt.vllm.request import Checkpoint, Inputs, Tracked
 from ucm_adapt.vllm.saves import Saves
 from ucm_adapt.vllm.search import Shelves
 from ucm_adapt.vllm.unverified import Unverified
@@ -90,6 +91,7 @@ class Planner:
         saved = [0 for _ in self._groups]
         request = Tracked(request_id, inputs, chain, may_load and params.load, saved, key)
         request.params, request.may_save = params, launch.may_save and params.save
+        request.coverage = Coverage(self._groups) if self._groups.fleeting else None
         self._requests[request_id] = request
         hands_over = launch.names_last_block and (params.hands_over or launch.only_prefills)
         if hands_over and request.may_save and not self.saves.failing:
@@ -131,15 +133,25 @@ class Planner:
         if (request := self._requests.get(request_id)) is not None:
             request.load_failed = True
 
-    def run(self, request_id: str, settled: int, start: int, end: int) -> None:
+    def run(
+        self,
+        request_id: str,
+        settled: int,
+        start: int,
+        end: int,
+        checkpoints: Sequence[Checkpoint] = (),
+    ) -> None:
         """This step computes the request's tokens from `start` to `end`, which may be none.
 
         `settled` leaves out what earlier steps are still computing.
         """
+        if checkpoints:
+            self.unverified.add_blocks(request_id, (each.block_id for each in checkpoints))
         request = self._requests.get(request_id)
         if request is not None and not request.running:
             request = self._begin(request, start, end)
         if request is not None and request.may_save:
+            self._pace.hold_checkpoints(request, checkpoints)
             self._pace.step(request, settled, start, end)
 
     def preempt(self, request_id: str) -> None:

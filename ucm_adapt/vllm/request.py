@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ucm_adapt.keys import Chain, Medium
 from ucm_adapt.store import Use
+from ucm_adapt.vllm.coverage import Coverage
 from ucm_adapt.vllm.groups import Group
 from ucm_adapt.vllm.handoff import Promise, Wait
 from ucm_adapt.vllm.messages import AdapterKey, Load, Run
@@ -30,6 +31,14 @@ class Inputs(NamedTuple):
     media: Sequence[Medium] = ()
     adapter: Adapter | None = None
     exact: int = sys.maxsize  # the leading tokens whose KV may be saved
+
+
+class Checkpoint(NamedTuple):
+    """A block outside the request's table, in which a step leaves the state after `tokens`."""
+
+    group: int
+    block_id: int
+    tokens: int
 
 
 class Hold(NamedTuple):
@@ -66,6 +75,8 @@ class Tracked:
     prefill: int = 0  # what it had to get through before it could generate
     next_save: int = 0  # when generated tokens are next due
     holds: list[Hold] = field(default_factory=list)
+    coverage: Coverage | None = None  # on a model with a window or a state
+    saved_from: int = sys.maxsize  # the first token of the blocks that it has saved itself
 
     params: Params = NO_PARAMS
     may_save: bool = True
@@ -75,6 +86,12 @@ class Tracked:
     @property
     def running(self) -> bool:
         return self.given is not None
+
+    def note_stored(self, group: Group, positions: Sequence[int]) -> None:
+        """These blocks are stored, or on their way."""
+        for record in (self.coverage, self.promise):
+            if record is not None:
+                record.note(group, positions)
 
     def run(self, group: Group, blocks: range, block_ids: list[int], time_ns: int) -> Run:
         hashes = self.chain.of(group.block_tokens, blocks.start, blocks.stop)

@@ -99,16 +99,16 @@ class Saves:
         left_out = positions[room:]
         request.saved[group.index] = left_out[0] if left_out else end
         if block_ids := block_ids[:room]:
-            self._pool.pin(block_ids)
-            self._room -= len(block_ids)
-            request.holds.append(Hold(group, positions[:room], block_ids))
+            self._pin(request, Hold(group, positions[:room], block_ids))
         if last_chance and left_out:
-            self.dropped += len(left_out)
-            self._tally.add(catalogue.DROPPED_BLOCKS, len(left_out) * len(group.shards))
-            self._warn(
-                f"dropped {len(left_out)} blocks ({self.dropped} so far), "
-                "since saves already hold half of the KV cache"
-            )
+            self._drop(group, len(left_out))
+
+    def hold_checkpoint(self, request: Tracked, group: Group, position: int, block_id: int) -> None:
+        """Pin a state that is outside the table. It cannot wait: its step's end frees it."""
+        if self._room:
+            self._pin(request, Hold(group, [position], [block_id]))
+        else:
+            self._drop(group, 1)
 
     def start(self, request: Tracked, tokens: int) -> None:
         """Save the request's held blocks up to `tokens`, which are computed for certain."""
@@ -175,8 +175,8 @@ class Saves:
 
     def _start(self, request: Tracked, hold: Hold) -> None:
         group, positions, block_ids = hold
-        if request.promise is not None:
-            request.promise.note(group, positions)
+        request.note_stored(group, positions)
+        request.saved_from = min(request.saved_from, positions[0] * group.block_tokens)
         chain, first = request.chain, positions[0]
         chain.extend(request.inputs.tokens, (positions[-1] + 1) * group.block_tokens // chain.unit)
         hashes = chain.of(group.block_tokens, first, positions[-1] + 1)
@@ -203,6 +203,19 @@ class Saves:
             stored=len(hashes),
         )
         self._planned.append(save)
+
+    def _pin(self, request: Tracked, hold: Hold) -> None:
+        self._pool.pin(hold.block_ids)
+        self._room -= len(hold.block_ids)
+        request.holds.append(hold)
+
+    def _drop(self, group: Group, blocks: int) -> None:
+        self.dropped += blocks
+        self._tally.add(catalogue.DROPPED_BLOCKS, blocks * len(group.shards))
+        self._warn(
+            f"dropped {blocks} blocks ({self.dropped} so far), "
+            "since saves already hold half of the KV cache"
+        )
 
     def _unpin(self, block_ids: list[int]) -> None:
         self._pool.unpin(block_ids)

@@ -15,7 +15,7 @@ from ucm_adapt.log import ThrottledWarning, logger
 from ucm_adapt.metrics import Figures, StoreMeter, Tally
 from ucm_adapt.store import Store, mounts
 from ucm_adapt.store.config import Settings, environment_warnings
-from ucm_adapt.vllm import halves, support
+from ucm_adapt.vllm import checkpoints, halves, support
 from ucm_adapt.vllm.engine_cache import EnginePool, groups_of
 from ucm_adapt.vllm.groups import Groups
 from ucm_adapt.vllm.messages import Plan, Report
@@ -183,11 +183,13 @@ class SchedulerSide:
         cached = step.scheduled_cached_reqs
         new = [each.req_id for each in step.scheduled_new_reqs]
         grown = itertools.compress(cached.req_ids, cached.new_block_ids)
-        for request_id in dict.fromkeys([*new, *grown, *planner.watched]):
+        states = checkpoints.of_step(step)
+        for request_id in dict.fromkeys([*new, *grown, *states, *planner.watched]):
             request: Request = self._requests[request_id]
             start = request.num_computed_tokens
             settled = start - request.num_in_flight_tokens
-            planner.run(request_id, settled, start, start + scheduled.get(request_id, 0))
+            end = start + scheduled.get(request_id, 0)
+            planner.run(request_id, settled, start, end, states.get(request_id, ()))
         return planner.plan(scheduled)
 
     def absorb(self, report: Report) -> None:

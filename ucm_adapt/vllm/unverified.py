@@ -6,7 +6,7 @@ those blocks until the load has ended, so a failure spoils one request and no ot
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ucm_adapt.vllm.groups import Groups
@@ -36,6 +36,11 @@ class Unverified:
     def add(self, load: Load, tokens: Sequence[int], start: int) -> None:
         first_span = list(tokens[start : start + self._groups.span])
         self._suspects[load.request_id] = _Suspect(load, start, first_span)
+
+    def add_blocks(self, request_id: str, block_ids: Iterable[int]) -> None:
+        """Blocks outside the request's table, which the engine caches all the same."""
+        if (suspect := self._suspects.get(request_id)) is not None:
+            suspect.block_ids.update(block_ids)
 
     def hold_up(self, request_id: str, tokens: Sequence[int], local_tokens: int) -> bool:
         """Whether a waiting request is a suspect, or its local hit may have a suspect's blocks."""
