@@ -10,8 +10,10 @@ from ucm_adapt.compat.patch import Call, patch
 from ucm_adapt.errors import ConfigError
 from ucm_adapt.store.config import read_mapping
 from ucm_adapt.vllm import halves
+from ucm_adapt.vllm.names import UPSTREAM_MODULE, is_ours, our_extra_configs
 
 if TYPE_CHECKING:
+    from vllm.config import VllmConfig
     from vllm.config.kv_transfer import KVTransferConfig
     from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
     from vllm.lora.lora_model import LoRAModel
@@ -19,8 +21,6 @@ if TYPE_CHECKING:
     from vllm.multimodal.processing.inputs import ProcessorInputs
     from vllm.v1.core.kv_cache_manager import KVCacheManager
     from vllm.v1.core.sched.scheduler import Scheduler
-
-UPSTREAM_MODULE = "ucm.integration.vllm.ucm_connector"
 
 _NAMED = "-named"
 
@@ -33,7 +33,7 @@ def find_by_name(wrapped: Call[type], kv_transfer_config: KVTransferConfig) -> t
     here, before any weights load.
     """
     name, path = kv_transfer_config.kv_connector, kv_transfer_config.kv_connector_module_path
-    if name == "UCMConnector" and path in (None, UPSTREAM_MODULE, "ucm_adapt.vllm"):
+    if is_ours(name, path):
         from ucm_adapt.vllm.connector import UCMConnector
 
         read_mapping(kv_transfer_config.kv_connector_extra_config)
@@ -43,6 +43,31 @@ def find_by_name(wrapped: Call[type], kv_transfer_config: KVTransferConfig) -> t
             f"ucm-adapt has no {name} in {path}; it provides UCMConnector in {UPSTREAM_MODULE}"
         )
     return wrapped()
+
+
+@patch("vllm.engine.arg_utils:EngineArgs.create_engine_config")
+def refuse_flags_early(wrapped: Call[VllmConfig]) -> VllmConfig:
+    """Refuse a launch as soon as its flags are settled.
+
+    vLLM builds a connector after the weights, and on a GPU after compilation and graph capture.
+    """
+    config = wrapped()
+    if our_extra_configs(config.kv_transfer_config):
+        from ucm_adapt.vllm import preflight
+
+        preflight.require_sound_launch(config)
+    return config
+
+
+@patch("vllm.model_executor.model_loader.base_loader:initialize_model")
+def refuse_before_weights(wrapped: Call[object], vllm_config: VllmConfig) -> object:
+    """The same for what only a worker can see: its own host, and the layers that it has built."""
+    model = wrapped()
+    if our_extra_configs(vllm_config.kv_transfer_config):
+        from ucm_adapt.vllm import preflight
+
+        preflight.require_sound_worker()
+    return model
 
 
 @patch(

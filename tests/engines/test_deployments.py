@@ -123,10 +123,10 @@ def test_pipeline_stages_of_a_hybrid_hit_and_recover(model_of, store, use_layerw
 
 def test_a_start_that_fails_in_the_scheduler_leaves_no_worker_or_shared_memory(model, store):
     shared_memory = set(Path("/dev/shm").iterdir())
-    flags = ("--distributed-executor-backend", "mp")
-    with pytest.raises(StartError) as failed, serve(model, store, *flags, VLLM_USE_REROPE="1"):
+    flags = ("--distributed-executor-backend", "mp", "--scheduler-cls", "absent.Scheduler")
+    with pytest.raises(StartError) as failed, serve(model, store, *flags):
         pass
-    assert "VLLM_USE_REROPE is not supported" in str(failed.value)
+    assert "No module named 'absent'" in str(failed.value)
     assert "for the Cache stage" in str(failed.value), "the worker had started"
     assert failed.value.survivors == []
     assert set(Path("/dev/shm").iterdir()) <= shared_memory

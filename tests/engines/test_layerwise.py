@@ -1,10 +1,16 @@
 """Loads that run inside the forward pass. Here wrong KV gives wrong tokens, as a model's does."""
 
 import errno
+from unittest import mock
 
 import pytest
+from vllm import EngineArgs
+from vllm.config import CUDAGraphMode, KVTransferConfig
+from vllm.platforms import current_platform
 
 from tests.block_files import files_of, flip_a_byte
+from tests.cpu_engines.drafts import make_draft
+from tests.cpu_engines.in_process import starting_here
 from tests.engines.harness import BLOCK, patches, ucm
 from tests.engines.oracle import Work, prompt
 from ucm_adapt.store import Outcome
@@ -205,7 +211,66 @@ def test_a_child_of_a_multi_connector_recovers_too(start, store, two_children):
         assert engine.answer(PROMPT, 3).request.num_preemptions == 1
 
 
-@pytest.mark.parametrize("use_layerwise", [False, True])
-def test_only_layerwise_loads_rule_out_full_cuda_graphs(store, use_layerwise):
-    settings = ucm(store, use_layerwise=use_layerwise)["kv_connector_extra_config"]
-    assert UCMConnector.requires_piecewise_for_cudagraph(settings) is use_layerwise
+def graphs_of(model, kv_transfer, **flags):
+    """The mode that vLLM settles on, for a platform that has graphs."""
+    args = EngineArgs(str(model), kv_transfer_config=KVTransferConfig(**kv_transfer), **flags)
+    args.enable_prefix_caching = True
+    args.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
+    settled = []
+
+    def note(config):  # the CPU platform goes on to turn graphs off
+        settled.append(config.compilation_config.cudagraph_mode)
+        update(config)
+
+    update, platform = current_platform.check_and_update_config, type(current_platform)
+    with (
+        starting_here(),
+        mock.patch.object(platform, "support_static_graph_mode", staticmethod(lambda: True)),
+        mock.patch.object(platform, "check_and_update_config", staticmethod(note)),
+    ):
+        args.create_engine_config()
+    return settled[0]
+
+
+@pytest.mark.usefixtures("patched")
+@pytest.mark.parametrize(
+    ("kind", "settings", "is_piecewise"),
+    [
+        ("dense", {"use_layerwise": False}, False),
+        ("dense", {}, True),
+        ("dense", {"hybrid_linear_attention_layerwise": False}, True),
+        ("gated delta", {}, True),
+        ("gated delta", {"hybrid_linear_attention_layerwise": False}, False),
+    ],
+)
+def test_only_layerwise_loads_rule_out_full_cuda_graphs(
+    model_of, store, kind, settings, is_piecewise
+):
+    graphs = graphs_of(model_of(kind), ucm(store, **{"use_layerwise": True} | settings))
+    assert graphs.has_full_cudagraphs() is not is_piecewise
+
+
+@pytest.mark.usefixtures("patched")
+def test_a_draft_keeps_full_graphs_and_other_speculation_does_not(model, store, tmp_path):
+    ngram = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 3}
+    graphs = [
+        graphs_of(model, ucm(store, use_layerwise=True), speculative_config=speculation)
+        for speculation in (make_draft(tmp_path / "draft", model), ngram)
+    ]
+    assert [mode.has_full_cudagraphs() for mode in graphs] == [True, False]
+
+
+def test_the_settings_alone_can_keep_full_graphs(store):
+    asks = UCMConnector.requires_piecewise_for_cudagraph
+    settings = ucm(store, use_layerwise=True)["kv_connector_extra_config"]
+    mooncake = {"store_pipeline": "Mooncake|Posix", "master_server_address": "127.0.0.1:1"}
+    assert not asks(settings), "nothing is patched"
+    with patches():
+        assert asks(settings)
+        assert not asks(settings | mooncake)
+
+
+def test_under_full_graphs_blocks_are_loaded_whole(layerwise, caplog):
+    engine = layerwise(changes={"compilation_config.cudagraph_mode": CUDAGraphMode.FULL})
+    assert "in spite of use_layerwise: full CUDA graphs" in caplog.text
+    assert first_step(engine, PROMPT) == 0

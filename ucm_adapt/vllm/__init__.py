@@ -12,7 +12,9 @@ def __getattr__(name: str) -> object:
         log.configure()
         gate.require_fit("vllm")
 
+        from ucm_adapt.vllm import preflight
         from ucm_adapt.vllm.connector import UCMConnector
 
+        preflight.require_sound_launch_unpatched()
         return UCMConnector
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorRole,
@@ -12,10 +13,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 from ucm_adapt import log
 from ucm_adapt.compat.activation import is_active
-from ucm_adapt.compat.switch import patching_enabled
-from ucm_adapt.errors import CompatibilityError
+from ucm_adapt.engine.callers import enclosing
 from ucm_adapt.store.config import read_mapping
-from ucm_adapt.vllm import halves, support
+from ucm_adapt.vllm import halves, layerwise, support
 from ucm_adapt.vllm.scheduler import SchedulerSide
 from ucm_adapt.vllm.sparse.connector import SparseSide
 from ucm_adapt.vllm.stats import PromMetrics, Stats, stats_of
@@ -24,7 +24,6 @@ from ucm_adapt.vllm.worker import WorkerSide
 
 if TYPE_CHECKING:
     import torch
-    from vllm.config import VllmConfig
     from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
     from vllm.forward_context import ForwardContext
     from vllm.v1.core.kv_cache_manager import KVCacheBlocks
@@ -47,11 +46,6 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         log.configure()
-        if patching_enabled() and not is_active("vllm"):
-            raise CompatibilityError(
-                "ENABLE_UCM_PATCH is set, but vLLM did not load our plugin: "
-                "add ucm_adapt to VLLM_PLUGINS, or unset that variable"
-            )
         support.require_supported_launch(vllm_config, kv_cache_config)
         settings = read_mapping(vllm_config.kv_transfer_config.kv_connector_extra_config)
         self._layerwise = settings.use_layerwise
@@ -69,7 +63,7 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
     def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
         """A full CUDA graph would replay the layers without their hooks."""
         settings = read_mapping(extra_config)
-        return settings.use_layerwise or settings.sparse is not None
+        return settings.sparse is not None or layerwise.is_possible(settings, enclosing(VllmConfig))
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:

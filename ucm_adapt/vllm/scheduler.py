@@ -7,7 +7,6 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from ucm_adapt.compat.activation import is_active
 from ucm_adapt.engine.callers import enclosing
 from ucm_adapt.errors import ConfigError, UnsupportedError
 from ucm_adapt.keys import Medium
@@ -15,7 +14,7 @@ from ucm_adapt.log import ThrottledWarning, logger
 from ucm_adapt.metrics import Figures, StoreMeter, Tally
 from ucm_adapt.store import Store, mounts
 from ucm_adapt.store.config import Settings, environment_warnings
-from ucm_adapt.vllm import checkpoints, halves, support
+from ucm_adapt.vllm import checkpoints, halves, layerwise, support
 from ucm_adapt.vllm.engine_cache import EnginePool, groups_of
 from ucm_adapt.vllm.groups import Groups
 from ucm_adapt.vllm.messages import Plan, Report
@@ -278,22 +277,21 @@ class SchedulerSide:
         if not self._settings.use_layerwise:
             return False
         states, hookless = self._groups.states, [r.hookless for r in self._ranks if r.hookless]
+        has_draft = any(rank.lookahead for rank in self._ranks)
+        reasons = layerwise.obstacles(self._settings, has_states=bool(states), has_draft=has_draft)
         obstacles = {
-            "it needs ENABLE_UCM_PATCH=1": not is_active("vllm"),
-            "hybrid_linear_attention_layerwise is off": (
-                states and not self._settings.hybrid_linear_attention_layerwise
-            ),
             f"the layer {min(hookless, default='')} has no hook": hookless,
-            "Mooncake gives whole blocks, so it needs the Cache stage in front": (
-                self._settings.store.store_pipeline.startswith("Mooncake")
-            ),
-            "a draft model runs after the pass": any(rank.lookahead for rank in self._ranks),
             # vLLM then moves cached states into blocks that we could not take back.
             "vLLM's hits can end inside a block": any(
                 engine.hash_block_size < group.block_tokens for group in states
             ),
+            # They stay if the process that built the configuration saw an obstacle that we do not.
+            "full CUDA graphs replay the layers without their hooks": (
+                self._config.compilation_config.cudagraph_mode.has_full_cudagraphs()
+            ),
         }
-        if reasons := [reason for reason, applies in obstacles.items() if applies]:
+        reasons += [reason for reason, applies in obstacles.items() if applies]
+        if reasons:
             logger.warning("loading whole blocks in spite of use_layerwise: %s", reasons[0])
         return not reasons
 

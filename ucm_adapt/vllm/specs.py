@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec, MLAAttentionSpec
 
 from ucm_adapt.compat.matrix import variant
-from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.vllm.layout import Page, StatePage
-from ucm_adapt.vllm.support import refusal
+from ucm_adapt.vllm.support import refusal, require_no_indexer
 
 if TYPE_CHECKING:
     from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
@@ -36,9 +35,6 @@ def groups_by_spec(kv_cache_config: KVCacheConfig) -> list[dict[str, KVCacheSpec
             specs = {name: shared.kv_cache_specs[name] for name in group.layer_names}
         for name, spec in specs.items():
             _require_kind(name, spec, FullAttentionSpec, SlidingWindowSpec)
-            state: MambaSpec = spec
-            if isinstance(spec, MambaSpec) and state.mamba_cache_mode != "align":
-                raise UnsupportedError("ucm-adapt needs --mamba-cache-mode align for this model")
         groups.append(specs)
     return groups
 
@@ -68,8 +64,7 @@ def is_replicated(spec: KVCacheSpec) -> bool:
 
 
 def _require_kind(layer: str, spec: KVCacheSpec, *attention: type) -> None:
-    if "index" in layer:
-        raise refusal(f"a model with an indexer cache ({layer})")
+    require_no_indexer(layer)
     # Subclasses (sinks, ring buffers, hidden states) each change what a block means.
     if type(spec) not in (*attention, MLAAttentionSpec, MambaSpec):
         raise refusal(f"a model with {type(spec).__name__} layers ({layer})")

@@ -7,17 +7,20 @@ from typing import TYPE_CHECKING
 
 from ucm_adapt.compat.activation import is_active
 from ucm_adapt.compat.matrix import variant
-from ucm_adapt.errors import UnsupportedError
+from ucm_adapt.compat.switch import patching_enabled
+from ucm_adapt.errors import CompatibilityError, UnsupportedError
 
 if TYPE_CHECKING:
-    from vllm.config import CacheConfig, ParallelConfig, SpeculativeConfig, VllmConfig
+    from vllm.config import CacheConfig, ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
     from vllm.lora.request import LoRARequest
     from vllm.multimodal.inputs import MultiModalFeatureSpec
     from vllm.v1.kv_cache_interface import KVCacheConfig
     from vllm.v1.request import Request
 
-# The methods with no KV of their own, or whose draft's KV looks only a few tokens ahead.
-_SPECULATION = ("ngram", "ngram_gpu", "suffix", "draft_model", "eagle", "eagle3", "mtp")
+# The methods whose draft's KV looks only a few tokens ahead, and with them those that have no KV.
+_DRAFTS = ("draft_model", "eagle", "eagle3", "mtp")
+_SPECULATION = ("ngram", "ngram_gpu", "suffix", *_DRAFTS)
+_ATTENTION_TYPES = {"attention", "full_attention", "sliding_attention"}
 # Those whose scales, if any, are among the weights.
 _KV_TYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2")
 _CONTENT_HASH = re.compile("[0-9a-f]{64,}")
@@ -34,12 +37,20 @@ def require_patches(what: str) -> None:
         raise UnsupportedError(f"ucm-adapt can cache {what} only with ENABLE_UCM_PATCH=1: set it")
 
 
-def require_supported_launch(config: VllmConfig, kv_cache_config: KVCacheConfig) -> None:
-    model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
-    if kv_cache_config.has_mamba_layers and not cache.enable_prefix_caching:
-        raise UnsupportedError(
-            "a Mamba-family model keeps no state to save without --enable-prefix-caching: add it"
+def require_plugin() -> None:
+    if patching_enabled() and not is_active("vllm"):
+        raise CompatibilityError(
+            "ENABLE_UCM_PATCH is set, but vLLM did not load our plugin: "
+            "add ucm_adapt to VLLM_PLUGINS, or unset that variable"
         )
+
+
+def require_supported_launch(
+    config: VllmConfig, kv_cache_config: KVCacheConfig | None = None
+) -> None:
+    """Until vLLM has planned its cache, the model's configuration stands in for that plan."""
+    require_plugin()
+    model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
     if model.enable_sleep_mode:
         require_patches("sleep mode (--enable-sleep-mode)")
     if config.weight_transfer_config is not None:
@@ -66,6 +77,51 @@ def require_supported_launch(config: VllmConfig, kv_cache_config: KVCacheConfig)
     }
     if used := [name for name, is_used in features.items() if is_used]:
         raise refusal(" or ".join(used))
+    if declares_states(config) if kv_cache_config is None else kv_cache_config.has_mamba_layers:
+        _require_savable_states(config)
+
+
+def require_supported_layers(config: VllmConfig) -> None:
+    """What the layers' classes and names show, which is known before they have weights."""
+    from vllm.model_executor.layers.attention import (
+        ChunkedLocalAttention,
+        PrefillPrefixLMAttention,
+        RSWAAttention,
+        StaticSinkAttention,
+    )
+    from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+
+    # Without its hybrid manager, vLLM can keep their KV as that of full attention.
+    has_own_groups = not config.scheduler_config.disable_hybrid_kv_cache_manager
+    for name, layer in config.compilation_config.static_forward_context.items():
+        if isinstance(layer, AttentionLayerBase):
+            require_no_indexer(name)
+        if isinstance(layer, PrefillPrefixLMAttention):
+            raise refusal(f"a model whose prompt attends both ways ({name})")
+        if has_own_groups and isinstance(layer, ChunkedLocalAttention):
+            raise UnsupportedError(
+                f"ucm-adapt cannot cache chunked local attention ({name}) in a cache group of its "
+                "own: add --disable-hybrid-kv-cache-manager"
+            )
+        if has_own_groups and isinstance(layer, (RSWAAttention, StaticSinkAttention)):
+            raise refusal(f"a model with {type(layer).__name__} layers ({name})")
+
+
+def require_no_indexer(layer: str) -> None:
+    if "index" in layer:
+        raise refusal(f"a model with an indexer cache ({layer})")
+
+
+def _require_savable_states(config: VllmConfig) -> None:
+    if not config.cache_config.enable_prefix_caching:
+        raise UnsupportedError(
+            "a Mamba-family model keeps no state to save without --enable-prefix-caching: add it"
+        )
+    if not _aligns_states(config.cache_config):
+        raise UnsupportedError("ucm-adapt needs --mamba-cache-mode align for this model")
+    require_hybrid_recovery()
+    if declares_draft(config):
+        require_sound_states_with_a_draft()
 
 
 def require_hybrid_recovery() -> None:
@@ -76,6 +132,21 @@ def require_hybrid_recovery() -> None:
 def require_sound_states_with_a_draft() -> None:
     if variant("vllm", drafts_misplace_states, drafts_keep_states)():
         raise refusal("a Mamba-family model with a draft, whose states this release misplaces")
+
+
+def declares_states(config: VllmConfig) -> bool:
+    """Whether the model's configuration shows Mamba-family layers."""
+    model: ModelConfig | None = config.model_config
+    if model is None or not (model.is_hybrid or model.is_attention_free):
+        return False
+    # A hybrid architecture can be configured with attention alone.
+    types = model.hf_text_config.to_dict().get("layer_types")
+    return not (types and _ATTENTION_TYPES.issuperset(types))
+
+
+def declares_draft(config: VllmConfig) -> bool:
+    speculation: SpeculativeConfig | None = config.speculative_config
+    return speculation is not None and speculation.method in _DRAFTS
 
 
 def ranks_of_a_model(parallel: ParallelConfig) -> int:
@@ -138,6 +209,14 @@ def may_replay_states(cache: CacheConfig) -> bool:
     return bool(cache.use_replayssm)
 
 
+def has_state_modes(cache: CacheConfig) -> bool:
+    return bool(cache.mamba_cache_mode == "align")
+
+
+def always_aligns_states(cache: CacheConfig) -> bool:
+    return True
+
+
 def reads_unless_skipping(request: Request) -> bool:
     return not request.skip_reading_prefix_cache
 
@@ -150,5 +229,6 @@ def reads_unless_hit_limited(request: Request) -> bool:
 FAILS_REQUESTS = variant("vllm", fails_only_blocks, fails_requests)()
 _calculates_scales = variant("vllm", may_calculate_scales, loads_all_scales)
 _replays_states = variant("vllm", keeps_whole_states, may_replay_states)
+_aligns_states = variant("vllm", has_state_modes, always_aligns_states)
 # False for a request that needs its prompt computed, as for prompt log-probabilities.
 may_load = variant("vllm", reads_unless_skipping, reads_unless_hit_limited)

@@ -41,6 +41,7 @@ class WorkerSide:
     def __init__(
         self, config: VllmConfig, kv_cache_config: KVCacheConfig, settings: Settings
     ) -> None:
+        support.require_supported_layers(config)
         parallel = config.parallel_config
         self._config = config
         self._metered = settings.enable_metrics
@@ -212,13 +213,10 @@ class WorkerSide:
 
     def _attention_backends(self) -> list[str]:
         """Two backends can give tensors of one shape, and arrange the channels differently."""
-        from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
         from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
         names = set()
-        for name, layer in self._config.compilation_config.static_forward_context.items():
-            if isinstance(layer, PrefillPrefixLMAttention):
-                raise support.refusal(f"a model whose prompt attends both ways ({name})")
+        for layer in self._config.compilation_config.static_forward_context.values():
             if isinstance(layer, AttentionLayerBase):
                 names.add(layer.get_attn_backend().get_name())
         return sorted(names)

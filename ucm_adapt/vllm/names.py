@@ -1,0 +1,42 @@
+"""The ways in which a launch can name our connector."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from ucm_adapt.compat.activation import is_active
+
+if TYPE_CHECKING:
+    from vllm.config import KVTransferConfig
+
+UPSTREAM_MODULE = "ucm.integration.vllm.ucm_connector"
+
+_OWN = {("UCMConnector", "ucm_adapt.vllm"), ("UCMConnector", "ucm_adapt.vllm.connector")}
+# These lead to us only through patches/connector.py.
+_BORROWED = {("UCMConnector", None), ("UCMConnector", UPSTREAM_MODULE)}
+
+
+def is_ours(name: str | None, module: str | None) -> bool:
+    return (name, module) in _OWN or ((name, module) in _BORROWED and is_active("vllm"))
+
+
+def our_extra_configs(transfer: KVTransferConfig | None) -> list[dict[str, Any]]:
+    """The settings of each of our connectors in a launch, a MultiConnector's children included."""
+    if transfer is None or not transfer.is_kv_transfer_instance:
+        return []
+    top = {
+        "kv_connector": transfer.kv_connector,
+        "kv_connector_module_path": transfer.kv_connector_module_path,
+        "kv_connector_extra_config": transfer.kv_connector_extra_config,
+    }
+    return list(_search(top))
+
+
+def _search(connector: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    name, extra = connector.get("kv_connector"), connector.get("kv_connector_extra_config", {})
+    if is_ours(name, connector.get("kv_connector_module_path")):
+        yield extra
+    elif name == "MultiConnector":
+        for child in extra.get("connectors", ()):
+            yield from _search(child)
