@@ -15,7 +15,8 @@ from ucm_adapt.errors import UcmError
 from ucm_adapt.metrics import catalogue
 from ucm_adapt.verify.answers import Choice
 
-_ANSWER_TOKENS = 8
+ANSWER_TOKENS = 8
+
 _RIVALS = 5
 _SAMPLE = re.compile(rf"^{catalogue.PREFIX}(\w+)(?:{{.*}})? (\S+)", re.MULTILINE)
 
@@ -28,14 +29,29 @@ class ServerError(UcmError):
 
 class Client:
     def __init__(
-        self, url: str, metrics_url: str | None, api_key: str | None, timeout: float
+        self,
+        url: str,
+        metrics_url: str | None,
+        api_key: str | None,
+        timeout: float,
+        *,
+        use_proxies: bool = True,
     ) -> None:
+        proxies = urllib.request.ProxyHandler(None if use_proxies else {})
+        self._opener = urllib.request.build_opener(proxies)
         self.url = _checked(url).rstrip("/").removesuffix("/v1")
         self.timeout = timeout
         self._metrics_url = _checked(metrics_url or f"{self.url}/metrics")
         self._api_key = (api_key or "").strip()
         if not (self._api_key.isascii() and self._api_key.isprintable()):
             raise UcmError("the API key has a character that no HTTP header can carry")
+
+    def is_healthy(self) -> bool:
+        try:
+            self._fetch(f"{self.url}/health")
+        except ServerError:
+            return False
+        return True
 
     def model(self) -> str:
         """The first that it serves, which is the base model if there are adapters."""
@@ -45,9 +61,15 @@ class Client:
         except (ValueError, LookupError, TypeError):
             raise ServerError(f"{self.url}/v1/models lists no model: give --model") from None
 
-    def complete(self, model: str, prompt: Sequence[int], salt: str | None = None) -> list[Choice]:
+    def complete(
+        self,
+        model: str,
+        prompt: Sequence[int],
+        salt: str | None = None,
+        tokens: int = ANSWER_TOKENS,
+    ) -> list[Choice]:
         """The greedy answer. A `salt` keeps the request apart from all that is cached."""
-        body = {"model": model, "prompt": prompt, "max_tokens": _ANSWER_TOKENS}
+        body = {"model": model, "prompt": prompt, "max_tokens": tokens}
         body |= {"temperature": 0, "ignore_eos": True, "logprobs": _RIVALS}
         if salt is not None:
             # Each engine has its way to save nothing, and passes over the other's.
@@ -92,7 +114,7 @@ class Client:
         if self._api_key and url.startswith(f"{self.url}/"):
             request.add_unredirected_header("Authorization", f"Bearer {self._api_key}")
         try:
-            with urllib.request.urlopen(request, timeout=self.timeout) as response:
+            with self._opener.open(request, timeout=self.timeout) as response:
                 return str(response.read().decode(errors="replace"))
         except urllib.error.HTTPError as error:
             with error:

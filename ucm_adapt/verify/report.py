@@ -13,7 +13,12 @@ from ucm_adapt.log import printable
 class Check(NamedTuple):
     name: str
     passed: bool
-    detail: str
+    found: str
+    advice: str = ""  # for the user of `verify`, with the punctuation that joins it to `found`
+
+    @property
+    def detail(self) -> str:
+        return self.found + self.advice
 
 
 @dataclass
@@ -32,7 +37,7 @@ class Report:
         return all(check.passed for check in self.checks)
 
     def as_json(self) -> str:
-        checks = [check._asdict() for check in self.checks]
+        checks = [{"name": c.name, "passed": c.passed, "detail": c.detail} for c in self.checks]
         fields = {"passed": self.passed, **dataclasses.asdict(self), "checks": checks}
         return json.dumps(fields, indent=2)
 

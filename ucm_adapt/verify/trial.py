@@ -13,11 +13,11 @@ import secrets
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ucm_adapt.metrics import catalogue
 from ucm_adapt.verify.answers import Choice, distance
-from ucm_adapt.verify.client import Client, Counts
+from ucm_adapt.verify.client import ANSWER_TOKENS, Client, Counts
 from ucm_adapt.verify.report import Check, Report
 
 # Token ids that every vocabulary has.
@@ -44,6 +44,8 @@ class Trial:
     tokens: int  # in each
     tolerance: float  # the least difference in a log-probability that counts
     progress: Callable[[float, str], None]
+    quiet_s: float = field(default_factory=lambda: QUIET_S)
+    answer_tokens: int = ANSWER_TOKENS
 
     def store(self) -> Report:
         before = self.client.counts()
@@ -78,7 +80,7 @@ class Trial:
     ) -> list[list[Choice]]:
         def ask(index: int) -> list[Choice]:
             self.progress(start + (end - start) * index / self.prompts, f"{label} {index + 1}")
-            return self.client.complete(self.model, self._prompt(index), salt)
+            return self.client.complete(self.model, self._prompt(index), salt, self.answer_tokens)
 
         if not together:
             return list(map(ask, range(self.prompts)))
@@ -93,14 +95,15 @@ class Trial:
         With other clients about they never rest, and waiting only counts more of theirs.
         """
         started = moved_at = time.monotonic()
-        patience, seen = 10 * QUIET_S if patience is None else patience, [0.0 for _ in names]
+        patience = 10 * self.quiet_s if patience is None else patience
+        seen = [0.0 for _ in names]
         while True:
             change = {name: now - before[name] for name, now in self.client.counts().items()}
             if (latest := [change[name] for name in names]) != seen:
                 seen, moved_at = latest, time.monotonic()
             waited = time.monotonic() - started
             quiet = waited if self._others(change, rounds) else time.monotonic() - moved_at
-            at_rest = quiet >= QUIET_S and (any(seen) or waited >= patience)
+            at_rest = quiet >= self.quiet_s and (any(seen) or waited >= patience)
             if at_rest or waited >= self.client.timeout:
                 return change
             time.sleep(_POLL_S)
@@ -149,7 +152,7 @@ class Trial:
             return Check("saves", True, "the prompts were already stored")
         if set(tiers) == {"cache"}:
             return Check(
-                "saves", False, "no new block left the server's memory: try another --seed"
+                "saves", False, "no new block left the server's memory", ": try another --seed"
             )
         if saved:
             whose = ", other requests' among them" if self._others(change) else ""
@@ -160,7 +163,7 @@ class Trial:
             why = "the engine has seen these prompts, so try another --seed"
         else:
             why = "does it only load, as a kv_consumer does, or skip prompts as short as these?"
-        return Check("saves", False, f"nothing was saved: {why}")
+        return Check("saves", False, "nothing was saved", f": {why}")
 
     def _hits(self, change: Counts) -> Check:
         sent, hit = self.prompts * self.tokens, int(change[catalogue.HIT_TOKENS])
@@ -175,7 +178,7 @@ class Trial:
             why = "the metrics show no request, so are they this server's?"
         else:
             why = "store them first, with the same options, and see `ucm-adapt store explain`"
-        return Check("hits", False, f"{found}; {why}")
+        return Check("hits", False, found, f"; {why}")
 
     def _loads(self, change: Counts, tiers: dict[str, int]) -> Check:
         loaded, short = int(change[catalogue.LOAD_BLOCKS]), int(change[catalogue.FAILED_LOADS])
