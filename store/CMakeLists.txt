@@ -21,6 +21,7 @@ include(ptx.cmake)
 add_library(ucm_store STATIC
   ${CMAKE_CURRENT_BINARY_DIR}/kernel_ptx.cc
   src/agents.cc
+  src/block_copy.cc
   src/block_file.cc
   src/block_table.cc
   src/buffer_pool.cc
@@ -32,13 +33,19 @@ add_library(ucm_store STATIC
   src/crc32c.cc
   src/cuda/cuda_device.cc
   src/cuda/driver.cc
+  src/cuda/event_fence.cc
   src/cuda/gpu.cc
+  src/cuda/ladder.cc
   src/cuda/lane.cc
+  src/cuda/pin_table.cc
+  src/cuda/self_test.cc
+  src/device/copy_queue.cc
+  src/device/host_device.cc
+  src/device/portable_device.cc
   src/directory.cc
   src/faulty_file_system.cc
   src/file_system.cc
   src/health_monitor.cc
-  src/host_device.cc
   src/memory.cc
   src/mooncake_stage.cc
   src/placement.cc
@@ -69,7 +76,7 @@ if(SKBUILD)
   find_package(nanobind CONFIG REQUIRED)
   # A domain of our own keeps us apart from the engines' nanobind extensions.
   nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN ucm_adapt
-    python/module.cc python/kernel_timers.cc python/tools.cc)
+    python/module.cc python/devices.cc python/kernel_timers.cc python/tools.cc)
   set_target_properties(_native PROPERTIES UNITY_BUILD ON)
   target_compile_options(_native PRIVATE ${warnings})
   target_include_directories(_native PRIVATE src)

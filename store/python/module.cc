@@ -10,12 +10,12 @@
 #include <algorithm>
 #include <cstring>
 
+#include "devices.h"
 #include "kernel_timers.h"
 #include "policy/lessons.h"
 #include "tools.h"
 #include "ucm/agents.h"
 #include "ucm/cache_stage.h"
-#include "ucm/cuda_device.h"
 #include "ucm/faulty_file_system.h"
 #include "ucm/mooncake_stage.h"
 #include "ucm/placement.h"
@@ -28,24 +28,16 @@ using namespace nb::literals;
 namespace ucm {
 namespace {
 
-using NoGil = nb::call_guard<nb::gil_scoped_release>;
 using PyPartition = std::tuple<nb::bytes, uint32_t, uint32_t>;
 using PyUse = std::pair<int64_t, size_t>;
-using PyFragment = std::tuple<uintptr_t, size_t, size_t>;
 
-// Store threads hold only what these handles point to, never a Python object, so they never
-// need the GIL.
-struct MemoryHandle {
-  explicit MemoryHandle(std::shared_ptr<Memory> m) : memory(std::move(m)) {}
-  MemoryHandle(const MemoryHandle&) = delete;
-  ~MemoryHandle() { memory->Revoke(); }
-
-  const std::shared_ptr<Memory> memory;
-  nb::object owner;  // released after the memory is revoked
-};
-
-struct DeviceHandle {
-  std::shared_ptr<Device> device;
+// Closing waits for copies, and a portable device's need the GIL.
+struct StoreHandle final : Store {
+  using Store::Store;
+  ~StoreHandle() {
+    nb::gil_scoped_release release;
+    Close(Clock::duration::zero());
+  }
 };
 
 struct AgentsHandle {
@@ -59,13 +51,6 @@ struct LessonsHandle {
 struct FaultsHandle {
   std::shared_ptr<FaultyFileSystem> files = std::make_shared<FaultyFileSystem>();
 };
-
-// Capped at a year, which the clock can add without overflowing.
-Clock::duration Seconds(double seconds) {
-  if (!(seconds >= 0)) throw std::invalid_argument("a timeout cannot be negative");
-  const std::chrono::duration<double> capped(std::min(seconds, 365 * 86400.0));
-  return std::chrono::duration_cast<Clock::duration>(capped);
-}
 
 // Messages quote paths, which need not be UTF-8.
 nb::str Text(const std::string& text) {
@@ -99,6 +84,7 @@ void BindTask(nb::module_& m) {
   nb::class_<Task>(m, "Task")
       .def("done", &Task::Done)
       .def("released", &Task::Released)
+      .def("stalled", &Task::Stalled)
       .def("cancel", &Task::Cancel)
       .def(
           "wait", [](Task& task, double s) { return task.Wait(Clock::now() + Seconds(s)); },
@@ -111,36 +97,6 @@ void BindTask(nb::module_& m) {
       .def("error", [](Task& task) { return Text(task.Error()); })
       .def("elapsed",
            [](Task& task) { return std::chrono::duration<double>(task.Elapsed()).count(); });
-}
-
-void BindMemory(nb::module_& m) {
-  nb::class_<DeviceHandle>(m, "Device").def("describe", [](const DeviceHandle& self) {
-    return self.device->Describe();
-  });
-  m.def("host_device", [] { return DeviceHandle{HostDevice()}; });
-  m.def(
-      "cuda_device",
-      [](int ordinal, size_t streams, int copy) {
-        return DeviceHandle{NewCudaDevice({ordinal, streams, static_cast<CudaCopy>(copy)})};
-      },
-      NoGil());
-
-  nb::class_<MemoryHandle>(m, "Memory")
-      .def(
-          "__init__",
-          [](MemoryHandle* self, const std::vector<std::vector<PyFragment>>& parts, size_t slots,
-             nb::object owner, const DeviceHandle& device, size_t element_size) {
-            std::vector<std::vector<Fragment>> converted;
-            for (const auto& part : parts) {
-              auto& fragments = converted.emplace_back();
-              for (auto [address, size, stride] : part)
-                fragments.push_back({address, size, stride});
-            }
-            new (self) MemoryHandle(
-                std::make_shared<Memory>(device.device, converted, slots, element_size));
-            self->owner = std::move(owner);
-          },
-          "parts"_a, "slots"_a, "owner"_a.none(), "device"_a, "element_size"_a);
 }
 
 void BindFaults(nb::module_& m) {
@@ -259,61 +215,65 @@ Transfer ToTransfer(const PyPartition& partition, const std::vector<nb::bytes>& 
 }
 
 void BindStore(nb::module_& m) {
-  nb::class_<Store>(m, "Store")
+  nb::class_<StoreHandle>(m, "Store")
       .def(
           "__init__",
-          [](Store* self, nb::handle config, const std::vector<nb::bytes>& roots,
+          [](StoreHandle* self, nb::handle config, const std::vector<nb::bytes>& roots,
              size_t cache_bytes, FaultsHandle* faults, AgentsHandle* mooncake,
              LessonsHandle* lessons) {
-            new (self) Store(NewPipeline(config, roots, cache_bytes, faults, mooncake, lessons));
+            new (self)
+                StoreHandle(NewPipeline(config, roots, cache_bytes, faults, mooncake, lessons));
           },
           "config"_a, "roots"_a, "cache_bytes"_a, "faults"_a.none(),
           "mooncake"_a.none() = nb::none(), "lessons"_a.none() = nb::none())
       .def(
           "prepare",
-          [](Store& store, const MemoryHandle& memory) { store.Prepare(*memory.memory); }, NoGil())
+          [](StoreHandle& store, const MemoryHandle& memory) { store.Prepare(*memory.memory); },
+          NoGil())
       .def("lookup",
-           [](Store& store, const std::vector<PyPartition>& partitions,
+           [](StoreHandle& store, const std::vector<PyPartition>& partitions,
               const std::vector<nb::bytes>& hashes, bool prefix, double timeout, bool fresh) {
              Query query{{}, ToHashes(hashes), prefix, fresh};
              for (const auto& each : partitions) query.partitions.push_back(ToPartition(each));
              nb::gil_scoped_release release;
              return store.Lookup(std::move(query), Seconds(timeout));
            })
-      .def("load",
-           [](Store& store, const PyPartition& partition, const std::vector<nb::bytes>& hashes,
-              const MemoryHandle& memory, std::vector<size_t> slots, PyUse use, double timeout,
-              uintptr_t stream, std::pair<size_t, size_t> parts) {
-             Transfer transfer = ToTransfer(partition, hashes, memory, std::move(slots), use);
-             nb::gil_scoped_release release;
-             transfer.parts = {parts.first, parts.second};
-             transfer.after = memory.memory->device()->Mark(stream);
-             return store.Load(std::move(transfer), Seconds(timeout));
-           })
+      .def(
+          "load",
+          [](StoreHandle& store, const PyPartition& partition, const std::vector<nb::bytes>& hashes,
+             const MemoryHandle& memory, std::vector<size_t> slots, PyUse use, double timeout,
+             const FenceHandle& after, std::pair<size_t, size_t> parts) {
+            Transfer transfer = ToTransfer(partition, hashes, memory, std::move(slots), use);
+            nb::gil_scoped_release release;
+            transfer.parts = {parts.first, parts.second};
+            transfer.after = after.fence;
+            return store.Load(std::move(transfer), Seconds(timeout));
+          })
       .def("dump",
-           [](Store& store, const PyPartition& partition, const std::vector<nb::bytes>& hashes,
-              const MemoryHandle& memory, std::vector<size_t> slots, PyUse use, double timeout,
-              uintptr_t stream) {
+           [](StoreHandle& store, const PyPartition& partition,
+              const std::vector<nb::bytes>& hashes, const MemoryHandle& memory,
+              std::vector<size_t> slots, PyUse use, double timeout, const FenceHandle& after) {
              Transfer transfer = ToTransfer(partition, hashes, memory, std::move(slots), use);
              nb::gil_scoped_release release;
-             transfer.after = memory.memory->device()->Mark(stream);
+             transfer.after = after.fence;
              return store.Dump(std::move(transfer), Seconds(timeout));
            })
-      .def("prefetch",
-           [](Store& store, const PyPartition& partition, const std::vector<nb::bytes>& hashes,
-              const MemoryHandle& memory, PyUse use, double timeout) {
-             Transfer transfer = ToTransfer(partition, hashes, memory, {}, use);
-             nb::gil_scoped_release release;
-             return store.Prefetch(std::move(transfer), Seconds(timeout));
-           })
+      .def(
+          "prefetch",
+          [](StoreHandle& store, const PyPartition& partition, const std::vector<nb::bytes>& hashes,
+             const MemoryHandle& memory, PyUse use, double timeout) {
+            Transfer transfer = ToTransfer(partition, hashes, memory, {}, use);
+            nb::gil_scoped_release release;
+            return store.Prefetch(std::move(transfer), Seconds(timeout));
+          })
       .def("touch",
-           [](Store& store, const PyPartition& partition, const std::vector<nb::bytes>& hashes,
-              PyUse use) {
+           [](StoreHandle& store, const PyPartition& partition,
+              const std::vector<nb::bytes>& hashes, PyUse use) {
              store.Touch(ToPartition(partition), ToHashes(hashes), {use.first, use.second});
            })
       .def("clear_cache", &Store::ClearMemoryTier, NoGil())
       .def("cache_changes",
-           [](Store& store) {
+           [](StoreHandle& store) {
              nb::list changes;
              for (const auto& [address, entered] : store.TakeMemoryTierChanges()) {
                changes.append(nb::make_tuple(address.partition.group,
@@ -323,12 +283,12 @@ void BindStore(nb::module_& m) {
              return changes;
            })
       .def("health",
-           [](Store& store) {
+           [](StoreHandle& store) {
              const Health health = store.CheckHealth();
              return std::pair(static_cast<int>(health.state), Text(health.detail));
            })
       .def("stats",
-           [](const Store& store) {
+           [](const StoreHandle& store) {
              nb::dict stats;
              for (const auto& [stage, c] : store.counters()) {
                stats[stage.c_str()] = std::vector<uint64_t>{
@@ -339,12 +299,12 @@ void BindStore(nb::module_& m) {
              return stats;
            })
       .def("take_notices",
-           [](Store& store) {
+           [](StoreHandle& store) {
              nb::list notices;
              for (const std::string& notice : store.TakeNotices()) notices.append(Text(notice));
              return notices;
            })
-      .def("close", [](Store& store, double drain) { store.Close(Seconds(drain)); }, NoGil());
+      .def("close", [](StoreHandle& store, double drain) { store.Close(Seconds(drain)); }, NoGil());
 }
 
 }  // namespace
@@ -354,7 +314,7 @@ NB_MODULE(_native, m) {
   // Engines exit without collecting their objects, which is no leak of ours.
   nb::set_leak_warnings(false);
   ucm::BindTask(m);
-  ucm::BindMemory(m);
+  ucm::BindDevices(m);
   ucm::BindFaults(m);
   ucm::BindAgents(m);
   ucm::BindLessons(m);

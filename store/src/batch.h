@@ -33,31 +33,6 @@ struct Block {
   void Settle(const Status& status) const {
     batch->task->Settle(index, status.outcome, status.error);
   }
-
-  // `whole` is where the block's parts lie back to back, or would. A failure settles the block.
-  bool Copy(Device::Direction direction, std::byte* whole) const {
-    const Transfer& t = transfer();
-    // Waiting for compute is not part of the copy, so the task can expire meanwhile.
-    if (const Status ready = t.after && Pending() ? t.after->Wait() : Status{}; !ready.ok()) {
-      Settle(ready);
-    }
-    std::byte* first = whole + memory().part_offset(t.parts.first);
-    return batch->task->Copy(
-        index, [&] { return memory().Copy(direction, t.slots[index], t.parts, first); });
-  }
-
-  // Ends a load whose bytes are at `whole` if the status is good. A prefetch wants no copy.
-  // `served` belongs to the stage that held the block, unless that has counted it already.
-  void Deliver(const Status& status, std::byte* whole, Counters* served) const {
-    const bool copy = status.ok() && !transfer().slots.empty();
-    if (copy && !Copy(Device::Direction::kToEngine, whole)) return;
-    if (copy && served) {
-      const auto [first, end] = transfer().parts;
-      served->loaded_blocks += first == 0;
-      served->loaded_bytes += memory().part_offset(end) - memory().part_offset(first);
-    }
-    Settle(status);
-  }
 };
 
 // Offers each block to `queue`. What does not fit is the tail, which is the least use.

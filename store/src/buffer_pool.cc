@@ -9,21 +9,16 @@ namespace ucm {
 
 void BufferPool::Prepare(size_t size, const std::shared_ptr<Device>& device) {
   std::lock_guard lock(mutex_);
-  if (arenas_.empty() || arenas_.back().pages.bytes().size() < size) {
+  if (arenas_.empty() || arenas_.back().pages->bytes().size() < size) {
     arenas_.emplace_back(AlignUp(std::max(size, budget_)), adopt_);
   }
   if (std::ranges::count(devices_, device) == 0) devices_.push_back(device);
-  try {
-    for (Arena& arena : arenas_) {
-      for (const auto& each : devices_) {
-        if (!arena.pins.contains(each.get())) {
-          arena.pins.emplace(each.get(), each->Pin(arena.pages.bytes()));
-        }
+  for (Arena& arena : arenas_) {
+    for (const auto& each : devices_) {
+      if (!arena.pins.contains(each.get())) {
+        arena.pins.emplace(each.get(), each->Pin(arena.pages->bytes(), arena.pages));
       }
     }
-  } catch (...) {
-    std::erase(devices_, device);
-    throw;
   }
 }
 
@@ -49,7 +44,7 @@ BufferPool::Buffer BufferPool::TryTake(size_t size) {
     const auto [offset, room] = *gap;
     arena.free.erase(gap);
     if (room > size) arena.free.emplace(offset + size, room - size);
-    return Buffer(new std::span(arena.pages.bytes().subspan(offset, size)),
+    return Buffer(new std::span(arena.pages->bytes().subspan(offset, size)),
                   [this, &arena, at = offset](const std::span<std::byte>* lent) {
                     Return(arena, at, lent->size());
                     delete lent;

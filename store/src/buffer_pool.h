@@ -29,7 +29,7 @@ class BufferPool {
       : budget_(budget), adopt_(std::move(adopt)) {}
 
   // Makes the pool ready for buffers of `size`, even if one alone is over the budget, and for
-  // copies by `device`. Throws what Pages and Device::Pin() throw.
+  // copies by `device`. Throws what Pages and `adopt` throw.
   void Prepare(size_t size, const std::shared_ptr<Device>& device);
 
   // Waits for room for as long as the buffer is `wanted`, and then returns null.
@@ -39,11 +39,11 @@ class BufferPool {
 
  private:
   struct Arena {
-    Arena(size_t size, const Adopt& adopt) : pages(size), free{{0, size}} {
-      if (adopt) adopt(pages.bytes());
+    Arena(size_t size, const Adopt& adopt) : pages(std::make_shared<Pages>(size)), free{{0, size}} {
+      if (adopt) adopt(pages->bytes());
     }
 
-    Pages pages;
+    std::shared_ptr<Pages> pages;
     std::map<size_t, size_t> free;  // size by offset; no two are adjacent
     std::map<Device*, std::shared_ptr<void>> pins;
   };

@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "batch.h"
+#include "block_copy.h"
 #include "block_table.h"
 #include "relay.h"
 #include "thread_pool.h"
@@ -103,7 +104,7 @@ class Workers : public std::enable_shared_from_this<Workers> {
 
   bool QueueCopy(const Block& block, const Buffer& bytes, Counters* served) {
     return givers_.Submit([self = shared_from_this(), block, bytes, served] {
-      block.Deliver({}, bytes->data(), served);
+      Deliver(block, {}, {self, bytes, bytes->data()}, served);
     });
   }
 
@@ -112,11 +113,15 @@ class Workers : public std::enable_shared_from_this<Workers> {
     const Memory& shape = block.memory();
     const auto claim = next ? ClaimUnwritten(shape.block_size(), wanted) : nullptr;
     const Buffer bytes = table.Allocate(shape.block_size(), wanted);
-    if (!bytes || !block.Copy(Device::Direction::kFromEngine, bytes->data())) {
-      return {Outcome::kCancelled};
-    }
-    table.Insert(block.address(), shape, bytes, block.use());
-    counters->CountDump(shape.block_size());
+    if (!bytes) return {Outcome::kCancelled};
+    StartCopy(block, Device::Direction::kFromEngine, {shared_from_this(), bytes, bytes->data()},
+              [=, this] { return Keep(block, bytes, claim); });
+    return {};
+  }
+
+  Status Keep(const Block& block, const Buffer& bytes, const std::shared_ptr<void>& claim) {
+    table.Insert(block.address(), block.memory(), bytes, block.use());
+    counters->CountDump(block.memory().block_size());
     if (next) {
       QueueFlush(block, bytes, claim);
     } else {

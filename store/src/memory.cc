@@ -1,6 +1,5 @@
 #include "ucm/memory.h"
 
-#include <array>
 #include <limits>
 #include <mutex>
 #include <stdexcept>
@@ -50,37 +49,47 @@ Memory::Memory(std::shared_ptr<Device> device, const std::vector<std::vector<Fra
   shape_ = Crc32c(std::as_bytes(std::span(part_sizes_)));
 }
 
-Status Memory::Copy(Device::Direction direction, size_t slot, PartRange parts,
-                    std::byte* buffer) const {
-  std::shared_lock lock(mutex_);
-  if (revoked_) return {Outcome::kFailed, "the KV memory has been freed"};
-  std::array<Device::Run, Device::kMaxBatch> batch;
-  size_t count = 0, last_stride = 0;
+Status Memory::BeginCopy(size_t slot, PartRange parts, std::byte* buffer,
+                         std::vector<Device::Run>& runs) {
+  const size_t first = runs.size();
+  size_t last_stride = 0;
   for (size_t part = parts.first; part < parts.end; ++part) {
     for (const Fragment& fragment : parts_[part]) {
       const Device::Run run{fragment.address + slot * fragment.stride, buffer, fragment.size};
       buffer += run.size;
       // In some layouts one layer's page follows the last, and a whole block is one run. Equal
       // strides show that the two interleave, and so lie in one allocation.
-      if (count > 0 && batch[count - 1].engine + batch[count - 1].size == run.engine &&
+      if (runs.size() > first && runs.back().engine + runs.back().size == run.engine &&
           slots_ > 1 && fragment.stride == last_stride) {
-        batch[count - 1].size += run.size;
-        continue;
+        runs.back().size += run.size;
+      } else {
+        runs.push_back(run);
       }
-      if (count == batch.size()) {
-        if (Status status = device_->Copy(direction, batch); !status.ok()) return status;
-        count = 0;
-      }
-      batch[count++] = run;
       last_stride = fragment.stride;
     }
   }
-  return device_->Copy(direction, {batch.data(), count});
+  std::lock_guard lock(mutex_);
+  if (revoked_) return {Outcome::kFailed, "the KV memory has been freed"};
+  ++running_;
+  return {};
 }
 
-void Memory::Revoke() {
+void Memory::StallCopy() {
   std::lock_guard lock(mutex_);
+  ++stalled_;
+  if (--running_ == 0) idle_.notify_all();
+}
+
+void Memory::EndCopy(bool stalled) {
+  std::lock_guard lock(mutex_);
+  if (--(stalled ? stalled_ : running_) == 0) idle_.notify_all();
+}
+
+bool Memory::Revoke() {
+  std::unique_lock lock(mutex_);
   revoked_ = true;
+  idle_.wait(lock, [this] { return running_ == 0; });
+  return stalled_ == 0;
 }
 
 }  // namespace ucm

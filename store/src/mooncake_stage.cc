@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "batcher.h"
+#include "block_copy.h"
 #include "buffer_pool.h"
 #include "cluster.h"
 #include "recency.h"
@@ -179,7 +180,7 @@ class Workers : public std::enable_shared_from_this<Workers> {
       if (!statuses[i].ok() && next && QueueFetch(blocks[i], statuses[i])) continue;
       std::byte* whole = images[i].bytes.data() + FileOf(blocks[i]).offset(0);
       for (const Block& block : reads_.Finish(ReadOf(blocks[i]))) {
-        block.Deliver(statuses[i], whole, counters.get());
+        Deliver(block, statuses[i], {shared_from_this(), buffer, whole}, counters.get());
       }
     }
   }
@@ -200,7 +201,7 @@ class Workers : public std::enable_shared_from_this<Workers> {
     });
     if (status.outcome == Outcome::kCancelled) return;
     for (const Block& block : reads_.Finish(ReadOf(first))) {
-      block.Deliver(status, bytes ? bytes->data() : nullptr, nullptr);
+      Deliver(block, status, {shared_from_this(), bytes, bytes ? bytes->data() : nullptr}, nullptr);
     }
     if (status.ok()) Refill(first, bytes->first(first.memory().block_size()));
   }
@@ -225,11 +226,13 @@ class Workers : public std::enable_shared_from_this<Workers> {
     const Buffer image = write_buffers_.Acquire(file.size(), [&] { return block.Pending(); });
     if (!image) return {Outcome::kCancelled};
     std::byte* whole = image->data() + file.offset(0);
-    if (!block.Copy(Device::Direction::kFromEngine, whole)) return {Outcome::kCancelled};
-    file.Seal(block.address(), *image);
-    const auto save = std::make_shared<Save>(block, image, next ? 2 : 1);
-    QueueWrite(save);
-    if (next) QueueFlush(save, whole);
+    StartCopy(block, Device::Direction::kFromEngine, {shared_from_this(), image, whole}, [=, this] {
+      file.Seal(block.address(), *image);
+      const auto save = std::make_shared<Save>(block, image, next ? 2 : 1);
+      QueueWrite(save);
+      if (next) QueueFlush(save, whole);
+      return Status{};
+    });
     return {};
   }
 

@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "batch.h"
+#include "block_copy.h"
 #include "buffer_pool.h"
 #include "codec.h"
 #include "collector.h"
@@ -170,16 +171,23 @@ class Workers : public std::enable_shared_from_this<Workers> {
     });
     if (status.outcome == Outcome::kCancelled) return;
     counters->CountFault(status);
-    for (const Block& block : reads_.Finish(key)) block.Deliver(status, whole, counters.get());
+    for (const Block& block : reads_.Finish(key)) {
+      Deliver(block, status, {shared_from_this(), image, whole}, counters.get());
+    }
   }
 
   // Copying has threads of its own, so that the engine gets its memory back while writes wait.
   Status CopyOut(const Block& block) {
     const BlockFile file(block.memory().part_sizes());
     const auto image = write_buffers_.Acquire(file.size(), [&] { return block.Pending(); });
-    if (!image || !block.Copy(Device::Direction::kFromEngine, image->data() + file.offset(0))) {
-      return {Outcome::kCancelled};
-    }
+    if (!image) return {Outcome::kCancelled};
+    StartCopy(block, Device::Direction::kFromEngine,
+              {shared_from_this(), image, image->data() + file.offset(0)},
+              [=, this] { return QueueImage(block, file, image); });
+    return {};
+  }
+
+  Status QueueImage(const Block& block, const BlockFile& file, const BufferPool::Buffer& image) {
     const bool queued = writers_.Submit([self = shared_from_this(), block, file, image] {
       if (!block.Pending()) return;
       block.Settle(

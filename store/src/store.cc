@@ -1,5 +1,7 @@
 #include "ucm/store.h"
 
+#include <algorithm>
+#include <iterator>
 #include <stdexcept>
 
 namespace ucm {
@@ -24,7 +26,7 @@ void Validate(const Transfer& transfer) {
 
 void Store::Prepare(const Memory& memory) {
   std::lock_guard lock(mutex_);
-  OpenStage().Prepare(memory);
+  PrepareLocked(memory);
 }
 
 std::shared_ptr<Task> Store::Lookup(Query query, Clock::duration timeout) {
@@ -43,7 +45,7 @@ std::shared_ptr<Task> Store::Load(Transfer transfer, Clock::duration timeout) {
                                 std::to_string(parts) + " parts");
   }
   std::lock_guard lock(mutex_);
-  OpenStage().Prepare(*transfer.memory);
+  PrepareLocked(*transfer.memory);
   auto task = NewTask(transfer.hashes.size(), timeout);
   OpenStage().Load(task, std::move(transfer));
   return task;
@@ -53,7 +55,7 @@ std::shared_ptr<Task> Store::Dump(Transfer transfer, Clock::duration timeout) {
   Validate(transfer);
   transfer.parts = transfer.memory->all_parts();
   std::lock_guard lock(mutex_);
-  OpenStage().Prepare(*transfer.memory);
+  PrepareLocked(*transfer.memory);
   auto task = NewTask(transfer.hashes.size(), timeout);
   OpenStage().Dump(task, std::move(transfer));
   return task;
@@ -70,7 +72,7 @@ std::shared_ptr<Task> Store::Prefetch(Transfer transfer, Clock::duration timeout
   }
   std::lock_guard lock(mutex_);
   MemoryTier& tier = Tier();
-  OpenStage().Prepare(*transfer.memory);
+  PrepareLocked(*transfer.memory);
   auto task = NewTask(transfer.hashes.size(), timeout);
   tier.Prefetch(task, std::move(transfer));
   return task;
@@ -93,11 +95,16 @@ Health Store::CheckHealth() {
 
 std::vector<std::string> Store::TakeNotices() {
   std::lock_guard lock(mutex_);
-  return stage_ ? stage_->TakeNotices() : std::vector<std::string>{};
+  auto notices = stage_ ? stage_->TakeNotices() : std::vector<std::string>{};
+  for (const auto& device : devices_) {
+    std::ranges::move(device->TakeNotices(), std::back_inserter(notices));
+  }
+  return notices;
 }
 
 void Store::Close(Clock::duration drain) {
   std::unique_lock lock(mutex_);
+  const auto devices = std::move(devices_);
   const auto stage = std::move(stage_);
   lock.unlock();
   if (!stage) return;
@@ -115,6 +122,11 @@ void Store::Close(Clock::duration drain) {
 Stage& Store::OpenStage() {
   if (!stage_) throw std::logic_error("the store is closed");
   return *stage_;
+}
+
+void Store::PrepareLocked(const Memory& memory) {
+  OpenStage().Prepare(memory);
+  if (std::ranges::count(devices_, memory.device()) == 0) devices_.push_back(memory.device());
 }
 
 MemoryTier& Store::Tier() {

@@ -22,7 +22,12 @@ bool Task::Done() {
 bool Task::Released() {
   std::lock_guard lock(mutex_);
   ApplyDeadline();
-  return unreleased_ == 0 && copying_ == 0;
+  return unreleased_ == 0 && copying_ == 0 && stalled_.empty();
+}
+
+std::vector<size_t> Task::Stalled() {
+  std::lock_guard lock(mutex_);
+  return {stalled_.begin(), stalled_.end()};
 }
 
 bool Task::Wait(Clock::time_point until) {
@@ -64,19 +69,29 @@ size_t Task::PendingBlocks() {
   return pending_;
 }
 
-bool Task::Copy(size_t block, const std::function<Status()>& copy) {
-  std::unique_lock lock(mutex_);
+bool Task::BeginCopy(size_t block) {
+  std::lock_guard lock(mutex_);
   ApplyDeadline();
   if (outcomes_[block] != Outcome::kPending) return false;
   ++copying_;
-  lock.unlock();
-  const Status status = copy();
-  lock.lock();
+  return true;
+}
+
+void Task::StallCopy(size_t block, const Status& status) {
+  std::lock_guard lock(mutex_);
+  --copying_;
+  stalled_.insert(block);
+  SettleLocked(block, block + 1, status.outcome, status.error);
+  AnnounceIfDone();
+}
+
+void Task::EndCopy(size_t block, const Status& status) {
+  std::lock_guard lock(mutex_);
+  if (stalled_.erase(block)) return;
   --copying_;
   Release(block);
   if (!status.ok()) SettleLocked(block, block + 1, status.outcome, status.error);
   AnnounceIfDone();
-  return status.ok();
 }
 
 void Task::Settle(size_t block, Outcome outcome, std::string_view error) {

@@ -1,100 +1,10 @@
-// The CUDA device, against the stand-in driver.
+// The CUDA device's copies, against the stand-in driver.
 #include <cstring>
 
 #include "cuda/copy_kernel.h"
-#include "rig.h"
-#include "stand_in/control.h"
-#include "ucm/cuda_device.h"
+#include "gpu_rig.h"
 
 namespace ucm::testing {
-namespace {
-
-constexpr int kOld = 12040, kFirstBatch = 12080, kNew = 13000;
-
-// Slots on the GPU, each with a gap after every fragment.
-class GpuRig : public Rig {
- public:
-  static constexpr size_t kSlots = 8;
-
-  GpuRig(int version, CudaCopy copy,
-         const std::vector<size_t>& sizes = {4096, 1, 77, 320, 9000, 16}) {
-    StandInReset(version);
-    for (size_t size : sizes) stride_ += size + 16;
-    base_ = StandInAllocate(kSlots * stride_);
-    uintptr_t at = base_;
-    for (size_t size : sizes) {
-      fragments_.push_back({at, size, stride_});
-      at += size + 16;
-    }
-    memory =
-        std::make_shared<Memory>(NewCudaDevice({0, 2, copy}), std::vector(1, fragments_), kSlots);
-    store->Prepare(*memory);
-  }
-
-  ~GpuRig() {
-    store.reset();
-    StandInFree(base_);
-  }
-
-  // A slot's bytes, gaps included, when it holds `block`.
-  std::string Image(size_t block) const {
-    std::string image(stride_, '\0');
-    std::minstd_rand random(static_cast<unsigned>(block + 1));
-    for (const Fragment& f : fragments_) {
-      std::generate_n(&image[f.address - base_], f.size, [&] { return char(random() % 255 + 1); });
-    }
-    return image;
-  }
-
-  void Compute(size_t slot, size_t block) {
-    StandInCompute(base_ + slot * stride_, Image(block).data(), stride_);
-  }
-
-  std::string Slot(size_t slot) const {
-    return {static_cast<char*>(StandInPeek(base_ + slot * stride_)), stride_};
-  }
-
-  Transfer Moving(size_t block, size_t slot) const {
-    return {partition, {HashOf(block)}, memory, {slot}, {0, 1}, memory->device()->Mark(0)};
-  }
-
-  Outcome Save(size_t block, size_t slot) {
-    return Await(store->Dump(Moving(block, slot), 60s))[0];
-  }
-  Outcome Restore(size_t block, size_t slot) {
-    return Await(store->Load(Moving(block, slot), 60s))[0];
-  }
-
-  bool RoundTrips() {
-    Compute(0, 5);
-    return Save(5, 0) == kOk && Restore(5, 1) == kOk && Slot(1) == Image(5) && !*StandInViolation();
-  }
-
-  std::shared_ptr<Memory> memory;
-
- private:
-  size_t stride_ = 0;
-  uintptr_t base_;
-  std::vector<Fragment> fragments_;
-};
-
-std::string StartError(CudaCopy copy) {
-  try {
-    NewCudaDevice({0, 2, copy});
-  } catch (const std::runtime_error& error) {
-    return error.what();
-  }
-  return "";
-}
-
-const char* FunctionOf(CudaCopy path) {
-  if (path == CudaCopy::kPlain) return "cuMemcpyHtoDAsync";
-  return path == CudaCopy::kBatch ? "cuMemcpyBatchAsync" : "cuLaunchKernel";
-}
-
-constexpr CudaCopy kPaths[] = {CudaCopy::kPlain, CudaCopy::kBatch, CudaCopy::kKernel};
-
-}  // namespace
 
 TEST(CudaEachForcedPathRoundTripsAndLeavesNothingBehind) {
   for (int version : {kFirstBatch, kNew}) {
@@ -104,7 +14,7 @@ TEST(CudaEachForcedPathRoundTripsAndLeavesNothingBehind) {
         const size_t before = StandInCalls(FunctionOf(path));
         CHECK(rig.RoundTrips() && StandInCalls(FunctionOf(path)) > before);
       }
-      CHECK(Eventually([] { return StandInLiveResources() == 0; }) && !*StandInViolation());
+      CHECK(NothingIsLeft());
     }
   }
 }
@@ -122,18 +32,10 @@ TEST(CudaChoosesAPathByTheDriverAndTheRuns) {
   CHECK(calls_for_a_round_trip(kNew, CudaCopy::kPlain, {100, 100}) == 2);
   CHECK(calls_for_a_round_trip(kNew, CudaCopy::kPlain, large) == 5);
   CHECK(calls_for_a_round_trip(kNew, CudaCopy::kBatch, many) == 6);
-  CHECK(calls_for_a_round_trip(kOld, CudaCopy::kKernel, many) == 6);
-}
-
-TEST(CudaAPathThatIsNotThereIsAnErrorOnlyWhenForced) {
-  StandInReset(kOld);
-  CHECK(StartError(CudaCopy::kBatch).find("12.8") != std::string::npos);
-  StandInFail("cuModuleLoadData", 0);
-  CHECK(StartError(CudaCopy::kKernel).starts_with("there is no copy kernel"));
-  StandInFail("cuModuleLoadData", 0);
-  CHECK(NewCudaDevice({0, 1, CudaCopy::kAuto})
-            ->Describe()
-            .starts_with("cuda:0, plain copies (there"));
+  CHECK(calls_for_a_round_trip(kOld, CudaCopy::kKernel, many) == 2);
+  const std::vector<size_t> fifty_thousand(50'000, 3);
+  CHECK(calls_for_a_round_trip(kNew, CudaCopy::kBatch, fifty_thousand) == 2 * 49);
+  CHECK(calls_for_a_round_trip(kOld, CudaCopy::kKernel, fifty_thousand) == 2 * 7);
 }
 
 TEST(CudaCopiesWaitForTheEnginesCompute) {
@@ -159,33 +61,12 @@ TEST(CudaTransfersLeaveAGraphCaptureAlone) {
   StandInCapture(false, false);
 }
 
-TEST(CudaTheSelfTestCatchesEachBadPath) {
-  for (CudaCopy path : kPaths) {
-    StandInReset(kNew);
-    StandInCorrupt(FunctionOf(path));
-    CHECK(StartError(path).starts_with("the self-test"));
-  }
-}
-
-TEST(CudaAnyFailureAtStartUpIsNamedAndLeaksNothing) {
-  for (const std::string function :
-       {"cuDriverGetVersion", "cuInit", "cuDeviceGet", "cuDevicePrimaryCtxRetain",
-        "cuCtxPushCurrent", "cuThreadExchangeStreamCaptureMode", "cuModuleLoadData",
-        "cuModuleGetFunction", "cuStreamCreate", "cuEventCreate", "cuMemHostRegister",
-        "cuMemHostGetDevicePointer", "cuMemAlloc", "cuLaunchKernel", "cuMemcpyHtoDAsync",
-        "cuMemcpyDtoHAsync", "cuEventRecord", "cuEventSynchronize"}) {
-    StandInReset(kNew);
-    StandInFail(function.c_str(), 0);
-    CHECK(StartError(CudaCopy::kKernel).ends_with(function + " failed with CUDA_ERROR_UNKNOWN"));
-    CHECK(Eventually([] { return StandInLiveResources() == 0; }) && !*StandInViolation());
-  }
-}
-
 TEST(CudaAFailedCopyFailsItsBlockAndLeavesNothingInFlight) {
   const std::tuple<CudaCopy, const char*, int> faults[] = {
       {CudaCopy::kPlain, "cuMemcpyHtoDAsync", 3},  {CudaCopy::kBatch, "cuMemcpyBatchAsync", 0},
       {CudaCopy::kKernel, "cuLaunchKernel", 0},    {CudaCopy::kBatch, "cuEventRecord", 1},
-      {CudaCopy::kBatch, "cuEventSynchronize", 0}, {CudaCopy::kBatch, "cuEventSynchronize", 1}};
+      {CudaCopy::kBatch, "cuEventSynchronize", 0}, {CudaCopy::kBatch, "cuEventQuery", 0},
+      {CudaCopy::kBatch, "cuEventCreate", 0},      {CudaCopy::kBatch, "cuEventRecord", 0}};
   for (const auto& [path, function, skip] : faults) {
     GpuRig rig(kNew, path);
     CHECK(rig.RoundTrips());
@@ -205,7 +86,7 @@ TEST(CudaASaveThatFailsToCopyStoresNothing) {
 
 TEST(CudaManyBlocksShareAFewStreamsAndPinNothingMore) {
   GpuRig rig(kNew, CudaCopy::kKernel);
-  const size_t pins = StandInCalls("cuMemHostRegister");
+  const size_t pins = StandInCalls("cuMemHostRegister"), streams = StandInCalls("cuStreamCreate");
   std::vector<std::shared_ptr<Task>> tasks;
   for (size_t slot : Range(4)) rig.Compute(slot, slot);
   for (size_t block : Range(60))
@@ -216,8 +97,29 @@ TEST(CudaManyBlocksShareAFewStreamsAndPinNothingMore) {
     tasks.push_back(rig.store->Load(rig.Moving(56 + slot, 4 + slot), 60s));
   for (size_t slot : Range(4))
     CHECK(Await(tasks[slot])[0] == kOk && rig.Slot(4 + slot) == rig.Image(slot));
-  CHECK(StandInCalls("cuMemHostRegister") == pins && StandInCalls("cuStreamCreate") == 2);
+  CHECK(StandInCalls("cuMemHostRegister") == pins && StandInCalls("cuStreamCreate") == streams);
   CHECK(!*StandInViolation());
+}
+
+TEST(CudaBlocksThatQueueUpShareOneWait) {
+  StandInReset(kNew);
+  GpuRig rig({0, 1, CudaCopy::kBatch, 60s});
+  rig.cache_bytes = 64 << 20;
+  rig.options.roots.clear();
+  rig.Reopen();
+  rig.store->Prepare(*rig.memory);
+  CHECK(rig.RoundTrips());
+  Transfer transfer = rig.Moving(5, 0);
+  transfer.hashes.resize(500, HashOf(5));
+  transfer.slots.resize(500, 2);
+  StandInHang("cuMemcpyBatchAsync");
+  const size_t waits = StandInCalls("cuEventSynchronize");
+  const auto task = rig.store->Load(transfer, 60s);
+  // A prefetch goes through the same threads, and needs no copy.
+  Await(rig.store->Prefetch({rig.partition, {HashOf(5)}, rig.memory, {}}, 60s));
+  StandInHeal();
+  CHECK(Await(task) == Outcomes(500, kOk) && rig.Slot(2) == rig.Image(5));
+  CHECK(StandInCalls("cuEventSynchronize") - waits <= 3);
 }
 
 TEST(CudaTheKernelCopiesEachByteAndNoOtherOnAnyGrid) {

@@ -10,6 +10,7 @@
 
 #include "fake_remote.h"
 #include "harness.h"
+#include "stand_in/control.h"
 #include "ucm/cache_stage.h"
 #include "ucm/faulty_file_system.h"
 #include "ucm/mooncake_stage.h"
@@ -42,18 +43,26 @@ class Slots {
   static constexpr size_t kGap = 3;
   using Sizes = std::vector<std::vector<size_t>>;
 
+  // Where the slots that are made from now on lie. The stand-in driver adopts them.
+  static inline std::shared_ptr<Device> device = HostDevice();
+
   explicit Slots(const Sizes& sizes = {{5000, 1, 77}, {4096}, {300, 9000}}) {
     std::vector<std::vector<Fragment>> parts(sizes.size());
     for (size_t part = 0; part < sizes.size(); ++part) {
       for (size_t size : sizes[part]) {
         arrays_.push_back({part, size, std::vector<uint8_t>(kCount * (size + kGap))});
         const auto address = reinterpret_cast<uintptr_t>(arrays_.back().bytes.data());
+        if (device != HostDevice())
+          StandInAdopt(arrays_.back().bytes.data(), kCount * (size + kGap));
         parts[part].push_back({address, size, size + kGap});
       }
     }
-    memory = std::make_shared<Memory>(HostDevice(), parts, kCount);
+    memory = std::make_shared<Memory>(device, parts, kCount);
   }
-  ~Slots() { memory->Revoke(); }
+  ~Slots() {
+    memory->Revoke();
+    for (Array& array : arrays_) StandInAdopt(array.bytes.data(), 0);
+  }
 
   void Fill(size_t slot, size_t block) {
     std::minstd_rand random(static_cast<unsigned>(block + 1));

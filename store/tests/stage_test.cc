@@ -1,7 +1,10 @@
-// What every pipeline must do when nothing goes wrong.
+// What every pipeline must do, on every kind of device, when nothing goes wrong.
+#include <cstring>
 #include <set>
 
+#include "device/portable_device.h"
 #include "rig.h"
+#include "ucm/cuda_device.h"
 
 namespace ucm::testing {
 namespace {
@@ -21,11 +24,48 @@ void OnEachPipeline(bool lasting, void (*body)(Rig&)) {
   }
 }
 
+// In torch's place, with a staging buffer that cuts runs in two.
+void ServeByMemcpy(PortableDevice& device) {
+  std::vector<std::byte> staging(7000);
+  while (const CopyBatch* batch = device.queue.Take()) {
+    const bool to_engine = batch->direction == Device::Direction::kToEngine;
+    for (const StagedRuns& staged : StagedRuns::Split(batch->runs, staging.size())) {
+      if (to_engine) staged.Pack(staging.data());
+      for (std::byte* at = staging.data(); const Device::Run& run : staged.runs()) {
+        auto* engine = reinterpret_cast<std::byte*>(run.engine);
+        std::memcpy(to_engine ? engine : at, to_engine ? at : engine, run.size);
+        at += run.size;
+      }
+      if (!to_engine) staged.Unpack(staging.data());
+    }
+    device.queue.End(*batch, {});
+  }
+}
+
+void OnEachDevice(bool lasting, void (*body)(Rig&)) {
+  OnEachPipeline(lasting, body);
+
+  StandInReset(13000);
+  const auto portable = std::make_shared<PortableDevice>("host", "memcpy", 2, 60s);
+  const std::jthread first(ServeByMemcpy, std::ref(*portable));
+  const std::jthread second(ServeByMemcpy, std::ref(*portable));
+  const std::shared_ptr<void> restore(nullptr, [&](void*) {
+    portable->queue.Close();
+    Slots::device = HostDevice();
+  });
+  for (const auto& device :
+       {std::shared_ptr<Device>(portable), NewCudaDevice({0, 2, CudaCopy::kBatch, 60s})}) {
+    Slots::device = device;
+    OnEachPipeline(lasting, body);
+  }
+  CHECK(!*StandInViolation());
+}
+
 }  // namespace
 
-#define PIPELINE_TEST(name, lasting)                \
-  void name##On(Rig& rig);                          \
-  TEST(name) { OnEachPipeline(lasting, name##On); } \
+#define PIPELINE_TEST(name, lasting)              \
+  void name##On(Rig& rig);                        \
+  TEST(name) { OnEachDevice(lasting, name##On); } \
   void name##On(Rig& rig)
 
 TEST(BlocksRoundTripAcrossARestart) {

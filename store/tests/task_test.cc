@@ -1,25 +1,24 @@
-#include <latch>
-
 #include "rig.h"
 
 namespace ucm::testing {
 
 TEST(ATaskIsNotDoneWhileACopyRuns) {
   Task task(1, 60s);
-  std::latch entered(1), proceed(1);
-  std::jthread copier([&] {
-    task.Copy(0, [&] {
-      entered.count_down();
-      proceed.wait();
-      return Status{};
-    });
-  });
-  entered.wait();
+  CHECK(task.BeginCopy(0));
   task.Cancel();
-  const bool gave_memory_back = task.Wait(Clock::now() + 10ms) || task.Done() || task.Released();
-  proceed.count_down();
-  CHECK(!gave_memory_back);
+  CHECK(!task.Wait(Clock::now() + 10ms) && !task.Done() && !task.Released());
+  task.EndCopy(0, {});
   CHECK(task.Wait() && task.Released());
+}
+
+TEST(AStalledCopyEndsItsTaskButKeepsItsSlot) {
+  Task task(2, 60s);
+  task.Settle(0, kOk);
+  CHECK(task.BeginCopy(1));
+  task.StallCopy(1, {kFailed, "late"});
+  CHECK(task.Done() && !task.Released() && task.Stalled() == std::vector<size_t>{1});
+  task.EndCopy(1, {});
+  CHECK(task.Released() && task.Stalled().empty() && task.Outcomes() == Outcomes{kOk, kFailed});
 }
 
 TEST(AnOutcomeIsSetOnce) {
@@ -32,7 +31,7 @@ TEST(AnOutcomeIsSetOnce) {
 
 TEST(AnExpiredBlockIsNotCopied) {
   Task task(1, 0s);
-  CHECK(!task.Copy(0, [] { return Status{}; }));
+  CHECK(!task.BeginCopy(0));
   CHECK(task.Done() && task.Outcomes() == Outcomes{kExpired});
 }
 

@@ -9,7 +9,7 @@
 namespace ucm {
 
 enum class CudaCopy {
-  kAuto,    // plain for a few runs or large ones; else batch, else kernel, as available
+  kAuto,    // the best of those below that pass the self-test
   kPlain,   // one call for each run
   kBatch,   // the driver's batched copy, from CUDA 12.8
   kKernel,  // our gather/scatter kernel, if it was built in
@@ -19,10 +19,17 @@ struct CudaOptions {
   int ordinal;
   size_t streams;
   CudaCopy copy;
+  // For a batch of copies. A step of the start-up gets six times as long.
+  Clock::duration timeout = std::chrono::seconds(5);
+  // The size of a typical run. If it is given, kAuto times the paths and prefers the quicker.
+  size_t page_bytes = 0;
+  // Some kernels refuse to pin more than 2 GB in one call.
+  size_t pin_piece_bytes = 256 << 20;
 };
 
 // Works in the device's primary context, which is torch's, on streams of its own. Round-trips a
-// pattern by each path that it will use. Throws std::runtime_error, naming the cause.
+// pattern by each path that it may use. Throws std::runtime_error, naming the cause, if a forced
+// path fails, or if plain copies do: the others are checked against them.
 std::shared_ptr<Device> NewCudaDevice(const CudaOptions& options);
 
 }  // namespace ucm

@@ -1,10 +1,11 @@
 // The engine's KV memory, as the store sees it.
 #pragma once
 
+#include <condition_variable>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <shared_mutex>
+#include <mutex>
 #include <span>
 #include <vector>
 
@@ -43,11 +44,15 @@ class Memory {
   size_t element_size() const { return element_size_; }
   PartRange all_parts() const { return {0, parts_.size()}; }
 
-  // Copies a slot's parts to or from `buffer`, where they lie back to back.
-  Status Copy(Device::Direction direction, size_t slot, PartRange parts, std::byte* buffer) const;
+  // Appends the runs between a slot's parts and `buffer`, where they lie back to back. If it
+  // succeeds, EndCopy() has to follow, unless the device hangs.
+  Status BeginCopy(size_t slot, PartRange parts, std::byte* buffer, std::vector<Device::Run>& runs);
+  void StallCopy();
+  void EndCopy(bool stalled);
 
-  // Waits for running copies and fails all later ones, so that the owner can free the memory.
-  void Revoke();
+  // Waits for running copies and fails all later ones. Returns whether the owner can free the
+  // memory, which it must not while a stalled copy may touch it.
+  bool Revoke();
 
  private:
   std::vector<std::vector<Fragment>> parts_;
@@ -57,7 +62,10 @@ class Memory {
   size_t slots_;
   size_t element_size_;
   const std::shared_ptr<Device> device_;
-  mutable std::shared_mutex mutex_;
+  std::mutex mutex_;
+  std::condition_variable idle_;
+  size_t running_ = 0;
+  size_t stalled_ = 0;
   bool revoked_ = false;
 };
 

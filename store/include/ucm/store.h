@@ -10,8 +10,9 @@
 
 namespace ucm {
 
-// Thread-safe. Only Close() and the destructor wait, and never for stuck storage. A malformed
-// request throws std::invalid_argument, and use after Close() throws std::logic_error.
+// Thread-safe. Only Close() and the destructor wait, and never for stuck storage or a stalled
+// copy. A malformed request throws std::invalid_argument, and use after Close() throws
+// std::logic_error.
 class Store {
  public:
   explicit Store(std::unique_ptr<Stage> stage)
@@ -39,12 +40,14 @@ class Store {
 
  private:
   Stage& OpenStage();
+  void PrepareLocked(const Memory& memory);
   MemoryTier& Tier();
   std::shared_ptr<Task> NewTask(size_t blocks, Clock::duration timeout);
 
   const CountersByStage counters_;
   std::mutex mutex_;
   std::unique_ptr<Stage> stage_;
+  std::vector<std::shared_ptr<Device>> devices_;  // for their notices
   TaskList tasks_;
 };
 

@@ -4,9 +4,9 @@
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -38,7 +38,7 @@ struct Status {
 };
 
 // A block's outcome is set once. The deadline needs no timer: whoever looks at the task next
-// applies it. Since only Copy() touches the caller's memory, and it refuses a settled block,
+// applies it. Since only a copy touches the caller's memory, and none begins for a settled block,
 // I/O that returns late has nowhere to land.
 class Task {
  public:
@@ -46,10 +46,12 @@ class Task {
 
   // The caller's side.
 
-  // Every block has its outcome, and no copy is running.
+  // Every block has its outcome, and no copy is running but those that have stalled.
   bool Done();
   // The caller's memory will not be touched again. A dump gets here before it is written.
   bool Released();
+  // The blocks whose copy is past its deadline, and may yet touch their slots. They have failed.
+  std::vector<size_t> Stalled();
   // Returns Done(), having waited for it no longer than until `until`.
   bool Wait(Clock::time_point until = Clock::time_point::max());
   void Cancel();
@@ -63,9 +65,11 @@ class Task {
 
   bool Pending(size_t block);
   size_t PendingBlocks();
-  // Runs `copy` unless the block is settled. Returns whether it ran and succeeded; a failure
-  // settles the block.
-  bool Copy(size_t block, const std::function<Status()>& copy);
+  // False if the block is settled. Otherwise EndCopy() has to follow, unless the device hangs.
+  bool BeginCopy(size_t block);
+  // A failure in either settles the block.
+  void StallCopy(size_t block, const Status& status);
+  void EndCopy(size_t block, const Status& status);
   void Settle(size_t block, Outcome outcome, std::string_view error = {});
   // Settles the pending blocks from `first` on.
   void SettleFrom(size_t first, Outcome outcome, std::string_view error = {});
@@ -87,6 +91,7 @@ class Task {
   size_t pending_;
   size_t unreleased_;
   size_t copying_ = 0;
+  std::set<size_t> stalled_;
   Clock::time_point finished_;
   std::string error_;
 };

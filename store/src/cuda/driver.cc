@@ -33,6 +33,7 @@ Driver::Driver() {
   RESOLVE(cuGetErrorName);
   RESOLVE(cuInit);
   RESOLVE(cuDeviceGet);
+  RESOLVE(cuDeviceGetAttribute);
   RESOLVE(cuDevicePrimaryCtxRetain);
   RESOLVE(cuDevicePrimaryCtxRelease);
   RESOLVE(cuCtxPushCurrent);
@@ -45,9 +46,18 @@ Driver::Driver() {
   RESOLVE(cuEventCreate);
   RESOLVE(cuEventDestroy);
   RESOLVE(cuEventRecord);
+  RESOLVE(cuEventQuery);
   RESOLVE(cuEventSynchronize);
   RESOLVE(cuMemAlloc);
   RESOLVE(cuMemFree);
+  RESOLVE(cuMemGetAllocationGranularity);
+  RESOLVE(cuMemAddressReserve);
+  RESOLVE(cuMemAddressFree);
+  RESOLVE(cuMemCreate);
+  RESOLVE(cuMemRelease);
+  RESOLVE(cuMemMap);
+  RESOLVE(cuMemUnmap);
+  RESOLVE(cuMemSetAccess);
   RESOLVE(cuMemHostRegister);
   RESOLVE(cuMemHostUnregister);
   RESOLVE(cuMemHostGetDevicePointer);

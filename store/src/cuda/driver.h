@@ -16,11 +16,34 @@ using Event = struct EventTag*;
 using Module = struct ModuleTag*;
 using Function = struct FunctionTag*;
 
+inline constexpr Result kNotReady = 600;
 inline constexpr Result kAlreadyRegistered = 712;
 inline constexpr unsigned kNonBlockingStream = 1;
 inline constexpr unsigned kSleepingUntimedEvent = 1 | 2;
 inline constexpr unsigned kPortableMappedMemory = 1 | 2;
 inline constexpr int kRelaxedCapture = 2;
+
+enum class Attribute { kHostPointerForRegisteredMemory = 91, kVirtualMemory = 102 };
+
+using Allocation = unsigned long long;
+
+struct Location {
+  int type = 1;  // a device
+  int device;
+};
+
+struct AllocationProperties {
+  int type = 1;  // pinned, as all of a device's memory is
+  int handle_types = 0;
+  Location location;
+  void* windows_metadata = nullptr;
+  unsigned char flags[8]{};
+};
+
+struct Access {
+  Location location;
+  int flags = 3;  // to read and write
+};
 
 struct CopyAttributes {
   int source_access_order = 1;  // in stream order
@@ -38,6 +61,7 @@ struct Driver {
   Result (*cuGetErrorName)(Result, const char**);
   Result (*cuInit)(unsigned);
   Result (*cuDeviceGet)(int*, int);
+  Result (*cuDeviceGetAttribute)(int*, Attribute, int);
   Result (*cuDevicePrimaryCtxRetain)(Context*, int);
   Result (*cuDevicePrimaryCtxRelease)(int);
   Result (*cuCtxPushCurrent)(Context);
@@ -50,9 +74,18 @@ struct Driver {
   Result (*cuEventCreate)(Event*, unsigned);
   Result (*cuEventDestroy)(Event);
   Result (*cuEventRecord)(Event, Stream);
+  Result (*cuEventQuery)(Event);
   Result (*cuEventSynchronize)(Event);
   Result (*cuMemAlloc)(Pointer*, size_t);
   Result (*cuMemFree)(Pointer);
+  Result (*cuMemGetAllocationGranularity)(size_t*, const AllocationProperties*, int);
+  Result (*cuMemAddressReserve)(Pointer*, size_t, size_t, Pointer, unsigned long long);
+  Result (*cuMemAddressFree)(Pointer, size_t);
+  Result (*cuMemCreate)(Allocation*, size_t, const AllocationProperties*, unsigned long long);
+  Result (*cuMemRelease)(Allocation);
+  Result (*cuMemMap)(Pointer, size_t, size_t, Allocation, unsigned long long);
+  Result (*cuMemUnmap)(Pointer, size_t);
+  Result (*cuMemSetAccess)(Pointer, size_t, const Access*, size_t);
   Result (*cuMemHostRegister)(void*, size_t, unsigned);
   Result (*cuMemHostUnregister)(void*);
   Result (*cuMemHostGetDevicePointer)(Pointer*, void*, unsigned);

@@ -1,6 +1,7 @@
 #include "cuda/gpu.h"
 
 #include <stdexcept>
+#include <utility>
 
 namespace ucm::cuda {
 
@@ -24,17 +25,43 @@ Gpu::Gpu(int ordinal) {
   UCM_CUDA(driver, cuDevicePrimaryCtxRetain, &context_, device_);
 }
 
+Gpu::Copying::Copying(Gpu& gpu) : gpu_(gpu) {
+  std::lock_guard lock(gpu_.mutex_);
+  ++gpu_.copying_;
+}
+
+Gpu::Copying::~Copying() {
+  std::unique_lock lock(gpu_.mutex_);
+  if (--gpu_.copying_ > 0) return;
+  const auto deferred = std::exchange(gpu_.deferred_, {});
+  lock.unlock();
+  for (const auto& destroy : deferred) gpu_.Destroy(destroy);
+}
+
 // Destroying fails only when the context is lost or the process is exiting, and the resource has
 // then gone with it.
+void Gpu::Destroy(const std::function<void()>& destroy) const {
+  try {
+    const Scope scope(*this);
+    destroy();
+  } catch (const std::runtime_error&) {
+  }
+}
+
 template <typename T>
 std::shared_ptr<T> Gpu::Own(T* handle, std::function<void()> destroy) {
   return std::shared_ptr<T>(handle, [self = shared_from_this(), destroy](T*) {
-    try {
-      const Scope scope(*self);
-      destroy();
-    } catch (const std::runtime_error&) {
-    }
+    std::unique_lock lock(self->mutex_);
+    if (self->copying_ > 0) return self->deferred_.push_back(destroy);
+    lock.unlock();
+    self->Destroy(destroy);
   });
+}
+
+bool Gpu::Has(Attribute attribute) const {
+  int value = 0;
+  UCM_CUDA(driver, cuDeviceGetAttribute, &value, attribute, device_);
+  return value != 0;
 }
 
 std::shared_ptr<StreamTag> Gpu::NewStream() {
@@ -47,7 +74,10 @@ std::shared_ptr<StreamTag> Gpu::NewStream() {
 std::shared_ptr<EventTag> Gpu::NewEvent() {
   Event event;
   UCM_CUDA(driver, cuEventCreate, &event, kSleepingUntimedEvent);
-  return Own(event, [this, event] { driver.cuEventDestroy(event); });
+  // Not by Own(): there is one for each transfer, and destroying it never waits.
+  return {event, [self = shared_from_this()](Event ended) {
+            self->Destroy([&] { self->driver.cuEventDestroy(ended); });
+          }};
 }
 
 std::shared_ptr<ModuleTag> Gpu::LoadModule(const char* ptx) {
@@ -62,16 +92,46 @@ std::shared_ptr<const Pointer> Gpu::Allocate(size_t size) {
   return Own(memory.get(), [this, memory] { driver.cuMemFree(*memory); });
 }
 
-std::shared_ptr<const Gpu::Pinned> Gpu::Pin(std::span<std::byte> host) {
+std::shared_ptr<const Pointer> Gpu::AllocateMapped(size_t half) {
+  const AllocationProperties properties{.location = {.device = device_}};
+  size_t granule = 0;
+  UCM_CUDA(driver, cuMemGetAllocationGranularity, &granule, &properties, 0);
+  const size_t size = (half + granule - 1) / granule * granule;
+
+  struct Range {
+    Pointer start = 0, result = 0;
+    size_t mapped = 0;
+  };
+  const auto range = std::make_shared<Range>();
+  UCM_CUDA(driver, cuMemAddressReserve, &range->start, 2 * size, 0, 0, 0);
+  range->result = range->start + size - half;
+  const auto memory = Own(&range->result, [this, range, size] {
+    for (size_t at = 0; at < range->mapped; at += size) driver.cuMemUnmap(range->start + at, size);
+    driver.cuMemAddressFree(range->start, 2 * size);
+  });
+  for (; range->mapped < 2 * size; range->mapped += size) {
+    Allocation allocation;
+    UCM_CUDA(driver, cuMemCreate, &allocation, size, &properties, 0);
+    const Result result = driver.cuMemMap(range->start + range->mapped, size, 0, allocation, 0);
+    driver.cuMemRelease(allocation);  // it lasts as long as its mapping
+    driver.Check("cuMemMap", result);
+  }
+  const Access access{properties.location};
+  UCM_CUDA(driver, cuMemSetAccess, range->start, 2 * size, &access, 1);
+  return memory;
+}
+
+std::shared_ptr<const Gpu::Pinned> Gpu::Pin(std::span<std::byte> host,
+                                            std::shared_ptr<void> owner) {
   // Another GPU of the same store may have been first; portable memory serves both.
   const Result result = driver.cuMemHostRegister(host.data(), host.size(), kPortableMappedMemory);
   if (result != kAlreadyRegistered) driver.Check("cuMemHostRegister", result);
   const auto pinned = std::make_shared<Pinned>(Pinned{host, 0});
-  const auto owner = Own(pinned.get(), [this, pinned, result] {
+  const auto pin = Own(pinned.get(), [this, pinned, result, owner] {
     if (result == 0) driver.cuMemHostUnregister(pinned->host.data());
   });
   UCM_CUDA(driver, cuMemHostGetDevicePointer, &pinned->on_device, host.data(), 0);
-  return owner;
+  return pin;
 }
 
 }  // namespace ucm::cuda

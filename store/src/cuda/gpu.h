@@ -3,7 +3,9 @@
 
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <span>
+#include <vector>
 
 #include "cuda/driver.h"
 
@@ -25,6 +27,18 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
     int capture_mode_ = kRelaxedCapture;
   };
 
+  // Held while a copy is in flight. Freeing or unpinning waits for the whole GPU, which would be
+  // for ever behind a copy that hangs, so that is left to whoever ends the last copy.
+  class Copying {
+   public:
+    explicit Copying(Gpu& gpu);
+    Copying(const Copying&) = delete;
+    ~Copying();
+
+   private:
+    Gpu& gpu_;
+  };
+
   // Host memory that the GPU can reach, and the address at which its kernels do.
   struct Pinned {
     std::span<std::byte> host;
@@ -36,20 +50,30 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
   ~Gpu() { driver.cuDevicePrimaryCtxRelease(device_); }
 
   // Call these within a Scope.
+  bool Has(Attribute attribute) const;
   std::shared_ptr<StreamTag> NewStream();
   std::shared_ptr<EventTag> NewEvent();
   std::shared_ptr<ModuleTag> LoadModule(const char* ptx);
   std::shared_ptr<const Pointer> Allocate(size_t size);
-  std::shared_ptr<const Pinned> Pin(std::span<std::byte> host);
+  // One range of addresses over two physical allocations, as a KV cache that has grown is. Each
+  // has at least `half` bytes, and the result points that far before the place where they meet.
+  std::shared_ptr<const Pointer> AllocateMapped(size_t half);
+  // `owner` is held until the memory is unpinned.
+  std::shared_ptr<const Pinned> Pin(std::span<std::byte> host, std::shared_ptr<void> owner);
 
   const Driver driver;
 
  private:
   template <typename T>
   std::shared_ptr<T> Own(T* handle, std::function<void()> destroy);
+  void Destroy(const std::function<void()>& destroy) const;
 
   int device_ = 0;
   Context context_ = nullptr;
+
+  std::mutex mutex_;
+  size_t copying_ = 0;
+  std::vector<std::function<void()>> deferred_;
 };
 
 }  // namespace ucm::cuda

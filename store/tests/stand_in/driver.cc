@@ -5,6 +5,8 @@
 
 #include <cudaTypedefs.h>
 
+#include <utility>
+
 #include "control.h"
 #include "cuda/copy_kernel.h"
 #include "machine.h"
@@ -16,6 +18,16 @@ namespace ours = ucm::cuda;
 static_assert(sizeof(ours::CopyAttributes) == sizeof(CUmemcpyAttributes));
 static_assert(offsetof(ours::CopyAttributes, flags) == offsetof(CUmemcpyAttributes, flags));
 static_assert(std::is_same_v<ours::Pointer, CUdeviceptr>);
+static_assert(std::is_same_v<ours::Allocation, CUmemGenericAllocationHandle>);
+static_assert(sizeof(ours::AllocationProperties) == sizeof(CUmemAllocationProp));
+static_assert(sizeof(ours::Access) == sizeof(CUmemAccessDesc));
+static_assert(ours::kNotReady == CUDA_ERROR_NOT_READY);
+constexpr int kHostPointers = CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM;
+static_assert(int(ours::Attribute::kHostPointerForRegisteredMemory) == kHostPointers);
+static_assert(int(ours::Attribute::kVirtualMemory) ==
+              CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
+
+constexpr size_t kGranule = 2 << 20;
 
 Machine& m = *new Machine;  // outlives any thread
 const auto kContext = reinterpret_cast<CUcontext>(0xC0);
@@ -28,6 +40,11 @@ enum Needs { kNothing, kContextCurrent };
 CUresult Call(const std::string& function, Needs needs, const std::function<void()>& body) {
   std::lock_guard lock(m.mutex);
   ++m.calls[function];
+  if (!function.starts_with("cuMemcpy") && function != "cuLaunchKernel") {
+    m.healed.wait(m.mutex, [&] { return !m.hanging.contains(function); });
+  }
+  if (m.microseconds.contains(function)) usleep(m.microseconds[function]);
+  if (m.broken.contains(function)) return CUDA_ERROR_UNKNOWN;
   if (m.failures.contains(function) && m.failures[function]-- == 0) return CUDA_ERROR_UNKNOWN;
   try {
     Require(needs == kNothing || contexts_pushed > 0, "no context is current");
@@ -50,8 +67,11 @@ void QueueBatch(CUdeviceptr* to, CUdeviceptr* from, size_t* sizes, size_t count,
                 CUmemcpyAttributes* attributes, size_t* starts, size_t kinds, CUstream stream) {
   Require(count > 0 && kinds == 1 && starts[0] == 0, "the attributes do not cover the batch");
   Require(attributes->srcAccessOrder == CU_MEMCPY_SRC_ACCESS_ORDER_STREAM, "not in stream order");
+  Require(count <= 4096, "drivers have failed on larger batches");
+  Require(!m.attributes.contains(kHostPointers) || m.attributes[kHostPointers],
+          "a host address would fault");
   for (size_t i = count; i-- > 0;) {  // a batch has no order
-    const bool in = m.device.Find(to[i], 1);
+    const bool in = m.OnDevice(to[i], 1);
     m.QueueCopy("cuMemcpyBatchAsync", stream, in ? to[i] : from[i], in ? from[i] : to[i], sizes[i],
                 in);
   }
@@ -59,7 +79,7 @@ void QueueBatch(CUdeviceptr* to, CUdeviceptr* from, size_t* sizes, size_t count,
 
 void RunKernel(uintptr_t table, uint32_t count, uint32_t blocks, uint32_t threads) {
   const auto real = [](uint64_t address, uint64_t size) {
-    char* bytes = m.device.Find(address, size);
+    char* bytes = m.OnDevice(address, size);
     bytes = bytes ? bytes : m.mapped.Find(address, size);
     Require(bytes, "the kernel reached memory that is not mapped for it");
     return reinterpret_cast<uint64_t>(bytes);
@@ -84,11 +104,17 @@ using Table = std::map<std::string, std::map<int, void*>>;
 
 void DefineContexts(Table& table) {
   DEFINE(cuGetErrorName, 6000, kNothing, (CUresult error, const char** name),
-         *name = error == CUDA_ERROR_UNKNOWN ? "CUDA_ERROR_UNKNOWN" : "CUDA_ERROR_INVALID_VALUE");
+         *name = error == CUDA_ERROR_UNKNOWN         ? "CUDA_ERROR_UNKNOWN"
+                 : error == CUDA_ERROR_OUT_OF_MEMORY ? "CUDA_ERROR_OUT_OF_MEMORY"
+                                                     : "CUDA_ERROR_INVALID_VALUE");
   DEFINE(cuInit, 2000, kNothing, (unsigned flags), Require(flags == 0, "unknown flags"));
   DEFINE(cuDriverGetVersion, 2020, kNothing, (int* version), *version = m.version);
   DEFINE(cuDeviceGet, 2000, kNothing, (CUdevice * device, int ordinal),
          Require(ordinal == 0, "no such GPU"), *device = 7);
+  DEFINE(cuDeviceGetAttribute, 2000, kNothing,
+         (int* value, CUdevice_attribute attribute, CUdevice device),
+         Require(device == 7, "not a device"),
+         *value = m.attributes.contains(attribute) ? m.attributes[attribute] : 1);
   DEFINE(cuDevicePrimaryCtxRetain, 7000, kNothing, (CUcontext * context, CUdevice device),
          Require(device == 7, "not a device"), *context = kContext, ++m.context_references);
   DEFINE(cuDevicePrimaryCtxRelease, 11000, kNothing, (CUdevice), --m.context_references);
@@ -106,8 +132,8 @@ void DefineStreams(Table& table) {
          m.streams[*stream = m.NewHandle<CUstream>()] = std::make_shared<Queue>());
   DEFINE(cuStreamDestroy, 4000, kContextCurrent, (CUstream stream),
          Require(m.OwnQueue(stream).work.empty(), "work is in flight"), m.streams.erase(stream));
-  DEFINE(cuStreamSynchronize, 2000, kContextCurrent, (CUstream stream),
-         m.OwnQueue(stream).RunUntil(m.OwnQueue(stream).queued()));
+  DEFINE(cuStreamSynchronize, 2000, kContextCurrent, (CUstream stream), m.OwnQueue(stream),
+         m.Await({m.streams[stream], m.streams[stream]->queued()}));
   DEFINE(cuStreamIsCapturing, 10000, kContextCurrent, (CUstream stream, CUstreamCaptureStatus * is),
          *is = !stream && m.capturing_default_stream ? CU_STREAM_CAPTURE_STATUS_ACTIVE
                                                      : CU_STREAM_CAPTURE_STATUS_NONE);
@@ -122,7 +148,73 @@ void DefineStreams(Table& table) {
          m.events[event] = {m.streams[stream], m.streams[stream]->queued()});
   DEFINE(cuEventSynchronize, 2000, kContextCurrent, (CUevent event),
          Require(m.events.contains(event) && m.events[event].queue, "not a recorded event"),
-         m.events[event].queue->RunUntil(m.events[event].position));
+         m.Await(m.events[event]));
+  // Unfinished work is not ready the first time, and runs the second.
+  table["cuEventQuery"][2000] =
+      reinterpret_cast<void*>(static_cast<PFN_cuEventQuery_v2000>([](CUevent event) {
+        bool ready = false;
+        const CUresult result = Call("cuEventQuery", kContextCurrent, [&] {
+          Require(m.events.contains(event) && m.events[event].queue, "not a recorded event");
+          auto& [queue, position, queried] = m.events[event];
+          ready = std::exchange(queried, true) ? queue->RunUntil(position)
+                                               : queue->finished >= position;
+        });
+        return result != CUDA_SUCCESS || ready ? result : CUDA_ERROR_NOT_READY;
+      }));
+}
+
+void RequireDeviceMemory(const CUmemAllocationProp& properties) {
+  Require(properties.type == CU_MEM_ALLOCATION_TYPE_PINNED && !properties.requestedHandleTypes &&
+              properties.location.type == CU_MEM_LOCATION_TYPE_DEVICE &&
+              properties.location.id == 7,
+          "not the properties of this GPU's memory");
+}
+
+// The reservation that has the whole range.
+std::pair<const uintptr_t, Reservation>& ReservationOf(uintptr_t address, size_t size) {
+  auto range = m.reservations.upper_bound(address);
+  Require(range != m.reservations.begin(), "the range is not reserved");
+  --range;
+  Require(address + size <= range->first + range->second.size, "the range is not reserved");
+  return *range;
+}
+
+void DefineVirtualMemory(Table& table) {
+  using Flags = unsigned long long;
+  DEFINE(cuMemGetAllocationGranularity, 10020, kNothing,
+         (size_t* granule, const CUmemAllocationProp* properties, CUmemAllocationGranularity_flags),
+         RequireDeviceMemory(*properties), *granule = kGranule);
+  DEFINE(cuMemAddressReserve, 10020, kNothing,
+         (CUdeviceptr * start, size_t size, size_t, CUdeviceptr, Flags),
+         Require(size % kGranule == 0, "not whole granules"),
+         m.reservations[*start = ReserveUnreadable(size)] = {size});
+  DEFINE(cuMemAddressFree, 10020, kNothing, (CUdeviceptr start, size_t size),
+         Require(ReservationOf(start, size).second.mapped == 0, "it is still mapped"),
+         m.reservations.erase(start), munmap(reinterpret_cast<void*>(start), size));
+  DEFINE(cuMemCreate, 10020, kNothing,
+         (CUmemGenericAllocationHandle * handle, size_t size, const CUmemAllocationProp* properties,
+          Flags),
+         RequireDeviceMemory(*properties), Require(size % kGranule == 0, "not whole granules"),
+         m.allocations[*handle = ++m.handles] = size);
+  DEFINE(cuMemRelease, 10020, kNothing, (CUmemGenericAllocationHandle handle),
+         Require(m.allocations.erase(handle), "not an allocation"));
+  DEFINE(cuMemMap, 10020, kNothing,
+         (CUdeviceptr start, size_t size, size_t, CUmemGenericAllocationHandle handle, Flags),
+         Require(m.allocations.contains(handle) && m.allocations[handle] == size, "a wrong size"),
+         ReservationOf(start, size).second.mapped += size);
+  DEFINE(cuMemSetAccess, 10020, kNothing,
+         (CUdeviceptr start, size_t size, const CUmemAccessDesc* access, size_t count), {
+           Require(ReservationOf(start, size).second.mapped == size, "it is not all mapped");
+           Require(count == 1 && access->location.id == 7 &&
+                       access->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+                   "no access for this GPU");
+           m.device[start] = {size, new char[size]()};
+         });
+  DEFINE(cuMemUnmap, 10020, kNothing, (CUdeviceptr start, size_t size), {
+    auto& [first, reservation] = ReservationOf(start, size);
+    reservation.mapped -= size;
+    if (const auto region = m.device.extract(first)) delete[] region.mapped().bytes;
+  });
 }
 
 void DefineMemory(Table& table) {
@@ -132,14 +224,16 @@ void DefineMemory(Table& table) {
          m.Free(memory));
   table["cuMemHostRegister"][6050] = reinterpret_cast<void*>(
       static_cast<PFN_cuMemHostRegister_v6050>([](void* host, size_t size, unsigned flags) {
-        bool again = false;
+        bool again = false, refused = false;
         const CUresult result = Call("cuMemHostRegister", kContextCurrent, [&] {
           RequireQuietEngine();
           Require(flags == (CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP), "flags");
+          if ((refused = !m.MayPin(size))) return;
           const Region region{size, static_cast<char*>(host)};
           again = !m.pinned.emplace(reinterpret_cast<uintptr_t>(host), region).second;
           if (!again) m.mapped[ReserveUnreadable(size)] = region;
         });
+        if (refused) return CUDA_ERROR_OUT_OF_MEMORY;
         return again ? CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED : result;
       }));
   DEFINE(cuMemHostUnregister, 4000, kContextCurrent, (void* host),
@@ -195,8 +289,20 @@ void DefineCopies(Table& table) {
                    "bad grid");
            const auto moves = *static_cast<CUdeviceptr*>(arguments[0]);
            const auto count = *static_cast<uint32_t*>(arguments[1]);
-           m.OwnQueue(stream).work.push_back([=] { RunKernel(moves, count, blocks, threads); });
+           m.Enqueue(m.OwnQueue(stream), "cuLaunchKernel",
+                     [=] { RunKernel(moves, count, blocks, threads); });
          });
+}
+
+const Table& Functions() {
+  static const Table& functions = *[] {
+    auto* table = new Table;
+    for (auto define :
+         {DefineContexts, DefineStreams, DefineVirtualMemory, DefineMemory, DefineCopies})
+      define(*table);
+    return table;
+  }();
+  return functions;
 }
 
 }  // namespace
@@ -208,11 +314,7 @@ __attribute__((visibility("default"))) CUresult cuGetProcAddress(const char* nam
                                                                  int version, cuuint64_t flags,
                                                                  CUdriverProcAddressQueryResult*) {
   using namespace stand_in;
-  static const Table& functions = *[] {
-    auto* table = new Table;
-    for (auto define : {DefineContexts, DefineStreams, DefineMemory, DefineCopies}) define(*table);
-    return table;
-  }();
+  const Table& functions = Functions();
   return Call("cuGetProcAddress", kNothing, [&] {
     Require(version <= m.version, "the version is newer than the driver");
     Require(flags == CU_GET_PROC_ADDRESS_LEGACY_STREAM, "stream 0 has to be torch's default");
@@ -226,6 +328,9 @@ void StandInReset(int version) {
   std::lock_guard lock(m.mutex);
   m.version = version;
   m.calls = {}, m.failures = {}, m.corrupting = m.violation = "";
+  m.broken = {}, m.microseconds = {}, m.attributes = {}, m.adopted = {};
+  m.most_pinned_at_once = m.most_pinned = SIZE_MAX;
+  m.Heal();
   m.capturing = m.capturing_default_stream = false;
   m.streams[nullptr] = std::make_shared<stand_in::Queue>();
 }
@@ -233,6 +338,45 @@ void StandInReset(int version) {
 void StandInFail(const char* function, int skip) {
   std::lock_guard lock(m.mutex);
   m.failures[function] = skip;
+}
+
+void StandInBreak(const char* function) {
+  std::lock_guard lock(m.mutex);
+  m.broken.insert(function);
+}
+
+void StandInHang(const char* function) {
+  std::lock_guard lock(m.mutex);
+  m.hanging.insert(function);
+}
+
+void StandInHeal() {
+  std::lock_guard lock(m.mutex);
+  m.Heal();
+}
+
+void StandInSlow(const char* function, int microseconds) {
+  std::lock_guard lock(m.mutex);
+  m.microseconds[function] = microseconds;
+}
+
+void StandInLimitPinning(size_t at_once, size_t in_all) {
+  std::lock_guard lock(m.mutex);
+  m.most_pinned_at_once = at_once, m.most_pinned = in_all;
+}
+
+void StandInSetAttribute(int attribute, int value) {
+  std::lock_guard lock(m.mutex);
+  m.attributes[attribute] = value;
+}
+
+const char* StandInFunctions() {
+  static const std::string& names = *[] {
+    auto* all = new std::string("cuGetProcAddress ");
+    for (const auto& [name, versions] : stand_in::Functions()) *all += name + " ";
+    return all;
+  }();
+  return names.c_str();
 }
 
 void StandInCorrupt(const char* function) {
@@ -253,7 +397,7 @@ const char* StandInViolation() {
 size_t StandInLiveResources() {
   std::lock_guard lock(m.mutex);
   return m.streams.size() - 1 + m.events.size() + m.modules.size() + m.device.size() +
-         m.pinned.size() + m.context_references;
+         m.pinned.size() + m.reservations.size() + m.allocations.size() + m.context_references;
 }
 
 size_t StandInQueuedCopies() {
@@ -273,6 +417,12 @@ void StandInFree(uintptr_t memory) {
   m.Free(memory);
 }
 
+void StandInAdopt(void* memory, size_t size) {
+  std::lock_guard lock(m.mutex);
+  m.adopted.erase(reinterpret_cast<uintptr_t>(memory));
+  if (size) m.adopted[reinterpret_cast<uintptr_t>(memory)] = {size, static_cast<char*>(memory)};
+}
+
 void* StandInPeek(uintptr_t memory) {
   std::lock_guard lock(m.mutex);
   return m.device.Find(memory, 1);
@@ -280,10 +430,10 @@ void* StandInPeek(uintptr_t memory) {
 
 void StandInCompute(uintptr_t memory, const void* data, size_t size) {
   std::lock_guard lock(m.mutex);
-  m.streams[nullptr]->work.push_back(
-      [memory, copy = std::string(static_cast<const char*>(data), size)] {
-        std::memcpy(m.device.Find(memory, copy.size()), copy.data(), copy.size());
-      });
+  m.Enqueue(*m.streams[nullptr], "compute",
+            [memory, copy = std::string(static_cast<const char*>(data), size)] {
+              std::memcpy(m.device.Find(memory, copy.size()), copy.data(), copy.size());
+            });
 }
 
 void StandInCapture(bool active, bool default_stream) {

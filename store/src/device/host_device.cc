@@ -7,7 +7,9 @@ namespace {
 
 class Host final : public Device {
  public:
-  Status Copy(Direction direction, std::span<const Run> runs) override {
+  void Submit(Direction direction, std::unique_ptr<Copy> copy) override {
+    std::vector<Run> runs;
+    if (!copy->Begin(runs)) return;
     for (const Run& run : runs) {
       auto* engine = reinterpret_cast<std::byte*>(run.engine);
       if (direction == Direction::kToEngine) {
@@ -16,11 +18,9 @@ class Host final : public Device {
         std::memcpy(run.buffer, engine, run.size);
       }
     }
-    return {};
+    copy->End({});
   }
 
-  std::shared_ptr<void> Pin(std::span<std::byte>) override { return nullptr; }
-  std::shared_ptr<Fence> Mark(uintptr_t) override { return nullptr; }
   std::string Describe() const override { return "host memory"; }
 };
 

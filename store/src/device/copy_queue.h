@@ -1,0 +1,87 @@
+// The copies that wait for an accelerator, gathered into batches, each of which has a deadline.
+#pragma once
+
+#include <array>
+#include <condition_variable>
+#include <deque>
+#include <list>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "ucm/device.h"
+
+namespace ucm {
+
+// Blocks that share one stream and one wait. Nothing waits for company: a batch is what gathered
+// while the streams were busy.
+struct CopyBatch {
+  Device::Direction direction;
+  std::vector<Device::Run> runs{};
+  size_t path = 0;
+};
+
+// A copy cannot be withdrawn from an accelerator. So a batch that is past its deadline *stalls*:
+// its blocks fail, its memory stays held, and its path gets no more work until it has ended.
+// Thread-safe.
+class CopyQueue {
+ public:
+  // About a third of a millisecond on PCIe 5, which hides the cost of a wait.
+  static constexpr size_t kBatchBytes = 16 << 20;
+  static constexpr size_t kBatchRuns = 4096;
+
+  struct Options {
+    std::vector<std::string> paths;  // the ways to copy, by name
+    size_t streams;                  // the batches that may run at once, not counting stalled ones
+    Clock::duration timeout;
+    // The paths for a batch, best first. It has to name them all.
+    std::function<std::span<const size_t>(const CopyBatch&)> rank_paths;
+  };
+
+  // Throws std::runtime_error if it cannot start its thread.
+  explicit CopyQueue(Options options);
+  // Every batch must have ended.
+  ~CopyQueue() { Close(); }
+
+  void Push(Device::Direction direction, std::unique_ptr<Device::Copy> copy);
+  // Waits for a batch, which is valid until End(). Null once the queue is closed.
+  const CopyBatch* Take();
+  // Nothing of the batch is in flight any more.
+  void End(const CopyBatch& batch, const Status& status);
+  // Fails the copies that are queued, and all later ones.
+  void Close();
+
+  void Notice(std::string notice);
+  std::vector<std::string> TakeNotices();
+
+ private:
+  using Copies = std::deque<std::unique_ptr<Device::Copy>>;
+
+  struct Flight : CopyBatch {
+    Copies copies{};
+    Clock::time_point deadline = Clock::time_point::max();
+    bool stalled = false;
+  };
+
+  void Fill(Flight& flight);
+  bool Launch(Flight& flight);
+  void Watch();
+  void Stall(Flight& flight);
+  std::optional<Status> Refusal() const;
+  static void Refuse(std::array<Copies, 2> refused, Status status);
+  bool HasWork() const;
+
+  const Options options_;
+  std::mutex mutex_;
+  std::condition_variable work_, closing_;
+  std::array<Copies, 2> queued_;  // by direction
+  size_t turn_ = 0;               // the direction that was served last
+  std::list<Flight> flights_;
+  size_t running_ = 0;
+  std::vector<size_t> stalled_;  // by path
+  bool closed_ = false;
+  std::vector<std::string> notices_;
+  std::jthread watchdog_;
+};
+
+}  // namespace ucm
