@@ -8,9 +8,18 @@ import pytest
 from tests.cpu_engines.serving import StartError
 from tests.cpu_engines.sglang_server import backend
 from tests.sglang.launching import UNPATCHED, dynamic, serve, serve_with
+from ucm_adapt.store import StoreConfig
 
-LOADERS_ERROR = "SafetensorError"
+LOADING, LOADERS_ERROR = "Load weight begin", "SafetensorError"
 HOOKS = json.dumps([{"target_modules": ["absent"], "hook_factory": "builtins:dict"}])
+INDEXED = {"index_topk": 64, "index_head_dim": 128, "index_n_heads": 4}
+# Every release gives this architecture a pool for its windows.
+WINDOWED = {
+    "architectures": ["MellumForCausalLM"],
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "use_sliding_window": True,
+    "sliding_window": 64,
+}
 
 
 @pytest.fixture
@@ -35,7 +44,7 @@ def log_of_failed(server):
 def refusal_of(server):
     log = log_of_failed(server)
     assert LOADERS_ERROR not in log
-    assert "Load weight begin" not in log
+    assert LOADING not in log
     return log
 
 
@@ -50,7 +59,7 @@ def test_without_the_patch_the_loader_comes_first(garbage, tmp_path):
     assert "create or mount it" in refusal_of(serve_with(model, tmp_path, *line))
     log = log_of_failed(serve_with(model, tmp_path, *line, env=UNPATCHED))
     assert LOADERS_ERROR in log
-    assert "Load weight begin" in log
+    assert LOADING in log
     assert "create or mount it" not in log
 
 
@@ -70,10 +79,37 @@ def test_one_ranks_refusal_keeps_the_other_from_its_weights(garbage, store, tmp_
 
 @pytest.mark.full
 def test_flags_and_pools_are_refused_together_with_what_to_change(garbage, store):
-    model = garbage("sliding window", architectures=["MellumForCausalLM"])
+    model = garbage("experts", **WINDOWED)
     log = refusal_of(serve(model, store, "--forward-hooks", HOOKS))
     assert "cannot cache --forward-hooks: start without it" in log
     assert "a sliding-window pool: pass --disable-hybrid-swa-memory" in log
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "flags", "refused"),
+    [
+        ("mla", INDEXED, {}, "an indexer pool"),
+        ("mla", INDEXED, {"device": "npu"}, None),
+        ("mla", {}, {"attention_ranks": 2}, None),
+        ("dense", {}, {"kv_cache_dtype": "mxfp8"}, "--kv-cache-dtype mxfp8"),
+        ("dense", {}, {"kv_cache_dtype": "fp8_e4m3"}, None),
+    ],
+)
+def test_pools_that_need_an_accelerator_are_foreseen(
+    garbage, store, monkeypatch, kind, config, flags, refused
+):
+    """SGLang cannot launch these on a CPU, so its flags are given as it would resolve them."""
+    from sglang.srt.configs.model_config import ModelConfig
+
+    from ucm_adapt.sglang import launch, support
+
+    on_a_gpu = launch.Resolved(True, "ucm", None, False, "cuda", "auto", 1, 1, 1)
+    monkeypatch.setattr(support, "resolved", lambda: on_a_gpu._replace(**flags))
+    monkeypatch.setattr(support, "shards_pools", lambda: False)
+    model = ModelConfig(str(garbage(kind, **config)))
+    found = support._refused_pools(model, StoreConfig([store]))
+    assert len(found) == bool(refused)
+    assert all(refused in line for line in found)
 
 
 @pytest.mark.full
@@ -84,10 +120,12 @@ def test_latent_pages_need_a_stage_that_ranks_share(garbage, tmp_path):
 
 
 @pytest.mark.full
-def test_sglangs_own_keys_are_not_refused(garbage, store, tmp_path):
+def test_a_sound_launch_reaches_the_loader_and_leaves_no_files(garbage, store, tmp_path):
     traces = {"enable_record_traces": True, "trace_directory": tmp_path / "traces"}
-    server = serve(garbage(), store, prefetch_threshold=64, tp_lcm_size=2, **traces)
-    assert LOADERS_ERROR in log_of_failed(server)
+    sglangs_own = {"prefetch_threshold": 64, "tp_lcm_size": 2}
+    model = garbage("experts", **WINDOWED)
+    server = serve(model, store, "--disable-hybrid-swa-memory", **sglangs_own, **traces)
+    assert LOADING in log_of_failed(server)
     assert list(tmp_path.glob("traces/*")) == list(store.iterdir()) == []
 
 
