@@ -1,80 +1,55 @@
-"""Times the store's copies on a real GPU, beside torch's pinned copy of the same bytes.
+"""Times each copy path on a real GPU, beside torch's pinned copy of the same bytes.
 
-Blocks have 64 fragments and move to and from the Cache stage, so that the disk plays no part.
+A block has a page in each of 64 layers. Blocks move between scattered slots and the Cache stage,
+so that the disk plays no part.
 """
 
-import os
-import statistics
-import time
-from collections.abc import Callable
+import argparse
 
 import torch
 
+from ucm_adapt.devices import copy_paths
+from ucm_adapt.doctor import copies
 from ucm_adapt.errors import UnsupportedError
-from ucm_adapt.store import Device, Fragment, Memory, Partition, Store, StoreConfig, Task
 
-TOTAL = 512 << 20
-FRAGMENTS = 64
-ROUNDS = 5
-
-
-def gigabytes_per_second(work: Callable[[], object]) -> float:
-    times = []
-    for _ in range(ROUNDS):
-        torch.cuda.synchronize()
-        started = time.perf_counter()
-        work()
-        torch.cuda.synchronize()
-        times.append(time.perf_counter() - started)
-    return TOTAL / statistics.median(times) / 1e9
+TOTAL = 1 << 30
+PAGES = (8 << 10, 64 << 10)  # a 70B model's at TP 8, and an 8B model's on one GPU
+TARGET = 0.9  # of torch's pinned copy, for `auto`
+ROW = "{:>6}  {:<14}{:>6}{:>7}{:>6}{:>7}  {}"
 
 
-def finish(task: Task, blocks: int) -> None:
-    if not task.wait() or task.prefix() != blocks:
-        raise RuntimeError(f"a transfer failed: {task.error()}")
-
-
-def measure(kv: torch.Tensor, block_size: int, device: Device) -> tuple[float, float]:
-    blocks, size = TOTAL // block_size, block_size // FRAGMENTS
-    parts = [[Fragment(layer.data_ptr(), size, size)] for layer in kv.view(FRAGMENTS, -1)]
-    memory, where = Memory(parts, blocks, kv, device), Partition(bytes(16))
-    hashes, slots = [os.urandom(32) for _ in range(blocks)], range(blocks)
-    with (
-        Store(
-            StoreConfig([], store_pipeline="Cache", cache_buffer_capacity_gb=2 * TOTAL / 2**30)
-        ) as store,
-    ):
-        store.prepare(memory)
-        expected = kv.clone()
-        dump = gigabytes_per_second(
-            lambda: finish(store.dump(where, hashes, memory, slots), blocks)
-        )
-        kv.zero_()
-        load = gigabytes_per_second(
-            lambda: finish(store.load(where, hashes, memory, slots), blocks)
-        )
-    if not torch.equal(kv, expected):
-        raise RuntimeError("the loaded bytes differ from those that were dumped")
-    return dump, load
+def measure(device: torch.device, page_bytes: int) -> None:
+    kv, page = copies.new_kv(device, page_bytes, TOTAL), f"{page_bytes >> 10} KiB"
+    limit = copies.pinned_bandwidth(kv)
+    print(ROW.format(page, "torch, pinned", f"{limit.save:.1f}", "", f"{limit.load:.1f}", "", ""))
+    for path in copy_paths(device):
+        try:
+            with copies.open_path(kv, path) as opened:
+                speed, note = opened.bandwidth(), str(opened.device)
+        except UnsupportedError as error:
+            print(f"{page:>6}  {path:<14}{error}")
+            continue
+        save, load = speed.save / limit.save, speed.load / limit.load
+        if path == "auto":
+            note += f"; {'meets' if min(save, load) >= TARGET else 'MISSES'} the target of {TARGET}"
+        cells = f"{speed.save:.1f}", f"{save:.2f}x", f"{speed.load:.1f}", f"{load:.2f}x"
+        print(ROW.format(page, path, *cells, note), flush=True)
 
 
 def main() -> None:
-    kv = torch.randint(0, 256, (TOTAL,), dtype=torch.uint8, device="cuda:0")
-    pinned = torch.empty(TOTAL, dtype=torch.uint8, pin_memory=True)
-    out = gigabytes_per_second(lambda: pinned.copy_(kv, non_blocking=True))
-    back = gigabytes_per_second(lambda: kv.copy_(pinned, non_blocking=True))
-    print(f"{torch.cuda.get_device_name(0)}, GB/s, median of {ROUNDS}")
-    print(f"{'':24}{'from GPU':>10}{'to GPU':>10}")
-    print(f"{'torch, pinned':24}{out:10.1f}{back:10.1f}")
-    for copy in ("plain", "batch", "kernel"):
-        try:
-            device = Device.cuda(0, copy=copy)
-        except UnsupportedError as error:
-            print(error)
-            continue
-        for block_size in (256 << 10, 4 << 20):
-            dump, load = measure(kv, block_size, device)
-            print(f"{f'{copy}, {block_size >> 10} KiB':24}{dump:10.1f}{load:10.1f}")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cpu", action="store_true", help="rehearse on torch's CPU device")
+    if parser.parse_args().cpu:
+        device, name = torch.device("cpu"), "The CPU"
+    elif torch.accelerator.is_available():
+        device = torch.device(torch.accelerator.current_accelerator().type, 0)
+        name = torch.get_device_module(device).get_device_name(device)
+    else:
+        parser.error("torch finds no accelerator")
+    print(f"{name}, in GB/s and as a share of torch's pinned copy")
+    print(ROW.format("page", "path", "save", "", "load", "", ""))
+    for page_bytes in PAGES:
+        measure(device, page_bytes)
 
 
 if __name__ == "__main__":

@@ -1,1 +1,4 @@
-"""The store on CUDA memory: a real GPU's with `--gpu`, and otherwise the stand-in driver's."""
+"""Tests that need only torch, transformers and pytest. They run on the CPU unless given `--gpu`.
+
+`python -m tests.gpu` builds the package, and runs them and the copy benchmark.
+"""

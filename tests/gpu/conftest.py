@@ -1,16 +1,23 @@
 import pytest
+import torch
 
-from tests.gpu import stand_in
+from ucm_adapt.devices import copy_paths
+
+
+def _accelerator(config):
+    if not config.getoption("--gpu"):
+        return torch.device("cpu")
+    if not torch.accelerator.is_available():
+        raise pytest.UsageError("--gpu was given, and torch finds no accelerator")
+    return torch.device(torch.accelerator.current_accelerator().type, 0)
+
+
+def pytest_generate_tests(metafunc):
+    if "path" in metafunc.fixturenames:
+        metafunc.parametrize("path", copy_paths(_accelerator(metafunc.config)))
 
 
 @pytest.fixture
-def new_buffer(request):
-    """Makes zeroed GPU memory: `address`, `stream`, `compute(bytes)` and `read()`."""
-    if request.config.getoption("--gpu"):
-        from tests.gpu.real import TensorBuffer
-
-        yield TensorBuffer
-    else:
-        stand_in.driver().StandInReset(13000)
-        yield stand_in.StandInBuffer
-        assert stand_in.driver().StandInViolation() == b""
+def accelerator(request):
+    torch.manual_seed(0)
+    return _accelerator(request.config)

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import re
 import subprocess
 import tempfile
 from importlib import metadata
@@ -25,8 +26,28 @@ def driver():
     loaded.StandInAllocate.argtypes, loaded.StandInAllocate.restype = [size], address
     loaded.StandInPeek.argtypes, loaded.StandInPeek.restype = [address], address
     loaded.StandInCompute.argtypes = [address, ctypes.c_char_p, size]
+    loaded.StandInAdopt.argtypes = [address, size]
+    loaded.StandInLimitPinning.argtypes = [size, size]
+    loaded.StandInFunctions.restype = ctypes.c_char_p
     loaded.StandInViolation.restype = ctypes.c_char_p
     return loaded
+
+
+def each_call():
+    """Every function that the store asks the driver for. Collecting tests builds nothing."""
+    source = (STORE / "src" / "cuda" / "driver.cc").read_text()
+    return [
+        "cuGetProcAddress",
+        *sorted(set(re.findall(r'(?:RESOLVE\(|, ")(cu[A-Z]\w+)\b(?<!_v2)', source))),
+    ]
+
+
+def says_so(call, warnings):
+    """Whether a broken call is in the warnings, unless it was not made, or only tidies up."""
+    tidies = re.search("Destroy|Free|Release|Un(load|map|register)|Pop|GetErrorName", call)
+    named = "the CUDA driver has no" if call == "cuGetProcAddress" else f"{call} failed"
+    unused = driver().StandInCalls(call.encode()) == 0
+    return bool(tidies) or unused or any(named in warning for warning in warnings)
 
 
 class StandInBuffer:

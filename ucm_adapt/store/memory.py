@@ -35,9 +35,8 @@ class Memory:
         device: Device | None = None,
         element_size: int = 2,
     ) -> None:
-        self.native = _native.Memory(
-            parts, slots, owner, (device or Device.host()).native, element_size
-        )
+        self.device = device or Device.host()
+        self.native = _native.Memory(parts, slots, owner, self.device.native, element_size)
         self.slots = slots
         self.part_sizes = tuple(sum(fragment.size for fragment in part) for part in parts)
 

@@ -112,6 +112,7 @@ class Store:
                 f"cannot set up the store's buffers ({error}); "
                 "lower cache_buffer_capacity_gb or io_buffer_mb"
             ) from None
+        self._log_notices()
 
     def lookup(
         self,
@@ -160,7 +161,7 @@ class Store:
             slots,
             use or Use.now(),
             seconds,
-            stream,
+            memory.device.mark(stream),
             (parts.start, parts.stop),
         )
         self._keeper.begin(partition[0])
@@ -180,8 +181,9 @@ class Store:
     ) -> Task:
         """Store `slots[i]` as block `hashes[i]`. Leave the slots alone until they are released."""
         seconds = self._transfer_timeout(timeout)
+        after = memory.device.mark(stream)
         task = self._native.dump(
-            partition, hashes, memory.native, slots, use or Use.now(), seconds, stream
+            partition, hashes, memory.native, slots, use or Use.now(), seconds, after
         )
         self._keeper.begin(partition[0])
         return self._track(task, memory, tag)

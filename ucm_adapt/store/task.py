@@ -26,7 +26,7 @@ class Outcome(enum.IntEnum):
 
 
 class Task:
-    """Only `wait` blocks. Every task is done by its deadline, whatever storage does."""
+    """Only `wait` blocks. A task is done by its deadline, whatever storage or the device does."""
 
     def __init__(self, native: _native.Task, memory: Memory | None, tag: object) -> None:
         self._native = native
@@ -41,6 +41,13 @@ class Task:
         """Whether the slots are the caller's again. A dump gets here before it is written."""
         return self._native.released()
 
+    def stalled(self) -> list[int]:
+        """The blocks, by index, whose copy on an accelerator has run past `copy_timeout_ms`.
+
+        They have failed, and the task can be done, but the copy may yet touch their slots.
+        """
+        return self._native.stalled()
+
     def wait(self, timeout: float | None = None) -> bool:
         """Wait until the task is done, or for `timeout` seconds. Returns `done()`."""
         until = time.monotonic() + (math.inf if timeout is None else timeout)
@@ -51,7 +58,7 @@ class Task:
         return self._native.wait(max(left, 0))
 
     def cancel(self) -> None:
-        """Give up on the pending blocks. A copy that is running still has to finish."""
+        """Give up on the pending blocks. A copy that is running still has to end or stall."""
         self._native.cancel()
 
     def outcomes(self) -> list[Outcome]:

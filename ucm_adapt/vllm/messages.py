@@ -83,6 +83,9 @@ class Report:
     layerwise: list[tuple[int, bool]] = field(default_factory=list)
     outdated: list[bytes] = field(default_factory=list)  # namespaces whose weights are gone
     figures: list[Figures] = field(default_factory=list)
+    # A request whose load has ended, and the blocks that a stalled copy of it may yet write to.
+    stalled: list[tuple[str, list[int]]] = field(default_factory=list)
+    stall_ended: list[list[int]] = field(default_factory=list)  # the same blocks, once it cannot
 
     def __add__(self, other: Report) -> Report:
         return Report(*(entries + vars(other)[name] for name, entries in vars(self).items()))

@@ -55,6 +55,13 @@ class Parked:
     def end_loads(self, request_ids: Iterable[str]) -> None:
         self._loading.difference_update(request_ids)
 
+    def discard_load(self, request: Request) -> None:
+        """Have a request that waits for a load compute from nothing, in other blocks."""
+        if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
+            # vLLM frees the blocks of a load that failed, once it has ended.
+            request.num_computed_tokens = 0
+            self._engine.failed_recving_kv_req_ids.add(request.request_id)
+
     def start_over(self) -> dict[str, list[int]]:
         """Have each compute from nothing. Returns the blocks that each has yet to give back."""
         engine, kept = self._engine, {}
@@ -64,9 +71,7 @@ class Parked:
             if request_id not in engine.requests or request.status == RequestStatus.RUNNING:
                 continue
             if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
-                # vLLM frees the blocks of a load that failed, once it has ended.
-                request.num_computed_tokens = 0
-                engine.failed_recving_kv_req_ids.add(request_id)
+                self.discard_load(request)
             elif request.num_computed_tokens and not request.is_finished():
                 request.num_computed_tokens = 0
                 engine.kv_cache_manager.free(request)

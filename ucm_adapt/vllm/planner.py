@@ -20,6 +20,7 @@ from ucm_adapt.vllm.pace import GENERATED_TOKENS_PER_SAVE, Pace
 from ucm_adapt.vllm.params import NO_PARAMS, Params
 from ucm_adapt.vllm.pool import Pool
 from ucm_adapt.vllm.prefetches import PREFETCH_AHEAD, Prefetches
+from ucm_adapt.vllm.quarantine import Quarantine
 from ucm_adapt.vllm.request import Checkpoint, Inputs, Tracked
 from ucm_adapt.vllm.saves import Saves
 from ucm_adapt.vllm.search import Shelves
@@ -50,6 +51,7 @@ class Planner:
         self.namespace = namespace
         self.tally = Tally() if tally is None else tally
         self.saves = Saves(pool, launch.ranks, launch.draft_tokens > 0, self.tally)
+        self._quarantine = Quarantine(pool, launch.ranks)
         self._pace = Pace(self.saves, groups, launch.lookahead)
         self.unverified = Unverified(pool, groups)
         # The running requests that `run` has to hear of in every step, not only with new blocks.
@@ -182,6 +184,7 @@ class Planner:
             self.unverified.begin_step(scheduled)
         saves, cancelled_saves = self.saves.take()
         loads = self._loads.take()
+        self._quarantine.watch(loads)
         # In a step with nothing to do, the engine may be asleep, and its weights unmapped.
         recheck = self.weights_in_doubt and bool(scheduled or loads)
         plan = Plan(
@@ -200,6 +203,7 @@ class Planner:
         return plan
 
     def absorb(self, report: Report) -> None:
+        self._quarantine.absorb(report)
         for request_id, shortfall in report.loaded:
             if (request := self._requests.get(request_id)) is not None:
                 self._loads.report(request, shortfall)
@@ -219,7 +223,7 @@ class Planner:
             self._learn_adapters(report)
 
     def pins(self) -> list[int]:
-        return self.saves.pins(self._requests.values())
+        return self.saves.pins(self._requests.values()) + self._quarantine.pins()
 
     def reset(self) -> None:
         """Drop pending saves and the workers' memory tiers. Files are shared, and stay."""

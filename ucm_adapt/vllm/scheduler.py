@@ -193,6 +193,10 @@ class SchedulerSide:
 
     def absorb(self, report: Report) -> None:
         self.planner.absorb(report)
+        for request_id, _ in report.stalled:
+            # vLLM would have it compute in the very blocks that its load failed to fill.
+            if request_id in self._requests:
+                self.parked.discard_load(self._requests[request_id])
         if self.planner.namespace in report.outdated:
             self._may_mix_weights = True
             self._move("the weights were replaced")

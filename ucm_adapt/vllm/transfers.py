@@ -26,6 +26,7 @@ class Transfers:
         self._prefetches: dict[str, list[Task]] = {}
         self._saves: dict[int, Task] = {}
         self._copying: set[int] = set()
+        self._stalled: list[tuple[Task, list[int]]] = []  # loads, with the blocks at risk
         self._ended: list[tuple[Load, Shortfall]] = []
         self._report = Report()
         self._tally = Tally()
@@ -68,7 +69,7 @@ class Transfers:
         self._watch_health()
         finished = self._store.finished()
         # After `finished`, so that a save is never reported as written before it is as copied.
-        copied = [save_id for save_id in self._copying if self._saves[save_id].released()]
+        copied = [save_id for save_id in self._copying if _is_copied(self._saves[save_id])]
         self._copying.difference_update(copied)
         self._report.copied += copied
 
@@ -79,6 +80,9 @@ class Transfers:
                 self._end_save(task.tag, task)
             elif isinstance(task.tag, Hint):
                 self._end_prefetch(task.tag, task)
+        for task, block_ids in [each for each in self._stalled if each[0].released()]:
+            self._stalled.remove((task, block_ids))
+            self._report.stall_ended.append(block_ids)
         ended, self._ended = self._ended, []
         return ended
 
@@ -102,13 +106,15 @@ class Transfers:
         _cancel(piece.task for pieces in self._loads.values() for piece in pieces)
 
     def let_go_of_memory(self) -> None:
-        """Returns once no copy can touch the KV cache, whose contents are about to be lost."""
+        """Ends the copies, or waits until they stall: the KV cache is about to be unmapped."""
         self._slept = True
         loads = [piece.task for pieces in self._loads.values() for piece in pieces]
         tasks = [task for task in (*loads, *self._saves.values()) if not task.released()]
         _cancel(tasks)
         for task in tasks:
             task.wait()
+        if not all(task.released() for task in (*tasks, *(task for task, _ in self._stalled))):
+            logger.warning("the KV cache is given up while a stalled copy may still touch it")
 
     def _start_loads(self, loads: Sequence[Load]) -> None:
         layerwise = []
@@ -153,6 +159,7 @@ class Transfers:
         elif late:
             logger.warning("loading whole blocks until storage keeps up: a forward pass waited")
             self._late = True
+        self._report_stalls(layered.pieces)
         for load in layered.loads:
             if unasked:
                 self._give_up(load)
@@ -165,9 +172,16 @@ class Transfers:
         pieces = self._loads.get(load.request_id)
         if pieces and pieces[0].load is load and all(piece.task.done() for piece in pieces):
             del self._loads[load.request_id]
+            self._report_stalls(pieces)
             if self._end_load(load, pieces) and self._late and not self._hookless:
                 self._late = False
                 self._report.layerwise.append((self._shares.rank, True))
+
+    def _report_stalls(self, pieces: Iterable[Piece]) -> None:
+        for load, run, task in pieces:
+            if block_ids := [run.block_ids[index] for index in task.stalled()]:
+                self._stalled.append((task, block_ids))
+                self._report.stalled.append((load.request_id, block_ids))
 
     def _end_load(self, load: Load, pieces: Sequence[Piece]) -> bool:
         """Returns whether it was sound."""
@@ -226,6 +240,11 @@ class Transfers:
         )
         kinds = [f"{n} {kind.name.lower()} ({totals[kind]} so far)" for kind, n in counts.items()]
         return "; ".join(filter(None, [", ".join(kinds), task.error()])) if counts else ""
+
+
+def _is_copied(save: Task) -> bool:
+    """A stalled copy only reads the blocks, and what it reads is never stored."""
+    return save.released() or save.done()
 
 
 def _cancel(tasks: Iterable[Task]) -> None:

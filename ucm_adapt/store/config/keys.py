@@ -118,6 +118,7 @@ STORE: Section = {
     "max_queued_blocks": Honoured(integer(1)),
     "io_buffer_mb": Honoured(integer(1, 2**20)),
     "cuda_copy": Honoured(one_of(*CUDA_COPIES)),
+    "copy_timeout_ms": Honoured(integer(1, 3_600_000)),
     "cache_stream_number": Honoured(integer(1, 64)),
     "store_health": HEALTH,
     **MOONCAKE,

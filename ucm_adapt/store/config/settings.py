@@ -22,7 +22,8 @@ MOONCAKE_KEYS = (
     *("global_segment_size_gb", "replica_num"),
 )
 CACHE_POLICIES = ("learned", "lru")
-CUDA_COPIES = ("auto", "plain", "batch", "kernel")  # in the order of ucm::CudaCopy
+DRIVER_COPIES = ("auto", "plain", "batch", "kernel")  # in the order of ucm::CudaCopy
+CUDA_COPIES = (*DRIVER_COPIES, "torch")
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ class StoreConfig:
     max_age_hours: float = 0.0
     # Whether this process looks through the directories for expired blocks.
     sweeps: bool = field(default=True, compare=False)
+    copy_timeout_ms: int = 5_000
 
     def __post_init__(self) -> None:
         if isinstance(self.storage_backends, (str, os.PathLike)):

@@ -1,0 +1,154 @@
+"""What is particular to the portable device."""
+
+import gc
+import random
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+
+from tests.waiting import until
+from ucm_adapt.devices import TorchDevice, copy_paths, current_stream, open_device, torch_lane
+from ucm_adapt.devices.torch_pages import Storages
+from ucm_adapt.errors import UnsupportedError
+from ucm_adapt.store import Fragment, Memory, Outcome, Partition, Store, StoreConfig
+
+WHERE, HASH = Partition(bytes(16)), bytes(32)
+CONFIG = StoreConfig([], store_pipeline="Cache", cache_buffer_capacity_gb=0.1)
+
+
+def noise(size, device):
+    return torch.randint(256, (size,), dtype=torch.uint8, device=device)
+
+
+class TwoSlots:
+    def __init__(self, store, accelerator, size=4096, **options):
+        self.store, self.kv = store, noise(2 * size, accelerator).view(2, size)
+        device = TorchDevice([self.kv], **options)
+        self.memory = Memory([[Fragment(self.kv.data_ptr(), size, size)]], 2, self.kv, device)
+
+    def save(self):
+        return self._start(self.store.dump, 0)
+
+    def load(self):
+        return self._start(self.store.load, 1)
+
+    def _start(self, move, slot):
+        return move(WHERE, [HASH], self.memory, [slot], stream=current_stream(self.kv.device))
+
+
+def outcome(task):
+    assert task.wait()
+    return task.outcomes()[0]
+
+
+@pytest.fixture
+def store():
+    with Store(CONFIG) as store:
+        yield store
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_pages_of_any_size_and_spacing_move_and_nothing_else_does(accelerator, seed):
+    rng = random.Random(seed)
+    tensors = [noise(1 << 16, accelerator) for _ in range(3)]
+    tensors.sort(key=torch.Tensor.data_ptr)
+    unit = rng.choice([1, 2, 256, 258, 512])
+    size, step = unit * rng.randint(1, 4), unit * rng.randint(4, 6)
+    places = [
+        (tensor, at)
+        for tensor, first in zip(tensors, rng.choices([0, 1, 4], k=3), strict=True)
+        for at in sorted(rng.sample(range(first, (1 << 16) - size, step), rng.randint(1, 5)))
+    ]
+    addresses = [tensor.data_ptr() + at for tensor, at in places]
+    staged = noise(len(places) * size + 4, accelerator)[rng.choice([1, 4]) :][: len(places) * size]
+    storages = Storages([tensor[8:].view(torch.float16) for tensor in tensors])
+
+    storages.copy(False, addresses, size, staged)
+    assert staged.equal(torch.cat([tensor[at : at + size] for tensor, at in places]))
+    before = torch.cat(tensors)
+    storages.copy(True, addresses, size, staged.bitwise_not_())
+    assert staged.equal(torch.cat([tensor[at : at + size] for tensor, at in places]))
+    assert (torch.cat(tensors) != before).sum() == len(staged)
+
+
+def test_a_block_larger_than_the_staging_buffer_moves_into_inference_tensors(store, accelerator):
+    with torch.inference_mode():
+        slots = TwoSlots(store, accelerator, 2 * torch_lane.STAGING_BYTES + 5)
+    assert outcome(slots.save()) is outcome(slots.load()) is Outcome.OK
+    assert slots.kv[0].equal(slots.kv[1])
+
+
+def test_memory_outside_its_tensors_fails_a_transfer_by_name(store, accelerator):
+    slots, stranger = TwoSlots(store, accelerator), noise(64, accelerator)
+    parts = [[Fragment(stranger.data_ptr(), 32, 32)]]
+    slots.memory = Memory(parts, 2, stranger, slots.memory.device)
+    task = slots.save()
+    assert outcome(task) is Outcome.FAILED
+    assert "in none of the device's tensors" in task.error()
+
+
+def test_a_copy_waits_for_the_streams_event(store, accelerator, monkeypatch):
+    slots, computed = TwoSlots(store, accelerator), threading.Event()
+    with monkeypatch.context() as patch:
+        late = type("Late", (), {"record": lambda *_: None, "query": lambda _: computed.is_set()})
+        patch.setattr(torch.get_device_module(accelerator), "Event", iter([late()]).__next__)
+        fence = slots.memory.device.mark(current_stream(accelerator))
+    monkeypatch.setattr(slots.memory.device, "mark", lambda stream: fence)
+    task = slots.save()
+    assert not task.wait(0.2)
+    computed.set()
+    assert outcome(task) is Outcome.OK
+
+
+def test_a_copy_that_never_ends_stalls_and_later_ones_fail_at_once(store, accelerator, monkeypatch):
+    slots, healed = TwoSlots(store, accelerator, timeout=1), threading.Event()
+    assert outcome(slots.save()) is Outcome.OK
+    monkeypatch.setattr(torch_lane, "wait_for", lambda event: healed.wait())
+    stalled = slots.load()
+    assert outcome(stalled) is Outcome.FAILED and stalled.stalled() == [0]
+    later = slots.load()
+    assert outcome(later) is Outcome.FAILED and later.released()
+    monkeypatch.undo()
+    healed.set()
+    until(stalled.released)
+    assert outcome(slots.load()) is Outcome.OK
+
+
+def test_the_self_test_catches_wrong_bytes(accelerator, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "index_copy_", lambda *_: None)
+    with pytest.raises(UnsupportedError, match="self-test of torch copies failed: it got other"):
+        TorchDevice([noise(8, accelerator)])
+
+
+def test_its_threads_end_with_it(accelerator):
+    gc.collect()
+    before = set(threading.enumerate())
+    device = TorchDevice([noise(8, accelerator)], streams=3)
+    assert len(set(threading.enumerate()) - before) == 4
+    del device
+    until(lambda: set(threading.enumerate()) <= before)
+
+
+def test_a_process_can_exit_in_the_middle_of_copies(accelerator):
+    program = (
+        "from tests.gpu.test_torch_device import *\n"
+        f"slots = TwoSlots(Store(CONFIG), torch.device('{accelerator}'), 1 << 20)\n"
+        "slots.save().wait()\n"
+        "tasks = [slots.load() for _ in range(5000)]\n"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=300)
+
+
+def test_an_amd_gpu_goes_straight_to_torch_and_refuses_the_drivers_paths(monkeypatch):
+    class OnAmd(torch.Tensor):
+        device = torch.device("cuda", 0)
+
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    tensors = [torch.zeros(8).as_subclass(OnAmd)]
+    assert copy_paths(OnAmd.device) == ("auto", "torch")
+    assert str(open_device(tensors, CONFIG)) == "cuda:0, torch copies"
+    with pytest.raises(UnsupportedError, match="batch needs an NVIDIA GPU"):
+        open_device(tensors, StoreConfig([], store_pipeline="Cache", cuda_copy="batch"))

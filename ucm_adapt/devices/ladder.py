@@ -1,0 +1,55 @@
+"""Goes down the copy paths, from NVIDIA's driver to torch's own operations, until one works."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from ucm_adapt.devices.torch_device import TorchDevice
+from ucm_adapt.errors import UnsupportedError
+from ucm_adapt.log import logger
+from ucm_adapt.store import Device, StoreConfig
+from ucm_adapt.store.config.settings import CUDA_COPIES
+
+
+def is_nvidia(device: torch.device) -> bool:
+    """torch calls an AMD GPU `cuda` too."""
+    return bool(device.type == "cuda" and torch.version.hip is None)
+
+
+def copy_paths(device: torch.device) -> tuple[str, ...]:
+    """The values of `cuda_copy` that can apply there. It does not touch the device."""
+    return CUDA_COPIES if is_nvidia(device) else ("auto", "torch")
+
+
+def open_device(
+    tensors: Sequence[torch.Tensor], config: StoreConfig, page_bytes: int = 0
+) -> Device:
+    """For memories within `tensors`, which lie on one device. Call it while that is idle.
+
+    With the size of a typical page, `auto` prefers the quicker of the driver's paths. Raises
+    `UnsupportedError` if no path passes its self-test, or if a forced one does not.
+    """
+    device, path = tensors[0].device, config.cuda_copy
+    streams, timeout = config.cache_stream_number, config.copy_timeout_ms / 1000
+    if path != "torch" and is_nvidia(device):
+        try:
+            return Device.cuda(
+                device.index or 0,
+                streams=streams,
+                copy=path,
+                timeout=timeout,
+                page_bytes=page_bytes,
+            )
+        except UnsupportedError as error:
+            if path != "auto":
+                raise
+            logger.warning("%s; going on with torch copies, which are slower", error)
+    elif device.type == "cpu" and path != "torch":
+        return Device.host()
+    elif path not in copy_paths(device):
+        raise UnsupportedError(
+            f"cuda_copy: {path} needs an NVIDIA GPU, and {device} is none: set it to auto"
+        )
+    return TorchDevice(tensors, streams=streams, timeout=timeout)
