@@ -23,6 +23,14 @@ if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler
 
 _NAMED = "-named"
+# vLLM's own calls that leave the weights alone. A readiness probe makes the first, over and over.
+_READ_ONLY_CALLS = (
+    "has_incomplete_weight_update",
+    "compute_weight_checksums",
+    "flush_aux_output",
+    "get_model_inspection",
+    "synchronize_device",
+)
 
 
 @patch("vllm.distributed.kv_transfer.kv_connector.factory:KVConnectorFactory.get_connector_class")
@@ -43,6 +51,22 @@ def find_by_name(wrapped: Call[type], kv_transfer_config: KVTransferConfig) -> t
             f"ucm-adapt has no {name} in {path}; it provides UCMConnector in {UPSTREAM_MODULE}"
         )
     return wrapped()
+
+
+@patch(
+    "vllm.distributed.kv_transfer.kv_connector.factory:"
+    "KVConnectorFactory.get_connector_class_by_name"
+)
+def find_for_stats(wrapped: Call[type], connector_name: str) -> type:
+    """The same where a MultiConnector looks up the class of a child's stats.
+
+    vllm-ascend registers our name for a wrapper that imports upstream's module.
+    """
+    if not is_ours(connector_name, None):
+        return wrapped()
+    from ucm_adapt.vllm.connector import UCMConnector
+
+    return UCMConnector
 
 
 @patch("vllm.engine.arg_utils:EngineArgs.create_engine_config")
@@ -125,13 +149,14 @@ def notice_weight_update(wrapped: Call[None]) -> None:
 
 
 @patch("vllm.v1.engine.core:EngineCore.collective_rpc")
-def recheck_weights_after_rpc(wrapped: Call[object]) -> object:
-    """Have the workers fingerprint their weights again after any call from outside the engine.
+def recheck_weights_after_rpc(wrapped: Call[object], method: object) -> object:
+    """Have the workers fingerprint their weights again after a call that may have changed them.
 
     Worker extensions, `apply_model` and `reset_weights` all change weights by this route.
     """
-    for scheduler in halves.schedulers:
-        scheduler.planner.weights_in_doubt = True
+    if method not in _READ_ONLY_CALLS:
+        for scheduler in halves.schedulers:
+            scheduler.planner.weights_in_doubt = True
     return wrapped()
 
 

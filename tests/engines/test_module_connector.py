@@ -24,6 +24,7 @@ from tests.cpu_engines.server import UPSTREAM_MODULE, connector
 from tests.engines.harness import BLOCK, is_needed, patches
 from tests.engines.oracle import WrongKV, prompt
 from tests.engines.whole import whole
+from ucm_adapt.engine import weights
 from ucm_adapt.errors import ConfigError, UcmError
 from ucm_adapt.vllm.connector import UCMConnector
 from ucm_adapt.vllm.support import uncovered_input
@@ -108,6 +109,20 @@ def test_new_weights_get_a_private_namespace_only_with_their_patch(
     finally:
         reload(template)
     assert start().answer(PROMPT).given == 2 * BLOCK
+
+
+@pytest.mark.usefixtures("patched")
+def test_the_engines_read_only_calls_have_no_weights_read(start, template):
+    engine, core = start(), template.core
+    with mock.patch("ucm_adapt.engine.weights.fingerprint", wraps=weights.fingerprint) as read:
+        core.collective_rpc("get_model_inspection")
+        if hasattr(core, "is_inference_ready"):  # the Rust front end's readiness probe
+            assert core.is_inference_ready()
+        engine.answer(PROMPT)
+        read.assert_not_called()
+        core.collective_rpc("apply_model", args=(lambda model: None,))
+        engine.answer(PROMPT)
+        read.assert_called()
 
 
 @pytest.mark.usefixtures("patched")

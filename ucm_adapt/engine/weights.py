@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Collection, Sequence
 
 import torch
 
@@ -15,15 +16,28 @@ _STEP = 2_654_435_761
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def fingerprint(model: torch.nn.Module) -> str:
-    """Covers every parameter and persistent buffer, which is where scales are kept."""
+def fingerprint(model: torch.nn.Module, except_at: Collection[int] = ()) -> str:
+    """Covers every parameter and persistent buffer, which is where scales are kept.
+
+    A tensor that starts at one of the addresses in `except_at` is left out.
+    """
     _require_readable(model)
     fields = []
     for name, tensor in sorted(model.state_dict(keep_vars=True).items()):
-        if isinstance(tensor, torch.Tensor):
+        if isinstance(tensor, torch.Tensor) and not (except_at and tensor.data_ptr() in except_at):
             header = f"{name} {tensor.dtype} {tuple(tensor.shape)}"
             fields.append(digest(header.encode(), _sample(name, tensor)))
     return digest(*fields).hex()
+
+
+def samples_of_each(experts: torch.Tensor | Sequence[torch.Tensor]) -> list[bytes]:
+    """The same elements of each expert. vLLM has a matrix with a row for each; Ascend, a list."""
+    if not isinstance(experts, torch.Tensor):
+        return [_sample("of an expert", expert) for expert in experts]
+    bits = experts.detach().view(_SAME_WIDTH[experts.element_size()]).flatten(1)
+    if bits.shape[1] > SAMPLES:
+        bits = bits[:, _places(bits.shape[1], bits.device)]
+    return [row.tobytes() for row in bits.cpu().numpy()]
 
 
 def whole(tensor: torch.Tensor | None) -> bytes:
@@ -38,12 +52,15 @@ def _sample(name: str, tensor: torch.Tensor) -> bytes:
     try:
         bits = tensor.detach().view(_SAME_WIDTH[tensor.element_size()])
         if bits.numel() > SAMPLES:
-            flat = torch.arange(SAMPLES, device=bits.device) * _STEP % bits.numel()
             # Indexed in place: flattening would copy a transposed weight.
-            bits = bits[torch.unravel_index(flat, bits.shape)]
+            bits = bits[torch.unravel_index(_places(bits.numel(), bits.device), bits.shape)]
         return bytes(bits.cpu().numpy().tobytes())
     except (KeyError, RuntimeError, TypeError) as error:
         raise UnsupportedError(f"cannot fingerprint the weight {name}: {error}") from error
+
+
+def _places(elements: int, device: torch.device) -> torch.Tensor:
+    return torch.arange(SAMPLES, device=device) * _STEP % elements
 
 
 def _require_readable(model: torch.nn.Module) -> None:

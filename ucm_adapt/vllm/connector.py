@@ -15,7 +15,7 @@ from ucm_adapt import log
 from ucm_adapt.compat.activation import is_active
 from ucm_adapt.engine.callers import enclosing
 from ucm_adapt.store.config import read_mapping
-from ucm_adapt.vllm import halves, layerwise, support
+from ucm_adapt.vllm import halves, hosts, layerwise, support
 from ucm_adapt.vllm.scheduler import SchedulerSide
 from ucm_adapt.vllm.sparse.connector import SparseSide
 from ucm_adapt.vllm.stats import PromMetrics, Stats, stats_of
@@ -46,6 +46,9 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         log.configure()
+        if role is KVConnectorRole.WORKER:
+            # Before anything can be refused: a rank that raised would leave the others waiting.
+            hosts.ranks_sharing_memory(vllm_config.parallel_config)
         support.require_supported_launch(vllm_config, kv_cache_config)
         settings = read_mapping(vllm_config.kv_transfer_config.kv_connector_extra_config)
         self._layerwise = settings.use_layerwise

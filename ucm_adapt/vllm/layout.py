@@ -58,6 +58,8 @@ def layer_layout(view: View, page: Page, blocks: int) -> LayerLayout:
     if len(view.shape) == 3 and page.heads == 1:  # MLA, on older releases
         (count, *rest_of_shape), (step, *rest_of_strides) = view.shape, view.strides
         view = replace(view, shape=(count, 1, *rest_of_shape), strides=(step, 0, *rest_of_strides))
+    elif len(view.shape) == 4 and page.heads == view.shape[2] == 1:  # MLA, on Ascend
+        view = _with_heads_first(view)
     if len(view.shape) != 4 or 0 in view.shape:
         raise refuse("expected [blocks, heads, tokens, channels]")
     kernel_blocks, heads, tokens, channels = view.shape
@@ -80,6 +82,26 @@ def layer_layout(view: View, page: Page, blocks: int) -> LayerLayout:
     offsets = itertools.product(*(range(0, step * n, step) for step, n, _ in reversed(axes)))
     fragments = [Fragment(view.address + sum(at), run, steps[0] * split) for at in offsets]
     return LayerLayout(fragments, f"{view.dtype} {order}")
+
+
+def paired_layout(views: Sequence[View], page: Page, blocks: int) -> LayerLayout:
+    """Read vllm-ascend's K and V, or MLA's latent and rotary channels, as a tensor each.
+
+    Each is `[blocks, tokens, heads, channels]`, or has its heads first.
+    """
+    layouts = []
+    for view in views:
+        if len(view.shape) != 4:
+            raise _refusal(view, "expected [blocks, tokens, heads, channels]")
+        if view.shape[1] == view.shape[2] > 1:
+            raise _refusal(view, "its heads cannot be told from its tokens: change --block-size")
+        size = page.heads * page.tokens * view.shape[3] * view.element_size
+        ordered = view if view.shape[1] == page.heads else _with_heads_first(view)
+        layouts.append(layer_layout(ordered, replace(page, size=size), blocks))
+    fragments = [fragment for each in layouts for fragment in each.fragments]
+    if sum(fragment.size for fragment in fragments) != page.size:
+        raise _refusal(views[0], f"expected {page.size} bytes a block in K and V together")
+    return LayerLayout(fragments, " and ".join(each.description for each in layouts))
 
 
 def state_layout(views: Sequence[View], page: StatePage, blocks: int) -> LayerLayout:
@@ -106,6 +128,11 @@ def describe(layers: Sequence[LayerLayout]) -> list[str]:
     """The layers' descriptions in order, with each run of equal ones written once."""
     runs = itertools.groupby(layer.description for layer in layers)
     return [f"{len(list(run))} x {description}" for description, run in runs]
+
+
+def _with_heads_first(view: View) -> View:
+    shape, strides = ((b, h, n, c) for b, n, h, c in (view.shape, view.strides))
+    return replace(view, shape=shape, strides=strides)
 
 
 def _refusal(view: View, reason: str) -> UnsupportedError:

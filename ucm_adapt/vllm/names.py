@@ -12,9 +12,17 @@ if TYPE_CHECKING:
 
 UPSTREAM_MODULE = "ucm.integration.vllm.ucm_connector"
 
+# vllm-ascend registers a wrapper around upstream's connector, under both names.
+_ASCEND_PACKAGE = "vllm_ascend.distributed.kv_transfer.kv_pool.ucm_connector"
 _OWN = {("UCMConnector", "ucm_adapt.vllm"), ("UCMConnector", "ucm_adapt.vllm.connector")}
 # These lead to us only through patches/connector.py.
-_BORROWED = {("UCMConnector", None), ("UCMConnector", UPSTREAM_MODULE)}
+_BORROWED = {
+    ("UCMConnector", None),
+    ("UCMConnector", UPSTREAM_MODULE),
+    ("UCMConnectorV1", None),
+    ("UCMConnectorV1", _ASCEND_PACKAGE),
+    ("UCMConnectorV1", f"{_ASCEND_PACKAGE}.connector"),
+}
 
 
 def is_ours(name: str | None, module: str | None) -> bool:

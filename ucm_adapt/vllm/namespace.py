@@ -47,6 +47,9 @@ def namespace_of(
         fields["draft"] = [speculation.method, speculation.num_speculative_tokens, draft]
     if config.cache_config.cache_dtype.startswith("fp8"):  # its kinds are all stored as bytes
         fields["kv_cache_dtype"] = config.cache_config.cache_dtype
+    # vllm-ascend then orders MLA's channels in tiles, which no shape or stride shows.
+    if isinstance(extra := config.additional_config, dict) and extra.get("enable_kv_nz"):
+        fields["enable_kv_nz"] = extra["enable_kv_nz"]
     if private:
         fields["private"] = secrets.token_hex(16)
     return Namespace.of(fields, first_written_for=model.model)

@@ -14,6 +14,9 @@ from ucm_adapt.vllm.support import refusal, require_no_indexer
 if TYPE_CHECKING:
     from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
 
+# vllm-ascend's subclasses for plain layers, which only add what its kernels need to know.
+_ASCEND_KINDS = ("FullAttentionSpec", "SlidingWindowSpec", "AscendMLAAttentionSpec")
+
 
 def layers_by_group(kv_cache_config: KVCacheConfig) -> list[dict[str, KVCacheSpec]]:
     """A pipeline stage can have no layer of a group."""
@@ -66,8 +69,10 @@ def is_replicated(spec: KVCacheSpec) -> bool:
 def _require_kind(layer: str, spec: KVCacheSpec, *attention: type) -> None:
     require_no_indexer(layer)
     # Subclasses (sinks, ring buffers, hidden states) each change what a block means.
-    if type(spec) not in (*attention, MLAAttentionSpec, MambaSpec):
-        raise refusal(f"a model with {type(spec).__name__} layers ({layer})")
+    kind = type(spec)
+    is_ascends = kind.__module__.startswith("vllm_ascend.") and kind.__name__ in _ASCEND_KINDS
+    if kind not in (*attention, MLAAttentionSpec, MambaSpec) and not is_ascends:
+        raise refusal(f"a model with {kind.__name__} layers ({layer})")
 
 
 def _attention_page(spec: AttentionSpec) -> Page:

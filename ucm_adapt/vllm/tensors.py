@@ -29,14 +29,18 @@ class Tensors:
             name: [_view(name, piece) for piece in pieces] for name, pieces in self._tensors.items()
         }
 
+    @property
+    def pieces(self) -> list[torch.Tensor]:
+        return [piece for pieces in self._tensors.values() for piece in pieces]
+
     @functools.cached_property
     def device(self) -> torch.device:
         devices = {piece.device for pieces in self._tensors.values() for piece in pieces}
         device, *others = devices
-        if others or device.type not in ("cpu", "cuda"):
+        if others or device.type == "meta":
             raise UnsupportedError(
                 f"the KV cache is on {' and '.join(sorted(map(str, devices)))}, "
-                "and ucm-adapt reaches only host memory or one CUDA device"
+                "and ucm-adapt reaches only the memory of the host or of one device"
             )
         return device
 
@@ -78,16 +82,21 @@ def _layout(
 ) -> layout.LayerLayout:
     if isinstance(page, layout.StatePage):
         return layout.state_layout(views, page, blocks)
+    if len(views) == 2:
+        return layout.paired_layout(views, page, blocks)
     if len(views) != 1:
-        raise UnsupportedError(f"the KV of {views[0].layer} is {len(views)} tensors, not one")
+        raise UnsupportedError(
+            f"the KV of {views[0].layer} is {len(views)} tensors, not one or a pair of K and V"
+        )
     return layout.layer_layout(views[0], page, blocks)
 
 
 def _pieces(layer: str, kv: torch.Tensor | Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    pieces = list(kv) if isinstance(kv, (list, tuple)) else [kv]
+    pieces: list[torch.Tensor] = list(kv) if isinstance(kv, (list, tuple)) else [kv]
     if not pieces or not all(isinstance(piece, torch.Tensor) for piece in pieces):
         raise UnsupportedError(f"the KV of {layer} is a {type(kv).__name__}, not a tensor")
-    return pieces
+    # On Ascend, MLA without rotary channels has an empty second piece.
+    return [pieces[0], *(piece for piece in pieces[1:] if piece.numel())]
 
 
 def _view(layer: str, tensor: torch.Tensor) -> layout.View:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ucm_adapt.devices import current_stream, open_device
 from ucm_adapt.engine import weights
 from ucm_adapt.engine.callers import enclosing
 from ucm_adapt.errors import UnsupportedError
@@ -15,7 +16,8 @@ from ucm_adapt.log import logger
 from ucm_adapt.store import Device, Store, mounts
 from ucm_adapt.store.config import Settings
 from ucm_adapt.store.config.settings import GIB
-from ucm_adapt.vllm import halves, layout, lora, specs, support
+from ucm_adapt.vllm import halves, hosts, layout, lora, specs, support
+from ucm_adapt.vllm.experts import MovingExperts
 from ucm_adapt.vllm.messages import Load, Plan
 from ucm_adapt.vllm.shares import Share, Shares
 from ucm_adapt.vllm.tensors import GroupMemory, Tensors
@@ -23,7 +25,8 @@ from ucm_adapt.vllm.transfers import Transfers
 from ucm_adapt.vllm.wire import Handshake
 
 if TYPE_CHECKING:
-    from vllm.config import ParallelConfig, VllmConfig
+    from vllm.config import VllmConfig
+    from vllm.distributed.eplb.eplb_state import EplbState
     from vllm.v1.kv_cache_interface import KVCacheConfig
     from vllm.v1.worker.gpu_worker import Worker
 
@@ -35,8 +38,9 @@ class WorkerSide:
     transfers: Transfers  # these three, once the tensors are registered
     _tensors: Tensors
     _shares: dict[int, Share]
-    _engine_worker: Worker  # these two, from the handshake on
+    _engine_worker: Worker  # these three, from the handshake on
     _fingerprints: list[str]
+    _first_fingerprints: list[str]
 
     def __init__(
         self, config: VllmConfig, kv_cache_config: KVCacheConfig, settings: Settings
@@ -49,16 +53,17 @@ class WorkerSide:
         self._groups = specs.layers_by_group(kv_cache_config)
         self._rank: int = parallel.rank % support.ranks_of_a_model(parallel)
         self._memories: dict[int, GroupMemory] = {}
-        self._gpu: int | None = None
+        self._experts: MovingExperts | None = None
         self._bad_blocks: set[int] = set()
         self._failed_requests: set[str] = set()
         has_state = any(specs.is_state(spec) for group in self._groups for spec in group.values())
         hybrid = has_state or len(self._groups) > 1
-        self.store = Store(settings.store, ranks=_ranks_on_this_host(parallel), hybrid=hybrid)
+        ranks = hosts.ranks_sharing_memory(parallel)
+        self.store = Store(settings.store, ranks=ranks, hybrid=hybrid)
 
     def register(self, kv_caches: dict[str, torch.Tensor]) -> None:
         tensors = self._tensors = Tensors(kv_caches)
-        device = self._open_device(tensors.device)
+        device = self._open_device(tensors)
         self._memories = tensors.memories(self._groups, self._blocks, device)
         for memory, _ in self._memories.values():
             self.store.prepare(memory)
@@ -101,10 +106,8 @@ class WorkerSide:
         for load in plan.loads:
             if load.layerwise:
                 self._zero_states(load)
-        on_gpu = self._gpu is not None and (plan.loads or plan.saves)
-        self.transfers.start(
-            plan, torch.cuda.current_stream(self._gpu).cuda_stream if on_gpu else 0
-        )
+        copies = plan.loads or plan.saves
+        self.transfers.start(plan, current_stream(self._tensors.device) if copies else 0)
 
     def wait_for_layer(self, layer: str) -> None:
         if self.transfers.layered is not None:
@@ -149,11 +152,9 @@ class WorkerSide:
             if any(map(specs.is_state, self._groups[run.group].values())):
                 self._tensors.zero(self._shares[run.group].layers, run.block_ids)
 
-    def _open_device(self, device: torch.device) -> Device:
-        if device.type == "cpu":
-            return Device.host()
-        self._gpu, config = device.index, self.store.config
-        return Device.cuda(device.index, streams=config.cache_stream_number, copy=config.cuda_copy)
+    def _open_device(self, tensors: Tensors) -> Device:
+        pages = [specs.page(spec).size for group in self._groups for spec in group.values()]
+        return open_device(tensors.pieces, self.store.config, min(pages, default=0))
 
     def _share(self, group: int) -> Share:
         memory, layers = self._memories[group]
@@ -179,7 +180,11 @@ class WorkerSide:
         if (worker := enclosing(WorkerBase)) is None:
             raise UnsupportedError("cannot fingerprint the weights: no vLLM worker is calling")
         self._engine_worker = worker
-        self._fingerprints = self._fingerprint()
+        self._fingerprints = self._first_fingerprints = self._fingerprint()
+        if self._config.parallel_config.enable_eplb:
+            balancer: EplbState | None = self._engine_worker.model_runner.eplb_state
+            if balancer is not None:  # a pipeline stage can have no experts
+                self._experts = MovingExperts(balancer, self._models())
         own, *draft = self._fingerprints
         layers = [layer for _, group in self._memories.values() for layer in group.values()]
         fields: dict[str, Any] = {
@@ -194,11 +199,17 @@ class WorkerSide:
         return fields
 
     def _fingerprint(self) -> list[str]:
-        """Of the model, and of its draft if this rank has one."""
+        models = self._models()
+        if self._experts is not None and self._experts.explain(models):
+            return self._first_fingerprints
+        return [weights.fingerprint(model) for model in models]
+
+    def _models(self) -> list[torch.nn.Module]:
+        """The model, and its draft if this rank has one."""
         models = [self._engine_worker.get_model()]
         if self._config.speculative_config is not None:
             models.append(self._engine_worker.get_draft_model())
-        return [weights.fingerprint(model) for model in models if model is not None]
+        return [model for model in models if model is not None]
 
     def _with_other_experts(self, own: str) -> list[str]:
         """Data-parallel ranks divide a model's experts, so each rank's KV depends on them all."""
@@ -220,9 +231,3 @@ class WorkerSide:
             if isinstance(layer, AttentionLayerBase):
                 names.add(layer.get_attn_backend().get_name())
         return sorted(names)
-
-
-def _ranks_on_this_host(parallel: ParallelConfig) -> int:
-    # Each data-parallel engine of a dense model is told that it is alone, but for its index.
-    engines = max(parallel.data_parallel_size_local, (parallel.data_parallel_rank_local or 0) + 1)
-    return int(engines * -(-support.ranks_of_a_model(parallel) // parallel.nnodes))
