@@ -88,8 +88,16 @@ def test_what_is_lent_leaves_room_for_the_cache(monkeypatch, caplog):
     assert "global_segment_size_gb is lowered from 30 to 10.0" in caplog.text
 
 
-def test_a_package_that_does_not_load_stops_the_start(tmp_path, monkeypatch):
-    (tmp_path / "mooncake.py").write_text("raise ImportError('libibverbs.so.1 is missing')")
+@pytest.mark.parametrize(
+    ("cause", "remedy"),
+    [
+        ("libibverbs.so.1 is missing", "install the system's libibverbs"),
+        ("libcudart.so.12: cannot open shared object file", "uninstall it, and then install"),
+        ("No module named 'mooncake'", r"; install ucm-adapt\[mooncake\]"),
+    ],
+)
+def test_a_package_that_does_not_load_stops_the_start(tmp_path, monkeypatch, cause, remedy):
+    (tmp_path / "mooncake.py").write_text(f"raise ImportError({cause!r})")
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
-    with pytest.raises(ConfigError, match=r"libibverbs.so.1 is missing.* ucm-adapt\[mooncake\]"):
+    with pytest.raises(ConfigError, match=f"{cause}.*{remedy}"):
         Store(read_mapping(LEAST).store)

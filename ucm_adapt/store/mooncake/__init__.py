@@ -27,10 +27,7 @@ def require_package() -> None:
     )
     if trial.returncode:
         cause = trial.stderr.strip().rpartition("\n")[2] or f"exit status {trial.returncode}"
-        raise ConfigError(
-            f"the Mooncake stage cannot import Mooncake ({cause}); install ucm-adapt[mooncake], or "
-            "in its place mooncake-transfer-engine-non-cuda, which needs no CUDA and serves as well"
-        )
+        raise ConfigError(f"the Mooncake stage cannot import Mooncake ({cause}); {_remedy(cause)}")
 
 
 def connect(config: StoreConfig, lent_bytes: int) -> _native.Agents:
@@ -56,9 +53,21 @@ def connect(config: StoreConfig, lent_bytes: int) -> _native.Agents:
     return agents
 
 
+def _remedy(cause: str) -> str:
+    if "libcuda" in cause:
+        # All of Mooncake's wheels install the same files, so two of them would be mixed.
+        return (
+            "this wheel needs a CUDA that is not here: uninstall it, and then install "
+            "ucm-adapt[mooncake], which needs none"
+        )
+    if "No module named 'mooncake'" in cause:
+        return "install ucm-adapt[mooncake]"
+    return "install the system's libibverbs, libnuma and libcurl, which ucm-adapt[mooncake] needs"
+
+
 def _environment() -> dict[str, str]:
     paths = list(map(os.path.abspath, sys.path))
-    # Mooncake's CUDA wheel counts on torch having loaded the runtime from one of these.
+    # A CUDA wheel, which an engine may have brought, counts on torch having loaded one of these.
     runtimes = [each.parent for path in paths for each in Path(path).glob(_CUDA_RUNTIME)]
     libraries = filter(None, [os.environ.get("LD_LIBRARY_PATH"), *map(str, runtimes)])
     return {
