@@ -32,7 +32,9 @@ def require_fit(name: str) -> None:
             f"supported release, such as {engine.releases[-1]}.\n{findings_text(report)}"
         )
     result = "it fits" if report.fits else "nothing is broken, but not everything could be decided"
-    logger.warning("%s %s is untested; by the static check, %s", name, release, result)
+    # The static check sees names and signatures, and no change of behaviour.
+    trial = "" if engine.static_only else ". Run `ucm-adapt doctor --trial` to see it work"
+    logger.warning("%s %s is untested; by the static check, %s%s", name, release, result, trial)
     for line in findings_text(report).splitlines():
         logger.warning("%s", line)
     os.environ[passed] = str(release)

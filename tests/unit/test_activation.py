@@ -72,6 +72,7 @@ def test_an_untested_release_that_fits_starts_with_one_warning(start):
     result = start("2.2.0")
     assert result.stdout == "hello ANN\n"
     assert result.stderr.count("toy 2.2.0 is untested; by the static check, it fits") == 1
+    assert "ucm-adapt doctor --trial" in result.stderr
 
 
 def test_an_untested_release_that_does_not_fit_stops_with_the_findings(start):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from ucm_adapt import log
-from ucm_adapt.cli import bench, check, config, diff, replay, store, verify
+from ucm_adapt.cli import bench, check, config, diff, doctor, replay, store, verify
 from ucm_adapt.errors import UcmError
 
 
@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="ucm-adapt", description="A persistent, shared KV cache.")
     parser.add_argument("--version", action="version", version=metadata.version("ucm-adapt"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (bench, check, config, diff, replay, store, verify):
+    for command in (bench, check, config, diff, doctor, replay, store, verify):
         summary = (command.__doc__ or "").partition("\n")[0]
         name = command.__name__.rpartition(".")[2]
         subparser = commands.add_parser(name, help=summary, description=summary)

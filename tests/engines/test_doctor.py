@@ -1,0 +1,161 @@
+"""`ucm-adapt doctor` beside a real vLLM, and on a mount that hangs."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.block_files import block_files, forge_zeroed_kv
+from tests.mounts.fuse_mount import Mount
+from tests.waiting import until
+from ucm_adapt.cli import main
+from ucm_adapt.compat import matrix
+from ucm_adapt.doctor import directories, launches, trial
+from ucm_adapt.doctor.configuration import DEFAULTS
+from ucm_adapt.doctor.findings import Level
+from ucm_adapt.store import StoreConfig
+
+VARIANTS = matrix.selected(matrix.load()["vllm"].variants, matrix.installed_release("vllm"))
+HYBRID = launches.ENGINES["vllm"].hybrid(None)
+WITHOUT_THE_MEND = """
+import wrapt
+
+@wrapt.when_imported("ucm_adapt.vllm.checkpoints")
+def take_out(checkpoints):
+    checkpoints.of_step = lambda *arguments, **options: {}
+"""
+UNLOADABLE = """
+import wrapt
+
+@wrapt.when_imported("{module}")
+def refuse(module):
+    raise RuntimeError("this is broken")
+"""
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    """Where the trial makes its directories."""
+    (tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
+    return tmp_path / "scratch"
+
+
+@pytest.fixture
+def in_every_process(tmp_path, monkeypatch):
+    def run(code):
+        (tmp_path / "sitecustomize.py").write_text(code)
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+
+    return run
+
+
+def doctor(capsys, *arguments):
+    status = main(["doctor", "--format", "json", *arguments])
+    return status, json.loads(capsys.readouterr().out)["findings"]
+
+
+def try_model(kind):
+    return trial.try_model("vllm", kind, DEFAULTS, None, print)
+
+
+def test_a_machine_without_a_gpu_would_work(store, capsys):
+    status, findings = doctor(capsys, str(store))
+    assert status == 0, findings
+    topics = {finding["topic"] for finding in findings}
+    assert topics == {"engine", "settings", "devices", "memory", "pinning", "directory"}
+    assert findings[0]["subject"] == f"vllm {matrix.installed_release('vllm')}"
+
+
+def test_a_mount_that_hangs_is_a_problem_and_hangs_nothing(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(directories, "PATIENCE_S", 8)
+    with Mount(store, tmp_path / "mount") as mount:
+        mount.delay(1000)  # beyond the test's own time limit
+        config = StoreConfig([mount.point], posix_capacity_gb=1)
+        (finding,) = directories.examine(config)
+    assert finding.level is Level.PROBLEM
+    assert "no answer in 8 s (fuse" in finding.text and "mount it again" in finding.fix
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1200)
+def test_the_trial_passes_and_leaves_nothing(scratch, capsys):
+    status, findings = doctor(capsys, "--trial")
+    assert status == 0, findings
+    hits = [f["figures"]["hit_tokens"] for f in findings if f["topic"] == "trial"]
+    assert hits == [trial.PROMPTS * 640] * 2
+    assert not list(scratch.iterdir())
+
+
+@pytest.mark.full
+@pytest.mark.skipif("detaches_checkpoints" not in VARIANTS, reason="it needs no such mend")
+def test_the_trial_fails_if_detached_checkpoints_are_not_saved(scratch, in_every_process):
+    in_every_process(WITHOUT_THE_MEND)
+    finding = try_model(HYBRID)
+    assert finding.level is Level.PROBLEM and "only 0 of 1400 prompt tokens" in finding.text
+    assert "applied connector" in Path(finding.figures["logs"], "first.log").read_text()
+
+
+def one_block(files):
+    return files[:1]
+
+
+def the_states(files):
+    groups = defaultdict(list)
+    for path in files:
+        groups[path.suffixes[0]].append(path)
+    return min(groups.values(), key=len)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("kind", "choose"), [("plain", one_block), (HYBRID, the_states)])
+def test_the_trial_goes_red_on_zeroed_kv(scratch, kind, choose):
+    if kind == "short-convolution":
+        choose = one_block  # such a state is forgotten long before the prompt ends
+
+    def forge_before_the_restart(step):
+        if step.endswith("restarting the server"):
+            (store,) = scratch.glob("*/store")
+            for path in choose(block_files(store)):
+                forge_zeroed_kv(path)
+
+    finding = trial.try_model("vllm", kind, DEFAULTS, None, forge_before_the_restart)
+    assert finding.level is Level.PROBLEM and "the answers are not equal" in finding.text
+    assert finding.figures["difference"] > 0.15 > finding.figures["variation"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("module", "words"),
+    [
+        ("ucm_adapt.vllm.connector", "It works without ucm-adapt"),
+        ("vllm", "It fails without ucm-adapt too"),
+    ],
+)
+def test_a_server_that_does_not_start_is_laid_at_the_right_door(
+    scratch, in_every_process, module, words
+):
+    in_every_process(UNLOADABLE.format(module=module))
+    finding = try_model("plain")
+    assert finding.level is Level.PROBLEM and words in finding.text
+    assert "this is broken" in finding.text
+
+
+@pytest.mark.full
+def test_sigterm_ends_the_trials_server_and_removes_its_files(scratch):
+    command = [Path(sys.executable).with_name("ucm-adapt"), "doctor", "--trial"]
+    with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(scratch)}) as process:
+        try:
+            until(lambda: any(log.stat().st_size for log in scratch.glob("*/first.log")), 300)
+            servers = psutil.Process(process.pid).children(recursive=True)
+        finally:
+            process.terminate()
+    assert process.returncode == 130 and servers
+    assert not psutil.wait_procs(servers, timeout=10)[1]
+    assert not list(scratch.glob("ucm-adapt-*"))

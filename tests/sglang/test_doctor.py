@@ -1,0 +1,47 @@
+"""`ucm-adapt doctor` beside a real SGLang."""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.block_files import block_files, forge_zeroed_kv
+from ucm_adapt.cli import main
+from ucm_adapt.doctor import trial
+from ucm_adapt.doctor.configuration import DEFAULTS
+from ucm_adapt.doctor.findings import Level
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    # Each release compiles its own page hash under the same name.
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(Path(sys.prefix, "torch_extensions")))
+
+
+def test_a_machine_without_a_gpu_would_work(store, capsys):
+    assert main(["doctor", str(store)]) == 0
+    assert "the pipeline is Posix\n" in capsys.readouterr().out
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1200)
+def test_the_trial_passes(capsys):
+    status = main(["doctor", "--trial", "--format", "json"])
+    findings = json.loads(capsys.readouterr().out)["findings"]
+    assert status == 0, findings
+    hits = [f["figures"]["hit_tokens"] for f in findings if f["topic"] == "trial"]
+    assert hits == [trial.PROMPTS * 640, trial.PROMPTS * 700]
+
+
+@pytest.mark.full
+def test_the_trial_goes_red_on_one_zeroed_block(tmp_path):
+    def forge_before_the_restart(step):
+        if step.endswith("restarting the server"):
+            (store,) = tmp_path.glob("*/store")
+            forge_zeroed_kv(block_files(store)[0])
+
+    finding = trial.try_model("sglang", "plain", DEFAULTS, None, forge_before_the_restart)
+    assert finding.level is Level.PROBLEM and "the answers are not equal" in finding.text
