@@ -7,7 +7,7 @@ import pytest
 
 from tests.cpu_engines.serving import StartError
 from tests.cpu_engines.sglang_server import backend
-from tests.sglang.launching import UNPATCHED, dynamic, serve, serve_with
+from tests.sglang.launching import OURS, UNPATCHED, dynamic, serve, serve_with
 from ucm_adapt.store import StoreConfig
 
 LOADING, LOADERS_ERROR = "Load weight begin", "SafetensorError"
@@ -133,3 +133,11 @@ def test_a_sound_launch_reaches_the_loader_and_leaves_no_files(garbage, store, t
 def test_another_backends_launch_is_left_alone(garbage, tmp_path):
     line = (*dynamic(module_path="another.backend", its_own_key=1), "--forward-hooks", HOOKS)
     assert LOADERS_ERROR in log_of_failed(serve_with(garbage(), tmp_path, *line))
+
+
+@pytest.mark.full
+def test_a_backend_that_sglang_will_not_build_earns_a_warning(garbage, tmp_path):
+    line = backend(OURS | {"storage_backends": tmp_path / "absent"}, "dynamic")
+    log = log_of_failed(serve_with(garbage(), tmp_path, *line))
+    assert "has no effect: it needs --enable-hierarchical-cache" in log
+    assert LOADERS_ERROR in log

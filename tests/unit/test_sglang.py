@@ -129,7 +129,11 @@ def test_the_launch_line_wins_over_the_file_and_says_so(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("key", "value", "named"),
-    [("cuda_copy", "plain", "cuda_copy"), ("file_storage_path", "/files", "--file-storage-path")],
+    [
+        ("cuda_copy", "plain", "cuda_copy"),
+        ("copy_timeout_ms", 100, "copy_timeout_ms"),
+        ("file_storage_path", "/files", "--file-storage-path"),
+    ],
 )
 def test_a_setting_that_sglang_has_no_use_for_earns_a_warning(key, value, named):
     assert settings.read({"storage_backends": "/kv"}).warnings == ()
