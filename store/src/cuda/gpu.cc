@@ -106,7 +106,9 @@ std::shared_ptr<const Pointer> Gpu::AllocateMapped(size_t half) {
   UCM_CUDA(driver, cuMemAddressReserve, &range->start, 2 * size, 0, 0, 0);
   range->result = range->start + size - half;
   const auto memory = Own(&range->result, [this, range, size] {
-    for (size_t at = 0; at < range->mapped; at += size) driver.cuMemUnmap(range->start + at, size);
+    for (size_t at = 0; at < range->mapped; at += size) {
+      UCM_CUDA(driver, cuMemUnmap, range->start + at, size);
+    }
     driver.cuMemAddressFree(range->start, 2 * size);
   });
   for (; range->mapped < 2 * size; range->mapped += size) {
