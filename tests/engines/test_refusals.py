@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors import SafetensorError
 from vllm import EngineArgs
-from vllm.config import KVTransferConfig
+from vllm.config import DeviceConfig, KVTransferConfig
 
 from tests.cpu_engines.drafts import make_draft
 from tests.cpu_engines.in_process import DEFAULTS, in_process, starting_here
@@ -134,6 +134,30 @@ def test_other_settings_that_cannot_work_are_refused(unreadable, store, monkeypa
     monkeypatch.setenv("VLLM_USE_REROPE", "1")
     with pytest.raises(ConfigError, match="VLLM_USE_REROPE"):
         configure(model, ucm(store))
+
+
+@pytest.mark.usefixtures("patched")
+@pytest.mark.parametrize(
+    ("device", "hip", "path", "is_refused"),
+    [
+        ("cuda", "7.0", "batch", True),
+        ("xpu", None, "kernel", True),
+        ("cuda", "7.0", "auto", False),
+        ("cuda", "7.0", "torch", False),
+        ("cuda", None, "batch", False),
+        ("cpu", None, "batch", False),
+    ],
+)
+def test_a_copy_path_is_refused_on_a_platform_that_lacks_it(
+    unreadable, store, monkeypatch, device, hip, path, is_refused
+):
+    platform = DeviceConfig("cpu")
+    platform.device = torch.device(device)
+    monkeypatch.setattr("vllm.engine.arg_utils.DeviceConfig", lambda **_: platform)
+    monkeypatch.setattr("torch.version.hip", hip)
+    refused = pytest.raises(UnsupportedError, match=f"{path} needs an NVIDIA GPU.* set it to auto")
+    with refused if is_refused else contextlib.nullcontext():
+        configure(unreadable(), ucm(store, cuda_copy=path))
 
 
 def test_what_needs_the_patches_is_refused_without_them(unreadable, store, monkeypatch):

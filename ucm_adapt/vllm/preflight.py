@@ -6,7 +6,9 @@ import weakref
 from typing import TYPE_CHECKING
 
 from ucm_adapt.compat.activation import is_active
+from ucm_adapt.devices import copy_paths
 from ucm_adapt.engine.callers import enclosing
+from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.store import mooncake, mounts
 from ucm_adapt.store.config import Settings, environment_warnings, read_mapping
 from ucm_adapt.traces import Recorder
@@ -14,6 +16,7 @@ from ucm_adapt.vllm import names, support
 from ucm_adapt.vllm.sparse import support as sparse_support
 
 if TYPE_CHECKING:
+    import torch
     from vllm.config import ParallelConfig, VllmConfig
 
 # By id. vLLM looks a connector up several times while it builds one configuration.
@@ -60,11 +63,20 @@ def _accepted_settings(config: VllmConfig) -> list[Settings]:
     accepted = [read_mapping(extra) for extra in names.our_extra_configs(config.kv_transfer_config)]
     for settings in accepted:
         support.require_supported_launch(config)
+        _require_copy_path(config.device_config.device, settings.store.cuda_copy)
         if settings.sparse:
             sparse_support.require_supported_launch(config)
             if config.kv_transfer_config.kv_connector == "MultiConnector":
                 raise sparse_support.refusal("MultiConnector")
     return accepted
+
+
+def _require_copy_path(device: torch.device | None, path: str) -> None:
+    """KV in host memory takes any value."""
+    if device is not None and device.type != "cpu" and path not in copy_paths(device):
+        raise UnsupportedError(
+            f"cuda_copy: {path} needs an NVIDIA GPU, and this platform has none: set it to auto"
+        )
 
 
 def _runs_a_scheduler_here(parallel: ParallelConfig) -> bool:
