@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import fcntl
 import os
+import re
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import nox
@@ -31,6 +34,10 @@ TESTED = {
 OLDEST = [releases[0] for releases in TESTED.values()]
 NEWEST = [releases[-1] for releases in TESTED.values()]
 SUITES = {"vllm": "tests/engines", "sglang": "tests/sglang"}
+RESTARTS = {
+    "vllm": "tests/engines/test_restart.py::TestAfterARestart",
+    "sglang": "tests/sglang/test_module_hicache.py::TestAfterARestart",
+}
 SANITIZERS = {"plain": "", "asan": "address,undefined", "tsan": "thread"}
 
 
@@ -195,9 +202,41 @@ def check(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def latest(session: nox.Session) -> None:
-    """The static check of each engine's newest published release."""
+    """Each engine's newest published release: the static check, a restart, and doctor's trial."""
     install_without_store(session)
-    session.run("ucm-adapt", "check", *MATRIX, *session.posargs)
+    failed = []
+    try:
+        session.run("ucm-adapt", "check", *MATRIX, *session.posargs)
+    except nox.command.CommandFailed:
+        failed.append("the static check")
+    with output_on_stderr():  # standard output is the check's report, in the format asked for
+        for engine in TESTED:
+            requirement = newest_published(session, engine)
+            if engine_suite(session, requirement, RESTARTS[engine], "-m", "not full"):
+                failed.append(f"the restart on {requirement}")
+            if in_engine(session, requirement, "ucm-adapt", "doctor", "--trial"):
+                failed.append(f"the trial on {requirement}")
+    if failed:
+        session.error(f"failed: {', '.join(failed)}")
+
+
+def newest_published(session: nox.Session, engine: str) -> str:
+    listing = session.run("python", "-m", "pip", "index", "versions", engine, silent=True)
+    if not (newest := re.search(rf"^{engine} \((\S+)\)$", str(listing), re.MULTILINE)):
+        session.error(f"pip names no release of {engine}: {listing}")
+    return f"{engine}=={newest[1]}"
+
+
+@contextlib.contextmanager
+def output_on_stderr() -> Iterator[None]:
+    """For child processes too."""
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 @nox.session(python=False, default=False)

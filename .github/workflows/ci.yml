@@ -79,10 +79,12 @@ jobs:
   latest:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
     runs-on: ubuntu-latest
+    timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - run: sudo apt-get install -y libssl-dev
       - run: pip install nox
       - run: nox -s latest -- --format markdown >> "$GITHUB_STEP_SUMMARY"
