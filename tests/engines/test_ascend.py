@@ -125,7 +125,7 @@ def test_kv_can_be_on_any_one_device():
 
     assert Tensors({"layer": (on("xpu:1"), on("xpu:1"))}).device == torch.device("xpu:1")
     with pytest.raises(UnsupportedError, match="on xpu:0 and xpu:1"):
-        _ = Tensors({"layer": (on("xpu:0"), on("xpu:1"))}).device
+        Tensors({"layer": (on("xpu:0"), on("xpu:1"))})
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -25,6 +24,7 @@ class GroupMemory(NamedTuple):
 class Tensors:
     def __init__(self, by_layer: Mapping[str, torch.Tensor | Sequence[torch.Tensor]]) -> None:
         self._tensors = {name: _pieces(name, tensor) for name, tensor in by_layer.items()}
+        self.device = _one_device(self.pieces)
         self._views = {
             name: [_view(name, piece) for piece in pieces] for name, pieces in self._tensors.items()
         }
@@ -32,17 +32,6 @@ class Tensors:
     @property
     def pieces(self) -> list[torch.Tensor]:
         return [piece for pieces in self._tensors.values() for piece in pieces]
-
-    @functools.cached_property
-    def device(self) -> torch.device:
-        devices = {piece.device for pieces in self._tensors.values() for piece in pieces}
-        device, *others = devices
-        if others or device.type == "meta":
-            raise UnsupportedError(
-                f"the KV cache is on {' and '.join(sorted(map(str, devices)))}, "
-                "and ucm-adapt reaches only the memory of the host or of one device"
-            )
-        return device
 
     def memories(
         self, groups: Sequence[Mapping[str, KVCacheSpec]], blocks: int, device: Device
@@ -75,6 +64,17 @@ class Tensors:
         parts = [layer.fragments for layer in layers.values()]
         element_size = min(view.element_size for name in layers for view in self._views[name])
         return GroupMemory(Memory(parts, blocks, self._tensors, device, element_size), layers)
+
+
+def _one_device(pieces: Sequence[torch.Tensor]) -> torch.device:
+    devices = {piece.device for piece in pieces}
+    device, *others = devices
+    if others or device.type == "meta":
+        raise UnsupportedError(
+            f"the KV cache is on {' and '.join(sorted(map(str, devices)))}, "
+            "and ucm-adapt reaches only the memory of the host or of one device"
+        )
+    return device
 
 
 def _layout(
