@@ -5,6 +5,7 @@ so that the disk plays no part.
 """
 
 import argparse
+import sys
 
 import torch
 
@@ -18,25 +19,30 @@ TARGET = 0.9  # of torch's pinned copy, for `auto`
 ROW = "{:>6}  {:<14}{:>6}{:>7}{:>6}{:>7}  {}"
 
 
-def measure(device: torch.device, page_bytes: int) -> None:
+def measure(device: torch.device, page_bytes: int) -> bool:
+    """Returns whether every path works, and on an accelerator whether `auto` meets the target."""
     kv, page = copies.new_kv(device, page_bytes, TOTAL), f"{page_bytes >> 10} KiB"
     limit = copies.pinned_bandwidth(kv)
     print(ROW.format(page, "torch, pinned", f"{limit.save:.1f}", "", f"{limit.load:.1f}", "", ""))
+    passed = True
     for path in copy_paths(device):
         try:
             with copies.open_path(kv, path) as opened:
                 speed, note = opened.bandwidth(), str(opened.device)
-        except UnsupportedError as error:
+        except (UnsupportedError, copies.CopyError) as error:
+            passed = False
             print(f"{page:>6}  {path:<14}{error}")
             continue
         save, load = speed.save / limit.save, speed.load / limit.load
-        if path == "auto":
+        if path == "auto" and device.type != "cpu":
+            passed &= min(save, load) >= TARGET
             note += f"; {'meets' if min(save, load) >= TARGET else 'MISSES'} the target of {TARGET}"
         cells = f"{speed.save:.1f}", f"{save:.2f}x", f"{speed.load:.1f}", f"{load:.2f}x"
         print(ROW.format(page, path, *cells, note), flush=True)
+    return passed
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cpu", action="store_true", help="rehearse on torch's CPU device")
     if parser.parse_args().cpu:
@@ -48,9 +54,9 @@ def main() -> None:
         parser.error("torch finds no accelerator")
     print(f"{name}, in GB/s and as a share of torch's pinned copy")
     print(ROW.format("page", "path", "save", "", "load", "", ""))
-    for page_bytes in PAGES:
-        measure(device, page_bytes)
+    passed = [measure(device, page_bytes) for page_bytes in PAGES]
+    return 0 if all(passed) else 1
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -22,7 +22,7 @@ TEST(CudaStallALoadEndsKeepsItsSlotAndLeavesThePathToOthers) {
   StandInHeal();
   CHECK(Eventually([&] { return task->Released(); }) && rig.Slot(2) == rig.Image(5));
   CHECK(rig.Noticed("have ended") && rig.Restore(6, 4) == kOk);
-  CHECK(StandInCalls("cuMemcpyBatchAsync") > batches && !*StandInViolation());
+  CHECK(StandInCalls("cuMemcpyBatchAsync") == batches && !*StandInViolation());
 }
 
 TEST(CudaStallASaveStoresNothingEvenOnceItEnds) {
@@ -68,6 +68,18 @@ TEST(CudaStallClosingNeitherWaitsNorFreesWhatTheCopyUses) {
     CHECK(!rig.memory->Revoke() && StandInCalls("cuMemHostUnregister") == unpins);
     StandInHeal();
     CHECK(Eventually([&] { return task->Released(); }) && rig.Slot(2) == rig.Image(5));
+  }
+  CHECK(NothingIsLeft());
+}
+
+TEST(CudaStallOfUnpinningDoesNotHoldUpClosing) {
+  {
+    StandInReset(kNew);
+    GpuRig rig({0, 1, CudaCopy::kBatch, 200ms});
+    const size_t unpins = StandInCalls("cuMemHostUnregister");
+    StandInHang("cuMemHostUnregister");
+    rig.store.reset();
+    CHECK(Eventually([&] { return StandInCalls("cuMemHostUnregister") == unpins + 1; }));
   }
   CHECK(NothingIsLeft());
 }

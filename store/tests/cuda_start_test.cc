@@ -28,7 +28,7 @@ TEST(CudaStartGoesOnPastAPathThatIsWrongFailsOrHangs) {
     {
       StandInReset(kNew);
       spoil("cuMemcpyBatchAsync");
-      GpuRig rig({0, 2, CudaCopy::kAuto, 500ms});
+      GpuRig rig({.ordinal = 0, .streams = 2, .copy = CudaCopy::kAuto, .start_up_timeout = 3s});
       CHECK(rig.Describe() == "cuda:0, kernel copies" && rig.RoundTrips());
       CHECK(rig.Noticed("the self-test of batch copies failed"));
     }
@@ -92,7 +92,8 @@ TEST(CudaStartDoesNotWaitForEverOnAnyCall) {
     StandInHang(function);
     std::string error;
     try {
-      NewCudaDevice({0, 2, CudaCopy::kAuto, 100ms});
+      NewCudaDevice(
+          {.ordinal = 0, .streams = 2, .copy = CudaCopy::kAuto, .start_up_timeout = 600ms});
     } catch (const std::runtime_error& thrown) {
       error = thrown.what();
     }
@@ -105,11 +106,12 @@ TEST(CudaStartDoesNotWaitForEverOnAnyCall) {
 }
 
 TEST(CudaStartPinsInPiecesAndGoesOnWithLess) {
-  constexpr size_t kPiece = 8 << 20, kTier = 3 * kPiece;
+  constexpr size_t kPiece = 1 << 20, kTier = 3 * kPiece;
   for (CudaCopy path : kPaths) {
     for (const size_t pieces : {3, 1, 0}) {
       StandInReset(kNew);
-      GpuRig rig({0, 2, path, 60s, 0, kPiece}, {3 << 20, 5});  // some blocks lie across two pieces
+      GpuRig rig({0, 2, path, 60s, 0, kPiece},
+                 {380 << 10, 5});  // some blocks lie across two pieces
       rig.store.reset();
       CHECK(Eventually([&] { return rig.memory->device()->pinning().pinned_bytes == 0; }));
       StandInLimitPinning(kPiece, pieces * kPiece + kPiece / 2);
@@ -133,7 +135,7 @@ TEST(CudaStartPinsInPiecesAndGoesOnWithLess) {
 
 TEST(CudaStartGoesOnWhenPinningHangs) {
   StandInReset(kNew);
-  GpuRig rig({0, 2, CudaCopy::kBatch, 300ms});
+  GpuRig rig({.ordinal = 0, .streams = 2, .copy = CudaCopy::kBatch, .start_up_timeout = 2s});
   StandInHang("cuMemHostRegister");
   rig.cache_bytes = 1 << 20;
   rig.Reopen();

@@ -78,6 +78,18 @@ TEST(CudaAFailedCopyFailsItsBlockAndLeavesNothingInFlight) {
   }
 }
 
+TEST(CudaAPathThatFailsWhileServingGivesWayToTheNext) {
+  GpuRig rig(kNew, CudaCopy::kAuto);
+  StandInBreak("cuMemcpyBatchAsync");
+  const size_t before = StandInCalls("cuMemcpyBatchAsync");
+  CHECK(rig.RoundTrips() && StandInCalls("cuMemcpyBatchAsync") == before + 1);
+  CHECK(rig.Noticed("CUDA_ERROR_UNKNOWN; kernel copies take the place of batch copies"));
+
+  StandInBreak("cuLaunchKernel");
+  StandInBreak("cuMemcpyHtoDAsync");
+  CHECK(rig.Restore(5, 2) == kFailed && StandInQueuedCopies() == 0);
+}
+
 TEST(CudaASaveThatFailsToCopyStoresNothing) {
   GpuRig rig(kNew, CudaCopy::kPlain);
   StandInFail("cuMemcpyDtoHAsync", 2);

@@ -5,6 +5,7 @@ import errno
 import pytest
 
 from tests.engines.oracle import prompt
+from tests.engines.whole import whole
 
 pytestmark = [pytest.mark.usefixtures("patched"), pytest.mark.parametrize("kind", ["gated delta"])]
 NEVER_HITS = "saved can never hit"
@@ -57,3 +58,25 @@ def test_the_state_of_a_pass_on_a_failed_load_stays_out_of_the_engines_cache(sta
     engine.ranks[0].faults.inject("read", error=errno.EIO)
     assert engine.answer(tokens).request.num_preemptions == 1
     assert engine.answer(tokens, 3).given == 5 * span  # the oracle checks the answer's tokens
+
+
+def test_a_block_that_the_engine_offers_and_has_since_freed_is_not_saved(start, span, tokens):
+    engine = start(chunk=2 * span)
+    job = engine.add(tokens)
+    engine.run_until(lambda: job.computed > 0)
+    cache = engine.scheduler.kv_cache_manager
+    for group, manager in enumerate(cache.coordinator.single_type_managers):
+        if type(manager).__name__ == "MambaManager":
+            # As after a speculative step, whose offer waits for the next pass of the scheduler.
+            offer = job.request.request_id, group, cache.block_pool.blocks[-1], span
+            vars(manager).get("_pending_boundary_state_offloads", []).append(offer)
+    engine.drain()
+    assert start().answer(tokens[: span + 1]).given == 0
+
+
+def test_a_prompt_hits_when_the_engine_keeps_its_states_inside_blocks(model_of, kind, store):
+    """With --prefix-match-unit, the engine's own checkpoint would be at 176 tokens."""
+    options = {"block_size": 64, "prefix_match_unit": 16}
+    for hits in (0, 2):
+        with whole(model_of(kind), store, **options) as engine:
+            assert engine.correct_hits(prompt(180)) == hits

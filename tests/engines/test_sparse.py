@@ -118,13 +118,14 @@ def test_a_model_that_cannot_work_is_refused_by_name(
         start(**SPARSE)
 
 
-def test_cascade_attention_is_refused_where_a_release_has_it(patched, start):
+@pytest.mark.parametrize("settings", [SPARSE, {}], ids=["sparse", "dense"])
+def test_cascade_attention_is_refused_where_a_release_has_it(patched, start, settings):
     changes = {"model_config.disable_cascade_attn": False}
     if "use_cascade" in TritonAttentionMetadata.__dataclass_fields__:
         with pytest.raises(UnsupportedError, match="cascade attention"):
-            start(changes=changes, **SPARSE)
+            start(changes=changes, **settings)
     else:
-        assert start(**SPARSE).answer(prompt(5)).computed == 5
+        assert start(**settings).answer(prompt(5)).computed == 5
 
 
 def test_a_layer_that_cannot_be_narrowed_is_refused_by_name(patched, start, template, monkeypatch):

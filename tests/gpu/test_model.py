@@ -35,7 +35,7 @@ def config(store, path):
 
 
 def transfer(move, request, config):
-    """Each has a store of its own, as after a restart. Nothing waits for the compute but that."""
+    """Each has a store of its own, as after a restart. Only its fence waits for the compute."""
     memory = request.memory(open_device(request.tensors, config))
     with Store(config) as store:
         store.prepare(memory)

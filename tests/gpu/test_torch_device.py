@@ -106,7 +106,7 @@ def test_a_copy_waits_for_the_streams_event(store, accelerator, monkeypatch):
 def test_a_copy_that_never_ends_stalls_and_later_ones_fail_at_once(store, accelerator, monkeypatch):
     slots, healed = TwoSlots(store, accelerator, timeout=1), threading.Event()
     assert outcome(slots.save()) is Outcome.OK
-    monkeypatch.setattr(torch_lane, "wait_for", lambda event: healed.wait())
+    monkeypatch.setattr(torch_lane, "wait_for", lambda *_: healed.wait())
     stalled = slots.load()
     assert outcome(stalled) is Outcome.FAILED and stalled.stalled() == [0]
     later = slots.load()
@@ -132,11 +132,15 @@ def test_its_threads_end_with_it(accelerator):
     until(lambda: set(threading.enumerate()) <= before)
 
 
-def test_a_process_can_exit_in_the_middle_of_copies(accelerator):
+@pytest.mark.parametrize("copies_end", [True, False])
+def test_a_process_can_exit_in_the_middle_of_copies(accelerator, copies_end):
     program = (
         "from tests.gpu.test_torch_device import *\n"
         f"slots = TwoSlots(Store(CONFIG), torch.device('{accelerator}'), 1 << 20)\n"
         "slots.save().wait()\n"
+        "fence = slots.memory.device.mark(current_stream(slots.kv.device))\n"
+        "slots.memory.device.mark = lambda stream: fence\n"
+        f"if not {copies_end}: torch.get_device_module(slots.kv.device).Event.query = lambda _: 0\n"
         "tasks = [slots.load() for _ in range(5000)]\n"
     )
     subprocess.run([sys.executable, "-c", program], check=True, timeout=300)

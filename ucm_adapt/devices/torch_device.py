@@ -17,7 +17,7 @@ from ucm_adapt.devices.torch_pages import Storages
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.store import Device, _native
 
-_START_UP_TIMEOUTS = 6  # as for the driver's paths
+_START_UP_S = 30
 _STOP_S = 1.0
 
 _Marks = queue.SimpleQueue[tuple["torch.Event", _native.ManualFence] | None]
@@ -31,8 +31,8 @@ def current_stream(device: torch.device) -> int:
 class TorchDevice(Device):
     """Reaches the storages of `tensors` on side streams, through pinned staging buffers.
 
-    A transfer follows the current stream of the thread that starts it. The device runs a
-    self-test, and raises `UnsupportedError` if that fails.
+    Only `cuda` streams have handles: elsewhere a transfer follows the current stream of the thread
+    that starts it. The device runs a self-test, and raises `UnsupportedError` if that fails.
     """
 
     def __init__(
@@ -50,31 +50,28 @@ class TorchDevice(Device):
         started: list[concurrent.futures.Future[None]] = [
             concurrent.futures.Future() for _ in range(streams)
         ]
-        jobs = [functools.partial(_serve, native, storages, each) for each in started]
+        jobs = [functools.partial(_serve, native, storages, closed, each) for each in started]
         jobs.append(functools.partial(_open_fences, self._marks, closed))
         threads = [threading.Thread(target=job, name="ucm-torch", daemon=True) for job in jobs]
         for thread in threads:
             thread.start()
         stop = weakref.finalize(self, _stop, native, self._marks, closed, threads)
-        patience = _START_UP_TIMEOUTS * timeout
         try:
-            for lane in concurrent.futures.as_completed(started, patience):
+            for lane in concurrent.futures.as_completed(started, _START_UP_S):
                 lane.result()
         except (concurrent.futures.TimeoutError, RuntimeError) as error:
             stop()
             late = isinstance(error, concurrent.futures.TimeoutError)
-            cause = f"it did not end within {patience:g} s" if late else error
+            cause = f"it did not end within {_START_UP_S} s" if late else error
             raise UnsupportedError(
                 f"cannot use {self._device}: the self-test of torch copies failed: {cause}"
             ) from error
 
     def mark(self, stream: int) -> _native.Fence:
-        if stream != current_stream(self._device):
-            raise ValueError("torch copies can follow only the calling thread's current stream")
         fence = _native.ManualFence()
         try:
             event = self._torch.Event()
-            event.record(self._torch.current_stream(self._device))
+            event.record(self._stream(stream))
             if event.query():
                 fence.open("")
             else:
@@ -83,13 +80,25 @@ class TorchDevice(Device):
             fence.open(f"cannot follow the engine's stream: {error}")
         return fence
 
+    def _stream(self, handle: int) -> torch.Stream:
+        if handle == current_stream(self._device):
+            return self._torch.current_stream(self._device)
+        if self._device.type != "cuda":
+            raise ValueError(f"a stream of {self._device} has no handle, so give stream=0")
+        if handle == 0:
+            return torch.cuda.default_stream(self._device)
+        return torch.cuda.ExternalStream(handle, self._device)
+
 
 def _serve(
-    native: _native.PortableDevice, storages: Storages, started: concurrent.futures.Future[None]
+    native: _native.PortableDevice,
+    storages: Storages,
+    closed: threading.Event,
+    started: concurrent.futures.Future[None],
 ) -> None:
     with torch.inference_mode():
         try:
-            lane = Lane(storages)
+            lane = Lane(storages, closed)
             lane.self_test()
         except Exception as error:  # noqa: BLE001 - the constructor raises it
             started.set_exception(error)
@@ -113,11 +122,16 @@ def _stop(
     closed: threading.Event,
     threads: Sequence[threading.Thread],
 ) -> None:
-    """Also runs at exit: a thread that left native code after Python had ended would abort."""
+    """Also runs at exit: a thread that took the GIL in native code after that would abort."""
     native.close()
-    closed.set()
     marks.put(None)
-    until = time.monotonic() + _STOP_S
+    _join(threads, _STOP_S)
+    closed.set()
+    _join(threads, _STOP_S / 4)  # time for those that still poll to park
+
+
+def _join(threads: Sequence[threading.Thread], seconds: float) -> None:
+    until = time.monotonic() + seconds
     for thread in threads:
         if thread is not threading.current_thread():
             thread.join(max(until - time.monotonic(), 0))

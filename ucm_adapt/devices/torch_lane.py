@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import threading
 import time
 from collections.abc import Callable, Sequence
 
@@ -18,7 +19,7 @@ _POLL_S = 1e-4
 Runs = Sequence[tuple[int, Sequence[int]]]
 
 
-def wait_for(event: torch.Event, given_up: Callable[[], bool] = lambda: False) -> bool:
+def wait_for(event: torch.Event, given_up: Callable[[], bool]) -> bool:
     """Polls, since torch's own wait spins on one of the engine's cores."""
     while not event.query():
         if given_up():
@@ -30,12 +31,13 @@ def wait_for(event: torch.Event, given_up: Callable[[], bool] = lambda: False) -
 class Lane:
     """For the thread that made it. Many pages cross the link as one copy."""
 
-    def __init__(self, storages: Storages) -> None:
+    def __init__(self, storages: Storages, closed: threading.Event) -> None:
         device = storages.device
-        self._storages = storages
+        self._storages, self._closed = storages, closed
         self._torch = torch.get_device_module(device)
         self._torch.set_device(device)
-        self._stream = self._torch.Stream()
+        # torch hands streams out of a small pool, and the engine's come from the other one.
+        self._stream = self._torch.Stream(priority=-1)
         is_remote = device.type != "cpu"
         self._on_host = torch.empty(
             STAGING_BYTES, dtype=torch.uint8, device="cpu", pin_memory=is_remote
@@ -84,4 +86,5 @@ class Lane:
             finally:  # what was queued before a failure must not land later
                 done = self._torch.Event()
                 done.record(self._stream)
-                wait_for(done)
+                if not wait_for(done, self._closed.is_set):
+                    threading.Event().wait()  # for good, since the copy must not pass for ended

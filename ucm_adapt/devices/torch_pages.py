@@ -64,8 +64,9 @@ def _copy_pages(
     rows, staged = flat[first : offsets[-1] + size].view(-1, row), staged.view(-1, row)
     if math.gcd(row, first, staged.storage_offset(), _WORD) == _WORD:
         rows, staged = rows.view(torch.int32), staged.view(torch.int32)
-    starts = torch.tensor([(offset - first) // row for offset in offsets], device="cpu")
-    index = (starts[:, None] + torch.arange(size // row, device="cpu")).flatten()
+    index = torch.tensor([(offset - first) // row for offset in offsets], device="cpu")
+    if size > row:
+        index = (index[:, None] + torch.arange(size // row, device="cpu")).flatten()
     index = index.to(flat.device, non_blocking=True)
     if to_engine:
         rows.index_copy_(0, index, staged)

@@ -106,18 +106,18 @@ def resolves_grouped_flags() -> Resolved:
     )
 
 
-def keeps_host_pages() -> bool:
+def has_no_host_memory_mode() -> bool:
     return False
 
 
-def may_only_buffer_by_list() -> bool:
+def lists_host_memory_mode() -> bool:
     from sglang.srt.server_args import ServerArgs
 
     memory: ServerArgs = runtime_context.get_memory()
     return bool(memory.hicache_host_memory_mode == "buffer_only")
 
 
-def may_only_buffer() -> bool:
+def groups_host_memory_mode() -> bool:
     from sglang.srt.arg_groups.fields.memory import Memory
 
     memory: Memory = runtime_context.get_memory()
@@ -149,6 +149,8 @@ def may_loop_layers(scheduler: Scheduler) -> bool:
 
 launch_of = variant("sglang", lists_flags, groups_flags)
 resolved = variant("sglang", resolves_listed_flags, resolves_grouped_flags)
-only_buffers = variant("sglang", keeps_host_pages, may_only_buffer_by_list, may_only_buffer)
+only_buffers = variant(
+    "sglang", has_no_host_memory_mode, lists_host_memory_mode, groups_host_memory_mode
+)
 shards_pools = variant("sglang", keeps_pools_whole, may_shard_pools)
 loops_layers = variant("sglang", runs_layers_once, may_loop_layers)

@@ -18,10 +18,10 @@ from ucm_adapt.store.config import Settings
 from ucm_adapt.traces import Recorder
 
 
-def accepted_settings(scheduler: Scheduler, extra_config: Mapping[str, Any]) -> Settings:
+def _accepted_settings(scheduler: Scheduler, extra_config: Mapping[str, Any]) -> Settings:
     """Raises unless we can serve this launch with them."""
     accepted = settings.read(extra_config)
-    support.require_supported_launch(scheduler, accepted.store)
+    support.require_supported_flags(scheduler, accepted.store)
     return accepted
 
 
@@ -41,7 +41,7 @@ def require_sound_launch() -> None:
             )
         return
     support.require_ranks_in_step(scheduler)
-    ranks.gather(lambda: _require_host(accepted_settings(scheduler, extra_config)))
+    ranks.gather(lambda: _require_host(_accepted_settings(scheduler, extra_config)))
 
 
 def _our_extra_config(flags: Resolved) -> dict[str, Any] | None:

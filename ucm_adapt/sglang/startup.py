@@ -11,7 +11,7 @@ from sglang.srt.mem_cache.utils import get_hash_str
 
 from ucm_adapt.keys import Namespace
 from ucm_adapt.log import logger
-from ucm_adapt.sglang import namespace, pools, preflight, ranks, support
+from ucm_adapt.sglang import namespace, pools, ranks, settings, support
 from ucm_adapt.sglang.launch import launch_of
 from ucm_adapt.sglang.pages import KV, Pages, Pool
 from ucm_adapt.sglang.reporting import Reporter
@@ -68,7 +68,8 @@ class Rank:
         scheduler = self._scheduler
         controller = self._controller
         config = self._config
-        self._settings = preflight.accepted_settings(scheduler, config.extra_config)
+        self._settings = settings.read(config.extra_config)
+        support.require_supported_launch(scheduler, controller, config, self._settings.store)
         if self._is_first:
             for warning in (*self._settings.warnings, *support.launch_warnings(controller, config)):
                 logger.warning("%s", warning)

@@ -28,6 +28,12 @@ _SMALL_PAGE = 16
 _LEAVE_OUT = "start without it, or with another storage backend"
 _ANOTHER_BACKEND = "serve this model with another storage backend"
 _RUST_TREE = "SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND"
+_BUFFER_ONLY = "--hicache-host-memory-mode buffer_only", "pass --hicache-host-memory-mode cache"
+# One rank saves a latent page for all, so the others need a stage that they share.
+_REPLICAS_IN_MEMORY = (
+    "latent attention over several ranks in the pipeline Cache alone",
+    "add a Posix or Mooncake stage to store_pipeline",
+)
 
 
 def refusal(what: str) -> UnsupportedError:
@@ -50,7 +56,21 @@ def require_empty_cache(scheduler: Scheduler, host: HostPool) -> None:
             raise UnsupportedError("ucm-adapt needs an empty cache: call /flush_cache, then attach")
 
 
-def require_supported_launch(scheduler: Scheduler, store: StoreConfig) -> None:
+def require_supported_launch(
+    scheduler: Scheduler,
+    controller: HiCacheController,
+    config: HiCacheStorageConfig,
+    store: StoreConfig,
+) -> None:
+    """The flags' rules, and two that what SGLang has built settles better than any flag."""
+    require_supported_flags(scheduler, store)
+    if _only_buffers(controller):
+        raise UnsupportedError(_cannot_cache(*_BUFFER_ONLY))
+    if is_replicated(config) and config.tp_size > 1 and not store.is_shared:
+        raise UnsupportedError(_cannot_cache(*_REPLICAS_IN_MEMORY))
+
+
+def require_supported_flags(scheduler: Scheduler, store: StoreConfig) -> None:
     """It runs before the weights load as well, so it reads nothing of a worker or a pool."""
     if patching_enabled() and not is_active("sglang"):
         raise CompatibilityError(
@@ -82,9 +102,7 @@ def _refused_flags(scheduler: Scheduler) -> list[str]:
             flags.prefill_context_ranks > 1 or launch.decode_context_ranks > 1
         ),
         # SGLang chooses it unasked on a GPU that shares the host's memory.
-        ("--hicache-host-memory-mode buffer_only", "pass --hicache-host-memory-mode cache"): (
-            only_buffers()
-        ),
+        _BUFFER_ONLY: only_buffers(),
         ("--disaggregation-mode decode", "name ucm-adapt on the prefill server alone"): (
             launch.disaggregation_mode == "decode"
         ),
@@ -129,11 +147,7 @@ def _refused_pools(model: ModelConfig, store: StoreConfig) -> list[str]:
             flags.kv_cache_dtype == "mxfp8" and not has_latents and not on_npu
         ),
         ("--enable-kv-cache-sharding", _LEAVE_OUT): replicates and shards_pools(),
-        # One rank saves a latent page for all, so the others need a stage that they share.
-        (
-            "latent attention over several ranks in the pipeline Cache alone",
-            "add a Posix or Mooncake stage to store_pipeline",
-        ): replicates and not store.is_shared,
+        _REPLICAS_IN_MEMORY: replicates and not store.is_shared,
     }
     return [_cannot_cache(*feature) for feature, is_used in features.items() if is_used]
 
@@ -162,6 +176,14 @@ def says_what_is_replicated(config: HiCacheStorageConfig) -> bool:
     return bool(config.is_rank_replicated)
 
 
+def keeps_host_pages(controller: HiCacheController) -> bool:
+    return False
+
+
+def may_only_buffer(controller: HiCacheController) -> bool:
+    return bool(controller.host_memory_mode == "buffer_only")
+
+
 def hashes_tokens_alone() -> bool:
     return False
 
@@ -177,4 +199,5 @@ def _is_running(scheduler: Scheduler) -> bool:
 
 # Whether every rank has the same KV pages, of which the first alone saves any.
 is_replicated = variant("sglang", replicates_latents, says_what_is_replicated)
+_only_buffers = variant("sglang", keeps_host_pages, may_only_buffer)
 HASHES_SALTS = variant("sglang", hashes_tokens_alone, hashes_salts)()

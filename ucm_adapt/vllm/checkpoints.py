@@ -12,7 +12,7 @@ from ucm_adapt.compat.matrix import variant
 from ucm_adapt.vllm.request import Checkpoint
 
 if TYPE_CHECKING:
-    from vllm.v1.core.sched.output import KVConnectorBlockState, SchedulerOutput
+    from vllm.v1.core.sched.output import SchedulerOutput
 
 
 def of_step(step: SchedulerOutput) -> dict[str, list[Checkpoint]]:
@@ -25,14 +25,11 @@ def tables_hold_checkpoints(step: SchedulerOutput) -> dict[str, list[Checkpoint]
 
 
 def detaches_checkpoints(step: SchedulerOutput) -> dict[str, list[Checkpoint]]:
-    state: KVConnectorBlockState = step.kv_connector_block_state
+    """Not from `boundary_state_offloads`: that can name a block which is another's by now."""
     checkpoints: dict[str, list[Checkpoint]] = {}
-    for request_id in state.boundary_state_offloads.keys() & step.num_scheduled_tokens.keys():
-        tables = state.get_block_ids(request_id)
-        for group, block_id, tokens in state.boundary_state_offloads[request_id]:
-            # vLLM also offers the states that are in the table, which are saved from there.
-            if block_id not in tables[group]:
-                checkpoints.setdefault(request_id, []).append(Checkpoint(group, block_id, tokens))
+    for group, by_request in (step.mamba_prefill_checkpoints or {}).items():
+        for request_id, (offset, block_id) in by_request.items():
+            checkpoints.setdefault(request_id, []).append(Checkpoint(group, block_id, offset))
     return checkpoints
 
 

@@ -27,7 +27,8 @@ def ranks_sharing_memory(parallel: ParallelConfig) -> int:
     ranks = _neighbours(get_world_group())
     if parallel.data_parallel_size > 1:  # the world spans the engines
         return ranks
-    # Each data-parallel engine of a dense model is told that it is alone, but for its index.
+    # A dense model's data-parallel engines each have a world of their own. Only the local index
+    # shows that others share the host.
     return ranks * int((parallel.data_parallel_rank_local or 0) + 1)
 
 

@@ -20,6 +20,7 @@ class Launch:
     names_last_block: bool = False  # for a request that another server will decode
     only_prefills: bool = False  # so every request is one of those
     handoff_timeout: float = 0  # the seconds that a request may wait for a block that was named
+    keeps_states_inside_blocks: bool = False  # with --prefix-match-unit
 
     def blocks_for(self, groups: Groups, tokens: int) -> int:
         """At most. A state has a block to go on from, one to work in and one for a checkpoint."""

@@ -28,10 +28,12 @@ class Pace:
         kept = (far - group.skipped(far) - 2 * group.block_tokens for group in groups.fleeting)
         self._save_every = min([GENERATED_TOKENS_PER_SAVE, *kept])
 
-    def hold_checkpoints(self, request: Tracked, checkpoints: Iterable[Checkpoint]) -> None:
+    def hold_checkpoints(
+        self, request: Tracked, start: int, checkpoints: Iterable[Checkpoint]
+    ) -> None:
         """Call this before `step`, in the step that writes them."""
-        for index, block_id, tokens in checkpoints:
-            group = self._groups[index]
+        for index, block_id, offset in checkpoints:
+            group, tokens = self._groups[index], start + offset
             blocks, inside = divmod(tokens, group.block_tokens)
             if not inside and tokens <= request.inputs.exact:  # no key ends inside a block
                 self._saves.hold_checkpoint(request, group, blocks - 1, block_id)
@@ -65,7 +67,7 @@ class Pace:
             self._warn(
                 f"what request_id: {request.id} saved can never hit: tokens {request.saved_from} "
                 f"to {reach} have no state or window saved at a block's end. If this goes on, "
-                "start without --prefix-match-unit, and run ucm-adapt doctor --trial"
+                "run ucm-adapt doctor --trial, and report what it finds"
             )
 
     def _save(self, request: Tracked, settled: int, scheduled: int, last_chance: bool) -> None:

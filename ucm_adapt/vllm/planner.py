@@ -153,7 +153,7 @@ class Planner:
         if request is not None and not request.running:
             request = self._begin(request, start, end)
         if request is not None and request.may_save:
-            self._pace.hold_checkpoints(request, checkpoints)
+            self._pace.hold_checkpoints(request, start, checkpoints)
             self._pace.step(request, settled, start, end)
 
     def preempt(self, request_id: str) -> None:
@@ -255,6 +255,10 @@ class Planner:
         if request.promise is not None and self._groups.states and request.promise.reach > end:
             ends_on_one = len(request.inputs.tokens) % self._groups.span == 0
             junction = request.promise.reach if ends_on_one else junction
+        # The engine would keep its only state inside a block, where no key of ours ends.
+        if self._launch.keeps_states_inside_blocks and request.may_save and not junction:
+            longest = self._groups.longest_hit(len(request.inputs.tokens), self._launch.lookahead)
+            junction = longest if longest > end else 0
         return Offer(tokens, layerwise, junction)
 
     def _begin(self, request: Tracked, start: int, end: int) -> Tracked | None:

@@ -80,7 +80,7 @@ def _require_copy_path(device: torch.device | None, path: str) -> None:
 
 
 def _runs_a_scheduler_here(parallel: ParallelConfig) -> bool:
-    """For certain. Ray uses any host, and a front end can have no engine beside it."""
+    """False if in doubt: Ray uses any host, and a front end can have no engine beside it."""
     on_ray = "ray" in (parallel.distributed_executor_backend, parallel.data_parallel_backend)
     return not on_ray and parallel.node_rank == 0 and parallel.data_parallel_size_local > 0
 

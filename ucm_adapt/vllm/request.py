@@ -34,11 +34,11 @@ class Inputs(NamedTuple):
 
 
 class Checkpoint(NamedTuple):
-    """A block outside the request's table, in which a step leaves the state after `tokens`."""
+    """A block outside the request's table, in which a step leaves a state that it runs past."""
 
     group: int
     block_id: int
-    tokens: int
+    offset: int  # the step's tokens that come before that state
 
 
 class Hold(NamedTuple):
@@ -75,13 +75,13 @@ class Tracked:
     prefill: int = 0  # what it had to get through before it could generate
     next_save: int = 0  # when generated tokens are next due
     holds: list[Hold] = field(default_factory=list)
-    coverage: Coverage | None = None  # on a model with a window or a state
-    saved_from: int = sys.maxsize  # the first token of the blocks that it has saved itself
 
     params: Params = NO_PARAMS
     may_save: bool = True
     promise: Promise | None = None  # if another server will decode it
     wait: Wait | None = None  # for the blocks of the server that prefilled it
+    coverage: Coverage | None = None  # on a model with a window or a state
+    saved_from: int = sys.maxsize  # the first token of the blocks that it has saved itself
 
     @property
     def running(self) -> bool:

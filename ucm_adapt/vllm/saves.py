@@ -101,14 +101,14 @@ class Saves:
         if block_ids := block_ids[:room]:
             self._pin(request, Hold(group, positions[:room], block_ids))
         if last_chance and left_out:
-            self._drop(group, len(left_out))
+            self._drop(request, group, len(left_out))
 
     def hold_checkpoint(self, request: Tracked, group: Group, position: int, block_id: int) -> None:
         """Pin a state that is outside the table. It cannot wait: its step's end frees it."""
         if self._room:
             self._pin(request, Hold(group, [position], [block_id]))
         else:
-            self._drop(group, 1)
+            self._drop(request, group, 1)
 
     def start(self, request: Tracked, tokens: int) -> None:
         """Save the request's held blocks up to `tokens`, which are computed for certain."""
@@ -209,7 +209,8 @@ class Saves:
         self._room -= len(hold.block_ids)
         request.holds.append(hold)
 
-    def _drop(self, group: Group, blocks: int) -> None:
+    def _drop(self, request: Tracked, group: Group, blocks: int) -> None:
+        request.coverage = None  # its gap has a cause, and gets this warning alone
         self.dropped += blocks
         self._tally.add(catalogue.DROPPED_BLOCKS, blocks * len(group.shards))
         self._warn(

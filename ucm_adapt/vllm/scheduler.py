@@ -105,6 +105,7 @@ class SchedulerSide:
             names_last_block=names and is_shared,
             only_prefills=not role.is_kv_consumer,
             handoff_timeout=self._settings.handoff_timeout_ms / 1000 if waits and is_shared else 0,
+            keeps_states_inside_blocks=self._keeps_states_inside_blocks(self.engine),
         )
         namespace = self._namespace()
         self.planner = Planner(self.store, self._pool, namespace, self._groups, launch, self._tally)
@@ -286,10 +287,8 @@ class SchedulerSide:
         obstacles = {
             f"the layer {min(hookless, default='')} has no hook": hookless,
             # vLLM then moves cached states into blocks that we could not take back.
-            "vLLM's hits can end inside a block": any(
-                engine.hash_block_size < group.block_tokens for group in states
-            ),
-            # They stay if the process that built the configuration saw an obstacle that we do not.
+            "vLLM's hits can end inside a block": self._keeps_states_inside_blocks(engine),
+            # The graphs were chosen from the flags alone, in another process.
             "full CUDA graphs replay the layers without their hooks": (
                 self._config.compilation_config.cudagraph_mode.has_full_cudagraphs()
             ),
@@ -298,6 +297,9 @@ class SchedulerSide:
         if reasons:
             logger.warning("loading whole blocks in spite of use_layerwise: %s", reasons[0])
         return not reasons
+
+    def _keeps_states_inside_blocks(self, engine: Scheduler) -> bool:
+        return any(engine.hash_block_size < group.block_tokens for group in self._groups.states)
 
     def _namespace(self, private: bool = False) -> bytes:
         settings, store = self._settings, self._settings.store

@@ -9,6 +9,7 @@ from ucm_adapt.compat.activation import is_active
 from ucm_adapt.compat.matrix import variant
 from ucm_adapt.compat.switch import patching_enabled
 from ucm_adapt.errors import CompatibilityError, UnsupportedError
+from ucm_adapt.vllm.sparse.support import cascades
 
 if TYPE_CHECKING:
     from vllm.config import CacheConfig, ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from vllm.v1.kv_cache_interface import KVCacheConfig
     from vllm.v1.request import Request
 
-# The methods whose draft's KV looks only a few tokens ahead, and with them those that have no KV.
+# A draft's KV may look only a few tokens ahead. The other methods have no KV of their own.
 _DRAFTS = ("draft_model", "eagle", "eagle3", "mtp")
 _SPECULATION = ("ngram", "ngram_gpu", "suffix", *_DRAFTS)
 _ATTENTION_TYPES = {"attention", "full_attention", "sliding_attention"}
@@ -67,6 +68,8 @@ def require_supported_launch(
         "an encoder-decoder model": model.is_encoder_decoder,
         "a diffusion model": model.is_diffusion,
         "non-causal attention (use_non_causal)": config.attention_config.use_non_causal,
+        # vLLM counts a block's references to see who shares it, and our pins are references too.
+        "cascade attention (--no-disable-cascade-attn)": cascades(model),
         "--decode-context-parallel-size above 1": parallel.decode_context_parallel_size > 1,
         "--prefill-context-parallel-size above 1": parallel.prefill_context_parallel_size > 1,
         "elastic expert parallelism (--enable-elastic-ep)": parallel.enable_elastic_ep,

@@ -26,7 +26,7 @@ class Transfers:
         self._prefetches: dict[str, list[Task]] = {}
         self._saves: dict[int, Task] = {}
         self._copying: set[int] = set()
-        self._stalled: list[tuple[Task, list[int]]] = []  # loads, with the blocks at risk
+        self._stalled: list[tuple[Task, list[int]]] = []  # with the blocks that each may write to
         self._ended: list[tuple[Load, Shortfall]] = []
         self._report = Report()
         self._tally = Tally()
@@ -219,6 +219,8 @@ class Transfers:
 
     def _end_save(self, save: Save, task: Task) -> None:
         del self._saves[save.id]
+        if task.stalled():
+            self._stalled.append((task, []))
         self._report.saved.append((save.id, task.prefix()))
         good, size = task.count(Outcome.OK), self._shares.block_bytes(save.run)
         self._tally.count_save(good, good * size, task.elapsed(), len(save.run.hashes) - good)

@@ -19,12 +19,14 @@ struct CudaOptions {
   int ordinal;
   size_t streams;
   CudaCopy copy;
-  // For a batch of copies. A step of the start-up gets six times as long.
+  // For a batch of copies.
   Clock::duration timeout = std::chrono::seconds(5);
   // The size of a typical run. If it is given, kAuto times the paths and prefers the quicker.
   size_t page_bytes = 0;
   // Some kernels refuse to pin more than 2 GB in one call.
   size_t pin_piece_bytes = 256 << 20;
+  // For one step, which may have to compile the kernel, or wait for other ranks' pinning.
+  Clock::duration start_up_timeout = std::chrono::seconds(30);
 };
 
 // Works in the device's primary context, which is torch's, on streams of its own. Round-trips a

@@ -18,13 +18,13 @@ class Copier {
  public:
   Copier(const std::shared_ptr<Gpu>& gpu, const CudaOptions& options)
       : ladder(gpu, options),
-        pins(std::make_shared<PinTable>(gpu, options.pin_piece_bytes, StartUpTimeout(options))),
+        pins(std::make_shared<PinTable>(gpu, options.pin_piece_bytes, options.start_up_timeout)),
         queue({PathNames(), options.streams, options.timeout,
                [this](const CopyBatch& batch) { return ladder.Rank(batch); }}),
         gpu_(gpu) {
     // Stalled copies keep their streams, so each path has to be able to lose a set.
     const size_t count = options.streams * ladder.paths().size();
-    idle_ = WithDeadline(StartUpTimeout(options), [gpu, count, kernel = ladder.kernel()] {
+    idle_ = WithDeadline(options.start_up_timeout, [gpu, count, kernel = ladder.kernel()] {
       const Gpu::Scope scope(*gpu);
       std::vector<std::unique_ptr<Lane>> lanes;
       while (lanes.size() < count) lanes.push_back(std::make_unique<Lane>(*gpu, kernel));
@@ -37,7 +37,8 @@ class Copier {
   void Serve() {
     while (const CopyBatch* batch = queue.Take()) {
       auto lane = TakeLane();
-      const Status status = Run(*lane, *batch);
+      Status status = Run(*lane, *batch);
+      while (!status.ok() && queue.Reroute(*batch, status.error)) status = Run(*lane, *batch);
       ReturnLane(std::move(lane));
       queue.End(*batch, status);
     }
@@ -86,8 +87,9 @@ class CudaDevice final : public Device {
  public:
   explicit CudaDevice(const CudaOptions& options)
       : name_("cuda:" + std::to_string(options.ordinal)),
-        gpu_(WithDeadline(StartUpTimeout(options),
-                          [options] { return std::make_shared<Gpu>(options.ordinal); })),
+        gpu_(WithDeadline(
+            options.start_up_timeout,
+            [options] { return std::make_shared<Gpu>(options.ordinal, options.timeout); })),
         copier_(std::make_shared<Copier>(gpu_, options)),
         lanes_(options.streams * copier_->ladder.paths().size()),
         threads_("ucm-cuda", lanes_, lanes_) {

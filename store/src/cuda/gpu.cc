@@ -3,6 +3,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "device/deadline.h"
+
 namespace ucm::cuda {
 
 Gpu::Scope::Scope(const Gpu& gpu) : driver_(gpu.driver) {
@@ -19,20 +21,20 @@ Gpu::Scope::~Scope() {
   driver_.cuThreadExchangeStreamCaptureMode(&capture_mode_);
 }
 
-Gpu::Gpu(int ordinal) {
+Gpu::Gpu(int ordinal, Clock::duration timeout) : timeout_(timeout) {
   UCM_CUDA(driver, cuInit, 0);
   UCM_CUDA(driver, cuDeviceGet, &device_, ordinal);
   UCM_CUDA(driver, cuDevicePrimaryCtxRetain, &context_, device_);
 }
 
-Gpu::Copying::Copying(Gpu& gpu) : gpu_(gpu) {
+Gpu::Busy::Busy(Gpu& gpu) : gpu_(gpu) {
   std::lock_guard lock(gpu_.mutex_);
-  ++gpu_.copying_;
+  ++gpu_.busy_;
 }
 
-Gpu::Copying::~Copying() {
+Gpu::Busy::~Busy() {
   std::unique_lock lock(gpu_.mutex_);
-  if (--gpu_.copying_ > 0) return;
+  if (--gpu_.busy_ > 0) return;
   const auto deferred = std::exchange(gpu_.deferred_, {});
   lock.unlock();
   for (const auto& destroy : deferred) gpu_.Destroy(destroy);
@@ -52,9 +54,15 @@ template <typename T>
 std::shared_ptr<T> Gpu::Own(T* handle, std::function<void()> destroy) {
   return std::shared_ptr<T>(handle, [self = shared_from_this(), destroy](T*) {
     std::unique_lock lock(self->mutex_);
-    if (self->copying_ > 0) return self->deferred_.push_back(destroy);
+    if (self->busy_ > 0) return self->deferred_.push_back(destroy);
     lock.unlock();
-    self->Destroy(destroy);
+    try {
+      WithDeadline(self->timeout_, [self, destroy] {
+        const Busy busy(*self);
+        self->Destroy(destroy);
+      });
+    } catch (const std::runtime_error&) {  // it goes on behind us, and nobody needs its result
+    }
   });
 }
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "cuda/driver.h"
+#include "ucm/task.h"
 
 namespace ucm::cuda {
 
@@ -27,13 +28,13 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
     int capture_mode_ = kRelaxedCapture;
   };
 
-  // Held while a copy is in flight. Freeing or unpinning waits for the whole GPU, which would be
-  // for ever behind a copy that hangs, so that is left to whoever ends the last copy.
-  class Copying {
+  // Held during a copy, or any other call that can hang. Freeing or unpinning waits for the whole
+  // GPU, and would hang behind it, so that is left to whichever of them ends last.
+  class Busy {
    public:
-    explicit Copying(Gpu& gpu);
-    Copying(const Copying&) = delete;
-    ~Copying();
+    explicit Busy(Gpu& gpu);
+    Busy(const Busy&) = delete;
+    ~Busy();
 
    private:
     Gpu& gpu_;
@@ -45,7 +46,8 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
     Pointer on_device;
   };
 
-  explicit Gpu(int ordinal);
+  // Letting go of a handle waits for no longer than `timeout`.
+  Gpu(int ordinal, Clock::duration timeout);
   Gpu(const Gpu&) = delete;
   ~Gpu() { driver.cuDevicePrimaryCtxRelease(device_); }
 
@@ -68,11 +70,12 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
   std::shared_ptr<T> Own(T* handle, std::function<void()> destroy);
   void Destroy(const std::function<void()>& destroy) const;
 
+  const Clock::duration timeout_;
   int device_ = 0;
   Context context_ = nullptr;
 
   std::mutex mutex_;
-  size_t copying_ = 0;
+  size_t busy_ = 0;
   std::vector<std::function<void()>> deferred_;
 };
 

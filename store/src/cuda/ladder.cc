@@ -16,7 +16,7 @@ constexpr size_t kLargeRun = 256 << 10;
 TestedPath Test(const std::shared_ptr<Gpu>& gpu, CudaCopy path, const CudaOptions& options) {
   const size_t page_bytes = options.copy == CudaCopy::kAuto ? options.page_bytes : 0;
   try {
-    return WithDeadline(StartUpTimeout(options), [=] { return SelfTest(gpu, path, page_bytes); });
+    return WithDeadline(options.start_up_timeout, [=] { return SelfTest(gpu, path, page_bytes); });
   } catch (const Unavailable&) {
     throw;
   } catch (const std::runtime_error& error) {

@@ -6,9 +6,6 @@
 
 namespace ucm::cuda {
 
-// A step of the start-up may have to compile the kernel, or wait for other ranks' pinning.
-inline Clock::duration StartUpTimeout(const CudaOptions& options) { return 6 * options.timeout; }
-
 class Ladder {
  public:
   // Tests batched copies, the kernel and plain copies, or the forced path. Throws as

@@ -21,7 +21,7 @@ Lane::Lane(Gpu& gpu, Kernel kernel)
 
 void Lane::Copy(CudaCopy path, Device::Direction direction, const SortedRuns& runs) {
   const bool to_engine = direction == Device::Direction::kToEngine;
-  const Gpu::Copying copying(gpu_);
+  const Gpu::Busy busy(gpu_);
   try {
     QueuePinned(path, to_engine, runs.pinned);
     for (const Device::Run& run : runs.pageable) QueuePlain(to_engine, run);

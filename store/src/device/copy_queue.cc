@@ -41,7 +41,10 @@ const CopyBatch* CopyQueue::Take() {
     lock.unlock();
 
     Fill(flight);
-    if (Launch(flight)) return &flight;
+    lock.lock();
+    if (HasWork()) work_.notify_one();
+    if (!flight.copies.empty() && Route(flight)) return &flight;
+    lock.unlock();
     End(flight, {Outcome::kFailed, kAllStalled});
   }
 }
@@ -62,25 +65,44 @@ void CopyQueue::Fill(Flight& flight) {
   }
 }
 
-// Gives the batch a path and a deadline, unless it is empty or every path has stalled.
-bool CopyQueue::Launch(Flight& flight) {
-  const auto paths = options_.rank_paths(flight);
+// Gives the batch a path and a deadline, unless each path has stalled or has failed it.
+bool CopyQueue::Route(Flight& flight) {
+  for (const bool last_resort : {false, true}) {
+    for (const size_t path : options_.rank_paths(flight)) {
+      if (stalled_[path] || flight.errors.contains(path)) continue;
+      if (last_resorts_.contains(path) != last_resort) continue;
+      flight.path = path;
+      flight.deadline = Clock::now() + options_.timeout;
+      return true;
+    }
+  }
+  return false;
+}
+
+std::list<CopyQueue::Flight>::iterator CopyQueue::Find(const CopyBatch& batch) {
+  return std::ranges::find_if(flights_, [&](const Flight& each) { return &each == &batch; });
+}
+
+bool CopyQueue::Reroute(const CopyBatch& batch, const std::string& error) {
   std::lock_guard lock(mutex_);
-  if (HasWork()) work_.notify_one();
-  const auto path = std::ranges::find_if(paths, [&](size_t each) { return !stalled_[each]; });
-  if (flight.copies.empty() || path == paths.end()) return false;
-  flight.path = *path;
-  flight.deadline = Clock::now() + options_.timeout;
-  return true;
+  Flight& flight = *Find(batch);
+  flight.errors[flight.path] = error;
+  return !flight.stalled && Route(flight);
 }
 
 void CopyQueue::End(const CopyBatch& batch, const Status& status) {
   std::unique_lock lock(mutex_);
-  const auto flight = std::ranges::find_if(flights_, [&](auto& each) { return &each == &batch; });
+  const auto flight = Find(batch);
+  const std::string& name = options_.paths[flight->path];
   if (!flight->stalled) {
     --running_;
-  } else if (--stalled_[flight->path] == 0 && notices_.size() < kMostNotices) {
-    notices_.push_back("the late " + options_.paths[flight->path] + " copies have ended");
+  } else if (--stalled_[flight->path] == 0) {
+    NoticeLocked("the late " + name + " copies have ended");
+  }
+  for (const auto& [path, error] : flight->errors) {
+    if (!status.ok() || !last_resorts_.insert(path).second) continue;
+    NoticeLocked(error + "; " + name + " copies take the place of " + options_.paths[path] +
+                 " copies");
   }
   Copies copies = std::move(flight->copies);
   flights_.erase(flight);
@@ -102,6 +124,10 @@ void CopyQueue::Close() {
 
 void CopyQueue::Notice(std::string notice) {
   std::lock_guard lock(mutex_);
+  NoticeLocked(std::move(notice));
+}
+
+void CopyQueue::NoticeLocked(std::string notice) {
   if (notices_.size() < kMostNotices) notices_.push_back(std::move(notice));
 }
 
@@ -119,8 +145,8 @@ void CopyQueue::Watch() {
     for (Flight& flight : flights_) {
       if (!flight.stalled && flight.deadline <= Clock::now()) Stall(flight);
     }
-    // There may be no thread left to take these. Nor can this one end them: a copy can be the last
-    // owner of its device, whose queue waits for this thread.
+    // With every path stalled, no thread may be free to fail the queued copies. A new one does it,
+    // since destroying a copy can destroy its device, and that joins this thread.
     if (HasWork() && Refusal())
       std::thread(Refuse, std::exchange(queued_, {}), *Refusal()).detach();
   }
@@ -132,9 +158,10 @@ void CopyQueue::Stall(Flight& flight) {
   flight.stalled = true;
   --running_;
   for (const auto& copy : flight.copies) copy->Stall({Outcome::kFailed, late});
-  if (stalled_[flight.path]++ == 0 && notices_.size() < kMostNotices) {
-    notices_.push_back(late + (Refusal() ? "; nothing is loaded or saved until it does"
-                                         : "; copies take another path until it does"));
+  last_resorts_.insert(flight.path);
+  if (stalled_[flight.path]++ == 0) {
+    NoticeLocked(late + (Refusal() ? "; nothing is loaded or saved until it does"
+                                   : "; copies take another path from now on"));
   }
   work_.notify_all();
 }

@@ -5,16 +5,18 @@
 #include <condition_variable>
 #include <deque>
 #include <list>
+#include <map>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <thread>
 
 #include "ucm/device.h"
 
 namespace ucm {
 
-// Blocks that share one stream and one wait. Nothing waits for company: a batch is what gathered
-// while the streams were busy.
+// Blocks that share one stream and one wait. No block is held back to fill a batch: it is whatever
+// has gathered while the streams were busy.
 struct CopyBatch {
   Device::Direction direction;
   std::vector<Device::Run> runs{};
@@ -22,8 +24,8 @@ struct CopyBatch {
 };
 
 // A copy cannot be withdrawn from an accelerator. So a batch that is past its deadline *stalls*:
-// its blocks fail, its memory stays held, and its path gets no more work until it has ended.
-// Thread-safe.
+// its blocks fail, its memory stays held, and its path gets no more work until it has ended. From
+// then on that path is a last resort, as is one that fails where another succeeds. Thread-safe.
 class CopyQueue {
  public:
   // About a third of a millisecond on PCIe 5, which hides the cost of a wait.
@@ -46,7 +48,10 @@ class CopyQueue {
   void Push(Device::Direction direction, std::unique_ptr<Device::Copy> copy);
   // Waits for a batch, which is valid until End(). Null once the queue is closed.
   const CopyBatch* Take();
-  // Nothing of the batch is in flight any more.
+  // These two are for when nothing of the batch is in flight any more.
+
+  // Gives a batch that has failed another path to try. Returns false if there is none.
+  bool Reroute(const CopyBatch& batch, const std::string& error);
   void End(const CopyBatch& batch, const Status& status);
   // Fails the copies that are queued, and all later ones.
   void Close();
@@ -61,10 +66,13 @@ class CopyQueue {
     Copies copies{};
     Clock::time_point deadline = Clock::time_point::max();
     bool stalled = false;
+    std::map<size_t, std::string> errors{};  // by the path that gave each
   };
 
   void Fill(Flight& flight);
-  bool Launch(Flight& flight);
+  bool Route(Flight& flight);
+  std::list<Flight>::iterator Find(const CopyBatch& batch);
+  void NoticeLocked(std::string notice);
   void Watch();
   void Stall(Flight& flight);
   std::optional<Status> Refusal() const;
@@ -79,6 +87,7 @@ class CopyQueue {
   std::list<Flight> flights_;
   size_t running_ = 0;
   std::vector<size_t> stalled_;  // by path
+  std::set<size_t> last_resorts_;
   bool closed_ = false;
   std::vector<std::string> notices_;
   std::jthread watchdog_;

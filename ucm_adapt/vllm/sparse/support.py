@@ -30,7 +30,7 @@ def require_supported_launch(config: VllmConfig) -> None:
         # A step would verify several tokens, and only the device knows how many it kept.
         "speculative decoding": config.speculative_config is not None,
         "multi-head latent attention (MLA)": model.use_mla,
-        "cascade attention (--no-disable-cascade-attn)": _cascades(model),
+        "cascade attention (--no-disable-cascade-attn)": cascades(model),
         "micro-batches (--enable-dbo)": config.parallel_config.use_ubatching,
         "--kv-sharing-fast-prefill": config.cache_config.kv_sharing_fast_prefill,
         "VLLM_BATCH_INVARIANT": is_on("VLLM_BATCH_INVARIANT"),
@@ -50,4 +50,4 @@ def never_cascades(model: ModelConfig) -> bool:
     return False
 
 
-_cascades = variant("vllm", may_cascade, never_cascades)
+cascades = variant("vllm", may_cascade, never_cascades)

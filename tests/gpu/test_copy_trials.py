@@ -1,0 +1,14 @@
+"""The trials that `ucm-adapt doctor` makes of each copy path."""
+
+import pytest
+
+from ucm_adapt.doctor import copies
+
+
+@pytest.mark.parametrize("page_bytes", [8 << 10, 64 << 10])
+def test_a_path_is_right_behind_compute_and_beside_a_graph_capture(accelerator, path, page_bytes):
+    with copies.open_path(copies.new_kv(accelerator, page_bytes, 32 << 20), path) as opened:
+        opened.check_bytes()
+        opened.check_behind_compute()
+        if copies.can_capture(accelerator):
+            opened.check_beside_capture()
