@@ -120,9 +120,8 @@ def unit(session: nox.Session) -> None:
 
 @nox.session(python=False, default=False)
 def gpu(session: nox.Session) -> None:
-    """The store's tests and benchmark on a real GPU, in the environment that nox itself is in."""
-    session.run(sys.executable, "-m", "pytest", "-q", "--gpu", "tests/gpu", *session.posargs)
-    session.run(sys.executable, "benchmarks/gpu_copy.py")
+    """The tests and the copy benchmark on a real GPU, in the environment that nox itself is in."""
+    session.run(sys.executable, "-m", "tests.gpu", *session.posargs)
 
 
 @nox.session
@@ -144,8 +143,8 @@ def native(session: nox.Session) -> None:
 
 @nox.session(python=False)
 def engines(session: nox.Session) -> None:
-    """vLLM's core set on its newest release, and the sparse methods' own tests."""
-    tests = session.posargs or [SUITES["vllm"], "tests/sparse", "-m", "not full"]
+    """vLLM's core set on its newest release, and the tests that need only torch."""
+    tests = session.posargs or [SUITES["vllm"], "tests/gpu", "tests/sparse", "-m", "not full"]
     if engine_suite(session, TESTED["vllm"][-1], *tests):
         session.error("vLLM's suite failed")
 

@@ -232,6 +232,12 @@ def test_only_the_servers_own_copy_path_can_stop_it(loads, found, fix):
     assert levels(findings) == found and (fix is None or fix in findings[0].fix)
 
 
+@pytest.mark.parametrize("step", [paths.CAPTURE, paths.TORCHS_COPY])
+def test_a_step_that_no_server_needs_is_only_a_warning(step):
+    failed = paths.Outcome("auto", "a GPU", ["right bytes"], step=step, error="out of memory")
+    assert levels(paths.judge("cuda:0", [failed])) == ["warning"]
+
+
 def test_text_has_each_fix_and_no_control_character():
     findings = [Topic("directory", "/a\nb\x1b[2J").problem("gone\nfor good", "mount it")]
     findings += [TOPIC.warning("slow", "wait")] * 2

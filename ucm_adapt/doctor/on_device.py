@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 
 from ucm_adapt.devices import copy_paths
 from ucm_adapt.doctor import copies
 from ucm_adapt.doctor.hardware import Accelerator, Hardware
-from ucm_adapt.doctor.paths import PAGE_BYTES, Outcome
+from ucm_adapt.doctor.paths import CAPTURE, PAGE_BYTES, TORCHS_COPY, Outcome
 from ucm_adapt.store import StoreConfig
 
 
@@ -36,27 +36,40 @@ def pin(name: str, config: StoreConfig, size: int) -> Iterator[tuple[int, int]]:
 def run_trials(name: str, path: str, config: StoreConfig, total_bytes: int) -> Iterator[Outcome]:
     """It yields before each step, so that a hang or crash has a name."""
     device, outcome = torch.device(name), Outcome(path)
-    # A server picks its path by the size of its pages, so each size gets every trial.
+
+    def begin(step: str) -> Outcome:
+        outcome.step = step
+        return outcome
+
+    def note_pass() -> None:
+        if outcome.step not in outcome.passed:
+            outcome.passed.append(outcome.step)
+
+    # A server picks its path by the size of its pages, so each size gets every trial. What a
+    # server needs comes first, since a failure ends the process.
+    speeds = {}
     for page_bytes in PAGE_BYTES:
-        kv = copies.new_kv(device, page_bytes, total_bytes)
-        with copies.open_path(kv, path, config) as opened:
-            outcome.device = str(opened.device)
-            checks: dict[str, Callable[[], None]] = {"right bytes": opened.check_bytes}
-            checks["behind compute"] = opened.check_behind_compute
-            if copies.can_capture(device):
-                checks["beside a graph capture"] = opened.check_beside_capture
+        yield begin("opening")
+        with copies.open_path(copies.new_kv(device, page_bytes, total_bytes), path, config) as each:
+            outcome.device = str(each.device)
+            checks = {"right bytes": each.check_bytes, "behind compute": each.check_behind_compute}
             for step, check in checks.items():
-                outcome.step = step
-                yield outcome
+                yield begin(step)
                 check()
-                if step not in outcome.passed:
-                    outcome.passed.append(step)
-            outcome.step = "bandwidth"
-            yield outcome
-            ours, theirs = opened.bandwidth(), copies.pinned_bandwidth(kv)
-            outcome.bandwidth.append(
-                {"page_bytes": page_bytes, **ours._asdict()}
-                | {"torch_save": theirs.save, "torch_load": theirs.load}
-            )
-            outcome.step = "closing and opening again"
-            yield outcome
+                note_pass()
+            yield begin("bandwidth")
+            speeds[page_bytes] = each.bandwidth()
+            yield begin("closing")
+    for page_bytes, ours in speeds.items():
+        yield begin(TORCHS_COPY)
+        theirs = copies.pinned_bandwidth(copies.new_kv(device, page_bytes, total_bytes))
+        outcome.bandwidth.append(
+            {"page_bytes": page_bytes, **ours._asdict()}
+            | {"torch_save": theirs.save, "torch_load": theirs.load}
+        )
+    for page_bytes in PAGE_BYTES if copies.can_capture(device) else ():
+        yield begin(CAPTURE)
+        with copies.open_path(copies.new_kv(device, page_bytes, total_bytes), path, config) as each:
+            each.check_beside_capture()
+            note_pass()
+    yield outcome

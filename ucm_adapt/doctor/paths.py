@@ -14,7 +14,14 @@ from ucm_adapt.store import StoreConfig
 PAGE_BYTES = (8 << 10, 64 << 10)
 TOTAL_BYTES = 128 << 20
 PATIENCE_S = 90  # for each step, of which the first imports torch
+TORCHS_COPY = "torch's own pinned copy"
+CAPTURE = "beside a graph capture"
 
+# The steps without which a server still works, and what their failure calls for.
+_HARMLESS = {
+    TORCHS_COPY: "free some host memory, and run this again for the bandwidths",
+    CAPTURE: "none is needed unless your engine captures graphs while it serves, as vLLM does not",
+}
 _TRIALS = f"{__package__}.on_device:run_trials"
 _SLOW_SHARE = 0.5  # of torch's pinned copy
 _MUCH_QUICKER = 1.5
@@ -56,7 +63,9 @@ def judge(device: str, outcomes: list[Outcome]) -> Iterator[Finding]:
         topic = Topic("copies", f"{outcome.path} on {device}")
         figures = {"passed": outcome.passed, "bandwidth": outcome.bandwidth}
         text = _text(outcome, is_used=outcome is used)
-        if outcome.error and outcome is used:
+        if outcome.error and outcome.step in _HARMLESS:
+            yield topic.warning(text, _HARMLESS[outcome.step], **figures)
+        elif outcome.error and outcome is used:
             fix = f"set cuda_copy: {best.path}" if best else "update the driver; no path works"
             yield topic.problem(text, fix, **figures)
         elif outcome.error:
