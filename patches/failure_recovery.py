@@ -96,6 +96,7 @@ def spoiled_passes(
 
     vLLM winds the request back in place. That misses the steps in flight, the model runner's own
     count, a state that cannot be wound back, and the blocks that its prefix cache has by then.
+    Newer releases preempt a plain model's request themselves, but still crash on a hybrid's.
     """
     for half in halves.schedulers:
         if not (unverified := half.planner.unverified) or not half.serves(self):

@@ -120,15 +120,32 @@ def test_a_hybrid_is_refused_unpatched_where_it_could_not_recover(start):
 
 
 @pytest.mark.parametrize("patched", [True, False])
-def test_a_failed_layerwise_load_gives_no_wrong_token_only_with_its_patch(start, patched):
+def test_a_failed_layerwise_load_gives_no_wrong_token_only_with_its_patch(
+    start, monkeypatch, patched
+):
     tokens = prompt(4 * BLOCK + 5)
+    if not patched:  # or we would defer the request for ever, since the patch ends its wait
+        monkeypatch.setattr("ucm_adapt.vllm.deferrals.note_answer", lambda *_, **__: None)
     with patches(without=[] if patched else ["spoiled_passes"]):
         start().answer(tokens)
         engine = start(use_layerwise=True, async_scheduling=True)
         engine.ranks[0].faults.inject("read", error=errno.EIO)
         job = engine.add(tokens, 4)
         engine.run_until(lambda: job.request.num_output_tokens)
-    assert (job.tokens == job.sequence.tokens[: len(job.tokens)]) is patched
+    preempts_by_itself = hasattr(job.request, "has_failed_kv_load")
+    assert (job.tokens == job.sequence.tokens[: len(job.tokens)]) is (patched or preempts_by_itself)
+
+
+@pytest.mark.parametrize("patched", [True, False])
+@pytest.mark.parametrize("kind", ["gated delta"])
+def test_a_hybrid_survives_a_failed_layerwise_load_only_with_that_patch(start, template, patched):
+    tokens = prompt(4 * template.block_size + 5)
+    with patches(without=[] if patched else ["spoiled_passes"]):
+        start().answer(tokens)
+        engine = start(use_layerwise=True, async_scheduling=True)
+        engine.ranks[0].faults.inject("read", error=errno.EIO)
+        with contextlib.nullcontext() if patched else pytest.raises((ValueError, RuntimeError)):
+            assert engine.answer(tokens, 4).request.num_preemptions == 1
 
 
 @pytest.mark.full

@@ -15,7 +15,7 @@ from ucm_adapt import log
 from ucm_adapt.compat.activation import is_active
 from ucm_adapt.engine.callers import enclosing
 from ucm_adapt.store.config import read_mapping
-from ucm_adapt.vllm import halves, hosts, layerwise, support
+from ucm_adapt.vllm import deferrals, halves, hosts, layerwise, support
 from ucm_adapt.vllm.scheduler import SchedulerSide
 from ucm_adapt.vllm.sparse.connector import SparseSide
 from ucm_adapt.vllm.stats import PromMetrics, Stats, stats_of
@@ -129,7 +129,9 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        if (offer := self._scheduler.offer(request, num_computed_tokens)) is None:
+        offer = self._scheduler.offer(request, num_computed_tokens)
+        deferrals.note_answer(request, is_deferred=offer is None)
+        if offer is None:
             return None, False
         return offer.tokens, offer.tokens > 0 and not offer.layerwise
 
