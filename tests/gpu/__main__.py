@@ -55,7 +55,7 @@ def main():
         offline = ["--no-build-isolation", "--no-deps", "--no-index"]
         if steps.run("Build", "-m", "pip", "install", "-q", *offline, "--target", built, ROOT):
             # Beside the checkout's tests, its own ucm_adapt would hide the one that was built.
-            for folder in ("tests", "benchmarks"):
+            for folder in ("tests", "benchmarks", "docs"):
                 shutil.copytree(ROOT / folder, built / folder)
             shutil.copy(ROOT / "pyproject.toml", built)
             steps.run("Store, copy paths and model", *pytest, "tests/gpu")

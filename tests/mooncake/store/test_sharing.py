@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from tests.block_files import block_files
-from tests.gpu.conftest import new_buffer  # noqa: F401
-from tests.gpu.test_cuda_store import LAYOUTS, stored
-from tests.gpu.test_cuda_store import load as load_to_gpu
+from tests.gpu.conformance import LAYOUTS, stored
+from tests.gpu.conformance import load as load_to_gpu
+from tests.gpu.stand_in import StandInBuffer, driver
 from tests.mooncake.cluster import unused_port
 from tests.mooncake.store.blocks import (
     PARTITION,
@@ -82,11 +82,13 @@ def test_a_block_larger_than_the_buffers_moves_after_smaller_ones(cluster, open_
     assert data[:size] == data[size:]
 
 
-def test_a_gpus_blocks_round_trip(cluster, open_store, new_buffer):  # noqa: F811
+def test_a_gpus_blocks_round_trip(cluster, open_store):
+    driver().StandInReset(13000)
     cluster.start()
     store = open_store()
-    target = stored(store, new_buffer, Device.cuda(0), LAYOUTS["ragged"])
+    target = stored(store, StandInBuffer, Device.cuda(0), LAYOUTS["ragged"])
     assert load_to_gpu(store, target, [5, 0, 3]) == [OK] * 3
+    assert driver().StandInViolation() == b""
     assert target.buffer.read() == target.image([1, None, None, 2, None, 0])
 
 
