@@ -114,8 +114,9 @@ class Conformance:
     def test_blocks_load_after_a_restart_while_others_are_saved(self, store, new_buffer, device):
         target = stored(store, new_buffer, device, LAYOUTS["many"])
         source = Slots(new_buffer, device, LAYOUTS["many"])
-        source.buffer.compute(source.image([5] * SLOTS))
         with Store(store.config) as restarted:
+            restarted.prepare(source.memory)
+            source.buffer.compute(source.image([5] * SLOTS))
             others = [bytes([block, 255]) * 16 for block in range(60)]
             slots, stream = [*range(SLOTS)] * 10, source.buffer.stream
             saving = restarted.dump(PARTITION, others, source.memory, slots, stream=stream)
