@@ -4,6 +4,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <stdexcept>
@@ -51,6 +52,7 @@ RunsBySize GroupBySize(const StagedRuns& staged) {
 void Serve(const PortableHandle& self, uintptr_t staging, size_t capacity, nb::callable copy) {
   nb::gil_scoped_release release;
   const PlacedThread placed;
+  pthread_setname_np(pthread_self(), "ucm-torch");
   auto* bytes = reinterpret_cast<std::byte*>(staging);
   while (const CopyBatch* batch = self.queue().Take()) {
     const bool to_engine = batch->direction == Device::Direction::kToEngine;

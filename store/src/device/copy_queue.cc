@@ -1,5 +1,7 @@
 #include "device/copy_queue.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -139,6 +141,7 @@ std::vector<std::string> CopyQueue::TakeNotices() {
 // Looks now and then, which spares each batch a timer. It outlasts Close() while batches run.
 void CopyQueue::Watch() {
   const PlacedThread placed;
+  pthread_setname_np(pthread_self(), "ucm-watchdog");
   std::unique_lock lock(mutex_);
   while (!closed_ || running_ > 0) {
     closing_.wait_for(lock, closed_ ? Clock::duration(kRecheck) : options_.timeout / 8);
