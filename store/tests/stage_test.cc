@@ -14,6 +14,10 @@ void OnEachPipeline(bool lasting, void (*body)(Rig&)) {
   for (const std::string pipeline : {"Posix", "Compress|Posix", "Cache|Posix", "Cache", "Mooncake",
                                      "Mooncake|Posix", "Cache|Mooncake", "Cache|Mooncake|Posix"}) {
     if (lasting && !pipeline.ends_with("Posix")) continue;
+    // Only the first stage meets the device, so one pipeline for each kind of stage will do.
+    const bool is_first_of_its_kind =
+        pipeline == "Posix" || pipeline == "Cache|Posix" || pipeline == "Mooncake|Posix";
+    if (Slots::device != HostDevice() && !is_first_of_its_kind) continue;
     Rig rig;
     rig.options.compress = pipeline.starts_with("Compress");
     rig.cache_bytes = pipeline.starts_with("Cache") ? 4 << 20 : 0;

@@ -80,7 +80,13 @@ def test_the_calls_that_are_broken_in_turn_are_all_that_the_driver_has(on_gpu):
     assert sorted(each_call()) == sorted(driver().StandInFunctions().decode().split())
 
 
-@pytest.mark.parametrize("call", each_call())
+# The core set has one call that leads to torch, to another path, and to pageable memory.
+CORE = {"cuInit", "cuMemcpyBatchAsync", "cuMemHostRegister"}
+
+
+@pytest.mark.parametrize(
+    "call", [c if c in CORE else pytest.param(c, marks=pytest.mark.full) for c in each_call()]
+)
 def test_the_start_goes_on_with_any_driver_call_broken(start, on_gpu, caplog, call):
     driver().StandInBreak(call.encode())
     start(tensors=on_gpu).answer(PROMPT, 3)
