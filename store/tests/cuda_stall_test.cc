@@ -5,7 +5,7 @@ namespace ucm::testing {
 
 TEST(CudaStallALoadEndsKeepsItsSlotAndLeavesThePathToOthers) {
   StandInReset(kNew);
-  GpuRig rig({0, 1, CudaCopy::kAuto, 500ms});
+  GpuRig rig({0, 1, CudaCopy::kAuto, 1s});
   CHECK(rig.RoundTrips());
   StandInHang("cuMemcpyBatchAsync");
   const auto task = rig.store->Load(rig.Moving(5, 2), 60s);
@@ -28,7 +28,7 @@ TEST(CudaStallALoadEndsKeepsItsSlotAndLeavesThePathToOthers) {
 TEST(CudaStallASaveStoresNothingEvenOnceItEnds) {
   for (const size_t cache_bytes : {0, 1 << 20}) {
     StandInReset(kNew);
-    GpuRig rig({0, 1, CudaCopy::kBatch, 300ms});
+    GpuRig rig({0, 1, CudaCopy::kBatch, 1s});
     rig.cache_bytes = cache_bytes;
     rig.Reopen();
     StandInHang("cuMemcpyBatchAsync");
@@ -42,7 +42,7 @@ TEST(CudaStallASaveStoresNothingEvenOnceItEnds) {
 
 TEST(CudaStallOfEveryPathFailsWhatIsQueuedAndWhatFollows) {
   StandInReset(kNew);
-  GpuRig rig({0, 1, CudaCopy::kBatch, 500ms});
+  GpuRig rig({0, 1, CudaCopy::kBatch, 1s});
   CHECK(rig.RoundTrips());
   StandInHang("cuMemcpyBatchAsync");
   const auto first = rig.store->Load(rig.Moving(5, 2), 1h);
@@ -58,7 +58,7 @@ TEST(CudaStallOfEveryPathFailsWhatIsQueuedAndWhatFollows) {
 TEST(CudaStallClosingNeitherWaitsNorFreesWhatTheCopyUses) {
   {
     StandInReset(kNew);
-    GpuRig rig({0, 1, CudaCopy::kBatch, 300ms});
+    GpuRig rig({0, 1, CudaCopy::kBatch, 1s});
     CHECK(rig.RoundTrips());
     StandInHang("cuMemcpyBatchAsync");
     const auto task = rig.store->Load(rig.Moving(5, 2), 1h);

@@ -109,11 +109,13 @@ TEST(CudaStartPinsInPiecesAndGoesOnWithLess) {
   constexpr size_t kPiece = 1 << 20, kTier = 3 * kPiece;
   for (CudaCopy path : kPaths) {
     for (const size_t pieces : {3, 1, 0}) {
+      CHECK(NothingIsLeft());  // earlier pins would count against the limit
       StandInReset(kNew);
       GpuRig rig({0, 2, path, 60s, 0, kPiece},
                  {380 << 10, 5});  // some blocks lie across two pieces
+      const size_t unpins = StandInCalls("cuMemHostUnregister");
       rig.store.reset();
-      CHECK(Eventually([&] { return rig.memory->device()->pinning().pinned_bytes == 0; }));
+      CHECK(Eventually([&] { return StandInCalls("cuMemHostUnregister") == unpins + 2; }));
       StandInLimitPinning(kPiece, pieces * kPiece + kPiece / 2);
       rig.cache_bytes = kTier;
       rig.options.roots.clear();
