@@ -128,3 +128,10 @@ class Recorder:
             except OSError as error:
                 return str(error)
         return ""
+
+
+def require_trace_directory(directory: str) -> None:
+    """Raises what a recorder would, and leaves no file behind."""
+    recorder = Recorder(directory, capacity=0)
+    recorder.close(0)
+    recorder.path.unlink(missing_ok=True)

@@ -15,7 +15,7 @@ from ucm_adapt.sglang import ranks, settings, support
 from ucm_adapt.sglang.launch import Resolved, resolved
 from ucm_adapt.store import mooncake, mounts
 from ucm_adapt.store.config import Settings
-from ucm_adapt.traces import Recorder
+from ucm_adapt.traces import require_trace_directory
 
 
 def _accepted_settings(scheduler: Scheduler, extra_config: Mapping[str, Any]) -> Settings:
@@ -67,9 +67,7 @@ def _require_host(accepted: Settings) -> None:
     if accepted.store.uses_mooncake:
         mooncake.require_package()
     if accepted.enable_record_traces and ranks.leads_attention():
-        recorder = Recorder(accepted.trace_directory, capacity=0)
-        recorder.close(0)
-        recorder.path.unlink(missing_ok=True)
+        require_trace_directory(accepted.trace_directory)
 
 
 def takes_a_prefetch_limit() -> tuple[str, ...]:

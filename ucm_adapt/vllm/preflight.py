@@ -11,7 +11,7 @@ from ucm_adapt.engine.callers import enclosing
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.store import mooncake, mounts
 from ucm_adapt.store.config import Settings, environment_warnings, read_mapping
-from ucm_adapt.traces import Recorder
+from ucm_adapt.traces import require_trace_directory
 from ucm_adapt.vllm import names, support
 from ucm_adapt.vllm.sparse import support as sparse_support
 
@@ -29,7 +29,8 @@ def require_sound_launch(config: VllmConfig) -> None:
         if _runs_a_scheduler_here(config.parallel_config):
             environment_warnings()  # the scheduler logs them
             _require_host(settings)
-            _require_trace_directory(settings)
+            if settings.enable_record_traces:
+                require_trace_directory(settings.trace_directory)
 
 
 def require_sound_launch_unpatched() -> None:
@@ -89,10 +90,3 @@ def _require_host(settings: Settings) -> None:
     mounts.require_directories(settings.store)
     if settings.store.uses_mooncake:
         mooncake.require_package()
-
-
-def _require_trace_directory(settings: Settings) -> None:
-    if settings.enable_record_traces:
-        recorder = Recorder(settings.trace_directory, capacity=0)
-        recorder.close(0)
-        recorder.path.unlink(missing_ok=True)
