@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ucm_adapt.keys import Chain
 from ucm_adapt.metrics import Tally
+from ucm_adapt.params import NO_PARAMS, Params
 from ucm_adapt.store import Store
 from ucm_adapt.vllm.adapter_keys import AdapterKeys
 from ucm_adapt.vllm.coverage import Coverage
@@ -17,7 +18,6 @@ from ucm_adapt.vllm.launch import Launch
 from ucm_adapt.vllm.loads import Loads
 from ucm_adapt.vllm.messages import Hint, Plan, Report
 from ucm_adapt.vllm.pace import GENERATED_TOKENS_PER_SAVE, Pace
-from ucm_adapt.vllm.params import NO_PARAMS, Params
 from ucm_adapt.vllm.pool import Pool
 from ucm_adapt.vllm.prefetches import PREFETCH_AHEAD, Prefetches
 from ucm_adapt.vllm.quarantine import Quarantine

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ucm_adapt.keys import Chain, Medium
+from ucm_adapt.params import NO_PARAMS, Params
 from ucm_adapt.store import Use
 from ucm_adapt.vllm.coverage import Coverage
 from ucm_adapt.vllm.groups import Group
 from ucm_adapt.vllm.handoff import Promise, Wait
 from ucm_adapt.vllm.messages import AdapterKey, Load, Run
-from ucm_adapt.vllm.params import NO_PARAMS, Params
 from ucm_adapt.vllm.search import Search
 
 

@@ -12,6 +12,7 @@ from ucm_adapt.errors import ConfigError, UnsupportedError
 from ucm_adapt.keys import Medium
 from ucm_adapt.log import ThrottledWarning, logger
 from ucm_adapt.metrics import Figures, StoreMeter, Tally
+from ucm_adapt.params import LAST_BLOCK, read_params
 from ucm_adapt.store import Store, mounts
 from ucm_adapt.store.config import Settings, environment_warnings
 from ucm_adapt.vllm import checkpoints, halves, layerwise, support
@@ -19,7 +20,6 @@ from ucm_adapt.vllm.engine_cache import EnginePool, groups_of
 from ucm_adapt.vllm.groups import Groups
 from ucm_adapt.vllm.messages import Plan, Report
 from ucm_adapt.vllm.namespace import image_settings, namespace_of
-from ucm_adapt.vllm.params import LAST_BLOCK, read_params
 from ucm_adapt.vllm.parked import Parked
 from ucm_adapt.vllm.planner import Launch, Offer, Planner
 from ucm_adapt.vllm.request import Adapter, Inputs
