@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 
 
@@ -24,3 +25,9 @@ def portable(value: object) -> object:
 def depends_on_length(architecture: object) -> bool:
     """LongRoPE picks its factors, for every position, by the server's maximum length."""
     return "long_factor" in json.dumps(architecture)
+
+
+def is_within_trained_length(architecture: object, length: int) -> bool:
+    """Whether a server of that length would take LongRoPE's short factors."""
+    trained = re.findall(r'"original_max_position_embeddings": (\d+)', json.dumps(architecture))
+    return any(length <= int(each) for each in trained)

@@ -2,42 +2,97 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import torch
 
+from ucm_adapt.engine import samples
+from ucm_adapt.engine.hidden_weights import Hidden, Search, carried_by, plain_tensors
+from ucm_adapt.engine.loading import Loading, loading_of
+from ucm_adapt.engine.samples import SAMPLES, UnreadableError
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.keys import digest
+from ucm_adapt.log import logger
 
-SAMPLES = 8192  # elements of each tensor
-# A prime, so that the samples do not fall into step with a tensor's rows or columns.
-_STEP = 2_654_435_761
-_SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+__all__ = ["SAMPLES", "fingerprint", "log_accounts", "samples_of_each", "whole"]
 
 
-def fingerprint(model: torch.nn.Module, except_at: Collection[int] = ()) -> str:
-    """Covers every parameter and persistent buffer, which is where scales are kept.
+def fingerprint(
+    model: torch.nn.Module,
+    except_at: Collection[int] = (),
+    *,
+    real_values: Mapping[int, Callable[[], torch.Tensor]] | None = None,
+    checkpoint_names: Callable[[], Collection[str]] = tuple,
+) -> str:
+    """Covers every weight, or raises. For most models that is `state_dict`, scales included.
 
-    A tensor that starts at one of the addresses in `except_at` is left out.
+    Weights that have left it are read where they are now, and the checkpoint's tensors stand in
+    for those that cannot be.
+
+    A tensor that starts at one of the addresses in `except_at` is left out. `real_values` has
+    those of the parameters that are only placeholders, by their `id`. `checkpoint_names` is
+    for a model whose loading we did not watch.
     """
-    _require_readable(model)
-    fields = []
-    for name, tensor in sorted(model.state_dict(keep_vars=True).items()):
-        if isinstance(tensor, torch.Tensor) and not (except_at and tensor.data_ptr() in except_at):
-            header = f"{name} {tensor.dtype} {tuple(tensor.shape)}"
-            fields.append(digest(header.encode(), _sample(name, tensor)))
+    loading, state = loading_of(model), model.state_dict(keep_vars=True)
+    names = loading.checkpoint if loading and loading.checkpoint else None
+    loaded_kinds = functools.cache(lambda: set(map(_kind, names or checkpoint_names())))
+    search = Search(model, state, loading)
+    fields: list[bytes] = []
+    unread: list[str] = []
+    for name, entry in sorted(state.items()):
+        if not isinstance(entry, torch.Tensor):
+            tensors = search.tensors_in(entry)
+        elif real_values and id(entry) in real_values:
+            tensors = [real_values[id(entry)]()]
+        elif except_at and entry.data_ptr() in except_at:
+            continue
+        elif getattr(entry, "retired", False) and _kind(name) not in loaded_kinds():
+            tensors = [torch.zeros_like(entry)]  # nothing has filled it, and no kernel reads it
+        else:
+            tensors = [*plain_tensors(entry), *carried_by(entry)]
+        fields += _digests(name, tensors, unread)
+
+    hidden = list(search.layers())
+    checkpoint = loading.checkpoint_digest() if loading else None
+    for layer in hidden:
+        fields += _hidden_digests(layer, search, unread, has_checkpoint=checkpoint is not None)
+    if checkpoint is not None and (hidden or unread):
+        fields.append(checkpoint)
+    elif unread:
+        raise UnsupportedError(f"cannot fingerprint {unread[0]}. {_why_no_checkpoint(loading)}")
     return digest(*fields).hex()
+
+
+def log_accounts(model: torch.nn.Module) -> None:
+    """Says once, at the start, what the fingerprint rests on."""
+    loading = loading_of(model)
+    checkpoint = loading.checkpoint_digest() if loading else None
+    if loading and checkpoint:
+        count = len(loading.checkpoint)
+        logger.info("checkpoint %s: sampled %d tensors as they loaded", checkpoint[:8].hex(), count)
+    hidden = list(Search(model, model.state_dict(keep_vars=True), loading).layers())
+    if not hidden:
+        return
+    names = ", ".join(dict.fromkeys([*hidden[0].gone, *hidden[0].held]))
+    where = f"layers with weights outside state_dict: {len(hidden)}, such as {hidden[0].layer}"
+    if checkpoint:
+        logger.info("%s (%s); the checkpoint's samples cover them", where, names)
+    else:
+        logger.warning(
+            "%s (%s). All that they hold is fingerprinted, so scratch space among it would keep "
+            "this server from sharing. %s",
+            *(where, names, _why_no_checkpoint(loading)),
+        )
 
 
 def samples_of_each(experts: torch.Tensor | Sequence[torch.Tensor]) -> list[bytes]:
     """The same elements of each expert. vLLM has a matrix with a row for each; Ascend, a list."""
-    if not isinstance(experts, torch.Tensor):
-        return [_sample("of an expert", expert) for expert in experts]
-    bits = experts.detach().view(_SAME_WIDTH[experts.element_size()]).flatten(1)
-    if bits.shape[1] > SAMPLES:
-        bits = bits[:, _places(bits.shape[1], bits.device)]
-    return [row.tobytes() for row in bits.cpu().numpy()]
+    if isinstance(experts, torch.Tensor):
+        return samples.of_each_row(experts)
+    return [samples.scattered(expert) for expert in experts]
 
 
 def whole(tensor: torch.Tensor | None) -> bytes:
@@ -48,28 +103,38 @@ def whole(tensor: torch.Tensor | None) -> bytes:
     return f"{tensor.dtype} {tuple(tensor.shape)}".encode() + hashlib.sha256(data).digest()
 
 
-def _sample(name: str, tensor: torch.Tensor) -> bytes:
-    try:
-        bits = tensor.detach().view(_SAME_WIDTH[tensor.element_size()])
-        if bits.numel() > SAMPLES:
-            # Indexed in place: flattening would copy a transposed weight.
-            bits = bits[torch.unravel_index(_places(bits.numel(), bits.device), bits.shape)]
-        return bytes(bits.cpu().numpy().tobytes())
-    except (KeyError, RuntimeError, TypeError) as error:
-        raise UnsupportedError(f"cannot fingerprint the weight {name}: {error}") from error
+def _digests(name: str, tensors: Iterable[torch.Tensor], unread: list[str]) -> Iterator[bytes]:
+    for tensor in tensors:
+        try:
+            sample = samples.scattered(tensor)
+        except UnreadableError as error:
+            unread.append(f"the weight {name}: {error}")
+        else:
+            yield digest(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode(), sample)
 
 
-def _places(elements: int, device: torch.device) -> torch.Tensor:
-    return torch.arange(SAMPLES, device=device) * _STEP % elements
+def _hidden_digests(
+    hidden: Hidden, search: Search, unread: list[str], *, has_checkpoint: bool
+) -> list[bytes]:
+    numbers = {name: value for name, value in hidden.held.items() if isinstance(value, float)}
+    tensors = search.tensors_in(hidden.held) if has_checkpoint else search.all_tensors_of(hidden)
+    if sum(tensor.numel() > 1 for tensor in tensors) < len(hidden.gone):
+        unread.append(
+            f"the weights of {hidden.layer}: its kernel has packed them out of reach, so this "
+            "model could not be told from a fine-tune of it"
+        )
+    return [repr(numbers).encode(), *_digests(hidden.layer, tensors, unread)]
 
 
-def _require_readable(model: torch.nn.Module) -> None:
-    """Some CPU kernels keep a layer's weights themselves, and leave it an empty parameter."""
-    for name, module in model.named_modules():
-        own = dict(module.named_parameters(recurse=False))
-        own.pop("bias", None)
-        if "weight" in own and not any(parameter.numel() for parameter in own.values()):
-            raise UnsupportedError(
-                f"cannot fingerprint the weights of {name}: its kernel has packed them out of "
-                "reach, so this model could not be told from a fine-tune of it"
-            )
+def _kind(name: str) -> str:
+    """`input_scale`, both for a checkpoint's `down_proj.input_scale` and for `w2_input_scale`."""
+    return re.sub(r"^w\d+_|_\d+$", "", name.rpartition(".")[2])
+
+
+def _why_no_checkpoint(loading: Loading | None) -> str:
+    if loading is None:
+        return (
+            "With ENABLE_UCM_PATCH=1 and a usual --load-format, the checkpoint is sampled instead"
+        )
+    gap = loading.gap or "this --load-format gives the model no tensors by name"
+    return f"The checkpoint cannot stand in for them, since {gap}"

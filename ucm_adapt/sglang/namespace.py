@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ucm_adapt.compat.matrix import installed_release
-from ucm_adapt.engine import weights
 from ucm_adapt.engine.configs import depends_on_length, portable
+from ucm_adapt.engine.weights import log_accounts
 from ucm_adapt.keys import digest
+from ucm_adapt.sglang import model as built
 from ucm_adapt.sglang import pools
 
 if TYPE_CHECKING:
@@ -28,17 +29,18 @@ def fingerprint(scheduler: Scheduler) -> str:
         for layer in model.modules()
         if isinstance(layer, RadixAttention)
     ]
-    return digest(weights.fingerprint(model).encode(), repr(_numbers(scales)).encode()).hex()
+    return digest(built.fingerprint(model).encode(), repr(_numbers(scales)).encode()).hex()
 
 
 def rank_fields(scheduler: Scheduler, hosts: Mapping[str, pools.HostPool]) -> dict[str, Any]:
     runner = scheduler.tp_worker.model_runner
+    backends = [runner.prefill_attention_backend_str, runner.decode_attention_backend_str]
+    built.require_plain_attention(backends)
+    built.require_fixed_scales(runner.model, scheduler.model_config)
+    log_accounts(runner.model)
     return {
         "weights": fingerprint(scheduler),
-        "attention_backends": [
-            runner.prefill_attention_backend_str,
-            runner.decode_attention_backend_str,
-        ],
+        "attention_backends": backends,
         # Its 8-bit kinds are all stored as bytes.
         "kv_cache_dtype": str(runner.kv_cache_dtype),
         "kv_layout": {name: pools.describe(name, host) for name, host in hosts.items()},

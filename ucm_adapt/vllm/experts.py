@@ -9,6 +9,7 @@ import torch
 
 from ucm_adapt.engine import weights
 from ucm_adapt.keys import digest
+from ucm_adapt.vllm.weights import fingerprint
 
 if TYPE_CHECKING:
     from vllm.distributed.eplb.eplb_state import EplbModelState, EplbState
@@ -43,7 +44,7 @@ class MovingExperts:
             for experts in layer
             for expert in experts
         }
-        return [weights.fingerprint(model, except_at=moving) for model in models]
+        return [fingerprint(model, except_at=moving) for model in models]
 
     def _local_experts(self) -> Iterator[_Expert]:
         state: EplbModelState

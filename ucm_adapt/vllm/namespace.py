@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ucm_adapt.compat.matrix import installed_release
-from ucm_adapt.engine.configs import depends_on_length, portable
+from ucm_adapt.engine.configs import depends_on_length, is_within_trained_length, portable
 from ucm_adapt.keys import Namespace, digest
+from ucm_adapt.vllm import derived
 
 if TYPE_CHECKING:
     from vllm.config import MultiModalConfig, SpeculativeConfig, VllmConfig
@@ -37,10 +38,14 @@ def namespace_of(
         "quantization": [model.quantization, portable(model.quantization_config)],
         "sliding_window": config.cache_config.sliding_window,
         "model_config": architecture,  # with --hf-overrides applied
-        "ranks": list(ranks),
+        "ranks": [derived.in_scheduler(rank, architecture) for rank in ranks],
     }
     if depends_on_length(architecture):
         fields["max_model_len"] = model.max_model_len
+        # vLLM fits the length to its memory only after the model has chosen the long factors.
+        is_fitted = model.original_max_model_len == -1
+        if is_fitted and is_within_trained_length(architecture, model.max_model_len):
+            fields["max_model_len_is_fitted"] = True
     if any("draft_weights" in rank for rank in ranks):
         speculation: SpeculativeConfig = config.speculative_config
         draft = portable(speculation.draft_model_config.hf_config.to_dict())

@@ -12,6 +12,7 @@ from ucm_adapt.errors import CompatibilityError, UnsupportedError
 from ucm_adapt.vllm.sparse.support import cascades
 
 if TYPE_CHECKING:
+    import torch
     from vllm.config import CacheConfig, ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
     from vllm.lora.request import LoRARequest
     from vllm.multimodal.inputs import MultiModalFeatureSpec
@@ -108,6 +109,14 @@ def require_supported_layers(config: VllmConfig) -> None:
             )
         if has_own_groups and isinstance(layer, (RSWAAttention, StaticSinkAttention)):
             raise refusal(f"a model with {type(layer).__name__} layers ({name})")
+
+
+def require_fixed_scales(model: torch.nn.Module, config: ModelConfig) -> None:
+    """It reads only the layers. A draft's KV cannot change an answer, so it may do as it likes."""
+    from ucm_adapt.engine import length_scaling
+
+    if config.runner_type != "draft":
+        length_scaling.require_fixed_scales(model, config.max_model_len, "--max-model-len")
 
 
 def require_no_indexer(layer: str) -> None:

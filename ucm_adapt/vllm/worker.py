@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ucm_adapt.devices import current_stream, open_device
-from ucm_adapt.engine import weights
 from ucm_adapt.engine.callers import enclosing
+from ucm_adapt.engine.weights import log_accounts
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.log import logger
 from ucm_adapt.store import Device, Store, mounts
 from ucm_adapt.store.config import Settings
 from ucm_adapt.store.config.settings import GIB
-from ucm_adapt.vllm import halves, hosts, layout, lora, specs, support
+from ucm_adapt.vllm import derived, halves, hosts, layout, lora, specs, support, weights
 from ucm_adapt.vllm.experts import MovingExperts
 from ucm_adapt.vllm.messages import Load, Plan
 from ucm_adapt.vllm.shares import Share, Shares
@@ -180,7 +180,10 @@ class WorkerSide:
         if (worker := enclosing(WorkerBase)) is None:
             raise UnsupportedError("cannot fingerprint the weights: no vLLM worker is calling")
         self._engine_worker = worker
+        model = self._engine_worker.get_model()
+        support.require_fixed_scales(model, self._config.model_config)
         self._fingerprints = self._first_fingerprints = self._fingerprint()
+        log_accounts(model)
         if self._config.parallel_config.enable_eplb:
             balancer: EplbState | None = self._engine_worker.model_runner.eplb_state
             if balancer is not None:  # a pipeline stage can have no experts
@@ -191,6 +194,7 @@ class WorkerSide:
             "weights": self._with_other_experts(own),
             "attention_backends": self._attention_backends(),
             "kv_layout": layout.describe(layers),
+            **derived.in_worker(model, self._config.model_config),
         }
         if draft:
             fields["draft_weights"] = draft
@@ -202,7 +206,7 @@ class WorkerSide:
         models = self._models()
         if self._experts is not None and self._experts.explain(models):
             return self._first_fingerprints
-        return [weights.fingerprint(model) for model in models]
+        return [weights.fingerprint(model, config=self._config.model_config) for model in models]
 
     def _models(self) -> list[torch.nn.Module]:
         """The model, and its draft if this rank has one."""
