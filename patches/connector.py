@@ -13,7 +13,8 @@ from ucm_adapt.vllm import halves
 from ucm_adapt.vllm.names import UPSTREAM_MODULE, is_ours, our_extra_configs
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    import torch
+    from vllm.config import ModelConfig, VllmConfig
     from vllm.config.kv_transfer import KVTransferConfig
     from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
     from vllm.lora.lora_model import LoRAModel
@@ -91,6 +92,21 @@ def refuse_before_weights(wrapped: Call[object], vllm_config: VllmConfig) -> obj
         from ucm_adapt.vllm import preflight
 
         preflight.require_sound_worker()
+    return model
+
+
+@patch("vllm.model_executor.model_loader.base_loader:initialize_model")
+def watch_loading(
+    wrapped: Call[torch.nn.Module], vllm_config: VllmConfig, model_config: ModelConfig | None
+) -> torch.nn.Module:
+    """Sample the checkpoint as it is read; some kernels later take weights out of our reach."""
+    if not our_extra_configs(vllm_config.kv_transfer_config):
+        return wrapped()
+    from ucm_adapt.engine import loading
+    from ucm_adapt.vllm import support
+
+    model = loading.watch(wrapped)
+    support.require_fixed_scales(model, model_config or vllm_config.model_config)
     return model
 
 
