@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ucm_adapt.compat.patch import Call, patch
 from ucm_adapt.errors import ConfigError
 from ucm_adapt.store.config import read_mapping
-from ucm_adapt.vllm import halves
+from ucm_adapt.vllm import halves, media, siblings
 from ucm_adapt.vllm.names import UPSTREAM_MODULE, is_ours, our_extra_configs
 
 if TYPE_CHECKING:
@@ -17,13 +17,17 @@ if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
     from vllm.config.kv_transfer import KVTransferConfig
     from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
+    from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateRequest
     from vllm.lora.lora_model import LoRAModel
     from vllm.lora.worker_manager import WorkerLoRAManager
+    from vllm.multimodal.media.base import MediaWithBytes
+    from vllm.multimodal.media.image import ImageMediaIO
     from vllm.multimodal.processing.inputs import ProcessorInputs
     from vllm.v1.core.kv_cache_manager import KVCacheManager
     from vllm.v1.core.sched.scheduler import Scheduler
 
 _NAMED = "-named"
+_WHITE = (255, 255, 255)
 # vLLM's own calls that leave the weights alone. A readiness probe makes the first, over and over.
 _READ_ONLY_CALLS = (
     "has_incomplete_weight_update",
@@ -68,6 +72,13 @@ def find_for_stats(wrapped: Call[type], connector_name: str) -> type:
     from ucm_adapt.vllm.connector import UCMConnector
 
     return UCMConnector
+
+
+@patch("vllm.config.vllm:VllmConfig._post_init_kv_transfer_config")
+def refuse_replacement(wrapped: Call[None], self: VllmConfig) -> None:
+    """Stop a start in which `--kv-offloading-size` puts vLLM's own connector in our place."""
+    siblings.require_no_replacement(self)
+    return wrapped()
 
 
 @patch("vllm.engine.arg_utils:EngineArgs.create_engine_config")
@@ -211,6 +222,26 @@ def mark_rehashed_media(wrapped: Call[str], kwargs: dict[str, object]) -> str:
     """Carry that mark over when a model, such as DeepSeek-VL2, hashes an image's hash again."""
     is_named = any(isinstance(each, str) and each.endswith(_NAMED) for each in kwargs.values())
     return wrapped() + _NAMED * is_named
+
+
+@patch("vllm.entrypoints.scale_out.token_in_token_out.serving:ServingTokens.serve_tokens")
+def mark_prepared_media(wrapped: Call[object], request: GenerateRequest) -> object:
+    """The same where a client sends an image's tensors, and whatever hash it likes for them."""
+    if request.features is not None:
+        media.mark_prepared_elsewhere(request.sampling_params)
+    return wrapped()
+
+
+@patch("vllm.multimodal.media.image:ImageMediaIO.load_bytes")
+def hash_background(wrapped: Call[MediaWithBytes], self: ImageMediaIO) -> MediaWithBytes:
+    """Have an image's hash cover the colour that a request puts behind its transparent parts.
+
+    vLLM hashes the file's bytes, and makes no other use of them.
+    """
+    image = wrapped()
+    if self.rgba_background_color != _WHITE:
+        image.original_bytes += repr(self.rgba_background_color).encode()
+    return image
 
 
 @patch("vllm.v1.core.kv_cache_manager:KVCacheManager.reset_prefix_cache")
