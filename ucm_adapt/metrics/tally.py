@@ -40,6 +40,11 @@ class Tally:
         self._levels_moved |= levels.get(source) != value
         levels[source] = value
 
+    def level(self, gauge: str) -> float | None:
+        """What an export would show, if any source has given a value."""
+        _, fold = catalogue.GAUGES[gauge]
+        return fold(self._levels[gauge].values()) if gauge in self._levels else None
+
     def count_prompt(self, tokens: int, local: int, external: int, block_tokens: int) -> None:
         """Of its `tokens`, the engine had `local`, and the store has the next `external`."""
         self.count_query(tokens, local, block_tokens)

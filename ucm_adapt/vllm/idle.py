@@ -1,0 +1,107 @@
+"""Has an idle engine take an empty step now and then, since only a step carries metrics."""
+
+from __future__ import annotations
+
+import threading
+import time
+from typing import TYPE_CHECKING
+
+from ucm_adapt.engine.callers import enclosing
+from ucm_adapt.metrics import Tally, catalogue
+from ucm_adapt.store import Store
+from ucm_adapt.store.config import Settings
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.engine.core import EngineCoreProc
+
+_WATCH_S = 0.25
+# The pause between steps doubles from the first of these to one of the others. A worker spins on a
+# core for a second after each step, so steps stay frequent only while it may have news of its own.
+_FIRST_PAUSE_S = 1.0
+_WATCHFUL_PAUSE_S = 4.0
+_RESTFUL_PAUSE_S = 60.0
+
+
+class IdleSteps:
+    """Asks for a step when the health of the scheduler's store changes, and then ever more rarely.
+
+    The later steps bring the workers' own view, and what their stores have done meanwhile. Our
+    thread only raises a flag and wakes the engine's loop, and no step waits for storage.
+    """
+
+    def __init__(self, config: VllmConfig, settings: Settings, store: Store | None) -> None:
+        from vllm.v1.engine.core import EngineCoreProc
+
+        # None for an engine in its caller's process, which has no loop to wake.
+        self._core: EngineCoreProc | None = enclosing(EngineCoreProc)
+        self._store = store
+        parallel = config.parallel_config
+        has_other_hosts = parallel.nnodes > 1 or parallel.distributed_executor_backend == "ray"
+        has_expiry = settings.store.caches and settings.store.max_age_hours > 0
+        self._is_always_watchful = has_other_hosts or has_expiry
+        self._tally = Tally()
+        self._is_asked = False
+        self._pause = _FIRST_PAUSE_S
+        self._last_step = 0.0
+        self._closing = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def start(self, tally: Tally) -> None:
+        """`tally` is where the ranks' figures gather."""
+        self._tally = tally
+        if self._core is not None:
+            self._thread = threading.Thread(
+                target=self._run, args=(self._core,), name="ucm-idle", daemon=True
+            )
+            self._thread.start()
+
+    def want_step(self) -> bool:
+        """For the engine's thread, whenever its loop looks for work."""
+        if not self._is_asked or self._core is None:
+            return False
+        if not self._core.is_sleeping():
+            return True
+        # A paused engine has to look idle, and a sleeping one's workers have no memory to step in.
+        self.note_step()
+        _send_stats(self._core)
+        return False
+
+    def note_step(self) -> None:
+        is_watchful = self._is_always_watchful or self._tally.level(catalogue.STATE)
+        longest = _WATCHFUL_PAUSE_S if is_watchful else _RESTFUL_PAUSE_S
+        self._pause = min(2 * self._pause, longest) if self._is_asked else _FIRST_PAUSE_S
+        self._last_step, self._is_asked = time.monotonic(), False
+
+    def close(self) -> None:
+        self._closing.set()
+        if self._thread is not None:
+            self._thread.join()
+
+    def _run(self, core: EngineCoreProc) -> None:
+        from vllm.v1.engine import EngineCoreRequestType
+
+        known = None
+        while not self._closing.wait(_WATCH_S):
+            if (health := self._health()) != known:
+                known, self._pause, self._last_step = health, _FIRST_PAUSE_S / 2, 0.0
+            if not self._is_asked and time.monotonic() >= self._last_step + self._pause:
+                self._is_asked = True
+                core.input_queue.put_nowait((EngineCoreRequestType.WAKEUP, None))
+
+    def _health(self) -> list[int]:
+        if self._store is None:
+            return []
+        state = self._store.health().state
+        return [state, *(stage.stalled for stage in self._store.stats().values())]
+
+
+def _send_stats(core: EngineCoreProc) -> None:
+    """The scheduler's own figures, without a step."""
+    from vllm.v1.engine import EngineCoreOutputs
+
+    scheduler: Scheduler = core.scheduler
+    figures = scheduler.connector.get_kv_connector_stats()
+    if figures is not None and (stats := scheduler.make_stats(kv_connector_stats=figures)):
+        core.output_queue.put_nowait((0, EngineCoreOutputs(scheduler_stats=stats)))
