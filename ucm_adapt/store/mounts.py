@@ -44,7 +44,7 @@ def require_directories(config: StoreConfig) -> None:
 
 
 def write_manifest(config: StoreConfig, namespace: bytes, text: str) -> None:
-    """Describe a namespace for people and tools. Nothing that serves a hit reads it.
+    """Describe a namespace for people, tools and later starts. No request reads it.
 
     If the namespace is new beside one that nearly matches, log what keeps them apart.
     """
@@ -67,6 +67,17 @@ def write_manifest(config: StoreConfig, namespace: bytes, text: str) -> None:
         thread = threading.Thread(target=manifests.log_near_match, args=arguments, daemon=True)
         thread.start()
         thread.join(_COMPARE_S)
+
+
+def read_manifests(config: StoreConfig) -> list[manifests.Manifest]:
+    """Of every namespace in the directories that answer in time."""
+    found = []
+    for root, answer in _ask(config, manifests.read_all):
+        if error := answer.exception():
+            logger.warning("cannot list the namespaces in %s: %s", root, error)
+        else:
+            found += answer.result()
+    return found
 
 
 def leave_marks(config: StoreConfig) -> dict[str, str]:
