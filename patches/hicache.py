@@ -9,6 +9,7 @@ from ucm_adapt.compat.patch import Call, patch
 from ucm_adapt.sglang import live, request_keys, settings
 
 if TYPE_CHECKING:
+    import torch
     from sglang.srt.managers.cache_controller import HiCacheController
     from sglang.srt.managers.schedule_batch import Req
     from sglang.srt.managers.scheduler import Scheduler
@@ -40,6 +41,17 @@ def refuse_before_weights(wrapped: Call[None]) -> None:
 
     preflight.require_sound_launch()
     return wrapped()
+
+
+@patch("sglang.srt.model_loader.loader:_initialize_model")
+def watch_loading(wrapped: Call[torch.nn.Module]) -> torch.nn.Module:
+    """Sample the checkpoint as it is read; some kernels later take weights out of our reach.
+
+    It does so whatever the launch names, since our backend can be attached to a running server.
+    """
+    from ucm_adapt.engine import loading
+
+    return loading.watch(wrapped)
 
 
 @patch("sglang.srt.managers.cache_controller:HiCacheController.attach_storage_backend")
