@@ -6,11 +6,13 @@ import logging
 import os
 import sys
 import time
+import traceback
 
 from ucm_adapt.errors import ConfigError
 
 logger = logging.getLogger("ucm_adapt")
 
+_LONGEST_MESSAGE = 8192
 _LEVEL_VARIABLES = ("UCM_LOG_LEVEL", "UC_LOGGER_LEVEL")
 _LEVELS = {
     "debug": logging.DEBUG,
@@ -27,6 +29,29 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def _make_one_line(record: logging.LogRecord) -> bool:
+    """A filter on the logger, so that it acts before any handler that the host has set."""
+    try:
+        original = message = record.getMessage()
+    except (TypeError, ValueError):
+        return True  # the handler reports a faulty format, and our caller goes on
+    # A handler would write these after the message, on lines of their own.
+    if record.exc_info and record.exc_info[1] is not None:
+        message += "\n" + "".join(traceback.format_exception(record.exc_info[1])).rstrip()
+    if record.stack_info:
+        message += "\n" + record.stack_info
+    record.exc_info = record.exc_text = record.stack_info = None
+    # The end of a line has the figures, and a client chooses how long its request's id is.
+    if len(message) > _LONGEST_MESSAGE:
+        message = f"{message[: _LONGEST_MESSAGE // 2]} ... {message[-_LONGEST_MESSAGE // 2 :]}"
+    if (message := printable(message)) != original:
+        record.msg, record.args = message, ()
+    return True
+
+
+logger.addFilter(_make_one_line)
 
 
 class _Handler(logging.Handler):
@@ -56,7 +81,7 @@ def configure() -> None:
 
 
 def use_stderr() -> None:
-    """Pass over the root logger's handlers, which would neither name us nor escape users' text."""
+    """Pass over the root logger's handlers, which would not name us."""
     if not logger.handlers:
         logger.addHandler(_Handler())
         logger.propagate = False

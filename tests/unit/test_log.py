@@ -1,3 +1,4 @@
+import io
 import logging
 
 import pytest
@@ -28,3 +29,31 @@ def test_repeated_warnings_are_held_back_and_counted(monkeypatch, caplog):
         monkeypatch.setattr(log.time, "monotonic", lambda now=now: now)
         warn("disk full")
     assert caplog.messages == ["disk full", "disk full (and 2 more since the last warning)"]
+
+
+@pytest.fixture
+def hosts_log(monkeypatch, caplog):
+    """What a plain handler on the root logger writes, as one from a logging configuration does."""
+    caplog.set_level("INFO", log.logger.name)
+    monkeypatch.setattr(log.logger, "propagate", True)
+    stream = io.StringIO()
+    monkeypatch.setattr(logging.root, "handlers", [logging.StreamHandler(stream)])
+    return stream.getvalue
+
+
+def test_nor_can_it_under_the_hosts_handler(hosts_log):
+    log.logger.info("request_id: %s, hits: %d", "a\nERROR \x1b[2J\u2028\ud800%s", 3)
+    assert hosts_log() == "request_id: a\\nERROR \\x1b[2J\\u2028\\ud800%s, hits: 3\n"
+
+
+def test_nor_from_within_an_exception(hosts_log):
+    try:
+        raise ValueError("a\nERROR \x1b[2J")
+    except ValueError:
+        log.logger.exception("it failed", stack_info=True)
+    assert hosts_log()[:-1].isprintable() and "ValueError: a\\nERROR" in hosts_log()
+
+
+def test_a_very_long_text_loses_its_middle(hosts_log):
+    log.logger.info("request_id: %s, hits: %d", "a" * 1_000_000, 3)
+    assert len(hosts_log()) < 10_000 and hosts_log().endswith("a, hits: 3\n")

@@ -289,7 +289,7 @@ def test_the_tools_run_beside_a_server(tmp_path, tool):
     [
         (OTHER, 'dtype is "float16", not "bfloat16"'),
         (namespace(weights="bb"), 'ranks[0].weights is "aa0", not "bb0"'),
-        (namespace(ranks=1), "len(ranks) is 2, not 1"),
+        (namespace(ranks=1), "--tensor-parallel-size times --pipeline-parallel-size is 2, not 1"),
         (
             namespace(model_config={"rope_theta": 10000}),
             "model_config.rope_theta is 10000.0, not 10000",

@@ -20,7 +20,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         server = self.server
         server.keys[self.path] = self.headers["Authorization"]
-        if self.path == "/metrics":
+        if self.path in server.statuses:
+            self.reply(server.statuses[self.path], '{"detail":\n"No"}')
+        elif self.path == "/metrics":
             labels = '{model_name="a} 9\\n",engine="%d"}'
             lines = [
                 f"ucm:{name}_total{labels % engine} {count / 2}"
@@ -35,6 +37,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.path in self.server.statuses:
+            self.reply(self.server.statuses[self.path], "No")
+            return
         with self.server.lock:
             self.server.counts.update(total_prefix_query_tokens=100, total_prefix_query_blocks=6)
             score = self.server.behave(self.server.counts, "cache_salt" in body)
@@ -43,6 +48,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def reply(self, status, text):
         self.send_response(status)
+        if 300 <= status < 400:
+            self.send_header("Location", "/elsewhere")
         self.end_headers()
         self.wfile.write(text.encode())
 
@@ -64,6 +71,7 @@ def server(monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.counts, server.keys = collections.Counter(load_blocks=1000), {}
         server.lock, server.behave = threading.Lock(), hit
+        server.statuses = {}
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
@@ -189,6 +197,33 @@ def test_errors_name_their_cause(server, verify):
     assert "gave no log-probabilities" in error()
     server.counts.clear()
     assert "has no ucm: metrics" in error()
+
+
+@pytest.mark.parametrize(
+    ("path", "status", "advice"),
+    [
+        ("/metrics", 404, "--enable-metrics"),
+        ("/metrics", 400, "--metrics-url"),
+        ("/v1/models", 404, "without a path"),
+        ("/v1/models", 407, "no_proxy"),
+        ("/v1/models", 502, "a router or a proxy"),
+        ("/v1/models", 503, "starting"),
+        ("/v1/completions", 307, "sends us on to /elsewhere"),
+        ("/v1/completions", 400, "--prompt-tokens"),
+        ("/v1/completions", 403, "the key that the server was given"),
+        ("/v1/completions", 404, "--model"),
+        ("/v1/completions", 413, "--prompt-tokens"),
+        ("/v1/completions", 422, "token ids"),
+        ("/v1/completions", 429, "--prompts"),
+        ("/v1/completions", 500, "the server's log"),
+        ("/v1/completions", 504, "gave up waiting"),
+    ],
+)
+def test_every_status_comes_with_what_to_do(server, verify, path, status, advice):
+    server.statuses[path] = status
+    found, text = verify()
+    assert found == 2 and f"{path} answered {status}" in text and advice in text
+    assert text.count("\n") == 1
 
 
 def test_the_key_is_not_sent_to_another_host_for_its_metrics(server, verify):

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import argparse
-import re
+import contextlib
+import json
 import signal
 import sys
 from pathlib import Path
 
-_SHIFTS = {"": 0, "k": 10, "m": 20, "g": 30}
+from ucm_adapt.sizes import parse_size
 
 
 def size(text: str) -> int:
-    match = re.fullmatch(r"([0-9]+)(?:([kmg])(?:i?b)?)?", text.lower())
-    if match is None or int(match[1]) == 0:
-        raise argparse.ArgumentTypeError(f"expected a size such as 4096, 256K or 4M, not {text!r}")
-    return int(match[1]) << _SHIFTS[match[2] or ""]
+    with contextlib.suppress(ValueError):
+        if (value := parse_size(text, bare_unit=1)) >= 1 and value.denominator == 1:
+            return int(value)
+    raise argparse.ArgumentTypeError(
+        f"expected a size in whole bytes, such as 4096, 256K or 4Mi, not {text!r}"
+    )
 
 
 def count(text: str) -> int:
@@ -25,8 +28,10 @@ def count(text: str) -> int:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "K, M and G are powers of 1024. Nothing that is already in DIR is touched."
-    parser.add_argument("directory", metavar="DIR", type=Path, help="a directory on the mount")
+    parser.epilog = "G, GB, Gi and GiB are all 2**30. Nothing that is already in DIR is touched."
+    parser.add_argument(
+        "directory", metavar="DIR", help='a directory on the mount, or several joined by ":"'
+    )
     for option, kind, default, meaning in (
         ("--block-size", size, "1M", "the KV of one block on one rank"),
         ("--fragments", count, "64", "the pieces of a block in memory, typically its layers"),
@@ -48,17 +53,27 @@ def run(args: argparse.Namespace) -> int:
     from ucm_adapt.bench.mount import measure
     from ucm_adapt.bench.progress import progress_bar
     from ucm_adapt.bench.workload import Workload
+    from ucm_adapt.store.config import places
 
+    directories = places.from_arguments([args.directory])
     workload = Workload.within(args.total_size, args.block_size, args.fragments)
     # SIGTERM unwinds as Ctrl-C does, so that it too leaves no files behind.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with progress_bar() as progress:
-            report = measure(args.directory, workload, args.rounds, not args.buffered, progress)
+            reports = [
+                measure(Path(directory), workload, args.rounds, not args.buffered, progress)
+                for directory in directories
+            ]
     except KeyboardInterrupt:
         print("ucm-adapt: interrupted", file=sys.stderr)
         return 128 + signal.SIGINT
     finally:
         signal.signal(signal.SIGTERM, previous)
-    print(report.as_json() if args.format == "json" else report.as_text())
+    if args.format == "text":
+        print("\n\n".join(report.as_text() for report in reports))
+    elif len(reports) == 1:
+        print(reports[0].as_json())
+    else:
+        print(json.dumps([json.loads(report.as_json()) for report in reports], indent=2))
     return 0

@@ -1,4 +1,4 @@
-"""Check a configuration file as a start would, and print the resolved settings as JSON."""
+"""Check a configuration as a start would, and print the resolved settings as JSON."""
 
 from __future__ import annotations
 
@@ -9,13 +9,26 @@ from ucm_adapt.log import logger
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="the YAML file that UCM_CONFIG_FILE names")
+    parser.epilog = (
+        "CONFIG holds our settings, a whole --kv-transfer-config, SGLang's extra configuration, "
+        "or either engine's --config file."
+    )
+    parser.add_argument(
+        "file", metavar="CONFIG", help="a YAML or JSON file, inline JSON, or - for standard input"
+    )
+    parser.add_argument(
+        "--engine",
+        choices=("vllm", "sglang"),
+        default="vllm",
+        help="whose defaults apply, if CONFIG could be either's (default: vllm)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    from ucm_adapt.store import config, mooncake, mounts
+    from ucm_adapt import launch_settings
+    from ucm_adapt.store import mooncake, mounts
 
-    settings = config.read_file(args.file)
+    settings = launch_settings.read(args.file, args.engine)
     mounts.require_directories(settings.store)
     if settings.store.uses_mooncake:
         mooncake.require_package()

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "config",
         nargs="?",
         metavar="CONFIG",
-        help="the YAML file that UCM_CONFIG_FILE names, or just the store's directory",
+        help="anything that `ucm-adapt config` takes, or just the store's directories",
     )
     parser.add_argument(
         "--trial",

@@ -7,14 +7,25 @@ import json
 from pathlib import Path
 
 from ucm_adapt.cli.bench import count
+from ucm_adapt.inputs import url_scheme
 
 POLICIES = ("lru", "learned", "optimal")
+
+
+def trace(text: str) -> Path:
+    if scheme := url_scheme(text):
+        raise argparse.ArgumentTypeError(f"expected a file's path, not a URL ({scheme}://...)")
+    return Path(text)
 
 
 def capacities(text: str) -> list[int]:
     parts = [part.strip() for part in text.split(",")]
     if any(part.startswith("0") for part in parts[1:]):
         raise argparse.ArgumentTypeError(f"commas separate capacities, not thousands: {text!r}")
+    if any(part[:1].isdecimal() and part[-1].isalpha() for part in parts):
+        raise argparse.ArgumentTypeError(
+            f"a trace does not say how large a block is, so give a number of blocks, not {text!r}"
+        )
     return [count(part) for part in parts]
 
 
@@ -27,7 +38,11 @@ def policies(text: str) -> list[str]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "lru and learned are the store's own code; optimal knows the future."
     parser.add_argument(
-        "traces", metavar="TRACE", nargs="+", type=Path, help="in Mooncake's format; several merge"
+        "traces",
+        metavar="TRACE",
+        nargs="+",
+        type=trace,
+        help="in Mooncake's format, or - for standard input; several merge",
     )
     parser.add_argument(
         "--capacity",

@@ -7,12 +7,12 @@ import dataclasses
 import json
 import re
 import sys
-from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ucm_adapt.errors import UcmError
 from ucm_adapt.log import printable
+from ucm_adapt.sizes import parse_size
 
 if TYPE_CHECKING:
     from ucm_adapt.upkeep import explain, listing, prune, scrub
@@ -30,9 +30,11 @@ def age(text: str) -> float:
 
 def size(text: str) -> int:
     """A unit is required: 500, meant as in posix_capacity_gb, would empty the store."""
-    if (match := re.fullmatch(_NUMBER + "(?:([kmgt])(?:i?b)?|b)|0", text.lower())) is None:
-        raise argparse.ArgumentTypeError(f"expected a size such as 500G or 4096B, not {text!r}")
-    return int(Decimal(match[1] or 0) * 1024 ** " kmgt".index(match[2] or " "))
+    try:
+        return int(parse_size(text))
+    except ValueError:
+        problem = f"expected a size such as 500G, 500Gi or 4096B, not {text!r}"
+        raise argparse.ArgumentTypeError(problem) from None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,9 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ):
         action = actions.add_parser(name, help=summary, description=summary)
         action.set_defaults(dry_run=False)
-        action.add_argument(
-            "directories", metavar="DIR", nargs="+", type=Path, help="as in storage_backends"
-        )
+        action.add_argument("directories", metavar="DIR", nargs="+", help="as in storage_backends")
         if name != "ls":
             action.add_argument(
                 "--namespace",
@@ -72,10 +72,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from ucm_adapt.bench.progress import progress_bar
+    from ucm_adapt.store.config import places
     from ucm_adapt.upkeep.tree import Tree
 
+    roots = [Path(root) for root in places.from_arguments(args.directories)]
     with progress_bar() as progress:
-        tree = Tree(args.directories, progress, args.dry_run)
+        tree = Tree(roots, progress, args.dry_run)
         report = _act(tree, args)
     if args.format == "json":
         print(json.dumps({**dataclasses.asdict(report), "errors": tree.errors}, indent=2))

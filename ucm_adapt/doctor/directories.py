@@ -24,6 +24,7 @@ PATIENCE_S = 20  # for each finding
 
 _WORKLOAD = Workload(block_size=1 << 20, fragments=64, blocks=16)
 _LOOKUPS = 5
+_CHILDREN = 8  # each is a process, with the workload in its memory
 # A lookup of a long prompt has about this many blocks to find within its deadline.
 _PROMPT_BLOCKS = 256
 _LITTLE_SPACE = GIB
@@ -38,8 +39,8 @@ def examine(config: StoreConfig) -> Iterator[Finding]:
     roots = config.storage_backends
     if config.cache_policy_directory and config.lessons_root not in roots:
         yield from _examine_apart("require", str(config.lessons_root), config)
-    # All at once, so that several mounts that hang cost one wait.
-    with ThreadPoolExecutor(max(len(roots), 1)) as pool:
+    # Many at once, so that several mounts that hang cost one wait.
+    with ThreadPoolExecutor(_CHILDREN) as pool:
         for findings in pool.map(lambda root: _examine_apart("examine_one", root, config), roots):
             yield from findings
 

@@ -15,7 +15,7 @@ from ucm_adapt.doctor import (
     trial,
     variables,
 )
-from ucm_adapt.doctor.findings import Finding, Topic
+from ucm_adapt.doctor.findings import Finding, Topic, would_work
 from ucm_adapt.doctor.hardware import Accelerator, Hardware, survey
 from ucm_adapt.errors import UcmError
 from ucm_adapt.upkeep.units import size_text
@@ -24,12 +24,17 @@ from ucm_adapt.upkeep.units import size_text
 def examine(
     source: str | None, with_trial: bool, progress: Callable[[str], None]
 ) -> Iterator[Finding]:
-    """`source` is a configuration file or a store's directory. `progress` hears what is next."""
+    """`source` is a configuration or a store's directories. `progress` hears what is next."""
     names = engines.installed()
-    progress("checking the engine")
-    yield from engines.examine(names)
     progress("reading the settings")
     settings, findings = configuration.examine(source, names)
+    if not would_work(findings):
+        # The rest takes a while, and would have to be done again with the right settings.
+        yield from findings
+        yield from variables.examine(names, sparse=False)
+        return
+    progress("checking the engine")
+    yield from engines.examine(names)
     yield from findings
     yield from variables.examine(names, settings.sparse is not None)
     config = settings.store

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ucm_adapt.errors import ConfigError
-from ucm_adapt.store.config import Settings, environment_warnings, read_file, read_mapping
+from ucm_adapt.store.config import Settings, document, environment_warnings, read_file
+from ucm_adapt.store.config.resolve import read_node
 
 NAME = "ucm"
 UPSTREAM_MODULE = "ucm.integration.sglang.unifiedcache_store"
@@ -35,6 +36,11 @@ _INERT_IN_STORE = dict.fromkeys(
 )
 # Newer releases pass this flag on to every backend.
 _FILE_BACKENDS_KEY = "file_storage_path"
+# SGLang takes these out before it builds a backend. Some releases do not know the last one.
+HICACHE_KEYS = (
+    *("prefetch_threshold", "prefetch_timeout_base", "prefetch_timeout_per_ki_token"),
+    *("hicache_storage_pass_prefix_keys", "tp_lcm_size", "prefetch_timeout_max"),
+)
 
 
 def is_ours(storage_backend: str | None, extra_config: Mapping[str, Any]) -> bool:
@@ -47,13 +53,19 @@ def is_ours(storage_backend: str | None, extra_config: Mapping[str, Any]) -> boo
 
 def read(extra_config: Mapping[str, Any]) -> Settings:
     """`extra_config` is what is left once SGLang has taken its own keys."""
-    inline = {key: value for key, value in extra_config.items() if key not in DYNAMIC}
+    nodes = document.from_value(extra_config, FLAG).value
+    return read_entries(nodes if isinstance(nodes, dict) else {}, FLAG)
+
+
+def read_entries(entries: Mapping[str, document.Node], where: str) -> Settings:
+    """As `read`, for a document that has been parsed, and that starts at `where`."""
+    inline = {key: node for key, node in entries.items() if key not in DYNAMIC}
     path = os.environ.get(FILE_VARIABLE)
     warnings = environment_warnings()
-    if inline.pop(_FILE_BACKENDS_KEY, None):
+    if (unused := inline.pop(_FILE_BACKENDS_KEY, None)) and unused.value:
         warnings.append("--file-storage-path has no effect: storage_backends names the directories")
     if inline:
-        settings = read_mapping(inline, FLAG, pipeline=_PIPELINE)
+        settings = read_node(document.Node(where, inline), pipeline=_PIPELINE)
         if path:
             warnings.append(f"{FILE_VARIABLE} has no effect: {FLAG} has the settings")
     elif path:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ucm_adapt.store import manifests
-from ucm_adapt.store.manifests import Difference
 from ucm_adapt.upkeep.tree import Tree
 
+_MOST_REASONS = 100
 _OTHER_CAUSES = (
     "If a server logs another namespace, it uses another directory. Otherwise look at the "
     "requests: a cache_salt, an adapter or a change in the first block prevents a hit."
@@ -23,6 +23,7 @@ class Comparison:
     nearest_model: str | None = None
     differences: list[dict[str, object]] = field(default_factory=list)
     problem: str | None = None  # why it cannot be compared
+    reasons: list[str] = field(default_factory=list)  # the differences, in the flags' own names
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,9 @@ class Explanation:
             elif (each.nearest, each.namespace) not in told:
                 told.add((each.namespace, each.nearest))
                 other = _named(each.nearest, each.nearest_model)
-                reasons = [
-                    str(Difference(str(d["field"]), d["value"], d["nearest_value"]))
-                    for d in each.differences
-                ] or ["their fields are equal: one was copied, or edited by hand"]
+                reasons = each.reasons or [
+                    "their fields are equal: one was copied, or edited by hand"
+                ]
                 lines += [name, f"shares no blocks with its nearest, {other}, because"]
                 lines += [*(f"  {reason}" for reason in reasons), ""]
         return lines[:-1]
@@ -72,7 +72,10 @@ def explain(tree: Tree, prefixes: Sequence[str]) -> Explanation:
             {"field": d.field, "value": d.ours, "nearest_value": d.theirs}
             for d in match.differences
         ]
-        return Comparison(namespace, ours.model, match.theirs.namespace, match.theirs.model, found)
+        theirs, reasons = match.theirs, match.in_words(_MOST_REASONS)
+        return Comparison(
+            namespace, ours.model, theirs.namespace, theirs.model, found, reasons=reasons
+        )
 
     return Explanation([compare(space.id) for space in chosen])
 

@@ -20,13 +20,18 @@ from ucm_adapt.store.config.values import (
     anything,
     boolean,
     directories,
+    gibibytes,
     integer,
     matching,
+    mebibytes,
     number,
     one_of,
     path,
     text,
 )
+
+FILE = "UCM_CONFIG_FILE"
+CONNECTORS = "ucm_connectors"
 
 
 @dataclass(frozen=True)
@@ -97,13 +102,14 @@ MOONCAKE: Section = {
     ),
     "protocol": _optional(one_of("tcp", "rdma")),
     "device_name": _optional(matching(r"[\w.,-]*", 'RDMA devices, joined by ","')),
-    "global_segment_size_gb": _optional(number()),
+    "global_segment_size_gb": _optional(gibibytes()),
     "replica_num": _optional(integer(1, 64)),
     "global_segment_size": _refused("global_segment_size_gb gives the size"),
     "with_soft_pin": Inert(boolean, "Mooncake evicts the least recently used", as_built=False),
     **_warned(
         "io_buffer_mb and max_queued_blocks size the buffers and queues",
-        **_all(number(0, 1e15), "share_buffer_capacity_gb local_buffer_size_gb local_buffer_size"),
+        **_all(gibibytes(0, 1e15), "share_buffer_capacity_gb local_buffer_size_gb"),
+        local_buffer_size=gibibytes(0, 1e15),
         **_all(integer(), "host_buf_pool_size dump_queue_depth load_queue_depth"),
     ),
 }
@@ -116,15 +122,15 @@ STORE: Section = {
     "posix_data_trans_concurrency": Honoured(integer(1, 1024)),
     "posix_lookup_concurrency": Honoured(integer(1, 1024)),
     "max_queued_blocks": Honoured(integer(1)),
-    "io_buffer_mb": Honoured(integer(1, 2**20)),
+    "io_buffer_mb": Honoured(mebibytes(1, 2**20)),
     "cuda_copy": Honoured(one_of(*CUDA_COPIES)),
     "copy_timeout_ms": Honoured(integer(1, 3_600_000)),
     "cache_stream_number": Honoured(integer(1, 64)),
     "store_health": HEALTH,
     **MOONCAKE,
     "store_pipeline": Honoured(one_of(*PIPELINES)),
-    "posix_capacity_gb": Honoured(number()),
-    "cache_buffer_capacity_gb": Honoured(number(0.0001)),
+    "posix_capacity_gb": Honoured(gibibytes()),
+    "cache_buffer_capacity_gb": Honoured(gibibytes(0.0001)),
     "cache_policy": Honoured(one_of(*CACHE_POLICIES)),
     "cache_policy_directory": Honoured(path),
     "max_age_hours": Honoured(number(0, MOST_HOURS)),
@@ -150,10 +156,11 @@ STORE: Section = {
     ),
     **_warned(
         "the connector works this out for itself",
-        **_all(anything, "unique_id device_id tensor_size_list shard_size block_size"),
+        **_all(anything, "unique_id device_id tensor_size_list shard_size"),
         **_all(anything, "tensor_layout local_rank_size cpu_affinity_cores"),
         **_all(anything, "gpu_kv_buffer_addrs gpu_kv_buffer_sizes"),
     ),
+    "block_size": Inert(anything, "vLLM's --block-size or SGLang's --page-size sizes the blocks"),
     **_warned(
         "compression is lossless, and takes the element type from the engine",
         compress_ratio=integer(),
@@ -185,6 +192,12 @@ STAGE_OF |= dict.fromkeys(("io_buffer_mb", "store_health"), "Posix or Mooncake")
 STAGE_OF |= dict.fromkeys(("cache_policy", "cache_policy_directory"), "Cache")
 STAGE_OF["max_age_hours"] = "Cache or Posix"
 
+
+def applies(key: str, pipeline: str) -> bool:
+    """Whether the pipeline has the stage that the key is for, if it is for one."""
+    return any(stage in pipeline for stage in STAGE_OF.get(key, pipeline).split(" or "))
+
+
 CONNECTOR: Section = {
     "ucm_connector_name": Honoured(one_of("UcmNfsStore", "UcmPipelineStore")),
     "ucm_connector_config": STORE,
@@ -207,7 +220,7 @@ TOP: Section = {
     "wa_dump_block_wise": Inert(boolean, "every block of a window is saved", as_built=True),
     "enable_record_traces": _optional(boolean),
     "trace_directory": Honoured(path),
-    "trace_capacity_gb": Honoured(number(0.000001)),
+    "trace_capacity_gb": Honoured(gibibytes(0.000001)),
     "use_lite": _refused(_NOT_PROVIDED, boolean, False),
     "hit_ratio": _refused(_NOT_PROVIDED),
     "use_inference_duration_monitor": _refused(_NOT_PROVIDED, boolean, False),

@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from ucm_adapt.store.config import document, keys, sparse
-from ucm_adapt.store.config.document import Node
+from ucm_adapt.errors import ConfigError
+from ucm_adapt.store.config import advice, document, keys, places, sparse
+from ucm_adapt.store.config.document import Node, brief
 from ucm_adapt.store.config.settings import HealthConfig, Settings, StoreConfig
+from ucm_adapt.store.config.values import is_path
 
-FILE_KEY = "UCM_CONFIG_FILE"
-_CONNECTORS = "ucm_connectors"
+FILE_KEY = keys.FILE
+_CONNECTORS = keys.CONNECTORS
 # In a HiCache configuration, upstream has one entry of ucm_connectors under this key.
 _WRAPPER = "kv_connector_extra_config"
-_PLACES = {
-    "at the top level": keys.TOP,
-    f"in the entry of {_CONNECTORS}": keys.CONNECTOR,
-    "in ucm_connector_config": keys.STORE,
-    "in store_health": keys.HEALTH,
-}
+_MOST_UNKNOWN_KEYS = 10  # in one message
 
 
 def read_file(path: str | os.PathLike[str], *, pipeline: str | None = None) -> Settings:
@@ -34,14 +30,19 @@ def read_mapping(
 ) -> Settings:
     """Inline settings, or those in the file that `UCM_CONFIG_FILE` names."""
     root = document.from_value(mapping, name)
-    entries = _entries(root, name)
+    return read_node(Node(name, _entries(root, name)), pipeline=pipeline)
+
+
+def read_node(root: Node, *, pipeline: str | None = None) -> Settings:
+    """As `read_mapping`, for a document that has been parsed."""
+    entries = _entries(root, "the configuration")
     resolver = _Resolver(pipeline)
     if path := entries.pop(FILE_KEY, None):
-        if not isinstance(path.value, str) or not path.value or "\0" in path.value:
+        if not isinstance(path.value, str) or not is_path(path.value):
             raise path.error(f"expected the path of a YAML file, not {path.describe()}")
         root = document.from_file(path.value)
         for key, node in entries.items():
-            resolver.warn(node, key, f"the settings come from {path.value} alone")
+            resolver.warn(node, key, f"the settings come from {brief(path.value)} alone")
     return resolver.settings(root)
 
 
@@ -51,7 +52,7 @@ class _Resolver:
         self._warnings: list[str] = []
 
     def warn(self, node: Node, key: str, reason: str) -> None:
-        self._warnings.append(f"{node.where}: {key} has no effect: {reason}")
+        self._warnings.append(f"{node.where}: {brief(key)} has no effect: {reason}")
 
     def settings(self, root: Node) -> Settings:
         top = _entries(root, "the configuration")
@@ -93,7 +94,7 @@ class _Resolver:
     def _store(self, values: dict[str, Any], section: Node) -> StoreConfig:
         nodes = _entries(section, "the store")
         pipeline = values.setdefault("store_pipeline", self._pipeline)
-        for key in [key for key in values if not _applies(key, pipeline)]:
+        for key in [key for key in values if not keys.applies(key, pipeline)]:
             self.warn(nodes[key], key, f"the pipeline {pipeline} has no {keys.STAGE_OF[key]} stage")
             del values[key]
         if "cache_policy_directory" in values and values.get("cache_policy") == "lru":
@@ -131,11 +132,10 @@ class _Resolver:
             self.warn(nodes["device_name"], "device_name", "the protocol is not rdma")
 
     def _section(self, entries: dict[str, Node], section: keys.Section, place: str) -> Any:
+        self._require_known(entries, section, place)
         values = {}
         for key, node in entries.items():
-            rule = section.get(key)
-            if rule is None:
-                raise node.error(f'unknown key "{key}" {place}{_advice(key, section)}')
+            rule = section[key]
             if isinstance(rule, dict):
                 values[key] = self._section(_entries(node, key), rule, f"in {key}")
             elif isinstance(rule, keys.Honoured):
@@ -147,9 +147,19 @@ class _Resolver:
                 self.warn(node, key, rule.reason)
         return values
 
-
-def _applies(key: str, pipeline: str) -> bool:
-    return any(stage in pipeline for stage in keys.STAGE_OF.get(key, pipeline).split(" or "))
+    def _require_known(self, entries: dict[str, Node], section: keys.Section, place: str) -> None:
+        """Another product's file has many unknown keys, so they are reported together."""
+        named = entries["store_pipeline"].value if "store_pipeline" in entries else None
+        pipeline = named.title() if isinstance(named, str) else self._pipeline
+        unknown = [key for key in entries if key not in section]
+        lines = [
+            str(entries[key].error(advice.about_unknown(key, place, section, pipeline)))
+            for key in unknown[:_MOST_UNKNOWN_KEYS]
+        ]
+        if more := len(unknown) - len(lines):
+            lines.append(f"and {more} more")
+        if lines:
+            raise ConfigError("\n".join(lines))
 
 
 def _entries(node: Node, name: str) -> dict[str, Node]:
@@ -161,14 +171,7 @@ def _entries(node: Node, name: str) -> dict[str, Node]:
 def _parse(key: str, node: Node, rule: keys.Honoured | keys.Inert) -> object:
     try:
         return rule.parse(node)
+    except places.NotADirectoryNameError as error:
+        raise node.error(f"{key} {error}") from None
     except ValueError as expected:
         raise node.error(f"{key} must be {expected}, not {node.describe()}") from None
-
-
-def _advice(key: str, section: keys.Section) -> str:
-    for place, other in _PLACES.items():
-        if key in other:
-            return f"; it belongs {place}"
-    known = {name.lower(): name for name in (*section, _CONNECTORS, FILE_KEY) if name != key}
-    close = difflib.get_close_matches(key.lower(), known, n=1)
-    return f'; did you mean "{known[close[0]]}"?' if close else ""

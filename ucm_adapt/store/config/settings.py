@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ucm_adapt.sizes import GIB as GIB
 from ucm_adapt.sparse.config import SparseConfig
 
-GIB = 1 << 30
 MOST_HOURS = 1_000_000  # whose nanoseconds fit the native clock
 PIPELINES = (
     *("Cache|Posix", "Posix", "Cache", "Cache|Compress|Posix", "Compress|Posix"),

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ucm_adapt.sparse.config import BUILT_IN, Budget, SparseConfig, default_budget, methods
-from ucm_adapt.store.config.document import Node
+from ucm_adapt.store.config.document import Node, brief
 from ucm_adapt.store.config.keys import Honoured, Section
 from ucm_adapt.store.config.values import integer, number, text
 
@@ -57,6 +57,6 @@ def _require_known(method: str, node: Node) -> None:
     if method == "Blend":
         raise node.error("Blend is not supported: chunks are not reused at new positions")
     by_lower = {name.lower(): name for name in known}
-    close = difflib.get_close_matches(method.lower(), by_lower, n=1)
+    close = difflib.get_close_matches(brief(method).lower(), by_lower, n=1)
     advice = f'did you mean "{by_lower[close[0]]}"?' if close else f"use {', '.join(sorted(known))}"
-    raise node.error(f'unknown method "{method}" in {KEY}; {advice}')
+    raise node.error(f'unknown method "{brief(method)}" in {KEY}; {advice}')

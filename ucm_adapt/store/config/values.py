@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Callable
 
+from ucm_adapt.sizes import GIB, MIB, parse_size
+from ucm_adapt.store.config import places
 from ucm_adapt.store.config.document import Node
 
 Parser = Callable[[Node], object]
 
+_LONGEST_PATH = 4095  # in bytes, on Linux
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
 )
@@ -38,10 +42,32 @@ def integer(low: int = 0, high: int = 2**31 - 1) -> Callable[[Node], int]:
 
 def number(low: float = 0, high: float = 1e9) -> Callable[[Node], float]:
     def parse(node: Node) -> float:
-        digits = re.fullmatch(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?", _word(node))
+        digits = re.fullmatch(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?", _word(node))
         if not digits or not low <= (value := float(digits[0])) <= high:
             raise ValueError(f"a number from {low:g} to {high:g}")
         return value
+
+    return parse
+
+
+def gibibytes(low: float = 0, high: float = 1e9) -> Callable[[Node], float]:
+    def parse(node: Node) -> float:
+        with contextlib.suppress(ValueError):
+            if low <= (value := float(parse_size(_word(node), GIB) / GIB)) <= high:
+                return value
+        raise ValueError(f"a number of GiB from {low:g} to {high:g}, or a size such as 500Gi")
+
+    return parse
+
+
+def mebibytes(low: int, high: int) -> Callable[[Node], int]:
+    def parse(node: Node) -> int:
+        with contextlib.suppress(ValueError):
+            has_unit = _word(node)[-1:].isalpha()
+            value = parse_size(_word(node)) / MIB if has_unit else integer(low, high)(node)
+            if value == int(value) and low <= value <= high:
+                return int(value)
+        raise ValueError(f"a whole number of MiB from {low} to {high}, or a size such as 1Gi")
 
     return parse
 
@@ -53,9 +79,18 @@ def text(node: Node) -> str:
 
 
 def path(node: Node) -> str:
-    if not isinstance(node.value, str) or not node.value.strip() or "\0" in node.value:
+    if not isinstance(node.value, str) or not is_path(node.value):
         raise ValueError("a path")
+    places.require_local(node.value)
     return node.value
+
+
+def is_path(text: str) -> bool:
+    """Whether the system could be asked about it."""
+    try:
+        return bool(text.strip()) and "\0" not in text and len(os.fsencode(text)) <= _LONGEST_PATH
+    except UnicodeEncodeError:
+        return False
 
 
 def matching(pattern: str, expected: str) -> Callable[[Node], str]:
@@ -82,10 +117,14 @@ def directories(node: Node) -> list[str]:
     if isinstance(node.value, list):
         items = [item.value for item in node.value]
     else:
-        items = list(node.value.split(":")) if isinstance(node.value, str) else []
-    paths = [item for item in items if isinstance(item, str) and item.strip() and "\0" not in item]
+        items = list(places.split(node.value)) if isinstance(node.value, str) else []
+    paths = [item for item in items if isinstance(item, str) and is_path(item)]
     if not paths or len(paths) < len(items):
         raise ValueError('directories, in a list or joined by ":"')
+    if len(paths) > places.MAX_DIRECTORIES:
+        raise ValueError(f"at most {places.MAX_DIRECTORIES} directories")
+    for each in paths:
+        places.require_local(each)
     if len({os.path.abspath(path) for path in paths}) < len(paths):
         raise ValueError("different directories")
     return paths
