@@ -1,0 +1,60 @@
+"""What the table of SGLang's settings refuses of a launch, and what it adds to each key."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from sglang.srt import runtime_context
+from sglang.srt.arg_groups.arg_utils import namespace_of
+
+from ucm_adapt.compat.settings.launch import Outcome, Setting, defaults_of, is_default, judge
+from ucm_adapt.compat.settings.table import Key
+from ucm_adapt.engine.configs import portable
+from ucm_adapt.sglang.pages import KV
+from ucm_adapt.sglang.ranks import is_first
+
+if TYPE_CHECKING:
+    from sglang.srt.lora.lora import LoRAAdapter
+    from sglang.srt.lora.lora_manager import LoRAManager
+
+
+def refused() -> list[str]:
+    return _outcome().refused
+
+
+def namespace_fields(ranks: Sequence[Mapping[str, Any]]) -> dict[str, object]:
+    """Empty for most launches. What the other fields show is left out, to keep their ids."""
+    outcome = _outcome()
+    if is_first():
+        outcome.warn()
+    keyed = outcome.keyed[Key.NAMESPACE]
+    if all(rank["kv_layout"][KV]["format"] == "hnd" for rank in ranks):
+        keyed.pop("SGLANG_USE_HND_KVCACHE", None)
+    return {"settings": portable(keyed)} if keyed else {}
+
+
+def unused_weights(manager: LoRAManager, adapter: LoRAAdapter) -> list[str]:
+    """Those outside the server's target modules, which SGLang drops with only a warning."""
+    from sglang.srt.lora.utils import get_target_module_name
+
+    unused = []
+    for table in (*(layer.weights for layer in adapter.layers), adapter.embedding_layers):
+        for name in table:
+            try:
+                get_target_module_name(name, manager.target_modules)
+            except ValueError:
+                unused.append(name)
+    return sorted(unused)
+
+
+def _outcome() -> Outcome:
+    """Of the flags as SGLang has resolved them, which can differ from what was typed."""
+    context = runtime_context.get_context()
+    record = type(context.server_args)
+    defaults = defaults_of(record)
+    settings = []
+    for name, group in namespace_of(record).items():
+        value = context.config_leaf(name)
+        settings.append(Setting(name, group, value, is_default(value, defaults.get(name))))
+    return judge("sglang", settings)
