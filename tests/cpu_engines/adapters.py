@@ -9,25 +9,26 @@ from safetensors.torch import load_file, save_file
 
 RANK = 8
 TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj")
+PROJECTOR = ("linear_1", "linear_2")  # between the vision model's tower and its text
 
 
 def _key(weight_name, factor):
     return f"base_model.model.{weight_name.removesuffix('.weight')}.lora_{factor}.weight"
 
 
-def _targets(weights):
-    return [name for name in sorted(weights) if name.split(".")[-2] in TARGETS]
+def _targets(weights, targets):
+    return [name for name in sorted(weights) if name.split(".")[-2] in targets]
 
 
-def make_adapter(directory, model, seed):
-    """It changes the keys and values of every attention layer."""
+def make_adapter(directory, model, seed, targets=TARGETS):
+    """By default, it changes the keys and values of every attention layer."""
     weights, factors = load_file(Path(model, "model.safetensors")), {}
     generator = torch.Generator().manual_seed(seed)
-    for name in _targets(weights):
+    for name in _targets(weights, targets):
         outputs, inputs = weights[name].shape
         factors[_key(name, "A")] = 0.2 * torch.randn(RANK, inputs, generator=generator)
         factors[_key(name, "B")] = 0.2 * torch.randn(outputs, RANK, generator=generator)
-    config = {"peft_type": "LORA", "r": RANK, "lora_alpha": RANK, "target_modules": TARGETS}
+    config = {"peft_type": "LORA", "r": RANK, "lora_alpha": RANK, "target_modules": targets}
     Path(directory).mkdir(parents=True, exist_ok=True)
     Path(directory, "adapter_config.json").write_text(json.dumps(config))
     save_file(factors, Path(directory, "adapter_model.safetensors"))
@@ -39,7 +40,8 @@ def merged(directory, model, adapter):
     shutil.copytree(model, directory)
     weights = load_file(Path(model, "model.safetensors"))
     factors = load_file(Path(adapter, "adapter_model.safetensors"))
-    for name in _targets(weights):
+    targets = json.loads(Path(adapter, "adapter_config.json").read_text())["target_modules"]
+    for name in _targets(weights, targets):
         weights[name] = weights[name] + factors[_key(name, "B")] @ factors[_key(name, "A")]
     save_file(weights, Path(directory, "model.safetensors"), {"format": "pt"})
     return directory

@@ -165,6 +165,45 @@ def test_a_request_can_opt_out_of_saving_or_of_loading(start, store, no):
 
 
 @pytest.mark.parametrize(
+    ("params", "blocks"),
+    [
+        ({"ucm_safe": False}, 0),
+        ({"lmcache.skip_save": True}, 0),
+        ({"max_offload_tokens": 0}, 0),
+        ({"max_offload_tokens": 3 * BLOCK - 1}, 2),
+        ({"max_offload_tokens": 7 * BLOCK}, 7),
+        (dict.fromkeys(map(str, range(1000))), 0),
+    ],
+)
+def test_other_products_opt_outs_and_a_misspelt_one_limit_what_is_saved(
+    start, store, params, blocks
+):
+    start().answer(PROMPT, 3 * BLOCK, params=params)
+    assert len(block_files(store)) == blocks
+
+
+@pytest.mark.usefixtures("patched")
+@pytest.mark.parametrize("kind", ["sliding window", "gated delta"])
+def test_the_part_that_a_request_lets_us_save_can_hit(start, template):
+    span = template.block_size
+    tokens = prompt(6 * span + 5)
+    start().answer(tokens, params={"max_offload_tokens": 2 * span + 1})
+    assert start().answer(tokens).given == 2 * span
+
+
+@pytest.mark.usefixtures("patched")
+@pytest.mark.parametrize(
+    ("kind", "limit", "blocks"),
+    [("dense", 0, 1), ("dense", 3 * BLOCK - 1, 3), ("dense", 5 * BLOCK, 6), ("window only", 40, 1)],
+)
+def test_a_request_loads_no_more_than_it_allows_after_the_engines_own_hit(start, limit, blocks):
+    start().answer(PROMPT)
+    engine = start(prefix_caching=True)
+    engine.answer(PROMPT[: BLOCK + 1])
+    assert engine.answer(PROMPT, params={"max_load_tokens": limit}).given == blocks * BLOCK
+
+
+@pytest.mark.parametrize(
     ("params", "warning"),
     [
         ({"ucm_last_block": "../../etc/passwd"}, "is not a block's hash"),

@@ -137,9 +137,11 @@ def test_a_consumer_loads_but_does_not_save(start, store):
     assert len(block_files(store)) == 2
 
 
-def test_prompt_logprobs_are_computed_but_still_saved(start, store):
+@pytest.mark.parametrize("skips_cache", [None, False])
+def test_prompt_logprobs_are_computed_but_still_saved(start, store, skips_cache):
+    sampling = {"prompt_logprobs": 0, "skip_reading_prefix_cache": skips_cache}
     for _ in range(2):
-        assert start().answer(PROMPT, sampling={"prompt_logprobs": 0}).given == 0
+        assert start().answer(PROMPT, sampling=sampling).given == 0
         assert len(block_files(store)) == 6
 
 

@@ -13,7 +13,7 @@ from vllm.config import DeviceConfig, KVTransferConfig
 from tests.cpu_engines.drafts import make_draft
 from tests.cpu_engines.in_process import DEFAULTS, in_process, starting_here
 from tests.cpu_engines.models import KINDS, prompt
-from tests.cpu_engines.server import Server, StartError, connector
+from tests.cpu_engines.server import UPSTREAM_MODULE, Server, StartError, connector
 from tests.engines.harness import BLOCK, patches, ucm
 from tests.engines.whole import whole
 from ucm_adapt.compat import matrix
@@ -95,6 +95,40 @@ def test_flags_are_refused_with_or_without_the_patches(
         pytest.raises(UnsupportedError, match=named),
     ):
         configure(unreadable(kind), ucm(store), **flags)
+
+
+@pytest.mark.parametrize(
+    ("is_patched", "module_path", "is_child"),
+    [
+        (True, None, False),
+        (True, UPSTREAM_MODULE, False),
+        (True, None, True),
+        (False, "ucm_adapt.vllm", False),
+        (False, "ucm_adapt.vllm.connector", False),
+    ],
+)
+@pytest.mark.parametrize("backend", ["native", "simple", "lmcache"])
+def test_a_flag_that_replaces_our_connector_stops_the_start(
+    model, store, monkeypatch, is_patched, module_path, is_child, backend
+):
+    monkeypatch.setenv("VLLM_USE_SIMPLE_KV_OFFLOAD", str(int(backend == "simple")))
+    ours = connector({"storage_backends": str(store)}, module_path)
+    flags = {"kv_offloading_size": 0.1}
+    flags["kv_offloading_backend"] = "lmcache" if backend == "lmcache" else "native"
+    with (
+        patches() if is_patched else contextlib.nullcontext(),
+        pytest.raises(ConfigError, match=r"--kv-offloading-size .* in place of UCMConnector"),
+    ):
+        configure(model, multi(ours) if is_child else ours, **flags)
+
+
+@pytest.mark.usefixtures("patched")
+def test_offloading_without_us_and_beside_us_is_accepted(model, store):
+    offloading = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}
+    offloading["kv_connector_extra_config"] = {"cpu_bytes_to_use": 1 << 20}
+    alone = configure(model, offloading, kv_offloading_size=0.1)
+    assert alone.kv_transfer_config.kv_connector == "OffloadingConnector"
+    assert configure(model, multi(ucm(store), offloading)).cache_config.kv_offloading_size is None
 
 
 @pytest.mark.parametrize("is_patched", [True, False])

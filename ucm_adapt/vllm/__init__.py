@@ -17,4 +17,7 @@ def __getattr__(name: str) -> object:
 
         preflight.require_sound_launch_unpatched()
         return UCMConnector
+    from ucm_adapt.vllm.siblings import refuse_as_replacement
+
+    refuse_as_replacement(name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

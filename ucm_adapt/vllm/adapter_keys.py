@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ucm_adapt.vllm.messages import AdapterKey
 from ucm_adapt.vllm.request import Adapter
+
+
+class Edition(NamedTuple):
+    """The weights that an adapter's id stood for at some time, whether or not we knew them."""
+
+    id: int
+    changes: int  # that it had been through
 
 
 class AdapterKeys:
@@ -16,6 +24,7 @@ class AdapterKeys:
         self._ranks = ranks
         self._digests: dict[int, dict[int, bytes]] = {}  # by id and rank
         self._to_hash: dict[int, Any] = {}
+        self._changes: Counter[int] = Counter()  # by id
         # Since the engine's prefix cache was last reset:
         self._ids: dict[str, set[int]] = {}  # by name
         self._history: dict[int, set[tuple[int, bytes]]] = {}  # each rank's digests, by id
@@ -43,13 +52,27 @@ class AdapterKeys:
         """Returns the adapters that could not be read."""
         unreadable = set()
         for rank, adapter_id, digest in answers:
-            self._digests.setdefault(adapter_id, {})[rank] = digest
+            digests = self._digests.setdefault(adapter_id, {})
+            self._changes[adapter_id] += digests.get(rank, digest) != digest
+            digests[rank] = digest
             if digest:
                 self._history.setdefault(adapter_id, set()).add((rank, digest))
             else:
                 del self._digests[adapter_id][rank]
                 unreadable.add(adapter_id)
         return unreadable
+
+    def edition(self, adapter: Adapter) -> Edition:
+        return Edition(adapter.id, self._changes[adapter.id])
+
+    def still_has(self, adapter: Adapter, earlier: Edition) -> bool:
+        """Whether the adapter's weights are known to be those of an earlier edition."""
+        if earlier.changes != self._changes[earlier.id]:
+            return False
+        if earlier.id == adapter.id:
+            return True
+        is_hashed = self.key(adapter) is not None
+        return is_hashed and self._digests[adapter.id] == self._digests.get(earlier.id)
 
     def is_ambiguous(self, adapter: Adapter) -> bool:
         """Whether the engine's prefix cache may have KV of other weights under this name."""

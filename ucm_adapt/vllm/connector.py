@@ -15,7 +15,7 @@ from ucm_adapt import log
 from ucm_adapt.compat.activation import is_active
 from ucm_adapt.engine.callers import enclosing
 from ucm_adapt.store.config import read_mapping
-from ucm_adapt.vllm import deferrals, halves, hosts, layerwise, support
+from ucm_adapt.vllm import deferrals, halves, hosts, layerwise, outputs, siblings, support
 from ucm_adapt.vllm.scheduler import SchedulerSide
 from ucm_adapt.vllm.sparse.connector import SparseSide
 from ucm_adapt.vllm.stats import PromMetrics, Stats, stats_of
@@ -50,8 +50,10 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
             # Before anything can be refused: a rank that raised would leave the others waiting.
             hosts.ranks_sharing_memory(vllm_config.parallel_config)
         support.require_supported_launch(vllm_config, kv_cache_config)
+        outputs.require_restorable(vllm_config)
         settings = read_mapping(vllm_config.kv_transfer_config.kv_connector_extra_config)
         self._layerwise = settings.use_layerwise
+        self._restores: list[deferrals.Restore] = []  # for the end of this step's scheduling
         self._sparse = SparseSide(vllm_config, settings.sparse)
         if role is KVConnectorRole.SCHEDULER:
             self._scheduler = SchedulerSide(vllm_config, settings)
@@ -124,7 +126,7 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         self._scheduler.arrive(request)
 
     def may_load_async(self, request: Request) -> bool:
-        return support.uncovered_input(request) is None and support.may_load(request)
+        return self._scheduler.uncovered_input(request) is None and outputs.may_load(request)
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
@@ -132,6 +134,8 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         offer = self._scheduler.offer(request, num_computed_tokens)
         deferrals.note_answer(request, is_deferred=offer is None)
         if offer is None:
+            if restore := deferrals.lift_hit_limit(request):
+                self._restores.append(restore)
             return None, False
         return offer.tokens, offer.tokens > 0 and not offer.layerwise
 
@@ -141,6 +145,8 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         self._scheduler.place(request, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> PlanEnvelope:
+        while self._restores:
+            self._restores.pop()()
         return PlanEnvelope(
             self._scheduler.plan(scheduler_output), turns=self._sparse.turns(scheduler_output)
         )
@@ -219,3 +225,8 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
 
     def unregister_kv_caches(self) -> None:
         self._worker.transfers.let_go_of_memory()
+
+
+def __getattr__(name: str) -> object:
+    siblings.refuse_as_replacement(name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,19 +1,22 @@
-"""Makes vLLM heed our answer of "ask again later" for a request whose load has failed.
+"""Makes vLLM heed our answer of "ask again later" for a request that it will not let load.
 
-Newer releases flag such a request, and then take any answer for it as a miss. We may be deferring
-it so that another can go first, without which the engine hangs, or to keep it off unverified
-blocks. So the flag is lifted for as long as we defer.
+Newer releases take any answer as a miss for a request whose load has failed, or that limits its
+hits, as for prompt log-probabilities. We may be deferring it so that another can go first, without
+which the engine hangs, or to keep it off unverified blocks. So that mark is lifted while we defer.
 """
 
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ucm_adapt.compat.matrix import variant
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request
+
+Restore = Callable[[], None]
 
 _lifted: weakref.WeakSet[Request] = weakref.WeakSet()
 
@@ -33,3 +36,36 @@ def flags_failed_loads(request: Request, is_deferred: bool) -> None:
 
 # Call it with every answer that we give for a request.
 note_answer = variant("vllm", heeds_every_deferral, flags_failed_loads)
+
+
+def heeds_deferrals_of_skippers(request: Request) -> Restore | None:
+    return None
+
+
+def overrules_skippers(request: Request) -> Restore | None:
+    if not request.skip_reading_prefix_cache:
+        return None
+
+    def restore() -> None:
+        request.skip_reading_prefix_cache = True
+
+    request.skip_reading_prefix_cache = False
+    return restore
+
+
+def overrules_limited_hits(request: Request) -> Restore | None:
+    if (limit := request.prefix_cache_hit_limit) is None:
+        return None
+
+    def restore() -> None:
+        request.prefix_cache_hit_limit = limit
+
+    request.prefix_cache_hit_limit = None
+    return restore
+
+
+# Call it when we defer a request. The limit also bounds the engine's own hit, so it has to be
+# restored before the engine looks at the request again, which is in the next step.
+lift_hit_limit = variant(
+    "vllm", heeds_deferrals_of_skippers, overrules_skippers, overrules_limited_hits
+)

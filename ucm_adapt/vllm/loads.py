@@ -77,7 +77,7 @@ class Loads:
         if request.wait is not None and self._waits_on(request, request.wait, request.search):
             return None
         # The engine needs a token to sample from, so even a whole hit leaves it the last one.
-        end = min(request.search.hit, len(request.inputs.tokens) - 1)
+        end = min(self._allowed_hit(request, request.search), len(request.inputs.tokens) - 1)
         # An engine's hit that ends inside a block shares that block, so we cannot write to it.
         if end <= local_tokens or local_tokens % self._groups.span:
             return 0
@@ -121,7 +121,7 @@ class Loads:
             return None
         hints, now = [], time.time_ns()
         for group in self._groups:
-            needed = group.needed(search.hit)
+            needed = group.needed(self._allowed_hit(request, search))
             had = max(request.local_tokens // group.block_tokens, search.in_memory[group.index])
             if blocks := range(max(needed.start, had), needed.stop):
                 hints.append(Hint(request.id, request.run(group, blocks, [], now)))
@@ -135,7 +135,7 @@ class Loads:
             self._tally.count_recompute(sum(len(run.hashes) for run in load.runs) - kept)
         for group, block in shortfall.items():
             request.load_failed = True
-            request.saved[group] = min(request.saved[group], block)
+            request.save_again(group, block)
 
     def stop(self, request: Tracked) -> None:
         """The request runs or is gone, so its blocks are in the engine's cache or never will be."""
@@ -149,6 +149,14 @@ class Loads:
     def take(self) -> list[Load]:
         planned, self._planned = self._planned, []
         return planned
+
+    def _allowed_hit(self, request: Tracked, search: Search) -> int:
+        """As much of the hit as the request's own limit lets us load."""
+        limit = request.local_tokens + request.params.max_loaded_tokens
+        if search.hit <= limit:
+            return search.hit
+        # We know of a window or a state only at the end of the whole hit.
+        return 0 if self._groups.fleeting else limit // self._groups.span * self._groups.span
 
     def _answered(self, request: Tracked, search: Search) -> bool:
         if not request.searching:

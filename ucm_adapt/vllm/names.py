@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ucm_adapt.compat.activation import is_active
 
@@ -29,8 +29,14 @@ def is_ours(name: str | None, module: str | None) -> bool:
     return (name, module) in _OWN or ((name, module) in _BORROWED and is_active("vllm"))
 
 
-def our_extra_configs(transfer: KVTransferConfig | None) -> list[dict[str, Any]]:
-    """The settings of each of our connectors in a launch, a MultiConnector's children included."""
+class Connector(NamedTuple):
+    name: str | None
+    module: str | None
+    extra_config: dict[str, Any]
+
+
+def connectors_of(transfer: KVTransferConfig | None) -> list[Connector]:
+    """Each connector of a launch, with a MultiConnector's children in its place."""
     if transfer is None or not transfer.is_kv_transfer_instance:
         return []
     top = {
@@ -41,10 +47,15 @@ def our_extra_configs(transfer: KVTransferConfig | None) -> list[dict[str, Any]]
     return list(_search(top))
 
 
-def _search(connector: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def our_extra_configs(transfer: KVTransferConfig | None) -> list[dict[str, Any]]:
+    """The settings of each of our connectors in a launch."""
+    return [extra for name, module, extra in connectors_of(transfer) if is_ours(name, module)]
+
+
+def _search(connector: Mapping[str, Any]) -> Iterator[Connector]:
     name, extra = connector.get("kv_connector"), connector.get("kv_connector_extra_config", {})
-    if is_ours(name, connector.get("kv_connector_module_path")):
-        yield extra
-    elif name == "MultiConnector":
+    if name == "MultiConnector":
         for child in extra.get("connectors", ()):
             yield from _search(child)
+    else:
+        yield Connector(name, connector.get("kv_connector_module_path"), extra)

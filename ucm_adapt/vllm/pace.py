@@ -55,6 +55,10 @@ class Pace:
         (self.watched.add if behind or request.holds else self.watched.discard)(request.id)
 
     def finish(self, request: Tracked, settled: int) -> None:
+        # Without the blocks that storage lost, those after them are no good. This is the one
+        # retry, and only if storage has taken a save since.
+        for group, block in () if self._saves.failing else request.lost_from.items():
+            request.save_again(group, block)
         self._save(request, settled, settled, last_chance=True)
         if request.coverage is not None and settled >= request.prefill:
             self._warn_if_unreachable(request, request.coverage, settled)

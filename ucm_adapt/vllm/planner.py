@@ -14,6 +14,7 @@ from ucm_adapt.vllm.adapter_keys import AdapterKeys
 from ucm_adapt.vllm.coverage import Coverage
 from ucm_adapt.vllm.groups import Groups
 from ucm_adapt.vllm.handoff import Promise
+from ucm_adapt.vllm.heads import Heads
 from ucm_adapt.vllm.launch import Launch
 from ucm_adapt.vllm.loads import Loads
 from ucm_adapt.vllm.messages import Hint, Plan, Report
@@ -65,6 +66,7 @@ class Planner:
         self._loads = Loads(
             self._shelves, pool, launch.engine_shares_blocks, self.saves.saved_lately, self.tally
         )
+        self._heads = Heads(self._shelves)
         self._prefetches = Prefetches(self._loads)
         self.adapters = AdapterKeys(launch.ranks)
         self._requests: dict[str, Tracked] = {}
@@ -91,6 +93,7 @@ class Planner:
             lookahead=launch.lookahead,
         )
         saved = [0 for _ in self._groups]
+        inputs = inputs.saved_up_to(params.max_saved_tokens)
         request = Tracked(request_id, inputs, chain, may_load and params.load, saved, key)
         request.params, request.may_save = params, launch.may_save and params.save
         request.coverage = Coverage(self._groups) if self._groups.fleeting else None
@@ -101,6 +104,11 @@ class Planner:
         if params.last_block and launch.handoff_timeout and request.may_load:
             self._loads.expect(request, params.last_block, launch.handoff_timeout)
         self._loads.look_up(request)
+        # A request that hands over has looked in storage itself.
+        if request.may_save and request.promise is None:
+            self._heads.check(request, len(inputs.tokens))
+        else:
+            request.head_checks = []
         if launch.may_prefetch:
             self._prefetches.queue(request_id)
 
@@ -135,6 +143,16 @@ class Planner:
         if (request := self._requests.get(request_id)) is not None:
             request.load_failed = True
 
+    def limit_saves(self, request_id: str, tokens: int) -> bool:
+        """Save none of the request's KV from there on. Returns whether we might have."""
+        if (request := self._requests.get(request_id)) is not None:
+            request.inputs = request.inputs.saved_up_to(tokens)
+            return request.may_save
+        if request_id in self._unkeyed:
+            inputs, may_load, params = self._unkeyed[request_id]
+            self._unkeyed[request_id] = inputs.saved_up_to(tokens), may_load, params
+        return request_id in self._unkeyed
+
     def run(
         self,
         request_id: str,
@@ -150,9 +168,13 @@ class Planner:
         if checkpoints:
             self.unverified.add_blocks(request_id, (each.block_id for each in checkpoints))
         request = self._requests.get(request_id)
-        if request is not None and not request.running:
+        is_first_step = request is not None and not request.running
+        if request is not None and is_first_step:
             request = self._begin(request, start, end)
         if request is not None and request.may_save:
+            self._heads.check(request, end)
+            if self._heads.mend(request, is_first_step):
+                self.watched.add(request_id)
             self._pace.hold_checkpoints(request, start, checkpoints)
             self._pace.step(request, settled, start, end)
 
@@ -171,6 +193,7 @@ class Planner:
             return None
         last_block = None
         if request.running and request.may_save:
+            self._heads.mend(request)
             self._pace.finish(request, settled)
             if request.promise is not None and not self.saves.failing:
                 last_block = request.promise.last_block(request.chain, request.saved)
@@ -259,10 +282,15 @@ class Planner:
         if self._launch.keeps_states_inside_blocks and request.may_save and not junction:
             longest = self._groups.longest_hit(len(request.inputs.tokens), self._launch.lookahead)
             junction = longest if longest > end else 0
+        # The part of its prompt that a request lets us save is no good without a state at its end.
+        limit = request.params.max_saved_tokens // self._groups.span * self._groups.span
+        if self._groups.states and request.may_save and end < limit < len(request.inputs.tokens):
+            junction = limit
         return Offer(tokens, layerwise, junction)
 
     def _begin(self, request: Tracked, start: int, end: int) -> Tracked | None:
         """Returns None for a request that will save nothing."""
+        has_loaded = request.load is not None
         if request.load is None:
             request.used_at_ns = time.time_ns()
         elif request.load.layerwise:
@@ -273,7 +301,8 @@ class Planner:
             self._touches.append(Hint(request.id, run))
         self._loads.stop(request)
         request.given, request.prefill = start, len(request.inputs.tokens)
-        if request.local_tokens:
+        # Tokens that we did not load come from the engine's cache, or from another connector's.
+        if request.local_tokens or (start and not has_loaded):
             self.has_saved_local_hits = True
             adapter = request.inputs.adapter
             if adapter is not None and self.adapters.is_ambiguous(adapter):

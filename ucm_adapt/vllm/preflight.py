@@ -12,7 +12,7 @@ from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.store import mooncake, mounts
 from ucm_adapt.store.config import Settings, environment_warnings, read_mapping
 from ucm_adapt.traces import require_trace_directory
-from ucm_adapt.vllm import names, support
+from ucm_adapt.vllm import names, outputs, siblings, support
 from ucm_adapt.vllm.sparse import support as sparse_support
 
 if TYPE_CHECKING:
@@ -63,7 +63,9 @@ def require_sound_worker() -> None:
 def _accepted_settings(config: VllmConfig) -> list[Settings]:
     accepted = [read_mapping(extra) for extra in names.our_extra_configs(config.kv_transfer_config)]
     for settings in accepted:
+        siblings.require_no_replacement(config)
         support.require_supported_launch(config)
+        outputs.require_restorable(config)
         _require_copy_path(config.device_config.device, settings.store.cuda_copy)
         if settings.sparse:
             sparse_support.require_supported_launch(config)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ucm_adapt.keys import Chain, Medium
 from ucm_adapt.params import NO_PARAMS, Params
-from ucm_adapt.store import Use
+from ucm_adapt.store import Task, Use
 from ucm_adapt.vllm.coverage import Coverage
 from ucm_adapt.vllm.groups import Group
 from ucm_adapt.vllm.handoff import Promise, Wait
@@ -32,6 +32,9 @@ class Inputs(NamedTuple):
     adapter: Adapter | None = None
     exact: int = sys.maxsize  # the leading tokens whose KV may be saved
 
+    def saved_up_to(self, tokens: int) -> Inputs:
+        return self._replace(exact=min(self.exact, tokens))
+
 
 class Checkpoint(NamedTuple):
     """A block outside the request's table, in which a step leaves a state that it runs past."""
@@ -47,6 +50,15 @@ class Hold(NamedTuple):
     group: Group
     positions: Sequence[int]
     block_ids: list[int]
+
+
+class HeadCheck(NamedTuple):
+    """A lookup in storage of blocks that were taken for stored because they are in memory."""
+
+    group: Group
+    key: tuple[int, bytes]  # the group's index, and the hash of the head's last block
+    sample: list[int]  # the positions that were asked about
+    task: Task
 
 
 @dataclass(eq=False)
@@ -82,6 +94,8 @@ class Tracked:
     wait: Wait | None = None  # for the blocks of the server that prefilled it
     coverage: Coverage | None = None  # on a model with a window or a state
     saved_from: int = sys.maxsize  # the first token of the blocks that it has saved itself
+    head_checks: list[HeadCheck] | None = None  # those that are unanswered, once it has made any
+    lost_from: dict[int, int] = field(default_factory=dict)  # by group, where a save fell short
 
     @property
     def running(self) -> bool:
@@ -92,6 +106,10 @@ class Tracked:
         for record in (self.coverage, self.promise):
             if record is not None:
                 record.note(group, positions)
+
+    def save_again(self, group: int, block: int) -> None:
+        """The group's blocks from this one on cannot be counted on to be stored."""
+        self.saved[group] = min(self.saved[group], block)
 
     def run(self, group: Group, blocks: range, block_ids: list[int], time_ns: int) -> Run:
         hashes = self.chain.of(group.block_tokens, blocks.start, blocks.stop)

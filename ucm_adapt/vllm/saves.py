@@ -141,6 +141,9 @@ class Saves:
             run = pending.save.run
             if not pending.cancelled:
                 self.failing = pending.stored < len(run.hashes)
+                if self.failing and pending.owner is not None:
+                    lost_from, first = pending.owner.lost_from, run.use.depth + pending.stored
+                    lost_from[run.group] = min(lost_from.get(run.group, first), first)
             self._in_flight[run.group].difference_update(run.hashes)
             lately = self._lately[run.group]
             lately.update(dict.fromkeys(run.hashes[: pending.stored]))

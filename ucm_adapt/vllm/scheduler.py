@@ -15,11 +15,12 @@ from ucm_adapt.metrics import Figures, StoreMeter, Tally
 from ucm_adapt.params import LAST_BLOCK, read_params
 from ucm_adapt.store import Store, mounts
 from ucm_adapt.store.config import Settings, environment_warnings
-from ucm_adapt.vllm import checkpoints, halves, layerwise, support
+from ucm_adapt.vllm import checkpoints, halves, layerwise, media, outputs, siblings, support
 from ucm_adapt.vllm.engine_cache import EnginePool, groups_of
 from ucm_adapt.vllm.groups import Groups
 from ucm_adapt.vllm.messages import Plan, Report
 from ucm_adapt.vllm.namespace import image_settings, namespace_of
+from ucm_adapt.vllm.origins import Origins
 from ucm_adapt.vllm.parked import Parked
 from ucm_adapt.vllm.planner import Launch, Offer, Planner
 from ucm_adapt.vllm.request import Adapter, Inputs
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
 class SchedulerSide:
     planner: Planner  # these, once the workers have shaken hands
     parked: Parked
+    _origins: Origins
     _pool: EnginePool
     _groups: Groups
     _launch: Launch
@@ -59,6 +61,7 @@ class SchedulerSide:
         self._meters: list[StoreMeter] = []
         self._reports = True  # unless another child of a MultiConnector does so for us
         self._warn_of_params = ThrottledWarning()
+        self._warn_of_origin = ThrottledWarning()
         self.tracing = Tracing(settings)
         self._may_mix_weights = False  # the engine's prefix cache dates from before an update
         for warning in (*settings.warnings, *environment_warnings(bool(settings.sparse))):
@@ -68,7 +71,9 @@ class SchedulerSide:
         if settings.store.is_shared:
             self.store = Store(settings.store.for_lookups())
         # As a child of MultiConnector, we are given a copy of the configuration.
-        _recompute_failed_loads(config if self.engine is None else self.engine.vllm_config)
+        whole = config if self.engine is None else self.engine.vllm_config
+        _recompute_failed_loads(whole)
+        self._is_offloaded = siblings.has_offloading(whole.kv_transfer_config)
 
     def shake_hands(self, handshakes: Sequence[Handshake]) -> None:
         if self.engine is None:
@@ -109,11 +114,15 @@ class SchedulerSide:
         )
         namespace = self._namespace()
         self.planner = Planner(self.store, self._pool, namespace, self._groups, launch, self._tally)
+        self._origins = Origins(self.engine, self.planner.adapters, _adapter)
         halves.schedulers.add(self)
 
     def serves(self, engine: Scheduler | KVCacheManager) -> bool:
         """Whether that is our scheduler, or its cache manager. A process can have several."""
         return self.engine is not None and engine in (self.engine, self.engine.kv_cache_manager)
+
+    def uncovered_input(self, request: Request) -> str | None:
+        return support.uncovered_input(request) or media.uncovered(request, self._config)
 
     def arrive(self, request: Request) -> None:
         request_id = request.request_id
@@ -121,15 +130,17 @@ class SchedulerSide:
         self._unlogged.add(request_id)
         if adapter := _adapter(request):
             self.planner.adapters.note_use(adapter)
-        if uncovered := support.uncovered_input(request):
+        self._origins.arrive(request)
+        if uncovered := self.uncovered_input(request):
             logger.info("request_id: %s bypasses the cache: it has %s", request_id, uncovered)
             return
         inputs = self._inputs(request)
         params = read_params(request.kv_transfer_params, self._warn_of_params)
-        if params.save:  # a trace's ids would outlast the request, as its blocks would
+        # A trace's ids would outlast the request, as its blocks would.
+        if params.save and params.max_saved_tokens >= request.num_prompt_tokens:
             self.tracing.begin(request_id, self.planner.namespace, inputs, request.prompt_token_ids)
         if request.num_prompt_tokens >= self._settings.persist_token_threshold:
-            self.planner.arrive(request_id, inputs, support.may_load(request), params)
+            self.planner.arrive(request_id, inputs, outputs.may_load(request), params)
 
     def offer(self, request: Request, local_tokens: int) -> Offer | None:
         request_id, unverified = request.request_id, self.planner.unverified
@@ -152,7 +163,10 @@ class SchedulerSide:
 
     def place(self, request: Request, tokens_to_load: int) -> None:
         request_id, span = request.request_id, self._groups.span
+        was_offered = request_id in self._offers
         local_tokens, offer = self._offers.pop(request_id, (0, Offer()))
+        if was_offered:  # and is not merely back from a load
+            self._origins.place(request_id, local_tokens, tokens_to_load)
         self.planner.place(request_id)
         if tokens_to_load:
             self.planner.load(request_id, offer._replace(tokens=tokens_to_load))
@@ -180,6 +194,11 @@ class SchedulerSide:
         for request_id in step.preempted_req_ids or ():
             planner.preempt(request_id)
             planner.saves.make_room()
+        for request_id, (token, reason) in self._origins.step(step, self._requests).items():
+            if planner.limit_saves(request_id, token):
+                self._warn_of_origin(
+                    f"request_id: {request_id} saves nothing from token {token} on: {reason}"
+                )
         cached = step.scheduled_cached_reqs
         new = [each.req_id for each in step.scheduled_new_reqs]
         grown = itertools.compress(cached.req_ids, cached.new_block_ids)
@@ -200,6 +219,7 @@ class SchedulerSide:
                 self.parked.discard_load(self._requests[request_id])
         if self.planner.namespace in report.outdated:
             self._may_mix_weights = True
+            self._origins.weights_were_replaced()
             self._move("the weights were replaced")
 
     def take_figures(self) -> Figures | None:
@@ -216,6 +236,7 @@ class SchedulerSide:
         self._requests.pop(request_id, None)
         self._offers.pop(request_id, None)
         self._unlogged.discard(request_id)
+        self._origins.finish(request)
         self.tracing.end(request_id, request.num_output_tokens)
         # vLLM counts a token as computed once it is scheduled.
         settled = request.num_computed_tokens - request.num_in_flight_tokens
@@ -226,11 +247,12 @@ class SchedulerSide:
         """vLLM would take our pins for running requests. A reset reuses no block, so lift them."""
         with self._lifted(self.planner.pins()):
             done = reset()
-        if done:
+        if done and self._may_mix_weights and self.planner.has_saved_local_hits:
+            self._move("vLLM's prefix cache had outlived the weights")
+        if done and not self._is_offloaded:
             waiting = filter(None, map(_adapter, self._requests.values()))
             self.planner.adapters.engine_cache_was_reset(waiting)
-            if self._may_mix_weights and self.planner.has_saved_local_hits:
-                self._move("vLLM's prefix cache had outlived the weights")
+            self._origins.engine_cache_was_reset()
             self._may_mix_weights = False
         return done
 
@@ -288,6 +310,8 @@ class SchedulerSide:
             f"the layer {min(hookless, default='')} has no hook": hookless,
             # vLLM then moves cached states into blocks that we could not take back.
             "vLLM's hits can end inside a block": self._keeps_states_inside_blocks(engine),
+            # Those of a pass that is thrown away would be kept for later requests.
+            "vLLM keeps each token's routed experts": outputs.returns_routing(self._config),
             # The graphs were chosen from the flags alone, in another process.
             "full CUDA graphs replay the layers without their hooks": (
                 self._config.compilation_config.cudagraph_mode.has_full_cudagraphs()
@@ -320,12 +344,12 @@ class SchedulerSide:
         self.planner.move_to(self._namespace(private=True))
 
     def _inputs(self, request: Request) -> Inputs:
-        media = []
+        images = []
         feature: MultiModalFeatureSpec
         for feature in request.mm_features:
             content = self._image_settings + feature.identifier.encode()
-            media.append(Medium(feature.mm_position.offset, feature.mm_position.length, content))
-        inputs = Inputs(request.all_token_ids, request.cache_salt, media, _adapter(request))
+            images.append(Medium(feature.mm_position.offset, feature.mm_position.length, content))
+        inputs = Inputs(request.all_token_ids, request.cache_salt, images, _adapter(request))
         return inputs._replace(exact=request.num_prompt_tokens) if self._settings.sparse else inputs
 
 
