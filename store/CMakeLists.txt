@@ -48,6 +48,7 @@ add_library(ucm_store STATIC
   src/health_monitor.cc
   src/memory.cc
   src/mooncake_stage.cc
+  src/mount.cc
   src/placement.cc
   src/policy/learned_policy.cc
   src/policy/lessons.cc

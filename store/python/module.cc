@@ -12,6 +12,7 @@
 
 #include "devices.h"
 #include "kernel_timers.h"
+#include "mount.h"
 #include "policy/lessons.h"
 #include "tools.h"
 #include "ucm/agents.h"
@@ -46,6 +47,10 @@ struct AgentsHandle {
 
 struct LessonsHandle {
   std::shared_ptr<Lessons> lessons = std::make_shared<Lessons>();
+};
+
+struct MountHandle {
+  std::shared_ptr<Mount> mount;
 };
 
 struct FaultsHandle {
@@ -150,6 +155,25 @@ void BindLessons(nb::module_& m) {
       .def("take_snapshot", [](LessonsHandle& self) {
         const std::string bytes = self.lessons->TakeSnapshot();
         return nb::bytes(bytes.data(), bytes.size());
+      });
+}
+
+void BindMount(nb::module_& m) {
+  nb::class_<MountHandle>(m, "Mount")
+      .def("__init__",
+           [](MountHandle* self, const nb::bytes& root) {
+             new (self) MountHandle{Mount::Of({root.c_str(), root.size()})};
+           })
+      .def("open", [](const MountHandle& self) {
+        // Not through nanobind's guard: at exit, Python ends a daemon thread that asks for the GIL
+        // by unwinding its stack, which aborts the process from inside a destructor.
+        const auto mount = self.mount;
+        PyThreadState* thread = PyEval_SaveThread();
+        const int result = mount->Open();
+        PyEval_RestoreThread(thread);
+        if (result >= 0) return result;
+        PyErr_SetObject(PyExc_OSError, nb::make_tuple(-result, CauseOf(result)).ptr());
+        throw nb::python_error();
       });
 }
 
@@ -318,6 +342,7 @@ NB_MODULE(_native, m) {
   ucm::BindFaults(m);
   ucm::BindAgents(m);
   ucm::BindLessons(m);
+  ucm::BindMount(m);
   ucm::BindStore(m);
   ucm::BindTools(m);
   m.def("place_threads", &ucm::PlaceThreads);

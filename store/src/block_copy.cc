@@ -5,6 +5,21 @@
 namespace ucm {
 namespace {
 
+// Replaces the runs from `first` on, which cover the bytes from `offset` on, by runs in the pieces.
+void Scatter(std::vector<Device::Run>& runs, size_t first, std::span<const Piece> pieces,
+             size_t offset) {
+  const std::vector<Device::Run> whole(runs.begin() + first, runs.end());
+  runs.resize(first);
+  PieceCursor cursor(pieces);
+  cursor.Advance(offset, [](Piece) {});
+  for (Device::Run run : whole) {
+    cursor.Advance(run.size, [&](Piece piece) {
+      runs.push_back({run.engine, piece.data(), piece.size()});
+      run.engine += piece.size();
+    });
+  }
+}
+
 // Tells the task and the memory, so that neither is given back while the device can touch it.
 class BlockCopy final : public Device::Copy {
  public:
@@ -14,10 +29,13 @@ class BlockCopy final : public Device::Copy {
   bool Begin(std::vector<Device::Run>& runs) override {
     if (!task().BeginCopy(block_.index)) return false;
     const Transfer& transfer = block_.transfer();
-    std::byte* first = bytes_.whole + memory().part_offset(transfer.parts.first);
+    const size_t offset = memory().part_offset(transfer.parts.first);
     const size_t before = runs.size();
     const Status status = Guarded([&] {
-      return memory().BeginCopy(transfer.slots[block_.index], transfer.parts, first, runs);
+      const size_t slot = transfer.slots[block_.index];
+      memory().AppendRuns(slot, transfer.parts, bytes_.whole + offset, runs);
+      if (bytes_.pieces.size() > 1) Scatter(runs, before, bytes_.pieces, offset);
+      return memory().BeginCopy();
     });
     if (status.ok()) {
       state_ = State::kRunning;

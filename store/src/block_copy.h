@@ -13,8 +13,9 @@ struct Block;
 // A block's bytes in a stage's buffer. A copy that stalls can outlive everything else.
 struct HeldBytes {
   std::shared_ptr<void> stage;  // owns the buffer's pool, and so is released after it
-  BufferPool::Buffer buffer;
-  std::byte* whole;  // where the block's parts lie back to back, or would
+  std::shared_ptr<const void> buffer;
+  std::byte* whole;                 // where the block's parts lie back to back, or would
+  std::span<const Piece> pieces{};  // where they lie instead, if in more than one place
 };
 
 // Waits for the engine's compute, and hands the copy to the device. If it succeeds in time, `then`

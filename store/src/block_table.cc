@@ -13,10 +13,10 @@ void BlockTable::Observe(const Partition& partition, std::span<const Hash> hashe
 
 BlockTable::Buffer BlockTable::Allocate(size_t size, const std::function<bool()>& wanted) {
   while (wanted()) {
-    if (Buffer buffer = pool_.TryAcquire(size, Clock::duration::zero())) return buffer;
+    if (Buffer buffer = pool_.TryGather(size, Clock::duration::zero())) return buffer;
     if (EvictOne()) continue;
     // A busy block becomes evictable without telling anyone, so the wait is short.
-    if (Buffer buffer = pool_.TryAcquire(size, std::chrono::milliseconds(1))) return buffer;
+    if (Buffer buffer = pool_.TryGather(size, std::chrono::milliseconds(1))) return buffer;
   }
   return nullptr;
 }
@@ -26,7 +26,7 @@ void BlockTable::Insert(const Address& address, const Memory& shape, Buffer byte
   const auto [entry, is_new] = entries_.try_emplace(address, Entry{bytes, shape.shape()});
   if (is_new) {
     entry->second.place = oldest_first_.insert(oldest_first_.end(), &entry->first);
-    counters_.used_bytes += bytes->size();
+    counters_.used_bytes += bytes->size;
     if (changes_) changes_->push_back({address, true});
   }
   Keep(*entry, use);
@@ -37,7 +37,7 @@ BlockTable::Buffer BlockTable::Find(const Address& address, const Memory& shape,
   Expire();
   const auto entry = entries_.find(address);
   if (entry == entries_.end() || entry->second.shape != shape.shape() ||
-      entry->second.bytes->size() < shape.block_size()) {
+      entry->second.bytes->size < shape.block_size()) {
     return nullptr;
   }
   Keep(*entry, use);
@@ -82,6 +82,12 @@ void BlockTable::Clear() {
   while (!entries_.empty()) Erase(entries_.begin());
 }
 
+void BlockTable::DropExpired() {
+  if (max_age_ == Clock::duration::zero()) return;
+  std::lock_guard lock(mutex_);
+  Expire();
+}
+
 std::vector<MemoryTier::Change> BlockTable::TakeChanges() {
   std::lock_guard lock(mutex_);
   Expire();
@@ -120,7 +126,7 @@ void BlockTable::Erase(Entries::iterator entry) {
   if (changes_) changes_->push_back({entry->first, false});
   policy_->Drop(entry->first);
   oldest_first_.erase(entry->second.place);
-  counters_.used_bytes -= entry->second.bytes->size();
+  counters_.used_bytes -= entry->second.bytes->size;
   entries_.erase(entry);
 }
 

@@ -14,7 +14,8 @@ namespace ucm {
 // Thread-safe. Must outlive its buffers.
 class BlockTable {
  public:
-  using Buffer = BufferPool::Buffer;
+  // In pieces, or a large block would evict until small ones that are neighbours had all gone.
+  using Buffer = BufferPool::Scattered;
 
   BlockTable(const CacheOptions& options, std::unique_ptr<CachePolicy> policy, Counters& counters)
       : pool_(options.capacity_bytes),
@@ -42,6 +43,8 @@ class BlockTable {
   // For each of the query's blocks, whether it is here.
   std::vector<bool> Contains(const Query& query);
   void Clear();
+  // Drops the blocks that are past their age, as the calls that would find them also do.
+  void DropExpired();
   std::vector<MemoryTier::Change> TakeChanges();
 
  private:

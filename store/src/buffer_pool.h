@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "pages.h"
+#include "pieces.h"
 #include "ucm/device.h"
 
 namespace ucm {
@@ -21,6 +22,13 @@ class BufferPool {
  public:
   // Returns to the pool with its last reference. Holds whatever its last user left in it.
   using Buffer = std::shared_ptr<const std::span<std::byte>>;
+
+  // Room for `size` bytes that need not be contiguous. Its last piece may have some to spare.
+  struct Pieces {
+    size_t size;
+    std::vector<Piece> each;
+  };
+  using Scattered = std::shared_ptr<const Pieces>;
 
   // Is given new memory before anything else has it, and may throw.
   using Adopt = std::function<void(std::span<std::byte>)>;
@@ -36,6 +44,8 @@ class BufferPool {
   Buffer Acquire(size_t size, const std::function<bool()>& wanted);
   // Null if there is no room within `patience`.
   Buffer TryAcquire(size_t size, Clock::duration patience);
+  // Needs only that many free bytes, wherever they lie, and is one piece if a gap is large enough.
+  Scattered TryGather(size_t size, Clock::duration patience);
 
  private:
   struct Arena {
@@ -48,8 +58,14 @@ class BufferPool {
     std::map<Device*, std::shared_ptr<void>> pins;
   };
 
+  using Gap = std::map<size_t, size_t>::iterator;
+
+  template <typename Take>
+  auto Await(Clock::duration patience, Take take);
   Buffer TryTake(size_t size);
-  void Return(Arena& arena, size_t offset, size_t size);
+  Scattered TryTakePieces(size_t size);
+  Piece Cut(Arena& arena, Gap gap, size_t size);
+  void Return(std::span<const Piece> pieces);
 
   const size_t budget_;
   const Adopt adopt_;
@@ -57,6 +73,8 @@ class BufferPool {
   std::condition_variable returned_;
   std::vector<std::shared_ptr<Device>> devices_;
   std::deque<Arena> arenas_;  // ever larger
+  size_t free_bytes_ = 0;
+  size_t smallest_piece_ = SIZE_MAX;
 };
 
 }  // namespace ucm

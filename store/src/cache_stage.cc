@@ -80,6 +80,10 @@ class Workers : public std::enable_shared_from_this<Workers> {
   const std::unique_ptr<Stage> next;
 
  private:
+  HeldBytes Held(const Buffer& bytes) {
+    return {shared_from_this(), bytes, bytes->each.front().data(), bytes->each};
+  }
+
   void Fetch(const SharedReads::Key& key, const Block& first) {
     const Wanted wanted = [&] { return reads_.StillWanted(key); };
     const Memory& shape = first.memory();
@@ -87,7 +91,7 @@ class Workers : public std::enable_shared_from_this<Workers> {
     Counters* served = bytes ? counters.get() : nullptr;
     const Status status = bytes ? Status{} : Guarded([&]() -> Status {
       if (!(bytes = table.Allocate(shape.block_size(), wanted))) return {Outcome::kCancelled};
-      const Status loaded = Relay(*next, &Stage::Load, first, bytes->data(), wanted);
+      const Status loaded = Relay(*next, &Stage::Load, first, bytes->each, wanted);
       if (loaded.ok()) table.Insert(first.address(), shape, bytes, first.use());
       return loaded;
     });
@@ -104,7 +108,7 @@ class Workers : public std::enable_shared_from_this<Workers> {
 
   bool QueueCopy(const Block& block, const Buffer& bytes, Counters* served) {
     return givers_.Submit([self = shared_from_this(), block, bytes, served] {
-      Deliver(block, {}, {self, bytes, bytes->data()}, served);
+      Deliver(block, {}, self->Held(bytes), served);
     });
   }
 
@@ -114,7 +118,7 @@ class Workers : public std::enable_shared_from_this<Workers> {
     const auto claim = next ? ClaimUnwritten(shape.block_size(), wanted) : nullptr;
     const Buffer bytes = table.Allocate(shape.block_size(), wanted);
     if (!bytes) return {Outcome::kCancelled};
-    StartCopy(block, Device::Direction::kFromEngine, {shared_from_this(), bytes, bytes->data()},
+    StartCopy(block, Device::Direction::kFromEngine, Held(bytes),
               [=, this] { return Keep(block, bytes, claim); });
     return {};
   }
@@ -139,7 +143,7 @@ class Workers : public std::enable_shared_from_this<Workers> {
         flushers_.Submit([this, self = shared_from_this(), end, block, bytes, claim] {
           const Wanted wanted = [&] { return block.Pending(); };
           if (!wanted()) return end({Outcome::kCancelled});
-          end(Guarded([&] { return Relay(*next, &Stage::Dump, block, bytes->data(), wanted); }));
+          end(Guarded([&] { return Relay(*next, &Stage::Dump, block, bytes->each, wanted); }));
         });
     if (!queued) end({Outcome::kDropped, std::string(kQueueFull)});
   }
@@ -184,7 +188,8 @@ class CacheStage final : public Stage, public MemoryTier {
   void Prepare(const Memory& memory) override {
     workers_->table.Prepare(memory);
     // The next stage only ever meets our host memory. Preparing reads its shape, not its bytes.
-    if (next_) next_->Prepare(*AsMemory(memory, reinterpret_cast<std::byte*>(this)));
+    const Piece unread(reinterpret_cast<std::byte*>(this), memory.block_size());
+    if (next_) next_->Prepare(*AsMemory(memory, {&unread, 1}));
   }
 
   void Lookup(std::shared_ptr<Task> task, Query query) override {
@@ -215,7 +220,10 @@ class CacheStage final : public Stage, public MemoryTier {
     workers_->TouchNext(partition, hashes, use);
   }
 
-  Health CheckHealth() override { return next_ ? next_->CheckHealth() : Health{}; }
+  Health CheckHealth() override {
+    workers_->table.DropExpired();  // an idle server calls nothing else
+    return next_ ? next_->CheckHealth() : Health{};
+  }
 
   std::vector<std::string> TakeNotices() override {
     return next_ ? next_->TakeNotices() : std::vector<std::string>{};

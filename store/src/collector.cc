@@ -176,7 +176,8 @@ std::vector<Collector::File> Collector::BlocksIn(const std::string& directory,
 
 std::vector<std::string> Collector::List(const std::string& directory) {
   std::vector<std::string> entries;
-  if (const int result = files_.List(directory, entries); result < 0 && !IsGone(result)) {
+  const int result = files_.List(directory, entries);
+  if (result < 0 && !IsGone(result) && result != kUnmounted) {
     health_.Notice("collector list", Failure("list", directory, result).error +
                                          "; what it holds is neither counted nor evicted");
   }

@@ -111,9 +111,13 @@ int64_t WallTimeNs() {
 
 bool IsGone(int64_t result) { return result == -ENOENT || result == -ESTALE; }
 
+std::string CauseOf(int64_t result) {
+  if (result == kUnmounted) return "its mount has gone";
+  return std::generic_category().message(static_cast<int>(-result));
+}
+
 Status Failure(std::string_view action, const std::string& path, int64_t result) {
-  const std::string cause = std::generic_category().message(static_cast<int>(-result));
-  return {Outcome::kFailed, "cannot " + std::string(action) + " " + path + ": " + cause};
+  return {Outcome::kFailed, "cannot " + std::string(action) + " " + path + ": " + CauseOf(result)};
 }
 
 }  // namespace ucm

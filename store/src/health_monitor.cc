@@ -52,6 +52,8 @@ void HealthMonitor::NoteProbe(const Status& status, Clock::time_point started) {
   OpenIfOverdue();
   const bool in_time = Clock::now() - started <= options_.probe_timeout;
   probe_started_.reset();
+  // The errors of an outage end with it: an idle server makes no attempt that would replace them.
+  if (status.ok() && !errors_[kProbe].empty()) errors_ = {};
   errors_[kProbe] = status.error;
 
   if (open_because_.empty()) {

@@ -26,8 +26,8 @@ class HealthMonitor {
   void Watch(const std::function<Status()>& probe);
   void Stop();
 
-  // Storage is failing while the latest attempt at any activity has failed. Failed writes never
-  // open the breaker, since a full or read-only disk still serves hits.
+  // Storage is failing while the latest attempt at any activity has failed, unless an outage has
+  // ended since. Failed writes never open the breaker: a full or read-only disk still serves hits.
   void Record(Activity activity, const Status& status);
   Health Check();
 

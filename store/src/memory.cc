@@ -49,8 +49,8 @@ Memory::Memory(std::shared_ptr<Device> device, const std::vector<std::vector<Fra
   shape_ = Crc32c(std::as_bytes(std::span(part_sizes_)));
 }
 
-Status Memory::BeginCopy(size_t slot, PartRange parts, std::byte* buffer,
-                         std::vector<Device::Run>& runs) {
+void Memory::AppendRuns(size_t slot, PartRange parts, std::byte* buffer,
+                        std::vector<Device::Run>& runs) const {
   const size_t first = runs.size();
   size_t last_stride = 0;
   for (size_t part = parts.first; part < parts.end; ++part) {
@@ -68,6 +68,9 @@ Status Memory::BeginCopy(size_t slot, PartRange parts, std::byte* buffer,
       last_stride = fragment.stride;
     }
   }
+}
+
+Status Memory::BeginCopy() {
   std::lock_guard lock(mutex_);
   if (revoked_) return {Outcome::kFailed, "the KV memory has been freed"};
   ++running_;

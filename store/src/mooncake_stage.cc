@@ -197,7 +197,7 @@ class Workers : public std::enable_shared_from_this<Workers> {
     const Status status = Guarded([&]() -> Status {
       bytes = fetch_buffers_.Acquire(first.memory().block_size(), wanted);
       if (!bytes) return {Outcome::kCancelled};
-      return Relay(*next, &Stage::Load, first, bytes->data(), wanted);
+      return Relay(*next, &Stage::Load, first, {bytes.get(), 1}, wanted);
     });
     if (status.outcome == Outcome::kCancelled) return;
     for (const Block& block : reads_.Finish(ReadOf(first))) {
@@ -259,8 +259,10 @@ class Workers : public std::enable_shared_from_this<Workers> {
     const bool queued = flushers_.Submit([self = shared_from_this(), save, whole] {
       const auto wanted = [&] { return save->block.Pending(); };
       if (!wanted()) return;
-      const Status status =
-          Guarded([&] { return Relay(*self->next, &Stage::Dump, save->block, whole, wanted); });
+      const Status status = Guarded([&] {
+        const Piece bytes(whole, save->block.memory().block_size());
+        return Relay(*self->next, &Stage::Dump, save->block, {&bytes, 1}, wanted);
+      });
       self->NoteFallback(status);
       save->End(status);
     });

@@ -21,6 +21,7 @@ class OwnedFd {
   }
 
   int get() const { return fd_; }
+  int Release() { return std::exchange(fd_, -1); }
 
  private:
   int fd_;

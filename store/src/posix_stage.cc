@@ -11,6 +11,7 @@
 #include "codec.h"
 #include "collector.h"
 #include "directory.h"
+#include "mount.h"
 #include "thread_pool.h"
 
 namespace ucm {
@@ -18,7 +19,8 @@ namespace {
 
 constexpr size_t kCopyThreads = 2;
 constexpr size_t kTouchThreads = 4;
-constexpr size_t kBlocksPerLookupThread = 32;
+// A thread is worth waking for this many, and after them it gives other lookups their turn.
+constexpr size_t kFilesPerLookupTurn = 32;
 constexpr size_t kBlocksPerTouchJob = 64;
 
 struct Search {
@@ -36,7 +38,7 @@ class Workers : public std::enable_shared_from_this<Workers> {
   Workers(const PosixOptions& options, std::shared_ptr<FileSystem> files)
       : health(options.health),
         options_(options),
-        files_(std::move(files)),
+        files_(OnlyWhileMounted(std::move(files), options.roots)),
         recency_(options.max_age),
         collector_(options_, *files_, recency_, health, *counters),
         read_buffers_(options.buffer_bytes / 2),
@@ -136,6 +138,7 @@ class Workers : public std::enable_shared_from_this<Workers> {
 
   void Find(const std::shared_ptr<Search>& search) {
     const auto& [partitions, hashes, prefix, fresh] = search->query;
+    size_t files = 0;
     for (size_t i; (i = search->next++) < hashes.size() && !search->task->Done();) {
       if (!search->task->Pending(i)) continue;
       const Hash& hash = hashes[i];
@@ -150,10 +153,12 @@ class Workers : public std::enable_shared_from_this<Workers> {
       if (prefix && !status.ok()) return search->task->SettleFrom(i, Outcome::kMissing);
       // Most misses end at the first block, so only now are more threads worth waking.
       if (!search->widened.exchange(true)) {
-        size_t threads =
-            std::min(options_.lookup_threads, (hashes.size() - i) / kBlocksPerLookupThread);
+        const size_t left = (hashes.size() - i) * partitions.size();
+        size_t threads = std::min(options_.lookup_threads, left / kFilesPerLookupTurn);
         while (threads > 1 && QueueSearch(search)) --threads;
       }
+      // Otherwise one long lookup could hold every thread until the others' deadlines had passed.
+      if ((files += partitions.size()) >= kFilesPerLookupTurn && QueueSearch(search)) return;
     }
   }
 

@@ -4,15 +4,19 @@
 #include <functional>
 
 #include "batch.h"
+#include "pieces.h"
 
 namespace ucm {
 
 // A buffer as the one slot of a memory, for the next stage to fill or read.
-inline std::shared_ptr<Memory> AsMemory(const Memory& shape, std::byte* bytes) {
+inline std::shared_ptr<Memory> AsMemory(const Memory& shape, std::span<const Piece> bytes) {
   std::vector<std::vector<Fragment>> parts;
-  for (size_t part = 0; part < shape.all_parts().end; ++part) {
-    const size_t size = shape.part_sizes()[part];
-    parts.push_back({{reinterpret_cast<uintptr_t>(bytes + shape.part_offset(part)), size, size}});
+  PieceCursor cursor(bytes);
+  for (const size_t size : shape.part_sizes()) {
+    auto& fragments = parts.emplace_back();
+    cursor.Advance(size, [&](Piece piece) {
+      fragments.push_back({reinterpret_cast<uintptr_t>(piece.data()), piece.size(), piece.size()});
+    });
   }
   return std::make_shared<Memory>(HostDevice(), parts, 1, shape.element_size());
 }
@@ -20,7 +24,7 @@ inline std::shared_ptr<Memory> AsMemory(const Memory& shape, std::byte* bytes) {
 using Move = void (Stage::*)(std::shared_ptr<Task>, Transfer);
 
 // Returns kCancelled only once `wanted` has said no. The next stage is then done with the bytes.
-inline Status Relay(Stage& next, Move move, const Block& block, std::byte* bytes,
+inline Status Relay(Stage& next, Move move, const Block& block, std::span<const Piece> bytes,
                     const std::function<bool()>& wanted) {
   const auto memory = AsMemory(block.memory(), bytes);
   // It is cancelled when ours ends, and needs no deadline of its own.

@@ -36,6 +36,15 @@ TEST(FailedProbesOpenTheBreakerAndARelapseRestsLonger) {
   CHECK(rig.StillStalledAfterGoodProbes());
 }
 
+TEST(TheErrorsOfAnOutageEndWithIt) {
+  Rig rig([](PosixOptions& o) { o.health = {2ms, 30s, 1000, 1000, 0, 60s, 0s, 0s, 1, 0s}; });
+  rig.faults->Inject("*", {.error = EIO});
+  CHECK(Await(rig.Dump({0})) == Outcomes{kFailed});
+  CHECK(Eventually([&] { return rig.store->CheckHealth().detail.starts_with("cannot reach"); }));
+  rig.faults->Heal();
+  CHECK(Eventually([&] { return rig.State() == Health::State::kOk; }));
+}
+
 TEST(ARunOfReadErrorsOpensTheBreakerButAFewDoNot) {
   ProbedRig rig(24h);
   Await(rig.Dump(Range(40)));

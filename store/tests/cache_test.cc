@@ -1,6 +1,7 @@
 // What only the Cache stage does. stage_test.cc has what it shares with the others.
 #include <cerrno>
 
+#include "buffer_pool.h"
 #include "rig.h"
 
 namespace ucm::testing {
@@ -57,6 +58,55 @@ TEST(CacheMovesMoreThanItHolds) {
   CHECK(Await(rig.Dump(Range(40))) == Outcomes(40, kOk));
   CHECK(Await(rig.Load(Range(40))) == Outcomes(40, kOk));
   for (size_t block : Range(40)) CHECK(rig.target.Holds(block, block));
+}
+
+TEST(CacheMovesABlockThroughTheGapsThatSmallOnesLeave) {
+  CacheRig rig(4, true);
+  const Slots small(Slots::Sizes{{4096}});
+  const Partition other{{8}, 0, 0};
+  // Every other one is used last, so that no two gaps are neighbours.
+  const auto fill_with_small_blocks = [&] {
+    for (size_t i : Range(20)) {
+      Transfer transfer = rig.Between(small, {20 + i});
+      transfer.partition = other;
+      transfer.use.time_ns = 1000 * static_cast<int64_t>(1 + i + 100 * (i % 2));
+      Await(rig.store->Dump(transfer, 60s));
+    }
+    // A block can be evicted only once the threads that wrote it have let go.
+    std::this_thread::sleep_for(50ms);
+    rig.store->TakeMemoryTierChanges();
+  };
+  fill_with_small_blocks();
+  CHECK(Await(rig.Dump({0})) == Outcomes{kOk});
+  CHECK(rig.store->TakeMemoryTierChanges().size() == 5 + 1);
+
+  rig.Reopen();
+  fill_with_small_blocks();
+  Transfer middle = rig.Between(rig.target, {0});
+  middle.parts = {1, 2};
+  CHECK(Await(rig.store->Load(middle, 60s)) == Outcomes{kOk} && rig.target.Holds(0, 0, {1, 2}));
+  CHECK(rig.store->TakeMemoryTierChanges().size() == 5 + 1);
+  CHECK(Await(rig.Load({0})) == Outcomes{kOk} && rig.target.Holds(0, 0));
+}
+
+TEST(APoolOfTwoSizesNeverCrumblesIntoSinglePages) {
+  constexpr size_t kPage = 4096, kSizes[] = {129 * kPage, 203 * kPage}, kBudget = 10'000 * kPage;
+  BufferPool pool(kBudget);
+  for (size_t size : kSizes) pool.Prepare(size, HostDevice());
+  std::minstd_rand random;
+  std::vector<BufferPool::Scattered> held;
+  for (int round = 0; round < 20'000; ++round) {
+    const size_t size = kSizes[random() % 2];
+    BufferPool::Scattered buffer;
+    while (!(buffer = pool.TryGather(size, 0s))) held.erase(held.begin() + random() % held.size());
+    CHECK(buffer->each.size() <= 2 + 16 * size / kSizes[0]);
+    held.push_back(buffer);
+  }
+  size_t bytes = 0;
+  for (const auto& buffer : held) bytes += buffer->size;
+  CHECK(bytes > kBudget / 10 * 9);
+  held.clear();
+  CHECK(pool.TryGather(kBudget, 0s)->each.size() == 1);
 }
 
 TEST(CachePrefetchReadsAheadAndTouchesNoSlot) {

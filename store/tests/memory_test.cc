@@ -14,8 +14,8 @@ TEST(AdjacentFragmentsAreCopiedAsOneButNotWithAnotherBlocks) {
   Memory memory(HostDevice(),
                 {{{At(engine, 0), 8, 24}, {At(engine, 8), 8, 24}}, {{At(engine, 16), 8, 24}}}, 2);
   std::vector<Device::Run> runs;
-  CHECK(memory.BeginCopy(0, {0, 2}, &buffer[24], runs).ok());
-  CHECK(memory.BeginCopy(1, {0, 2}, &buffer[0], runs).ok());
+  memory.AppendRuns(0, {0, 2}, &buffer[24], runs);
+  memory.AppendRuns(1, {0, 2}, &buffer[0], runs);
   CHECK(runs.size() == 2 && runs[0].size == 24 && runs[1].size == 24);
 }
 

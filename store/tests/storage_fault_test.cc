@@ -132,6 +132,14 @@ TEST(StuckWritesHoldOnlyTheBudgetAndDoNotStarveLoads) {
   CHECK(task->Done());
 }
 
+TEST(ALongLookupLetsAShortOnePass) {
+  Rig rig([](PosixOptions& options) { options.lookup_threads = 1; });
+  rig.faults->Inject("stat", {.hang = true});
+  const auto first = rig.Lookup(Range(100'000)), second = rig.Lookup({0});
+  rig.faults->Inject("stat", {.delay = 1ms});
+  CHECK(second->Wait(Clock::now() + 30s) && !first->Done());
+}
+
 TEST(AFullQueueDropsTheTail) {
   Rig rig([](PosixOptions& options) { options.max_queued_blocks = 4; });
   rig.faults->Inject("open", {.hang = true});

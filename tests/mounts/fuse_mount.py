@@ -6,6 +6,8 @@ import os
 import subprocess
 import time
 
+from tests.waiting import until
+
 _STAT = ("st_mode", "st_size", "st_nlink", "st_uid", "st_gid")
 _STATFS = ("f_bsize", "f_frsize", "f_blocks", "f_bfree", "f_bavail", "f_namemax")
 
@@ -60,12 +62,14 @@ class Mount:
         self._server = spawn.Process(target=_serve, args=arguments)
 
     def __enter__(self):
-        self.point.mkdir()
+        self.point.mkdir(exist_ok=True)
+        beneath = self.point.stat().st_dev  # which may be another mount
         self._server.start()
-        while not os.path.ismount(self.point):
+        while self.point.stat().st_dev == beneath:
             if not self._server.is_alive():
                 raise RuntimeError("cannot mount with FUSE: install fuse3, and allow /dev/fuse")
             time.sleep(0.02)
+        self._is_mounted = True
         return self
 
     def __exit__(self, *_):
@@ -73,7 +77,14 @@ class Mount:
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._server.join)
             cleanup.callback(self._server.kill)
-            subprocess.run(["fusermount3", "-uz", self.point], check=True)
+            if self._is_mounted:
+                self.unmount(lazily=True)
+
+    def unmount(self, lazily=False):
+        """A plain unmount fails for the moment that a call on the mount lasts."""
+        command = ["fusermount3", "-uz" if lazily else "-u", self.point]
+        until(lambda: subprocess.run(command, check=False).returncode == 0, seconds=10)
+        self._is_mounted = False
 
     def delay(self, seconds):
         self._delay_s.value = seconds

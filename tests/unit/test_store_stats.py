@@ -4,6 +4,7 @@ import time
 
 from tests.block_files import block_files
 from tests.unit.test_store import DATA, HASHES, PARTITION, PARTS, dump
+from tests.waiting import until
 from ucm_adapt.store import Faults, Memory, StageStats, Store, StoreConfig
 
 BLOCK = sum(PARTS)
@@ -64,3 +65,9 @@ def test_another_thread_sees_a_capped_directory_fill(tmp_path):
         dump(store).wait()
         watcher.join()
     assert (seen[0].used_bytes, seen[0].capacity_bytes) == (3 * 12288, config.capacity_bytes)
+
+
+def test_an_idle_memory_tier_lets_go_of_expired_blocks():
+    with Store(StoreConfig((), store_pipeline="Cache", max_age_hours=0.05 / 3600)) as store:
+        dump(store).wait()
+        assert until(lambda: store.health() and not store.stats()["cache"].used_bytes, seconds=5)

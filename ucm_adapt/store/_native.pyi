@@ -91,6 +91,13 @@ class Agents:
     ) -> None: ...
     def await_start(self, patience: float, /) -> str: ...
 
+class Mount:
+    """Remembers what was mounted on the way to a directory, for as long as any of it is held."""
+
+    def __init__(self, root: bytes, /) -> None: ...
+    def open(self) -> int:
+        """An `O_PATH` descriptor of the directory. Raises `OSError` if its mount has gone."""
+
 class Store:
     def __init__(
         self,

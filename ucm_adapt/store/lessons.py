@@ -19,6 +19,7 @@ class Keeper:
     def __init__(self, lessons: _native.Lessons | None, root: str | None) -> None:
         self._lessons = lessons
         self._root = root
+        self._mount = None if root is None else mounts.watch(root)
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import secrets
 import stat
@@ -14,7 +15,7 @@ from typing import TypeVar
 
 from ucm_adapt.errors import ConfigError
 from ucm_adapt.log import logger
-from ucm_adapt.store import manifests
+from ucm_adapt.store import _native, manifests
 from ucm_adapt.store.config import StoreConfig
 from ucm_adapt.store.names import MANIFEST
 from ucm_adapt.store.names import TOP as TOP
@@ -131,23 +132,43 @@ def _ask(
             logger.warning("%s is not answering; requests will miss until it does", root)
 
 
+def watch(root: str) -> _native.Mount:
+    """While the result is kept, `publish` tells the mount that is there now from the disk beneath.
+
+    An open store does the same for its `storage_backends`.
+    """
+    return _native.Mount(os.fsencode(root))
+
+
 def publish(root: str, path: Path, data: bytes) -> None:
     """Write a small file as the native store writes a block: whole, and open to the group."""
-    for below in reversed(path.relative_to(root).parents[:-1]):
-        with contextlib.suppress(FileExistsError):
-            Path(root, below).mkdir()
-            _share_with_group(Path(root, below), 0o2770)
-    temporary = path.with_name(f".tmp-{secrets.token_hex(16)}")
+    target = path.relative_to(root)
+    temporary = target.with_name(f".tmp-{secrets.token_hex(16)}")
+    # Through a descriptor, which stays with the mount even if that goes meanwhile.
+    top = watch(root).open()
     try:
-        temporary.write_bytes(data)
-        _share_with_group(temporary, 0o660)
-        temporary.rename(path)
+        for below in reversed(target.parents[:-1]):
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(below, dir_fd=top)
+                _share_with_group(top, below, 0o2770)
+        try:
+            with open(temporary, "wb", opener=functools.partial(_create, top)) as file:
+                file.write(data)
+            _share_with_group(top, temporary, 0o660)
+            os.rename(temporary, target, src_dir_fd=top, dst_dir_fd=top)
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(temporary, dir_fd=top)
     finally:
-        temporary.unlink(missing_ok=True)
+        os.close(top)
 
 
-def _share_with_group(path: Path, mode: int) -> None:
+def _create(top: int, name: str, flags: int) -> int:
+    return os.open(name, flags, 0o600, dir_fd=top)
+
+
+def _share_with_group(top: int, name: Path, mode: int) -> None:
     try:
-        path.chmod(mode)
+        os.chmod(name, mode, dir_fd=top)
     except OSError as error:
         logger.warning("other users may be unable to share this store: %s", error)

@@ -1,6 +1,7 @@
 // Every file operation of the store, so that tests can fail or delay any of them.
 #pragma once
 
+#include <cerrno>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -47,9 +48,13 @@ class FileSystem {
 
 std::shared_ptr<FileSystem> LocalFileSystem();
 
+// The result for a directory whose mount has gone, so that its path leads to the disk beneath.
+inline constexpr int kUnmounted = -ENOMEDIUM;
+
 int64_t WallTimeNs();
 // Whether a result means that there is no such file. NFS calls one that was removed stale.
 bool IsGone(int64_t result);
+std::string CauseOf(int64_t result);
 Status Failure(std::string_view action, const std::string& path, int64_t result);
 
 }  // namespace ucm

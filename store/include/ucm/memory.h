@@ -44,9 +44,11 @@ class Memory {
   size_t element_size() const { return element_size_; }
   PartRange all_parts() const { return {0, parts_.size()}; }
 
-  // Appends the runs between a slot's parts and `buffer`, where they lie back to back. If it
-  // succeeds, EndCopy() has to follow, unless the device hangs.
-  Status BeginCopy(size_t slot, PartRange parts, std::byte* buffer, std::vector<Device::Run>& runs);
+  // Appends the runs between a slot's parts and `buffer`, where they lie back to back.
+  void AppendRuns(size_t slot, PartRange parts, std::byte* buffer,
+                  std::vector<Device::Run>& runs) const;
+  // If it succeeds, EndCopy() has to follow, unless the device hangs.
+  Status BeginCopy();
   void StallCopy();
   void EndCopy(bool stalled);
 

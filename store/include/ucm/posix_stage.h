@@ -44,7 +44,8 @@ struct PosixOptions {
   bool sweeps = true;
 };
 
-// Does no I/O itself, so it returns at once on a stuck mount.
+// Does no I/O on the roots itself, so it returns at once on a stuck mount. If the mount that a root
+// is on now goes, the stage writes nothing in its place, and its probes fail until it is back.
 std::unique_ptr<Stage> NewPosixStage(const PosixOptions& options,
                                      std::shared_ptr<FileSystem> files);
 
