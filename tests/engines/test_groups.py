@@ -68,6 +68,16 @@ def test_a_load_continues_the_engines_own_hit(start, caplog, span, tokens, use_l
     assert "r1, total_blocks_num: 8, hit hbm: 7, hit external: 1" in caplog.text
 
 
+@pytest.mark.parametrize("kind", ["dense", "sliding window"])
+def test_a_late_lookup_loads_what_it_found(start, caplog, span):
+    tokens = prompt(60 * span + 5)
+    start(ranks=2).answer(tokens)
+    engine = start(ranks=2, lookup_timeout_ms=1000, posix_lookup_concurrency=1)
+    engine.lookup_faults.inject("stat", delay_ms=15)
+    assert 0 < engine.answer(tokens).given < 60 * span
+    assert "it took longer than lookup_timeout_ms" in caplog.text
+
+
 @each_kind
 def test_a_prompt_that_is_stored_whole_goes_on_from_an_earlier_boundary(start, span):
     whole = prompt(4 * span)

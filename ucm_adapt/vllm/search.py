@@ -35,7 +35,10 @@ class Shelves:
 
 
 class Search:
-    """Runs in rounds of lookups. The results stand once `finish` has said yes."""
+    """Runs in rounds of lookups. The results stand once `finish` has said yes.
+
+    A round that is late or fails keeps what it has found, and the hit is the longest within that.
+    """
 
     def __init__(
         self,
@@ -65,6 +68,7 @@ class Search:
         self._shelves = shelves
         self._chain = chain
         self._fresh = fresh
+        self._asks_storage = True
         self._known = known
         self._residents = Residents(shelves.groups) if shared_only else shelves.residents
         self._rounds = self._search(tokens)
@@ -87,8 +91,7 @@ class Search:
         if not task.wait(self.started + patience - time.monotonic()):
             return False
         self.slowest = max(self.slowest, task.elapsed())
-        late = "it took longer than lookup_timeout_ms" if task.count(Outcome.EXPIRED) else ""
-        self.problem = self.problem or task.error() or late
+        self.problem = self.problem or _problem(task)
         return True
 
     def _search(self, tokens: int) -> Iterator[list[Task | None]]:
@@ -127,6 +130,9 @@ class Search:
                 stored[group.index] += task.prefix() if task else 0
                 if not self._run_on_in_memory(group, chains[group]) or self.problem:
                     del chains[group]
+            # Storage that is only slow is still asked for the window or state that ends the hit.
+            if self.problem and not any(task and task.prefix() for task in tasks):
+                self._asks_storage = False
         for group in groups.lasting:
             tokens = stored[group.index] * group.block_tokens
             self.reach = min(self.reach, tokens // groups.span * groups.span)
@@ -147,7 +153,7 @@ class Search:
         present: dict[Group, set[int]] = {group: set() for group in fleeting}
         asked_from = {group: self.reach // group.block_tokens for group in fleeting}
         untried, width = range(self.reach, 0, -span), 1
-        while untried and not self.problem:
+        while untried:
             ends, untried, width = untried[:width], untried[width:], width * _WIDENING
             asks = []
             for group in fleeting:
@@ -155,9 +161,11 @@ class Search:
                 asks.append(self._ask(group, range(first, asked_from[group]), present[group]))
                 asked_from[group] = first
             yield [task for _, task in asks]
-            for group, (blocks, task) in zip(fleeting, asks, strict=True):
-                found = (outcome is Outcome.OK for outcome in (task.outcomes() if task else ()))
-                present[group].update(itertools.compress(blocks, found))
+            for group, (asked, task) in zip(fleeting, asks, strict=True):
+                if task is not None:
+                    found = (outcome is Outcome.OK for outcome in task.outcomes())
+                    present[group].update(itertools.compress(asked, found))
+                    self._asks_storage &= not _problem(task)
             for end in ends:
                 if all(present[group].issuperset(group.needed(end)[::-1]) for group in fleeting):
                     self.hit = end
@@ -174,11 +182,22 @@ class Search:
                 others[block] = digest
         self.asked_of_memory += len(hashes)
         self.found_in_memory += len(hashes) - len(others)
+        # A round may be late, so the blocks of the longest hit come first. But of a window that
+        # reaches back to the prompt's start, any leading part is a hit.
+        if group.needed(self.reach).start > 0:
+            others = dict(reversed(others.items()))
         return list(others), self._look_up(group, list(others.values()), False)
 
     def _look_up(self, group: Group, hashes: list[bytes], prefix: bool) -> Task | None:
+        if not self._asks_storage:
+            return None
         return self._shelves.look_up(self._chain.namespace, group, hashes, prefix, self._fresh)
 
     def _miss(self, group: Group, block: int) -> None:
         hashes = self._chain.of(group.block_tokens, block, block + 1)
         self.missed += [(group.index, digest) for digest in hashes]
+
+
+def _problem(task: Task) -> str:
+    late = "it took longer than lookup_timeout_ms" if task.count(Outcome.EXPIRED) else ""
+    return task.error() or late
