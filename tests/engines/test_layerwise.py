@@ -14,7 +14,10 @@ from tests.cpu_engines.in_process import starting_here
 from tests.engines.harness import BLOCK, patches, ucm
 from tests.engines.oracle import Work, prompt
 from ucm_adapt.store import Outcome
+from ucm_adapt.vllm import specs
 from ucm_adapt.vllm.connector import UCMConnector
+from ucm_adapt.vllm.shares import Shares
+from ucm_adapt.vllm.worker import WorkerSide
 
 PROMPT = prompt(6 * BLOCK + 5)
 LAYERS = 3
@@ -60,6 +63,95 @@ def test_a_hit_larger_than_the_memory_tier_is_still_read_once(layerwise):
     engine = layerwise(cache_buffer_capacity_gb=5 * 24576 / 2**30)
     assert first_step(engine, PROMPT) == 5
     assert engine.ranks[0].faults.calls("read") == 6
+
+
+SMALL_TIER = {"cache_buffer_capacity_gb": 5 * 24576 / 2**30}  # so that blocks are loaded whole
+each_way_of_loading = pytest.mark.parametrize(
+    "settings", [{"store_pipeline": "Posix"}, {}, SMALL_TIER], ids=["files", "memory", "whole"]
+)
+
+
+def run_as(rank, order):
+    """The rank's model runs its layers in that order, and each read takes a while."""
+    names = list(rank.tensors)
+    rank.tensors = Order(rank.tensors, [names[index] for index in order])
+    rank.faults.inject("read", delay_ms=20)
+
+
+class Order(dict):
+    def __init__(self, tensors, names):
+        super().__init__(tensors)
+        self._names = names
+
+    def __iter__(self):
+        return iter(self._names)
+
+
+@each_way_of_loading
+@pytest.mark.parametrize("order", [(2, 1, 0), (1, 0, 2), (1, 2, 0, 1, 2, 0)])
+def test_every_layer_waits_in_whatever_order_they_run(layerwise, settings, order):
+    engine = layerwise(**settings)
+    run_as(engine.ranks[0], order)
+    assert first_step(engine, PROMPT) == 5
+    assert engine.jobs["r0"].request.num_preemptions == 0
+
+
+def test_a_pass_reads_ahead_in_the_order_of_the_last(layerwise, monkeypatch):
+    monkeypatch.setattr("ucm_adapt.vllm.layered.LAYERS_AHEAD", 1)
+    engine = layerwise(store_pipeline="Posix")
+    run_as(rank := engine.ranks[0], (2, 1, 0))
+    engine.answer(PROMPT)
+    with mock.patch.object(Shares, "load", autospec=True, side_effect=Shares.load) as load:
+        engine.answer(PROMPT)
+    assert [call.args[3].start for call in load.call_args_list] == [2, 1, 0]
+    assert rank.transfers.load_counts == {Outcome.OK: 12}
+
+
+@pytest.fixture
+def sharer(template, monkeypatch):
+    """The name of a layer that is built last, reads the first one's KV, and is listed before it."""
+    owner, name = next(iter(template.tensors)), "model.layers.9.self_attn.attn"
+    monkeypatch.setitem(template._layers, name, template._layers[owner])
+    listed, register = specs.layers_by_group, WorkerSide.register
+
+    def layers_by_group(config):
+        return [{name: group[owner]} | group for group in listed(config)]
+
+    monkeypatch.setattr(specs, "layers_by_group", layers_by_group)
+    monkeypatch.setattr(
+        WorkerSide, "register", lambda self, kv: register(self, kv | {name: kv[owner]})
+    )
+    return name
+
+
+@each_way_of_loading
+def test_a_layer_waits_though_one_that_shares_its_kv_is_listed_first(
+    sharer, layerwise, settings, caplog
+):
+    engine = layerwise(**settings)
+    run_as(engine.ranks[0], range(LAYERS))
+    assert first_step(engine, PROMPT) == 5
+    assert engine.jobs["r0"].request.num_preemptions == 0 and "its hook" not in caplog.text
+
+
+def test_a_layer_that_shares_kv_waits_for_it_too(sharer, layerwise):
+    engine = layerwise(store_pipeline="Posix")
+    (rank,), job = engine.ranks, engine.add(PROMPT)
+    rank.faults.inject("read", delay_ms=20)
+    engine.await_lookups()
+    rank.glue.pre_forward(engine.scheduler.schedule())
+    rank.connector.wait_for_layer_load(sharer)
+    (table,) = engine.scheduler.kv_cache_manager.get_block_ids(job.request.request_id)
+    assert not next(iter(rank.tensors.values()))[table[:6]].isnan().any()
+
+
+def test_a_sharers_hook_does_not_pass_for_its_owners(sharer, layerwise, caplog):
+    engine = layerwise()
+    rank, forward = engine.ranks[0], engine.ranks[0].model.forward
+    rank.hookless.add(owner := next(iter(rank.tensors)))
+    rank.model.forward = lambda *args: (forward(*args), rank.connector.wait_for_layer_load(sharer))
+    assert engine.answer(PROMPT).request.num_preemptions == 1
+    assert f"{owner} ran without its hook" in caplog.text
 
 
 def test_a_seeded_request_risks_no_pass(layerwise):

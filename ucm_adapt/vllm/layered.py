@@ -23,6 +23,13 @@ class Piece(NamedTuple):
     task: Task
 
 
+class _Stretch(NamedTuple):
+    """What is loaded, and waited for, in one go: a layer of a group, or all of them."""
+
+    group: int
+    parts: range | None
+
+
 class LayeredPass:
     """One pass waits for no longer than `timeout_ms` in all, or until storage is given up."""
 
@@ -33,25 +40,27 @@ class LayeredPass:
         loads: Sequence[Load],
         watch_health: Callable[[], None],
     ) -> None:
-        """`order` has the rank's layers as the model runs them."""
+        """`order` has the rank's layers as they are expected to run. It only guides read-ahead."""
         self.loads = loads
         self.pieces: list[Piece] = []  # those that have ended
         self.late = False
+        self.asked: list[str] = []  # the layers, in the order in which they first ran
         self._shares = shares
         self._watch_health = watch_health
         self._patience = shares.store.config.timeout_ms / 1000
-        self._unstarted = deque(order)
-        self._started: dict[str, list[Piece]] = {}
         self._failed: set[str] = set()
-        runs = [(load, run) for load in loads for run in shares.own(load)]
-        self._parts = {
-            layer: (part, [(load, run) for load, run in runs if run.group == group])
+        self._runs = [(load, run) for load in loads for run in shares.own(load)]
+        # The Cache stage reads whole blocks. If they do not fit, it would do so for each layer.
+        size = sum(len(run.hashes) * shares.block_bytes(run) for _, run in self._runs)
+        whole = 0 < shares.store.cache_bytes < 2 * size
+        self._stretches = {
+            layer: _Stretch(group, None if whole else range(part, part + 1))
             for group, share in shares.by_group.items()
             for part, layer in enumerate(share.layers)
         }
-        # The Cache stage reads whole blocks. If they do not fit, it would do so for each layer.
-        size = sum(len(run.hashes) * shares.block_bytes(run) for _, run in runs)
-        self._whole = 0 < shares.store.cache_bytes < 2 * size
+        self._unasked = list(order)
+        self._unstarted = deque(dict.fromkeys(self._stretches[layer] for layer in order))
+        self._started: dict[_Stretch, list[Piece]] = {}
         self.read_ahead()
 
     def read_ahead(self) -> None:
@@ -59,30 +68,39 @@ class LayeredPass:
             self._start(self._unstarted.popleft())
 
     def wait_for(self, layer: str) -> None:
-        """Returns once the layer is loaded, or its loads have failed."""
-        if layer in self._unstarted:
-            self._unstarted.remove(layer)
-            self._start(layer)
-        for piece in self._started.pop(layer, ()):
-            self._wait(piece)
+        """Returns once all that the layer reads is loaded, or its loads have failed."""
+        if layer in self._unasked:
+            self._unasked.remove(layer)
+            self.asked.append(layer)
+        if layer in self._stretches:
+            self._finish(self._stretches[layer])
+            return
+        # It reads another layer's KV, and we are not told which. Such layers usually run last.
+        for stretch in [*self._started, *self._unstarted]:
+            self._finish(stretch)
+            self.read_ahead()
 
     def end(self) -> list[str]:
         """Stops every load. Returns the layers that ran without asking for theirs."""
-        unasked = [*self._started, *self._unstarted]
         self._patience = 0
         self._unstarted.clear()
-        for layer in list(self._started):
-            self.wait_for(layer)
-        return unasked
+        for stretch in list(self._started):
+            self._finish(stretch)
+        return self._unasked
 
-    def _start(self, layer: str) -> None:
-        part, runs = self._parts[layer]
-        parts = None if self._whole else range(part, part + 1)
-        self._started[layer] = [
-            Piece(load, run, self._shares.load(load, run, parts))
-            for load, run in runs
-            if load.request_id not in self._failed and not (self._whole and part)
+    def _start(self, stretch: _Stretch) -> None:
+        self._started[stretch] = [
+            Piece(load, run, self._shares.load(load, run, stretch.parts))
+            for load, run in self._runs
+            if run.group == stretch.group and load.request_id not in self._failed
         ]
+
+    def _finish(self, stretch: _Stretch) -> None:
+        if stretch in self._unstarted:
+            self._unstarted.remove(stretch)
+            self._start(stretch)
+        for piece in self._started.pop(stretch, ()):
+            self._wait(piece)
 
     def _wait(self, piece: Piece) -> None:
         task, began = piece.task, time.monotonic()

@@ -54,12 +54,13 @@ class Tensors:
             piece.index_fill_(0, index, 0)
 
     def _memory(self, group: Mapping[str, KVCacheSpec], blocks: int, device: Device) -> GroupMemory:
-        # A layer that shares another's KV has a name here, but no bytes of its own.
-        owners = {self._views[name][0].address: name for name in reversed(list(group))}
+        # A layer that shares another's KV has a name here, but no bytes of its own. A group lists
+        # the two in any order, but vLLM registers the owner first.
+        addresses = {name: views[0].address for name, views in self._views.items() if name in group}
+        owners = {address: name for name, address in reversed(addresses.items())}
         layers = {
-            name: _layout(self._views[name], specs.page(spec), blocks)
-            for name, spec in group.items()
-            if name in owners.values()
+            name: _layout(self._views[name], specs.page(group[name]), blocks)
+            for name in dict.fromkeys(owners[addresses[listed]] for listed in group)
         }
         parts = [layer.fragments for layer in layers.values()]
         element_size = min(view.element_size for name in layers for view in self._views[name])

@@ -159,6 +159,8 @@ class Transfers:
         elif late:
             logger.warning("loading whole blocks until storage keeps up: a forward pass waited")
             self._late = True
+        if not unasked:  # a model need not run its layers in the order in which it built them
+            self._layer_order = layered.asked
         self._report_stalls(layered.pieces)
         for load in layered.loads:
             if unasked:
