@@ -93,6 +93,7 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         self._sparse.close()
         if self.role is KVConnectorRole.SCHEDULER:
             halves.schedulers.discard(self._scheduler)
+            self._scheduler.idle_steps.close()
             self._scheduler.tracing.close(_DRAIN_S)
         else:
             halves.workers.discard(self._worker)
@@ -169,7 +170,9 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
 
     def has_pending_push_work(self) -> bool:
         """A pause waits for this, after which vLLM may lend the KV cache's memory out."""
-        return self._scheduler.planner.saves.busy or self._scheduler.parked.loading
+        scheduler = self._scheduler
+        is_busy = scheduler.planner.saves.busy or scheduler.parked.loading
+        return is_busy or scheduler.idle_steps.want_step()
 
     def has_pending_block_frees(self) -> bool:
         """Asked when a running request finds no free block. True spares another a preemption."""

@@ -171,7 +171,8 @@ class Loads:
             request.note_stored(group, group.needed(search.hit))
         self._count(search)
         if search.problem:
-            self._warn(f"a lookup counts as a miss: {search.problem}")
+            beyond = f" beyond {search.hit} tokens" if search.hit else ""
+            self._warn(f"a lookup counts as a miss{beyond}: {search.problem}")
         return True
 
     def _count(self, search: Search) -> None:

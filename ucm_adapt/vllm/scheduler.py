@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from ucm_adapt.engine.callers import enclosing
+from ucm_adapt.engine.twins import own_or_twin
 from ucm_adapt.errors import ConfigError, UnsupportedError
 from ucm_adapt.keys import Medium
 from ucm_adapt.log import ThrottledWarning, logger
@@ -18,6 +19,7 @@ from ucm_adapt.store.config import Settings, environment_warnings
 from ucm_adapt.vllm import checkpoints, halves, layerwise, media, outputs, siblings, support
 from ucm_adapt.vllm.engine_cache import EnginePool, groups_of
 from ucm_adapt.vllm.groups import Groups
+from ucm_adapt.vllm.idle import IdleSteps
 from ucm_adapt.vllm.messages import Plan, Report
 from ucm_adapt.vllm.namespace import image_settings, namespace_of
 from ucm_adapt.vllm.origins import Origins
@@ -25,6 +27,7 @@ from ucm_adapt.vllm.parked import Parked
 from ucm_adapt.vllm.planner import Launch, Offer, Planner
 from ucm_adapt.vllm.request import Adapter, Inputs
 from ucm_adapt.vllm.tracing import Tracing
+from ucm_adapt.vllm.twins import essence
 from ucm_adapt.vllm.wire import Handshake
 
 if TYPE_CHECKING:
@@ -70,6 +73,7 @@ class SchedulerSide:
         self.store: Store | None = None
         if settings.store.is_shared:
             self.store = Store(settings.store.for_lookups())
+        self.idle_steps = IdleSteps(config, settings, self.store)
         # As a child of MultiConnector, we are given a copy of the configuration.
         whole = config if self.engine is None else self.engine.vllm_config
         _recompute_failed_loads(whole)
@@ -191,6 +195,7 @@ class SchedulerSide:
 
     def plan(self, step: SchedulerOutput) -> Plan:
         planner, scheduled = self.planner, step.num_scheduled_tokens
+        self.idle_steps.note_step()
         for request_id in step.preempted_req_ids or ():
             planner.preempt(request_id)
             planner.saves.make_room()
@@ -299,6 +304,7 @@ class SchedulerSide:
                 self._tally, self._meters, self._reports = elder._tally, elder._meters, False
         if self.store is not None:
             self._meters.append(StoreMeter(self.store, self._tally))
+        self.idle_steps.start(self._tally)
 
     def _loads_layerwise(self, engine: Scheduler) -> bool:
         if not self._settings.use_layerwise:
@@ -333,6 +339,7 @@ class SchedulerSide:
         )
         # While the engine serves, a manifest is not worth a wait for storage.
         if not private:
+            namespace = own_or_twin(store, namespace, essence)
             mounts.write_manifest(store, namespace.id, namespace.manifest)
         places = [store.master_server_address, ":".join(store.storage_backends)]
         place = " and ".join(filter(None, places)) or "memory"
