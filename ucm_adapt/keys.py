@@ -32,7 +32,7 @@ class Namespace:
     manifest: str
 
     @classmethod
-    def of(cls, fields: Mapping[str, Any], **notes: str) -> Namespace:
+    def of(cls, fields: Mapping[str, Any], **notes: object) -> Namespace:
         """`fields` are JSON values. `notes` go in the manifest, but do not affect the id."""
         canonical = json.dumps(fields, sort_keys=True, separators=(",", ":"))
         manifest = json.dumps({**notes, "fields": json.loads(canonical)}, indent=2)

@@ -34,7 +34,7 @@ def start(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
 
-    def start(release, parameter="name", switch="1", files=()):
+    def start(release, parameter="name", switch="1", files=(), program=PROGRAM):
         write("matrix.toml", MATRIX)
         write("toy/__init__.py", f"def greet({parameter}: str): return 'hello ' + {parameter}\n")
         write("toy.dist-info/METADATA", f"Name: toy\nVersion: {release}\n")
@@ -44,7 +44,7 @@ def start(tmp_path):
         for name, text in dict(files).items():
             write(name, text)
         env = os.environ | {"ENABLE_UCM_PATCH": switch, "PYTHONPATH": str(tmp_path)}
-        command = [sys.executable, "-c", PROGRAM]
+        command = [sys.executable, "-c", program]
         return subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
 
     return start
@@ -95,6 +95,19 @@ def test_an_untested_release_that_does_not_fit_stops_with_the_findings(start):
 def test_a_start_that_cannot_work_names_the_cause(start, options, message):
     result = start(**{"release": "2.1.0"} | options)
     assert result.returncode and message in result.stderr
+
+
+def test_patches_that_were_withdrawn_at_a_swallowed_import_are_not_active(start):
+    swallowing = """
+from contextlib import suppress
+from ucm_adapt.compat.activation import is_active
+print(is_active("toy"))
+with suppress(Exception):
+    import toy
+print(is_active("toy"))
+"""
+    program = PROGRAM.partition("import toy")[0] + swallowing
+    assert start("2.1.0", parameter="who", program=program).stdout == "True\nFalse\n"
 
 
 def test_a_store_called_ucm_is_not_mistaken_for_upstream(start):

@@ -37,7 +37,8 @@ def deactivate(name: str) -> None:
 
 
 def is_active(name: str) -> bool:
-    return name in _active
+    """A module that does not fit is withdrawn at an import, whose error the engine may swallow."""
+    return name in _active and all(module.applied for module in _active[name])
 
 
 def _refuse_upstream() -> None:

@@ -15,11 +15,7 @@ from packaging.version import InvalidVersion, Version
 
 import ucm_adapt
 from ucm_adapt.errors import CompatibilityError, MatrixError
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+from ucm_adapt.inputs import read_toml
 
 FILE_NAME = "compat_matrix.toml"
 
@@ -61,7 +57,7 @@ def load(path: Path | None = None) -> dict[str, Engine]:
     """The engines in the matrix at `path`, or in the one that we were installed with."""
     path = path or _installed_matrix()
     try:
-        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        tables = read_toml(path)
     except (OSError, ValueError) as error:
         raise MatrixError(f"{path}: {error}") from error
     if not tables:

@@ -53,7 +53,8 @@ class Search:
         self._declared = loading.declared if loading else {}
         tensors = (each for each in state.values() if isinstance(each, torch.Tensor))
         self._storages = {_storage(tensor) for tensor in tensors if has_bytes(tensor)}
-        self._homeless = _endings(loading.checkpoint if loading else ()) - _endings(state)
+        # The names in the checkpoint for which `state_dict` has no tensor.
+        self._unmatched = _endings(loading.checkpoint if loading else ()) - _endings(state)
 
     def layers(self) -> Iterator[Hidden]:
         for layer, module in self._model.named_modules():
@@ -77,7 +78,8 @@ class Search:
 
     def _is_weight(self, module: torch.nn.Module, path: str, value: object) -> bool:
         name = path.rpartition(".")[2]
-        is_in_checkpoint = not self._homeless.isdisjoint(_endings([path]))
+        # Many layers have a `scale` that has nothing to do with a checkpoint's tensor of that name.
+        is_in_checkpoint = not self._unmatched.isdisjoint(_endings([path]) - {"scale"})
         if is_in_checkpoint and not (_COMPUTED.search(path) or _DROPPED.search(name)):
             return isinstance(value, float) or bool(self.tensors_in(value))
         if _WEIGHT.fullmatch(name) and hasattr(module, "quant_method"):

@@ -49,8 +49,8 @@ def fingerprint(
             tensors = [real_values[id(entry)]()]
         elif except_at and entry.data_ptr() in except_at:
             continue
-        elif getattr(entry, "retired", False) and _kind(name) not in loaded_kinds():
-            tensors = [torch.zeros_like(entry)]  # nothing has filled it, and no kernel reads it
+        elif _may_be_uninitialised(name, entry) and _kind(name) not in loaded_kinds():
+            tensors = [torch.zeros_like(entry)]
         else:
             tensors = [*plain_tensors(entry), *carried_by(entry)]
         fields += _digests(name, tensors, unread)
@@ -124,6 +124,15 @@ def _hidden_digests(
             "model could not be told from a fine-tune of it"
         )
     return [repr(numbers).encode(), *_digests(hidden.layer, tensors, unread)]
+
+
+def _may_be_uninitialised(name: str, parameter: torch.Tensor) -> bool:
+    """vLLM marks a parameter that no kernel reads, and which a checkpoint need not fill.
+
+    A linear layer's input scale then holds NaN. Those of experts hold whatever the memory had.
+    """
+    is_retired = getattr(parameter, "retired", False)
+    return is_retired and not (name.endswith(".input_scale") and bool(parameter.isnan().all()))
 
 
 def _kind(name: str) -> str:

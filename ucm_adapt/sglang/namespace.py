@@ -11,8 +11,8 @@ from ucm_adapt.compat.matrix import installed_release
 from ucm_adapt.engine.configs import depends_on_length, portable
 from ucm_adapt.engine.weights import log_accounts
 from ucm_adapt.keys import digest
+from ucm_adapt.sglang import engine_settings, pools
 from ucm_adapt.sglang import model as built
-from ucm_adapt.sglang import pools
 
 if TYPE_CHECKING:
     from sglang.srt.managers.scheduler import Scheduler
@@ -71,7 +71,7 @@ def server_fields(
     }
     if depends_on_length(architecture):
         fields["max_model_len"] = model.context_len
-    return fields
+    return fields | engine_settings.namespace_fields(ranks)
 
 
 def _numbers(value: Any) -> object:

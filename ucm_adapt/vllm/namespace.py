@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ucm_adapt.compat.matrix import installed_release
 from ucm_adapt.engine.configs import depends_on_length, is_within_trained_length, portable
 from ucm_adapt.keys import Namespace, digest
-from ucm_adapt.vllm import derived
+from ucm_adapt.vllm import derived, engine_settings
 
 if TYPE_CHECKING:
     from vllm.config import MultiModalConfig, SpeculativeConfig, VllmConfig
@@ -55,9 +55,16 @@ def namespace_of(
     # vllm-ascend then orders MLA's channels in tiles, which no shape or stride shows.
     if isinstance(extra := config.additional_config, dict) and extra.get("enable_kv_nz"):
         fields["enable_kv_nz"] = extra["enable_kv_nz"]
+    fields |= engine_settings.namespace_fields(config, ranks)
     if private:
         fields["private"] = secrets.token_hex(16)
-    return Namespace.of(fields, first_written_for=model.model)
+    return Namespace.of(
+        fields,
+        first_written_for=model.model,
+        # The fields have only their product, and `store explain` should name the one that differs.
+        tensor_parallel_size=config.parallel_config.tensor_parallel_size,
+        pipeline_parallel_size=config.parallel_config.pipeline_parallel_size,
+    )
 
 
 def image_settings(config: VllmConfig) -> bytes:
@@ -65,5 +72,6 @@ def image_settings(config: VllmConfig) -> bytes:
     model = config.model_config
     media: MultiModalConfig | None = model.multimodal_config
     own = [] if media is None else [media.mm_processor_kwargs, media.media_io_kwargs]
+    own += engine_settings.image_fields(config)
     settings = portable([model.hf_image_processor_config, *own])
     return digest(json.dumps(settings, sort_keys=True).encode())

@@ -9,6 +9,7 @@ from ucm_adapt.compat.activation import is_active
 from ucm_adapt.compat.matrix import variant
 from ucm_adapt.compat.switch import patching_enabled
 from ucm_adapt.errors import CompatibilityError, UnsupportedError
+from ucm_adapt.vllm import engine_settings
 from ucm_adapt.vllm.sparse.support import cascades
 
 if TYPE_CHECKING:
@@ -23,8 +24,6 @@ if TYPE_CHECKING:
 _DRAFTS = ("draft_model", "eagle", "eagle3", "mtp")
 _SPECULATION = ("ngram", "ngram_gpu", "suffix", *_DRAFTS)
 _ATTENTION_TYPES = {"attention", "full_attention", "sliding_attention"}
-# Those whose scales, if any, are among the weights.
-_KV_TYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2")
 _CONTENT_HASH = re.compile("[0-9a-f]{64,}")
 
 
@@ -61,7 +60,7 @@ def require_supported_launch(
     method = speculation and speculation.method
     features = {
         f"speculative decoding by {method}": method is not None and method not in _SPECULATION,
-        f"--kv-cache-dtype {cache.cache_dtype}": cache.cache_dtype not in _KV_TYPES,
+        **dict.fromkeys(engine_settings.refused(config), True),
         # Each server would take its own from its first batch.
         "--calculate-kv-scales": _calculates_scales(cache),
         "states that are replayed (--use-replayssm)": _replays_states(cache),
