@@ -154,9 +154,26 @@ class Change:
     inherited: bool = False  # a class of ours does not override that member
 
 
+UNCLASSED = "not classed"
+
+
+@dataclass(frozen=True)
+class NewSetting:
+    """A setting of the engine's that is new or that we have not classed, or such a value of one."""
+
+    name: str
+    value: str | None
+    treatment: str  # keyed, harmless, refused, or UNCLASSED
+    reason: str = ""
+
+    def __str__(self) -> str:
+        return self.name if self.value is None else f"{self.name}={self.value}"
+
+
 @dataclass(frozen=True)
 class Comparison:
     engine: str
     old: str
     new: str
     changes: tuple[Change, ...]
+    settings: tuple[NewSetting, ...] = ()

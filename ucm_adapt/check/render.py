@@ -14,6 +14,7 @@ from ucm_adapt.log import printable
 
 _ABSENT = "-"
 _DETAIL = "Each change in full"
+_SETTINGS = "Each new setting and value"
 
 
 def as_text(reports: Sequence[Report]) -> str:
@@ -67,6 +68,8 @@ def comparison_as_text(comparison: Comparison, *, summary_only: bool = False) ->
         lines += ["", _DETAIL, "=" * len(_DETAIL)]
     for change in () if summary_only else comparison.changes:
         lines += ["", _title(change), *(f"  {line}" for line in change.lines)]
+    if comparison.settings and not summary_only:
+        lines += ["", _SETTINGS, "=" * len(_SETTINGS), "", *_settings(comparison)]
     return "\n".join(map(printable, lines))
 
 
@@ -82,6 +85,9 @@ def comparison_as_markdown(comparison: Comparison, *, summary_only: bool = False
         if code := "\n".join(map(printable, change.lines)):
             fence = max(["``", *re.findall("`+", code)], key=len) + "`"
             sections.append(f"{fence}diff\n{code}\n{fence}")
+    if comparison.settings and not summary_only:
+        items = (f"- {_escaped(line)}" for line in _settings(comparison))
+        sections += [f"## {_SETTINGS}", "\n".join(items)]
     return "\n\n".join(sections)
 
 
@@ -90,6 +96,8 @@ def comparison_as_json(comparison: Comparison, *, summary_only: bool = False) ->
     fields["summary"] = [dataclasses.asdict(section) for section in summarize(comparison)]
     if summary_only:
         del fields["changes"]
+    if summary_only or not comparison.settings:
+        del fields["settings"]
     return json.dumps(fields, indent=2)
 
 
@@ -151,6 +159,10 @@ def _heading(section: Section) -> str:
 
 def _entries(section: Section) -> list[str]:
     return [*section.entries, *([f"and {section.more} more"] if section.more else [])]
+
+
+def _settings(comparison: Comparison) -> list[str]:
+    return [f"{s}: {s.treatment}. {s.reason}".rstrip() for s in comparison.settings]
 
 
 def _title(change: Change) -> str:
