@@ -1,0 +1,86 @@
+"""What the model that SGLang builds has to show us: fixed scales, and all of its weights."""
+
+import contextlib
+import importlib
+import importlib.util
+import re
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.cpu_engines.models import make_model
+from tests.sglang.launching import serve
+from tests.sglang.test_refusals import log_of_failed
+from ucm_adapt.errors import UnsupportedError
+from ucm_adapt.sglang import model as built
+
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "original_max_position_embeddings": 128,
+    "short_factor": [1.0] * 16,
+    "long_factor": [4.0] * 16,
+}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("parameters", "flags", "named"),
+    [
+        (LONG_ROPE, (), "LongRoPE"),
+        ({"rope_type": "dynamic", "factor": 8.0}, ("--model-impl", "transformers"), "dynamic RoPE"),
+    ],
+)
+def test_rope_that_rescales_by_its_batch_is_refused(tmp_path, store, parameters, flags, named):
+    trained = 1024 if parameters is LONG_ROPE else 128
+    parameters = {"rope_theta": 1e4} | parameters
+    model = make_model(tmp_path / "m", max_position_embeddings=trained, rope_parameters=parameters)
+    log = log_of_failed(serve(model, store, *flags))
+    assert re.search(f"with {named} at a length of 1024.* Pass --context-length 128 or less", log)
+
+
+def test_attention_that_goes_by_a_requests_length_is_refused():
+    from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
+
+    def is_refused(name):
+        with contextlib.suppress(UnsupportedError):
+            return bool(built.require_plain_attention([name]))
+        return True
+
+    refused = set(filter(is_refused, ATTENTION_BACKENDS))
+    assert {"minicpm_flashattn", "dual_chunk_flash_attn"} & refused
+    assert refused.isdisjoint({"torch_native", "triton", "flashinfer", "fa3"})
+
+
+@contextlib.contextmanager
+def offloaded(mode, weight):
+    """A layer under one of SGLang's own offloaders, alone in its group and with no GPU."""
+    homes = (f"sglang.srt.{home}.offloader" for home in ("layers", "utils"))
+    module = importlib.import_module(next(filter(importlib.util.find_spec, homes)))
+    layer = torch.nn.Linear(4, 4, bias=False).requires_grad_(False)
+    layer.weight.fill_(weight)
+    alone = mock.Mock(tp_size=1, get_rank=lambda: 0, get_world_size=lambda: 1)
+    alone.malloc = lambda shape, dtype: torch.empty(shape, dtype=dtype)
+    getters = ("get_naive_distributed", "get_host_shared_memory_manager", "get_parallel")
+    with mock.patch.multiple(module, create=True, **dict.fromkeys(getters, lambda: alone)):
+        parameter = module._BaseParamOffloader.create(mode, module=layer, param_name="weight")
+        parameter.post_init()
+    offloader = object.__new__(module.OffloaderV2)
+    offloader.offloaders = [mock.Mock(_param_offloaders={"weight": parameter})]
+    with mock.patch.object(module, "_instance", offloader):
+        yield layer
+
+
+def test_weights_that_an_offloader_keeps_in_shared_memory_are_read_there():
+    def fingerprint(weight):
+        with offloaded("shm_cpu", weight) as layer:
+            assert layer.weight.is_meta
+            return built.fingerprint(layer)
+
+    assert fingerprint(1) == fingerprint(1) != fingerprint(2)
+
+
+def test_an_offloader_that_drops_the_weights_is_refused():
+    with offloaded("meta", 1) as layer, pytest.raises(UnsupportedError, match="offload-mode meta"):
+        built.fingerprint(layer)
