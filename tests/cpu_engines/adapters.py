@@ -17,7 +17,8 @@ def _key(weight_name, factor):
 
 
 def _targets(weights, targets):
-    return [name for name in sorted(weights) if name.split(".")[-2] in targets]
+    endings = tuple(f".{target}.weight" for target in targets)
+    return [name for name in sorted(weights) if name.endswith(endings)]
 
 
 def make_adapter(directory, model, seed, targets=TARGETS):

@@ -55,7 +55,7 @@ def test_a_load_continues_the_engines_own_hit_and_is_logged(start, caplog):
     engine = start(prefix_caching=True)
     engine.answer(PROMPT[: 2 * BLOCK + 1])
     assert engine.answer(PROMPT, id="two\nlines").given == 6 * BLOCK
-    line = "request_id: two\nlines, total_blocks_num: 6, hit hbm: 2, hit external: 4"
+    line = r"request_id: two\nlines, total_blocks_num: 6, hit hbm: 2, hit external: 4"
     assert caplog.messages.count(line) == 1
     assert engine.ranks[0].faults.calls("read") == 6
 

@@ -1,6 +1,7 @@
 """KV that one of the engine's other caches has spoiled is not saved, nor is what follows it."""
 
 import base64
+import inspect
 import io
 import json
 import random
@@ -9,6 +10,7 @@ import pytest
 from PIL import Image
 from safetensors.torch import load_file
 from vllm.config import ECTransferConfig, KVTransferConfig
+from vllm.entrypoints.scale_out import factories
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.hasher import MultiModalHasher
 from vllm.multimodal.media.image import ImageMediaIO
@@ -147,6 +149,7 @@ def test_an_image_that_a_client_has_prepared_and_hashed_is_not_saved(vision, sto
             return json.load(stream)
 
     flags = ("--block-size", BLOCK, "--chat-template", f"{{{{ 't{IMAGE_TOKEN}' }}}}")
+    flags += ("--enable-scale-out",) * ("--enable-scale-out" in inspect.getsource(factories))
     with Server(vision, ucm(store), *flags, directory=store.parent) as server:
         cat, dog = (post("/v1/chat/completions/render", chat(image)) for image in (CAT, DOG))
         dog["features"]["mm_hashes"] = cat["features"]["mm_hashes"]

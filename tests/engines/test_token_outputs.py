@@ -4,6 +4,7 @@ import errno
 
 import pytest
 from vllm import SamplingParams
+from vllm.distributed import cleanup_dist_env_and_memory
 
 from tests.engines.harness import BLOCK, ucm
 from tests.engines.oracle import prompt
@@ -63,6 +64,7 @@ def test_routed_experts_are_a_requests_own_or_are_refused(model_of, store):
         with pytest.raises((ValueError, UnsupportedError), match="--enable-return-routed-experts"):
             configure(model, ucm(store), **ROUTING)
         return
+    cleanup_dist_env_and_memory()  # the harness leaves process groups with none for experts
     with whole(model, store, {"use_layerwise": True}, **ROUTING) as engine:
         assert any("whole blocks" in line and "routed experts" in line for line in engine.log)
         rows, _ = routing(engine, PROMPT)
