@@ -6,7 +6,16 @@ import re
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from ucm_adapt.check.findings import ABSTRACT, Change, ChangeKind, Comparison, Role
+from ucm_adapt.check.findings import (
+    ABSTRACT,
+    UNCLASSED,
+    Change,
+    ChangeKind,
+    Comparison,
+    NewSetting,
+    Role,
+)
+from ucm_adapt.compat.settings.table import Treatment
 from ucm_adapt.log import printable
 
 MAX_LINES = 40  # of the text view, with its headline and a blank line before each section
@@ -29,26 +38,46 @@ _VERBS = {
 @dataclass(frozen=True)
 class Section:
     title: str
-    count: int  # of the comparison's changes that it stands for
+    count: int  # of the comparison's changes or settings that it stands for
     entries: tuple[str, ...] = ()  # each is printable, and fits a line after two spaces
     more: int = 0  # entries that were left out
 
 
 def summarize(comparison: Comparison) -> list[Section]:
-    """Each change counts in exactly one section."""
+    """Each change, and each new setting, counts in exactly one section."""
     of_kind = {kind: [c for c in comparison.changes if c.kind is kind] for kind in ChangeKind}
     names = _short_names(comparison)
     inherited = [change for change in of_kind[ChangeKind.ADDED] if change.inherited]
     others = len(of_kind[ChangeKind.ADDED]) - len(inherited)
+    unclassed = [setting for setting in comparison.settings if setting.treatment == UNCLASSED]
     sections = [
+        Section("Settings and values that we have not classed", len(unclassed), _named(unclassed)),
         _removed(of_kind[ChangeKind.REMOVED], names),
         _moved(of_kind[ChangeKind.MOVED]),
         _inherited(inherited, names),
         _signatures(of_kind[ChangeKind.SIGNATURE], names),
         _bodies(of_kind[ChangeKind.BODY], names),
         Section("Other additions, such as what we already use or override", others),
+        _classed([setting for setting in comparison.settings if setting.treatment != UNCLASSED]),
     ]
     return _fitted([section for section in sections if section.count])
+
+
+def _classed(settings: list[NewSetting]) -> Section:
+    entries = (
+        f"{name}: {treatment.value}"
+        for treatment in Treatment
+        for name in _named([s for s in settings if s.treatment == treatment.value])
+    )
+    return Section("New settings and values, as we class them", len(settings), tuple(entries))
+
+
+def _named(settings: list[NewSetting]) -> tuple[str, ...]:
+    """A setting's values share a line."""
+    values: dict[str, list[str]] = {}
+    for setting in settings:
+        values.setdefault(setting.name, []).extend(filter(None, [setting.value]))
+    return tuple(f"{name} ({', '.join(own)})" if own else name for name, own in values.items())
 
 
 def _removed(changes: list[Change], names: dict[str, str]) -> Section:

@@ -1,8 +1,9 @@
-"""Show what changed between two engine releases in the parts that ucm-adapt uses."""
+"""Show what changed between two engine releases in what ucm-adapt uses, and in their settings."""
 
 from __future__ import annotations
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 from ucm_adapt.check import render
@@ -31,6 +32,7 @@ def run(args: argparse.Namespace) -> int:
     from ucm_adapt.check import subjects, targets
     from ucm_adapt.check.changes import compare
     from ucm_adapt.check.checker import Checker
+    from ucm_adapt.check.engine_settings import new_settings
     from ucm_adapt.check.environment import inspect_environment
     from ucm_adapt.compat import matrix
 
@@ -45,5 +47,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         subject = subjects.plugin(targets.open_plugin(args.plugin), engine.name)
     comparison = compare(Checker(engine, old, subject), Checker(engine, new, subject))
+    if args.plugin is None:
+        comparison = replace(comparison, settings=new_settings(old, new))
     print(_VIEWS[args.format](comparison, summary_only=args.summary))
     return 0

@@ -1,9 +1,9 @@
-"""What the table of SGLang's settings refuses of a launch, and what it adds to each key."""
+"""What the table of SGLang's settings refuses of a launch, and what it adds to the namespace."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sglang.srt import runtime_context
 from sglang.srt.arg_groups.arg_utils import namespace_of
@@ -13,10 +13,6 @@ from ucm_adapt.compat.settings.table import Key
 from ucm_adapt.engine.configs import portable
 from ucm_adapt.sglang.pages import KV
 from ucm_adapt.sglang.ranks import is_first
-
-if TYPE_CHECKING:
-    from sglang.srt.lora.lora import LoRAAdapter
-    from sglang.srt.lora.lora_manager import LoRAManager
 
 
 def refused() -> list[str]:
@@ -32,20 +28,6 @@ def namespace_fields(ranks: Sequence[Mapping[str, Any]]) -> dict[str, object]:
     if all(rank["kv_layout"][KV]["format"] == "hnd" for rank in ranks):
         keyed.pop("SGLANG_USE_HND_KVCACHE", None)
     return {"settings": portable(keyed)} if keyed else {}
-
-
-def unused_weights(manager: LoRAManager, adapter: LoRAAdapter) -> list[str]:
-    """Those outside the server's target modules, which SGLang drops with only a warning."""
-    from sglang.srt.lora.utils import get_target_module_name
-
-    unused = []
-    for table in (*(layer.weights for layer in adapter.layers), adapter.embedding_layers):
-        for name in table:
-            try:
-                get_target_module_name(name, manager.target_modules)
-            except ValueError:
-                unused.append(name)
-    return sorted(unused)
 
 
 def _outcome() -> Outcome:

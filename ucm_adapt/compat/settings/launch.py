@@ -85,10 +85,11 @@ def _apply(rule: Rule, table: Table, setting: Setting, entry: Entry, outcome: Ou
 
 def _judge_unclassed(table: Table, setting: Setting, entry: Entry, outcome: Outcome) -> None:
     others = table.rules_of_values(entry.setting)
-    if any(rule.treatment is Treatment.REFUSED for rule in others):
+    accepted = [rule for rule in others if rule.treatment is not Treatment.REFUSED]
+    if any(rule.treatment is Treatment.REFUSED and not rule.by for rule in others):
         # Some of its values make KV that a load cannot restore, and no key would help with those.
         outcome.refused.append(_as_typed(table, entry))
-    elif others and all(rule.treatment is Treatment.KEYED and rule.by for rule in others):
+    elif accepted and all(rule.treatment is Treatment.KEYED and rule.by for rule in accepted):
         return  # the code that keys the known values keys this one too
     elif others or table.covers(setting.group):
         outcome.unclassed.append(f"setting {entry}")

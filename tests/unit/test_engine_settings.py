@@ -1,0 +1,70 @@
+"""What a table does with a launch's settings. The engines' own suites apply it to real ones."""
+
+import pytest
+
+from ucm_adapt.compat.settings.launch import Setting, is_default, judge
+from ucm_adapt.compat.settings.table import Key, Treatment, parse, table_of
+from ucm_adapt.errors import MatrixError
+
+ENGINES = ("vllm", "sglang")
+OTHER_CODE = {
+    Treatment.HARMLESS: set(),
+    Treatment.REFUSED: {"support"},
+    Treatment.KEYED: {
+        *("namespace", "model config", "weights", "layout", "tokens", "image", "adapter"),
+    },
+}
+
+
+def outcome_of(name, value, group="model", engine="sglang"):
+    return judge(engine, [Setting(name, group, value, is_default=False)])
+
+
+def test_nothing_can_be_classed_twice():
+    group = 'reason = ""\nvalues.dtype = ["half"]\n'
+    with pytest.raises(MatrixError, match="dtype=half is classed twice"):
+        parse(f"[[keyed]]\n{group}[[harmless]]\n{group}")
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_every_rule_has_a_reason_and_names_code_that_exists(engine):
+    for rule in table_of(engine).rules.values():
+        assert rule.reason.endswith(".")
+        assert rule.by in {None, *OTHER_CODE[rule.treatment]}
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_the_table_acts_on_all_that_no_other_code_does(engine):
+    table = table_of(engine)
+    for entry, rule in table.rules.items():
+        outcome = outcome_of(entry.setting, entry.value or True, engine=engine)
+        acts = rule.by is None
+        assert bool(outcome.refused) == (acts and rule.treatment is Treatment.REFUSED), entry
+        keys = entry.setting in outcome.keyed[rule.into]
+        assert keys == (acts and rule.treatment is Treatment.KEYED), entry
+        assert not outcome.unclassed
+
+
+def test_an_unclassed_setting_is_keyed_without_showing_its_value():
+    outcome = outcome_of("vault_token", "hunter2")
+    assert outcome.unclassed == ["setting vault_token"]
+    assert "hunter2" not in repr(outcome)
+    assert outcome.keyed != outcome_of("vault_token", "hunter3").keyed
+
+
+def test_a_group_that_is_not_about_kv_needs_no_classes():
+    assert outcome_of("vault_token", "hunter2", group="serving") == judge("sglang", [])
+
+
+def test_an_unclassed_value_is_treated_by_the_others_of_its_setting():
+    assert outcome_of("kv_cache_dtype", "int2").refused == ["--kv-cache-dtype int2"]
+    assert outcome_of("mamba_backend", "new").keyed[Key.NAMESPACE] == {"mamba_backend": "new"}
+    # A plugin's method is in the namespace already, so its launches keep their ids.
+    assert outcome_of("quantization", "ascend") == judge("sglang", [])
+    assert outcome_of("attention_backend", "of_a_plugin") == judge("sglang", [])
+
+
+def test_an_empty_collection_is_what_a_default_factory_made():
+    factory = object()
+    assert is_default({}, factory) and not is_default({"a": 1}, factory)
+    assert is_default(16, 16) and not is_default(0, 16)
