@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Any
 
 from ucm_adapt.compat.patch import Call, patch
-from ucm_adapt.sglang import live, request_keys, settings
+from ucm_adapt.sglang import live, opt_outs, request_keys, settings
 
 if TYPE_CHECKING:
     import torch
     from sglang.srt.managers.cache_controller import HiCacheController
+    from sglang.srt.managers.io_struct import CheckWeightsReqInput, TokenizedGenerateReqInput
     from sglang.srt.managers.schedule_batch import Req
     from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.managers.scheduler_components.weight_updater import (
+        SchedulerWeightUpdaterManager,
+    )
+    from sglang.srt.mem_cache.hiradix_cache import HiRadixCache
     from sglang.srt.mem_cache.radix_cache import RadixCache, TreeNode
     from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
@@ -79,6 +85,38 @@ def stamp_request(wrapped: Call[None], req: Req) -> None:
     return wrapped()
 
 
+@patch("sglang.srt.managers.scheduler:Scheduler.init_request_dispatcher")
+def refuse_without_backend(wrapped: Call[None], self: Scheduler) -> None:
+    """End a launch that names our backend, if SGLang has chosen a tree that does not build it."""
+    from ucm_adapt.sglang import preflight
+
+    preflight.require_backend(self)
+    return wrapped()
+
+
+@patch("sglang.srt.entrypoints.http_server:ORJSONRequest.json")
+def note_opt_outs(wrapped: Call[Awaitable[Any]]) -> Awaitable[Any]:
+    """Read a request's `kv_transfer_params`, which SGLang is about to drop."""
+    return opt_outs.note(wrapped())
+
+
+@patch("sglang.srt.managers.tokenizer_manager:TokenizerManager._create_tokenized_object")
+def pass_on_opt_outs(wrapped: Call[TokenizedGenerateReqInput]) -> TokenizedGenerateReqInput:
+    """Send them to the scheduler with each of the request's prompts."""
+    tokenized = wrapped()
+    opt_outs.attach(tokenized.sampling_params)
+    return tokenized
+
+
+@patch("sglang.srt.managers.scheduler:Scheduler._prefetch_kvcache")
+def hold_back_loads(wrapped: Call[object], self: Scheduler, req: Req) -> object:
+    """Load nothing for a request that has opted out, or whose output needs every token's pass."""
+    if all(backend.admission.may_load(req) for backend in live.backends):
+        return wrapped()
+    req.init_next_round_input(self.tree_cache, cow_mamba=False)  # the metrics count its local hit
+    return None
+
+
 @patch("sglang.srt.mem_cache.unified_radix_cache:UnifiedRadixCache.write_backup_storage")
 def keep_back_pages(wrapped: Call[None], self: UnifiedRadixCache, node_id: int) -> None:
     """Save no page of a marked request; a backend is not told whose pages it gets."""
@@ -88,11 +126,31 @@ def keep_back_pages(wrapped: Call[None], self: UnifiedRadixCache, node_id: int) 
         wrapped()
 
 
+@patch("sglang.srt.mem_cache.unified_radix_cache:UnifiedRadixCache.write_backup_storage")
+def offer_heads(wrapped: Call[None], self: UnifiedRadixCache, node_id: int) -> None:
+    """With a node, save whatever the store has lost of the pages before it."""
+    queued = len(self.ongoing_backup)
+    wrapped()
+    if len(self.ongoing_backup) > queued:
+        for backend in live.backends:
+            backend.heads.follow_unified(self, node_id)
+
+
 @patch("sglang.srt.mem_cache.hiradix_cache:HiRadixCache.write_backup_storage")
 def keep_back_plain_pages(wrapped: Call[None], node: TreeNode) -> None:
     """The same for the tree that an older release gives a model with one kind of cache."""
     if not (live.backends and request_keys.bypasses(node.key.extra_key)):
         wrapped()
+
+
+@patch("sglang.srt.mem_cache.hiradix_cache:HiRadixCache.write_backup_storage")
+def offer_plain_heads(wrapped: Call[None], self: HiRadixCache, node: TreeNode) -> None:
+    """What `offer_heads` does, for that tree."""
+    queued = len(self.ongoing_backup)
+    wrapped()
+    if len(self.ongoing_backup) > queued:
+        for backend in live.backends:
+            backend.heads.follow_plain(self, node)
 
 
 @patch("sglang.srt.mem_cache.utils:get_native_hash")
@@ -129,4 +187,30 @@ def notice_new_weights(wrapped: Call[object]) -> object:
     """Stop sharing before any kind of weight update; SGLang does not tell its backend."""
     for backend in live.backends:
         backend.sharing.end()
+    return wrapped()
+
+
+@patch(
+    "sglang.srt.managers.scheduler_components.weight_updater:"
+    "SchedulerWeightUpdaterManager.resume_memory_occupation"
+)
+def recheck_resumed_weights(wrapped: Call[object], self: SchedulerWeightUpdaterManager) -> object:
+    """Stop sharing if released weights come back as garbage, as they do without a backup."""
+    were_released = "weights" in self.offload_tags
+    answer = wrapped()
+    if were_released and "weights" not in self.offload_tags:
+        for backend in live.backends:
+            backend.sharing.recheck()
+    return answer
+
+
+@patch(
+    "sglang.srt.managers.scheduler_components.weight_updater:"
+    "SchedulerWeightUpdaterManager.check_weights"
+)
+def notice_reset_weights(wrapped: Call[object], recv_req: CheckWeightsReqInput) -> object:
+    """Stop sharing before `/weights_checker` fills the weights with random numbers."""
+    if recv_req.action == "reset_tensors":
+        for backend in live.backends:
+            backend.sharing.end()
     return wrapped()

@@ -44,6 +44,7 @@ def test_a_server_with_no_patches_shares_what_it_safely_can(model, store, tmp_pa
     env = UNPATCHED | {"UNIFIEDCACHE_CONFIG_FILE": "ucm.yaml"}
     with serve_with(copy, tmp_path, *dynamic(), env=env) as second:
         assert "applied hicache" not in second.log
+        assert "without ENABLE_UCM_PATCH=1, no request can opt out" in second.log
         assert hit(second, model, PROMPT, cache_salt="a") == 0
         second.flush()  # the oldest release has fetched the unsalted pages, though it used none
         assert hit(second, model, PROMPT) == 3 * BLOCK

@@ -64,6 +64,7 @@ def files(model, directory, adapted):
     traces = {"enable_record_traces": True, "trace_directory": directory / "traces"}
     with serve(model, store, *lora(one=place), **traces) as first:
         assert hit(first, model, KEPT_BACK, extra_key="ucm:bypass") == 0
+        assert hit(first, model, KEPT_BACK, kv_transfer_params={"ucm_save": False}) == 0
         files = restart.fill(first, model, store)
         save(first, adapted[0], store, ADAPTED, lora_path="one")
         until(lambda: len(trace(directory)) == len(files) + 3)
@@ -139,10 +140,14 @@ class TestAfterARestart(restart.AfterARestart):
         self, server, model, directory
     ):
         before = set(block_files(directory / "store"))
+        manifests = set(directory.glob("store/*/*/manifest.json"))
         server.command("/hicache/storage-backend/clear")
+        assert "Failed to clear" not in server.log
+        assert "this server shares no pages from now on" in server.log
         server.flush()
         save(server, model, directory / "store", restart.PLAIN)
         assert before < set(block_files(directory / "store"))
+        assert set(directory.glob("store/*/*/manifest.json")) == manifests, "none has the secret"
         server.flush()
         assert hit(server, model, restart.PLAIN) == 3 * BLOCK
 

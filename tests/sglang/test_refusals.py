@@ -1,5 +1,6 @@
 """A refused launch ends before its weights are read, which here would be an error of its own."""
 
+import contextlib
 import json
 import shutil
 
@@ -8,6 +9,7 @@ import pytest
 from tests.cpu_engines.serving import StartError
 from tests.cpu_engines.sglang_server import backend
 from tests.sglang.launching import OURS, UNPATCHED, dynamic, serve, serve_with
+from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.store import StoreConfig
 
 LOADING, LOADERS_ERROR = "Load weight begin", "SafetensorError"
@@ -20,6 +22,19 @@ WINDOWED = {
     "use_sliding_window": True,
     "sliding_window": 64,
 }
+
+# Another package's plugin, which the server finds in its working directory.
+PLAIN_TREE = """\
+def register():
+    from dataclasses import replace
+    from sglang.srt.mem_cache import registry
+
+    def build(context):
+        without_hicache = replace(context, enable_hierarchical_cache=False)
+        return registry.default_radix_cache_factory(without_hicache)
+
+    registry.register_radix_cache_backend("plain", build)
+"""
 
 
 @pytest.fixture
@@ -91,6 +106,7 @@ def test_flags_and_pools_are_refused_together_with_what_to_change(garbage, store
         ("mla", INDEXED, {}, "an indexer pool"),
         ("mla", INDEXED, {"device": "npu"}, None),
         ("mla", {}, {"attention_ranks": 2}, None),
+        ("experts", WINDOWED | {"layer_types": 3 * ["sliding_attention"]}, {}, "a sliding-window"),
         ("dense", {}, {"kv_cache_dtype": "mxfp8"}, "--kv-cache-dtype mxfp8"),
         ("dense", {}, {"kv_cache_dtype": "fp8_e4m3"}, None),
     ],
@@ -136,8 +152,70 @@ def test_another_backends_launch_is_left_alone(garbage, tmp_path):
 
 
 @pytest.mark.full
-def test_a_backend_that_sglang_will_not_build_earns_a_warning(garbage, tmp_path):
-    line = backend(OURS | {"storage_backends": tmp_path / "absent"}, "dynamic")
-    log = log_of_failed(serve_with(garbage(), tmp_path, *line))
+def test_a_backend_that_sglang_will_not_build_stops_the_start(garbage, store):
+    line = backend(OURS | {"storage_backends": store}, "dynamic")
+    log = refusal_of(serve_with(garbage(), store.parent, *line))
     assert "has no effect: it needs --enable-hierarchical-cache" in log
-    assert LOADERS_ERROR in log
+
+
+@pytest.mark.full
+def test_a_cache_that_takes_our_place_stops_the_start(garbage, store):
+    log = refusal_of(serve(garbage(), store, "--enable-flexkv"))
+    assert "has no effect: --enable-flexkv puts another cache in its place" in log
+
+
+@pytest.mark.full
+def test_a_tree_without_hicache_stops_the_start(model, store, tmp_path):
+    (tmp_path / "plain_tree.py").write_text(PLAIN_TREE)
+    (tmp_path / "plain_tree-1.dist-info").mkdir()
+    (tmp_path / "plain_tree-1.dist-info/METADATA").write_text("Name: plain_tree\nVersion: 1\n")
+    entry = "[sglang.srt.plugins]\nplain_tree = plain_tree:register\n"
+    (tmp_path / "plain_tree-1.dist-info/entry_points.txt").write_text(entry)
+    log = log_of_failed(serve(model, store, "--radix-cache-backend", "plain"))
+    assert "without it, because of --radix-cache-backend plain" in log
+
+
+@pytest.mark.full
+def test_a_model_for_which_sglang_keeps_no_prefixes_stops_the_start(model_of, store):
+    flags, env = ("--model-impl", "transformers"), {"SGLANG_DISABLED_MODEL_ARCHS": ""}
+    log = log_of_failed(serve(model_of("vision"), store, *flags, env=env))
+    assert "has no effect: it needs SGLang's radix cache" in log
+
+
+@pytest.mark.full
+def test_outputs_that_a_load_does_not_restore_are_refused(garbage, store):
+    flags = ("--enable-return-routed-experts", "--enable-return-indexer-topk")
+    log = refusal_of(serve(garbage("experts"), store, *flags))
+    assert all(f"cannot cache a server with {flag}: start without it" in log for flag in flags)
+
+
+@pytest.mark.full
+def test_hidden_states_are_refused_with_no_patches(model, store):
+    line = (*dynamic(storage_backends=store), "--enable-return-hidden-states")
+    log = log_of_failed(serve_with(model, store.parent, *line, env=UNPATCHED))
+    assert "--enable-return-hidden-states only with ENABLE_UCM_PATCH=1" in log
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("pooling", "attention", "refused"),
+    [
+        ("LAST", "DECODER", None),
+        ("MEAN", "DECODER", "MEAN pooling"),
+        ("CLS", "DECODER", "CLS pooling"),
+        ("LAST", "ENCODER_ONLY", "bidirectional attention"),
+    ],
+)
+def test_an_embedding_has_to_come_from_the_last_token(pooling, attention, refused):
+    import torch
+    from sglang.srt.layers.pooler import Pooler, PoolingType
+    from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
+
+    from ucm_adapt.sglang.outputs import require_output_of_last_token
+
+    model = torch.nn.Sequential(
+        RadixAttention(1, 8, 1.0, 1, 0, attn_type=AttentionType[attention]),
+        Pooler(PoolingType[pooling], normalize=False),
+    )
+    with pytest.raises(UnsupportedError, match=refused) if refused else contextlib.nullcontext():
+        require_output_of_last_token(model, embeds=True)

@@ -63,6 +63,19 @@ def test_a_prefix_ends_at_the_first_gap(pages):
     assert pages.find(KV, KEYS, prefix=False) == [True, False, True, False]
 
 
+def test_a_late_lookup_keeps_its_prefix_and_has_reached_the_last_state(tmp_path, host, faults):
+    keys = [hashlib.sha256(bytes([i])).hexdigest() for i in range(100)]
+    config = StoreConfig([tmp_path], lookup_timeout_ms=300, posix_lookup_concurrency=1)
+    pool = Pool(Memory.from_buffer(host, [PAGE_BYTES]), ROWS, 0, 0)
+    with Store(config, faults=faults) as store:
+        pages = Pages(store, bytes(16), {KV: pool}, 0, lambda: False)
+        pages.save(KV, keys, rows(*[0] * len(keys)))
+        store.clear_cache()
+        faults.inject("stat", delay_ms=10)
+        assert 0 < max(hits.ends(pages.find_ends(KV, keys, None), None)) < len(keys)
+        assert max(hits.ends(pages.find_ends(KV, keys, 2), 2)) == len(keys)
+
+
 @pytest.mark.parametrize("bad", [[1, 2, 3, 4], [0, 1, 2, 7], [0, 1, 2], rows(0, 1)])
 def test_rows_that_are_not_a_whole_page_are_refused(pages, bad):
     with pytest.raises(ValueError, match="whole pages"):

@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable, Sequence, Set
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from sglang.srt.managers.cache_controller import HiCacheController
+from sglang.srt.managers.cache_controller import HiCacheController, StorageOperation
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache.hicache_storage import (
     HiCacheStorage,
@@ -24,6 +24,7 @@ from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.log import ThrottledWarning, logger
 from ucm_adapt.sglang import hits, live
 from ucm_adapt.sglang.admission import Admission
+from ucm_adapt.sglang.heads import Heads
 from ucm_adapt.sglang.pages import KV
 from ucm_adapt.sglang.pools import name_of
 from ucm_adapt.sglang.sharing import Sharing
@@ -49,6 +50,7 @@ class UnifiedCacheStore(HiCacheStorage):
         self._pages = self._rank.pages
         self.sharing = Sharing(scheduler, controller, self._rank.weights)
         self.admission = Admission(scheduler, self._rank)
+        self.heads = Heads()
         self._warn = ThrottledWarning()
         # SGLang reads this next. Without it, it would copy every page once more.
         storage_config.extra_config["interface_v1"] = 1
@@ -133,8 +135,10 @@ class UnifiedCacheStore(HiCacheStorage):
 
     def _ends(self, transfer: PoolTransfer, keys: list[str]) -> Set[int]:
         pool, trails = name_of(transfer.name), transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES
-        stored = self._each(keys, lambda: self._pages.find(pool, keys, prefix=not trails))
-        return hits.ends(stored, max(1, len(transfer.keys or ())) if trails else None)
+        needed = max(1, len(transfer.keys or ())) if trails else None
+        return hits.ends(
+            self._each(keys, lambda: self._pages.find_ends(pool, keys, needed)), needed
+        )
 
     def _load(
         self, pool: str, keys: list[str], rows: torch.Tensor, info: HiCacheStorageExtraInfo | None
@@ -145,6 +149,12 @@ class UnifiedCacheStore(HiCacheStorage):
         self, pool: str, keys: list[str], rows: torch.Tensor, info: HiCacheStorageExtraInfo | None
     ) -> list[bool]:
         def save() -> list[bool]:
+            # SGLang does not pass us the operation that it is working on.
+            operation: StorageOperation | None = enclosing(StorageOperation, "operation")
+            if operation is not None and self.heads.is_offer(operation.id):
+                if not self._is_behind():
+                    self._pages.save_lost(pool, keys, rows.tolist())
+                return [True] * len(keys)
             if self._is_behind():
                 self._pages.drop(len(keys))
                 return [False] * len(keys)
@@ -155,8 +165,9 @@ class UnifiedCacheStore(HiCacheStorage):
 
     def _is_behind(self) -> bool:
         """A page that waits to be saved cannot be evicted, and loads need half of the pool."""
-        waiting = list(self._controller.backup_queue.queue)
-        rows = sum(len(operation.host_indices) for operation in waiting if operation is not None)
+        waiting = [each for each in list(self._controller.backup_queue.queue) if each is not None]
+        # An offer is nearly always answered by a lookup, however long its head is.
+        rows = sum(len(each.host_indices) for each in waiting if not self.heads.is_offer(each.id))
         pool = self._pages.pools[KV]
         return 2 * rows > pool.memory.slots * pool.rows
 

@@ -23,6 +23,7 @@ class Launch(NamedTuple):
     forward_hooks: list[dict[str, Any]] | None
     kt_weight_path: str | None
     elastic_ep_backend: str | None
+    load_format: str = "auto"
 
 
 def lists_flags(scheduler: Scheduler) -> Launch:
@@ -31,12 +32,14 @@ def lists_flags(scheduler: Scheduler) -> Launch:
         *(flags.dp_size, flags.nnodes, flags.dcp_size, flags.disaggregation_mode),
         *(flags.kv_events_config, flags.enable_metrics, flags.served_model_name),
         *(flags.forward_hooks, flags.kt_weight_path, flags.elastic_ep_backend),
+        flags.load_format,
     )
 
 
 def groups_flags(scheduler: Scheduler) -> Launch:
     from sglang.srt.arg_groups.fields.disagg import Disagg
     from sglang.srt.arg_groups.fields.exec_ import ExecMoe
+    from sglang.srt.arg_groups.fields.model import Model
     from sglang.srt.arg_groups.fields.observability import Observability
     from sglang.srt.arg_groups.fields.parallel import Parallel
     from sglang.srt.arg_groups.fields.serving import Serving
@@ -47,10 +50,12 @@ def groups_flags(scheduler: Scheduler) -> Launch:
     observing: Observability = flags
     serving: Serving = flags
     experts: ExecMoe = flags
+    model: Model = flags
     return Launch(
         *(parallel.dp_size, parallel.nnodes, parallel.dcp_size, disaggregation.disaggregation_mode),
         *(observing.kv_events_config, observing.enable_metrics, serving.served_model_name),
         *(observing.forward_hooks, experts.kt_weight_path, experts.elastic_ep_backend),
+        model.load_format,
     )
 
 
@@ -106,6 +111,56 @@ def resolves_grouped_flags() -> Resolved:
     )
 
 
+class Features(NamedTuple):
+    """More of what SGLang has resolved: its choice of a cache, and what requests may ask for."""
+
+    no_radix_cache: bool
+    lmcache: bool
+    flexkv: bool
+    tree: str | None
+    diffusion: str | None
+    deterministic: bool
+    multi_item_scoring: bool
+    routed_experts: bool
+    indexer_topk: bool
+    hidden_states: str | None
+
+
+def lists_features() -> Features:
+    from sglang.srt.server_args import ServerArgs
+
+    memory: ServerArgs = runtime_context.get_memory()
+    groups: Any = runtime_context.get_exec()
+    diffusion: ServerArgs = groups.dllm
+    determinism: ServerArgs = groups.deterministic
+    has: ServerArgs = groups.features
+    return Features(
+        *(memory.disable_radix_cache, memory.enable_lmcache, memory.enable_flexkv),
+        *(memory.radix_cache_backend, diffusion.dllm_algorithm),
+        *(determinism.enable_deterministic_inference, has.enable_mis),
+        *(has.enable_return_routed_experts, has.enable_return_indexer_topk),
+        has.return_hidden_states_mode,
+    )
+
+
+def groups_features() -> Features:
+    from sglang.srt.arg_groups.fields.exec_ import ExecDeterministic, ExecDllm, ExecFeatures
+    from sglang.srt.arg_groups.fields.memory import Memory
+
+    memory: Memory = runtime_context.get_memory()
+    groups: Any = runtime_context.get_exec()
+    diffusion: ExecDllm = groups.dllm
+    determinism: ExecDeterministic = groups.deterministic
+    has: ExecFeatures = groups.features
+    return Features(
+        *(memory.disable_radix_cache, memory.enable_lmcache, memory.enable_flexkv),
+        *(memory.radix_cache_backend, diffusion.dllm_algorithm),
+        *(determinism.enable_deterministic_inference, has.enable_mis),
+        *(has.enable_return_routed_experts, has.enable_return_indexer_topk),
+        has.return_hidden_states_mode,
+    )
+
+
 def has_no_host_memory_mode() -> bool:
     return False
 
@@ -149,6 +204,7 @@ def may_loop_layers(scheduler: Scheduler) -> bool:
 
 launch_of = variant("sglang", lists_flags, groups_flags)
 resolved = variant("sglang", resolves_listed_flags, resolves_grouped_flags)
+features = variant("sglang", lists_features, groups_features)
 only_buffers = variant(
     "sglang", has_no_host_memory_mode, lists_host_memory_mode, groups_host_memory_mode
 )

@@ -38,8 +38,11 @@ class Pages:
         pools: Mapping[str, Pool],
         rank: int,
         stopping: Callable[[], bool],
+        shared: Store | None = None,
     ) -> None:
+        """`shared` is the store without its Cache stage, if it has that and others."""
         self.store = store
+        self._shared = shared or store
         self.namespace = namespace
         self.pools = pools
         self._rank = rank
@@ -58,6 +61,13 @@ class Pages:
         with self._lock:
             self._tally.count_lookup(task.elapsed(), failed)
         return _leading(found) if prefix else found
+
+    def find_ends(self, pool: str, keys: Sequence[str], needed: int | None) -> list[bool]:
+        """For a pool of which a hit needs its last `needed` pages, or with None every page."""
+        if needed is None or needed >= len(keys):
+            return self.find(pool, keys, prefix=needed is None)
+        # The lookup may be late, so the pages of the longest hit come first.
+        return self.find(pool, keys[::-1], prefix=False)[::-1]
 
     def load(
         self, pool: str, keys: Sequence[str], rows: Sequence[int], before: Sequence[str] = ()
@@ -86,6 +96,18 @@ class Pages:
             self._tally.count_save(sum(saved), size, task.elapsed(), len(keys) - sum(saved))
         return saved
 
+    def save_lost(self, pool: str, keys: Sequence[str], rows: Sequence[int]) -> None:
+        """Of pages that were saved before, save those that other servers would not find."""
+        with self._lock:
+            task = self._shared.lookup(self._partition(pool), _hashes(keys))
+        self._await(task)
+        self._report("lookup", task, Outcome.MISSING)
+        lost = [at for at, outcome in enumerate(task.outcomes()) if outcome is Outcome.MISSING]
+        if lost:
+            size = self.pools[pool].rows
+            theirs = [row for at in lost for row in rows[at * size : (at + 1) * size]]
+            self.save(pool, [keys[at] for at in lost], theirs)
+
     def drop(self, pages: int) -> None:
         """Account for a save that is not even tried."""
         self._warn_of["save"](f"storage is slower than prefill: {pages} pages were not saved")
@@ -100,7 +122,8 @@ class Pages:
     def move_to(self, namespace: bytes) -> None:
         with self._lock:
             self.namespace = namespace
-            self.store.clear_cache()
+            if self.store.config.caches:
+                self.store.clear_cache()
 
     def take_figures(self) -> Figures | None:
         with self._lock:

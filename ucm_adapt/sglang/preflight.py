@@ -10,8 +10,7 @@ from sglang.srt.managers.scheduler import Scheduler
 from ucm_adapt.compat.matrix import variant
 from ucm_adapt.engine.callers import enclosing
 from ucm_adapt.errors import ConfigError
-from ucm_adapt.log import logger
-from ucm_adapt.sglang import ranks, settings, support
+from ucm_adapt.sglang import live, presence, ranks, settings, support
 from ucm_adapt.sglang.launch import Resolved, resolved
 from ucm_adapt.store import mooncake, mounts
 from ucm_adapt.store.config import Settings
@@ -34,14 +33,15 @@ def require_sound_launch() -> None:
     extra_config = _our_extra_config(flags)
     if extra_config is None:
         return
-    if not (flags.has_hicache or flags.offloads_decoded_pages):
-        if ranks.is_first():
-            logger.warning(
-                "--hicache-storage-backend has no effect: it needs --enable-hierarchical-cache"
-            )
-        return
+    presence.require_by_flags()
     support.require_ranks_in_step(scheduler)
     ranks.gather(lambda: _require_host(_accepted_settings(scheduler, extra_config)))
+
+
+def require_backend(scheduler: Scheduler) -> None:
+    """Once SGLang has built its tree, which is when it builds a backend if it ever does."""
+    if not live.backends and _our_extra_config(resolved()) is not None:
+        raise presence.absence(scheduler)
 
 
 def _our_extra_config(flags: Resolved) -> dict[str, Any] | None:

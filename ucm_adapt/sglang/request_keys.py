@@ -6,7 +6,7 @@ SGLang keeps a radix tree for each `extra_key` and salt, and starts their page h
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from ucm_adapt.engine import weights
 from ucm_adapt.keys import digest
@@ -16,20 +16,23 @@ if TYPE_CHECKING:
     from sglang.srt.managers.schedule_batch import Req
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.mem_cache.radix_cache import RadixKey
+    from sglang.srt.session.session_controller import Session
 
 _OURS = "ucm:"
 BYPASS = f"{_OURS}bypass"
 
 _digests: WeakKeyDictionary[LoRAAdapter, str] = WeakKeyDictionary()
+_first_keys: WeakKeyDictionary[Session, tuple[str, str | None]] = WeakKeyDictionary()
+_bypassing: WeakSet[Session] = WeakSet()
 
 
-def stamp(scheduler: Scheduler, request: Req, secret: str) -> None:
+def stamp(scheduler: Scheduler, request: Req, secret: str, opts_out: bool = False) -> None:
     """Once for each request. A key that a client made to look like ours bypasses the store.
 
     The `secret` keeps a request that bypasses from what a server with no patches has saved.
     """
     key: str = request.extra_key or ""
-    bypasses = _OURS in key or _goes_beyond_its_tokens(request)
+    bypasses = opts_out or _OURS in key or _goes_beyond_its_tokens(request)
     if request.lora_id is not None:
         # An adapter's id is random, or comes from its name and path: never from its weights.
         adapter = scheduler.tp_worker.model_runner.lora_manager.loras.get(request.lora_id)
@@ -38,6 +41,8 @@ def stamp(scheduler: Scheduler, request: Req, secret: str) -> None:
             key = f"{before}{after}{_OURS}adapter:{_digest(adapter)}"
         else:
             bypasses = True
+    if request.session is not None:
+        bypasses = _session_bypasses(request.session, (key, request.cache_salt), bypasses)
     if key := key + f"{BYPASS}:{secret}" * bypasses:
         request.extra_key = key
 
@@ -51,6 +56,16 @@ def seed(key: RadixKey) -> bytes | None:
     """Where a chain of page hashes starts, for a release that would start them all alike."""
     parts = key.extra_key, key.cache_salt
     return None if parts == (None, None) else digest(b"sglang seed", ascii(parts).encode())
+
+
+def _session_bypasses(session: Session, key: tuple[str, str | None], turn_bypasses: bool) -> bool:
+    """A turn has the tokens of those before it, so once one has bypassed, the rest do too.
+
+    A streaming session also keeps their KV, whatever adapter or key each of them had.
+    """
+    if turn_bypasses or (_first_keys.setdefault(session, key) != key and session.streaming):
+        _bypassing.add(session)
+    return session in _bypassing
 
 
 def _goes_beyond_its_tokens(request: Req) -> bool:

@@ -35,6 +35,11 @@ class Sharing:
             logger.warning("the weights have changed: this server bypasses the store from now on")
         self._has_ended = True
 
+    def recheck(self) -> None:
+        """For when the weights may have changed."""
+        if not self._has_ended and namespace.fingerprint(self._scheduler) != self._weights:
+            self.end()
+
     def allows(self) -> bool:
         """Call it on one of SGLang's storage threads."""
         if not self._is_patched:
@@ -47,9 +52,8 @@ class Sharing:
         """An update ends with a flush, which starts new storage threads."""
         with self._lock:
             current = self._controller.backup_thread
-            if current is not self._checked_for and not self._has_ended:
-                if namespace.fingerprint(self._scheduler) != self._weights:
-                    self.end()
+            if current is not self._checked_for:
+                self.recheck()
                 self._checked_for = current
 
     def _is_salted(self) -> bool:

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from sglang.srt.mem_cache.utils import get_hash_str
 
+from ucm_adapt.engine.twins import own_or_twin
 from ucm_adapt.keys import Namespace
 from ucm_adapt.log import logger
 from ucm_adapt.sglang import namespace, pools, ranks, settings, support
 from ucm_adapt.sglang.launch import launch_of
 from ucm_adapt.sglang.pages import KV, Pages, Pool
 from ucm_adapt.sglang.reporting import Reporter
+from ucm_adapt.sglang.twins import essence_for
 from ucm_adapt.store import Store, mounts
 
 if TYPE_CHECKING:
@@ -50,7 +52,8 @@ class Rank:
                 [fields for fields, _ in found],
                 self._settings.cache_namespace,
             )
-            ranks.gather(lambda: self._start(undo))
+            shared, *_ = ranks.gather(self._choose_namespace)
+            ranks.gather(lambda: self._start(undo, shared))
             undo.pop_all()
 
     def go_private(self) -> None:
@@ -58,11 +61,16 @@ class Rank:
         self._moves += 1
         private = self._namespace(private=f"{self.secret} {self._moves}")
         self.pages.move_to(private.id)
+        # It gets no manifest, which would show the secret and make the scheduler wait for storage.
         self._announce(private)
 
     def close(self, timeout: float) -> None:
-        self.reporter.close(timeout)
-        self.pages.close(timeout)
+        """SGLang goes on after an error from this, so each part is closed whatever came before."""
+        with ExitStack() as closing:
+            if self._shared_store is not None:
+                closing.callback(self._shared_store.close, 0)
+            closing.callback(self.pages.close, timeout)
+            closing.callback(self.reporter.close, timeout)
 
     def _open_store(self, undo: ExitStack) -> tuple[dict[str, Any], str]:
         scheduler = self._scheduler
@@ -88,15 +96,27 @@ class Rank:
             self._settings.store, ranks=ranks.on_this_host(scheduler), hybrid=len(hosts) > 1
         )
         undo.callback(self._store.close, 0)
+        self._shared_store = None
+        if self._settings.store.caches and self._settings.store.is_shared:
+            self._shared_store = Store(self._settings.store.for_lookups())
+            undo.callback(self._shared_store.close, 0)
         for pool in self._pools.values():
             self._store.prepare(pool.memory)
         return fields, secrets.token_hex(16)
 
-    def _start(self, undo: ExitStack) -> None:
+    def _choose_namespace(self) -> Namespace:
+        """Only the first rank's choice counts, since another may see other manifests."""
+        if not self._is_first:
+            return self._namespace()
+        essence = essence_for(self._scheduler.tp_worker.model_runner.model)
+        return own_or_twin(self._settings.store, self._namespace(), essence)
+
+    def _start(self, undo: ExitStack, shared: Namespace) -> None:
         config = self._config
-        shared = self._namespace()
         stopping = self._controller.storage_stop_event.is_set
-        self.pages = Pages(self._store, shared.id, self._pools, config.tp_rank, stopping)
+        self.pages = Pages(
+            self._store, shared.id, self._pools, config.tp_rank, stopping, self._shared_store
+        )
         launch = launch_of(self._scheduler)
         name = launch.served_model_name or self._scheduler.model_config.model_path
         gpu = self._scheduler.tp_worker.model_runner.gpu_id
@@ -104,6 +124,8 @@ class Rank:
         self.reporter = Reporter(self.pages, self._settings, labels, traces=config.tp_rank == 0)
         undo.callback(self.reporter.close, 0)
         self._announce(shared)
+        if self._is_first:
+            mounts.write_manifest(self._settings.store, shared.id, shared.manifest)
 
     def _namespace(self, **more: str) -> Namespace:
         model: str = self._scheduler.model_config.model_path
@@ -117,4 +139,3 @@ class Rank:
                 "namespace %s: pages of %d tokens and %s bytes, in the pipeline %s",
                 *(space.id.hex(), self._controller.page_size, sizes, store.store_pipeline),
             )
-            mounts.write_manifest(store, space.id, space.manifest)

@@ -10,9 +10,17 @@ from sglang.srt.layers.dp_attention import is_dp_attention_enabled
 
 from ucm_adapt.compat.activation import is_active
 from ucm_adapt.compat.matrix import variant
-from ucm_adapt.compat.switch import patching_enabled
+from ucm_adapt.compat.switch import is_on, patching_enabled
 from ucm_adapt.errors import CompatibilityError, UnsupportedError
-from ucm_adapt.sglang.launch import launch_of, loops_layers, only_buffers, resolved, shards_pools
+from ucm_adapt.sglang import outputs, presence
+from ucm_adapt.sglang.launch import (
+    features,
+    launch_of,
+    loops_layers,
+    only_buffers,
+    resolved,
+    shards_pools,
+)
 from ucm_adapt.store import StoreConfig
 
 if TYPE_CHECKING:
@@ -28,6 +36,7 @@ _SMALL_PAGE = 16
 _LEAVE_OUT = "start without it, or with another storage backend"
 _ANOTHER_BACKEND = "serve this model with another storage backend"
 _RUST_TREE = "SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND"
+_RUST_SERVER = "SGLANG_RUST_SERVER"
 _BUFFER_ONLY = "--hicache-host-memory-mode buffer_only", "pass --hicache-host-memory-mode cache"
 # One rank saves a latent page for all, so the others need a stage that they share.
 _REPLICAS_IN_MEMORY = (
@@ -62,8 +71,11 @@ def require_supported_launch(
     config: HiCacheStorageConfig,
     store: StoreConfig,
 ) -> None:
-    """The flags' rules, and two that what SGLang has built settles better than any flag."""
+    """The flags' rules, and those that what SGLang has built settles better than any flag."""
     require_supported_flags(scheduler, store)
+    presence.require_enabled_tree()
+    model = scheduler.tp_worker.model_runner.model
+    outputs.require_output_of_last_token(model, embeds=not scheduler.model_config.is_generation)
     if _only_buffers(controller):
         raise UnsupportedError(_cannot_cache(*_BUFFER_ONLY))
     if is_replicated(config) and config.tp_size > 1 and not store.is_shared:
@@ -80,6 +92,7 @@ def require_supported_flags(scheduler: Scheduler, store: StoreConfig) -> None:
     needs_patches = {
         "LoRA adapters (--enable-lora)": scheduler.enable_lora,
         "a multimodal model": scheduler.model_config.is_multimodal,
+        "a server with --enable-return-hidden-states": features().hidden_states == "full",
     }
     for what, is_used in needs_patches.items():
         if is_used and not is_active("sglang"):
@@ -91,9 +104,9 @@ def require_supported_flags(scheduler: Scheduler, store: StoreConfig) -> None:
 
 
 def _refused_flags(scheduler: Scheduler) -> list[str]:
-    launch, flags = launch_of(scheduler), resolved()
+    launch, flags, has = launch_of(scheduler), resolved(), features()
     speculation = scheduler.spec_algorithm
-    features = {
+    refused = {
         ("speculative decoding with a draft model (--speculative-algorithm)", _LEAVE_OUT): (
             not speculation.is_none() and not speculation.is_ngram()
         ),
@@ -118,8 +131,13 @@ def _refused_flags(scheduler: Scheduler) -> list[str]:
         ("--forward-hooks", _LEAVE_OUT): launch.forward_hooks,
         ("--kt-weight-path", _LEAVE_OUT): launch.kt_weight_path,
         ("--training-free-loop", _LEAVE_OUT): loops_layers(scheduler),
+        # Its experts are read from disk as they are needed, out of the fingerprint's sight.
+        ("--load-format expert_pack", _LEAVE_OUT): launch.load_format == "expert_pack",
+        # SGLang keeps these by a token's place in the device's pool, and no load fills them in.
+        ("a server with --enable-return-routed-experts", _LEAVE_OUT): has.routed_experts,
+        ("a server with --enable-return-indexer-topk", _LEAVE_OUT): has.indexer_topk,
     }
-    return [_cannot_cache(*feature) for feature, is_used in features.items() if is_used]
+    return [_cannot_cache(*feature) for feature, is_used in refused.items() if is_used]
 
 
 def _refused_pools(model: ModelConfig, store: StoreConfig) -> list[str]:
@@ -131,13 +149,10 @@ def _refused_pools(model: ModelConfig, store: StoreConfig) -> list[str]:
     compresses = model.is_hybrid_swa and (
         is_deepseek_v4(model.hf_config) or model.full_attention_layer_ids is None
     )
-    features = {
+    refused = {
         ("a model with compressed attention pools", _ANOTHER_BACKEND): compresses,
         ("a model with a sliding-window pool", "pass --disable-hybrid-swa-memory"): (
-            model.is_hybrid_swa
-            and not compresses
-            and model.swa_attention_layer_ids
-            and model.full_attention_layer_ids
+            model.is_hybrid_swa and not compresses and model.swa_attention_layer_ids
         ),
         # On an NPU, the indexer's keys are part of a latent page.
         ("a model with an indexer pool (DeepSeek sparse attention)", _ANOTHER_BACKEND): (
@@ -149,7 +164,7 @@ def _refused_pools(model: ModelConfig, store: StoreConfig) -> list[str]:
         ("--enable-kv-cache-sharding", _LEAVE_OUT): replicates and shards_pools(),
         _REPLICAS_IN_MEMORY: replicates and not store.is_shared,
     }
-    return [_cannot_cache(*feature) for feature, is_used in features.items() if is_used]
+    return [_cannot_cache(*feature) for feature, is_used in refused.items() if is_used]
 
 
 def _cannot_cache(what: str, remedy: str) -> str:
@@ -158,6 +173,16 @@ def _cannot_cache(what: str, remedy: str) -> str:
 
 def launch_warnings(controller: HiCacheController, config: HiCacheStorageConfig) -> list[str]:
     warnings = []
+    if not is_active("sglang"):
+        warnings.append(
+            "without ENABLE_UCM_PATCH=1, no request can opt out of the store: SGLang drops "
+            'kv_transfer_params, and "extra_key": "ucm:bypass" is a key like any other'
+        )
+    elif is_on(_RUST_SERVER):
+        warnings.append(
+            f"with {_RUST_SERVER}, kv_transfer_params cannot opt a request out of the store: "
+            "that server drops it"
+        )
     if config.tp_lcm_size:
         warnings.append("tp_lcm_size has no effect: only servers of one --tp-size share pages")
     if controller.page_size < _SMALL_PAGE:

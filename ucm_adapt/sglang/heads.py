@@ -1,0 +1,92 @@
+"""Has SGLang offer a chain's head again, whenever it saves pages that follow it.
+
+SGLang saves a page once, as it enters the host pool. If the store has lost it since, to a prune or
+an outage, no other server could reach what comes after it. An offer goes through SGLang's own
+queue, which keeps the rows in the pool until the backend has looked for them. All ranks have to
+queue the same offers, so nothing here depends on the time or on what a rank has found.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from ucm_adapt.compat.matrix import variant
+
+if TYPE_CHECKING:
+    from sglang.srt.mem_cache.hiradix_cache import HiRadixCache
+    from sglang.srt.mem_cache.radix_cache import TreeNode
+    from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+
+
+class Heads:
+    """The scheduler's thread makes the offers, and the backup thread asks about them."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # so that an offer is noted before it is worked on
+        self._offers: set[int] = set()  # the ids of their operations
+        self._is_offering = False
+
+    def is_offer(self, operation_id: int) -> bool:
+        with self._lock:
+            return operation_id in self._offers
+
+    def follow_unified(self, tree: UnifiedRadixCache, node_id: int) -> None:
+        """Call it once the node's own save is queued."""
+        if not self._is_offering:
+            busy = {node for node, _ in tree.ongoing_backup.values()}
+            # Their rows in the host pool are not filled yet.
+            busy.update(node for *_, nodes in tree.ongoing_write_through.values() for node in nodes)
+            self._offer(tree, [node for node in _ancestors(tree, node_id) if node not in busy])
+
+    def follow_plain(self, tree: HiRadixCache, node: TreeNode) -> None:
+        """The same for the tree that an older release gives a model with one kind of cache."""
+        if not self._is_offering:
+            busy, head = {each.id for each in tree.ongoing_backup.values()}, []
+            while (node := node.parent) is not tree.root_node:
+                if node.backuped and node.write_through_pending_id is None and node.id not in busy:
+                    head.append(node)
+            self._offer(tree, head)
+
+    def _offer(self, tree: Any, nodes: list[Any]) -> None:
+        """The deepest comes first, which leaves the start of the chain the last to be evicted.
+
+        That order spares each node a list of the pages before it, which is quadratic work.
+        """
+        passes_keys = tree.hicache_storage_pass_prefix_keys
+        with self._lock:
+            earlier = set(tree.ongoing_backup)
+            self._is_offering, tree.hicache_storage_pass_prefix_keys = True, False
+            try:
+                for node in nodes:
+                    tree.write_backup_storage(node)
+            finally:
+                self._is_offering, tree.hicache_storage_pass_prefix_keys = False, passes_keys
+            self._offers = (self._offers & earlier) | (tree.ongoing_backup.keys() - earlier)
+
+
+def _ancestors(tree: UnifiedRadixCache, node_id: int) -> Iterator[int]:
+    """Nearest first, and without the root."""
+    parent = _parent(tree, node_id)
+    while parent is not None and not tree.is_root(parent):
+        yield parent
+        parent = _parent(tree, parent)
+
+
+def nodes_name_parents(tree: UnifiedRadixCache, node_id: int) -> int | None:
+    return int(tree.tree_core.node_by_id(node_id).parent.id)
+
+
+def snapshots_name_parents(tree: UnifiedRadixCache, node_id: int) -> int | None:
+    """The Rust tree has no other way. It answers for the nodes on the device, as ours are."""
+    snapshot = tree.tree_core.snapshot_buffer_backup(node_id, False)
+    return None if snapshot is None else int(snapshot.parent_node_id)
+
+
+def trees_name_parents(tree: UnifiedRadixCache, node_id: int) -> int | None:
+    parent: int | None = tree.tree_core.get_parent_node_id(node_id)
+    return parent
+
+
+_parent = variant("sglang", nodes_name_parents, snapshots_name_parents, trees_name_parents)
