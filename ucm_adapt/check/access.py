@@ -7,7 +7,7 @@ import re
 
 from ucm_adapt.check.definitions import Class, Definition, Function, Variable
 from ucm_adapt.check.program import Program
-from ucm_adapt.check.values import Collection, Row, Table, Value
+from ucm_adapt.check.values import NONE, Collection, Row, Table, Value
 
 _FROZEN = re.compile(r"\bfrozen\s*=\s*True\b")
 _OF_MAPPINGS = {*dir(collections.OrderedDict), *dir(collections.defaultdict)}
@@ -46,4 +46,6 @@ def lacking(value: Value, name: str) -> str | None:
         return None if name in _OF_MAPPINGS else shape(value)
     if isinstance(value, (Collection, Row)):
         return None if name in _OF_COLLECTIONS else shape(value)
+    if value == NONE:
+        return None
     return None if name in _OF_SCALARS else "a string or number"

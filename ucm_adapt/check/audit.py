@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import libcst as cst
 
@@ -11,18 +14,19 @@ from ucm_adapt.check.annotations import described
 from ucm_adapt.check.callers import Callers
 from ucm_adapt.check.constructors import constructor
 from ucm_adapt.check.definitions import Class, Definition, Function, Module, Variable
-from ucm_adapt.check.evaluator import Observer, Usage
+from ucm_adapt.check.evaluator import Given, Observer, Usage
+from ucm_adapt.check.excuses import Excuses
 from ucm_adapt.check.findings import Finding, Kind, Role, Severity, Use, severity_of
-from ucm_adapt.check.grafts import Grafts
-from ucm_adapt.check.guards import Guard
+from ucm_adapt.check.guards import Guard, for_outcome
 from ucm_adapt.check.inference import Inference
+from ucm_adapt.check.operations import Operation, refusal
 from ucm_adapt.check.outline import Statement
 from ucm_adapt.check.program import Missing, Referent
 from ucm_adapt.check.search import Search
-from ucm_adapt.check.signatures import Arguments, Signature, call_mismatches
+from ucm_adapt.check.signatures import Arguments, Signature, call_mismatches, may_be_a_namesake
+from ucm_adapt.check.traffic import Place, Traffic
 from ucm_adapt.check.values import (
     CALLABLE,
-    SCALAR,
     Collection,
     Instance,
     Method,
@@ -31,41 +35,93 @@ from ucm_adapt.check.values import (
     Untyped,
     Value,
     Wrapped,
+    is_scalar,
     options,
     origin_of,
 )
 
+_CHARACTERS_A_STEP = 500  # of a statement in which a word's line is looked for
+
 
 class Audit(Observer):
-    def __init__(self, inference: Inference, search: Search, strict: bool, grafts: Grafts) -> None:
+    def __init__(
+        self, inference: Inference, search: Search, excuses: Excuses | None, traffic: Traffic
+    ) -> None:
+        """Our own code has no `excuses`: it is held to all that it says."""
         self.inference = inference
         self.program = inference.program
         self.search = search
         self.callers = Callers(inference, search)
-        self.strict = strict
-        self._grafts = grafts
+        self.strict = excuses is None
+        self.traffic = traffic
+        self._excuses = excuses
         self.findings: list[Finding] = []
+        self._afterthoughts: list[tuple[Place, Callable[[], str | None] | None]] = []
         self.uses: set[Use] = set()
         self.definitions: dict[str, Definition] = {}
         self.names: set[str] = set()
         self.instantiated: set[Class] = set()
         # Where the walk stands.
         self.statement = Statement("", 0, "", "", "")
+        self.place: Place = ()
         self.guard = Guard.NOTHING
         self.probed: set[str] = set()
 
     def report(
-        self, kind: Kind, symbol: str, detail: str, word: str = "", excuse: str | None = None
+        self,
+        kind: Kind,
+        symbol: str,
+        detail: str,
+        word: str = "",
+        excuse: str | None = None,
+        later: Callable[[], str | None] | None = None,
     ) -> None:
-        """Record a finding at `word` in the statement. An excuse makes a plugin's a note."""
-        severity = severity_of(kind)
-        if excuse and not self.strict:
-            severity, detail = Severity.NOTE, f"{detail} ({excuse})"
+        """Record a finding at `word` in the statement.
+
+        An excuse makes a plugin's a note. `later` may give one once every module is walked.
+        """
+        self.program.budget.spend(1 + len(self.statement.text) / _CHARACTERS_A_STEP)
         line = self.statement.line_of(word)
-        self.findings.append(Finding(self.statement.path, line, symbol, kind, severity, detail))
+        finding = Finding(self.statement.path, line, symbol, kind, severity_of(kind), detail)
+        excuse = excuse or self.excuse(Guard.GATE)
+        self.findings.append(finding if self.strict else _excused(finding, excuse))
+        self._afterthoughts.append((self.place, later))
+
+    def unreadable(self, reason: str) -> None:
+        where = (self.statement.path, self.statement.line)
+        engine, kind = self.program.engine, Kind.UNREADABLE
+        self.findings.append(Finding(*where, engine, kind, severity_of(kind), reason))
+        self._afterthoughts.append(((), None))
+
+    def conclusions(self) -> Iterator[Finding]:
+        """The findings, with the excuses that only the whole plugin shows."""
+        for finding, (place, later) in zip(self.findings, self._afterthoughts, strict=True):
+            if self.strict or finding.severity is Severity.NOTE:
+                yield finding
+            elif self.traffic.is_dormant(place):
+                yield _excused(finding, "only guarded code leads here")
+            else:
+                yield _excused(finding, later() if later else None)
+
+    @contextlib.contextmanager
+    def guarded(self, guard: Guard) -> Iterator[None]:
+        outer = self.guard
+        self.guard |= guard
+        try:
+            yield
+        finally:
+            self.guard = outer
+
+    def branch(self, test: Value, outcome: bool) -> contextlib.AbstractContextManager[None]:
+        return self.guarded(for_outcome(test, outcome))
+
+    def mention(self, name: str) -> None:
+        if not self.strict:
+            self.traffic.mention(name, self.place, Guard.GATE in self.guard)
 
     def use(self, definition: Definition, role: Role, word: str = "") -> None:
         if self.program.in_engine(definition):
+            self.program.budget.spend(len(self.statement.text) / _CHARACTERS_A_STEP)
             self.definitions[definition.symbol] = definition
             line = self.statement.line_of(word or definition.name)
             self.uses.add(Use(definition.symbol, role, self.statement.path, line))
@@ -75,10 +131,12 @@ class Audit(Observer):
 
     def name(self, name: str) -> None:
         self.names.add(name)
+        self.mention(name)
 
     def attribute(
         self, name: str, lookups: Sequence[tuple[Value, Referent | None]], usage: Usage
     ) -> None:
+        self.mention(name)
         if usage is Usage.PROBED:
             self.probed.add(name)
         else:
@@ -91,7 +149,7 @@ class Audit(Observer):
                 and isinstance(owner, Instance)
                 and (self.strict or len(lookups) == 1)
             ):
-                self._assignable(owner.cls, name)
+                self._assignable(owner, name)
             if isinstance(owner, Untyped) and self.strict:
                 detail = f"`{name}` is read from it, and the engine does not annotate it"
                 self.report(Kind.UNTYPED, owner.origin, detail, name)
@@ -103,25 +161,32 @@ class Audit(Observer):
                 if isinstance(owner, (Class, Instance)) and (self.strict or len(lookups) == 1):
                     self._kind_of_member(owner, found, usage)
 
-    def call(self, callee: Value, node: cst.Call, given: Sequence[Value], usage: Usage) -> None:
+    def call(self, callees: Sequence[Value], node: cst.Call, given: Given, usage: Usage) -> None:
         arguments = Arguments.of(node)
-        match callee:
-            case Class():
-                self.instantiated.add(callee)
-                self._construction(callee, arguments, inherited=False)
-            case Instance(cls, via_super=True):
-                self._construction(cls, arguments, inherited=True)
-            case Function():
-                self._invocation(callee, callee.signature, arguments, usage)
-                self._placement(callee, callee.signature, given[: len(arguments.positional)])
-            case Method(function):
-                self._invocation(function, function.bound_signature, arguments, usage)
-                self._placement(
-                    function, function.bound_signature, given[: len(arguments.positional)]
-                )
-            case Wrapped(target):
-                for keyword in arguments.keywords:
-                    self.parameter_of(target, keyword)
+        before, refused = len(self.findings), 0
+        for callee in callees:
+            count = len(self.findings)
+            self._call(callee, arguments, given, usage)
+            refused += len(self.findings) > count
+        # A union in a plugin is often told apart by means that we do not follow.
+        if refused < len(callees) and not self.strict:
+            del self.findings[before:], self._afterthoughts[before:]
+
+    def operation(self, value: Value, operation: Operation) -> None:
+        refusals = [refusal(self.program, option, operation) for option in options(value)]
+        if not (refusals[0] and all(refusals)):
+            return
+        (symbol, detail), owner = refusals[0], options(value)[0]
+        excuse = self.excuse(Guard.CALL | Guard.ITEM | Guard.ATTRIBUTE)
+        later = None
+        if (excuses := self._excuses) and isinstance(owner, Instance):
+            if symbol.endswith(operation.methods[0]):
+                found = (excuses.for_absent(owner, method, True) for method in operation.methods)
+                excuse = excuse or next(filter(None, found), None)
+            later = functools.partial(
+                excuses.for_argument, owner, lambda real: not refusal(self.program, real, operation)
+            )
+        self.report(Kind.OPERATION_GONE, symbol, detail, excuse=excuse, later=later)
 
     def variant(self, candidates: Sequence[str], chosen: Sequence[str]) -> None:
         if len(chosen) != 1:
@@ -172,11 +237,13 @@ class Audit(Observer):
             excuse = "guarded" if name in self.probed else self.excuse(Guard.ATTRIBUTE)
             self.report(Kind.TYPE_CHANGED, origin, detail, name, excuse)
 
-    def _assignable(self, cls: Class, name: str) -> None:
-        if refusal := access.read_only(self.program, cls, name):
-            member, what = refusal
+    def _assignable(self, owner: Instance, name: str) -> None:
+        if found := access.read_only(self.program, owner.cls, name):
+            member, what = found
             detail = f"it is assigned, but is {what}"
             excuse = self.excuse(Guard.ATTRIBUTE)
+            if self._excuses and not excuse:
+                excuse = self._excuses.for_read_only(owner.cls, name)
             self.report(Kind.BECAME_READ_ONLY, member.symbol, detail, name, excuse)
 
     def _absent(self, owner: Value, name: str, missing: Missing, usage: Usage) -> None:
@@ -184,20 +251,15 @@ class Audit(Observer):
         ours = isinstance(cls, Class) and not self.program.in_engine(cls)
         if usage is Usage.PROBED or (usage is Usage.STORED and (ours or not self.strict)):
             return
-        excuse = None if self.strict else self._excuse_for(cls, name)
-        self.report(missing.kind, missing.symbol, missing.detail, name, excuse)
-
-    def _excuse_for(self, owner: Value, name: str) -> str | None:
-        if self.guard & Guard.ATTRIBUTE or name in self.probed:
-            return "guarded"
-        if self._is_grafted(owner, name):
-            return "the plugin may set it itself"
-        subclass = self.search.subclass_with(owner, name) if isinstance(owner, Class) else None
-        return f"its subclass {subclass.name} has it" if subclass else None
-
-    def _is_grafted(self, owner: object, name: str) -> bool:
-        ancestry = self.program.ancestry(owner) if isinstance(owner, Class) else ()
-        return not name.startswith("__") and self._grafts.cover(name, ancestry)
+        excuse = later = None
+        if excuses := self._excuses:
+            needed = Guard.ITEM if usage is Usage.KEY else Guard.ATTRIBUTE
+            excuse = "guarded" if name in self.probed else self.excuse(needed)
+            excuse = excuse or excuses.for_absent(owner, name)
+            later = functools.partial(
+                excuses.for_argument, owner, lambda real: excuses.has(real, name)
+            )
+        self.report(missing.kind, missing.symbol, missing.detail, name, excuse, later)
 
     def _kind_of_member(self, owner: Class | Instance, member: Definition, usage: Usage) -> None:
         excuse = "guarded" if member.name in self.probed else self.excuse(Guard.CALL)
@@ -218,21 +280,62 @@ class Audit(Observer):
         if isinstance(value, Instance):
             call = self.program.member(value.cls, "__call__")
             return not isinstance(call, Missing) or call.kind is Kind.DYNAMIC
-        return value != SCALAR and not isinstance(value, (Collection, Table, Row, Module))
+        return not is_scalar(value) and not isinstance(value, (Collection, Table, Row, Module))
 
-    def _construction(self, cls: Class, arguments: Arguments, inherited: bool) -> None:
+    def _call(self, callee: Value, arguments: Arguments, given: Given, usage: Usage) -> None:
+        match callee:
+            case Class():
+                self.instantiated.add(callee)
+                self._construction(callee, arguments, given, inherited=False)
+            case Instance(cls, via_super=True):
+                self._construction(cls, arguments, given, inherited=True)
+            case Function() | Method():
+                self._invocation(callee, arguments, given, usage)
+            case Wrapped(target):
+                for keyword in arguments.keywords:
+                    self.parameter_of(target, keyword)
+
+    def _record(
+        self, function: Function, signature: Signature, arguments: Arguments, given: Given
+    ) -> None:
+        if not (self.strict or self.program.in_engine(function)):
+            names = [p.name for p in signature.positional[: len(arguments.positional)]]
+            by_position = zip(names, given.positional, strict=False)
+            for name, value in (*by_position, *given.keywords.items()):
+                self.traffic.argument(function, name, value)
+
+    def _construction(
+        self, cls: Class, arguments: Arguments, given: Given, inherited: bool
+    ) -> None:
+        if isinstance(initializer := self.program.member(cls, "__init__", inherited), Function):
+            self._record(initializer, initializer.bound_signature, arguments, given)
         if self.program.engine_base(cls) and (found := constructor(self.program, cls, inherited)):
             definition, signature = found
-            self._arguments(definition, signature, arguments)
+            self._arguments(
+                definition,
+                signature,
+                arguments,
+                lambda e: e.for_construction(cls, arguments, inherited),
+            )
             for keyword in arguments.keywords if isinstance(definition, Class) else ():
                 member = self.program.member(cls, keyword)
                 if isinstance(member, Variable):
                     self.use(member, Role.WRITES)
 
     def _invocation(
-        self, function: Function, signature: Signature, arguments: Arguments, usage: Usage
+        self, callee: Function | Method, arguments: Arguments, given: Given, usage: Usage
     ) -> None:
-        self._arguments(function, signature, arguments)
+        receiver = None
+        if isinstance(callee, Method):
+            function, signature = callee.function, callee.function.bound_signature
+            receiver = None if callee.is_exact else callee.receiver
+        else:
+            function, signature = callee, callee.signature
+        self._record(function, signature, arguments, given)
+        self._arguments(
+            function, signature, arguments, lambda e: e.for_call(function, receiver, arguments)
+        )
+        self._placement(function, signature, given.positional[: len(arguments.positional)])
         if not (function.is_async and self.program.in_engine(function)) or usage is Usage.AWAITED:
             return
         # An asynchronous generator or context manager is called without `await`.
@@ -251,7 +354,7 @@ class Audit(Observer):
             if (
                 is_container
                 and slot.annotation
-                and described(self.program, function, slot.annotation) == SCALAR
+                and all(map(is_scalar, options(described(self.program, function, slot.annotation))))
             ):
                 detail = f"gets a container in the place of `{slot.name}`: it takes {signature}"
                 excuse = self.excuse(Guard.CALL)
@@ -259,11 +362,27 @@ class Audit(Observer):
                     Kind.PARAMETER_REORDERED, function.symbol, detail, function.name, excuse
                 )
 
-    def _arguments(self, callee: Definition, signature: Signature, arguments: Arguments) -> None:
-        if self.program.in_engine(callee):
-            self.use(callee, Role.CALLS)
-            excuse = self.excuse(Guard.CALL)
-            if self._is_grafted(callee.parent, callee.name):
-                excuse = "the plugin may replace it"
-            for kind, detail in call_mismatches(arguments, signature):
-                self.report(kind, callee.symbol, detail, callee.name, excuse)
+    def _arguments(
+        self,
+        callee: Definition,
+        signature: Signature,
+        arguments: Arguments,
+        find_excuse: Callable[[Excuses], str | None],
+    ) -> None:
+        if not self.program.in_engine(callee):
+            return
+        self.use(callee, Role.CALLS)
+        mismatches = list(call_mismatches(arguments, signature))
+        excuse = self.excuse(Guard.CALL)
+        if mismatches and self._excuses and not excuse:
+            excuse = find_excuse(self._excuses)
+            if may_be_a_namesake(arguments, signature):
+                excuse = "the name may be chance"
+        for kind, detail in mismatches:
+            self.report(kind, callee.symbol, detail, callee.name, excuse)
+
+
+def _excused(finding: Finding, excuse: str | None) -> Finding:
+    if excuse is None:
+        return finding
+    return replace(finding, severity=Severity.NOTE, detail=f"{finding.detail} ({excuse})")

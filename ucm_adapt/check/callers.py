@@ -25,7 +25,7 @@ class Callers:
         for site in self._search.calls_of(base.name):
             call = Arguments.of(site.node)
             for parameter, is_named in _surplus(call, ours, theirs):
-                reaches = self._reaches(site, cls)
+                reaches = self.reaches(site, cls)
                 if reaches is None:
                     reaches = is_named and not self._has_namesake(base, parameter)
                 if reaches:
@@ -42,7 +42,7 @@ class Callers:
                 if base in options(evaluate(self._inference, site.scope, callee)):
                     yield site
 
-    def _reaches(self, site: Site, cls: Class) -> bool | None:
+    def reaches(self, site: Site, cls: Class) -> bool | None:
         """Whether the receiver may be a `cls`. None if the source does not show what it is."""
         assert site.receiver
         receivers = options(evaluate(self._inference, site.scope, site.receiver))

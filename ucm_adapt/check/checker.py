@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 from dataclasses import replace
 
 from ucm_adapt.check.agreement import match_matrix
@@ -10,9 +10,11 @@ from ucm_adapt.check.audit import Audit
 from ucm_adapt.check.definitions import Class, Definition, Module
 from ucm_adapt.check.errors import SourceError, TargetError
 from ucm_adapt.check.evaluator import evaluate
+from ucm_adapt.check.excuses import Excuses
 from ucm_adapt.check.findings import Finding, Kind, ModuleReport, Report, Severity, Verdict
-from ucm_adapt.check.grafts import Grafts, find_grafts
-from ucm_adapt.check.inference import Inference
+from ucm_adapt.check.grafts import find_grafts
+from ucm_adapt.check.guards import Guard
+from ucm_adapt.check.inference import Inference, PluginContext
 from ucm_adapt.check.program import Program
 from ucm_adapt.check.search import Search
 from ucm_adapt.check.sources import within
@@ -22,11 +24,15 @@ from ucm_adapt.check.subclasses import (
     is_meant_to_be_abstract,
 )
 from ucm_adapt.check.subjects import ADAPTER, Part, Subject
+from ucm_adapt.check.successors import successors
 from ucm_adapt.check.targets import Release
+from ucm_adapt.check.traffic import Place, Traffic
+from ucm_adapt.check.versions import Versions
 from ucm_adapt.check.walker import Walker
 from ucm_adapt.compat import matrix
 
 _GONE = {Kind.MODULE_GONE, Kind.NAME_GONE, Kind.ATTRIBUTE_GONE, Kind.FIELD_GONE, Kind.HOOK_GONE}
+_Walk = tuple[Audit, dict[Class, tuple[Place, Guard]]]
 
 
 class Checker:
@@ -36,14 +42,19 @@ class Checker:
         self._subject = subject
         self.program = Program(engine.name, release.sources, subject.sources)
         self._search = Search(self.program, release.sources, subject.sources)
-        self._successors = functools.cache(self._search.successors)
-        self._grafts = Grafts()
+        self._successors: dict[tuple[Kind, str], tuple[str, ...]] = {}
+        self._traffic = Traffic()
+        self._excuses = plugin = None
         if not subject.strict:
             modules = (self._module(name) for part in subject.parts for name in part.modules)
-            self._grafts = find_grafts(Inference(self.program, evaluate, ()), modules)
-            self.program.forget_bases(self._grafts.donors)
+            grafts = find_grafts(Inference(self.program, evaluate, ()), modules)
+            self.program.forget_bases(grafts.donors)
+            self._excuses = Excuses(self.program, self._search, grafts, self._traffic)
+            plugin = PluginContext(
+                Versions(self.program, release.version), self._search.is_set_once
+            )
         variants = matrix.selected(subject.variants, release.version)
-        self._inference = Inference(self.program, evaluate, variants)
+        self._inference = Inference(self.program, evaluate, variants, plugin)
         self.definitions: dict[str, Definition] = {}  # of each symbol in the report's contract
         self.classes: list[Class] = []  # the subject's, but for those that only serve as a base
 
@@ -51,7 +62,8 @@ class Checker:
         """`hints` adds where each lost symbol probably moved, for which every file is read."""
         engine, release, ours = self._engine, self._release, self._subject.strict
         if ours:
-            match_matrix(self.program, self._subject)
+            with self.program.budget.for_one_module():
+                match_matrix(self.program, self._subject)
         walks = {part.name: self._walk(part) for part in self._subject.parts}
         self._check_concrete_classes([walk for walk in walks.values() if walk])
         modules = [
@@ -70,14 +82,14 @@ class Checker:
             engine.name, version, release.origin, tuple(modules), refusal, engine.static_only
         )
 
-    def _walk(self, part: Part) -> tuple[Audit, list[Class]] | None:
+    def _walk(self, part: Part) -> _Walk | None:
         left_out = self._subject.variants.keys() - self._inference.variants
         if part.patches is not None:
             chosen = matrix.selected(part.patches, self._release.version)
             if not chosen:
                 return None
             left_out |= part.patches.keys() - chosen
-        audit = Audit(self._inference, self._search, self._subject.strict, self._grafts)
+        audit = Audit(self._inference, self._search, self._excuses, self._traffic)
         walker = Walker(audit, left_out)
         queue = list(part.modules)
         for name in queue:
@@ -92,7 +104,7 @@ class Checker:
         assert isinstance(module, Module)
         return module
 
-    def _check_concrete_classes(self, walks: list[tuple[Audit, list[Class]]]) -> None:
+    def _check_concrete_classes(self, walks: list[_Walk]) -> None:
         """A class that only serves as a base may leave abstract methods to its subclasses."""
         instantiated = {cls for audit, _ in walks for cls in audit.instantiated}
         bases = {b for _, classes in walks for c in classes for b in self.program.classes(c)[1:]}
@@ -103,19 +115,20 @@ class Checker:
             if cls in instantiated or cls not in bases
         ]
         for audit, classes in walks:
-            for cls in classes:
-                audit.statement = cls.statement
-                try:
-                    if cls in instantiated:
-                        check_abstract_methods(audit, cls)
-                    elif not (cls in bases or is_meant_to_be_abstract(cls)):
-                        check_abstract_methods(audit, cls)
-                        check_constructor(audit, cls)
-                except SourceError as error:
-                    audit.report(Kind.UNREADABLE, self._engine.name, str(error))
+            try:
+                with self.program.budget.for_one_module():
+                    for cls, (audit.place, audit.guard) in classes.items():
+                        audit.statement = cls.statement
+                        if cls in instantiated:
+                            check_abstract_methods(audit, cls)
+                        elif not (cls in bases or is_meant_to_be_abstract(cls)):
+                            check_abstract_methods(audit, cls)
+                            check_constructor(audit, cls)
+            except SourceError as error:
+                audit.unreadable(str(error))
 
     def _judge(self, name: str, audit: Audit, hints: bool) -> ModuleReport:
-        findings = sorted(set(audit.findings))
+        findings = sorted(set(audit.conclusions()))
         severities = {finding.severity for finding in findings}
         tested = self._subject.strict and self._engine.is_tested(self._release.version)
         if Severity.BROKEN in severities:
@@ -127,10 +140,16 @@ class Checker:
             in_suite = name in self._engine.modules or name == ADAPTER
             verdict = Verdict.TESTED if tested and in_suite else Verdict.FITS
         if hints:
-            findings = list(map(self._with_hint, findings))
+            findings = self._with_hints(findings)
         return ModuleReport(name, verdict, tuple(findings), tuple(sorted(audit.uses)))
 
-    def _with_hint(self, finding: Finding) -> Finding:
-        if finding.kind not in _GONE:
-            return finding
-        return replace(finding, moved_to=self._successors(finding.kind, finding.symbol))
+    def _with_hints(self, findings: list[Finding]) -> list[Finding]:
+        lost = {f: (f.kind, f.symbol) for f in findings if f.kind in _GONE}
+        lost = {f: key for f, key in lost.items() if f.severity is Severity.BROKEN}
+        # A hint is only a guess, so what cannot be read, or is past the limit, just gives none.
+        with contextlib.suppress(SourceError), self.program.budget.for_one_module():
+            for key in lost.values():
+                if key not in self._successors:
+                    self._successors[key] = successors(self.program, self._search, *key)
+        hints = {finding: self._successors.get(key, ()) for finding, key in lost.items()}
+        return [replace(finding, moved_to=hints.get(finding, ())) for finding in findings]

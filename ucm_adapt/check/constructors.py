@@ -30,6 +30,27 @@ def constructor(
     return program.engine_base(cls) or cls, Signature()
 
 
+def tuple_fields(program: Program, cls: Class) -> list[Variable]:
+    """The fields of a named tuple. Any other class has none."""
+    for ancestor in program.classes(cls):
+        if program.ancestry(ancestor)[1:2] == [Foreign("typing.NamedTuple")]:
+            members = (
+                d for statement in ancestor.statements for d in ancestor.defined_by(statement)
+            )
+            return [d for d in members if isinstance(d, Variable) and d.annotation]
+    return []
+
+
+def is_ordered(program: Program, cls: Class) -> bool:
+    """Whether comparisons are generated from its fields."""
+    return any(_class_options(each).get("order") == "True" for each in program.classes(cls))
+
+
+def _class_options(cls: Class) -> dict[str, str]:
+    calls = [d.node for d in cls.statement.decorators if isinstance(d.node, cst.Call)]
+    return _options([*cls.node.keywords, *(a for call in calls for a in call.args)])
+
+
 def _generated(program: Program, cls: Class) -> Signature:
     fields: dict[str, Parameter | None] = {}
     for ancestor in filter(program.is_record, reversed(program.classes(cls))):
@@ -39,9 +60,7 @@ def _generated(program: Program, cls: Class) -> Signature:
 
 
 def _fields(cls: Class) -> Iterator[tuple[str, Parameter | None]]:
-    calls = [d.node for d in cls.statement.decorators if isinstance(d.node, cst.Call)]
-    options = _options([*cls.node.keywords, *(a for call in calls for a in call.args)])
-    keyword_only = options.get("kw_only") == "True"
+    keyword_only = _class_options(cls).get("kw_only") == "True"
     for statement in cls.statements:
         for variable in cls.defined_by(statement):
             if not isinstance(variable, Variable) or variable.annotation is None:

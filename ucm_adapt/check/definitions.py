@@ -11,12 +11,15 @@ from dataclasses import dataclass, field
 import libcst as cst
 from libcst.helpers import get_full_name_for_node
 
+from ucm_adapt.check.errors import SourceError
 from ucm_adapt.check.outline import Statement, outline
 from ucm_adapt.check.signatures import Signature
 from ucm_adapt.check.sources import SourceFile
 
 _TYPE_CHECKING = re.compile(r"if\s+(\w+\.)?TYPE_CHECKING\s*:")
 _DEFINED_NAME = re.compile(r"(?:def|class|type)\s+(\w+)")
+# How a torch module sets an attribute.
+_REGISTERED = re.compile(r"""self\.register_(?:buffer|parameter|module)\(\s*["'](\w+)["']""")
 _PROPERTIES = {"property", "cached_property", "abstractproperty"}
 
 
@@ -55,6 +58,7 @@ class Import(Definition):
 @dataclass(eq=False)
 class Scope(Definition):
     _defined: dict[Statement, list[Definition]] = field(default_factory=dict, init=False)
+    _bindings: dict[str, list[Definition]] = field(default_factory=dict, init=False)
 
     @property
     def body(self) -> list[Statement]:
@@ -65,8 +69,10 @@ class Scope(Definition):
 
     def lookup(self, name: str) -> list[Definition]:
         """Each binding of the name in this scope, in source order."""
-        statements = self._candidates.get(name, ())
-        return [d for statement in statements for d in self.defined_by(statement) if d.name == name]
+        if name not in self._bindings:
+            found = (d for each in self._candidates.get(name, ()) for d in self.defined_by(each))
+            self._bindings[name] = [d for d in found if d.name == name]
+        return self._bindings[name]
 
     def defined_by(self, statement: Statement) -> list[Definition]:
         if statement not in self._defined:
@@ -117,9 +123,18 @@ class Module(Scope):
     def symbol(self) -> str:
         return self.name
 
-    @functools.cached_property
+    @property
     def body(self) -> list[Statement]:
-        return outline(self.file.path, self.file.text)
+        if isinstance(self._outline, str):
+            raise SourceError(self._outline)
+        return self._outline
+
+    @functools.cached_property
+    def _outline(self) -> list[Statement] | str:
+        try:
+            return outline(self.file.path, self.file.text)
+        except SourceError as error:
+            return str(error)
 
     def symbol_of(self, name: str) -> str:
         return f"{self.name}:{name}"
@@ -148,6 +163,8 @@ class Class(Scope):
         """The bindings in the class body, then each `self.name = …` in its methods."""
         found = list(self.lookup(name))
         for method, statement in self._assignments.get(name, ()):
+            if _REGISTERED.match(statement.text):
+                found.append(Variable(name, self, statement, method))
             for target, annotation, value in assignments(statement.node):
                 if get_full_name_for_node(target) in (f"self.{name}", f"cls.{name}"):
                     found.append(Variable(name, self, statement, method, annotation, value))
@@ -164,6 +181,8 @@ class Class(Scope):
             for statement in method.statements:
                 for name in re.findall(r"\b(?:self|cls)\.(\w+)\b(?![.\[])", statement.targets):
                     index[name].append((method, statement))
+                if registered := _REGISTERED.match(statement.text):
+                    index[registered[1]].append((method, statement))
         return index
 
 

@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from enum import Enum, auto
+from typing import NamedTuple
 
 import libcst as cst
 
-from ucm_adapt.check import values
+from ucm_adapt.check import conditions, operations, values
 from ucm_adapt.check.annotations import described
+from ucm_adapt.check.constructors import tuple_fields
 from ucm_adapt.check.definitions import Class, Definition, Function, Module, Scope
+from ucm_adapt.check.findings import Severity, severity_of
 from ucm_adapt.check.inference import Inference
-from ucm_adapt.check.program import Foreign, Referent
-from ucm_adapt.check.syntax import dotted, operands, string
+from ucm_adapt.check.operations import Operation
+from ucm_adapt.check.program import Foreign, Missing, Referent
+from ucm_adapt.check.syntax import dotted, literal, operands, string
 from ucm_adapt.check.values import (
     NONE,
+    NUMBER,
     PLAIN,
     SCALAR,
     Collection,
+    Fact,
     Instance,
     Method,
     Row,
@@ -34,6 +42,11 @@ from ucm_adapt.check.values import (
 Known = dict[str, Value]  # by name, or by dotted path where `isinstance` has narrowed one
 
 _VARIANT = "ucm_adapt.compat.matrix:variant"
+_COPIES_A_STEP = 50  # entries of `known`
+_REFLECTION = {"builtins.dir", "builtins.vars", "dataclasses.fields", "inspect.signature"}
+_REFLECTION |= {"inspect.getfullargspec"}
+_REFLECTED = {"__dataclass_fields__", "__annotations__", "__code__", "__dict__", "_fields"}
+_DESCRIPTION = Foreign("<description>")  # of something of the engine's, got by reflection
 
 
 class Usage(Enum):
@@ -45,7 +58,16 @@ class Usage(Enum):
     CALLBACK = auto()  # assigned to something that is annotated as a Callable
     AWAITED = auto()
     STORED = auto()  # it is the target of an assignment
+    DELETED = auto()
+    KEY = auto()  # it is a key of a TypedDict
     PROBED = auto()  # by `hasattr`, or `getattr` with a default
+
+
+class Given(NamedTuple):
+    """The values of a call's arguments."""
+
+    positional: list[Value]
+    keywords: Mapping[str, Value]
 
 
 class Observer:
@@ -58,8 +80,14 @@ class Observer:
     ) -> None:
         """With each thing that the owner may be, and what the name is in that."""
 
-    def call(self, callee: Value, node: cst.Call, given: Sequence[Value], usage: Usage) -> None:
-        """`given` has the values of the positional arguments."""
+    def call(self, callees: Sequence[Value], node: cst.Call, given: Given, usage: Usage) -> None:
+        """With each thing that the callee may be."""
+
+    def operation(self, value: Value, operation: Operation) -> None: ...
+
+    def branch(self, test: Value, outcome: bool) -> contextlib.AbstractContextManager[None]:
+        """Around what is evaluated only on that outcome of a test."""
+        return contextlib.nullcontext()
 
     def variant(self, candidates: Sequence[str], chosen: Sequence[str]) -> None: ...
 
@@ -79,9 +107,11 @@ class Evaluator:
         self.observer = observer
 
     def fork(self, facts: Known | None = None) -> Evaluator:
+        self.program.budget.spend(len(self.known) / _COPIES_A_STEP)
         return Evaluator(self.inference, self.scope, self.known | (facts or {}), self.observer)
 
     def value(self, node: cst.BaseExpression, usage: Usage = Usage.PASSED) -> Value:
+        self.program.budget.spend()
         if isinstance(node, cst.Name):
             self.observer.name(node.value)
             if node.value in self.known:
@@ -91,34 +121,79 @@ class Evaluator:
             found = self.attribute(self.value(node.value, Usage.OPERAND), node.attr.value, usage)
             return self.known.get(dotted(node) or "", found)
         if isinstance(node, cst.Call):
-            return self._call(node, usage)
+            return values.bounded(self._call(node, usage))
         if isinstance(node, cst.Subscript):
-            return self._subscript(node)
+            return self._subscript(node, usage)
         if isinstance(node, cst.BooleanOperation):
+            is_and = isinstance(node.operator, cst.And)
             left = self.value(node.left, usage)
-            facts = self.narrowed(node.left, isinstance(node.operator, cst.And))
-            return either([left, self.fork(facts).value(node.right, usage)])
+            with self.observer.branch(self.present(node.left) or left, is_and):
+                right = self.fork(self.narrowed(node.left, is_and)).value(node.right, usage)
+            return values.bounded(conditions.combined(left, right, is_and))
         if isinstance(node, cst.IfExp):
-            self.value(node.test, Usage.OPERAND)
-            arms = ((True, node.body), (False, node.orelse))
-            return either(self.fork(self.narrowed(node.test, t)).value(a, usage) for t, a in arms)
+            return values.bounded(self._choice(node, usage))
+        if isinstance(node, cst.Comparison):
+            return self._comparison(node)
         if isinstance(node, cst.NamedExpr):
             return self.bind(node.target, self.value(node.value, usage))
         if isinstance(node, cst.Await):
-            return self.value(node.expression, Usage.AWAITED)
+            awaited = self.value(node.expression, Usage.AWAITED)
+            self.observer.operation(awaited, operations.AWAITING)
+            return values.resolved(awaited)
         if isinstance(node, cst.Lambda):
             return self._lambda(node, None)
-        return self._literal(node)
+        return values.bounded(self._literal(node))
+
+    def test(self, node: cst.BaseExpression) -> Value:
+        """Evaluates a condition."""
+        value = self.value(node, Usage.OPERAND)
+        return self.present(node) or value
+
+    def present(self, node: cst.BaseExpression) -> Fact | None:
+        """For a `getattr` with a default that finds a function or class, or a name for one."""
+        if not self.inference.plugin:
+            return None
+        if isinstance(node, cst.Name):
+            return conditions.fact_of(self.known.get(f"{node.value}.__bool__"))
+        if isinstance(node, cst.Call) and dotted(node.func) == "getattr" and len(node.args) == 3:
+            found = self._quiet().value(node)
+            if isinstance(found, (Class, Function, Method)):
+                return Fact(True)
+        return None
+
+    def each(self, value: Value, asynchronous: bool = False) -> Value:
+        """What a loop over the value gives."""
+        loop = operations.ASYNC_ITERATION if asynchronous else operations.ITERATION
+        self.observer.operation(value, loop)
+        return element(self._as_container(value))
+
+    def entered(self, manager: Value, asynchronous: bool) -> Value:
+        """What `with` makes of the value."""
+        entry = operations.ASYNC_CONTEXT if asynchronous else operations.CONTEXT
+        self.observer.operation(manager, entry)
+        return values.resolved(self.special(manager, entry.methods[0]) or manager)
+
+    def operate(self, operator: cst.CSTNode, left: Value, right: Value = None) -> None:
+        for value, operation in operations.by_operator(operator, left, right):
+            self.observer.operation(value, operation)
 
     def bind(self, target: cst.BaseExpression, value: Value) -> Value:
         if isinstance(target, (cst.Tuple, cst.List)):
-            starred = any(isinstance(part, cst.StarredElement) for part in target.elements)
+            unpacking = operations.unpacking(target.elements)
+            self.observer.operation(value, unpacking)
+            container, from_end = self._as_container(value), 0
             for index, part in enumerate(target.elements):
-                piece = values.item(value, None if starred else index)
+                if isinstance(part, cst.StarredElement):
+                    from_end, place = len(target.elements), None
+                else:
+                    place = index - from_end
+                piece = _unpacked(container, place)
                 self.bind(part.value, piece if isinstance(part, cst.Element) else Collection(piece))
             return value
         if path := dotted(target):
-            for stale in [key for key in self.known if f"{key}.".startswith(f"{path}.")]:
+            self.program.budget.spend(len(self.known) / _COPIES_A_STEP)
+            prefix = f"{path}."
+            for stale in [key for key in self.known if key == path or key.startswith(prefix)]:
                 del self.known[stale]
         if isinstance(target, cst.Name):
             self.known[target.value] = value
@@ -128,6 +203,12 @@ class Evaluator:
 
     def narrowed(self, test: cst.BaseExpression, outcome: bool) -> Known:
         """What the `isinstance` calls in a test show, given how it came out."""
+        self.program.budget.spend()
+        if isinstance(test, cst.Comparison) and (measured := _measured(test.left)):
+            # Code that tests a tuple's length is prepared for another than the annotated one.
+            value = self._quiet().value(measured)
+            if any(isinstance(option, Row) for option in options(value)):
+                return {dotted(measured) or "": values.declared_by(value, None)}
         if isinstance(test, cst.UnaryOperation) and isinstance(test.operator, cst.Not):
             return self.narrowed(test.expression, not outcome)
         if isinstance(test, cst.BooleanOperation):
@@ -139,7 +220,7 @@ class Evaluator:
             subject = test.args[0].value
             subject = subject.target if isinstance(subject, cst.NamedExpr) else subject
             if path := dotted(subject):
-                quiet = Evaluator(self.inference, self.scope, dict(self.known), Observer())
+                quiet = self._quiet()
                 kinds = quiet.value(test.args[1].value)
                 return {path: self.instances(quiet.value(subject), kinds, outcome)}
         return {}
@@ -171,6 +252,10 @@ class Evaluator:
     def attribute(self, owner: Value, name: str, usage: Usage = Usage.PASSED) -> Value:
         lookups = [(option, self._lookup(option, name)) for option in options(owner)]
         self.observer.attribute(name, lookups, usage)
+        if self.inference.plugin and name in _REFLECTED and self._is_engines(owner):
+            return _DESCRIPTION
+        if owner == _DESCRIPTION:
+            return owner
         return either(
             self.inference.member_of(option, found)
             if isinstance(option, (Class, Instance))
@@ -182,6 +267,51 @@ class Evaluator:
         """What a method that Python calls for us returns, such as `__getitem__`."""
         method = self._lookup(owner, name) if isinstance(owner, Instance) else None
         return self.inference.result_of(method) if isinstance(method, Function) else None
+
+    def _quiet(self) -> Evaluator:
+        """For an expression that the observer has heard of already."""
+        return Evaluator(self.inference, self.scope, self.fork().known, Observer())
+
+    def _is_engines(self, value: Value) -> bool:
+        value = value.function if isinstance(value, Method) else value
+        value = value.cls if isinstance(value, Instance) else value
+        return isinstance(value, Definition) and self.program.in_engine(value)
+
+    def _as_container(self, value: Value) -> Value:
+        """The value, with each named tuple and iterable object as the container that it acts as."""
+        containers = []
+        for option in options(value):
+            if isinstance(option, Instance) and (fields := tuple_fields(self.program, option.cls)):
+                option = Row(tuple(map(self.inference.value_of, fields)))
+            elif isinstance(option, Instance):
+                iterator = self.special(option, "__iter__")
+                option = iterator if isinstance(iterator, Collection) else None
+            containers.append(option)
+        return either(containers)
+
+    def _choice(self, node: cst.IfExp, usage: Usage) -> Value:
+        test, arms = self.test(node.test), {}
+        for outcome, arm in ((True, node.body), (False, node.orelse)):
+            with self.observer.branch(test, outcome):
+                arms[outcome] = self.fork(self.narrowed(node.test, outcome)).value(arm, usage)
+        if isinstance(test, Fact) and test.holds is not None:
+            return conditions.settled(arms[test.holds])
+        return either(arms.values())
+
+    def _comparison(self, node: cst.Comparison) -> Value:
+        sides = [self.value(node.left, Usage.OPERAND)]
+        for each in node.comparisons:
+            sides.append(self.value(each.comparator, Usage.OPERAND))
+            self.operate(each.operator, *sides[-2:])
+        if not (plugin := self.inference.plugin):
+            return SCALAR
+        if _DESCRIPTION in sides:
+            return Fact(None)
+        return (
+            plugin.versions.of_comparison(self.scope, node)
+            or conditions.compared_with_none(node, self.present(node.left) or sides[0])
+            or SCALAR
+        )
 
     def _lookup(self, owner: Value, name: str) -> Referent | None:
         if isinstance(owner, Module):
@@ -200,7 +330,18 @@ class Evaluator:
             callee = self.attribute(owner, name, Usage.CALLED)
         else:
             owner, name, callee = None, "", self.value(node.func, Usage.CALLED)
-        arguments = self._arguments(node, callee)
+            self.observer.operation(callee, operations.CALL)
+        given = self._arguments(node, callee)
+        result = self._called(node, owner, name, callee, given, usage)
+        plugin = self.inference.plugin
+        return (plugin and plugin.versions.of_call(self.scope, node)) or result
+
+    def _called(
+        self, node: cst.Call, owner: Value, name: str, callee: Value, given: Given, usage: Usage
+    ) -> Value:
+        arguments = given.positional
+        if isinstance(owner, Fact) and isinstance(node.func, cst.Attribute):
+            self.known[dotted(node.func.value) or ""] = None  # an empty list may be filled
         containers = [o for o in options(owner) if isinstance(o, (Collection, Table, Row))]
         if containers and isinstance(node.func, cst.Attribute):
             path = dotted(node.func.value) or ""
@@ -208,28 +349,35 @@ class Evaluator:
                 self.known[path] = Collection(either([element(owner), *arguments]))
             return either(values.container_method(container, name) for container in containers)
         if isinstance(callee, Foreign):
-            return self._foreign_call(callee.name, node, arguments)
+            return self._foreign_call(callee.name, node, given)
         if isinstance(callee, Function) and callee.symbol == _VARIANT:
             return self._variant(node, arguments)
-        for option in options(callee):
-            if isinstance(owner, Instance) and owner.via_super and name == "__init__":
-                self.observer.call(owner, node, arguments, usage)
-            else:
-                self.observer.call(option, node, arguments, usage)
-        return either(map(self._result, options(callee)))
+        constructs = isinstance(owner, Instance) and owner.via_super and name == "__init__"
+        self.observer.call([owner] if constructs else options(callee), node, given, usage)
+        result = either(map(self._result, options(callee)))
+        # As in `supports_keyword(function, "name")`.
+        reflects = len(arguments) == len(node.args) == 2 and string(node.args[1].value)
+        if self.inference.plugin and reflects and result == NUMBER:
+            is_callable = isinstance(arguments[0], (Class, Function, Method))
+            return Fact(None) if is_callable and self._is_engines(arguments[0]) else result
+        return result
 
-    def _arguments(self, node: cst.Call, callee: Value) -> list[Value]:
-        """Evaluates them all, and returns the positional ones."""
+    def _arguments(self, node: cst.Call, callee: Value) -> Given:
         schedules = isinstance(callee, Foreign) and callee.name.startswith("asyncio.")
         positional: list[Value] = []
+        keywords = {}
         for argument in node.args:
             if isinstance(argument.value, cst.Lambda) and dotted(argument.keyword or node) == "key":
                 self._lambda(argument.value, element(positional[0]) if positional else None)
                 continue
             value = self.value(argument.value, Usage.AWAITED if schedules else Usage.PASSED)
-            if not argument.keyword and argument.star != "**":
-                positional.append(element(value) if argument.star else value)
-        return positional
+            if argument.keyword:
+                keywords[argument.keyword.value] = value
+            elif argument.star == "**":
+                self.observer.operation(value, operations.KEYWORDS)
+            else:
+                positional.append(self.each(value) if argument.star else value)
+        return Given(positional, keywords)
 
     def _result(self, callee: Value) -> Value:
         match callee:
@@ -241,7 +389,21 @@ class Evaluator:
                 return self.inference.result_of(function)
         return PLAIN if isinstance(callee, Foreign) else None
 
-    def _foreign_call(self, name: str, node: cst.Call, arguments: list[Value]) -> Value:
+    def _foreign_call(self, name: str, node: cst.Call, given: Given) -> Value:
+        arguments = given.positional
+        if not any(argument.star for argument in node.args):
+            for value, operation in operations.by_function(name, arguments):
+                self.observer.operation(value, operation)
+        if name == "dataclasses.replace" and arguments:
+            for keyword in given.keywords:
+                self.attribute(arguments[0], keyword, Usage.CALLBACK)
+        if self.inference.plugin and arguments:
+            if name in _REFLECTION and self._is_engines(arguments[0]):
+                return _DESCRIPTION
+            if name in ("builtins.bool", "builtins.callable"):
+                return self.present(node.args[0].value) or conditions.fact_of(arguments[0]) or PLAIN
+        if _DESCRIPTION in (Foreign(name), *arguments):
+            return _DESCRIPTION
         if name == "builtins.super":
             cls = arguments[0] if arguments else self.scope.parent
             return Instance(cls, via_super=True) if isinstance(cls, Class) else None
@@ -255,10 +417,25 @@ class Evaluator:
             found = self.attribute(
                 arguments[0], attribute, Usage.PROBED if probes else Usage.PASSED
             )
-            return SCALAR if name == "builtins.hasattr" else either([found, *arguments[2:]])
+            exists = self._exists(arguments[0], attribute) if probes else None
+            if name == "builtins.hasattr":
+                return exists or SCALAR
+            if exists == Fact(False):
+                return conditions.settled(arguments[2])
+            return either([found, *arguments[2:]])
         if name == _VARIANT.replace(":", "."):
             return self._variant(node, arguments)
         return values.builtin_result(name, arguments)
+
+    def _exists(self, owner: Value, name: str) -> Fact | None:
+        """What a plugin's test for an attribute of the engine's finds on this release."""
+        if not self.inference.plugin:
+            return None
+        found = [self._lookup(option, name) for option in options(owner)]
+        if all(isinstance(f, Missing) and severity_of(f.kind) is Severity.BROKEN for f in found):
+            return Fact(False)
+        defined = all(isinstance(f, Definition) and self.program.in_engine(f) for f in found)
+        return Fact(True) if defined else None
 
     def _variant(self, node: cst.Call, arguments: list[Value]) -> Value:
         if not node.args or string(node.args[0].value) != self.program.engine:
@@ -269,20 +446,31 @@ class Evaluator:
         self.observer.variant(list(candidates), chosen)
         return either(candidates[name] for name in chosen)
 
-    def _subscript(self, node: cst.Subscript) -> Value:
+    def _subscript(self, node: cst.Subscript, usage: Usage) -> Value:
         container = self.value(node.value, Usage.OPERAND)
         for part in node.slice:
             for operand in operands(part):
                 self.value(operand, Usage.OPERAND)
-        key = node.slice[0].slice
+        first = node.slice[0].slice
+        key = (
+            literal(first.value) if isinstance(first, cst.Index) and len(node.slice) == 1 else None
+        )
+        access = {Usage.STORED: operations.ITEM_WRITE, Usage.DELETED: operations.ITEM_DELETION}
+        self.observer.operation(
+            container, replace(access.get(usage, operations.ITEM_READ), key=key)
+        )
         if isinstance(container, Class):
             return container
         if isinstance(container, Instance):
-            return self.special(container, "__getitem__")
-        if not isinstance(key, cst.Index):
+            is_dict = Foreign("typing.TypedDict") in self.program.ancestry(container.cls)
+            if is_dict and isinstance(key, str) and usage is not Usage.STORED:
+                return self.attribute(container, key, Usage.KEY)
+            if not tuple_fields(self.program, container.cls):
+                return self.special(container, "__getitem__")
+            container = self._as_container(container)
+        if not isinstance(first, cst.Index):
             return Collection(element(container)) if isinstance(container, Row) else container
-        index = key.value.evaluated_value if isinstance(key.value, cst.Integer) else None
-        return values.item(container, index)
+        return values.item(container, key if isinstance(key, int) else None)
 
     def _lambda(self, node: cst.Lambda, argument: Value) -> Value:
         names = (p.name.value for p in (*node.params.params, *node.params.kwonly_params))
@@ -291,15 +479,18 @@ class Evaluator:
 
     def _literal(self, node: cst.BaseExpression) -> Value:
         if isinstance(node, (cst.BaseSimpleComp, cst.DictComp)):
-            inner = self._looping(node.for_in)
-            if isinstance(node, cst.DictComp):
-                return Table(inner.value(node.key), inner.value(node.value))
-            return Collection(inner.value(node.elt))
+            with contextlib.ExitStack() as branches:
+                inner = self._looping(node.for_in, branches)
+                if isinstance(node, cst.DictComp):
+                    return Table(inner.value(node.key), inner.value(node.value))
+                return Collection(inner.value(node.elt))
         if isinstance(node, (cst.Tuple, cst.List, cst.Set)):
             parts = [(self.value(e.value), isinstance(e, cst.Element)) for e in node.elements]
             if isinstance(node, cst.Tuple) and parts and all(single for _, single in parts):
                 return Row(tuple(value for value, _ in parts))
-            return Collection(either([NONE, *(v if single else element(v) for v, single in parts)]))
+            return Collection(
+                either([NONE, *(v if single else self.each(v) for v, single in parts)])
+            )
         if isinstance(node, cst.Dict):
             tables = [
                 Table(self.value(e.key), self.value(e.value))
@@ -307,23 +498,51 @@ class Evaluator:
                 else self.value(e.value)
                 for e in node.elements
             ]
+            for table in tables:
+                self.observer.operation(table, operations.KEYWORDS)
             stored = either([NONE, *map(values.item, tables)])
             return Table(either([NONE, *map(element, tables)]), stored)
         usage = Usage.PASSED if isinstance(node, cst.Yield) else Usage.OPERAND
         sides = [self.value(operand, usage) for operand in operands(node)]
+        if isinstance(node, (cst.Integer, cst.Float)):
+            return NUMBER
+        if isinstance(node, cst.Yield) and isinstance(node.value, cst.From):
+            self.each(sides[0])
+        if isinstance(node, cst.UnaryOperation):
+            self.operate(node.operator, sides[0])
+            if isinstance(node.operator, cst.Not):
+                return conditions.negated(self.present(node.expression) or sides[0]) or SCALAR
         if isinstance(node, cst.BinaryOperation):
+            self.operate(node.operator, *sides)
             if all(isinstance(o, Class) for side in sides for o in options(side)):
                 return either(sides)
             kept = [side for side in sides if isinstance(side, (Collection, Table, Untyped))]
             return either(kept) if kept else PLAIN
         return None if isinstance(node, cst.Yield) else SCALAR
 
-    def _looping(self, clause: cst.CompFor | None) -> Evaluator:
+    def _looping(self, clause: cst.CompFor | None, branches: contextlib.ExitStack) -> Evaluator:
         inner = self.fork()
         while clause:
-            inner.bind(clause.target, element(inner.value(clause.iter, Usage.OPERAND)))
+            iterable = inner.value(clause.iter, Usage.OPERAND)
+            branches.enter_context(self.observer.branch(iterable, True))
+            inner.bind(clause.target, inner.each(iterable, bool(clause.asynchronous)))
             for condition in clause.ifs:
-                inner.value(condition.test, Usage.OPERAND)
+                branches.enter_context(self.observer.branch(inner.test(condition.test), True))
                 inner.known |= inner.narrowed(condition.test, True)
             clause = clause.inner_for_in
         return inner
+
+
+def _unpacked(container: Value, place: int | None) -> Value:
+    """Unpacking a mapping gives its keys."""
+    return either(
+        values.item(option, place) if isinstance(option, Row) else element(option)
+        for option in options(container)
+    )
+
+
+def _measured(node: cst.BaseExpression) -> cst.BaseExpression | None:
+    """The `name` of `len(name)`."""
+    if isinstance(node, cst.Call) and dotted(node.func) == "len" and node.args:
+        return node.args[0].value if dotted(node.args[0].value) else None
+    return None

@@ -24,6 +24,7 @@ class Kind(str, Enum):
     BECAME_ASYNC = "became async"
     BECAME_SYNC = "became sync"
     BECAME_READ_ONLY = "became read-only"
+    OPERATION_GONE = "operation gone"
     NO_SINGLE_VARIANT = "no single variant"
     COMPILED = "compiled module"
     DYNAMIC = "dynamic lookup"

@@ -6,7 +6,9 @@ import re
 from collections.abc import Iterable
 from enum import Flag, auto
 
+from ucm_adapt.check.conditions import is_elsewhere
 from ucm_adapt.check.outline import Statement
+from ucm_adapt.check.values import Value
 
 
 class Guard(Flag):
@@ -16,7 +18,10 @@ class Guard(Flag):
     IMPORT = auto()
     ATTRIBUTE = auto()
     CALL = auto()
-    EVERYTHING = IMPORT | ATTRIBUTE | CALL
+    ITEM = auto()  # a subscript, or the unpacking of a tuple
+    GATE = auto()  # the code is not meant to run on this release at all
+    EVERYTHING = IMPORT | ATTRIBUTE | CALL | ITEM
+    OTHER_RELEASE = EVERYTHING | GATE
 
 
 _CAUGHT = {
@@ -24,6 +29,9 @@ _CAUGHT = {
     "ModuleNotFoundError": Guard.IMPORT,
     "AttributeError": Guard.ATTRIBUTE,
     "TypeError": Guard.CALL,
+    "IndexError": Guard.ITEM,
+    "KeyError": Guard.ITEM,
+    "ValueError": Guard.ITEM,
     "Exception": Guard.IMPORT,
     "BaseException": Guard.IMPORT,
 }
@@ -54,22 +62,22 @@ def survived_by(handlers: Iterable[Statement]) -> Guard:
     return guard
 
 
-def implied_by(test: Statement, engine: str) -> Guard:
-    """For an `if` that asks which engine this is: either branch may be for another release."""
-    if (
-        _PROBE.search(test.text)
-        or _names_version(test.text, engine)
-        or re.match(r"if\s+(\w+\.)?TYPE_CHECKING\b", test.text)
-    ):
+def implied_by(test: Statement) -> Guard:
+    """For an `if` that asks what the engine has: either branch may be for another release."""
+    if _PROBE.search(test.text) or re.match(r"if\s+(\w+\.)?TYPE_CHECKING\b", test.text):
         return Guard.EVERYTHING
     return Guard.NOTHING
 
 
-def implied_after(test: Statement, engine: str) -> Guard:
+def implied_after(test: Statement) -> Guard:
     """What follows `if hasattr(…): return …` is its `else`, the way for another release."""
     returns = bool(test.body) and test.body[-1].keyword == "return"
     is_fork = returns and "not hasattr(" not in test.text
-    return implied_by(test, engine) if is_fork else Guard.NOTHING
+    return implied_by(test) if is_fork else Guard.NOTHING
+
+
+def for_outcome(test: Value, outcome: bool) -> Guard:
+    return Guard.OTHER_RELEASE if is_elsewhere(test, outcome) else Guard.NOTHING
 
 
 def _always_raises(handler: Statement) -> bool:
@@ -77,16 +85,3 @@ def _always_raises(handler: Statement) -> bool:
     return not escapes and any(
         s.keyword == "raise" or s.text.startswith("sys.exit(") for s in handler.body
     )
-
-
-def _names_version(text: str, engine: str) -> bool:
-    """As in `version`, `engine.__version__`, `is_engine_version` or `x.version("engine")`."""
-    text, engine = text.lower(), engine.lower()
-    for path in re.findall(r"[\w.]+", text):
-        names = [name.strip("_") for name in path.split(".")]
-        if names[0] in ("version", "version_tuple"):
-            return True
-        for words in (name.split("_") for name in names):
-            if "version" in words and (engine in words or names[0] == engine):
-                return True
-    return bool(re.search(rf"""version\(["']{engine}["']""", text))

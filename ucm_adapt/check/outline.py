@@ -7,13 +7,16 @@ end takes only strings, brackets and indentation, and is many times faster than 
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import libcst as cst
 
+from ucm_adapt.check import limits
 from ucm_adapt.check.errors import SourceError
+from ucm_adapt.check.tokens import is_deeper, string_end, tokens
 
 _TOKEN = re.compile(r"""[\n'"()\[\]{};]|\#[^\n]*|\\\n|[-+*/%&|^@<>=!:]?=|:""")
 _START = re.compile(r"(?:[ \t\f]*(?:\#[^\n]*)?(?:\n|\Z))*\f*([ \t]*)")
@@ -23,11 +26,10 @@ _KEYWORD = re.compile(
 )
 _COMPOUND = {"def", "class", "if", "elif", "else", "for", "while", "try", "except", "finally"}
 _COMPOUND |= {"with", "match", "case"}
-_FORMAT_PREFIX = re.compile(r"(?<!\w)(?:r?[ft]|[ft]r)\Z", re.IGNORECASE)
-_FIELD_TOKEN = re.compile(r"""['"()\[\]{}:]|\#[^\n]*""")
-_QUOTES = ('"""', "'''", '"', "'")
-_PLAIN_TOKEN = {quote: re.compile(rf"\\.|{quote}", re.DOTALL) for quote in _QUOTES}
-_FORMAT_TOKEN = {quote: re.compile(r"\\[^{}]|\{\{?|" + quote) for quote in _QUOTES}
+_LONGEST_QUOTATION = 100
+
+# A ValueError is for text that is no valid Unicode, or for another kind of node than was expected.
+PARSE_ERRORS = (cst.ParserSyntaxError, cst.CSTValidationError, ValueError, EOFError)
 
 
 @dataclass(eq=False)
@@ -42,14 +44,24 @@ class Statement:
     body: list[Statement] = field(default_factory=list)
     decorators: list[Statement] = field(default_factory=list)
 
-    @functools.cached_property
+    @property
     def node(self) -> cst.CSTNode:
         """The statement's syntax tree. A compound statement comes with an empty body."""
+        if isinstance(self._parsed, str):
+            raise SourceError(self._parsed)
+        return self._parsed
+
+    @functools.cached_property
+    def _parsed(self) -> cst.CSTNode | str:
+        """The tree, or why there is none: a failure can cost as much, so it is kept as well."""
         try:
+            refuse_deep(self.text, f"{self.path}:{self.line}")
             return self._parse()
-        except (cst.ParserSyntaxError, cst.CSTValidationError, RecursionError) as error:
-            summary = self.text.partition("\n")[0]
-            raise SourceError(f"{self.path}:{self.line}: cannot parse `{summary}`") from error
+        except SourceError as error:
+            return str(error)
+        except PARSE_ERRORS:
+            summary = self.text.partition("\n")[0][:_LONGEST_QUOTATION]
+            return f"{self.path}:{self.line}: cannot parse `{summary}`"
 
     def line_of(self, word: str) -> int:
         found = re.search(rf"\b{re.escape(word)}\b", self.text)
@@ -84,13 +96,21 @@ class Statement:
         return cst.ensure_type(cst.parse_statement(self.text), cst.SimpleStatementLine).body[0]
 
 
+def refuse_deep(code: str, where: str) -> None:
+    """Comes before any parsing, since libcst's parser crashes the process on a deep tree."""
+    if is_deeper(code, limits.EXPRESSION_DEPTH):
+        raise _past_limit(where, limits.EXPRESSION_DEPTH, "levels of brackets and operators")
+
+
 @functools.lru_cache(maxsize=1024)
 def outline(path: str, source: str) -> list[Statement]:
     """The file's top-level statements."""
     top: list[Statement] = []
     blocks: list[tuple[int, list[Statement]]] = [(-1, top)]
     decorators: list[Statement] = []
-    for indent, statement in _statements(path, source):
+    for count, (indent, statement) in enumerate(_statements(path, source)):
+        if count == limits.FILE_STATEMENTS:
+            raise _past_limit(path, limits.FILE_STATEMENTS, "statements")
         while indent <= blocks[-1][0]:
             blocks.pop()
         if statement.keyword == "@":
@@ -100,7 +120,23 @@ def outline(path: str, source: str) -> list[Statement]:
         blocks[-1][1].append(statement)
         if statement.keyword in _COMPOUND:
             blocks.append((indent, statement.body))
+            if len(blocks) > limits.BLOCK_DEPTH + 1:
+                raise _past_limit(f"{path}:{statement.line}", limits.BLOCK_DEPTH, "nested blocks")
+    # No token is shorter than a character, so few files need counting.
+    if len(source) > limits.FILE_TOKENS and _has_too_many_tokens(source):
+        raise _past_limit(path, limits.FILE_TOKENS, "tokens")
     return top
+
+
+def _has_too_many_tokens(source: str) -> bool:
+    try:
+        return any(itertools.islice(tokens(source), limits.FILE_TOKENS, None))
+    except (EOFError, RecursionError):
+        return True
+
+
+def _past_limit(where: str, limit: int, what: str) -> SourceError:
+    return SourceError(f"{where}: it has over {limit:,} {what}, the limit")
 
 
 def _statements(path: str, source: str) -> Iterator[tuple[int, Statement]]:
@@ -121,8 +157,10 @@ def _statements(path: str, source: str) -> Iterator[tuple[int, Statement]]:
             if keyword in ("match", "case") and not _opens_block(source, keyword, start, position):
                 keyword = ""
                 position, targets_end = _statement_end(source, start, header=False)
-        except (EOFError, RecursionError):
+        except EOFError:
             raise SourceError(f"{path}:{line}: a bracket or string is never closed") from None
+        except RecursionError:
+            raise SourceError(f"{path}:{line}: its f-strings are nested too deeply") from None
         text = source[start:position].removesuffix(";").rstrip()
         yield indent, Statement(path, line, text, keyword, source[start:targets_end])
         begins_line = source[position - 1] == "\n"
@@ -147,7 +185,7 @@ def _statement_end(source: str, position: int, header: bool) -> tuple[int, int]:
         elif token in ")]}":
             depth -= 1
         elif token in "'\"":
-            position = _string_end(source, found.start())
+            position = string_end(source, found.start())
         elif depth:
             continue
         elif token in "\n;" or (header and token == ":"):
@@ -159,35 +197,3 @@ def _statement_end(source: str, position: int, header: bool) -> tuple[int, int]:
     if depth:
         raise EOFError
     return len(source), targets_end
-
-
-def _string_end(source: str, start: int) -> int:
-    quote = next(quote for quote in _QUOTES if source.startswith(quote, start))
-    formatted = _FORMAT_PREFIX.search(source, max(start - 2, 0), start)
-    tokens = (_FORMAT_TOKEN if formatted else _PLAIN_TOKEN)[quote]
-    position = start + len(quote)
-    while found := tokens.search(source, position):
-        if found[0] == quote:
-            return found.end()
-        position = _field_end(source, found.end()) if found[0] == "{" else found.end()
-    raise EOFError
-
-
-def _field_end(source: str, position: int) -> int:
-    """The end of an f-string's `{field}`, which may hold any quote since Python 3.12."""
-    depth, in_format = 0, False
-    while found := _FIELD_TOKEN.search(source, position):
-        token, position = found[0][0], found.end()
-        if token == "}" and not depth:
-            return position
-        if in_format:
-            position = _field_end(source, position) if token == "{" else found.start() + 1
-        elif token in "([{":
-            depth += 1
-        elif token in ")]}":
-            depth -= 1
-        elif token in "'\"":
-            position = _string_end(source, found.start())
-        elif token == ":" and not depth:
-            in_format = True
-    raise EOFError

@@ -81,6 +81,7 @@ def _resolve(audit: Audit, target: str) -> Referent | None:
 
 def _constant(program: Program, function: Function, node: cst.CSTNode) -> str | None:
     """A string, spelled out or put together from the module's constants."""
+    program.budget.spend()
     if isinstance(node, cst.FormattedStringText):
         return node.value
     parts: list[cst.CSTNode]

@@ -3,26 +3,17 @@
 from __future__ import annotations
 
 import builtins
-import importlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import libcst as cst
 from libcst.helpers import get_full_name_for_node
 
+from ucm_adapt.check import foreign
 from ucm_adapt.check.definitions import Class, Definition, Function, Import, Module, Scope, Variable
 from ucm_adapt.check.findings import Kind
+from ucm_adapt.check.limits import Budget
 from ucm_adapt.check.sources import Sources, within
-
-# Bases from elsewhere whose own members are few and known. With any other, absence is undecided.
-_PLAIN_BASES = {
-    "typing.Protocol": (),
-    "typing.TypedDict": tuple(dir(dict)),
-    "typing.NamedTuple": (*dir(tuple), "_asdict", "_field_defaults", "_fields", "_replace"),
-    "msgspec.Struct": ("__struct_config__", "__struct_defaults__", "__struct_fields__"),
-}
-_PLAIN_MODULES = ("abc", "builtins", "collections", "collections.abc", "enum", "typing")
-_SAFE_TO_IMPORT = (*_PLAIN_MODULES, "argparse", "logging", "queue", "threading")
 
 
 @dataclass(frozen=True)
@@ -52,6 +43,7 @@ class Program:
         self._modules: dict[str, Module] = {}
         self._ancestry: dict[Class, list[Class | Foreign | Missing]] = {}
         self._resolving: set[object] = set()
+        self.budget = Budget()
 
     def in_engine(self, definition: Definition) -> bool:
         return within(definition.module.name, self.engine)
@@ -78,7 +70,7 @@ class Program:
             return Missing(Kind.COMPILED, symbol, "a compiled module does not list its names")
         # With a `__getattr__`, the names declared for type checkers are those that it serves.
         dynamic = bool(module.lookup("__getattr__"))
-        bindings = module.lookup(name)
+        bindings = _in_force(module.lookup(name))
         visible = [d for d in bindings if dynamic or not (at_run_time and d.typing_only)]
         found = self._choose(visible, at_run_time) or self._starred(module, name)
         if isinstance(found, (Definition, Foreign)):
@@ -109,7 +101,7 @@ class Program:
                 parameter = enclosing.signature.get(name)
                 annotation = parameter.annotation if parameter else None
                 return Variable(name, enclosing, enclosing.statement, enclosing, annotation)
-            if found := self._choose(enclosing.lookup(name), at_run_time=False):
+            if found := self._choose(_in_force(enclosing.lookup(name)), at_run_time=False):
                 return found
         if hasattr(builtins, name):
             return Foreign(f"builtins.{name}")
@@ -135,6 +127,7 @@ class Program:
         if cls not in self._ancestry:
             self._ancestry[cls] = [cls]  # ends a cycle
             chain = [a for base in cls.node.bases for a in self._lineage(cls, base.value)]
+            self.budget.spend(len(chain))
             # A shared base comes after all that derive from it.
             self._ancestry[cls] = [cls, *reversed(dict.fromkeys(reversed(chain)))]
         return self._ancestry[cls]
@@ -162,9 +155,9 @@ class Program:
             if isinstance(ancestor, Class):
                 if found := self._choose(self._held(ancestor, name), at_run_time=False):
                     return _unaliased(found)
-            elif isinstance(ancestor, Foreign) and name in _members(ancestor):
+            elif isinstance(ancestor, Foreign) and name in foreign.members(ancestor.name):
                 return Foreign(f"{ancestor.name}.{name}")
-        if hasattr(object, name) or name in ("__dict__", "__module__", "__dataclass_fields__"):
+        if hasattr(object, name) or foreign.GENERATED.fullmatch(name):
             return Foreign(f"builtins.object.{name}")
         owner = self.engine_base(cls)
         if owner is None or any(isinstance(ancestor, Missing) for ancestor in ancestry):
@@ -174,13 +167,25 @@ class Program:
             if isinstance(ancestor, Class) and ancestor.lookup("__getattr__"):
                 detail = f"only {ancestor.name}.__getattr__ could supply it"
                 return Missing(Kind.DYNAMIC, symbol, detail)
-            if isinstance(ancestor, Foreign) and not _is_plain(ancestor):
+            if isinstance(ancestor, Foreign) and not foreign.is_plain(ancestor.name):
                 detail = f"only the base {ancestor.name}, which is not read, could supply it"
                 return Missing(Kind.DYNAMIC, symbol, detail)
         kind = Kind.FIELD_GONE if self.is_record(owner) else Kind.ATTRIBUTE_GONE
         if any(isinstance(ancestor, Class) and ancestor.lookup(name) for ancestor in ancestry):
             return Missing(kind, symbol, "it is only an InitVar, or only under TYPE_CHECKING")
         return Missing(kind, symbol, f"neither {cls.name} nor a base of it has this")
+
+    def defines(self, cls: Class, special: str) -> bool | None:
+        """Whether Python finds a method such as `__len__`. None if the source does not show."""
+        ancestry = self.ancestry(cls)
+        for ancestor in ancestry:
+            if isinstance(ancestor, Class) and ancestor.lookup(special):
+                return True
+            if isinstance(ancestor, Foreign) and special in foreign.members(ancestor.name):
+                return True
+        others = (a for a in ancestry if not isinstance(a, Class))
+        shown = all(isinstance(a, Foreign) and foreign.is_known(a.name) for a in others)
+        return False if shown else None
 
     def is_record(self, cls: Class) -> bool:
         """Whether its annotations are fields, from which a constructor is generated."""
@@ -214,6 +219,9 @@ class Program:
             followed.add(base)
             value = base.value.value if isinstance(base.value, cst.Subscript) else base.value
             base = self.denote(base.scope, value)
+            if base is cls:  # as in `class Layer(Layer)`, after an import of that name
+                earlier = [d for d in cls.parent.lookup(cls.name) if d is not cls]
+                base = self._choose(earlier, at_run_time=False) or cls
         if isinstance(base, Class):
             return self.ancestry(base)
         if isinstance(base, (Foreign, Missing)):
@@ -223,6 +231,7 @@ class Program:
     def _choose(self, bindings: list[Definition], at_run_time: bool) -> Referent | None:
         """Of several bindings, the one that says most: not the `None` of a fallback, say."""
         missing = None
+        self.budget.spend(1 + len(bindings))
         for binding in sorted(bindings, key=_rank):
             if not isinstance(binding, Import):
                 return binding
@@ -246,6 +255,7 @@ class Program:
             unlisted = None
             for star in module.lookup("*"):
                 assert isinstance(star, Import)
+                self.budget.spend()
                 source = self.module(star.source)
                 if isinstance(source, Foreign):
                     detail = f"only `from {source.name} import *` could supply it"
@@ -266,6 +276,14 @@ def _enclosing(scope: Scope) -> Iterator[Scope]:
         scope = scope.parent
         if not isinstance(scope, Class):
             yield scope
+
+
+def _in_force(bindings: list[Definition]) -> list[Definition]:
+    """Without the imports that a later class of the same name always replaces."""
+    last = bindings[-1] if len(bindings) > 1 else None
+    if isinstance(last, Class) and last.parent and last.statement in last.parent.body:
+        return [binding for binding in bindings if not isinstance(binding, Import)]
+    return bindings
 
 
 def _is_init_only(binding: Definition) -> bool:
@@ -295,16 +313,3 @@ def _rank(binding: Definition) -> int:
         return 2
     is_none = isinstance(binding.value, cst.Name) and binding.value.value == "None"
     return 4 if is_none or binding.value is None else 3
-
-
-def _is_plain(base: Foreign) -> bool:
-    return base.name in _PLAIN_BASES or base.name.rpartition(".")[0] in _PLAIN_MODULES
-
-
-def _members(base: Foreign) -> tuple[str, ...]:
-    module, _, name = base.name.rpartition(".")
-    if base.name in _PLAIN_BASES or module not in _SAFE_TO_IMPORT:
-        return _PLAIN_BASES.get(base.name, ())
-    cls = getattr(importlib.import_module(module), name, None)
-    cls = getattr(cls, "__origin__", cls)
-    return tuple(name for ancestor in getattr(cls, "__mro__", ()) for name in vars(ancestor))

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import libcst as cst
 
-from ucm_adapt.check.definitions import Class, Definition, Function, Import, Module, Scope
-from ucm_adapt.check.errors import SourceError
-from ucm_adapt.check.findings import Kind
+from ucm_adapt.check.definitions import Class, Definition, Function, Module, Scope
 from ucm_adapt.check.program import Program
 from ucm_adapt.check.sources import Sources
-from ucm_adapt.check.syntax import operands
+from ucm_adapt.check.syntax import calls
 
-_MOST_HINTS = 3
-_MOST_FILES = 12  # for a hint; the nearest are read first
+_BYTES_A_STEP = 8192
 
 
 @dataclass(frozen=True)
@@ -39,12 +35,14 @@ class Search:
         self._sources = sources
         self._our_sources = our_sources
         self._matches: dict[tuple[str, bool], list[str]] = {}
+        self._calls: dict[tuple[Module, str], list[Site]] = {}
+        self.module_names = sources.keys()
 
-    def calls_of(self, method: str) -> Iterator[Site]:
-        """Where the engine calls a method of that name on any object."""
+    def calls_of(self, method: str, ours: bool = False) -> Iterator[Site]:
+        """Where the engine, or our code, calls a method of that name on any object."""
         pattern = rf"\.{method}\("
-        for module in self._modules(method, pattern):
-            for site in _sites(module, pattern):
+        for module in self._modules(method, pattern, ours):
+            for site in self._sites(module, pattern):
                 if (
                     isinstance(callee := site.node.func, cst.Attribute)
                     and callee.attr.value == method
@@ -60,74 +58,83 @@ class Search:
         annotation = r"""[tT]ype\[["']?(?:\w+\.)*{}\b"""
         modules = (m for name in names for m in self._modules(name, annotation.format(name)))
         for module in dict.fromkeys(modules):
-            yield from _sites(module, r"[\w)\]]\(")
+            yield from self._sites(module, r"[\w)\]]\(")
 
     def methods_named(self, name: str) -> Iterator[tuple[Class, Function]]:
         for module in self._modules(name, rf"def {name}\("):
             for cls in _classes(module):
                 yield from ((cls, d) for d in cls.lookup(name) if isinstance(d, Function))
 
-    def subclass_with(self, base: Class, name: str) -> Class | None:
-        """A class, ours or the engine's, that derives from `base` and has the attribute."""
-        for ours in (True, False) if self._program.in_engine(base) else (True,):
-            for module in self._modules(name, _defining(name), ours):
-                for cls in _classes(module):
-                    derives = cls.members(name) and base in self._program.ancestry(cls)
-                    if derives and isinstance(self._program.member(cls, name), Definition):
+    def subclass_with(self, base: Class, name: str, redefined: bool = False) -> Class | None:
+        """A class, ours or the engine's, that derives from `base` and has the attribute.
+
+        With `redefined`, it is ours and declares the attribute in its body.
+        """
+        in_engine = self._program.in_engine(base) and not redefined
+        for ours in (True, False) if in_engine else (True,):
+            for cls in self.classes_with(name, ours):
+                derives = cls is not base and base in self._program.ancestry(cls)
+                has = isinstance(self._program.member(cls, name), Definition)
+                if derives and has and (cls.lookup(name) or not redefined):
+                    return cls
+        return None
+
+    def subclass_without(self, method: Function) -> Class | None:
+        """An engine class that implements others of its base's abstract methods, but not this."""
+        base = method.parent
+        assert isinstance(base, Class)
+        for module in self._modules(base.name, rf"class \w+\(.*\b{base.name}\b"):
+            for cls in _classes(module):
+                if base in self._program.classes(cls)[1:2] and any(cls.methods()):
+                    is_abstract = any(each.is_abstract for each in cls.methods())
+                    if not is_abstract and self._program.member(cls, method.name) is method:
                         return cls
         return None
 
-    def successors(self, kind: Kind, symbol: str) -> tuple[str, ...]:
-        """Where something that is gone probably is now."""
-        module, _, path = symbol.partition(":")
-        try:
-            if kind is Kind.MODULE_GONE:
-                namesakes = self._namesakes(module, path, in_class=False) if path else []
-                return tuple(namesakes[:_MOST_HINTS]) or self._modules_like(module)
-            *owners, name = path.split(".")
-            namesakes = self._namesakes(module, name, in_class=bool(owners))
-            similar = self._similar(module, owners, name)
-        except SourceError as error:
-            return (f"unknown ({error})",)
-        ordered = [*similar, *namesakes] if owners else [*namesakes, *similar]
-        return tuple(other for other in dict.fromkeys(ordered) if other != symbol)[:_MOST_HINTS]
+    def class_with(self, name: str) -> Class | None:
+        found = (cls for ours in (True, False) for cls in self.classes_with(name, ours))
+        return next(found, None)
 
-    def _modules_like(self, gone: str) -> tuple[str, ...]:
-        package, _, last = gone.rpartition(".")
-        namesakes = [name for name in self._sources if name.endswith(f".{last}")]
-        siblings = [n.rpartition(".")[2] for n in self._sources if n.rpartition(".")[0] == package]
-        similar = [f"{package}.{name}" for name in _close(last, siblings)]
-        return (*sorted(namesakes, key=lambda name: -_kinship(gone, name))[:2], *similar[:1])
+    def classes_with(self, name: str, ours: bool = False) -> Iterator[Class]:
+        for module in self._modules(name, _defining(name), ours):
+            yield from (cls for cls in _classes(module) if cls.members(name))
 
-    def _namesakes(self, near: str, name: str, in_class: bool) -> list[str]:
-        found: list[Definition] = []
-        pattern = _defining(name) if in_class else rf"(?m)^(?:(?:async )?def |class )?{name}\b"
-        modules = sorted(self._modules(name, pattern), key=lambda m: -_kinship(near, m.name))
-        for module in modules[:_MOST_FILES]:
-            if not in_class:
-                found += (d for d in module.lookup(name) if not isinstance(d, Import))
-            elif len(modules) <= _MOST_HINTS or module.name == near:
-                # A common attribute name in a far-away class says nothing.
-                found += (d for cls in _classes(module) for d in cls.members(name))
-        return [definition.symbol for definition in found]
+    def our_subclasses(self, base: Class, method: str | None = None) -> Iterator[Class]:
+        """The plugin's classes that derive from `base`, or only those that define the method."""
+        word = f"def {method}(" if method else "class "
+        for module in self._modules(word, re.escape(word), ours=True):
+            for cls in _classes(module):
+                self._program.budget.spend()
+                if (not method or cls.lookup(method)) and base in self._program.ancestry(cls)[1:]:
+                    yield cls
 
-    def _similar(self, module_name: str, owners: list[str], name: str) -> list[str]:
-        scope: object = self._program.module(module_name)
-        for owner in owners:
-            scope = next(iter(scope.lookup(owner)), None) if isinstance(scope, Module) else None
-        if isinstance(scope, Class):
-            return [scope.symbol_of(close) for close in _close(name, scope.names())]
-        if isinstance(scope, Module):
-            defined = re.findall(r"(?m)^(?:(?:async )?def |class )?(\w+) ?[(:=]", scope.file.text)
-            return [scope.symbol_of(close) for close in _close(name, defined)]
-        return []
+    def modules_with(self, name: str) -> list[Module]:
+        """The engine's modules that seem to define the name."""
+        return self._modules(name, rf"(?m)^(?:(?:async )?def |class )?{name}\b")
+
+    def is_called_by_plugin(self, name: str) -> bool:
+        return bool(self._modules(name, rf"(?<!class )\b{name}\(", ours=True))
+
+    def is_set_once(self, name: str) -> bool:
+        """Whether the plugin has a single place that could assign to the name."""
+        pattern = rf"""\b{name} ?(?::[^=\n]{{1,80}})?\|?=[^=]|["']{name}["']"""
+        modules = self._modules(name, pattern, ours=True)
+        return sum(len(re.findall(pattern, module.file.text)) for module in modules) == 1
+
+    def _sites(self, module: Module, pattern: str) -> list[Site]:
+        if (module, pattern) not in self._calls:
+            self._calls[module, pattern] = list(_sites(module, pattern))
+        self._program.budget.spend(len(self._calls[module, pattern]))
+        return self._calls[module, pattern]
 
     def _modules(self, word: str, pattern: str, ours: bool = False) -> list[Module]:
         if (pattern, ours) not in self._matches:
             needle, regex = word.encode(), re.compile(pattern.encode())
+            sources = self._our_sources if ours else self._sources
+            self._program.budget.spend(sum(len(f.data) for f in sources.values()) / _BYTES_A_STEP)
             self._matches[pattern, ours] = [
                 name
-                for name, file in (self._our_sources if ours else self._sources).items()
+                for name, file in sources.items()
                 if needle in file.data and _on_a_line_with(needle, regex, file.data)
             ]
         modules = map(self._program.module, self._matches[pattern, ours])
@@ -145,7 +152,8 @@ def _on_a_line_with(needle: bytes, regex: re.Pattern[bytes], data: bytes) -> boo
 
 
 def _defining(name: str) -> str:
-    return rf"(?m)def {name}\(|(?:^[ \t]{{1,4}}|self\.){name} ?(?::|=[^=])"
+    assigned = rf"(?:^[ \t]{{1,4}}|self\.){name} ?(?::|=[^=])"
+    return rf"""(?m)def {name}\(|{assigned}|["']{name}["'],"""
 
 
 def _classes(module: Module) -> Iterator[Class]:
@@ -157,22 +165,5 @@ def _classes(module: Module) -> Iterator[Class]:
 def _sites(module: Module, pattern: str) -> Iterator[Site]:
     for scope, statement in module.walk():
         if statement.keyword not in ("def", "class") and re.search(pattern, statement.text):
-            for call in _calls(statement.node):
+            for call in calls(statement.node):
                 yield Site(f"{statement.path}:{statement.line}", scope, call)
-
-
-def _calls(node: cst.CSTNode) -> Iterator[cst.Call]:
-    if isinstance(node, cst.Call):
-        yield node
-    for operand in operands(node):
-        yield from _calls(operand)
-
-
-def _close(name: str, names: list[str]) -> list[str]:
-    others = sorted(set(names) - {name}, key=lambda other: (len(other), other))
-    extended = [other for other in others if f"_{name.strip('_')}_" in f"_{other}_"]
-    return (difflib.get_close_matches(name, others, cutoff=0.75) or extended)[:2]
-
-
-def _kinship(one: str, other: str) -> int:
-    return len(set(one.split(".")) & set(other.split("."))) * 2 - len(other.split("."))

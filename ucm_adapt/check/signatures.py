@@ -127,6 +127,31 @@ def call_mismatches(call: Arguments, callee: Signature) -> Iterator[Mismatch]:
         yield Kind.PARAMETER_REQUIRED, f"needs `{name}`, which is not passed: it takes {callee}"
 
 
+def accepts(callee: Signature, call: Arguments) -> bool:
+    """Whether Python would bind the call, whatever its variables are named."""
+    unnamed = replace(call, positional=(None,) * len(call.positional))
+    return not any(call_mismatches(unnamed, callee))
+
+
+def misreads(ours: Signature, base: Signature, call: Arguments) -> bool:
+    """Whether an argument for one of the base's parameters lands on another of ours."""
+    placed = zip(call.positional, ours.positional, base.positional, strict=False)
+    return any(
+        mine.name != theirs.name and (base.get(mine.name) or ours.get(theirs.name))
+        for _, mine, theirs in placed
+    )
+
+
+def may_be_a_namesake(call: Arguments, callee: Signature) -> bool:
+    """Whether the one argument named like another parameter leaves that one its own, as in
+    `f(other.size, count)` for `f(limit, size)`."""
+    slots = [p.name for p in callee.positional]
+    pairs = zip(call.positional, slots, strict=False)
+    misplaced = [given for given, slot in pairs if given in slots and given != slot]
+    filled = slots[: len(call.positional)]
+    return len(misplaced) == 1 and misplaced[0] in filled and accepts(callee, call)
+
+
 def override_mismatches(ours: Signature, base: Signature) -> Iterator[Mismatch]:
     """Where the override refuses or misreads the base's required arguments.
 

@@ -6,6 +6,7 @@ from ucm_adapt.check.audit import Audit
 from ucm_adapt.check.constructors import constructor
 from ucm_adapt.check.definitions import Class, Definition, Function, Variable
 from ucm_adapt.check.findings import Kind, Role
+from ucm_adapt.check.overrides import Override
 from ucm_adapt.check.program import Foreign, Missing
 from ucm_adapt.check.signatures import (
     Arguments,
@@ -65,7 +66,8 @@ def check_abstract_methods(audit: Audit, cls: Class) -> None:
         for method in base.methods():
             if method.is_abstract and program.member(cls, method.name) is method:
                 detail = f"{cls.name} does not implement it"
-                audit.report(Kind.NEW_ABSTRACT_METHOD, method.symbol, detail, excuse=excuse)
+                reason = excuse or _excuse_for_static(audit, cls, method)
+                audit.report(Kind.NEW_ABSTRACT_METHOD, method.symbol, detail, excuse=reason)
 
 
 def check_constructor(audit: Audit, cls: Class) -> None:
@@ -88,6 +90,14 @@ def is_meant_to_be_abstract(cls: Class) -> bool:
     return bool(bases & {"ABC", "Protocol"}) or any(m.is_abstract for m in cls.methods())
 
 
+def _excuse_for_static(audit: Audit, cls: Class, method: Function) -> str | None:
+    """A class of static methods is never instantiated, so it may lack those that nobody calls."""
+    if audit.strict or not method.decorators & _ON_THE_CLASS or cls in audit.instantiated:
+        return None
+    sibling = audit.search.subclass_without(method)
+    return f"the engine's own {sibling.name} does without it" if sibling else None
+
+
 def _check_signature(audit: Audit, cls: Class, method: Function, base: Function) -> None:
     if method.is_async != base.is_async:
         kind = Kind.BECAME_ASYNC if base.is_async else Kind.BECAME_SYNC
@@ -99,12 +109,16 @@ def _check_signature(audit: Audit, cls: Class, method: Function, base: Function)
     mismatches = list(override_mismatches(ours, theirs))
     suspect = mismatches or _lacks_any(ours, theirs)
     refused = audit.callers.refused(cls, ours, base) if suspect else None
+    unreached = None
+    if (mismatches or refused) and not audit.strict:
+        unreached = Override(audit.inference, audit.search, cls, method, base).excuse()
     for kind, detail in mismatches:
         harmless = kind is Kind.PARAMETER_RENAMED and not refused
-        excuse = "the engine passes it by position" if harmless else None
+        excuse = "the engine passes it by position" if harmless else unreached
         audit.report(kind, base.symbol, detail, excuse=excuse)
     if refused and not mismatches:
-        audit.report(Kind.OVERRIDE_MISMATCH, base.symbol, f"{refused}; the override takes {ours}")
+        detail = f"{refused}; the override takes {ours}"
+        audit.report(Kind.OVERRIDE_MISMATCH, base.symbol, detail, excuse=unreached)
 
 
 def _lacks_any(ours: Signature, theirs: Signature) -> bool:

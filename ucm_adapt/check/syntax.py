@@ -10,23 +10,37 @@ from collections.abc import Hashable, Iterator
 
 import libcst as cst
 
+from ucm_adapt.check.errors import SourceError
+
 _PUNCTUATION = {"lpar", "rpar", "lbrace", "rbrace", "lbracket", "rbracket", "comma", "semicolon"}
 _PUNCTUATION |= {"leading_lines", "lines_after_decorators", "start", "end"}
 
 
 def dotted(node: cst.CSTNode) -> str | None:
     """The text of `a.b.c`, or None for any other expression."""
-    if isinstance(node, cst.Attribute):
-        owner = dotted(node.value)
-        return f"{owner}.{node.attr.value}" if owner else None
-    return node.value if isinstance(node, cst.Name) else None
+    names = []
+    while isinstance(node, cst.Attribute):
+        names.append(node.attr.value)
+        node = node.value
+    return ".".join([node.value, *reversed(names)]) if isinstance(node, cst.Name) else None
 
 
 def string(node: cst.CSTNode) -> str | None:
-    if isinstance(node, (cst.SimpleString, cst.ConcatenatedString)):
-        value = node.evaluated_value
-        return value if isinstance(value, str) else None
-    return None
+    value = literal(node)
+    return value if isinstance(value, str) else None
+
+
+def literal(node: cst.CSTNode) -> str | bytes | int | None:
+    """The value of a string or an integer."""
+    if isinstance(node, cst.UnaryOperation) and isinstance(node.operator, cst.Minus):
+        value = literal(node.expression)
+        return -value if isinstance(value, int) else None
+    if not isinstance(node, (cst.SimpleString, cst.ConcatenatedString, cst.Integer)):
+        return None
+    try:
+        return node.evaluated_value
+    except (SyntaxError, ValueError) as error:
+        raise SourceError(f"a literal is not valid: {error}") from error
 
 
 def operands(node: cst.CSTNode) -> Iterator[cst.BaseExpression]:
@@ -38,6 +52,13 @@ def operands(node: cst.CSTNode) -> Iterator[cst.BaseExpression]:
                 yield child
             elif isinstance(child, cst.CSTNode):
                 yield from operands(child)
+
+
+def calls(node: cst.CSTNode) -> Iterator[cst.Call]:
+    if isinstance(node, cst.Call):
+        yield node
+    for operand in operands(node):
+        yield from calls(operand)
 
 
 def meaning(node: object) -> Hashable:
@@ -60,7 +81,7 @@ def _pieces(node: cst.CSTNode) -> Iterator[Hashable]:
         text = node.value.replace("{{", "{").replace("}}", "}")
         yield re.sub(r"""\\(['"])""", r"\1", text).replace("\\n", "\n")
     elif isinstance(node, cst.SimpleString):
-        yield node.evaluated_value
+        yield literal(node)
     elif isinstance(node, cst.FormattedStringExpression) and node.equal:
         code = cst.Module([]).code_for_node
         yield "".join(map(code, (node.whitespace_before_expression, node.expression, node.equal)))

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
 from ucm_adapt.check import sources, wheels
 from ucm_adapt.check.environment import Environment
@@ -78,6 +78,8 @@ def open_plugin(target: str) -> Sources:
 def _wheel(target: str, engines: Collection[str] | None) -> wheels.Wheel:
     if Path(target).is_file():
         return wheels.open_wheel(Path(target))
+    if Path(target).exists() and target:
+        raise TargetError(f"{target} is neither a regular file nor a directory")
     if target.endswith((".whl", ".zip", ".tar.gz")) or ("/" in target and "@" not in target):
         raise TargetError(f"{target}: no such file or directory")
     try:
@@ -98,12 +100,20 @@ def _from_directory(
         for package in [*places, root] if root.name == engine else places:
             if (package / "__init__.py").is_file():
                 found = sources.from_package(package, engine)
-                beside = metadata.distributions(name=engine, path=[str(package.parent)])
-                version = version or next((d.metadata["Version"] for d in beside), None)
+                version = version or _version_beside(package)
                 version = version or _stated_version(engine, found)
                 return _release(engine, version, str(package), found, option)
     wanted = " or ".join(f"{engine}/__init__.py" for engine in engines)
     raise TargetError(f"{root} holds no engine: there is no {wanted}")
+
+
+def _version_beside(package: Path) -> str | None:
+    for pattern in ("-*.dist-info/METADATA", ".egg-info/PKG-INFO", "-*.egg-info/PKG-INFO"):
+        for path in package.parent.glob(package.name + pattern):
+            file = sources.SourceFile(str(path), functools.partial(sources.read_file, path))
+            if version := wheels.headers(file)["Version"]:
+                return str(version)
+    return None
 
 
 def _stated_version(engine: str, found: Sources) -> str | None:
@@ -120,5 +130,5 @@ def _release(
         raise TargetError(f"{origin} does not say which release it is: name it with {option}")
     try:
         return Release(engine, Version(version), origin, found)
-    except InvalidVersion:
+    except ValueError:
         raise TargetError(f"{origin}: {version!r} is not a version") from None

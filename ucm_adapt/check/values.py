@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from ucm_adapt.check.definitions import Class, Function, Module
@@ -10,9 +10,20 @@ from ucm_adapt.check.program import Foreign
 
 
 @dataclass(frozen=True)
+class Claim:
+    """A parameter, and the way from its value to a part of it, such as a mapping's keys."""
+
+    function: Function
+    name: str
+    way: tuple[Callable[[Value], Value], ...] = ()
+
+
+@dataclass(frozen=True)
 class Instance:
     cls: Class
     via_super: bool = False
+    # Set where the annotation of one of the plugin's parameters is all that says so.
+    parameter: Claim | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -21,6 +32,7 @@ class Method:
 
     function: Function
     receiver: Class
+    is_exact: bool = False  # it comes through `super()`, so no subclass can override it
 
 
 @dataclass(frozen=True)
@@ -34,6 +46,7 @@ class Wrapped:
 class Collection:
     element: Value
     origin: str | None = field(default=None, compare=False)
+    kinds: tuple[type, ...] = ()  # what its annotation allows
 
 
 @dataclass(frozen=True)
@@ -57,19 +70,38 @@ class Untyped:
 
 
 @dataclass(frozen=True)
+class Deferred:
+    """A coroutine or a context manager, of which `await` or `with` makes the result."""
+
+    result: Value
+
+
+@dataclass(frozen=True)
+class Fact:
+    """What a plugin's test of the release gives. None: we cannot tell for this release."""
+
+    holds: bool | None
+
+
+@dataclass(frozen=True)
 class Either:
     options: tuple[Value, ...]
 
 
 Value = (
     Module | Class | Function | Foreign | Instance | Method | Wrapped
-    | Collection | Table | Row | Untyped | Either | None
+    | Collection | Table | Row | Untyped | Deferred | Fact | Either | None
 )  # fmt: skip
 
 NONE = Foreign("builtins.None")
-SCALAR = Foreign("builtins.int")  # or a string, or anything else that cannot be called
+TRUE = Foreign("builtins.True")
+FALSE = Foreign("builtins.False")
+SCALAR = Foreign("<scalar>")  # a string, a number, or anything else that cannot be called
+NUMBER = Foreign("<number>")
 CALLABLE = Foreign("typing.Callable")
 PLAIN = Foreign("builtins.object")  # anything that is not the engine's, such as a tensor
+
+_MOST_PARTS = 256
 
 
 def options(value: Value) -> tuple[Value, ...]:
@@ -81,7 +113,34 @@ def either(values: Iterable[Value]) -> Value:
     found = dict.fromkeys(option for value in values for option in options(value))
     if len(found) > 1:
         found.pop(NONE, None)
+    if Fact(False) in found and not all(isinstance(o, Fact) or o in (TRUE, FALSE) for o in found):
+        del found[Fact(False)]
     return Either(tuple(found)) if len(found) > 1 else next(iter(found), None)
+
+
+def is_scalar(value: Value) -> bool:
+    return value in (SCALAR, NUMBER)
+
+
+def bounded(value: Value) -> Value:
+    """The value, unless it is huge: each `a = (a, a)` doubles what is known of `a`."""
+    parts = [value]
+    for part in parts:
+        match part:
+            case Collection(inner) | Deferred(inner):
+                parts.append(inner)
+            case Table(key, stored):
+                parts += (key, stored)
+            case Row(items) | Either(items):
+                parts += items
+        if len(parts) > _MOST_PARTS:
+            return None
+    return value
+
+
+def resolved(value: Value) -> Value:
+    """What `await` or `with` makes of it."""
+    return either(o.result if isinstance(o, Deferred) else o for o in options(value))
 
 
 def declared_by(value: Value, origin: str | None) -> Value:
@@ -91,14 +150,34 @@ def declared_by(value: Value, origin: str | None) -> Value:
     """
     match value:
         case Collection(item):
-            return Collection(declared_by(item, origin), origin)
+            return Collection(declared_by(item, origin), origin, value.kinds)
+        case Deferred(result):
+            return Deferred(declared_by(result, origin))
         case Table(key, stored):
             return Table(declared_by(key, origin), declared_by(stored, origin), origin)
         case Row(items):
             return Row(tuple(declared_by(item, origin) for item in items), origin)
         case Either(choices):
             return Either(tuple(declared_by(choice, origin) for choice in choices))
-    return replace(SCALAR, origin=origin) if value == SCALAR else value
+    return (
+        replace(value, origin=origin) if isinstance(value, Foreign) and is_scalar(value) else value
+    )
+
+
+def claimed_by(value: Value, claim: Claim) -> Value:
+    """Marks the objects in a parameter's value, so that its arguments can speak against it."""
+
+    def part(step: Callable[[Value], Value]) -> Value:
+        return claimed_by(step(value), replace(claim, way=(*claim.way, step)))
+
+    match value:
+        case Instance():
+            return replace(value, parameter=claim)
+        case Collection():
+            return replace(value, element=part(element))
+        case Table():
+            return replace(value, key=part(element), value=part(item))
+    return value
 
 
 def origin_of(value: Value) -> str | None:
@@ -116,6 +195,8 @@ def element(value: Value) -> Value:
             return either(map(element, choices))
         case Untyped():
             return value
+        case Deferred(result):
+            return element(result)
     return PLAIN if isinstance(value, Foreign) else None
 
 
@@ -124,7 +205,7 @@ def item(value: Value, index: int | None = None) -> Value:
     match value:
         case Table(_, stored):
             return stored
-        case Row(items) if index is not None and index < len(items):
+        case Row(items) if index is not None and -len(items) <= index < len(items):
             return items[index]
         case Either(choices):
             return either(item(choice, index) for choice in choices)

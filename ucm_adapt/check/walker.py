@@ -7,14 +7,15 @@ from collections.abc import Container, Iterator
 
 import libcst as cst
 
-from ucm_adapt.check import guards
+from ucm_adapt.check import conditions, guards
 from ucm_adapt.check.annotations import described, unquoted
 from ucm_adapt.check.audit import Audit
-from ucm_adapt.check.definitions import Class, Function, Import, Module, Scope, Variable
+from ucm_adapt.check.definitions import Class, Definition, Function, Import, Module, Scope, Variable
 from ucm_adapt.check.errors import SourceError
 from ucm_adapt.check.evaluator import Evaluator, Known, Usage
-from ucm_adapt.check.findings import Kind, Role, Severity
+from ucm_adapt.check.findings import Role, Severity
 from ucm_adapt.check.guards import Guard
+from ucm_adapt.check.limits import TooIntricateError
 from ucm_adapt.check.outline import Statement
 from ucm_adapt.check.patches import check_patch, declared_target
 from ucm_adapt.check.patterns import bind_pattern
@@ -22,20 +23,27 @@ from ucm_adapt.check.program import Foreign, Missing
 from ucm_adapt.check.sources import within
 from ucm_adapt.check.subclasses import check_override
 from ucm_adapt.check.syntax import dotted, operands
+from ucm_adapt.check.traffic import Place
 from ucm_adapt.check.values import (
     CALLABLE,
     NONE,
+    Claim,
     Collection,
+    Fact,
     Instance,
+    Row,
     Table,
     Value,
     Wrapped,
+    bounded,
+    claimed_by,
     either,
     element,
     options,
 )
 
-_CLAUSES = ("elif", "else", "except", "finally")
+_STEPS_AN_ERROR = 1000  # so that a file that is no Python at all gives few findings
+_MERGES_A_STEP = 4
 _EXITS = ("return", "raise", "continue", "break")
 
 
@@ -46,20 +54,26 @@ class Walker:
         self._program = audit.program
         self._left_out = left_out
         self._typing_imports: list[Import] = []
-        self.classes: list[Class] = []  # those that derive from the engine's
+        # Those that derive from the engine's, and where the walk stood at each.
+        self.classes: dict[Class, tuple[Place, Guard]] = {}
         self.imported: set[str] = set()
 
     def module(self, module: Module) -> None:
-        self._audit.statement = module.statement
-        self._audit.names.clear()
+        audit = self._audit
+        audit.statement, audit.place = module.statement, (module.name,)
+        audit.names.clear()
         self._typing_imports.clear()
-        with self._reading():
-            self._block(self._evaluator(module), module.body)
-        # An import for annotations belongs to the functions that use it, which may be left out.
-        for binding in self._typing_imports:
-            if binding.name in self._audit.names:
-                with self._reading():
-                    self._import(binding)
+        try:
+            with self._program.budget.for_one_module():
+                self._block(self._evaluator(module), module.body)
+                # An import for annotations belongs to the functions that use it,
+                # which may be left out.
+                for binding in self._typing_imports:
+                    if binding.name in audit.names:
+                        with self._reading():
+                            self._import(binding)
+        except SourceError as error:
+            audit.unreadable(str(error))
 
     def _evaluator(self, scope: Scope, known: Known | None = None) -> Evaluator:
         return Evaluator(self._audit.inference, scope, known or {}, self._audit)
@@ -68,41 +82,26 @@ class Walker:
     def _reading(self) -> Iterator[None]:
         try:
             yield
+        except TooIntricateError:
+            raise
         except SourceError as error:
-            self._audit.report(Kind.UNREADABLE, self._program.engine, str(error))
-        except RecursionError:
-            self._audit.report(Kind.UNREADABLE, self._program.engine, "it is nested too deeply")
-
-    @contextlib.contextmanager
-    def _guarded(self, guard: Guard) -> Iterator[None]:
-        outer = self._audit.guard
-        self._audit.guard |= guard
-        try:
-            yield
-        finally:
-            self._audit.guard = outer
+            self._program.budget.spend(_STEPS_AN_ERROR)
+            self._audit.unreadable(str(error))
 
     def _block(self, here: Evaluator, body: list[Statement]) -> None:
-        compounds: list[list[Statement]] = []
-        for statement in body:
-            if statement.keyword in _CLAUSES and compounds:
-                compounds[-1].append(statement)
-            else:
-                compounds.append([statement])
         guard = Guard.NOTHING
-        for clauses in compounds:
+        for clauses in conditions.compounds(body):
             statement = self._audit.statement = clauses[0]
-            with self._reading(), self._guarded(guard):
+            with self._reading(), self._audit.guarded(guard):
                 match statement.keyword:
                     case "def" | "class":
                         self._definition(here, statement)
                     case "import" | "from":
                         self._imports(here, statement)
                     case "if":
-                        self._branches(here, clauses)
-                        guard |= guards.implied_after(statement, self._program.engine)
+                        guard |= self._branches(here, clauses) | guards.implied_after(statement)
                     case "try":
-                        self._attempt(here, clauses)
+                        guard |= self._attempt(here, clauses)
                     case "match":
                         self._cases(here, statement)
                     case _:
@@ -124,6 +123,8 @@ class Walker:
     def _import(self, binding: Import) -> None:
         self.imported |= {binding.source, f"{binding.source}.{binding.attribute}"}
         if not within(binding.source, self._program.engine):
+            if not binding.typing_only:
+                self._mention_import(binding)
             return
         audit, word = self._audit, binding.attribute or ""
         audit.statement = binding.statement
@@ -139,19 +140,39 @@ class Walker:
         elif not isinstance(found, Foreign):
             audit.use(found, Role.NAMES, word)
 
+    def _mention_import(self, binding: Import) -> None:
+        parts = f"{binding.source}.{binding.attribute}".split(".")
+        for count in range(2, len(parts) + 1):
+            self._audit.mention(".".join(parts[:count]))
+        if binding.attribute not in (None, binding.name):  # its uses go by another name
+            self._audit.mention(binding.attribute or "")
+
     def _definition(self, here: Evaluator, statement: Statement) -> None:
         definition = next(iter(here.scope.defined_by(statement)), None)
         if definition is None:
             raise SourceError(f"{statement.path}:{statement.line}: a definition has no name")
         if definition.name in self._left_out:
             return
+        audit, guard = self._audit, Guard.NOTHING
         for decorator in statement.decorators:
-            self._audit.statement = decorator
+            audit.statement = decorator
             assert isinstance(decorator.node, cst.BaseExpression)
             here.value(decorator.node, Usage.CALLBACK)
-        self._audit.statement = statement
+            if plugin := audit.inference.plugin:
+                applies = plugin.versions.of_decorator(here.scope, decorator.node)
+                guard |= guards.for_outcome(applies, True)
+        audit.statement = statement
         here.known.pop(definition.name, None)
-        closure = dict(here.known) if isinstance(here.scope, Function) else {}
+        outside = audit.place
+        audit.place += (definition.name,)
+        try:
+            with audit.guarded(guard):
+                self._inside(here, definition)
+        finally:
+            audit.place = outside
+
+    def _inside(self, here: Evaluator, definition: Definition) -> None:
+        closure = here.fork().known if isinstance(here.scope, Function) else {}
         if isinstance(definition, Function):
             self._function(here, definition, closure)
         elif isinstance(definition, Class):
@@ -159,8 +180,8 @@ class Walker:
                 if isinstance(found := here.value(base.value), Class):
                     self._audit.use(found, Role.SUBCLASSES)
             if self._program.engine_base(definition):
-                self.classes.append(definition)
-            self._block(self._evaluator(definition, closure), statement.body)
+                self.classes[definition] = (self._audit.place, self._audit.guard)
+            self._block(self._evaluator(definition, closure), definition.body)
 
     def _function(self, outer: Evaluator, function: Function, closure: Known) -> None:
         audit, model, wrapped = self._audit, None, None
@@ -171,6 +192,8 @@ class Walker:
             wrapped = model and Wrapped(model)
         elif isinstance(outer.scope, Class) and not function.is_accessory:
             model = check_override(audit, outer.scope, function)
+        if model or function.name.startswith("__"):  # the engine, or Python, calls it
+            audit.traffic.mention(function.name, (), gated=False)
         audit.statement = function.statement
         here = self._evaluator(function, closure)
         self._parameters(outer, here, function, model)
@@ -197,6 +220,8 @@ class Walker:
                 given, value = value, self._annotation(outer, parameter.annotation, function)
                 if shared:
                     audit.same_type(shared, name, given, value)
+                elif not model:
+                    value = claimed_by(value, Claim(function, name))
             here.known[name] = value
         if isinstance(params.star_arg, cst.Param):
             each = self._annotation(outer, params.star_arg.annotation, function)
@@ -208,7 +233,7 @@ class Walker:
     def _annotation(self, here: Evaluator, node: cst.Annotation | None, scope: Scope) -> Value:
         if node is None:
             return None
-        with self._guarded(Guard.EVERYTHING):
+        with self._audit.guarded(Guard.EVERYTHING):
             self._mention(here, node.annotation)
         return described(self._program, scope, node.annotation)
 
@@ -224,41 +249,61 @@ class Walker:
             for operand in operands(node):
                 self._mention(here, operand)
 
-    def _branches(self, here: Evaluator, clauses: list[Statement]) -> None:
-        outcomes, guard = [], Guard.NOTHING
+    def _branches(self, here: Evaluator, clauses: list[Statement]) -> Guard:
+        """Returns the guard for what follows, which is as good as an `else` if a branch leaves."""
+        guard = after = Guard.NOTHING
+        outcomes: list[Known] = []
+        untaken: list[Known] = []
+        is_decided = False  # an earlier test is sure to hold
         for clause in clauses:
             self._audit.statement = clause
-            branch = here.fork()
+            branch, test = here.fork(), None
             if isinstance(clause.node, cst.If):
-                with self._guarded(guard):
-                    here.value(clause.node.test, Usage.OPERAND)
+                with self._audit.guarded(guard):
+                    test = here.test(clause.node.test)
                 branch = here.fork(here.narrowed(clause.node.test, True))
                 here.known |= here.narrowed(clause.node.test, False)
-                guard |= guards.implied_by(clause, self._program.engine)
-            with self._guarded(guard):
+                guard |= guards.implied_by(clause)
+            with self._audit.guarded(guard | guards.for_outcome(test, True)):
                 self._block(branch, clause.body)
             if not _leaves(clause):
-                outcomes.append(branch.known)
-        _merge(here, outcomes if clauses[-1].keyword == "else" else [*outcomes, here.known])
+                (untaken if is_decided or test == Fact(False) else outcomes).append(branch.known)
+            elif clause is clauses[0] and (
+                test == Fact(True) or clause.body[-1].keyword != "raise"
+            ):
+                after = guards.for_outcome(test, False)
+            guard |= guards.for_outcome(test, False)
+            is_decided |= test == Fact(True)
+        if clauses[-1].keyword != "else":
+            (untaken if is_decided else outcomes).append(here.known)
+        _merge(here, outcomes or untaken)
+        for name, value in here.known.items() if untaken else ():
+            if any(known.get(name, value) != value for known in untaken):
+                here.known[name] = conditions.settled(value)
+        return after
 
-    def _attempt(self, here: Evaluator, clauses: list[Statement]) -> None:
+    def _attempt(self, here: Evaluator, clauses: list[Statement]) -> Guard:
+        """Returns the guard for what follows, which does not run if a failure makes it leave."""
         handlers = [clause for clause in clauses if clause.keyword == "except"]
         guard = guards.survived_by(handlers)
         before = len(self._audit.findings)
-        with self._guarded(guard):
+        with self._audit.guarded(guard):
             self._block(here, clauses[0].body)
-        failed = any(f.severity is Severity.NOTE for f in self._audit.findings[before:])
+        notes = [f for f in self._audit.findings[before:] if f.severity is Severity.NOTE]
         for clause in clauses[1:]:
             branch = here.fork() if clause in handlers else here
             # A fallback does not run where the attempt succeeds, nor `else` where it fails.
-            idle = (clause.keyword, failed) in (("except", False), ("else", True))
-            with self._guarded(Guard.EVERYTHING if guard and idle else Guard.NOTHING):
+            idle = (clause.keyword, bool(notes)) in (("except", False), ("else", True))
+            with self._audit.guarded(Guard.EVERYTHING if guard and idle else Guard.NOTHING):
                 self._audit.statement = clause
                 if isinstance(clause.node, cst.ExceptHandler) and clause.node.type:
                     caught = branch.instances(None, branch.value(clause.node.type))
                     if clause.node.name:
                         branch.bind(clause.node.name.name, caught)
                 self._block(branch, clause.body)
+        only_imports = all(each.keyword in ("import", "from") for each in clauses[0].body)
+        gives_up = only_imports and notes and guard & Guard.IMPORT and all(map(_leaves, handlers))
+        return Guard.OTHER_RELEASE if gives_up else Guard.NOTHING
 
     def _cases(self, here: Evaluator, statement: Statement) -> None:
         subject = cst.ensure_type(statement.node, cst.Match).subject
@@ -284,24 +329,35 @@ class Walker:
         if isinstance(node, (cst.Assign, cst.AnnAssign)):
             self._assignment(here, statement, node)
         elif isinstance(node, cst.For):
-            here.bind(node.target, element(here.value(node.iter, Usage.OPERAND)))
+            iterable = here.value(node.iter, Usage.OPERAND)
+            guard = guards.for_outcome(iterable, True)
+            here.bind(node.target, here.each(iterable, bool(node.asynchronous)))
         elif isinstance(node, cst.With):
             guard = guards.caught_by(statement)
             for item in node.items:
-                manager = here.value(item.item, Usage.OPERAND)
+                entered = here.entered(
+                    here.value(item.item, Usage.OPERAND), bool(node.asynchronous)
+                )
                 if item.asname:
-                    here.bind(item.asname.name, here.special(manager, "__enter__") or manager)
+                    here.bind(item.asname.name, entered)
         elif isinstance(node, (cst.Assert, cst.While)):
-            for operand in operands(node):
-                here.value(operand, Usage.OPERAND)
+            test = here.test(node.test)
+            if isinstance(node, cst.While):
+                guard = guards.for_outcome(test, True)
+            elif node.msg:
+                here.value(node.msg, Usage.OPERAND)
             here.known |= here.narrowed(node.test, True)
-        else:
-            usage = Usage.OPERAND if isinstance(node, cst.AugAssign) else Usage.PASSED
-            for operand in operands(node):
-                here.value(operand, usage)
-            if isinstance(node, cst.AugAssign) and isinstance(node.target, cst.Attribute):
+        elif isinstance(node, cst.AugAssign):
+            sides = [here.value(side, Usage.OPERAND) for side in (node.target, node.value)]
+            here.operate(node.operator, *sides)
+            if not isinstance(node.target, cst.Name):
                 here.value(node.target, Usage.STORED)
-        with self._guarded(guard):
+            elif isinstance(sides[0], (Fact, Row)):
+                here.bind(node.target, Collection(element(sides[0])))
+        else:
+            for operand in operands(node):
+                here.value(operand, Usage.DELETED if isinstance(node, cst.Del) else Usage.PASSED)
+        with self._audit.guarded(guard):
             for clause in clauses:
                 self._block(here, clause.body)
 
@@ -311,14 +367,15 @@ class Walker:
         if isinstance(node, cst.AnnAssign):
             declared = self._annotation(here, node.annotation, here.scope)
             if node.value:
-                here.value(
-                    node.value, Usage.CALLBACK if CALLABLE in options(declared) else Usage.PASSED
-                )
+                usage = Usage.CALLBACK if CALLABLE in options(declared) else Usage.PASSED
+                declared = conditions.fact_of(here.value(node.value, usage)) or declared
             here.bind(node.target, declared)
         else:
             value = here.value(node.value)
             for target in (each.target for each in node.targets):
                 here.bind(target, self._as_declared(here, target, value))
+                if isinstance(target, cst.Name) and (present := here.present(node.value)):
+                    here.known[f"{target.value}.__bool__"] = present
         if isinstance(here.scope, Class):
             for member in here.scope.defined_by(statement):
                 if member.name not in self._left_out:
@@ -339,8 +396,9 @@ def _leaves(clause: Statement) -> bool:
 
 def _merge(here: Evaluator, outcomes: list[Known]) -> None:
     """What is known after one of several branches. A narrowed path has to be so in each."""
+    here.program.budget.spend(sum(map(len, outcomes)) / _MERGES_A_STEP)
     here.known = {
-        key: either(known[key] for known in outcomes if key in known)
+        key: bounded(either(known[key] for known in outcomes if key in known))
         for key in dict.fromkeys(key for known in outcomes for key in known)
         if "." not in key or all(key in known for known in outcomes)
     }

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-import email
+import email.message
+import email.parser
+import functools
 import importlib.util
 import os
 import re
@@ -40,16 +42,20 @@ class Wheel:
 def open_wheel(path: Path) -> Wheel:
     try:
         archive = zipfile.ZipFile(path)
-    except (OSError, zipfile.BadZipFile) as error:
+    except (OSError, ValueError, NotImplementedError, zipfile.BadZipFile) as error:
         raise TargetError(f"{path} is not a wheel: {error}") from error
     member = next(filter(_METADATA.fullmatch, archive.namelist()), None)
     if member is None:
         raise TargetError(f"{path} is not a wheel: it has no .dist-info/METADATA")
-    metadata = sources.SourceFile(f"{member} in {path}", lambda: archive.read(member))
-    fields = email.message_from_bytes(metadata.data)
+    read = functools.partial(sources.read_member, archive, archive.getinfo(member))
+    fields = headers(sources.SourceFile(f"{member} in {path}", read))
     if not fields["Name"] or not fields["Version"]:
         raise TargetError(f"{path} is not a wheel: its METADATA lacks a name or a version")
     return Wheel(str(fields["Name"]), str(fields["Version"]), sources.from_wheel(archive))
+
+
+def headers(metadata: sources.SourceFile) -> email.message.Message:
+    return email.parser.BytesHeaderParser().parsebytes(metadata.data)
 
 
 def fetch(requirement: Requirement) -> Wheel:

@@ -1,0 +1,282 @@
+"""What looks like a break in a plugin, and is none. Each case has a twin that is one."""
+
+import pytest
+
+from tests.unit.check.synthetic import summary
+
+ENGINE = """
+import abc, logging, torch
+from typing import Generic, Protocol, TypeVar
+
+class Request:
+    features: list
+    def size(self): ...
+    @property
+    def length(self): ...
+class NewRequest:
+    req_id: str
+class Step:
+    new: list[NewRequest]
+    running: list[Request]
+
+class _Logger(logging.Logger): ...
+def init_logger(name) -> _Logger: ...
+
+class LayerLike(Protocol):
+    scale: float
+class Marker(abc.ABC): ...
+class Layer(torch.nn.Module):
+    def __init__(self):
+        self.layer_name = ""
+        self.register_buffer("table", None)
+
+class Metadata:
+    def __init__(self, count): ...
+M = TypeVar("M", bound=Metadata)
+class Builder(Generic[M]):
+    def __init__(self, kind: type[M]):
+        self.kind = kind
+
+class Backend(abc.ABC):
+    @staticmethod
+    @abc.abstractmethod
+    def name(): ...
+    @staticmethod
+    @abc.abstractmethod
+    def impl(): ...
+class Recurrent(Backend):
+    @staticmethod
+    def name(): ...
+
+class Runner:
+    def __init__(self, config):
+        self.request = Request()
+    def start(self): self.prepare(1, 2)
+    def prepare(self, size, count): ...
+    def load(self, dummy=False): ...
+class Worker:
+    def load(self, runner: Runner): runner.load(dummy=True)
+
+def pad(shared, hidden): ...
+"""
+HEAD = "import inspect, motor\nfrom motor import core\nfrom motor.core import *\n"
+GONE = "from motor.core import gone"
+
+
+def verdict(bench, code):
+    """`note` or `broken`, whichever is worst, or None without a finding."""
+    files = code if isinstance(code, dict) else {"addon.py": HEAD + code}
+    found = {finding.severity.value for finding in bench.plugin(ENGINE, files).findings}
+    return next((s for s in ("broken", "undecided", "note") if s in found), None)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "if getattr(r, 'NAME', None): r.positions",
+        "if r.features: pass\n elif getattr(r, 'NAME', None) is not None: r.positions",
+        "return getattr(r, 'NAME', False) and r.positions",
+        "return r.positions if hasattr(r, 'NAME') else None",
+        "return [r.positions for _ in r.features if hasattr(r, 'NAME')]",
+        "old = getattr(r, 'NAME', None)\n if old is None: return\n r.positions",
+        "if not hasattr(r, 'NAME'): return\n r.positions",
+        "for _ in getattr(r, 'NAME', ()): r.positions",
+        "if OLD: r.positions\nOLD = hasattr(Request, 'NAME')",
+        "if is_old(): r.positions\ndef is_old() -> bool: return hasattr(Request, 'NAME')",
+    ],
+)
+def test_a_feature_test_that_fails_guards_all_behind_it(bench, body):
+    code = f"def f(r: Request):\n {body}"
+    assert verdict(bench, code.replace("NAME", "hashes")) == "note"
+    assert verdict(bench, code.replace("NAME", "features")) == "broken"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def f(r: Request):\n get = getattr(r, 'NAME', None)\n if get is None: get = r.old",
+        "def f(r: Request): return r.features if hasattr(r, 'NAME') else r.old",
+    ],
+)
+def test_a_feature_test_that_succeeds_guards_its_fallback(bench, code):
+    assert verdict(bench, code.replace("NAME", "size")) == "note"
+    assert verdict(bench, code.replace("NAME", "absent")) == "broken"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "try:\n from motor.core import NAME\n OLD = True\nexcept ImportError:\n OLD = False\n"
+        "def f(r: Request):\n if OLD: r.positions",
+        "def f(r: Request):\n try: from motor.core import NAME\n except ImportError: return\n"
+        " r.positions",
+    ],
+)
+def test_a_failed_import_guards_what_depends_on_it(bench, code):
+    assert verdict(bench, code.replace("NAME", "Legacy")) == "note"
+    assert verdict(bench, code.replace("NAME", "Step")) == "broken"
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        "'mode' in inspect.signature(pad).parameters",
+        "'mode' in PARAMETERS",
+        "'mode' in dir(Request)",
+        "takes(pad, 'mode')",
+    ],
+)
+def test_reflection_on_the_engine_is_a_guard(bench, test):
+    code = "PARAMETERS = inspect.signature(pad).parameters\ndef takes(f, name) -> bool: ...\n"
+    assert verdict(bench, f"{code}def f(): return pad(1, 2, mode=1) if {test} else 0") == "note"
+    assert (
+        verdict(bench, f"{code}def f(x): return pad(1, 2, mode=1) if 'a' in x else 0") == "broken"
+    )
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        f"@version_range('==V')\ndef f():\n {GONE}",
+        f"RANGE = '>=V,<=V'\nclass A:\n @version_range(RANGE)\n def f(self):\n  def g(): {GONE}",
+        f"@requires_motor_version('==V')\nclass A:\n def f(self): {GONE}",
+        f"def f(self):\n if not Range('==V').contains(self.detected_version): return\n {GONE}",
+        f"if Version(motor_version) == Version('V'): {GONE}",
+        "def f(r: Request): return motor_version_is('V') and r.old",
+        "def f(r: Request): return 0 if not motor_version_is('V') else r.old",
+        "def f(r: Request):\n old = r.features if motor_version_is('V') else []\n if old: r.old",
+        f"if motor_version_is('V'): OLD = True\nelse: OLD = False\ndef f():\n if OLD: {GONE}",
+        f"def old(): inner()\ndef inner(): {GONE}\nif motor_version_is('V'): old()",
+        "if motor_version_is('V'):\n class Mine(Runner):\n  def prepare(self): ...",
+    ],
+)
+def test_code_for_another_version_is_a_note_and_code_for_this_one_is_checked(bench, code):
+    def on(version):
+        return verdict(bench, code.replace("'V", f"'{version}").replace("=V", f"={version}"))
+
+    assert (on("1.0"), on("2.0")) == ("note", "broken")
+
+
+@pytest.mark.parametrize("decorator", ["require_torch_version('<1')", "retry('<1')", "cache"])
+def test_other_decorators_guard_nothing(bench, decorator):
+    assert verdict(bench, f"@{decorator}\ndef f(): {GONE}") == "broken"
+
+
+def test_a_module_that_only_another_version_imports_is_a_note(bench):
+    gated = "if motor_version_is('1.0'): import addon.old\n"
+    files = {"addon/__init__.py": gated, "addon/old.py": GONE}
+    assert verdict(bench, files) == "note"
+    assert verdict(bench, files | {"addon/main.py": "from addon import old"}) == "broken"
+
+
+@pytest.mark.parametrize(
+    ("code", "name", "expected"),
+    [
+        ("init_logger(__name__).X", "handlers", None),
+        ("def f(layer: LayerLike): layer.X", "layer_name", "note"),
+        ("def f(marker: Marker): marker.X", "req_id", "note"),
+        ("def f(r: Request): r.X\ndef g(s: Step): f(s.new[0])", "req_id", "note"),
+        ("def f(rs: list[Request]): rs[0].X\ndef g(s: Step): f(s.new)", "req_id", "note"),
+        ("def f(self: Request): self.X\ndef g(self: Request): self.mine = 1", "mine", "note"),
+        ("def f(r: Request): r.X\nfor n in ('a', 'b'): setattr(Request, n, 1)", "b", "note"),
+        (
+            "class Mine(Runner):\n def f(self): self.X\nclass Better(Runner):\n extra = 1\n"
+            "core.Runner = Better",
+            "extra",
+            "note",
+        ),
+    ],
+)
+def test_an_object_may_have_more_than_its_declared_type(bench, code, name, expected):
+    assert verdict(bench, code.replace("X", name)) == expected
+    assert verdict(bench, code.replace("X", "nowhere")) in ("broken", "undecided")
+
+
+def test_an_annotation_stands_where_a_call_agrees_with_it(bench):
+    code = "def f(r: Request): r.req_id\ndef g(s: Step): f(s.new[0]), f(s.running[0])"
+    assert verdict(bench, code) == "broken"
+
+
+def test_a_torch_module_has_torchs_members_and_its_registered_buffers(bench):
+    assert verdict(bench, "def f(layer: Layer): layer.table, layer.named_parameters()") is None
+    assert verdict(bench, "def f(layer: Layer): layer.nowhere") == "undecided"
+
+
+@pytest.mark.parametrize(
+    ("use", "provision", "expected"),
+    [
+        ("Runner(1, mode=2)", "Runner.__init__ = print", "note"),
+        ("def f(r: Request): r.size(1)", "class Mine(Request):\n def size(self, n=0): ...", "note"),
+        ("def f(r: Request): r.length = 1", "class Mine(Request):\n length: int = 0", "note"),
+        (
+            "class Mine(Runner):\n def f(self): self.request.mine",
+            " def __init__(self, config): self.request = Own()\nclass Own: mine = 1",
+            None,
+        ),
+        (
+            "class A:\n def f(self, r: Request):\n  if self.fast: r.old",
+            " def __init__(self): self.fast = False",
+            "note",
+        ),
+    ],
+)
+def test_what_the_plugin_provides_itself_is_no_break(bench, use, provision, expected):
+    assert verdict(bench, f"{use}\n{provision}") == expected
+    assert verdict(bench, use) == "broken"
+
+
+def test_a_type_variable_is_what_the_subclass_puts_in_its_place(bench):
+    code = "class Own(Metadata):\n def __init__(self, mask): ...\n"
+    code += "class Mine(Builder[Own]):\n def build(self): self.kind(mask=1)"
+    assert verdict(bench, code) is None
+    assert verdict(bench, code.replace("[Own]", "")) == "broken"
+
+
+def test_a_class_that_takes_the_name_of_its_base_is_what_the_module_exports(bench):
+    engine = {
+        "base.py": "class Layer:\n def __init__(self, a): ...\n def run(self): ...",
+        "core.py": "from motor.base import Layer\nclass Layer(Layer):\n def __init__(self, b): ...",
+    }
+    assert bench.plugin(engine, "from motor.core import Layer\nLayer(b=1).run()").findings == []
+    assert not bench.plugin(engine, "from motor.core import Layer\nLayer(a=1)").fits
+
+
+@pytest.mark.parametrize(
+    ("override", "provision"),
+    [
+        ("def prepare(self, size): ...", " def start(self): self.prepare(1)"),
+        ("def load(self): ...", "def main(): Mine(1).load()"),
+        ("def prepare(self, size):\n  ", "  raise NotImplementedError"),
+    ],
+)
+def test_an_override_is_free_where_no_engine_call_reaches_it(bench, override, provision):
+    code = f"class Mine(Runner):\n {override}"
+    assert verdict(bench, f"{code}\n{provision}") == "note"
+    assert verdict(bench, code if code.endswith("...") else f"{code}pass") == "broken"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def prepare(self, size): ...\n def start(self): super().start()",
+        "def prepare(self, size): ...\ndef main(m: Mine): Mine(1).prepare(1), m.start()",
+        "def load(self): ...\nclass Outer(Runner):\n def load(self, dummy=0): Mine(1).load()",
+    ],
+)
+def test_an_override_that_the_engine_still_reaches_is_broken(bench, code):
+    assert verdict(bench, f"class Mine(Runner):\n {code}") == "broken"
+
+
+def test_a_static_method_that_the_engines_own_subclass_lacks_is_not_required(bench):
+    assert verdict(bench, "class Mine(Recurrent): ...") == "note"
+    assert verdict(bench, "class Mine(Backend):\n @staticmethod\n def impl(): ...") == "broken"
+
+
+def test_one_argument_named_like_another_parameter_is_no_reordering(bench):
+    assert verdict(bench, "def f(other, routed): pad(other.hidden, routed)") == "note"
+    assert verdict(bench, "def f(hidden, shared): pad(hidden, shared)") == "broken"
+
+
+def test_our_own_code_is_held_to_all_that_it_says(bench):
+    code = "from motor.core import Request\ndef f(r: Request): getattr(r, 'a', None) and r.b"
+    assert summary(bench.ours(ENGINE, code)) == ["broken: attribute gone: Request.b"]

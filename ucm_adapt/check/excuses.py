@@ -1,0 +1,109 @@
+"""Why a plugin's object may allow what its declared type does not."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ucm_adapt.check.access import lacking
+from ucm_adapt.check.constructors import constructor
+from ucm_adapt.check.definitions import Class, Definition, Function
+from ucm_adapt.check.grafts import Grafts
+from ucm_adapt.check.program import Foreign, Missing, Program
+from ucm_adapt.check.search import Search
+from ucm_adapt.check.signatures import Arguments, Signature, accepts
+from ucm_adapt.check.traffic import Traffic
+from ucm_adapt.check.values import Instance, Value
+
+
+class Excuses:
+    def __init__(self, program: Program, search: Search, grafts: Grafts, traffic: Traffic) -> None:
+        self._program = program
+        self._search = search
+        self._grafts = grafts
+        self._traffic = traffic
+
+    def for_absent(self, owner: Value, name: str, is_special: bool = False) -> str | None:
+        cls = owner.cls if isinstance(owner, Instance) else owner
+        if self.is_grafted(cls, name):
+            return "the plugin may set it itself"
+        if not isinstance(cls, Class):
+            return None
+        if subclass := self._search.subclass_with(cls, name):
+            return f"its subclass {subclass.name} has it"
+        for substitute in self._grafts.substitutes_for(self._program.classes(cls)):
+            if isinstance(self._program.member(substitute, name), Definition):
+                return f"the plugin puts {substitute.name} in its place, which has it"
+        if is_special:  # which some class or other always has
+            return f"{cls.name} only names a role" if self._is_only_a_role(cls) else None
+        if self._is_only_a_role(cls) and (other := self._search.class_with(name)):
+            return f"{cls.name} only names a role, and {other.name} has it"
+        return None
+
+    def for_argument(self, owner: Value, allows: Callable[[Value], bool]) -> str | None:
+        """For a parameter whose annotation the plugin's own calls contradict."""
+        if isinstance(owner, Instance) and owner.parameter:
+            passed = list(self._traffic.passed(owner.parameter))
+            if passed and all(map(allows, passed)):
+                return "the plugin passes another type than it annotates"
+        return None
+
+    def for_read_only(self, cls: Class, name: str) -> str | None:
+        if self._grafts.on_class(name, self._program.ancestry(cls)):
+            return "the plugin may replace it"
+        subclass = self._search.subclass_with(cls, name, redefined=True)
+        return f"its subclass {subclass.name} redefines it" if subclass else None
+
+    def for_call(self, method: Function, receiver: Class | None, call: Arguments) -> str | None:
+        """`receiver` is the declared class of an object that may be of a subclass."""
+        if self.is_grafted(receiver or method.parent, method.name):
+            return "the plugin may replace it"
+        for cls in self._search.our_subclasses(receiver, method.name) if receiver else ():
+            own = self._program.member(cls, method.name)
+            if isinstance(own, Function) and _is_made_for(call, own.bound_signature):
+                return f"its subclass {cls.name} takes this call"
+        return None
+
+    def for_construction(self, cls: Class, call: Arguments, inherited: bool) -> str | None:
+        """An engine's `__new__` may build the subclass that a plugin has registered."""
+        ancestry = self._program.classes(cls)
+        if self._grafts.on_class("__init__", ancestry):
+            return "the plugin may replace it"
+        candidates = list(self._grafts.substitutes_for(ancestry[1:2] if inherited else [cls]))
+        if not inherited and any(ancestor.lookup("__new__") for ancestor in ancestry):
+            candidates += self._search.our_subclasses(cls, "__init__")
+        for other in candidates:
+            found = constructor(self._program, other)
+            if other is not cls and found and _pops_or_takes(call, *found):
+                return f"{other.name} may be built in its place, and takes this call"
+        return None
+
+    def has(self, value: Value, name: str) -> bool:
+        if isinstance(value, Instance):
+            return not isinstance(self._program.member(value.cls, name), Missing)
+        return not lacking(value, name)
+
+    def is_grafted(self, owner: object, name: str) -> bool:
+        ancestry = self._program.ancestry(owner) if isinstance(owner, Class) else ()
+        if name.startswith("__"):
+            return self._grafts.on_class(name, ancestry)
+        return self._grafts.cover(name, ancestry)
+
+    def _is_only_a_role(self, cls: Class) -> bool:
+        """A protocol lists only what the engine needs of an object, and a marker class nothing."""
+        ancestry = self._program.ancestry(cls)
+        return ancestry[1:2] == [Foreign("typing.Protocol")] or all(
+            not each.names() if isinstance(each, Class) else each == Foreign("abc.ABC")
+            for each in ancestry
+        )
+
+
+def _is_made_for(call: Arguments, signature: Signature) -> bool:
+    """An override that only hands `**kwargs` on to its base would fail there."""
+    return accepts(signature, call) and all(map(signature.get, call.keywords))
+
+
+def _pops_or_takes(call: Arguments, definition: Definition, signature: Signature) -> bool:
+    pops = isinstance(definition, Function) and any(
+        f"{signature.star_star}.pop(" in statement.text for statement in definition.statements
+    )
+    return accepts(signature, call) if pops else _is_made_for(call, signature)
