@@ -23,8 +23,9 @@ MAX_SETTINGS_BYTES = 1 << 20
 STANDARD_INPUT = 0
 
 _WRITER_PATIENCE_MS = 2000
-# The TOML parser's time and memory grow with the square of a dotted key's length.
-_MAX_TOML_DOTS = 3000
+# The TOML parser goes through every part of a dotted name again for each key beneath it.
+_MAX_TOML_BYTES = 64 << 10
+_MAX_TOML_DOTS = 200  # in a line
 _SCHEME = re.compile(r"\s*([A-Za-z][A-Za-z0-9+.-]{0,30})://")
 
 
@@ -81,9 +82,11 @@ def is_deeper(value: object, levels: int) -> bool:
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Raises OSError if the file cannot be read, and ValueError if it is no TOML for us."""
-    text = read_settings(path).decode("utf-8-sig")
-    if text.count(".") > _MAX_TOML_DOTS:
-        raise ValueError(f"it has more than the limit of {_MAX_TOML_DOTS:,} dots")
+    if len(data := read_settings(path)) > _MAX_TOML_BYTES:
+        raise ValueError(f"it is larger than TOML's limit of {_MAX_TOML_BYTES >> 10} KiB")
+    text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
+    if any(line.count(".") > _MAX_TOML_DOTS for line in text.split("\n")):
+        raise ValueError(f"a line has more than the limit of {_MAX_TOML_DOTS} dots")
     try:
         return tomllib.loads(text)
     except RecursionError:

@@ -74,7 +74,7 @@ def _parse(source: str) -> Node:
     except OSError as error:
         raise ConfigError(f"{path}: cannot read the file: {error.strerror}") from None
     except ValueError as error:
-        raise ConfigError(f"{path}: not valid TOML: {brief(str(error))}") from None
+        raise ConfigError(f"{path}: cannot read it as TOML: {brief(str(error))}") from None
 
 
 def _standard_input() -> bytes:

@@ -133,7 +133,7 @@ def test_a_home_that_does_not_exist_is_a_missing_file(capsys):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [("a" + ".a" * 5000 + " = 1", "3,000 dots"), ("a = " + "[" * 5000, "nested too deeply")],
+    [("a" + ".a" * 5000 + " = 1", "200 dots"), ("a = " + "[" * 5000, "nested too deeply")],
     ids=range(2),
 )
 def test_toml_has_limits_too(capsys, content, message):
@@ -149,9 +149,10 @@ def test_toml_has_limits_too(capsys, content, message):
         ("t", "[" * 100_000, "the limit of 32 levels"),
         ("t", REQUEST.replace("512", "9" * 5000), "too many digits"),
         ("t", REQUEST + (" " * 1023 + "\n") * 1100, "no request for more than the limit of 1 MiB"),
+        ("t.json", json.dumps([json.loads(REQUEST)], indent=2), "pipe it through jq"),
         ("t.jsonl.gz", "\x1f\x8b\x08", "pipe it through zcat"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_bad_trace_gets_a_message(capsys, name, content, message):
     Path(name).write_text(content, "latin-1")

@@ -5,8 +5,10 @@ import json
 import pytest
 
 from ucm_adapt.cli import main
+from ucm_adapt.compat.settings.table import Key, Treatment, table_of
 from ucm_adapt.keys import Namespace
 from ucm_adapt.store import manifests, names
+from ucm_adapt.store.reasons import name_of
 
 
 def rank(**changes):
@@ -76,11 +78,39 @@ def reasons(tmp_path, capsys, caplog):
             launch(),
             "rope_theta in config.json or --hf-overrides is 2, not 1",
         ),
+        (launch(settings={"ModelConfig.model_impl": "x"}), launch(), '--model-impl is "x", not'),
+        (launch(), launch(settings={"VLLM_X": "1"}), "the variable VLLM_X is"),
+        (launch("sglang 1", settings={"a_b": 1}), launch("sglang 1"), "--a-b is 1, not"),
+        (launch(max_model_len_is_fitted=True), launch(), "--max-model-len auto is true"),
+        (
+            launch(ranks=[rank(attn_temperature_tuning=True)]),
+            launch(),
+            "attn_temperature_tuning, from --max-model-len",
+        ),
+        (
+            launch(ranks=[rank(derived_model_config={"scale": 2})]),
+            launch(),
+            "scale, as the model works it out, is 2",
+        ),
     ],
-    ids=range(14),
+    ids=range(20),
 )
 def test_a_difference_has_the_name_that_the_user_knows(reasons, ours, theirs, first):
     assert reasons(ours, theirs)[0].startswith(first)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_every_setting_that_the_table_keys_is_named_by_its_flag(engine):
+    table = table_of(engine)
+    keyed = {
+        entry.setting
+        for entry, rule in table.rules.items()
+        if (rule.treatment, rule.by, rule.into) == (Treatment.KEYED, None, Key.NAMESPACE)
+    }
+    assert keyed
+    for setting in keyed:
+        within = setting.replace("AttentionConfig", "--attention-config")
+        assert name_of(f"settings.{setting}", engine) in {table.flag(setting), within} - {setting}
 
 
 def test_sglangs_parallel_size_is_named_once(reasons):

@@ -41,9 +41,9 @@ def examine_one(name: str) -> Iterator[Finding]:
         yield topic.problem(f"it does not fit{details}", fix, **figures)
         return
     if name == "vllm" and release.local == "cpu":
-        text = "this build for CPUs hides the weights that we have to fingerprint"
-        yield topic.problem(text, "install vLLM's build for your GPU", **figures)
-        return
+        text = "this build for CPUs is untested, and packs its weights out of our sight"
+        fix = "set ENABLE_UCM_PATCH=1, with which they are fingerprinted as they load"
+        yield topic.warning(text, fix, **figures)
     activation.activate(name)
     fit = "it fits" if report.fits else "nothing is broken, but not everything could be decided"
     if engine.is_tested(release):

@@ -103,7 +103,7 @@ def _lines_of(file: io.BufferedReader, name: str) -> Iterator[tuple[int, str]]:
             if len(line) > MAX_LINE_CHARACTERS:
                 limit = f"the limit of {MAX_LINE_CHARACTERS >> 20} MiB"
                 raise UcmError(f"{name}:{number}: the line is longer than {limit}")
-            blank = 0 if "{" in line else blank + len(line)
+            blank = 0 if line.lstrip("\ufeff").strip() else blank + len(line)
             if blank > _MOST_BLANK_CHARACTERS:
                 limit = f"the limit of {_MOST_BLANK_CHARACTERS >> 20} MiB"
                 raise UcmError(f"{name}:{number}: there has been no request for more than {limit}")
@@ -125,6 +125,8 @@ def _decode(where: str, line: str) -> object:
         cause = "a number has too many digits"
     except RecursionError:
         cause = _TOO_DEEP
+    if line == "[":
+        cause = "for an array of requests, pipe it through jq -c '.[]', and give - as the trace"
     if unpacker := _UNPACKERS.get(Path(where.rpartition(":")[0]).suffix):
         cause = f"if the file is compressed, pipe it through {unpacker}, and give - as the trace"
     raise UcmError(f"{where}: expected a JSON object on each line ({cause})")

@@ -6,6 +6,8 @@ import re
 from typing import NamedTuple
 
 TENSOR_PARALLEL, PIPELINE_PARALLEL = "tensor_parallel_size", "pipeline_parallel_size"
+# Mappings that a namespace leaves out when they are empty, and whose entries each have a name.
+LEFT_OUT_IF_EMPTY = ("settings", "derived_model_config")
 
 
 class _Name(NamedTuple):
@@ -14,6 +16,7 @@ class _Name(NamedTuple):
     sglang: str | None = None  # if it is not the same
 
 
+_FLAG = r"--\1"  # which has hyphens for the setting's underscores
 # What a user chose comes before what follows from it. `\1` is the pattern's first group.
 _NAMES = (
     _Name("private", "the random id of a server that stopped sharing"),
@@ -32,6 +35,14 @@ _NAMES = (
     _Name(r"ranks#\.attention_backends.*", "--attention-backend"),
     _Name(r"ranks#\.kv_layout\.\w+\.layout", "--hicache-mem-layout"),
     _Name("max_model_len", "--max-model-len", "--context-length"),
+    _Name("max_model_len_is_fitted", "--max-model-len auto"),
+    _Name(
+        r"ranks#\.attn_temperature_tuning",
+        "attn_temperature_tuning, from --max-model-len or the generation configuration,",
+    ),
+    _Name(r"settings\.AttentionConfig\.(.+)", r"--attention-config.\1"),
+    _Name(r"settings\.([A-Z0-9_]+)", r"the variable \1"),
+    _Name(r"settings\.(?:[A-Z]\w+\.)?(.+)", _FLAG),
     _Name("sliding_window", "the sliding window (--disable-sliding-window)"),
     _Name("draft", "--speculative-config"),
     _Name(r"draft\[0\]", "method in --speculative-config"),
@@ -43,6 +54,8 @@ _NAMES = (
         r"\1 in config.json or --hf-overrides",
         r"\1 in config.json or --json-model-override-args",
     ),
+    _Name(r"ranks#\.derived_model_config\.(.+)", r"\1, as the model works it out,"),
+    _Name(r"ranks#\.rescales_positions", "our mark on a model with dynamic RoPE"),
     _Name(r"ranks#\.weights", "the fingerprint of the weights"),
     _Name(r"ranks#\.draft_weights.*", "the fingerprint of the draft model's weights"),
     _Name(r"ranks#\.cache_groups.*", "the grouping of layers (--disable-hybrid-kv-cache-manager)"),
@@ -66,6 +79,9 @@ def name_of(field: str, engine: object) -> str:
         return field
     if found := _find(field):
         name = _NAMES[found[0]]
+        if name.vllm is _FLAG:
+            setting, dot, inner = found[1][1].partition(".")
+            return f"--{setting.replace('_', '-')}{dot}{inner}"
         return found[1].expand((product == "sglang" and name.sglang) or name.vllm)
     if counted := _counted(field):
         return f"the number of entries in {name_of(counted, engine)}"

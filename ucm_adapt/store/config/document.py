@@ -51,7 +51,8 @@ def from_file(path: str | os.PathLike[str]) -> Node:
     except OSError as error:
         if scheme := inputs.url_scheme(name):
             raise _error(f"{scheme}://...", "expected a file's path, not a URL") from None
-        place = "" if os.path.isabs(path) else f" (looked in {os.getcwd()})"
+        is_astray = isinstance(error, FileNotFoundError) and not os.path.isabs(path)
+        place = f" (looked in {os.getcwd()})" if is_astray else ""
         raise _error(brief(name), f"cannot read the file: {error.strerror}{place}") from None
 
 

@@ -15,8 +15,8 @@ MAX_VALUES = 20_000
 TOO_DEEP = f"the values are nested too deeply: the limit is {MAX_DEPTH} levels"
 TOO_MANY = f"there are more values than the limit of {MAX_VALUES:,}"
 
-# An entry takes at most this many: its key, its value, and the punctuation around them.
-_TOKENS_PER_VALUE = 5
+# Directives are no values, but take as long. An entry has a key, a value and their punctuation.
+_MAX_TOKENS = 5 * MAX_VALUES
 _BLANKS = re.compile("[ \t\ufeff]*")
 _NO_BREAK_SPACE = re.compile("^[ -]*\u00a0|^[^#\n]*:\u00a0", re.MULTILINE)
 
@@ -39,7 +39,7 @@ class _Loader(yaml.SafeLoader):
 
     def __init__(self, data: bytes, name: str) -> None:
         self._name = name
-        self._depth = self._tokens = 0
+        self._depth = self._values = self._tokens = 0
         super().__init__(data)
 
     def documents(self) -> list[yaml.Node]:
@@ -56,13 +56,17 @@ class _Loader(yaml.SafeLoader):
 
     def fetch_more_tokens(self) -> None:
         self._tokens += 1
-        if self._tokens > _TOKENS_PER_VALUE * MAX_VALUES:
+        if self._tokens > _MAX_TOKENS:
             raise ConfigError(f"{self._name}:{self.line + 1}: {TOO_MANY}")
         super().fetch_more_tokens()
 
     def compose_node(self, parent: Any, index: Any) -> yaml.Node:
         if self._depth > MAX_DEPTH:
             raise ConfigError(f"{self._name}:{self.line + 1}: {TOO_DEEP}")
+        is_key = isinstance(parent, yaml.MappingNode) and index is None
+        self._values += not is_key
+        if self._values > MAX_VALUES:
+            raise ConfigError(f"{self._name}:{self.line + 1}: {TOO_MANY}")
         self._depth += 1
         node = super().compose_node(parent, index)
         self._depth -= 1

@@ -14,6 +14,7 @@ from ucm_adapt.store.config.document import Node
 Parser = Callable[[Node], object]
 
 _LONGEST_PATH = 4095  # in bytes, on Linux
+_LONGEST_ADDRESS = 4096
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
 )
@@ -95,7 +96,8 @@ def is_path(text: str) -> bool:
 
 def matching(pattern: str, expected: str) -> Callable[[Node], str]:
     def parse(node: Node) -> str:
-        if not isinstance(node.value, str) or not re.fullmatch(pattern, _word(node), re.ASCII):
+        is_short_text = isinstance(node.value, str) and len(node.value) <= _LONGEST_ADDRESS
+        if not is_short_text or not re.fullmatch(pattern, _word(node), re.ASCII):
             raise ValueError(expected)
         return _word(node)
 
