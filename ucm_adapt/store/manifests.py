@@ -163,8 +163,8 @@ def _compare(path: str, ours: object, theirs: object) -> Iterator[Difference]:
     if isinstance(ours, dict) and isinstance(theirs, dict):
         for key in sorted(ours | theirs):
             inner = f"{path}.{key[:_LONGEST_KEY]}" if path else key[:_LONGEST_KEY]
-            if key in ours and key in theirs:
-                yield from _compare(inner, ours[key], theirs[key])
+            if (key in ours and key in theirs) or key in reasons.LEFT_OUT_IF_EMPTY:
+                yield from _compare(inner, ours.get(key, {}), theirs.get(key, {}))
             else:
                 yield Difference(inner, ours.get(key, "(absent)"), theirs.get(key, "(absent)"))
     elif isinstance(ours, list) and isinstance(theirs, list):
