@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from ucm_adapt.compat.patch import Call, patch
@@ -95,9 +95,11 @@ def refuse_without_backend(wrapped: Call[None], self: Scheduler) -> None:
 
 
 @patch("sglang.srt.entrypoints.http_server:ORJSONRequest.json")
-def note_opt_outs(wrapped: Call[Awaitable[Any]]) -> Awaitable[Any]:
+async def note_opt_outs(wrapped: Call[Awaitable[object]]) -> object:
     """Read a request's `kv_transfer_params`, which SGLang is about to drop."""
-    return opt_outs.note(wrapped())
+    body = await wrapped()
+    opt_outs.note(body)
+    return body
 
 
 @patch("sglang.srt.managers.tokenizer_manager:TokenizerManager._create_tokenized_object")
@@ -129,11 +131,13 @@ def keep_back_pages(wrapped: Call[None], self: UnifiedRadixCache, node_id: int) 
 @patch("sglang.srt.mem_cache.unified_radix_cache:UnifiedRadixCache.write_backup_storage")
 def offer_heads(wrapped: Call[None], self: UnifiedRadixCache, node_id: int) -> None:
     """With a node, save whatever the store has lost of the pages before it."""
+    from ucm_adapt.sglang.heads import head_of
+
     queued = len(self.ongoing_backup)
     wrapped()
     if len(self.ongoing_backup) > queued:
         for backend in live.backends:
-            backend.heads.follow_unified(self, node_id)
+            backend.heads.offer(self, head_of(self, node_id))
 
 
 @patch("sglang.srt.mem_cache.hiradix_cache:HiRadixCache.write_backup_storage")
@@ -146,11 +150,21 @@ def keep_back_plain_pages(wrapped: Call[None], node: TreeNode) -> None:
 @patch("sglang.srt.mem_cache.hiradix_cache:HiRadixCache.write_backup_storage")
 def offer_plain_heads(wrapped: Call[None], self: HiRadixCache, node: TreeNode) -> None:
     """What `offer_heads` does, for that tree."""
+
+    def head() -> Iterator[TreeNode]:
+        busy = {each.id for each in self.ongoing_backup.values()}
+        parent: TreeNode = node.parent
+        while parent is not self.root_node:
+            is_filled = parent.backuped and parent.write_through_pending_id is None
+            if is_filled and parent.id not in busy:
+                yield parent
+            parent = parent.parent
+
     queued = len(self.ongoing_backup)
     wrapped()
     if len(self.ongoing_backup) > queued:
         for backend in live.backends:
-            backend.heads.follow_plain(self, node)
+            backend.heads.offer(self, head())
 
 
 @patch("sglang.srt.mem_cache.utils:get_native_hash")

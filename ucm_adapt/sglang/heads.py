@@ -9,14 +9,12 @@ queue the same offers, so nothing here depends on the time or on what a rank has
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from ucm_adapt.compat.matrix import variant
 
 if TYPE_CHECKING:
-    from sglang.srt.mem_cache.hiradix_cache import HiRadixCache
-    from sglang.srt.mem_cache.radix_cache import TreeNode
     from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
 
@@ -32,28 +30,14 @@ class Heads:
         with self._lock:
             return operation_id in self._offers
 
-    def follow_unified(self, tree: UnifiedRadixCache, node_id: int) -> None:
-        """Call it once the node's own save is queued."""
-        if not self._is_offering:
-            busy = {node for node, _ in tree.ongoing_backup.values()}
-            # Their rows in the host pool are not filled yet.
-            busy.update(node for *_, nodes in tree.ongoing_write_through.values() for node in nodes)
-            self._offer(tree, [node for node in _ancestors(tree, node_id) if node not in busy])
+    def offer(self, tree: Any, nodes: Iterable[Any]) -> None:
+        """Call it once a node's own save is queued, with its ancestors from the nearest on.
 
-    def follow_plain(self, tree: HiRadixCache, node: TreeNode) -> None:
-        """The same for the tree that an older release gives a model with one kind of cache."""
-        if not self._is_offering:
-            busy, head = {each.id for each in tree.ongoing_backup.values()}, []
-            while (node := node.parent) is not tree.root_node:
-                if node.backuped and node.write_through_pending_id is None and node.id not in busy:
-                    head.append(node)
-            self._offer(tree, head)
-
-    def _offer(self, tree: Any, nodes: list[Any]) -> None:
-        """The deepest comes first, which leaves the start of the chain the last to be evicted.
-
-        That order spares each node a list of the pages before it, which is quadratic work.
+        That order leaves the start of the chain the last to be evicted, and so spares each node a
+        list of the pages before it, which would be quadratic work.
         """
+        if self._is_offering:  # an offer is a save too, and has no head of its own to offer
+            return
         passes_keys = tree.hicache_storage_pass_prefix_keys
         with self._lock:
             earlier = set(tree.ongoing_backup)
@@ -66,11 +50,14 @@ class Heads:
             self._offers = (self._offers & earlier) | (tree.ongoing_backup.keys() - earlier)
 
 
-def _ancestors(tree: UnifiedRadixCache, node_id: int) -> Iterator[int]:
-    """Nearest first, and without the root."""
+def head_of(tree: UnifiedRadixCache, node_id: int) -> Iterator[int]:
+    """Less the nodes that are being saved, and those whose host rows are not yet filled."""
+    busy = {node for node, _ in tree.ongoing_backup.values()}
+    busy.update(node for *_, nodes in tree.ongoing_write_through.values() for node in nodes)
     parent = _parent(tree, node_id)
     while parent is not None and not tree.is_root(parent):
-        yield parent
+        if parent not in busy:
+            yield parent
         parent = _parent(tree, parent)
 
 

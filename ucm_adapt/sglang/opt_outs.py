@@ -6,9 +6,8 @@ SGLang has no such field, and drops it as it parses a request. Of what it does p
 
 from __future__ import annotations
 
-from collections.abc import Awaitable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ucm_adapt.log import ThrottledWarning
 from ucm_adapt.params import LAST_BLOCK, LOAD, NO_PARAMS, SAVE, Params, read_params
@@ -25,11 +24,9 @@ _asked: ContextVar[Params] = ContextVar(FIELD, default=NO_PARAMS)
 _warn = ThrottledWarning()
 
 
-async def note(parsing: Awaitable[Any]) -> Any:
-    """Returns the body of an HTTP request, on any route, and remembers what it asks of us."""
-    body = await parsing
+def note(body: object) -> None:
+    """Remember what the body of an HTTP request, on any route, asks of us."""
     _asked.set(_read(body.get(FIELD)) if isinstance(body, dict) else NO_PARAMS)
-    return body
 
 
 def attach(sampling: SamplingParams) -> None:

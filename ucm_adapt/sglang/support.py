@@ -12,7 +12,7 @@ from ucm_adapt.compat.activation import is_active
 from ucm_adapt.compat.matrix import variant
 from ucm_adapt.compat.switch import is_on, patching_enabled
 from ucm_adapt.errors import CompatibilityError, UnsupportedError
-from ucm_adapt.sglang import outputs, presence
+from ucm_adapt.sglang import engine_settings, outputs, presence
 from ucm_adapt.sglang.launch import (
     features,
     launch_of,
@@ -99,6 +99,7 @@ def require_supported_flags(scheduler: Scheduler, store: StoreConfig) -> None:
             raise UnsupportedError(f"ucm-adapt can cache {what} only with ENABLE_UCM_PATCH=1")
 
     refused = [*_refused_flags(scheduler), *_refused_pools(scheduler.model_config, store)]
+    refused += [_cannot_cache(flag, _LEAVE_OUT) for flag in engine_settings.refused()]
     if refused:
         raise UnsupportedError("\n".join(refused))
 
