@@ -88,7 +88,7 @@ def test_what_other_code_is_said_to_refuse_is_refused(entry):
         presence.require_by_flags()
         require_plain_attention([entry.value or ""])
         scheduler = SimpleNamespace(
-            server_args=get_context().server_args,
+            server_args=ServerArgs(model_path="dummy", **flags),
             spec_algorithm=SpeculativeAlgorithm.NONE,
             enable_lora=False,
         )

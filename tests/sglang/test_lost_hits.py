@@ -1,7 +1,6 @@
 """Hits that a server would lose without a word: to a harmless flag, or to a head that has gone."""
 
 import importlib
-import json
 
 import pytest
 
@@ -9,7 +8,6 @@ from tests.block_files import block_files
 from tests.cpu_engines.models import prompt
 from tests.scenarios.asking import BLOCK, hit, save, three_blocks
 from tests.sglang.launching import serve
-from tests.waiting import until
 
 pytestmark = pytest.mark.full
 
@@ -21,36 +19,34 @@ def prune(store):
         path.unlink()
 
 
-@pytest.mark.parametrize(("pipeline", "ranks"), [("Posix", 2), ("Cache|Posix", 1)])
-def test_a_pruned_head_is_saved_again_and_another_length_hits_it(model, store, pipeline, ranks):
+def test_every_rank_saves_a_pruned_head_again(model, store):
     documents = [SYSTEM + prompt(BLOCK + 20, seed) for seed in range(3)]
-    with serve(model, store, ranks=ranks, store_pipeline=pipeline) as first:
-        save(first, model, store, [*SYSTEM, 1], 3 * ranks)
-        first.await_saved(3 * ranks)
+    with serve(model, store, ranks=2) as server:
+        save(server, model, store, [*SYSTEM, 1], 2 * 3)
+        server.await_saved(2 * 3)
         prune(store)
         for document in documents:
-            hit(first, model, document)
-        first.flush()
-        assert len(block_files(store)) == (3 + 3) * ranks
-        assert first.transferred("save")[0] == (3 + 3 + 3) * ranks, "a stored head is not copied"
-
-    with serve(model, store, "--context-length", 768, ranks=ranks) as second:
-        assert hit(second, model, documents[1]) == 4 * BLOCK
-    (manifest,) = store.glob("*/*/manifest.json")
-    assert json.loads(manifest.read_text())["fields"]["model_config"]["context_len"] == 1024
+            hit(server, model, document)
+        server.flush()
+        assert len(block_files(store)) == 2 * (3 + 3)
+        assert server.transferred("save")[0] == 2 * (3 + 3 + 3), "a stored head is not copied"
+        assert hit(server, model, documents[1]) == 4 * BLOCK
 
 
-def test_a_pruned_head_is_saved_again_with_its_state(model_of, store):
+def test_a_head_is_saved_again_with_its_state_though_the_memory_tier_has_both(model_of, store):
     model, system = model_of("short convolution"), three_blocks(0)
-    with serve(model, store, hybrid=True) as server:
+    with serve(model, store, hybrid=True, store_pipeline="Cache|Posix") as server:
         server.ask(system, 1)
         server.await_saved(len(system) + 1)
+        head = {path: path.read_bytes() for path in block_files(store)}
         prune(store)
         server.ask([*system, 7, 8], 1)
         server.flush()
-        until(lambda: len(block_files(store)) > len(system))
-        hit(server, model, three_blocks(1), kv_transfer_params={"ucm_save": False})
-        assert hit(server, model, [*system, 9, 9]) == len(system)
+        assert {path: path.read_bytes() for path in head} == head
+        files = block_files(store)
+        hit(server, model, [*system, 9, 9], kv_transfer_params={"ucm_save": False})
+        server.flush()
+        assert block_files(store) == files
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from tests.sglang.launching import serve, serve_with
 from tests.waiting import until
 from ucm_adapt import cli
 
-ADAPTED, KEPT_BACK, FORGED, LAST = map(three_blocks, range(10, 14))
+ADAPTED, KEPT_BACK, FORGED, LAST, PRUNED = map(three_blocks, range(10, 15))
 
 
 def upstreams_line(store):
@@ -74,10 +74,14 @@ def files(model, directory, adapted):
 
 @pytest.fixture(scope="module")
 def server(model, directory, files):
-    """The first server's adapter has moved, and other weights have its name and path."""
+    """The first server's adapter has moved, and other weights have its name and path.
+
+    Its --context-length is another too, which shapes no KV.
+    """
     place = directory / "adapter"
     shutil.copytree(directory / "adapter1", place, dirs_exist_ok=True)
     flags = (*lora(one=place, moved=directory / "adapter0"), "--enable-metrics")
+    flags += ("--context-length", 1000)
     with serve_with(model, directory, *upstreams_line(directory / "store"), *flags) as second:
         yield second
 
@@ -89,6 +93,11 @@ def trace(directory):
 
 class TestAfterARestart(restart.AfterARestart):
     """The last one ends the server's hits."""
+
+    def test_another_context_length_joins_the_first_servers_namespace(self, server, directory):
+        (manifest,) = directory.glob("store/*/*/manifest.json")
+        assert f"namespace {manifest.parent.name}: " in server.log
+        assert "model_config.context_len is 1000, not 1024" in server.log
 
     def test_an_adapter_is_known_by_its_weights_alone(self, server, model, adapted):
         assert hit(server, model, ADAPTED) == 0
@@ -124,6 +133,15 @@ class TestAfterARestart(restart.AfterARestart):
         gains = [3 * BLOCK, len(restart.PLAIN), 3]
         until(lambda: read() == [sum(pair) for pair in zip(before, gains, strict=True)])
         assert server.metric("ucm:store_state") == 0
+
+    def test_a_head_that_the_store_has_lost_is_saved_again(self, server, model, directory):
+        head = save(server, model, directory / "store", PRUNED)
+        for path in head:
+            path.unlink()
+        longer = PRUNED + three_blocks(20)
+        hit(server, model, longer)
+        server.flush()
+        assert hit(server, model, longer) == 6 * BLOCK
 
     def test_verify_proves_reuse(self, server, capsys):
         arguments = ["verify", server.url, "--prompts", "2", "--prompt-tokens", "400"]
