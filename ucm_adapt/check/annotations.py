@@ -11,7 +11,7 @@ import libcst as cst
 from ucm_adapt.check import limits
 from ucm_adapt.check.definitions import Class, Scope, Variable
 from ucm_adapt.check.errors import SourceError
-from ucm_adapt.check.outline import PARSE_ERRORS, refuse_deep
+from ucm_adapt.check.outline import PARSE_ERRORS, refuse_excess
 from ucm_adapt.check.program import Foreign, Program
 from ucm_adapt.check.values import (
     CALLABLE,
@@ -130,7 +130,7 @@ def unquoted(node: cst.SimpleString) -> cst.BaseExpression | None:
             f"a quoted annotation has over {limits.QUOTED_ANNOTATION:,} characters, the limit"
         )
     try:
-        refuse_deep(node.raw_value, "a quoted annotation")
+        refuse_excess(node.raw_value, "a quoted annotation")
         return cst.parse_expression(f"({node.raw_value}\n)")
     except PARSE_ERRORS:
         return None

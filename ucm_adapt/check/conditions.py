@@ -7,10 +7,25 @@ from collections.abc import Iterator
 import libcst as cst
 
 from ucm_adapt.check.outline import Statement
-from ucm_adapt.check.values import FALSE, NONE, TRUE, Collection, Fact, Value, either, options
+from ucm_adapt.check.values import (
+    FALSE,
+    NONE,
+    TRUE,
+    Collection,
+    Fact,
+    Table,
+    Value,
+    either,
+    options,
+)
 
 _CLAUSES = ("elif", "else", "except", "finally")
-_EMPTY = (NONE, FALSE, Collection(NONE))
+EMPTY = (NONE, FALSE, Collection(NONE), Table(NONE, NONE))
+
+
+def truth_of(name: str) -> str:
+    """The key under which a variable's truth is known: a fact, or NONE while it is still empty."""
+    return f"{name}.__bool__"
 
 
 def fact_of(value: Value) -> Fact | None:
@@ -44,7 +59,7 @@ def combined(left: Value, right: Value, is_and: bool) -> Value:
 
 def settled(value: Value) -> Value:
     """For a value that the release has chosen: a constant becomes a fact about the release."""
-    return Fact(False) if value in _EMPTY else Fact(True) if value == TRUE else value
+    return Fact(False) if value in EMPTY else Fact(True) if value == TRUE else value
 
 
 def compared_with_none(node: cst.Comparison, left: Value) -> Fact | None:

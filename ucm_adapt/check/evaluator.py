@@ -14,7 +14,7 @@ import libcst as cst
 from ucm_adapt.check import conditions, operations, values
 from ucm_adapt.check.annotations import described
 from ucm_adapt.check.constructors import tuple_fields
-from ucm_adapt.check.definitions import Class, Definition, Function, Module, Scope
+from ucm_adapt.check.definitions import Class, Definition, Function, Module, Scope, Variable
 from ucm_adapt.check.findings import Severity, severity_of
 from ucm_adapt.check.inference import Inference
 from ucm_adapt.check.operations import Operation
@@ -42,7 +42,8 @@ from ucm_adapt.check.values import (
 Known = dict[str, Value]  # by name, or by dotted path where `isinstance` has narrowed one
 
 _VARIANT = "ucm_adapt.compat.matrix:variant"
-_COPIES_A_STEP = 50  # entries of `known`
+_STEPS_A_NODE = 4  # with its parsing
+_COPIES_A_STEP = 25  # entries of `known`
 _REFLECTION = {"builtins.dir", "builtins.vars", "dataclasses.fields", "inspect.signature"}
 _REFLECTION |= {"inspect.getfullargspec"}
 _REFLECTED = {"__dataclass_fields__", "__annotations__", "__code__", "__dict__", "_fields"}
@@ -111,15 +112,19 @@ class Evaluator:
         return Evaluator(self.inference, self.scope, self.known | (facts or {}), self.observer)
 
     def value(self, node: cst.BaseExpression, usage: Usage = Usage.PASSED) -> Value:
-        self.program.budget.spend()
+        self.program.budget.spend(_STEPS_A_NODE)
         if isinstance(node, cst.Name):
             self.observer.name(node.value)
+            if usage is Usage.PASSED:
+                self._may_be_filled(node)
             if node.value in self.known:
                 return self.known[node.value]
             return self.inference.value_of(self.program.resolve(self.scope, node.value))
         if isinstance(node, cst.Attribute):
             found = self.attribute(self.value(node.value, Usage.OPERAND), node.attr.value, usage)
-            return self.known.get(dotted(node) or "", found)
+            path = dotted(node) or ""
+            self.program.budget.spend(path.count(".") / _COPIES_A_STEP * _STEPS_A_NODE)
+            return self.known.get(path, found)
         if isinstance(node, cst.Call):
             return values.bounded(self._call(node, usage))
         if isinstance(node, cst.Subscript):
@@ -150,11 +155,14 @@ class Evaluator:
         return self.present(node) or value
 
     def present(self, node: cst.BaseExpression) -> Fact | None:
-        """For a `getattr` with a default that finds a function or class, or a name for one."""
+        """What the release settles about a value's truth, where its type does not show that.
+
+        A `getattr` with a default may find a function, and a list may stay empty on this release.
+        """
         if not self.inference.plugin:
             return None
         if isinstance(node, cst.Name):
-            return conditions.fact_of(self.known.get(f"{node.value}.__bool__"))
+            return conditions.fact_of(self.known.get(conditions.truth_of(node.value)))
         if isinstance(node, cst.Call) and dotted(node.func) == "getattr" and len(node.args) == 3:
             found = self._quiet().value(node)
             if isinstance(found, (Class, Function, Method)):
@@ -190,7 +198,8 @@ class Evaluator:
                 piece = _unpacked(container, place)
                 self.bind(part.value, piece if isinstance(part, cst.Element) else Collection(piece))
             return value
-        if path := dotted(target):
+        path = dotted(target) or ""
+        if path in self.known or "." in path:
             self.program.budget.spend(len(self.known) / _COPIES_A_STEP)
             prefix = f"{path}."
             for stale in [key for key in self.known if key == path or key.startswith(prefix)]:
@@ -204,11 +213,17 @@ class Evaluator:
     def narrowed(self, test: cst.BaseExpression, outcome: bool) -> Known:
         """What the `isinstance` calls in a test show, given how it came out."""
         self.program.budget.spend()
-        if isinstance(test, cst.Comparison) and (measured := _measured(test.left)):
+        if isinstance(test, cst.Comparison) and (measured := _argument_of("len", test.left)):
             # Code that tests a tuple's length is prepared for another than the annotated one.
             value = self._quiet().value(measured)
             if any(isinstance(option, Row) for option in options(value)):
                 return {dotted(measured) or "": values.declared_by(value, None)}
+        if isinstance(test, cst.Name) and isinstance(self.scope, Function):
+            return self._narrowed_by_flag(test.value, outcome)
+        if isinstance(test, cst.Comparison) and (subject := _argument_of("type", test.left)):
+            sign, kinds = test.comparisons[0].operator, test.comparisons[0].comparator
+            if isinstance(sign, (cst.Is, cst.Equal, cst.In)) == outcome:
+                return {dotted(subject) or "": self.instances(None, self._quiet().value(kinds))}
         if isinstance(test, cst.UnaryOperation) and isinstance(test.operator, cst.Not):
             return self.narrowed(test.expression, not outcome)
         if isinstance(test, cst.BooleanOperation):
@@ -267,6 +282,19 @@ class Evaluator:
         """What a method that Python calls for us returns, such as `__getitem__`."""
         method = self._lookup(owner, name) if isinstance(owner, Instance) else None
         return self.inference.result_of(method) if isinstance(method, Function) else None
+
+    def _narrowed_by_flag(self, name: str, outcome: bool) -> Known:
+        """For `flag = isinstance(…)`, if nothing else is assigned to the flag."""
+        match self.scope.lookup(name):
+            case [Variable(value=cst.Call() as test)]:
+                return self.narrowed(test, outcome)
+        return {}
+
+    def _may_be_filled(self, node: cst.BaseExpression) -> None:
+        if self.inference.plugin and isinstance(node, cst.Name):
+            key = conditions.truth_of(node.value)
+            if self.known.get(key) in (NONE, Fact(False)):
+                del self.known[key]
 
     def _quiet(self) -> Evaluator:
         """For an expression that the observer has heard of already."""
@@ -340,8 +368,14 @@ class Evaluator:
         self, node: cst.Call, owner: Value, name: str, callee: Value, given: Given, usage: Usage
     ) -> Value:
         arguments = given.positional
-        if isinstance(owner, Fact) and isinstance(node.func, cst.Attribute):
-            self.known[dotted(node.func.value) or ""] = None  # an empty list may be filled
+        if isinstance(node.func, cst.Attribute):
+            receiver = node.func.value
+            only_reads = name in ("get", "items", "keys", "values") and len(node.args) < 2
+            if only_reads and Fact(False) in (owner, self.present(receiver)):
+                return Fact(False)
+            self._may_be_filled(receiver)
+            if isinstance(owner, Fact) and (path := dotted(receiver)):
+                self.known[path] = None
         containers = [o for o in options(owner) if isinstance(o, (Collection, Table, Row))]
         if containers and isinstance(node.func, cst.Attribute):
             path = dotted(node.func.value) or ""
@@ -451,6 +485,8 @@ class Evaluator:
         for part in node.slice:
             for operand in operands(part):
                 self.value(operand, Usage.OPERAND)
+        if usage is Usage.STORED:
+            self._may_be_filled(node.value)
         first = node.slice[0].slice
         key = (
             literal(first.value) if isinstance(first, cst.Index) and len(node.slice) == 1 else None
@@ -541,8 +577,8 @@ def _unpacked(container: Value, place: int | None) -> Value:
     )
 
 
-def _measured(node: cst.BaseExpression) -> cst.BaseExpression | None:
-    """The `name` of `len(name)`."""
-    if isinstance(node, cst.Call) and dotted(node.func) == "len" and node.args:
+def _argument_of(function: str, node: cst.BaseExpression) -> cst.BaseExpression | None:
+    """The `a.b` of `function(a.b)`."""
+    if isinstance(node, cst.Call) and dotted(node.func) == function and node.args:
         return node.args[0].value if dotted(node.args[0].value) else None
     return None

@@ -30,9 +30,9 @@ class Excuses:
             return None
         if subclass := self._search.subclass_with(cls, name):
             return f"its subclass {subclass.name} has it"
-        for substitute in self._grafts.substitutes_for(self._program.classes(cls)):
+        for substitute in self._substitutes(cls, name):
             if isinstance(self._program.member(substitute, name), Definition):
-                return f"the plugin puts {substitute.name} in its place, which has it"
+                return f"the plugin's {substitute.name} may stand in for it, and has it"
         if is_special:  # which some class or other always has
             return f"{cls.name} only names a role" if self._is_only_a_role(cls) else None
         if self._is_only_a_role(cls) and (other := self._search.class_with(name)):
@@ -57,10 +57,15 @@ class Excuses:
         """`receiver` is the declared class of an object that may be of a subclass."""
         if self.is_grafted(receiver or method.parent, method.name):
             return "the plugin may replace it"
-        for cls in self._search.our_subclasses(receiver, method.name) if receiver else ():
+        if receiver is None:
+            return None
+        subclasses = self._search.our_subclasses(receiver, method.name)
+        for cls in (*subclasses, *self._substitutes(receiver, method.name)):
             own = self._program.member(cls, method.name)
-            if isinstance(own, Function) and _is_made_for(call, own.bound_signature):
-                return f"its subclass {cls.name} takes this call"
+            if not isinstance(own, Function) or self._program.in_engine(own):
+                continue
+            if _is_made_for(call, own.bound_signature):
+                return f"it may be the plugin's {cls.name}, which takes this call"
         return None
 
     def for_construction(self, cls: Class, call: Arguments, inherited: bool) -> str | None:
@@ -87,6 +92,12 @@ class Excuses:
         if name.startswith("__"):
             return self._grafts.on_class(name, ancestry)
         return self._grafts.cover(name, ancestry)
+
+    def _substitutes(self, cls: Class, name: str) -> list[Class]:
+        found = list(self._grafts.substitutes_for(self._program.classes(cls)))
+        return found + list(
+            self._search.stand_ins(cls, name) if self._program.in_engine(cls) else ()
+        )
 
     def _is_only_a_role(self, cls: Class) -> bool:
         """A protocol lists only what the engine needs of an object, and a marker class nothing."""

@@ -16,7 +16,7 @@ from ucm_adapt.check.outline import Statement
 from ucm_adapt.check.syntax import calls, dotted, string
 from ucm_adapt.check.values import Instance, Value, options
 
-_SETTER = re.compile(r"setattr|patch|inject")
+_SETTER = re.compile(r"set_?attr|patch|inject|replace_param")
 _Setting = tuple[cst.BaseExpression, str, cst.BaseExpression | None]  # owner, name and value
 
 

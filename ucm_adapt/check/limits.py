@@ -14,9 +14,9 @@ MOST_FILES = 200_000
 MOST_BYTES = 256 << 20
 
 # For one file.
-FILE_BYTES = 2 << 20
-FILE_STATEMENTS = 20_000
-FILE_TOKENS = 200_000
+FILE_BYTES = 4 << 20
+FILE_STATEMENTS = 50_000
+STATEMENT_TOKENS = 100_000
 BLOCK_DEPTH = 100  # which is Python's own limit
 EXPRESSION_DEPTH = 500  # libcst's parser overflows the native stack at a few thousand
 QUOTED_ANNOTATION = 10_000  # in characters

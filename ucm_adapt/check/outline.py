@@ -55,7 +55,7 @@ class Statement:
     def _parsed(self) -> cst.CSTNode | str:
         """The tree, or why there is none: a failure can cost as much, so it is kept as well."""
         try:
-            refuse_deep(self.text, f"{self.path}:{self.line}")
+            refuse_excess(self.text, f"{self.path}:{self.line}")
             return self._parse()
         except SourceError as error:
             return str(error)
@@ -96,8 +96,11 @@ class Statement:
         return cst.ensure_type(cst.parse_statement(self.text), cst.SimpleStatementLine).body[0]
 
 
-def refuse_deep(code: str, where: str) -> None:
+def refuse_excess(code: str, where: str) -> None:
     """Comes before any parsing, since libcst's parser crashes the process on a deep tree."""
+    most = limits.STATEMENT_TOKENS
+    if len(code) > most and any(itertools.islice(tokens(code), most, None)):
+        raise _past_limit(where, most, "tokens in one statement")
     if is_deeper(code, limits.EXPRESSION_DEPTH):
         raise _past_limit(where, limits.EXPRESSION_DEPTH, "levels of brackets and operators")
 
@@ -122,17 +125,7 @@ def outline(path: str, source: str) -> list[Statement]:
             blocks.append((indent, statement.body))
             if len(blocks) > limits.BLOCK_DEPTH + 1:
                 raise _past_limit(f"{path}:{statement.line}", limits.BLOCK_DEPTH, "nested blocks")
-    # No token is shorter than a character, so few files need counting.
-    if len(source) > limits.FILE_TOKENS and _has_too_many_tokens(source):
-        raise _past_limit(path, limits.FILE_TOKENS, "tokens")
     return top
-
-
-def _has_too_many_tokens(source: str) -> bool:
-    try:
-        return any(itertools.islice(tokens(source), limits.FILE_TOKENS, None))
-    except (EOFError, RecursionError):
-        return True
 
 
 def _past_limit(where: str, limit: int, what: str) -> SourceError:

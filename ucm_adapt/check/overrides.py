@@ -35,6 +35,8 @@ class Override:
             return "it only raises"
         if _only_raises(self._base) and not _is_left_to_subclasses(self._base):
             return "the base only raises, so the engine does not call it"
+        if not self._theirs.parameters and self._theirs.star and self._theirs.star_star:
+            return "the base leaves the parameters to its subclasses"
         is_driven = self._is_driven()
         sites = list(self._engine_sites())
         for site in sites:
@@ -51,8 +53,6 @@ class Override:
     def _without_callers(self) -> str | None:
         """The engine may call it in a way that we do not see, such as by name over RPC."""
         assert isinstance(self._base.parent, Class)
-        if not self._theirs.parameters and self._theirs.star and self._theirs.star_star:
-            return "the base leaves the parameters to its subclasses"
         if self._method.name != "forward":
             return None
         is_protocol = Foreign("typing.Protocol") in self._program.ancestry(self._base.parent)
@@ -106,7 +106,7 @@ class Override:
 
     def _is_built_by_plugin(self) -> bool:
         family = [self._cls, *self._search.our_subclasses(self._cls)]
-        return any(self._search.is_called_by_plugin(cls.name) for cls in family)
+        return any(self._search.is_built_by_plugin(cls.name) for cls in family)
 
     def _runs(self, site: Site, is_driven: bool, seen: tuple[Scope, ...] = ()) -> bool:
         """Whether the engine's call can still run on such an object."""

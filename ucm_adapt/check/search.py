@@ -13,7 +13,7 @@ from ucm_adapt.check.program import Program
 from ucm_adapt.check.sources import Sources
 from ucm_adapt.check.syntax import calls
 
-_BYTES_A_STEP = 8192
+_BYTES_A_STEP = 32_768
 
 
 @dataclass(frozen=True)
@@ -91,6 +91,19 @@ class Search:
                         return cls
         return None
 
+    def stand_ins(self, cls: Class, name: str) -> Iterator[Class]:
+        """The plugin's classes with the member that play the part of `cls` without deriving from it.
+
+        Such a class's name ends in the same word, and the two have a public method in common.
+        """
+        role = re.split(r"(?=[A-Z][a-z])", cls.name)[-1]
+        methods = {m.name for base in self._program.classes(cls) for m in base.methods()}
+        for other in self.classes_with(name, ours=True):
+            if other.name.endswith(role) and cls not in self._program.ancestry(other):
+                shared = methods & {method.name for method in other.methods()} - {name}
+                if any(not each.startswith("_") for each in shared):
+                    yield other
+
     def class_with(self, name: str) -> Class | None:
         found = (cls for ours in (True, False) for cls in self.classes_with(name, ours))
         return next(found, None)
@@ -112,8 +125,9 @@ class Search:
         """The engine's modules that seem to define the name."""
         return self._modules(name, rf"(?m)^(?:(?:async )?def |class )?{name}\b")
 
-    def is_called_by_plugin(self, name: str) -> bool:
-        return bool(self._modules(name, rf"(?<!class )\b{name}\(", ours=True))
+    def is_built_by_plugin(self, name: str) -> bool:
+        """Whether it calls the class, or puts it in the place of another."""
+        return bool(self._modules(name, rf"(?<!class )\b{name}\(|\.\w+ = {name}\s", ours=True))
 
     def is_set_once(self, name: str) -> bool:
         """Whether the plugin has a single place that could assign to the name."""

@@ -11,7 +11,7 @@ _FIELD_TOKEN = re.compile(r"""['"()\[\]{}:]|\#[^\n]*""")
 _QUOTES = ('"""', "'''", '"', "'")
 _PLAIN_TOKEN = {quote: re.compile(rf"\\.|{quote}", re.DOTALL) for quote in _QUOTES}
 _FORMAT_TOKEN = {quote: re.compile(r"\\[^{}]|\{\{?|" + quote) for quote in _QUOTES}
-_TOKEN = re.compile(r"\#[^\n]*|\w+|\S")
+_TOKEN = re.compile(r"\#[^\n]*|\w+|\S|\n")
 _NESTING_WORDS = {"and", "await", "else", "not", "or", "yield"}
 
 
@@ -53,7 +53,7 @@ def _field_end(source: str, position: int, fields: list[str] | None) -> int:
 
 
 def tokens(code: str) -> Iterator[str]:
-    """Each word, comment and sign. A string is a quote, followed by its fields in braces."""
+    """Each word, comment, sign and line end. A string is a quote, followed by its fields in braces."""
     position = 0
     while found := _TOKEN.search(code, position):
         token, position = found[0], found.end()
@@ -98,7 +98,7 @@ def is_deeper(code: str, limit: int) -> bool:
             here.deepest, here.chain, here.inner = here.depth, 0, 0
         elif token in ("lambda", "for"):
             here.clauses += 1
-        elif token in _NESTING_WORDS or not (token[0].isalnum() or token[0] in "_#"):
+        elif token in _NESTING_WORDS or not (token[0].isalnum() or token[0] in "_#\n"):
             here.chain += 1
         if len(brackets) > limit or here.depth > limit:
             return True

@@ -101,7 +101,7 @@ NUMBER = Foreign("<number>")
 CALLABLE = Foreign("typing.Callable")
 PLAIN = Foreign("builtins.object")  # anything that is not the engine's, such as a tensor
 
-_MOST_PARTS = 256
+_MOST_PARTS = 64
 
 
 def options(value: Value) -> tuple[Value, ...]:

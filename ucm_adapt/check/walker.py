@@ -43,6 +43,7 @@ from ucm_adapt.check.values import (
 )
 
 _STEPS_AN_ERROR = 1000  # so that a file that is no Python at all gives few findings
+_STEPS_A_STATEMENT = 12
 _MERGES_A_STEP = 4
 _EXITS = ("return", "raise", "continue", "break")
 
@@ -92,6 +93,7 @@ class Walker:
         guard = Guard.NOTHING
         for clauses in conditions.compounds(body):
             statement = self._audit.statement = clauses[0]
+            self._program.budget.spend(_STEPS_A_STATEMENT * len(clauses))
             with self._reading(), self._audit.guarded(guard):
                 match statement.keyword:
                     case "def" | "class":
@@ -277,9 +279,11 @@ class Walker:
         if clauses[-1].keyword != "else":
             (untaken if is_decided else outcomes).append(here.known)
         _merge(here, outcomes or untaken)
-        for name, value in here.known.items() if untaken else ():
-            if any(known.get(name, value) != value for known in untaken):
-                here.known[name] = conditions.settled(value)
+        # What only another release's branch fills is empty because of the release.
+        for key, value in here.known.items() if untaken else ():
+            is_empty = value == NONE and key.endswith(conditions.truth_of(""))
+            if is_empty and any(key not in known for known in untaken):
+                here.known[key] = Fact(False)
         return after
 
     def _attempt(self, here: Evaluator, clauses: list[Statement]) -> Guard:
@@ -354,6 +358,8 @@ class Walker:
                 here.value(node.target, Usage.STORED)
             elif isinstance(sides[0], (Fact, Row)):
                 here.bind(node.target, Collection(element(sides[0])))
+            else:
+                here.known.pop(conditions.truth_of(node.target.value), None)
         else:
             for operand in operands(node):
                 here.value(operand, Usage.DELETED if isinstance(node, cst.Del) else Usage.PASSED)
@@ -366,16 +372,17 @@ class Walker:
     ) -> None:
         if isinstance(node, cst.AnnAssign):
             declared = self._annotation(here, node.annotation, here.scope)
+            value = None
             if node.value:
                 usage = Usage.CALLBACK if CALLABLE in options(declared) else Usage.PASSED
-                declared = conditions.fact_of(here.value(node.value, usage)) or declared
-            here.bind(node.target, declared)
+                value = here.value(node.value, usage)
+            here.bind(node.target, conditions.fact_of(value) or declared)
+            _note_truth(here, node.target, node.value, value)
         else:
             value = here.value(node.value)
             for target in (each.target for each in node.targets):
                 here.bind(target, self._as_declared(here, target, value))
-                if isinstance(target, cst.Name) and (present := here.present(node.value)):
-                    here.known[f"{target.value}.__bool__"] = present
+                _note_truth(here, target, node.value, value)
         if isinstance(here.scope, Class):
             for member in here.scope.defined_by(statement):
                 if member.name not in self._left_out:
@@ -388,6 +395,18 @@ class Walker:
             if isinstance(variable, Variable) and variable.annotation:
                 return either([self._audit.inference.value_of(variable), value or NONE])
         return value
+
+
+def _note_truth(
+    here: Evaluator, target: cst.BaseExpression, source: cst.BaseExpression | None, value: Value
+) -> None:
+    if not (here.inference.plugin and isinstance(target, cst.Name) and source):
+        return
+    # A variable that is declared to hold None may be filled by anyone, unlike a literal.
+    is_literal = not isinstance(source, (cst.Attribute, cst.Call, cst.Subscript))
+    is_empty = is_literal and all(option in conditions.EMPTY for option in options(value))
+    if truth := here.present(source) or (NONE if is_empty else None):
+        here.known[conditions.truth_of(target.value)] = truth
 
 
 def _leaves(clause: Statement) -> bool:

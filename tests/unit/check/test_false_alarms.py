@@ -146,6 +146,10 @@ def test_reflection_on_the_engine_is_a_guard(bench, test):
         "def f(r: Request): return 0 if not motor_version_is('V') else r.old",
         "def f(r: Request):\n old = r.features if motor_version_is('V') else []\n if old: r.old",
         f"if motor_version_is('V'): OLD = True\nelse: OLD = False\ndef f():\n if OLD: {GONE}",
+        "def f(r: Request, fill):\n old: list = []\n if motor_version_is('V'): fill(old)\n"
+        " if old: r.old",
+        "def f(r: Request):\n plans = {}\n if motor_version_is('V'): plans[1] = 2\n"
+        " if plans.get(1) is not None: r.old",
         f"def old(): inner()\ndef inner(): {GONE}\nif motor_version_is('V'): old()",
         "if motor_version_is('V'):\n class Mine(Runner):\n  def prepare(self): ...",
     ],
@@ -160,6 +164,11 @@ def test_code_for_another_version_is_a_note_and_code_for_this_one_is_checked(ben
 @pytest.mark.parametrize("decorator", ["require_torch_version('<1')", "retry('<1')", "cache"])
 def test_other_decorators_guard_nothing(bench, decorator):
     assert verdict(bench, f"@{decorator}\ndef f(): {GONE}") == "broken"
+
+
+def test_a_list_that_this_release_may_fill_guards_nothing(bench):
+    code = "def f(r: Request):\n old = []\n if motor_version_is('1'): old.append(1)\n"
+    assert verdict(bench, f"{code} old.append(2)\n if old: r.old") == "broken"
 
 
 def test_a_module_that_only_another_version_imports_is_a_note(bench):
@@ -180,6 +189,11 @@ def test_a_module_that_only_another_version_imports_is_a_note(bench):
         ("def f(self: Request): self.X\ndef g(self: Request): self.mine = 1", "mine", "note"),
         ("def f(r: Request): r.X\nfor n in ('a', 'b'): setattr(Request, n, 1)", "b", "note"),
         (
+            "def f(r: Runner): r.X\nclass MyRunner:\n more = 1\n def start(self): ...",
+            "more",
+            "note",
+        ),
+        (
             "class Mine(Runner):\n def f(self): self.X\nclass Better(Runner):\n extra = 1\n"
             "core.Runner = Better",
             "extra",
@@ -190,6 +204,13 @@ def test_a_module_that_only_another_version_imports_is_a_note(bench):
 def test_an_object_may_have_more_than_its_declared_type(bench, code, name, expected):
     assert verdict(bench, code.replace("X", name)) == expected
     assert verdict(bench, code.replace("X", "nowhere")) in ("broken", "undecided")
+
+
+@pytest.mark.parametrize("test", ["if type(r) is Own", "is_own = isinstance(r, Own)\n if is_own"])
+def test_a_test_of_the_type_says_what_an_object_is(bench, test):
+    code = f"class Own: a = 1\ndef f(r: Request):\n {test}: "
+    assert verdict(bench, code + "r.a") is None
+    assert verdict(bench, code + "pass\n else: r.a") == "broken"
 
 
 def test_an_annotation_stands_where_a_call_agrees_with_it(bench):

@@ -68,9 +68,9 @@ def test_a_long_flat_statement_is_not_deep(bench):
 @pytest.mark.parametrize(
     ("source", "reason"),
     [
-        ("#" * (limits.FILE_BYTES + 1), "over 2 MiB"),
-        ("a\n" * limits.FILE_STATEMENTS, "over 20,000 statements"),
-        ("[" + "a," * limits.FILE_TOKENS + "]", "over 200,000 tokens"),
+        ("#" * (limits.FILE_BYTES + 1), "over 4 MiB"),
+        ("a\n" * limits.FILE_STATEMENTS, "over 50,000 statements"),
+        ("[" + "a," * limits.STATEMENT_TOKENS + "]", "over 100,000 tokens"),
         ("".join(f"{' ' * i}if a:\n" for i in range(200)), "over 100 nested blocks"),
         ("f'{" * 10_000, "nested too deeply"),
         ("x: '" + "a," * 10_000 + "'", "over 10,000 characters"),

@@ -1,0 +1,44 @@
+"""Small plugins, written as real ones are, against a published release."""
+
+import pytest
+
+from tests.releases.published import ENGINES, fetched
+from ucm_adapt.check import subjects, targets
+from ucm_adapt.check.checker import Checker
+
+HEAD = """
+from vllm.logger import init_logger
+from vllm.v1.attention.backend import AttentionLayer
+from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.request import Request
+def f(step: SchedulerOutput, manager: KVCacheManager, request: Request, layer: AttentionLayer):
+"""
+OLD_IMPORT = "def g(): from vllm.v1.utils import bind_kv_cache"
+
+
+@pytest.fixture(scope="module")
+def release():
+    return fetched("vllm", "0.35.0")
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("for r in step.scheduled_cached_reqs: pass", ["broken"]),
+        ("a, b, c, d, e, f = manager.get_computed_blocks(request)", ["broken"]),
+        ("step.finished_req_ids[0]", ["broken"]),
+        ("if getattr(request, 'mm_hashes', None): request.mm_positions", ["note"]),
+        ("request.mm_positions", ["broken"]),
+        (f"@version_range('<0.9.0')\n {OLD_IMPORT}", ["note"]),
+        (f"@version_range('>=0.9.0')\n {OLD_IMPORT}", ["broken"]),
+        ("init_logger(__name__).handlers", []),
+        ("layer.layer_name", ["note"]),
+    ],
+)
+def test_verdict_on_an_idiom(release, tmp_path, body, expected):
+    (tmp_path / "addon.py").write_text(f"{HEAD} {body}")
+    plugin = subjects.plugin(targets.open_plugin(str(tmp_path)), "vllm")
+    findings = Checker(ENGINES["vllm"], release, plugin).report().findings
+    assert [finding.severity.value for finding in findings] == expected
+    assert not any("RequestTracker" in hint for finding in findings for hint in finding.moved_to)
