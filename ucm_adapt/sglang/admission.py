@@ -49,7 +49,7 @@ class Admission:
             tree.hicache_storage_pass_prefix_keys = True
         enqueue()
         self._rank.pages.count_prompt(len(request.origin_input_ids), _local_tokens(request))
-        if not request_keys.bypasses(request.extra_key):
+        if saves and not request_keys.bypasses(request.extra_key):
             self._rank.reporter.trace(request)
 
     def may_load(self, request: Req) -> bool:

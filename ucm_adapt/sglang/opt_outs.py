@@ -38,18 +38,23 @@ def attach(sampling: SamplingParams) -> None:
             "max_load_tokens": asked.max_loaded_tokens,
             "max_offload_tokens": asked.max_saved_tokens,
         }
-        sampling.custom_params = {**(sampling.custom_params or {}), FIELD: ours}
+        sampling.custom_params = {**_custom(sampling), FIELD: ours}
 
 
 def allowed(request: Req) -> tuple[bool, bool]:
     """Whether it may load, and be saved. SGLang does either for all of a request or none of it."""
     sampling: SamplingParams = request.sampling_params
-    asked = _read((sampling.custom_params or {}).get(FIELD))
+    asked = _read(_custom(sampling).get(FIELD))
     prompt = len(request.origin_input_ids)
     return (
         asked.load and prompt <= asked.max_loaded_tokens,
         asked.save and prompt + (sampling.max_new_tokens or 0) <= asked.max_saved_tokens,
     )
+
+
+def _custom(sampling: SamplingParams) -> dict[str, object]:
+    """Older releases let a client put any value there, and pass over all but an object."""
+    return sampling.custom_params if isinstance(sampling.custom_params, dict) else {}
 
 
 def _read(given: object) -> Params:

@@ -6,11 +6,12 @@ import os
 from typing import TYPE_CHECKING
 
 from sglang.srt.configs.model_config import AttentionArch, is_deepseek_dsa, is_deepseek_v4
+from sglang.srt.environ import envs
 from sglang.srt.layers.dp_attention import is_dp_attention_enabled
 
 from ucm_adapt.compat.activation import is_active
 from ucm_adapt.compat.matrix import variant
-from ucm_adapt.compat.switch import is_on, patching_enabled
+from ucm_adapt.compat.switch import patching_enabled
 from ucm_adapt.errors import CompatibilityError, UnsupportedError
 from ucm_adapt.sglang import engine_settings, outputs, presence
 from ucm_adapt.sglang.launch import (
@@ -36,7 +37,6 @@ _SMALL_PAGE = 16
 _LEAVE_OUT = "start without it, or with another storage backend"
 _ANOTHER_BACKEND = "serve this model with another storage backend"
 _RUST_TREE = "SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND"
-_RUST_SERVER = "SGLANG_RUST_SERVER"
 _BUFFER_ONLY = "--hicache-host-memory-mode buffer_only", "pass --hicache-host-memory-mode cache"
 # One rank saves a latent page for all, so the others need a stage that they share.
 _REPLICAS_IN_MEMORY = (
@@ -179,9 +179,9 @@ def launch_warnings(controller: HiCacheController, config: HiCacheStorageConfig)
             "without ENABLE_UCM_PATCH=1, no request can opt out of the store: SGLang drops "
             'kv_transfer_params, and "extra_key": "ucm:bypass" is a key like any other'
         )
-    elif is_on(_RUST_SERVER):
+    elif envs.SGLANG_RUST_SERVER.get():
         warnings.append(
-            f"with {_RUST_SERVER}, kv_transfer_params cannot opt a request out of the store: "
+            "with SGLANG_RUST_SERVER, kv_transfer_params cannot opt a request out of the store: "
             "that server drops it"
         )
     if config.tp_lcm_size:
