@@ -4,10 +4,12 @@ import contextlib
 import importlib
 import importlib.util
 import re
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+import transformers
 
 from tests.cpu_engines.models import make_model
 from tests.sglang.launching import serve
@@ -25,19 +27,20 @@ LONG_ROPE = {
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(
-    ("parameters", "flags", "named"),
-    [
-        (LONG_ROPE, (), "LongRoPE"),
-        ({"rope_type": "dynamic", "factor": 8.0}, ("--model-impl", "transformers"), "dynamic RoPE"),
-    ],
-)
-def test_rope_that_rescales_by_its_batch_is_refused(tmp_path, store, parameters, flags, named):
-    trained = 1024 if parameters is LONG_ROPE else 128
-    parameters = {"rope_theta": 1e4} | parameters
-    model = make_model(tmp_path / "m", max_position_embeddings=trained, rope_parameters=parameters)
-    log = log_of_failed(serve(model, store, *flags))
-    assert re.search(f"with {named} at a length of 1024.* Pass --context-length 128 or less", log)
+def test_long_rope_is_refused_with_a_length_that_works(tmp_path, store):
+    log = log_of_failed(serve(make_model(tmp_path / "model", rope_parameters=LONG_ROPE), store))
+    assert re.search("with LongRoPE at a length of 1024.* Pass --context-length 128 or less", log)
+
+
+def test_gemmas_copy_of_dynamic_rope_is_refused_where_it_rescales():
+    from sglang.srt.models.gemma3_causal import Gemma3RotaryEmbedding
+
+    dynamic = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 1e4}
+    config = transformers.LlamaConfig(max_position_embeddings=128, rope_parameters=dynamic)
+    layer = Gemma3RotaryEmbedding(config)
+    built.require_fixed_scales(layer, SimpleNamespace(context_len=128))
+    with pytest.raises(UnsupportedError, match=r"dynamic RoPE.* --context-length 128 or less"):
+        built.require_fixed_scales(layer, SimpleNamespace(context_len=129))
 
 
 def test_attention_that_goes_by_a_requests_length_is_refused():
