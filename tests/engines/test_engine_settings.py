@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import json
 import re
+import shutil
 
 import pytest
 import torch
@@ -214,13 +215,15 @@ def answer_and_hits(model, store, **flags):
 
 
 @pytest.mark.full
-def test_another_class_for_the_model_misses(model_of, store, monkeypatch):
+def test_another_class_for_the_model_misses(model_of, store, tmp_path, monkeypatch):
     monkeypatch.setattr(ModelRegistry, "models", dict(ModelRegistry.models))
     usual, _ = answer_and_hits(model_of("dense"), store)
     overrides = {"Qwen3ForCausalLM": f"{__name__}:Louder"}
-    cold, hits = answer_and_hits(model_of("dense"), store, model_class_overrides=overrides)
+    # Within a process, vLLM remembers the class that it found for a path.
+    moved = shutil.copytree(model_of("dense"), tmp_path / "moved")
+    cold, hits = answer_and_hits(moved, store, model_class_overrides=overrides)
     assert hits == 0 and not cold.matches(usual)
-    warm, hits = answer_and_hits(model_of("dense"), store, model_class_overrides=overrides)
+    warm, hits = answer_and_hits(moved, store, model_class_overrides=overrides)
     assert hits == 4 and warm.matches(cold)
 
 

@@ -69,5 +69,5 @@ def _settings(config: VllmConfig) -> Iterator[Setting]:
         for field in dataclasses.fields(record):
             if field.init:  # vLLM derives the others from these
                 value = getattr(record, field.name)
-                unmoved = is_default(value, defaults[field.name])
+                unmoved = is_default(value, defaults.get(field.name, field.default))
                 yield Setting(f"{group}.{field.name}", group, value, unmoved)
