@@ -96,30 +96,36 @@ def with_other_order(template):
 
 
 @pytest.mark.parametrize(
-    ("options", "field"),
+    ("options", "field", "name"),
     [
-        (lambda _: {"cache_namespace": "blue"}, "cache_namespace"),
-        (lambda _: {"ranks": 2}, "ranks"),
-        (lambda _: {"changes": {"model_config.dtype": torch.bfloat16}}, "dtype"),
-        (lambda _: {"changes": {"model_config.quantization": "fp8"}}, "quantization"),
-        (lambda _: {"changes": {"cache_config.cache_dtype": "fp8_e5m2"}}, "kv_cache_dtype"),
-        (with_other_rope, "model_config"),
-        (with_other_order, "ranks"),
+        (lambda _: {"cache_namespace": "blue"}, "cache_namespace", "cache_namespace"),
+        (lambda _: {"ranks": 2}, "ranks", "--tensor-parallel-size"),
+        (lambda _: {"changes": {"model_config.dtype": torch.bfloat16}}, "dtype", "--dtype"),
+        (
+            lambda _: {"changes": {"model_config.quantization": "fp8"}},
+            "quantization",
+            "--quantization",
+        ),
+        (
+            lambda _: {"changes": {"cache_config.cache_dtype": "fp8_e5m2"}},
+            "kv_cache_dtype",
+            "--kv-cache-dtype",
+        ),
+        (with_other_rope, "model_config", r"rope_\S+ in config.json or --hf-overrides"),
+        (with_other_order, "ranks", "the KV layout"),
     ],
 )
 def test_another_configuration_misses_and_its_manifest_says_why(
-    start, store, template, options, field, caplog, capsys, monkeypatch
+    start, store, template, options, field, name, caplog, capsys, monkeypatch
 ):
     monkeypatch.setattr(mounts, "_COMPARE_S", 60)
     start().answer(PROMPT)
     assert start(**options(template)).answer(PROMPT).given == 0
     one, other = (json.loads(p.read_text())["fields"] for p in store.glob("*/*/manifest.json"))
-    assert [name for name in one | other if one.get(name) != other.get(name)] == [field]
-    assert re.search(
-        rf"is new, and shares no blocks with \w+, because (len\()?{field}", caplog.text
-    )
+    assert [key for key in one | other if one.get(key) != other.get(key)] == [field]
+    assert re.search(rf"is new, and shares no blocks with \w+, because {name} is ", caplog.text)
     assert main(["store", "explain", str(store)]) == 0
-    assert re.search(rf"because\n  (len\()?{field}", capsys.readouterr().out)
+    assert re.search(rf"because\n  {name} is ", capsys.readouterr().out)
 
 
 def test_another_kv_dtype_misses(start, template):

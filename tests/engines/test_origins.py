@@ -28,7 +28,13 @@ from tests.engines.whole import generate, settle, whole
 TEXT = [token % IMAGE_TOKEN for token in prompt(4 * BLOCK + 5)]
 TOKENS = [*TEXT[: BLOCK + 8], IMAGE_TOKEN, *TEXT[BLOCK + 8 :]]  # one block comes before the image
 CAT, DOG = (Image.frombytes("RGB", (32, 32), random.Random(n).randbytes(3072)) for n in (1, 2))
-TOWER = {"enable_lora": True, "enable_tower_connector_lora": True, "mm_processor_cache_gb": 0}
+TOWER = {
+    "enable_lora": True,
+    "enable_tower_connector_lora": True,
+    "mm_processor_cache_gb": 0,
+    # Older releases miscount this tower's tokens. A text layer has to be among the targets.
+    "lora_target_modules": [*PROJECTOR, "o_proj"],
+}
 
 
 @pytest.fixture
@@ -61,7 +67,6 @@ def test_nothing_is_saved_from_an_old_adapters_embeddings(vision, store, tmp_pat
         for _ in range(2):
             stale, _ = engine.ask(TOKENS, image=CAT, lora_request=new)
             assert not stale.matches(reference(like, TOKENS, 3, CAT)), "vLLM has mended its cache"
-        assert any("reset the encoder cache" in line for line in engine.log)
         engine.correct_hits(TOKENS, image=DOG, lora_request=new, like=like)
         # Its prefix cache still has the KV of those embeddings.
         engine.llm.llm_engine.reset_encoder_cache()
@@ -69,6 +74,7 @@ def test_nothing_is_saved_from_an_old_adapters_embeddings(vision, store, tmp_pat
     with whole(vision, store, **TOWER) as fresh:
         assert fresh.correct_hits(TOKENS, image=CAT, lora_request=new, like=like) == 1
         assert fresh.correct_hits(TOKENS, image=DOG, lora_request=new, like=like) == 4
+    assert any("reset the encoder cache" in line for line in engine.log)
 
 
 @pytest.mark.full
