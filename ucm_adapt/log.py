@@ -76,6 +76,9 @@ def configure() -> None:
             break
     else:
         logger.setLevel(logger.level or logging.INFO)
+    # A logging configuration turns off the loggers that exist and that it does not name, and
+    # whether ours exists by then depends on the engine's release and on how it starts a process.
+    logger.disabled = False
     if not logger.hasHandlers():
         use_stderr()
 

@@ -149,10 +149,11 @@ def test_toml_has_limits_too(capsys, content, message):
         ("t", "[" * 100_000, "the limit of 32 levels"),
         ("t", REQUEST.replace("512", "9" * 5000), "too many digits"),
         ("t", REQUEST + (" " * 1023 + "\n") * 1100, "no request for more than the limit of 1 MiB"),
+        ("t", "[" + "[]," * 100_000, "more brackets than the limit of 100,000"),
         ("t.json", json.dumps([json.loads(REQUEST)], indent=2), "pipe it through jq"),
         ("t.jsonl.gz", "\x1f\x8b\x08", "pipe it through zcat"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_trace_gets_a_message(capsys, name, content, message):
     Path(name).write_text(content, "latin-1")

@@ -54,6 +54,13 @@ def test_nor_from_within_an_exception(hosts_log):
     assert hosts_log()[:-1].isprintable() and "ValueError: a\\nERROR" in hosts_log()
 
 
+def test_a_logging_configuration_that_does_not_name_us_does_not_silence_us(hosts_log, monkeypatch):
+    monkeypatch.setattr(log.logger, "disabled", True)  # as logging.config.dictConfig leaves it
+    log.configure()
+    log.logger.warning("disk full")
+    assert hosts_log() == "disk full\n"
+
+
 def test_a_very_long_text_loses_its_middle(hosts_log):
     log.logger.info("request_id: %s, hits: %d", "a" * 1_000_000, 3)
     assert len(hosts_log()) < 10_000 and hosts_log().endswith("a, hits: 3\n")

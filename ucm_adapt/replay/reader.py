@@ -19,6 +19,7 @@ from ucm_adapt.log import logger
 ID_BYTES = 8
 MAX_LINE_CHARACTERS = 4 << 20
 MAX_DEPTH = 32
+MAX_BRACKETS = 100_000  # in a line, since an empty list takes forty times its size in memory
 # Of all the files together. A recorder stops at 1 GiB by default, with some 3 million requests.
 MAX_BYTES = 16 << 30
 MAX_REQUESTS = 50_000_000
@@ -111,12 +112,13 @@ def _lines_of(file: io.BufferedReader, name: str) -> Iterator[tuple[int, str]]:
 
 
 def _decode(where: str, line: str) -> object:
+    brackets = line.count("[") + line.count("{")
+    if brackets > MAX_BRACKETS:
+        raise UcmError(f"{where}: the line has more brackets than the limit of {MAX_BRACKETS:,}")
     try:
         record = json.loads(line)
         # Few lines have enough brackets to need a look.
-        if line.count("[") + line.count("{") <= MAX_DEPTH or not inputs.is_deeper(
-            record, MAX_DEPTH
-        ):
+        if brackets <= MAX_DEPTH or not inputs.is_deeper(record, MAX_DEPTH):
             return record
         cause = _TOO_DEEP
     except json.JSONDecodeError as error:
