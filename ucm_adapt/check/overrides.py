@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import libcst as cst
+
 from ucm_adapt.check.callers import Callers
-from ucm_adapt.check.definitions import Class, Function, Scope
+from ucm_adapt.check.conditions import enclosing
+from ucm_adapt.check.definitions import Class, Function, Scope, Variable
 from ucm_adapt.check.evaluator import evaluate
 from ucm_adapt.check.inference import Inference
 from ucm_adapt.check.program import Foreign
@@ -37,8 +40,8 @@ class Override:
             return "the base only raises, so the engine does not call it"
         if not self._theirs.parameters and self._theirs.star and self._theirs.star_star:
             return "the base leaves the parameters to its subclasses"
-        is_driven = self._is_driven()
         sites = list(self._engine_sites())
+        is_driven = self._is_driven(sites)
         for site in sites:
             call = Arguments.of(site.node)
             fails = call.unpacks or not accepts(self._ours, call)
@@ -71,15 +74,21 @@ class Override:
             if reaches or (reaches is None and self._base.name != "forward"):
                 yield site
 
-    def _is_driven(self) -> bool:
-        """Whether the plugin calls it in a way of its own, or on an object that it has built."""
+    def _is_driven(self, engine_sites: list[Site]) -> bool:
+        """Whether the plugin calls it in a way of its own, or on an object that it has built.
+
+        A static method has no object. There, the sign is a call in a subclass of its caller.
+        """
+        callers = {_class_around(site.scope) for site in engine_sites}
         is_built = self._is_built_by_plugin()
         for site in self._search.calls_of(self._method.name, ours=True):
             call = Arguments.of(site.node)
             if self._hands_on(site) or not accepts(self._ours, call):
                 continue
             is_own_way = not accepts(self._theirs, call)
-            if (is_built or is_own_way) and self._may_receive(site):
+            home = None if self._method.has_receiver else _class_around(site.scope)
+            takes_over = home and not callers.isdisjoint(self._program.classes(home))
+            if (is_built or is_own_way or takes_over) and self._may_receive(site):
                 return True
         return False
 
@@ -110,6 +119,8 @@ class Override:
 
     def _runs(self, site: Site, is_driven: bool, seen: tuple[Scope, ...] = ()) -> bool:
         """Whether the engine's call can still run on such an object."""
+        if self._is_opted_out(site):
+            return False
         caller = _method_around(site.scope)
         if caller is None or not isinstance(caller.parent, Class):
             return not is_driven
@@ -128,6 +139,19 @@ class Override:
         outer = [each for each in sites if self._callers.reaches(each, self._cls) is not False]
         return not outer or any(self._runs(each, is_driven, (*seen, caller)) for each in outer)
 
+    def _is_opted_out(self, site: Site) -> bool:
+        """Whether the call is behind a flag of its receiver that is False, as `supports_x` is."""
+        receiver = dotted(site.receiver) if site.receiver else None
+        for *_, clause in enclosing(site.scope.body, site.statement) if receiver else ():
+            for test in _conjuncts(clause.node.test) if isinstance(clause.node, cst.If) else ():
+                owner, _, name = (dotted(test) or "").rpartition(".")
+                flag = self._program.member(self._cls, name) if owner == receiver else None
+                if isinstance(flag, Variable) and flag.value and dotted(flag.value) == "False":
+                    classes = self._program.classes(self._cls)
+                    if sum(len(each.members(name)) for each in classes) == 1:
+                        return True
+        return False
+
     def _replaces(self, cls: Class, inherited: Function) -> bool:
         """Whether an override stands in its way that does not call it in turn."""
         for ancestor in self._program.classes(cls):
@@ -145,6 +169,17 @@ def _only_raises(method: Function) -> bool:
 
 def _is_left_to_subclasses(method: Function) -> bool:
     return method.is_abstract or "NotImplemented" in method.body[-1].text
+
+
+def _conjuncts(test: cst.BaseExpression) -> list[cst.BaseExpression]:
+    if isinstance(test, cst.BooleanOperation) and isinstance(test.operator, cst.And):
+        return [*_conjuncts(test.left), *_conjuncts(test.right)]
+    return [test]
+
+
+def _class_around(scope: Scope) -> Class | None:
+    method = _method_around(scope)
+    return method.parent if method and isinstance(method.parent, Class) else None
 
 
 def _method_around(scope: Scope) -> Function | None:

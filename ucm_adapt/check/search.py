@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import libcst as cst
 
 from ucm_adapt.check.definitions import Class, Definition, Function, Module, Scope
+from ucm_adapt.check.outline import Statement
 from ucm_adapt.check.program import Program
 from ucm_adapt.check.sources import Sources
 from ucm_adapt.check.syntax import calls
@@ -20,9 +21,13 @@ _BYTES_A_STEP = 32_768
 class Site:
     """A call in the engine."""
 
-    where: str
+    statement: Statement
     scope: Scope
     node: cst.Call
+
+    @property
+    def where(self) -> str:
+        return f"{self.statement.path}:{self.statement.line}"
 
     @property
     def receiver(self) -> cst.BaseExpression | None:
@@ -180,4 +185,4 @@ def _sites(module: Module, pattern: str) -> Iterator[Site]:
     for scope, statement in module.walk():
         if statement.keyword not in ("def", "class") and re.search(pattern, statement.text):
             for call in calls(statement.node):
-                yield Site(f"{statement.path}:{statement.line}", scope, call)
+                yield Site(statement, scope, call)

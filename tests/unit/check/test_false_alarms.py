@@ -288,6 +288,22 @@ def test_an_override_that_the_engine_still_reaches_is_broken(bench, code):
     assert verdict(bench, f"class Mine(Runner):\n {code}") == "broken"
 
 
+def test_a_call_behind_a_flag_reaches_only_a_class_that_sets_the_flag(bench):
+    engine = "class Base:\n towers = False\n def wrap(self, a, prefix=''): ...\n"
+    engine += "def f(b: Base, on):\n if on and b.towers: b.wrap(1, prefix='x')"
+    code = "from motor.core import Base\nclass Mine(Base):\n def wrap(self, a): ...\n"
+    assert bench.plugin(engine, code).fits
+    assert not bench.plugin(engine, code + " towers = True").fits
+
+
+def test_a_static_override_is_free_where_the_plugin_takes_over_its_caller(bench):
+    engine = "class Backend:\n @staticmethod\n def shape(a, dtype=None): ...\n"
+    engine += "class Runner:\n def run(self, b: type[Backend]): b.shape(1, dtype=2)"
+    code = "from motor.core import *\nclass Mine(Backend):\n @staticmethod\n def shape(a): ...\n"
+    assert bench.plugin(engine, code + "class Own(Runner):\n def go(self, b): b.shape(1)").fits
+    assert not bench.plugin(engine, code + "def go(b): b.shape(1)").fits
+
+
 def test_a_static_method_that_the_engines_own_subclass_lacks_is_not_required(bench):
     assert verdict(bench, "class Mine(Recurrent): ...") == "note"
     assert verdict(bench, "class Mine(Backend):\n @staticmethod\n def impl(): ...") == "broken"
