@@ -72,8 +72,6 @@ TEST(CacheMovesABlockThroughTheGapsThatSmallOnesLeave) {
       transfer.use.time_ns = 1000 * static_cast<int64_t>(1 + i + 100 * (i % 2));
       Await(rig.store->Dump(transfer, 60s));
     }
-    // A block can be evicted only once the threads that wrote it have let go.
-    std::this_thread::sleep_for(50ms);
     rig.store->TakeMemoryTierChanges();
   };
   fill_with_small_blocks();
