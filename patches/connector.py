@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from ucm_adapt.compat.patch import Call, patch
@@ -225,11 +225,11 @@ def mark_rehashed_media(wrapped: Call[str], kwargs: dict[str, object]) -> str:
 
 
 @patch("vllm.entrypoints.scale_out.token_in_token_out.serving:ServingTokens.serve_tokens")
-def mark_prepared_media(wrapped: Call[object], request: GenerateRequest) -> object:
+async def mark_prepared_media(wrapped: Call[Awaitable[object]], request: GenerateRequest) -> object:
     """The same where a client sends an image's tensors, and whatever hash it likes for them."""
     if request.features is not None:
         media.mark_prepared_elsewhere(request.sampling_params)
-    return wrapped()
+    return await wrapped()
 
 
 @patch("vllm.multimodal.media.image:ImageMediaIO.load_bytes")
