@@ -111,7 +111,7 @@ def into_partitions(layer):
 
 
 def into_native_memory(layer):
-    layer.weight_scale = torch.nn.Parameter(torch.ones(1))
+    layer.weight_scale, layer.workspace = torch.nn.Parameter(torch.ones(1)), torch.zeros(132)
     take(layer, emptied=True)
 
 
@@ -151,11 +151,24 @@ def test_a_weight_that_nothing_shows_is_refused(load, hide):
 
 def test_a_checkpoint_with_a_gap_stands_in_for_nothing(load):
     model = load()
-    loading.loading_of(model).note(("lazy.weight", torch.empty(4, device="meta")))
+    loading.loading_of(model).note(("lazy.weight", torch.eye(4).to_sparse()))
     assert fingerprint(model) == format_1_fingerprint(model)
     into_native_memory(model.get_submodule(LAYER))
     with pytest.raises(UnsupportedError, match=r"its tensor lazy\.weight could not be read"):
         fingerprint(model)
+
+
+def test_planning_a_weight_update_is_left_undisturbed(load):
+    class Traced(torch.Tensor):
+        """As vLLM's, which takes any operation for one of the model's."""
+
+        def detach(self):
+            raise AssertionError
+
+    watched = loading.loading_of(load())
+    before = watched.checkpoint_digest()
+    watched.note(("other.weight", torch.empty(4, device="meta").as_subclass(Traced)))
+    assert watched.checkpoint_digest() == before is not None
 
 
 def test_scratch_space_beside_a_hidden_weight_does_not_count(load):
@@ -169,7 +182,7 @@ def test_scratch_space_beside_a_hidden_weight_does_not_count(load):
 def test_a_small_weight_that_leaves_a_plain_module_is_covered(load, model_of, tmp_path):
     name = "model.layers.1.input_layernorm"
     other = edited(model_of("dense"), tmp_path / "other", lambda t: t[f"{name}.weight"].mul_(2))
-    models = [load(), load(other)]
+    models = [load(), load(), load(other)]
     for model in models:
         norm = model.get_submodule(name)
         norm.gain = take(norm).tolist()
@@ -192,7 +205,7 @@ def test_what_a_model_loads_past_its_parameters_is_covered(keep):
 
 
 def test_a_layer_that_torch_has_not_registered_is_covered(load, fine_tune):
-    models = [load(watched=False), load(fine_tune, watched=False)]
+    models = [load(each, watched=False) for each in (None, None, fine_tune)]
     for model in models:
         mlp = model.get_submodule(LAYER.rpartition(".")[0])
         mlp.outside = [mlp.down_proj]
@@ -214,6 +227,8 @@ def test_a_repacked_weight_and_its_copies_leave_the_fingerprint_as_it_was(load, 
     model = load(watched=watched)
     layer = model.get_submodule(LAYER)
     layer.packed = torch.nn.Parameter(take(layer, emptied=True).to(torch.int8), False)
+    layer.weight_global_scale = torch.nn.Parameter(torch.ones(4))
+    layer.weight_scale_2 = 1 / layer.weight_global_scale
     layer.transposed, layer.workspace = layer.packed.t().contiguous(), torch.rand(64)
     assert fingerprint(model) == format_1_fingerprint(model)
 
@@ -257,8 +272,10 @@ def test_a_parameter_of_a_tower_that_is_left_out_needs_no_value(load):
     model.image_newline = torch.nn.Parameter(torch.empty(8, device="meta"))
     with pytest.raises(UnsupportedError, match="image_newline"):
         fingerprint(model)
-    model.vision_tower = StageMissingLayer("vision_tower")
-    assert fingerprint(model) != format_1_fingerprint(load())
+    model.vision_tower = StageMissingLayer("vision_tower", load().get_submodule(LAYER))
+    with_parameter = fingerprint(model)
+    del model.image_newline
+    assert with_parameter != fingerprint(model) == format_1_fingerprint(load())
 
 
 def with_retired_scales(model):
@@ -276,13 +293,21 @@ def test_retired_scales_that_nothing_filled_do_not_count(load, template, watched
 
 
 def test_retired_scales_from_the_checkpoint_count_as_they_did(load, model_of, tmp_path):
-    scale = {f"{LAYER}.input_scale": torch.ones(1)}
+    scale = {"model.layers.1.mlp.experts.0.up_proj.input_scale": torch.ones(1)}
     directory = edited(model_of("dense"), tmp_path / "scaled", lambda t: t.update(scale))
     config = types.SimpleNamespace(model=str(directory), revision=None)
     unwatched, watched = with_retired_scales(load(watched=False)), with_retired_scales(load())
     loading.loading_of(watched).note(*scale.items())
     assert fingerprint(unwatched, config=config) == format_1_fingerprint(unwatched)
     assert fingerprint(watched) == format_1_fingerprint(watched)
+
+
+@pytest.mark.parametrize("owner", ["1.self_attn.o_proj", "2.mlp.experts.0.up_proj"])
+def test_another_layers_scales_in_the_checkpoint_do_not_fill_retired_ones(load, owner):
+    models = [with_retired_scales(load()) for _ in range(2)]
+    for model in models:
+        loading.loading_of(model).note((f"model.layers.{owner}.input_scale", torch.ones(1)))
+    assert len(set(map(fingerprint, models))) == 1
 
 
 def test_a_linear_layers_placeholder_scale_counts_as_it_did(load):

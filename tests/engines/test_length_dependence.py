@@ -143,6 +143,7 @@ def test_llama_4s_temperature_tuning_splits_the_cache_across_processes(tmp_path,
 
 def id_of(template, ranks, **changes):
     changes = {f"model_config.{name}": value for name, value in changes.items()}
+    ranks = [rank | {"attention_backends": ["any"]} for rank in ranks]
     return namespace_of(template.configure(connector({}), changes), 16, ranks, "").id
 
 

@@ -14,6 +14,7 @@ import transformers
 from tests.cpu_engines.models import make_model
 from tests.sglang.launching import serve
 from tests.sglang.test_refusals import log_of_failed
+from ucm_adapt.engine import loading
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.sglang import model as built
 
@@ -52,8 +53,31 @@ def test_attention_that_goes_by_a_requests_length_is_refused():
         return True
 
     refused = set(filter(is_refused, ATTENTION_BACKENDS))
-    assert {"minicpm_flashattn", "dual_chunk_flash_attn"} & refused
-    assert refused.isdisjoint({"torch_native", "triton", "flashinfer", "fa3"})
+    known = {"minicpm_flashattn", "minicpm_flashinfer", "dual_chunk_flash_attn"}
+    assert set() != refused == known & ATTENTION_BACKENDS.keys()
+
+
+def test_paged_experts_are_refused():
+    layer = torch.nn.Linear(4, 4)
+    before = built.fingerprint(layer)
+    layer.quant_method = object()
+    assert built.fingerprint(layer) == before
+    # A stand-in, since older releases have no such class, and the real one needs a GPU.
+    home = {"__module__": "sglang.srt.layers.moe.paged_experts.method"}
+    layer.quant_method = type("PagedExpertsMoEMethod", (), home)()
+    with pytest.raises(UnsupportedError, match="--enable-paged-experts"):
+        built.fingerprint(layer)
+
+
+def test_a_watched_model_still_shows_its_own_loading_method():
+    """--load-format flash_rl goes by a mark that has to be on that very function."""
+    from sglang.srt.models.qwen3 import Qwen3ForCausalLM as Model
+
+    def build():
+        torch.nn.Module.__init__(model := object.__new__(Model))
+        return model
+
+    assert loading.watch(build).load_weights.__func__ is Model.load_weights
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ that a weight has left.
 
 from __future__ import annotations
 
+import math
 import re
 import types
 from collections.abc import Collection, Iterator, Mapping
@@ -28,6 +29,11 @@ _DROPPED = re.compile(r"(^|_)(k|v|q|prob|input)_scale|g_idx|zero|shape")
 _COMPUTED = re.compile(r"(inv_freq|_cached|position_ids|masked_bias|(attn|attention)\.bias)$")
 # A layer with one of these and a `quant_method` multiplies by a matrix.
 _MATRIX_SIZES = ("input_size", "embedding_dim", "num_experts", "global_num_experts")
+# Those of these that a layer has multiply to no more than the elements of its matrices on a rank.
+_MATRIX_SIDES = (
+    *("input_size_per_partition", "output_size_per_partition"),
+    *("hidden_size", "intermediate_size_per_partition"),
+)
 # Quantising float32 to 4 bits leaves an eighth of a weight's bytes. A tenth cannot be all of it.
 _GREATEST_SHRINKAGE = 10
 # Enough for `quant_method.w13_precision_config.weight_scale.storage.data`.
@@ -58,6 +64,8 @@ class Search:
 
     def layers(self) -> Iterator[Hidden]:
         for layer, module in self._model.named_modules():
+            if type(module).__name__ == "StageMissingLayer":
+                continue  # vLLM's placeholder for a part that this rank never loads or runs
             held = {
                 name: value
                 for name, value in _attributes(module).items()
@@ -71,6 +79,14 @@ class Search:
         """Whatever the layer and its kernel hold beside `state_dict`, scratch space included."""
         return self.tensors_in(_attributes(hidden.module))
 
+    def could_be(self, tensors: Collection[torch.Tensor], hidden: Hidden) -> bool:
+        """Whether these are enough to be what the layer has lost, at one bit for each element."""
+        has_each = sum(tensor.numel() > 1 for tensor in tensors) >= len(hidden.gone)
+        if not any(map(_MATRIX.fullmatch, hidden.gone)):
+            return has_each
+        elements = math.prod(vars(hidden.module).get(name) or 1 for name in _MATRIX_SIDES)
+        return has_each and 8 * sum(map(samples.size, tensors)) >= elements
+
     def tensors_in(self, value: object) -> list[torch.Tensor]:
         """Those outside `state_dict`, in an order that is the same at every start."""
         found = _walk(value, _DEPTH, {id(module): module for module in self._modules})
@@ -82,8 +98,10 @@ class Search:
         is_in_checkpoint = not self._unmatched.isdisjoint(_endings([path]) - {"scale"})
         if is_in_checkpoint and not (_COMPUTED.search(path) or _DROPPED.search(name)):
             return isinstance(value, float) or bool(self.tensors_in(value))
-        if _WEIGHT.fullmatch(name) and hasattr(module, "quant_method"):
-            return bool(self.tensors_in(value))
+        if _WEIGHT.fullmatch(name) and _has_kernel(module):
+            # NVFP4 experts can keep the reciprocal of a parameter under this name.
+            is_derived = name.replace("scale_2", "global_scale") in module._parameters
+            return not is_derived and bool(self.tensors_in(value))
         return any(map(self._is_unregistered_layer, _members(value)))
 
     def _is_unregistered_layer(self, value: object) -> bool:
@@ -109,8 +127,13 @@ class Search:
         return [name for name in emptied if _WEIGHT.fullmatch(name)]
 
 
+def _has_kernel(module: torch.nn.Module) -> bool:
+    """Not by `hasattr`, since a wrapper can show the attributes of the layer inside it."""
+    return "quant_method" in vars(module) or "quant_method" in module._modules
+
+
 def _lacks_its_matrix(module: torch.nn.Module) -> bool:
-    multiplies = hasattr(module, "quant_method") and any(hasattr(module, s) for s in _MATRIX_SIZES)
+    multiplies = _has_kernel(module) and any(hasattr(module, s) for s in _MATRIX_SIZES)
     return multiplies and not any(
         size and not _AUXILIARY.search(name)
         for part in module.modules()

@@ -23,9 +23,11 @@ class Loading:
 
     # The bytes of each module's own parameters, by name, before any weight was read.
     declared: Mapping[torch.nn.Module, Mapping[str, int]]
-    # A digest of each tensor of the checkpoint, by its name there. No parallel size changes them.
+    # A digest of each tensor that this rank read from the checkpoint, by its name there. The digest
+    # is the same at every parallel size, though a rank may skip other ranks' tensors.
     checkpoint: dict[str, bytes] = field(default_factory=dict)
     gap: str | None = None  # why some of the weights are not among them
+    is_loaded: bool = False
 
     def checkpoint_digest(self) -> bytes | None:
         """None unless every weight that the engine read has passed us."""
@@ -36,6 +38,10 @@ class Loading:
     def note(self, weight: object) -> None:
         """It must not fail, since it runs inside the engine's loader."""
         match weight:
+            # vLLM plans a weight update with these, and takes any use of one for the model's own.
+            case (str(name), torch.Tensor(is_meta=True)):
+                if not self.is_loaded:
+                    self.gap = f"its tensor {name} had no values"
             case (str(name), torch.Tensor() as tensor):
                 header = f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode()
                 try:
@@ -77,12 +83,17 @@ def _noting(load: Callable[..., Any], loading: Loading) -> Callable[..., Any]:
 
     @functools.wraps(load)
     def load_weights(weights: Iterable[object], *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(weights, Collection):
-            return load(one_by_one(weights), *args, **kwargs)
-        for weight in weights:  # the model may want the list itself
-            loading.note(weight)
-        return load(weights, *args, **kwargs)
+        if isinstance(weights, Collection):  # the model may want the list itself
+            for weight in weights:
+                loading.note(weight)
+        else:
+            weights = one_by_one(weights)
+        result = load(weights, *args, **kwargs)
+        loading.is_loaded = True
+        return result
 
+    # SGLang looks through this at the marks on the model's own method.
+    vars(load_weights)["__func__"] = getattr(load, "__func__", load)
     return load_weights
 
 

@@ -49,7 +49,7 @@ def fingerprint(
             tensors = [real_values[id(entry)]()]
         elif except_at and entry.data_ptr() in except_at:
             continue
-        elif _may_be_uninitialised(name, entry) and _kind(name) not in loaded_kinds():
+        elif _may_be_uninitialised(name, entry) and not _was_loaded(name, loaded_kinds()):
             tensors = [torch.zeros_like(entry)]
         else:
             tensors = [*plain_tensors(entry), *carried_by(entry)]
@@ -118,7 +118,7 @@ def _hidden_digests(
 ) -> list[bytes]:
     numbers = {name: value for name, value in hidden.held.items() if isinstance(value, float)}
     tensors = search.tensors_in(hidden.held) if has_checkpoint else search.all_tensors_of(hidden)
-    if sum(tensor.numel() > 1 for tensor in tensors) < len(hidden.gone):
+    if not search.could_be(tensors, hidden):
         unread.append(
             f"the weights of {hidden.layer}: its kernel has packed them out of reach, so this "
             "model could not be told from a fine-tune of it"
@@ -135,9 +135,20 @@ def _may_be_uninitialised(name: str, parameter: torch.Tensor) -> bool:
     return is_retired and not (name.endswith(".input_scale") and bool(parameter.isnan().all()))
 
 
-def _kind(name: str) -> str:
-    """`input_scale`, both for a checkpoint's `down_proj.input_scale` and for `w2_input_scale`."""
-    return re.sub(r"^w\d+_|_\d+$", "", name.rpartition(".")[2])
+def _was_loaded(name: str, kinds: Collection[tuple[str, str]]) -> bool:
+    """Where the checkpoint's names are unknown, input scales are all that one ever lacks."""
+    return _kind(name) in kinds if kinds else "input_scale" not in name
+
+
+def _kind(name: str) -> tuple[str, str]:
+    """Equal for `layers.3.experts.w2_input_scale` and `layers.3.experts.0.down_proj.input_scale`.
+
+    Experts are told by their layer, since a checkpoint can quantise each layer in its own way.
+    """
+    last = name.rpartition(".")[2]
+    is_experts = re.match(r"w\d+_", last) or re.search(r"\.experts\.(?!.*shared)", name)
+    layer = re.search(r"\.\d+\.", name) if is_experts else None
+    return layer[0] if layer else "", re.sub(r"^w\d+_|_\d+$", "", last)
 
 
 def _why_no_checkpoint(loading: Loading | None) -> str:

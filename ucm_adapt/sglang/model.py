@@ -17,6 +17,11 @@ if TYPE_CHECKING:
 
 
 def fingerprint(model: torch.nn.Module) -> str:
+    if any(map(_pages_its_experts, model.modules())):
+        raise UnsupportedError(
+            "ucm-adapt cannot cache --enable-paged-experts, whose parameters hold only the experts "
+            "in use: start without it, or with another storage backend"
+        )
     return weights.fingerprint(model, real_values=dict(_offloaded()))
 
 
@@ -42,6 +47,10 @@ def require_plain_attention(backends: list[str]) -> None:
                 "which makes a prefix's KV depend on the length of its request: serve this model "
                 "with another storage backend"
             )
+
+
+def _pages_its_experts(layer: torch.nn.Module) -> bool:
+    return ".paged_experts." in type(getattr(layer, "quant_method", None)).__module__
 
 
 def _offloaded() -> Iterator[tuple[int, Callable[[], torch.Tensor]]]:

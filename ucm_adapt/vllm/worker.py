@@ -25,7 +25,7 @@ from ucm_adapt.vllm.transfers import Transfers
 from ucm_adapt.vllm.wire import Handshake
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import SpeculativeConfig, VllmConfig
     from vllm.distributed.eplb.eplb_state import EplbState
     from vllm.v1.kv_cache_interface import KVCacheConfig
     from vllm.v1.worker.gpu_worker import Worker
@@ -206,7 +206,10 @@ class WorkerSide:
         models = self._models()
         if self._experts is not None and self._experts.explain(models):
             return self._first_fingerprints
-        return [weights.fingerprint(model, config=self._config.model_config) for model in models]
+        speculation: SpeculativeConfig | None = self._config.speculative_config
+        configs = [self._config.model_config, speculation and speculation.draft_model_config]
+        pairs = zip(models, configs, strict=False)
+        return [weights.fingerprint(model, config=config) for model, config in pairs]
 
     def _models(self) -> list[torch.nn.Module]:
         """The model, and its draft if this rank has one."""
