@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from ucm_adapt.check.errors import SourceError, TargetError
 from ucm_adapt.check.findings import UNCLASSED, NewSetting
+from ucm_adapt.check.limits import Budget
+from ucm_adapt.check.outline import outline
 from ucm_adapt.check.sources import Sources, within
 from ucm_adapt.check.targets import Release
 from ucm_adapt.compat.settings.table import Entry, Table, table_of
@@ -72,6 +74,7 @@ class _Reader:
     def __init__(self, sources: Sources) -> None:
         self._sources = sources
         self._trees: dict[str, ast.Module] = {}
+        self._budget = Budget()
 
     def imported_groups(self, module: str) -> Iterator[str]:
         """SGLang keeps a group of flags that serves one model beside that model's code."""
@@ -100,11 +103,13 @@ class _Reader:
         hint, module = field.node.annotation, field.module
         choices = [k.value for call in _metadata(hint) for k in call.keywords if k.arg == "choices"]
         try:
-            listed = [value for node in choices for value in self._items(node, module)]
-            return listed or list(self._literals(hint, module))
-        except RecursionError:
+            with self._budget.for_one_module():
+                listed = [value for node in choices for value in self._items(node, module)]
+                return listed or list(self._literals(hint, module))
+        except SourceError as error:
+            path = self._sources[module].path
             raise TargetError(
-                f"{self._sources[module].path}: the values of {field.name} are defined in a circle"
+                f"cannot read the values of {field.name} in {path}: {error}"
             ) from None
 
     def _literals(self, hint: ast.expr, module: str) -> Iterator[str]:
@@ -145,14 +150,17 @@ class _Reader:
                 yield from self._items(inner, module)
             case ast.Name(name) if found := list(self._definitions(name, module)):
                 for home, each in found:
-                    is_class = isinstance(each, ast.ClassDef)
-                    yield from _members(each) if is_class else self._items(each, home)
+                    if isinstance(each, ast.ClassDef):
+                        yield from _members(each)
+                    else:
+                        yield from self._items(each, home)
             case _:
                 yield f"<{ast.unparse(node)}>"
 
     def _definitions(self, name: str, module: str) -> Iterator[tuple[str, ast.expr | ast.ClassDef]]:
         """Every one, through imports, since `if TYPE_CHECKING` can give a name two."""
         body = list(_top_level(self._tree(module).body))
+        self._budget.spend(len(body))
         yield from ((module, value) for value in _assigned(body, name))
         for node in body:
             if isinstance(node, ast.ClassDef) and node.name == name:
@@ -173,6 +181,7 @@ class _Reader:
         if module not in self._trees:
             file = self._sources[module]
             try:
+                outline(file.path, file.text)  # which refuses a source beyond the check's limits
                 self._trees[module] = ast.parse(file.text)
             except (SourceError, SyntaxError, ValueError, RecursionError, MemoryError) as error:
                 raise TargetError(f"cannot read the settings in {file.path}: {error}") from error

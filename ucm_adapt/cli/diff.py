@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ucm_adapt.check import subjects, targets
+    from ucm_adapt.check import limits, subjects, targets
     from ucm_adapt.check.changes import compare
     from ucm_adapt.check.checker import Checker
     from ucm_adapt.check.engine_settings import new_settings
@@ -46,8 +46,9 @@ def run(args: argparse.Namespace) -> int:
         subject = subjects.our_code(engine, inspect_environment([]).extensions)
     else:
         subject = subjects.plugin(targets.open_plugin(args.plugin), engine.name)
-    comparison = compare(Checker(engine, old, subject), Checker(engine, new, subject))
-    if args.plugin is None:
-        comparison = replace(comparison, settings=new_settings(old, new))
+    with limits.deep_stack():
+        comparison = compare(Checker(engine, old, subject), Checker(engine, new, subject))
+        if args.plugin is None:
+            comparison = replace(comparison, settings=new_settings(old, new))
     print(_VIEWS[args.format](comparison, summary_only=args.summary))
     return 0

@@ -95,7 +95,10 @@ def test_a_group_that_has_gone_elsewhere_is_not_passed_over(added):
 
 @pytest.mark.parametrize(
     ("cache", "said"),
-    [("class (", "cannot read the settings in"), ("MambaDType = MambaDType" + CACHE, "a circle")],
+    [
+        ("class (", "cannot read the settings in"),
+        ("MambaDType = MambaDType" + CACHE, "nested too deeply"),
+    ],
 )
 def test_settings_that_cannot_be_read_are_an_error(added, cache, said):
     with pytest.raises(TargetError, match=f"(?=.*{said}).*config/cache.py"):
