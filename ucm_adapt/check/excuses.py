@@ -94,10 +94,11 @@ class Excuses:
         return self._grafts.cover(name, ancestry)
 
     def _substitutes(self, cls: Class, name: str) -> list[Class]:
+        """A class of the very same name is a copy from some release, which shows nothing."""
         found = list(self._grafts.substitutes_for(self._program.classes(cls)))
-        return found + list(
-            self._search.stand_ins(cls, name) if self._program.in_engine(cls) else ()
-        )
+        if self._program.in_engine(cls):
+            found += self._search.stand_ins(cls, name)
+        return [c for c in found if c.name != cls.name or cls in self._program.ancestry(c)]
 
     def _is_only_a_role(self, cls: Class) -> bool:
         """A protocol lists only what the engine needs of an object, and a marker class nothing."""

@@ -83,6 +83,14 @@ class Versions:
             return Fact(None)
         return self._includes(self._constant(scope, node.args[0].value))
 
+    def of_case(self, subject: cst.BaseExpression, pattern: cst.CSTNode) -> Fact | None:
+        """For a `case` of `match version:`."""
+        if not self._is_version(subject):
+            return None
+        if isinstance(pattern, cst.MatchValue):
+            return self._includes(f"=={string(pattern.value)}")
+        return Fact(None)
+
     def _within(self, scope: Scope, specifiers: cst.BaseExpression) -> Fact:
         if isinstance(specifiers, cst.Call) and len(specifiers.args) == 1:
             return self._includes(self._constant(scope, specifiers.args[0].value))

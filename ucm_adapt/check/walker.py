@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Container, Iterator
 
 import libcst as cst
@@ -225,12 +226,29 @@ class Walker:
                 elif not model:
                     value = claimed_by(value, Claim(function, name))
             here.known[name] = value
+            if parameter.default and not audit.strict and self._is_always_given(function, name):
+                here.known[conditions.truth_of(name)] = Fact(True)
         if isinstance(params.star_arg, cst.Param):
             each = self._annotation(outer, params.star_arg.annotation, function)
             here.known[params.star_arg.name.value] = Collection(each)
         if params.star_kwarg:
             each = self._annotation(outer, params.star_kwarg.annotation, function)
             here.known[params.star_kwarg.name.value] = Table(None, each)
+
+    def _is_always_given(self, function: Function, name: str) -> bool:
+        """Whether the base requires an object there, so that the default is for older engines."""
+        if not isinstance(cls := function.parent, Class):
+            return False
+        base = self._program.member(cls, function.name, inherited=True)
+        if not (isinstance(base, Function) and self._program.in_engine(base)):
+            return False
+        theirs = base.signature.get(name)
+        if not (theirs and theirs.required and theirs.annotation):
+            return False
+        may_be_none = re.search("None|Optional", cst.Module([]).code_for_node(theirs.annotation))
+        return not may_be_none and isinstance(
+            described(self._program, base, theirs.annotation), Instance
+        )
 
     def _annotation(self, here: Evaluator, node: cst.Annotation | None, scope: Scope) -> Value:
         if node is None:
@@ -322,7 +340,10 @@ class Walker:
                 branch.known[path] = matched
             if clause.node.guard:
                 branch.value(clause.node.guard, Usage.OPERAND)
-            self._block(branch, clause.body)
+            plugin = here.inference.plugin
+            applies = plugin.versions.of_case(subject, clause.node.pattern) if plugin else None
+            with self._audit.branch(applies, True):
+                self._block(branch, clause.body)
             if not _leaves(clause):
                 outcomes.append(branch.known)
         _merge(here, outcomes)

@@ -150,6 +150,7 @@ def test_reflection_on_the_engine_is_a_guard(bench, test):
         " if old: r.old",
         "def f(r: Request):\n plans = {}\n if motor_version_is('V'): plans[1] = 2\n"
         " if plans.get(1) is not None: r.old",
+        f"match motor_version:\n case 'V': {GONE}",
         f"def old(): inner()\ndef inner(): {GONE}\nif motor_version_is('V'): old()",
         "if motor_version_is('V'):\n class Mine(Runner):\n  def prepare(self): ...",
     ],
@@ -211,6 +212,12 @@ def test_a_test_of_the_type_says_what_an_object_is(bench, test):
     code = f"class Own: a = 1\ndef f(r: Request):\n {test}: "
     assert verdict(bench, code + "r.a") is None
     assert verdict(bench, code + "pass\n else: r.a") == "broken"
+
+
+def test_a_copy_of_an_older_class_is_no_stand_in(bench):
+    copy = "class Request:\n old = 1\n def size(self): ..."
+    use = HEAD + "def f(r: Request): r.old"
+    assert verdict(bench, {"copy.py": copy, "addon.py": use}) == "broken"
 
 
 def test_an_annotation_stands_where_a_call_agrees_with_it(bench):
@@ -286,6 +293,14 @@ def test_an_override_is_free_where_no_engine_call_reaches_it(bench, override, pr
 )
 def test_an_override_that_the_engine_still_reaches_is_broken(bench, code):
     assert verdict(bench, f"class Mine(Runner):\n {code}") == "broken"
+
+
+@pytest.mark.parametrize(("annotation", "fits"), [("Config", True), ("Config | None", False)])
+def test_a_default_for_what_the_engine_always_passes_is_for_older_ones(bench, annotation, fits):
+    engine = f"class Config: ...\nclass Base:\n def __init__(self, config: {annotation}): ..."
+    code = "from motor.core import Base\nclass Mine(Base):\n def __init__(self, config=None):\n"
+    code += "  if config is not None: super().__init__(config)\n  else: super().__init__()"
+    assert bench.plugin(engine, code).fits is fits
 
 
 def test_a_call_behind_a_flag_reaches_only_a_class_that_sets_the_flag(bench):
