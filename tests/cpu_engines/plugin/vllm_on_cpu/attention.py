@@ -54,12 +54,13 @@ class Attention(AttentionImpl):
         logits_soft_cap=None,
         attn_type="decoder",
         kv_sharing_target_layer_name=None,
+        sinks=None,
         **kwargs,
     ):
-        if alibi_slopes or logits_soft_cap or attn_type != "decoder":
-            raise NotImplementedError("the test backend has only plain causal attention")
+        if attn_type != "decoder":
+            raise NotImplementedError("the test backend has only causal attention")
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
-        self.alibi_slopes = None
+        self.alibi_slopes, self.soft_cap, self.sinks = alibi_slopes, logits_soft_cap, sinks
         self.scale, self.window, self.kv_cache_dtype = scale, sliding_window, kv_cache_dtype
 
     def do_kv_cache_update(self, layer, key, value, kv_cache, slot_mapping):
@@ -92,17 +93,33 @@ class Attention(AttentionImpl):
         context = kv_cache[blocks].transpose(0, 1).flatten(1, 2)[None, :, first_key:length]
         if context.dtype == torch.uint8:
             context = context.view(FP8).to(query.dtype)
-        keys, values = context.split(self.head_size, dim=-1)
+        keys, values = context[..., : self.head_size], context[..., self.head_size :]
         distance = torch.arange(first_query, length)[:, None] - torch.arange(first_key, length)
+        visible = (distance >= 0) & (distance < window)
+        if self.alibi_slopes or self.soft_cap or self.sinks is not None:
+            return self._attend_by_scores(query, keys[0], values[0], distance, visible)
         attended = torch.nn.functional.scaled_dot_product_attention(
             query.transpose(0, 1)[None],
             keys,
             values,
-            attn_mask=(distance >= 0) & (distance < window),
+            attn_mask=visible,
             scale=self.scale,
             enable_gqa=True,
         )
         return attended[0].transpose(0, 1)
+
+    def _attend_by_scores(self, query, keys, values, distance, visible):
+        """The slower way, for the models that change the scores before the softmax."""
+        keys, values = (t.repeat_interleave(self.num_heads // len(t), 0) for t in (keys, values))
+        scores = torch.einsum("qhc,hkc->hqk", query, keys).float() * self.scale
+        if self.soft_cap:
+            scores = (scores / self.soft_cap).tanh() * self.soft_cap
+        if self.alibi_slopes:
+            scores -= torch.tensor(self.alibi_slopes)[:, None, None] * distance
+        total = scores.masked_fill_(~visible, -torch.inf).logsumexp(-1, keepdim=True)
+        if self.sinks is not None:  # a sink takes a share of the attention, and has no value
+            total = total.logaddexp(self.sinks.float()[:, None, None])
+        return torch.einsum("hqk,hkc->qhc", (scores - total).exp().to(values), values)
 
 
 class TorchBackend(AttentionBackend):

@@ -1,19 +1,38 @@
 """What mixture-of-experts layers need and the CPU backend lacks, in plain torch."""
 
+import functools
+
 import torch
+from torch.nn.functional import gelu, silu
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+_GATES = {"silu": silu, "gelu": gelu, "gelu_tanh": functools.partial(gelu, approximate="tanh")}
 
 
 def prepack(weight, packed, isa):
     packed.copy_(weight)
 
 
+def _activate(inner, activation):
+    if activation == "relu2_no_mul":
+        return inner.relu().square()
+    if activation == "swigluoai":  # gpt-oss's, whose gates and values alternate
+        gate, value = inner[..., ::2].clamp(max=7), inner[..., 1::2].clamp(-7, 7)
+        return gate * (1.702 * gate).sigmoid() * (value + 1)
+    gate, value = inner.chunk(2, dim=-1)
+    return _GATES[activation](gate) * value
+
+
 def fused_moe(output, hidden, up, down, up_bias, down_bias, weights, chosen, *options):
-    if up_bias is not None or down_bias is not None or "silu" not in options:
-        raise NotImplementedError("the test backend has only SiLU experts without biases")
-    gate, value = torch.einsum("th,tkih->tki", hidden, up[chosen.long()]).chunk(2, dim=-1)
-    inner = torch.nn.functional.silu(gate) * value
-    output.copy_(torch.einsum("tki,tkhi,tk->th", inner, down[chosen.long()], weights.to(inner)))
+    weighted_already, activation, _ = options
+    chosen = chosen.long()
+    inner = torch.einsum("th,tkih->tki", hidden, up[chosen])
+    if up_bias is not None:
+        inner += up_bias[chosen]
+    outer = torch.einsum("tki,tkhi->tkh", _activate(inner, activation), down[chosen])
+    if down_bias is not None:
+        outer += down_bias[chosen]
+    output.copy_((outer if weighted_already else outer * weights[..., None].to(outer)).sum(1))
 
 
 def _from_every_rank(communicator, tensor):

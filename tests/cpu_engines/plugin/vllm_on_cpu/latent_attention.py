@@ -78,6 +78,21 @@ class LatentBackend(attention.TorchBackend):
         return (1, 0, 2, 3) if include_num_layers_dimension else (0, 1, 2)
 
 
+class SparseAttention(LatentAttention):
+    """Lets a model with an indexer be built, which is enough to see it refused."""
+
+    is_sparse = True
+
+    def forward_mqa(self, *args, **kwargs):
+        raise NotImplementedError("the test backend has no sparse attention")
+
+
+class SparseBackend(LatentBackend):
+    @staticmethod
+    def get_impl_cls():
+        return SparseAttention
+
+
 def install():
     # The layer builds a prefill kernel, which this backend never reaches.
     mla_attention.get_mla_prefill_backend = lambda config: lambda **sizes: None

@@ -24,6 +24,8 @@ class TestPlatform(CpuPlatform):
 
     @classmethod
     def get_attn_backend_cls(cls, selected_backend, attn_selector_config, *args, **kwargs):
+        if attn_selector_config.use_mla and attn_selector_config.use_sparse:
+            return "vllm_on_cpu.latent_attention.SparseBackend"
         if attn_selector_config.use_mla:
             return "vllm_on_cpu.latent_attention.LatentBackend"
         return "vllm_on_cpu.attention.TorchBackend"
@@ -58,6 +60,8 @@ class TestPlatform(CpuPlatform):
         ]
         block_size = cache.block_size
         start_method = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+        if config.model_config is not None and config.model_config.use_mla:
+            cache.enable_prefix_caching = False  # or it refuses MLA beside recurrent layers
         super().check_and_update_config(config)
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = start_method
         for setting in kept:

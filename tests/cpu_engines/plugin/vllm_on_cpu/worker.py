@@ -3,10 +3,12 @@ from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import Worker
 
-from vllm_on_cpu import experts, pipeline, sleep
+from vllm_on_cpu import experts, libdevice, pipeline, sleep
 
 # That kernel fails in Triton's interpreter.
 topk_topp_sampler.HAS_TRITON = False
+
+libdevice.install()
 
 # Stand-ins for the compiled operators that one release or another reaches for.
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
@@ -26,7 +28,8 @@ class TestWorker(CPUWorker):
     def load_model(self, *args, **kwargs):
         if self.parallel_config.is_moe_model:
             experts.install()
-        if self.model_config.is_hybrid:
+        has_states = self.model_config.is_hybrid or self.model_config.is_attention_free
+        if has_states:
             from vllm_on_cpu import recurrent  # slow to import
 
             recurrent.install()
@@ -35,7 +38,7 @@ class TestWorker(CPUWorker):
 
             latent_attention.install()
         super().load_model(*args, **kwargs)
-        if self.model_config.is_hybrid:
+        if has_states:
             recurrent.export_checkpoints(self.vllm_config)
         if self.parallel_config.pipeline_parallel_size > 1:
             pipeline.install(self.model_runner)
