@@ -45,7 +45,7 @@ def may_publish_routing(config: VllmConfig) -> bool:
     """vLLM would list an object for each loaded block, under a prefix that is new at each start."""
     if config.aux_output_config.enabled and config.aux_output_config.object_key_prefix is not None:
         raise support.refusal(f"{_ROUTING} as shared objects (object_key_prefix)")
-    return caps_hits_to_routing(config)
+    return bool(config.aux_output_config.enabled)
 
 
 # Refuses the launch where a hit would leave rows out.
