@@ -8,10 +8,18 @@ from tests.block_files import block_files
 from tests.cpu_engines.models import prompt
 from tests.scenarios.asking import BLOCK, hit, save, three_blocks
 from tests.sglang.launching import serve
+from ucm_adapt.sglang.twins import essence_for
 
 pytestmark = pytest.mark.full
 
 SYSTEM = prompt(3 * BLOCK, 100)
+MODEL = """\
+import torch
+
+class Model(torch.nn.Module):
+    def positions(self, config):
+        return config.{entry}
+"""
 
 
 def prune(store):
@@ -50,16 +58,14 @@ def test_a_head_is_saved_again_with_its_state_though_the_memory_tier_has_both(mo
 
 
 @pytest.mark.parametrize(
-    ("module", "name", "is_harmless"),
-    [("qwen3", "Qwen3ForCausalLM", True), ("grok", "Grok1ForCausalLM", False)],
+    ("entry", "is_harmless"), [("max_position_embeddings", True), ("context_len", False)]
 )
-def test_the_length_is_harmless_unless_the_model_reads_it(module, name, is_harmless):
-    import torch
-
-    from ucm_adapt.sglang.twins import essence_for
-
-    kind = getattr(importlib.import_module(f"sglang.srt.models.{module}"), name)
-    model = kind.__new__(kind)  # its layers would need a process group
-    torch.nn.Module.__init__(model)
-    short, long = (essence_for(model)({"model_config": {"context_len": n}}) for n in (1, 2))
+def test_the_length_is_harmless_unless_the_model_reads_it(
+    tmp_path, monkeypatch, entry, is_harmless
+):
+    """SGLang's own models that read it import kernels that a CPU lacks."""
+    (tmp_path / f"reads_{entry}.py").write_text(MODEL.format(entry=entry))
+    monkeypatch.syspath_prepend(tmp_path)
+    essence = essence_for(importlib.import_module(f"reads_{entry}").Model())
+    short, long = (essence({"model_config": {"context_len": length}}) for length in (1, 2))
     assert (short == long) == is_harmless
