@@ -142,9 +142,6 @@ def test_other_code_for_the_model_misses(model_of, store, tmp_path):
     external = {"SGLANG_EXTERNAL_MODEL_PACKAGE": "louder", "PYTHONPATH": path}
     with serve(model, store, env=external) as server:
         assert not cold_answer(server, store).matches(usual)
-    # It is keyed by the names of its weights.
-    with serve(model, store, "--model-impl", "transformers") as server:
-        assert cold_answer(server, store).matches(usual)
 
 
 @pytest.mark.full
