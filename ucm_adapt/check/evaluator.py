@@ -134,6 +134,11 @@ class Evaluator:
             left = self.value(node.left, usage)
             with self.observer.branch(self.present(node.left) or left, is_and):
                 right = self.fork(self.narrowed(node.left, is_and)).value(node.right, usage)
+            if usage is Usage.OPERAND:
+                left, right = (
+                    Fact(False) if self.present(side) == Fact(False) else value
+                    for side, value in ((node.left, left), (node.right, right))
+                )
             return values.bounded(conditions.combined(left, right, is_and))
         if isinstance(node, cst.IfExp):
             return values.bounded(self._choice(node, usage))
@@ -221,9 +226,9 @@ class Evaluator:
         if isinstance(test, cst.Name) and isinstance(self.scope, Function):
             return self._narrowed_by_flag(test.value, outcome)
         if isinstance(test, cst.Comparison) and (subject := _argument_of("type", test.left)):
-            sign, kinds = test.comparisons[0].operator, test.comparisons[0].comparator
+            sign, other = test.comparisons[0].operator, test.comparisons[0].comparator
             if isinstance(sign, (cst.Is, cst.Equal, cst.In)) == outcome:
-                return {dotted(subject) or "": self.instances(None, self._quiet().value(kinds))}
+                return {dotted(subject) or "": self.instances(None, self._quiet().value(other))}
         if isinstance(test, cst.UnaryOperation) and isinstance(test.operator, cst.Not):
             return self.narrowed(test.expression, not outcome)
         if isinstance(test, cst.BooleanOperation):

@@ -19,7 +19,8 @@ from ucm_adapt.check.errors import SourceError
 from ucm_adapt.check.tokens import is_deeper, string_end, tokens
 
 _TOKEN = re.compile(r"""[\n'"()\[\]{};]|\#[^\n]*|\\\n|[-+*/%&|^@<>=!:]?=|:""")
-_START = re.compile(r"(?:[ \t\f]*(?:\#[^\n]*)?(?:\n|\Z))*\f*([ \t]*)")
+_START = re.compile(r"([ \t\f]*)(?=[^ \t\f\n#])")
+_LATER_START = re.compile(rf"\n{_START.pattern}")
 _KEYWORD = re.compile(
     r"@|(?:async\s+)?(def|class|if|elif|else|for|while|try|except|finally|with|match|case"
     r"|import|from|type|return|raise|continue|break)\b"
@@ -135,12 +136,10 @@ def _past_limit(where: str, limit: int, what: str) -> SourceError:
 def _statements(path: str, source: str) -> Iterator[tuple[int, Statement]]:
     position = counted = indent = 0
     line, begins_line = 1, True
-    while gap := _START.match(source, position):
+    while gap := _START.match(source, position) or _LATER_START.search(source, position):
         start = gap.end()
-        if start == len(source):
-            return
         if begins_line or "\n" in gap[0]:
-            indent = len(gap[1].expandtabs())
+            indent = len(gap[1].rpartition("\f")[2].expandtabs())
         line += source.count("\n", counted, start)
         counted = start
         word = _KEYWORD.match(source, start)

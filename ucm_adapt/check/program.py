@@ -15,6 +15,8 @@ from ucm_adapt.check.findings import Kind
 from ucm_adapt.check.limits import Budget
 from ucm_adapt.check.sources import Sources, within
 
+_PARAMETERS_A_STEP = 20
+
 
 @dataclass(frozen=True)
 class Foreign:
@@ -97,6 +99,8 @@ class Program:
     def resolve(self, scope: Scope, name: str) -> Referent | None:
         """What a bare name means in a scope, wherever in it the name is bound."""
         for enclosing in _enclosing(scope):
+            if isinstance(enclosing, Function):
+                self.budget.spend(len(enclosing.signature.parameters) / _PARAMETERS_A_STEP)
             if isinstance(enclosing, Function) and name in enclosing.signature.names:
                 parameter = enclosing.signature.get(name)
                 annotation = parameter.annotation if parameter else None

@@ -14,6 +14,7 @@ from ucm_adapt.check.program import Program
 from ucm_adapt.check.sources import Sources
 from ucm_adapt.check.syntax import calls
 
+_STEPS_A_PATTERN = 100
 _BYTES_A_STEP = 32_768
 
 
@@ -150,7 +151,8 @@ class Search:
         if (pattern, ours) not in self._matches:
             needle, regex = word.encode(), re.compile(pattern.encode())
             sources = self._our_sources if ours else self._sources
-            self._program.budget.spend(sum(len(f.data) for f in sources.values()) / _BYTES_A_STEP)
+            size = sum(len(file.data) for file in sources.values())
+            self._program.budget.spend(_STEPS_A_PATTERN + size / _BYTES_A_STEP)
             self._matches[pattern, ours] = [
                 name
                 for name, file in sources.items()

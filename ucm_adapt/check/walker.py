@@ -44,7 +44,8 @@ from ucm_adapt.check.values import (
 )
 
 _STEPS_AN_ERROR = 1000  # so that a file that is no Python at all gives few findings
-_STEPS_A_STATEMENT = 12
+_STEPS_A_CLAUSE = 25
+_STEPS_A_BRACKET = 4  # for its parsing
 _MERGES_A_STEP = 4
 _EXITS = ("return", "raise", "continue", "break")
 
@@ -94,7 +95,8 @@ class Walker:
         guard = Guard.NOTHING
         for clauses in conditions.compounds(body):
             statement = self._audit.statement = clauses[0]
-            self._program.budget.spend(_STEPS_A_STATEMENT * len(clauses))
+            brackets = sum(map(statement.text.count, "([{"))
+            self._program.budget.spend(_STEPS_A_CLAUSE * len(clauses) + _STEPS_A_BRACKET * brackets)
             with self._reading(), self._audit.guarded(guard):
                 match statement.keyword:
                     case "def" | "class":
@@ -437,8 +439,13 @@ def _leaves(clause: Statement) -> bool:
 def _merge(here: Evaluator, outcomes: list[Known]) -> None:
     """What is known after one of several branches. A narrowed path has to be so in each."""
     here.program.budget.spend(sum(map(len, outcomes)) / _MERGES_A_STEP)
+    merged = dict(outcomes[0]) if outcomes else {}
+    for known in outcomes[1:]:
+        for key, value in known.items():
+            if merged.setdefault(key, value) is not value:
+                merged[key] = bounded(either([merged[key], value]))
     here.known = {
-        key: bounded(either(known[key] for known in outcomes if key in known))
-        for key in dict.fromkeys(key for known in outcomes for key in known)
+        key: value
+        for key, value in merged.items()
         if "." not in key or all(key in known for known in outcomes)
     }

@@ -147,7 +147,7 @@ def test_reflection_on_the_engine_is_a_guard(bench, test):
         "def f(r: Request):\n old = r.features if motor_version_is('V') else []\n if old: r.old",
         f"if motor_version_is('V'): OLD = True\nelse: OLD = False\ndef f():\n if OLD: {GONE}",
         "def f(r: Request, fill):\n old: list = []\n if motor_version_is('V'): fill(old)\n"
-        " if old: r.old",
+        " if old and fill: r.old",
         "def f(r: Request):\n plans = {}\n if motor_version_is('V'): plans[1] = 2\n"
         " if plans.get(1) is not None: r.old",
         f"match motor_version:\n case 'V': {GONE}",
