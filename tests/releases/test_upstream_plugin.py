@@ -9,8 +9,9 @@ from ucm_adapt.check import subjects, targets
 from ucm_adapt.check.checker import Checker
 from ucm_adapt.check.findings import Severity
 from ucm_adapt.compat import matrix
+from ucm_adapt.inputs import read_toml
 
-UPSTREAM = matrix.tomllib.loads(Path(__file__).with_name("upstream.toml").read_text())
+UPSTREAM = read_toml(Path(__file__).with_name("upstream.toml"))
 ENGINE = ENGINES[UPSTREAM["engine"]]
 
 

@@ -49,7 +49,7 @@ def test_a_chain_of_50_000_attributes_is_undecided(tmp_path):
     program = "import sys; from ucm_adapt.cli import main; sys.exit(main())"
     done = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True)
     assert done.returncode == 2, done.stderr
-    assert b"undecided: unreadable source" in done.stdout and b"over 500 levels" in done.stdout
+    assert b"undecided: unreadable source" in done.stdout and b"the limit" in done.stdout
 
 
 @pytest.mark.parametrize("nested", DEEP.values(), ids=DEEP)
