@@ -98,7 +98,7 @@ class Search:
         return None
 
     def stand_ins(self, cls: Class, name: str) -> Iterator[Class]:
-        """The plugin's classes with the member that play the part of `cls` without deriving from it.
+        """The plugin's classes that have the member, and act as `cls` without deriving from it.
 
         Such a class's name ends in the same word, and the two have a public method in common.
         """

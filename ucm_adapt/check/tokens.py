@@ -53,7 +53,7 @@ def _field_end(source: str, position: int, fields: list[str] | None) -> int:
 
 
 def tokens(code: str) -> Iterator[str]:
-    """Each word, comment, sign and line end. A string is a quote, followed by its fields in braces."""
+    """Each word, comment, sign and line end. A string is a quote, then its fields in braces."""
     position = 0
     while found := _TOKEN.search(code, position):
         token, position = found[0], found.end()

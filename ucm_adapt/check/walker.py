@@ -344,7 +344,8 @@ class Walker:
                 branch.value(clause.node.guard, Usage.OPERAND)
             plugin = here.inference.plugin
             applies = plugin.versions.of_case(subject, clause.node.pattern) if plugin else None
-            with self._audit.branch(applies, True):
+            # A case guards its own statements, but what they import may have other users.
+            with self._audit.guarded(guards.for_outcome(applies, True) & Guard.EVERYTHING):
                 self._block(branch, clause.body)
             if not _leaves(clause):
                 outcomes.append(branch.known)
