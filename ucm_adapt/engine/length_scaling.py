@@ -110,4 +110,4 @@ def _rope_parameters(module: torch.nn.Module) -> list[Mapping[str, Any]]:
 
 def _config(module: torch.nn.Module) -> Mapping[str, Any]:
     config = getattr(module, "config", None)
-    return {} if config is None else config.to_dict()  # type: ignore[no-any-return]
+    return {} if config is None else config.to_dict()

@@ -14,6 +14,7 @@ from ucm_adapt.engine.configs import portable
 if TYPE_CHECKING:
     import torch
     from vllm.config import ModelConfig
+    from vllm.model_executor.models.llama4 import Llama4Attention
 
 # In a handshake only. The namespace has what differs from the scheduler's copy.
 _WHOLE = "model_config_in_worker"
@@ -25,9 +26,7 @@ def in_worker(model: torch.nn.Module, config: ModelConfig) -> dict[str, Any]:
 
     fields: dict[str, Any] = {}
     # Llama 4 takes this from the generation configuration, or else from --max-model-len.
-    without_rope = [layer for layer in model.modules() if getattr(layer, "nope", False)]
-    tunings = {getattr(layer, "attn_temperature_tuning", None) for layer in without_rope} - {None}
-    if tunings:
+    if tunings := list(_temperature_tunings(model)):
         fields["attn_temperature_tuning"] = any(tunings)
     # A server that is long enough to rescale is refused, but older ones of that length may have
     # saved blocks where this one would look.
@@ -36,6 +35,14 @@ def in_worker(model: torch.nn.Module, config: ModelConfig) -> dict[str, Any]:
     if not _is_covered(model):
         fields[_WHOLE] = portable(config.hf_config.to_dict())
     return fields
+
+
+def _temperature_tunings(model: torch.nn.Module) -> Iterator[bool]:
+    """Of the layers without RoPE, which alone use it. By name, to import no model's code."""
+    layer: Llama4Attention
+    for layer in model.modules():
+        if any(kind.__name__ == "Llama4Attention" for kind in type(layer).__mro__) and layer.nope:
+            yield bool(layer.attn_temperature_tuning)
 
 
 def in_scheduler(rank: Mapping[str, Any], model_config: Any) -> dict[str, Any]:

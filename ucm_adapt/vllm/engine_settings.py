@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ucm_adapt.compat.settings.launch import Outcome, Setting, defaults_of, is_default, judge
+from ucm_adapt.compat.settings.launch import Outcome, judge, settings_of_dataclasses
 from ucm_adapt.compat.settings.table import Key
 from ucm_adapt.engine.configs import portable
 from ucm_adapt.keys import digest
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import LoRAConfig, VllmConfig
 
 _SCALES = "MultiModalConfig.mm_encoder_fp8_scale_path"
 
@@ -42,6 +41,10 @@ def image_fields(config: VllmConfig) -> list[object]:
     keyed = _outcome(config).keyed[Key.IMAGE]
     if _SCALES in keyed:  # the file can be written anew, or lie elsewhere on another host
         keyed[_SCALES] = digest(Path(keyed[_SCALES]).read_bytes()).hex()
+    # Before we followed the encoder cache, such a server could save KV of a replaced adapter.
+    lora: LoRAConfig | None = config.lora_config
+    if lora is not None and lora.enable_tower_connector_lora:
+        keyed["follows_encoder_cache"] = True
     return [keyed] if keyed else []
 
 
@@ -58,16 +61,4 @@ def records(config: VllmConfig) -> dict[str, Any]:
 
 
 def _outcome(config: VllmConfig) -> Outcome:
-    return judge("vllm", _settings(config))
-
-
-def _settings(config: VllmConfig) -> Iterator[Setting]:
-    for group, record in records(config).items():
-        if record is None:
-            continue
-        defaults = defaults_of(type(record))
-        for field in dataclasses.fields(record):
-            if field.init:  # vLLM derives the others from these
-                value = getattr(record, field.name)
-                unmoved = is_default(value, defaults.get(field.name, field.default))
-                yield Setting(f"{group}.{field.name}", group, value, unmoved)
+    return judge("vllm", settings_of_dataclasses(records(config)))

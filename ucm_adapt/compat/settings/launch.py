@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import inspect
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
@@ -49,6 +50,19 @@ def is_default(value: Any, default: Any) -> bool:
     """A signature does not show what a default factory makes, which is nearly always empty."""
     is_plain = default is None or isinstance(default, (str, int, float, tuple, Enum))
     return bool(value == default) if is_plain else not value
+
+
+def settings_of_dataclasses(records: Mapping[str, Any]) -> Iterator[Setting]:
+    """`records` has a dataclass for each group, or None if the launch has no use for it."""
+    for group, record in records.items():
+        if record is None:
+            continue
+        defaults = defaults_of(type(record))
+        for each in dataclasses.fields(record):
+            if each.init:  # the engine derives the others from these
+                value = getattr(record, each.name)
+                is_unchanged = is_default(value, defaults.get(each.name, each.default))
+                yield Setting(f"{group}.{each.name}", group, value, is_unchanged)
 
 
 def judge(engine: str, settings: Iterable[Setting]) -> Outcome:
