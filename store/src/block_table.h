@@ -14,7 +14,8 @@ namespace ucm {
 // Thread-safe. Must outlive its buffers.
 class BlockTable {
  public:
-  // In pieces, or a large block would evict until small ones that are neighbours had all gone.
+  // A block may lie in several gaps. If it needed one, a large block would go on evicting small
+  // ones until enough neighbours happened to be gone.
   using Buffer = BufferPool::Scattered;
 
   BlockTable(const CacheOptions& options, std::unique_ptr<CachePolicy> policy, Counters& counters)

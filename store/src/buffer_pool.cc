@@ -8,8 +8,8 @@
 namespace ucm {
 namespace {
 
-// Each piece is a copy of its own, so gaps are never cut finer than this share of the smallest
-// buffer. The bytes that a buffer then holds to spare are less than two such shares.
+// Each piece costs a copy of its own, so none is smaller than a sixteenth of the smallest buffer.
+// To keep to that, a buffer's last piece can be up to two sixteenths larger than it needs.
 constexpr size_t kMostPiecesOfTheSmallest = 16;
 
 }  // namespace

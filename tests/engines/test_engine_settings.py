@@ -17,6 +17,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from tests.cpu_engines.adapters import make_adapter
 from tests.cpu_engines.models import prompt
+from tests.cpu_engines.server import connector
 from tests.engines.harness import BLOCK
 from tests.engines.test_isolation import answer_with, with_medium
 from tests.engines.whole import whole
@@ -307,3 +308,19 @@ def test_what_is_said_to_be_in_an_adapters_key_is(model_of, store, tmp_path):
             object.__setattr__(manager.lora_config, name, value)
             digests.add(lora.current_digest(manager, request))
     assert len(digests - {b""}) == 1 + len(moved)
+
+
+def test_a_setting_that_cannot_act_on_this_model_keeps_its_id(template, monkeypatch):
+    def keyed(backend="TRITON_ATTN", architecture="Qwen3ForCausalLM", **changes):
+        changes = {f"model_config.{name}": value for name, value in changes.items()}
+        config = template.configure(connector({}), changes)
+        monkeypatch.setattr(type(config.model_config), "architectures", [architecture])
+        fields = engine_settings.namespace_fields(config, [{"attention_backends": [backend]}])
+        return list(fields.get("settings", ()))
+
+    monkeypatch.setenv("VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT", "1")
+    monkeypatch.setenv("VLLM_MARLIN_INPUT_DTYPE", "int8")
+    assert keyed() == keyed(architecture="OnlyInTransformers", model_impl="transformers") == []
+    assert keyed(model_impl="transformers") == ["ModelConfig.model_impl"]
+    assert keyed(backend="ROCM_AITER_FA") == ["VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT"]
+    assert keyed(quantization="awq") == ["VLLM_MARLIN_INPUT_DTYPE"]

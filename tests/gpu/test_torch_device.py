@@ -1,5 +1,6 @@
 """What is particular to the portable device."""
 
+import dataclasses
 import gc
 import random
 import subprocess
@@ -13,7 +14,7 @@ from tests.waiting import until
 from ucm_adapt.devices import TorchDevice, copy_paths, current_stream, open_device, torch_lane
 from ucm_adapt.devices.torch_pages import Storages
 from ucm_adapt.errors import UnsupportedError
-from ucm_adapt.store import Fragment, Memory, Outcome, Partition, Store, StoreConfig
+from ucm_adapt.store import Fragment, Memory, Outcome, Partition, Store, StoreConfig, Use
 
 WHERE, HASH = Partition(bytes(16)), bytes(32)
 CONFIG = StoreConfig([], store_pipeline="Cache", cache_buffer_capacity_gb=0.1)
@@ -48,6 +49,26 @@ def outcome(task):
 def store():
     with Store(CONFIG) as store:
         yield store
+
+
+def test_a_block_that_lies_in_several_gaps_of_the_memory_tier_comes_back_whole(accelerator):
+    size, count = 16 << 10, 32
+    config = dataclasses.replace(CONFIG, cache_buffer_capacity_gb=size * count / 2**30)
+    with Store(config) as store:
+        small, large = (TwoSlots(store, accelerator, each) for each in (size, 5 * size + 12))
+        store.prepare(small.memory)
+        store.cache_changes()  # the first call starts the record
+        hashes = [bytes([number + 1]) * 32 for number in range(count)]
+        # Every other block is used again, so no two of those that are evicted are neighbours.
+        for move, slot, some in ((store.dump, 0, hashes), (store.load, 1, hashes[::2])):
+            for one in some:
+                task = move(WHERE, [one], small.memory, [slot], use=Use.now())
+                assert outcome(task) is Outcome.OK
+        store.cache_changes()
+        assert (outcome(large.save()), outcome(large.load())) == (Outcome.OK, Outcome.OK)
+        assert large.kv[0].equal(large.kv[1])
+        evicted = {name for _, name, has_entered in store.cache_changes() if not has_entered}
+        assert set() != evicted <= set(hashes[1::2])
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -12,9 +12,14 @@ from ucm_adapt.engine.configs import portable
 from ucm_adapt.keys import digest
 
 if TYPE_CHECKING:
-    from vllm.config import LoRAConfig, VllmConfig
+    from vllm.config import LoRAConfig, ModelConfig, VllmConfig
 
 _SCALES = "MultiModalConfig.mm_encoder_fp8_scale_path"
+_ACTIVATION_TYPES = (
+    "VLLM_HUMMING_INPUT_QUANT_CONFIG",
+    "VLLM_MARLIN_INPUT_DTYPE",
+    "VLLM_FP8_MOE_REQUANT_ACT",
+)
 
 
 def refused(config: VllmConfig) -> list[str]:
@@ -26,15 +31,39 @@ def namespace_fields(config: VllmConfig, ranks: Sequence[Mapping[str, Any]]) -> 
     model, outcome = config.model_config, _outcome(config)
     outcome.warn()
     keyed = outcome.keyed[Key.NAMESPACE]
-    if all(len(rank["attention_backends"]) == 1 for rank in ranks):
-        keyed.pop("AttentionConfig.backend_per_kind", None)
-    # vLLM's own text models take only their configuration from a repository's code.
-    runs_its_code = model.trust_remote_code and (
+    backends = [rank["attention_backends"] for rank in ranks]
+    idle = {
+        "AttentionConfig.backend_per_kind": all(len(names) == 1 for names in backends),
+        "VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT": not any(
+            "AITER" in name for names in backends for name in names
+        ),
+        "ModelConfig.code_revision": not _runs_remote_code(model),
+        "ModelConfig.model_impl": model.model_impl == "transformers" and not _has_own_code(model),
+        **dict.fromkeys(_ACTIVATION_TYPES, model.quantization is None),
+    }
+    keyed = {name: value for name, value in keyed.items() if not idle.get(name)}
+    return {"settings": portable(keyed)} if keyed else {}
+
+
+def _runs_remote_code(model: ModelConfig) -> bool:
+    """vLLM's own text models take only their configuration from a repository's code."""
+    return bool(model.trust_remote_code) and (
         model.multimodal_config is not None or model.using_transformers_backend()
     )
-    if not runs_its_code:
-        keyed.pop("ModelConfig.code_revision", None)
-    return {"settings": portable(keyed)} if keyed else {}
+
+
+def _has_own_code(model: ModelConfig) -> bool:
+    """Otherwise vLLM runs the model on transformers' layers, whether it is asked to or not."""
+    from vllm.model_executor.models.registry import ModelRegistry, _LazyRegisteredModel
+
+    entries = [ModelRegistry.models.get(name) for name in model.architectures]
+    return any(
+        not (
+            isinstance(entry, _LazyRegisteredModel) and entry.class_name.startswith("Transformers")
+        )
+        for entry in entries
+        if entry is not None
+    )
 
 
 def image_fields(config: VllmConfig) -> list[object]:
