@@ -172,6 +172,14 @@ def chaos(session: nox.Session) -> None:
 
 
 @nox.session(python=False, default=False)
+def architectures(session: nox.Session) -> None:
+    """A restart of each decoder architecture on vLLM: nox -s architectures -- [NAME...]"""
+    command = ("python", "-m", "tests.architectures", *session.posargs)
+    if in_engine(session, TESTED["vllm"][-1], *command):
+        session.error("the sweep over the architectures failed")
+
+
+@nox.session(python=False, default=False)
 def mooncake(session: nox.Session) -> None:
     """Servers that share only Mooncake, vLLM's in separate network namespaces. Needs root."""
     uv = str(environment.HOME / "shared" / "bin" / "uv")

@@ -35,6 +35,15 @@ def fused_moe(output, hidden, up, down, up_bias, down_bias, weights, chosen, *op
     output.copy_((outer if weighted_already else outer * weights[..., None].to(outer)).sum(1))
 
 
+def topk_softmax(weights, chosen, order, logits, renormalize, bias=None, padding=None):
+    """The bias takes part in the choice, and not in the weights."""
+    scores = logits.float().softmax(-1)
+    chosen.copy_((scores if bias is None else scores + bias).topk(chosen.shape[1]).indices)
+    weights.copy_(scores.gather(1, chosen.long()))
+    if renormalize:
+        weights /= weights.sum(-1, keepdim=True)
+
+
 def _from_every_rank(communicator, tensor):
     tensors = [None] * communicator.world_size
     torch.distributed.all_gather_object(tensors, tensor, group=communicator.cpu_group)
@@ -58,3 +67,4 @@ def install():
     CpuCommunicator.reduce_scatterv = reduce_scatterv
     torch.ops._C.prepack_moe_weight = prepack
     torch.ops._C.cpu_fused_moe = fused_moe
+    torch.ops._moe_C.topk_softmax = topk_softmax

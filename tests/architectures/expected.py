@@ -1,0 +1,71 @@
+"""The architectures that are refused or cannot run here, and why. Any other has to match.
+
+Without this list, a fault that refused every launch, or broke the platform, would pass.
+"""
+
+from typing import NamedTuple
+
+from tests.architectures.results import COULD_NOT_RUN, FAILED, MATCHED, REFUSED
+
+
+class Verdict(NamedTuple):
+    outcome: str
+    reason: str
+
+
+# By outcome and reason: the architectures, each with a part of its error's message.
+EXPECTED = {
+    (REFUSED, "An indexer cache"): dict.fromkeys(
+        [
+            "DeepseekV32ForCausalLM",
+            "Glm5NextForConditionalGeneration",
+            "GlmMoeDsaForCausalLM",
+            "HYV4ForCausalLM",
+            "Qwen4ExpForCausalLM",
+            "Qwen4ExpForConditionalGeneration",
+            "Qwen4MoeForConditionalGeneration",
+        ],
+        "indexer cache",
+    ),
+    (REFUSED, "KV of the type `fp8_ds_mla`"): {"DeepseekV4ForCausalLM": "fp8_ds_mla"},
+    (REFUSED, "A diffusion model"): {"DiffusionGemmaForBlockDiffusion": "a diffusion model"},
+    (REFUSED, "An encoder-decoder model"): {"WhisperForConditionalGeneration": "encoder-decoder"},
+    (REFUSED, "A prompt that attends both ways"): {"HrmTextForCausalLM": "attends both ways"},
+    (COULD_NOT_RUN, "vLLM has it only on a GPU's kernels"): {
+        "Dots3NoteForCausalLM": "failed to be inspected",
+        "ErgoForCausalLM": "needs DeepGEMM",
+        "FlintForCausalLM": "'flashinfer'",
+        "HYV4VLForConditionalGeneration": "does not support `--runner generate`",
+        "KimiLinearForCausalLM": "'cutlass'",
+        "MiniMaxM3SparseForConditionalGeneration": "'cutlass'",
+        "MuseSparkForConditionalGeneration": "'flashinfer'",
+    },
+    (COULD_NOT_RUN, "vLLM expects other settings or weights than transformers saves"): {
+        "CohereAsrForConditionalGeneration": "'transf_decoder'",
+        "CohereAsrV2ForConditionalGeneration": "has no processor_config.json",
+        "Ernie4_5_VLMoeForConditionalGeneration": "'embed_dim'",
+        "Inkling2ForConditionalGeneration": "is invalid for input",
+        "Inkling2LoopForConditionalGeneration": "with a loop_config",
+        "InklingForCausalLM": "'use_embed_norm'",
+        "InklingForConditionalGeneration": "'use_embed_norm'",
+        "Molmo2ForConditionalGeneration": "'vit_config'",
+        "Nemotron3_5TranscribeForConditionalGeneration": "'preprocessor'",
+        "NemotronH_Omni_Reasoning_V3": "'patch_size'",
+        "Step3p7ForConditionalGeneration": "'output_dim'",
+        "VoxtralForConditionalGeneration": "'downsample_factor'",
+    },
+    (COULD_NOT_RUN, "It needs torchaudio or timm, which the environment lacks"): {
+        "CanaryForConditionalGeneration": "failed to be inspected",
+        "Gemma3nForConditionalGeneration": "requires the timm library",
+    },
+}
+
+
+def judged(architecture, result):
+    outcome, message = result["outcome"], result["reason"]
+    if outcome in (MATCHED, FAILED):
+        return Verdict(outcome, message)
+    for (expected, reason), parts in EXPECTED.items():
+        if outcome == expected and architecture in parts and parts[architecture] in message:
+            return Verdict(outcome, reason)
+    return Verdict(FAILED, f"{outcome}, which expected.py does not list: {message}")

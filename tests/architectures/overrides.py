@@ -1,0 +1,267 @@
+"""What an architecture needs beyond the common shrinking. A dot leads into a nested section."""
+
+import re
+
+# Published configurations have these, which vLLM reads and transformers' defaults lack.
+_BIASED_ROUTER = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+_CONVOLUTIONS = {
+    "layer_types": ["conv", "full_attention"] * 2,
+    "full_attn_idxs": [1, 3],
+    "conv_dim": 128,
+    "block_dim": 128,
+    "block_auto_adjust_ff_dim": False,
+}
+_INDEXER = {
+    "indexer_n_heads": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 32,
+    "output_gate_type": "sigmoid",
+    "indexer_budget": 32,
+    "indexer_compress_ratio": 4,
+}
+# The last two layers read the KV of the two before them.
+_SHARED_KV = {
+    "layer_types": ["sliding_attention"] + ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+}
+_HALF_ROTARY = {
+    "rope_parameters.partial_rotary_factor": 0.5,
+    "rope_parameters.mrope_section": [2, 3, 3],
+}
+_GEMMA_VISION = {
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 1,
+    "position_embedding_size": 64,
+}
+
+
+def _text(settings):
+    return {f"text_config.{name}": value for name, value in settings.items()}
+
+
+OVERRIDES = {
+    "AfmoeForCausalLM": {
+        "score_func": "sigmoid",
+        "route_norm": True,
+        "n_group": 1,
+        "topk_group": 1,
+    },
+    "CohereAsrV2ForConditionalGeneration": {
+        "alignment_head_config.word_timestamp_layer": 0,
+        "alignment_head_config.word_boundary_layer": 1,
+    },
+    "CohereCompassForConditionalGeneration": {
+        "tie_word_embeddings": True,
+        "text_config.rope_parameters": {
+            "full_attention": {
+                "rope_type": "default",
+                "rope_theta": 1e4,
+                "mrope_section": [5, 5, 6],
+            }
+        },
+    },
+    "DeepseekV2ForCausalLM": {"n_group": 1, "topk_group": 1, "num_experts_per_tok": 2},
+    "DeepseekV3ForCausalLM": _BIASED_ROUTER,
+    "DeepseekV4ForCausalLM": {
+        "head_dim": 512,
+        "index_head_dim": 128,
+        "o_groups": 2,
+        "o_lora_rank": 32,
+    },
+    "DiffusionGemmaForBlockDiffusion": _text(
+        {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64}
+    ),
+    "DoryForCausalLM": {
+        "num_hidden_layers": 6,
+        "layer_types": [
+            "sliding_attention",
+            "mlp",
+            "full_attention",
+            "mlp",
+            "sliding_attention",
+            "mlp",
+        ],
+        "n_input_layers": 2,
+        "n_recurrent_layers": 2,
+        "n_output_layers": 2,
+    },
+    "Dots3NoteForCausalLM": {"per_layer_config": {}, "head_dim": 32},
+    "Emu3ForConditionalGeneration": {
+        "vocabulary_map": {"<image>": 200},
+        "vq_config.base_channels": 32,
+    },
+    "ErgoForCausalLM": {"hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1},
+    "Ernie4_5_VLMoeForConditionalGeneration": _text({"moe_intermediate_size": [64, 32]}),
+    "FalconForCausalLM": {"ffn_hidden_size": 512},
+    "FalconH1ForCausalLM": {"mamba_d_head": 32},
+    "Gemma3nForCausalLM": _SHARED_KV,
+    "Gemma3nForConditionalGeneration": _text(_SHARED_KV),
+    "Gemma4ForConditionalGeneration": {"vision_config": _GEMMA_VISION},
+    "Gemma4UnifiedForConditionalGeneration": {
+        "vision_config": {"mm_embed_dim": 64, "output_proj_dims": 64}
+    },
+    "Glm4MoeForCausalLM": {"head_dim": 32},
+    "Glm4MoeLiteForCausalLM": _BIASED_ROUTER | {"first_k_dense_replace": 1},
+    "Glm4vForConditionalGeneration": _text(_HALF_ROTARY),
+    "Glm4vMoeForConditionalGeneration": _text({"head_dim": 32, "use_qk_norm": False}),
+    "Glm5NextForConditionalGeneration": _text(
+        _BIASED_ROUTER
+        | {
+            "mhc": True,
+            "mla_use_nope": True,
+            "indexer_rope_interleave": True,
+            "num_nextn_predict_layers": 0,
+        }
+    ),
+    "GlmOcrForConditionalGeneration": _text(_HALF_ROTARY),
+    "Granite4VisionForConditionalGeneration": {
+        "deepstack_layer_map": [[-1, 0]],
+        "downsample_rate": "4/8",
+        "spatial_target_layers": [0, 1, 2, 3],
+    },
+    "GraniteMoeHybridForCausalLM": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "HYV3ForCausalLM": {
+        "first_k_dense_replace": 1,
+        "expert_hidden_dim": 64,
+        "qk_norm": True,
+        "route_norm": True,
+    },
+    "HrmTextForCausalLM": {"num_layers_per_stack": None, "num_hidden_layers": 1},
+    "InklingForConditionalGeneration": {"vision_config.n_layers": 4, "vision_config.patch_size": 4},
+    "Lfm2ForCausalLM": _CONVOLUTIONS,
+    "Lfm2MoeForCausalLM": {"layer_types": _CONVOLUTIONS["layer_types"]},
+    "Lfm2VlForConditionalGeneration": _text(_CONVOLUTIONS),
+    "LightOnOCRForConditionalGeneration": {
+        "vision_feature_layer": -1,
+        "projector_hidden_act": "gelu",
+        "multimodal_projector_bias": False,
+        "image_token_index": 200,
+    },
+    "LongcatFlashForCausalLM": {
+        "mla_scale_q_lora": True,
+        "mla_scale_kv_lora": True,
+        "zero_expert_type": "identity",
+        "num_layers": 2,
+    },
+    "MiMoV2FlashForCausalLM": {
+        "hybrid_layer_pattern": [0, 1, 0, 0],
+        "moe_layer_freq": [0, 1, 1, 1],
+        "layernorm_epsilon": 1e-5,
+        "sliding_window_size": 32,
+        "swa_head_dim": 32,
+        "swa_v_head_dim": 32,
+        "swa_num_attention_heads": 4,
+        "swa_num_key_value_heads": 4,
+        "add_swa_attention_sink_bias": True,
+    },
+    "MiniCPMOcrForConditionalGeneration": _text({"tie_word_embeddings": True}),
+    "MiniMaxM2ForCausalLM": {"rotary_dim": 32, "scoring_func": "sigmoid", "use_routing_bias": True},
+    "Molmo2ForConditionalGeneration": {"adapter_config.vision_feature_layer": [3, 2]},
+    "Molmo3ForConditionalGeneration": {"adapter_config.vision_feature_layer": [3, 2]},
+    "MossTranscribeDiarizeForConditionalGeneration": {"audio_config.scale_embedding": False},
+    "MuseGlimmerForConditionalGeneration": {"out_hidden_size": 512},
+    "MuseSparkForConditionalGeneration": {
+        "audio_config.hidden_sizes": [32] * 4,
+        "text_config.num_shared_experts": 0,
+        "out_hidden_size": 512,
+    },
+    # vLLM has negative eigenvalues only on GPUs, and transformers saves Q, K and V as equal parts.
+    "OlmoHybridForCausalLM": {"linear_allow_neg_eigval": False, "linear_num_key_heads": 4},
+    "PhiMoEForCausalLM": {"attention_bias": True, "lm_head_bias": True},
+    "QianfanOCRForConditionalGeneration": {
+        "force_image_size": 448,
+        "select_layer": -1,
+        "ps_version": "v2",
+    },
+    "Qwen3ASRForConditionalGeneration": {
+        "audio_config.conv_chunksize": 500,
+        "audio_config.max_source_positions": 1500,
+        "audio_config.output_dim": 128,
+    },
+    "Qwen3OmniMoeThinkerForConditionalGeneration": {
+        "vision_config.image_size": 768,
+        "vision_config.apply_vit_abs_pos_embed": True,
+    },
+    "Qwen3VLMoeForConditionalGeneration": _text({"norm_topk_prob": True}),
+    "Qwen4ExpForCausalLM": _INDEXER,
+    "Qwen4ExpForConditionalGeneration": _text(_INDEXER),
+    "Qwen4MoeForConditionalGeneration": _text({"output_gate_type": "sigmoid"}),
+    "VibeVoiceAsrForConditionalGeneration": {
+        "acoustic_tokenizer_encoder_config.num_filters": 2,
+        "semantic_tokenizer_encoder_config.num_filters": 2,
+    },
+    "WhisperForConditionalGeneration": {"max_target_positions": 1024},
+}
+# vLLM fails to build Qwen3's audio tower when audio is off.
+_WITH_TOWERS = {"language_model_only": False, "skip_mm_profiling": True}
+# Arguments for the engine, with and without us. A few models insist on bfloat16.
+LAUNCHES = {
+    "ErgoForCausalLM": {"skip_tokenizer_init": True},
+    "Inkling2ForConditionalGeneration": {"tokenizer_mode": "hf", "dtype": "bfloat16"},
+    "InklingForCausalLM": {"tokenizer_mode": "hf", "dtype": "bfloat16"},
+    "InklingForConditionalGeneration": {"tokenizer_mode": "hf", "dtype": "bfloat16"},
+    # The CPU's router has a second name for a weight, which vLLM's check takes for a missing one.
+    "LagunaForCausalLM": {"model_loader_extra_config": {"enable_weights_track": False}},
+    # As our refusal of Llama 4's chunked attention advises.
+    "Llama4ForCausalLM": {"disable_hybrid_kv_cache_manager": True},
+    "Llama4ForConditionalGeneration": {"disable_hybrid_kv_cache_manager": True},
+    "MuseSparkForConditionalGeneration": {"dtype": "bfloat16"},
+    "Qwen3ASRForConditionalGeneration": _WITH_TOWERS,
+    "Qwen3OmniMoeThinkerForConditionalGeneration": _WITH_TOWERS,
+    "Qwen4ExpForCausalLM": {"dtype": "bfloat16"},
+    "Qwen4ExpForConditionalGeneration": {"dtype": "bfloat16"},
+    "Qwen4MoeForConditionalGeneration": {"dtype": "bfloat16"},
+}
+# vLLM reads these ones' processors even for text alone. Each has its processor's model type.
+PROCESSORS = {
+    "AriaForConditionalGeneration": "aria",
+    "Emu3ForConditionalGeneration": "emu3",
+    "GraniteDoclingForConditionalGeneration": "granite_docling",
+    "HunYuanVLForConditionalGeneration": "hunyuan_vl",
+    "OmniASRForConditionalGeneration": "omniasr",
+    "Qwen3ASRForConditionalGeneration": "qwen3_asr",
+    "Qwen3OmniMoeThinkerForConditionalGeneration": "qwen3_omni_moe",
+    "VibeVoiceAsrForConditionalGeneration": "vibevoice_asr",
+}
+
+
+def _in_thinker(name):
+    """A thinker is published as one part of a larger model."""
+    return f"thinker.{name}"
+
+
+def _in_half_layers(name):
+    """transformers joins each attention layer with the MLP after it, and saves them so."""
+    for half, part, published in (
+        (0, "self_attn", "mixer"),
+        (0, "lambda_1", "attn_alpha"),
+        (1, "mlp", "mixer"),
+        (1, "lambda_2", "mlp_alpha"),
+    ):
+        if found := re.fullmatch(rf"backbone\.layers\.(\d+)\.{part}(.*)", name):
+            return f"backbone.layers.{2 * int(found[1]) + half}.{published}{found[2]}"
+    return name
+
+
+def _outside_an_encoder(name):
+    return name.replace("language_model.model.encoder.", "language_model.model.")
+
+
+def _with_usual_norms(name):
+    name = name.replace("attention_layer_norm", "input_layernorm")
+    return name.replace("feedforward_layer_norm", "post_attention_layernorm")
+
+
+# From a weight's name as transformers saves it, to the one that vLLM reads.
+RENAMINGS = {
+    "DoryForCausalLM": _in_half_layers,
+    "OlmoHybridForCausalLM": _with_usual_norms,
+    "QianfanOCRForConditionalGeneration": _outside_an_encoder,
+    "Qwen2_5OmniThinkerForConditionalGeneration": _in_thinker,
+    "Qwen3OmniMoeThinkerForConditionalGeneration": _in_thinker,
+}
+# Where vLLM looks for the weights, if not beside the configuration.
+SUBDIRECTORIES = {"Cosmos3EdgeForConditionalGeneration": "transformer"}
+# vLLM reads these ones' experts with their inputs first, and transformers saves them last.
+TRANSPOSED_EXPERTS = {"Qwen3VLMoeForConditionalGeneration"}
