@@ -1,12 +1,16 @@
 """Which stored namespace a launch joins, when its own differs only in what does not shape KV."""
 
+import dataclasses
 import json
+import threading
+from pathlib import Path
 
 import pytest
 
 from ucm_adapt.engine.twins import own_or_twin
 from ucm_adapt.keys import Namespace
 from ucm_adapt.store import StoreConfig, mounts
+from ucm_adapt.store.manifests import Manifest
 from ucm_adapt.vllm.twins import essence
 
 
@@ -77,3 +81,57 @@ def test_a_manifest_counts_only_in_its_own_namespace(config):
 def test_a_strange_manifest_is_passed_over(config, fields):
     mounts.write_manifest(config, bytes(16), json.dumps({"fields": fields}))
     assert start(config, space()) == space()
+
+
+@pytest.fixture
+def hasty(config):
+    health = dataclasses.replace(config.store_health, health_check_timeout_s=1)
+    return dataclasses.replace(config, store_health=health)
+
+
+@pytest.fixture
+def released():
+    """What a stuck file operation waits for."""
+    event = threading.Event()
+    yield event
+    event.set()
+
+
+def test_a_launch_whose_namespace_is_stored_reads_no_manifest(config, monkeypatch):
+    for own in (space(), space(ranks=["b"])):
+        start(config, own)
+    reads = []
+    monkeypatch.setattr(Manifest, "read", reads.append)
+    assert own_or_twin(config, space(), essence) == space()
+    assert reads == []
+
+
+def test_a_twin_is_joined_though_other_manifests_are_late(hasty, released, monkeypatch, caplog):
+    twin, read = start(hasty, space(4096)), Manifest.read
+    for name in (bytes(16), b"\xff" * 16):
+        mounts.write_manifest(hasty, name, space(ranks=["b"]).manifest)
+
+    def read_slowly(directory):
+        if directory.name != twin.id.hex():
+            released.wait()
+        return read(directory)
+
+    monkeypatch.setattr(Manifest, "read", read_slowly)
+    assert own_or_twin(hasty, space(8192), essence) == twin
+    assert "not all the manifests" in caplog.text
+    assert "is not answering" not in caplog.text
+
+
+def test_a_silent_mount_is_waited_for_once(hasty, released, monkeypatch, caplog):
+    start(hasty, space(4096))
+    with monkeypatch.context() as silent:
+        silent.setattr(Path, "exists", lambda _: released.wait())
+        assert own_or_twin(hasty, space(8192), essence) == space(8192)
+    assert caplog.text.count("is not answering") == 1
+
+
+def test_a_launch_whose_manifest_is_beyond_the_limits_keeps_its_id(config, caplog):
+    start(config, space())
+    deep = space(model_config=json.loads("[" * 40 + "]" * 40))
+    assert own_or_twin(config, deep, essence) == deep
+    assert "cannot be compared with stored ones: its manifest is nested" in caplog.text

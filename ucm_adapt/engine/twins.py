@@ -28,9 +28,13 @@ def own_or_twin(
 
     It is given other servers' fields too, which may have any form.
     """
-    ours = Manifest.parse(own.id.hex(), own.manifest)
-    stored = {manifest.namespace: manifest for manifest in mounts.read_manifests(store)}
-    if ours.namespace in stored:
+    stored = {each.namespace: each for each in mounts.read_manifests(store, unless_stored=own.id)}
+    if not stored or own.id.hex() in stored:  # another server may have just written ours
+        return own
+    try:
+        ours = Manifest.parse(own.id.hex(), own.manifest)
+    except ValueError as error:
+        logger.warning("namespace %s cannot be compared with stored ones: %s", own.id.hex(), error)
         return own
     wanted = Namespace.of(essence(ours.fields)).id
     # In order, so that every server makes the same choice among several twins.

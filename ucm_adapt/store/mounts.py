@@ -8,6 +8,7 @@ import os
 import secrets
 import stat
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent import futures
 from pathlib import Path
@@ -15,13 +16,19 @@ from typing import TypeVar
 
 from ucm_adapt.errors import ConfigError
 from ucm_adapt.log import logger
-from ucm_adapt.store import _native, manifests
+from ucm_adapt.store import _native, manifests, names
 from ucm_adapt.store.config import StoreConfig
 from ucm_adapt.store.names import MANIFEST
 from ucm_adapt.store.names import TOP as TOP
 
 # For the line about a near match, which comes later if it takes longer.
 _COMPARE_S = 0.1
+_MANIFEST_READERS = 16  # for each directory, since each read is a round trip on a network mount
+_SILENT = "%s is not answering; requests will miss until it does"
+_SLOW_MANIFESTS = (
+    "not all the manifests in %s were read within health_check_timeout_s, so this server may "
+    "overlook a namespace that it could have joined; raise that setting, or prune unused namespaces"
+)
 
 _Result = TypeVar("_Result")
 
@@ -70,15 +77,50 @@ def write_manifest(config: StoreConfig, namespace: bytes, text: str) -> None:
         thread.join(_COMPARE_S)
 
 
-def read_manifests(config: StoreConfig) -> list[manifests.Manifest]:
-    """Of every namespace in the directories that answer in time."""
-    found = []
-    for root, answer in _ask(config, manifests.read_all):
+def read_manifests(config: StoreConfig, unless_stored: bytes) -> list[manifests.Manifest]:
+    """All that can be read in time, or none if the namespace `unless_stored` has a manifest."""
+    own = Path(TOP, unless_stored.hex(), MANIFEST)
+    roots = []
+    for root, has_own in _ask(config, lambda root: (root / own).exists()):
+        if error := has_own.exception():
+            logger.warning("cannot look for the namespace's manifest in %s: %s", root, error)
+        elif has_own.result():
+            return []
+        else:
+            roots.append(root)
+    if not roots:
+        return []
+    found: list[manifests.Manifest] = []
+    given_up = threading.Event()
+    read = functools.partial(_read_manifests_into, found, given_up)
+    for root, answer in _ask(config, read, roots, _SLOW_MANIFESTS):
         if error := answer.exception():
             logger.warning("cannot list the namespaces in %s: %s", root, error)
-        else:
-            found += answer.result()
-    return found
+    given_up.set()
+    return found.copy()  # a late reader may still add to it
+
+
+def _read_manifests_into(
+    found: list[manifests.Manifest], given_up: threading.Event, root: str
+) -> None:
+    waiting = deque(names.directories(Path(root, TOP), names.NAMESPACE))
+
+    def read() -> None:
+        while not given_up.is_set():
+            try:
+                directory = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                found.append(manifests.Manifest.read(directory))
+            except ValueError as error:
+                logger.debug("cannot join %s: %s", directory, error)
+
+    readers = [threading.Thread(target=read, daemon=True) for _ in range(_MANIFEST_READERS)]
+    for reader in readers:
+        reader.start()
+    for reader in readers:
+        reader.join()
 
 
 def leave_marks(config: StoreConfig) -> dict[str, str]:
@@ -110,7 +152,10 @@ def collect_marks(config: StoreConfig, marks: Mapping[str, str]) -> list[str]:
 
 
 def _ask(
-    config: StoreConfig, call: Callable[[str], _Result], roots: Sequence[str] = ()
+    config: StoreConfig,
+    call: Callable[[str], _Result],
+    roots: Sequence[str] = (),
+    if_late: str = _SILENT,
 ) -> Iterator[tuple[str, futures.Future[_Result]]]:
     """Run `call` on every directory at once, and yield the answers that come in time."""
 
@@ -129,7 +174,7 @@ def _ask(
         if answer.done():
             yield root, answer
         else:
-            logger.warning("%s is not answering; requests will miss until it does", root)
+            logger.warning(if_late, root)
 
 
 def watch(root: str) -> _native.Mount:
