@@ -14,6 +14,7 @@ from ucm_adapt.store.config.document import Node, brief
 from ucm_adapt.store.config.resolve import read_node
 
 _VLLM_FLAG = "kv-transfer-config"
+_OFFLOADING_FLAG = "kv-offloading-size"
 _SGLANG_FLAG = sglang.FLAG.removeprefix("--")
 _EXTRA = "kv_connector_extra_config"
 _OUR_CONNECTORS = ("UCMConnector", "UCMConnectorV1")
@@ -46,7 +47,9 @@ def read(source: str, engine: str = "vllm") -> Settings:
         return _for_sglang(root)
     for key, node in _entries(root).items():
         if key.replace("_", "-") == _VLLM_FLAG:
-            return _for_vllm(_flag_value(node))
+            settings = _for_vllm(_flag_value(node))
+            _require_no_offloading(root)
+            return settings
         if key.replace("_", "-") == _SGLANG_FLAG:
             return _for_sglang(_flag_value(node))
     names = _entries(root).keys()
@@ -97,6 +100,16 @@ def _flag_value(node: Node) -> Node:
     if node.value.startswith("@"):
         return _parse(node.value)
     return document.from_bytes(node.value.encode(errors="surrogatepass"), node.where)
+
+
+def _require_no_offloading(flags: Node) -> None:
+    for key, node in _entries(flags).items():
+        # vLLM takes these three for no size. It takes 0 for a size like any other.
+        if key.replace("_", "-") == _OFFLOADING_FLAG and node.value not in (None, "None", ""):
+            raise node.error(
+                f"{key} makes vLLM build its own connector in place of UCMConnector, so nothing "
+                "would be stored: remove it, or list both connectors in a MultiConnector"
+            )
 
 
 def _for_sglang(root: Node) -> Settings:

@@ -153,6 +153,18 @@ def test_a_launch_that_would_not_reach_our_settings_is_an_error(run, held, messa
     assert message in run("config", json.dumps(held), status=2)
 
 
+@pytest.mark.parametrize("transfer", [VLLM, multi(NIXL, VLLM)], ids=["alone", "multi"])
+@pytest.mark.parametrize("flag", ["kv-offloading-size", "kv_offloading_size"])
+def test_a_config_file_whose_offloading_would_replace_us_is_an_error(run, transfer, flag):
+    def write(size):
+        Path("vllm.yaml").write_text(yaml.safe_dump({"kv-transfer-config": transfer, flag: size}))
+        return "vllm.yaml"
+
+    for size in (4, 0):
+        assert f"{flag} makes vLLM build its own" in run("config", write(size), status=2)
+    assert json.loads(run("config", write(None)))["timeout_ms"] == 5000
+
+
 def test_what_vllm_may_refuse_is_warned_about(run, caplog):
     held = {"kv_rol" if key == "kv_role" else key: value for key, value in VLLM.items()}
     run("config", json.dumps(held))
@@ -211,7 +223,9 @@ def test_the_store_tools_take_directories_as_the_setting_does(run, action):
     for index, root in enumerate(("a", "b", "c:d")):
         fan = Path(root, "ucm-adapt-v1", str(index) * 32, "000")
         fan.mkdir(parents=True)
-        (fan / f"{'0' * 64}.0.0").touch()
+        (block := fan / f"{'0' * 64}.0.0").touch()
+        used = block.stat().st_mtime - 3600 * index  # `ls` sorts by age, so no two may tie
+        os.utime(block, (used, used))
     options = ["--format", "json", *(["--dry-run"] if action[0] in ("scrub", "prune") else [])]
     apart = json.loads(run("store", *action, "a", "b", "c:d", *options))
     joined = json.loads(run("store", *action, "a:b", "c:d", *options))
