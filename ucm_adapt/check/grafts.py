@@ -24,9 +24,9 @@ _Setting = tuple[cst.BaseExpression, str, cst.BaseExpression | None]  # owner, n
 class Grafts:
     # By attribute name, what it is set on. None stands for an object of unknown class.
     owners: dict[str, set[Class | None]] = field(default_factory=dict)
+    donors: set[Class] = field(default_factory=set)  # whose methods run with another `self`
     classes: dict[str, set[Class]] = field(default_factory=dict)  # that it is set on themselves
     substitutes: dict[str, list[Class]] = field(default_factory=dict)  # by the name that they take
-    donors: set[Class] = field(default_factory=set)  # whose methods run with another `self`
 
     def cover(self, name: str, ancestry: Collection[object]) -> bool:
         return any(owner is None or owner in ancestry for owner in self.owners.get(name, ()))
