@@ -1,6 +1,7 @@
 """What a request may ask for, and what a running server may go through, on one server."""
 
 import json
+import urllib.error
 
 import pytest
 
@@ -10,6 +11,7 @@ from tests.cpu_engines.models import prompt
 from tests.cpu_engines.sglang_server import stored_tokens
 from tests.scenarios.asking import BLOCK, ask, hit, save, three_blocks
 from tests.sglang.launching import serve
+from tests.waiting import until
 from ucm_adapt.compat.matrix import variant
 
 pytestmark = pytest.mark.full
@@ -75,7 +77,7 @@ def saved(server, store):
 
 def test_an_unknown_key_earns_a_warning(server, model, store):
     """It comes first, since a warning holds back those that follow it."""
-    assert hit(server, model, three_blocks(0), kv_transfer_params={"ucm_safe": False}) == 0
+    hit(server, model, three_blocks(0), kv_transfer_params={"ucm_safe": False})
     assert saved(server, store) == 0
     assert "kv_transfer_params has the unknown key 'ucm_safe'" in server.log
 
@@ -92,8 +94,10 @@ def test_an_unknown_key_earns_a_warning(server, model, store):
     ],
 )
 def test_a_request_that_opts_out_is_not_saved(server, model, store, params):
-    assert hit(server, model, three_blocks(0), kv_transfer_params=params) == 0
+    hit(server, model, three_blocks(0), kv_transfer_params=params)
     assert saved(server, store) == 0
+    hit(server, model, three_blocks(0))
+    assert saved(server, store) == 3, "the same request is saved without the opt-out"
 
 
 @pytest.mark.parametrize("params", [None, {}, {"ucm_save": True}, {"max_offload_tokens": 1000}])
@@ -189,6 +193,41 @@ def test_a_session_saves_nothing_of_a_turn_that_opted_out(server, store):
     assert answer["meta_info"]["prompt_tokens"] > 6 * BLOCK
     server.command("/close_session", session_id=session)
     assert saved(server, store) == 0
+
+
+def set_write_policy(server, policy):
+    def is_accepted():
+        """SGLang refuses while it has anything under way."""
+        fields = {"hicache_storage_backend": "ucm", "hicache_write_policy": policy}
+        try:
+            server.command("/hicache/storage-backend", "PUT", **fields)
+        except urllib.error.HTTPError:
+            return False
+        return True
+
+    until(is_accepted)
+
+
+def test_no_head_is_offered_under_write_back(server, model, store):
+    """Its host rows could go to another request while the offer waits."""
+    start = three_blocks(0)
+    longer = start + prompt(BLOCK, 1)
+    head = save(server, model, store, start)
+    (tail,) = save(server, model, store, longer, 1)
+    server.flush()
+    assert hit(server, model, start) == 3 * BLOCK  # which puts the head in the host pool
+    set_write_policy(server, "write_back")
+    try:
+        prune(store)
+        hit(server, model, longer)
+        for seed in range(2, 8):  # more than the device holds
+            send(server, input_ids=prompt(7 * BLOCK, seed), sampling_params=ONE_TOKEN)
+        server.flush()
+        assert tail.exists()
+        assert not any(path.exists() for path in head)
+    finally:
+        server.flush()
+        set_write_policy(server, "write_through")
 
 
 def test_reset_weights_save_nothing(server, store):

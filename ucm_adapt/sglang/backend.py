@@ -50,7 +50,7 @@ class UnifiedCacheStore(HiCacheStorage):
         self._pages = self._rank.pages
         self.sharing = Sharing(scheduler, controller, self._rank.weights)
         self.admission = Admission(scheduler, self._rank)
-        self.heads = Heads()
+        self.heads = Heads(controller)
         self._warn = ThrottledWarning()
         # SGLang reads this next. Without it, it would copy every page once more.
         storage_config.extra_config["interface_v1"] = 1

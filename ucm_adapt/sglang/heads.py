@@ -15,13 +15,15 @@ from typing import TYPE_CHECKING, Any
 from ucm_adapt.compat.matrix import variant
 
 if TYPE_CHECKING:
+    from sglang.srt.managers.cache_controller import HiCacheController
     from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
 
 class Heads:
     """The scheduler's thread makes the offers, and the backup thread asks about them."""
 
-    def __init__(self) -> None:
+    def __init__(self, controller: HiCacheController) -> None:
+        self._controller = controller
         self._lock = threading.Lock()  # so that an offer is noted before it is worked on
         self._offers: set[int] = set()  # the ids of their operations
         self._is_offering = False
@@ -33,10 +35,16 @@ class Heads:
     def offer(self, tree: Any, nodes: Iterable[Any]) -> None:
         """Call it once a node's own save is queued, with its ancestors from the nearest on.
 
-        That order leaves the start of the chain the last to be evicted, and so spares each node a
-        list of the pages before it, which would be quadratic work.
+        The store evicts the oldest pages first, and a chain is useless without its start. In this
+        order the start is saved last, so it is the newest. An ordinary save gets that result by
+        touching all the pages before it, but doing so for every offer would be quadratic work.
         """
         if self._is_offering:  # an offer is a save too, and has no head of its own to offer
+            return
+        # Under write_back, SGLang frees the host rows of nodes that are also on the device. Older
+        # releases lose an offer's lock when its node is split, so we could save another request's
+        # rows. The policy can change while the server runs.
+        if self._controller.write_policy == "write_back":
             return
         passes_keys = tree.hicache_storage_pass_prefix_keys
         with self._lock:
@@ -66,7 +74,11 @@ def nodes_name_parents(tree: UnifiedRadixCache, node_id: int) -> int | None:
 
 
 def snapshots_name_parents(tree: UnifiedRadixCache, node_id: int) -> int | None:
-    """The Rust tree has no other way. It answers for the nodes on the device, as ours are."""
+    """These releases may keep the tree in Rust, where only a snapshot shows a node's parent.
+
+    Only a node on the device has a snapshot. That is enough: a node is on the device when it is
+    written through, and so are its ancestors.
+    """
     snapshot = tree.tree_core.snapshot_buffer_backup(node_id, False)
     return None if snapshot is None else int(snapshot.parent_node_id)
 

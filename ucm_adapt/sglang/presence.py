@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from sglang.srt.managers.scheduler import Scheduler
 
 _OURS = "ucm-adapt's --hicache-storage-backend"
+_REMOVE_EITHER = "remove that or --hicache-storage-backend"
 _CPP_TREE = "SGLANG_EXPERIMENTAL_CPP_RADIX_TREE"
 
 
@@ -26,10 +27,10 @@ def require_by_flags() -> None:
     }
     for flag, is_set in others.items():
         if is_set:
-            raise _no_effect(f"{flag} puts another cache in its place; start with one of the two")
+            raise _no_effect(f"{flag} puts another cache in its place; {_REMOVE_EITHER}")
     if not (flags.has_hicache or flags.offloads_decoded_pages):
         if has.diffusion:
-            raise _no_effect("SGLang turns HiCache off for --dllm-algorithm; start without one")
+            raise _no_effect(f"SGLang turns HiCache off for --dllm-algorithm; {_REMOVE_EITHER}")
         raise _no_effect("it needs --enable-hierarchical-cache")
     if has.no_radix_cache and flags.has_hicache:
         raise _without_radix_cache()
@@ -49,13 +50,13 @@ def absence(scheduler: Scheduler) -> UnsupportedError:
     """For a scheduler that has its tree, and has not built the backend that the launch names."""
     if scheduler.disable_radix_cache:
         return _without_radix_cache()
-    cause = "for this model"
+    cause = "for this model; remove --hicache-storage-backend"
     if tree := features().tree:
-        cause = f"because of --radix-cache-backend {tree}"
+        cause = f"because of --radix-cache-backend {tree}; {_REMOVE_EITHER}"
     elif is_on(_CPP_TREE):
-        cause = f"because of {_CPP_TREE}"
+        cause = f"because of {_CPP_TREE}; {_REMOVE_EITHER}"
     kind = type(scheduler.tree_cache).__name__
-    return _no_effect(f"SGLang has built a {kind} without it, {cause}; start without one")
+    return _no_effect(f"SGLang has built a {kind} without it, {cause}")
 
 
 def _without_radix_cache() -> UnsupportedError:
