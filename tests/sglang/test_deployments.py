@@ -166,3 +166,11 @@ def test_adapters_are_refused_with_no_patches(model, store, tmp_path):
     server = serve_with(model, tmp_path, *dynamic(storage_backends=store), *flags, env=UNPATCHED)
     with pytest.raises(StartError, match=r"LoRA adapters \(--enable-lora\) only with"), server:
         pass
+
+
+def test_several_tokenizer_workers_pass_an_opt_out_on_or_the_start_warns(model, store):
+    with serve(model, store, "--tokenizer-worker-num", 2) as server:
+        hit(server, model, PROMPT, kv_transfer_params={"ucm_save": False})
+        server.flush()
+        warns = "with --tokenizer-worker-num above 1" in server.log
+    assert len(block_files(store)) == (3 if warns else 0)

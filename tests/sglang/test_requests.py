@@ -20,15 +20,15 @@ ONE_TOKEN = {"temperature": 0, "max_new_tokens": 1}
 NOT_SAVED = {"kv_transfer_params": {"ucm_save": False}}
 
 
-def chunks_need_the_tree():
+def cannot_skip_tree_insert():
     return 0
 
 
-def chunks_advance_alone():
+def skips_tree_insert():
     return 3 * BLOCK
 
 
-LOADED_IF_NOT_SAVED = variant("sglang", chunks_need_the_tree, chunks_advance_alone)()
+LOADED_IF_NOT_SAVED = variant("sglang", cannot_skip_tree_insert, skips_tree_insert)()
 
 
 @pytest.fixture(scope="module")

@@ -64,12 +64,12 @@ class Admission:
             self._streaming.add(session)
 
 
-def chunks_need_the_tree(request: Req) -> bool:
+def cannot_skip_tree_insert(request: Req) -> bool:
     """A prefill in chunks would never advance if its request were kept out of the tree."""
     return False
 
 
-def chunks_advance_alone(request: Req) -> bool:
+def skips_tree_insert(request: Req) -> bool:
     request.skip_radix_cache_insert = True
     return True
 
@@ -83,5 +83,5 @@ def counts_prefix(request: Req) -> int:
 
 
 # Keeps a request's KV out of SGLang's tree, if the release allows it, and says whether it did.
-_keep_out = variant("sglang", chunks_need_the_tree, chunks_advance_alone)
+_keep_out = variant("sglang", cannot_skip_tree_insert, skips_tree_insert)
 _local_tokens = variant("sglang", lists_prefix, counts_prefix)

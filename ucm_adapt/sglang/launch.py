@@ -202,6 +202,16 @@ def may_loop_layers(scheduler: Scheduler) -> bool:
     return bool(model.training_free_loop)
 
 
+def tokenizer_workers_load_no_plugins() -> bool:
+    """With several workers, each is a new process, in which our patches are not applied."""
+    flags: Any = runtime_context.get_serving()
+    return bool(flags.tokenizer_worker_num > 1)
+
+
+def tokenizer_workers_load_plugins() -> bool:
+    return False
+
+
 launch_of = variant("sglang", lists_flags, groups_flags)
 resolved = variant("sglang", resolves_listed_flags, resolves_grouped_flags)
 features = variant("sglang", lists_features, groups_features)
@@ -210,3 +220,6 @@ only_buffers = variant(
 )
 shards_pools = variant("sglang", keeps_pools_whole, may_shard_pools)
 loops_layers = variant("sglang", runs_layers_once, may_loop_layers)
+has_unpatched_tokenizers = variant(
+    "sglang", tokenizer_workers_load_no_plugins, tokenizer_workers_load_plugins
+)

@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 
 def needs_every_token(request: Req) -> bool:
     """Such a request loads nothing. For a prompt's log-probabilities, SGLang sees to that."""
-    return request.return_hidden_states not in (False, None, "last") or _reads_out(request)
+    return request.return_hidden_states not in (False, None, "last") or _pools_chosen_tokens(
+        request
+    )
 
 
 def require_output_of_last_token(model: torch.nn.Module, embeds: bool) -> None:
@@ -34,12 +36,12 @@ def require_output_of_last_token(model: torch.nn.Module, embeds: bool) -> None:
         )
 
 
-def reads_out_no_positions(request: Req) -> bool:
+def has_no_pooled_indices(request: Req) -> bool:
     return False
 
 
-def may_read_out_positions(request: Req) -> bool:
+def may_pool_chosen_indices(request: Req) -> bool:
     return request.token_indices_to_pool is not None
 
 
-_reads_out = variant("sglang", reads_out_no_positions, may_read_out_positions)
+_pools_chosen_tokens = variant("sglang", has_no_pooled_indices, may_pool_chosen_indices)

@@ -16,6 +16,7 @@ from ucm_adapt.errors import CompatibilityError, UnsupportedError
 from ucm_adapt.sglang import engine_settings, outputs, presence
 from ucm_adapt.sglang.launch import (
     features,
+    has_unpatched_tokenizers,
     launch_of,
     loops_layers,
     only_buffers,
@@ -183,6 +184,11 @@ def launch_warnings(controller: HiCacheController, config: HiCacheStorageConfig)
         warnings.append(
             "with SGLANG_RUST_SERVER, kv_transfer_params cannot opt a request out of the store: "
             "that server drops it"
+        )
+    elif has_unpatched_tokenizers():
+        warnings.append(
+            "with --tokenizer-worker-num above 1, kv_transfer_params cannot opt a request out of "
+            'the store before SGLang 1.0.1: use "extra_key": "ucm:bypass"'
         )
     if config.tp_lcm_size:
         warnings.append("tp_lcm_size has no effect: only servers of one --tp-size share pages")

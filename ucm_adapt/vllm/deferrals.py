@@ -38,11 +38,11 @@ def flags_failed_loads(request: Request, is_deferred: bool) -> None:
 note_answer = variant("vllm", heeds_every_deferral, flags_failed_loads)
 
 
-def heeds_deferrals_of_skippers(request: Request) -> Restore | None:
+def heeds_deferral_despite_skip_flag(request: Request) -> Restore | None:
     return None
 
 
-def overrules_skippers(request: Request) -> Restore | None:
+def ignores_deferral_with_skip_flag(request: Request) -> Restore | None:
     if not request.skip_reading_prefix_cache:
         return None
 
@@ -53,7 +53,7 @@ def overrules_skippers(request: Request) -> Restore | None:
     return restore
 
 
-def overrules_limited_hits(request: Request) -> Restore | None:
+def ignores_deferral_with_hit_limit(request: Request) -> Restore | None:
     if (limit := request.prefix_cache_hit_limit) is None:
         return None
 
@@ -67,5 +67,8 @@ def overrules_limited_hits(request: Request) -> Restore | None:
 # Call it when we defer a request. The limit also bounds the engine's own hit, so it has to be
 # restored before the engine looks at the request again, which is in the next step.
 lift_hit_limit = variant(
-    "vllm", heeds_deferrals_of_skippers, overrules_skippers, overrules_limited_hits
+    "vllm",
+    heeds_deferral_despite_skip_flag,
+    ignores_deferral_with_skip_flag,
+    ignores_deferral_with_hit_limit,
 )
