@@ -238,9 +238,14 @@ def hash_background(wrapped: Call[MediaWithBytes], self: ImageMediaIO) -> MediaW
 
     vLLM hashes the file's bytes, and makes no other use of them.
     """
+    from vllm.multimodal.media.image import ImageMediaIO
+
     image = wrapped()
     if self.rgba_background_color != _WHITE:
-        image.original_bytes += repr(self.rgba_background_color).encode()
+        with_alpha: MediaWithBytes = ImageMediaIO("RGBA").load_bytes(image.original_bytes)
+        least_alpha, _ = with_alpha.media.getchannel("A").getextrema()
+        if least_alpha < 255:  # an opaque image looks the same on any colour, and keeps its hash
+            image.original_bytes += repr(self.rgba_background_color).encode()
     return image
 
 
@@ -255,16 +260,23 @@ def reset_past_saves(wrapped: Call[bool], self: KVCacheManager) -> bool:
 
 
 @patch("vllm.v1.core.sched.scheduler:Scheduler.reset_prefix_cache")
-def reset_past_loads(wrapped: Call[bool], self: Scheduler, reset_running_requests: bool) -> bool:
+def reset_past_loads(
+    wrapped: Call[bool], self: Scheduler, reset_running_requests: bool, reset_connector: bool
+) -> bool:
     """Have a forced reset, as in a pause or a sleep, restart the requests that wait for a load.
 
     vLLM preempts only those that run, and then raises, which in a pause can end the engine.
+    Only here can we also see that a reset has emptied vLLM's offloaded blocks with the rest.
     """
     reset: Callable[[], bool] = wrapped
     for scheduler in halves.schedulers:
         if reset_running_requests and scheduler.serves(self):
             reset = functools.partial(scheduler.reset_past_loads, reset)
-    return reset()
+    done = reset()
+    for scheduler in halves.schedulers:
+        if done and reset_connector and scheduler.serves(self):
+            scheduler.engine_caches_are_empty()
+    return done
 
 
 @patch("vllm.v1.worker.gpu_worker:Worker.sleep")

@@ -238,7 +238,7 @@ class Engine:
         """Otherwise a request can overtake one whose lookup is slower."""
         for request in self.scheduler.connector._scheduler.planner._requests.values():
             assert request.search is None or request.search.finish(patience=60)
-            assert all(check.task.wait(60) for check in request.head_checks or ())
+            assert all(check.task.wait(60) for check in request.head_checks)
 
     def abort(self, job):
         self.scheduler.finish_requests(job.request.request_id, RequestStatus.FINISHED_ABORTED)

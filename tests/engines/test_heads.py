@@ -3,6 +3,7 @@
 import errno
 import os
 import time
+from unittest import mock
 
 import pytest
 
@@ -10,6 +11,7 @@ from tests.block_files import block_files, files_of
 from tests.engines.harness import BLOCK
 from tests.engines.oracle import prompt
 from ucm_adapt.cli import main
+from ucm_adapt.vllm.heads import Heads
 
 SYSTEM = prompt(10 * BLOCK)
 
@@ -91,6 +93,18 @@ def test_a_head_that_is_there_costs_a_few_lookups_once_and_no_save(start):
     answer_after_lookups(engine, system + document(1, blocks=1), 2 * BLOCK)
     assert engine.lookup_faults.calls("stat") - stats <= 33
     assert saves.total() == 60 + 3
+
+
+@pytest.mark.parametrize(
+    ("store_pipeline", "scans"), [("Posix", 0), ("Cache", 0), ("Cache|Posix", 1)]
+)
+def test_a_chain_is_scanned_at_most_once_and_only_with_both_tiers(start, store_pipeline, scans):
+    engine = start(store_pipeline=store_pipeline)
+    engine.answer([*SYSTEM, 1])
+    scan = Heads._tokens_in_memory
+    with mock.patch.object(Heads, "_tokens_in_memory", autospec=True, side_effect=scan) as counted:
+        engine.answer([*SYSTEM, 2], 4 * BLOCK, params={"max_offload_tokens": len(SYSTEM)})
+    assert counted.call_count == scans
 
 
 def test_a_hole_in_a_long_head_is_found_as_the_sample_moves(start, store):

@@ -5,15 +5,20 @@ import inspect
 import io
 import json
 import random
+from unittest import mock
 
 import pytest
+import torch
 from PIL import Image
 from safetensors.torch import load_file
 from vllm.config import ECTransferConfig, KVTransferConfig
 from vllm.entrypoints.scale_out import factories
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.hasher import MultiModalHasher
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.multimodal.media.image import ImageMediaIO
+from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
+from vllm.v1.request import RequestStatus
 
 from tests.block_files import block_files
 from tests.cpu_engines.adapters import PROJECTOR, make_adapter, merged
@@ -24,6 +29,7 @@ from tests.engines.harness import BLOCK, is_needed, patches, ucm
 from tests.engines.oracle import prompt
 from tests.engines.test_isolation import answer_with, with_medium
 from tests.engines.whole import generate, settle, whole
+from ucm_adapt.vllm.connector import UCMConnector
 
 TEXT = [token % IMAGE_TOKEN for token in prompt(4 * BLOCK + 5)]
 TOKENS = [*TEXT[: BLOCK + 8], IMAGE_TOKEN, *TEXT[BLOCK + 8 :]]  # one block comes before the image
@@ -113,6 +119,90 @@ def test_an_image_bypasses_where_an_encoder_connector_can_bring_it(start, store,
     assert len(block_files(store)) == files
 
 
+@pytest.mark.usefixtures("patched")
+def test_a_step_that_ends_on_an_images_opening_token_reads_no_embedding(start, store):
+    engine = start(chunk=BLOCK)
+    # The tiny model has no encoder, so its scheduler has no room for embeddings.
+    engine.scheduler.max_num_encoder_input_tokens = BLOCK
+    engine.scheduler.encoder_cache_manager = EncoderCacheManager(BLOCK)
+    position = PlaceholderRange(BLOCK - 1, 4, torch.tensor([False, True, True, False]))
+    engine.answer(TEXT, mm_features=[MultiModalFeatureSpec(None, "image", "a" * 64, position)])
+    assert len(block_files(store)) == 4
+
+
+class Foreign(UCMConnector):
+    """Under this name, it is any other connector that loads in the background."""
+
+
+@pytest.fixture
+def with_foreign_kv(patched, start, store, tmp_path):
+    """Starts an engine whose other connector has TEXT, and gives a way to take that from it."""
+
+    def with_foreign_kv():
+        (theirs := tmp_path / "theirs").mkdir()
+        other = ucm(theirs, store_pipeline="Posix", enable_metrics=False)
+        start(kv_transfer=other).answer(TEXT)
+        other |= {"kv_connector": "Foreign", "kv_connector_module_path": __name__}
+        children = [ucm(store), other | {"kv_role": "kv_consumer"}]
+        both = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
+        both["kv_connector_extra_config"] = {"connectors": children}
+        engine = start(prefix_caching=True, kv_transfer=both)
+        return engine, lambda: [path.unlink() for path in block_files(theirs)]
+
+    return with_foreign_kv
+
+
+def evict(engine, hashes):
+    pool = engine.scheduler.kv_cache_manager.block_pool
+    pool.evict_blocks({pool.get_cached_block(each, [0])[0].block_id for each in hashes})
+
+
+@pytest.mark.parametrize(
+    ("evicted", "recomputed", "files"),
+    [(4, 4, 8), (0, 4, 4), (1, 1, 1)],
+    ids=["all are gone", "both copies are there", "the later blocks are there"],
+)
+def test_a_prefix_is_saved_again_once_no_foreign_copy_is_left(
+    with_foreign_kv, store, evicted, recomputed, files
+):
+    engine, empty_theirs = with_foreign_kv()
+    brought = engine.answer(TEXT)
+    assert brought.given == 4 * BLOCK and not block_files(store)
+    empty_theirs()
+    evict(engine, brought.request.block_hashes[:evicted])
+    sampling = {"skip_reading_prefix_cache": not evicted}
+    assert engine.answer(TEXT[: recomputed * BLOCK + 1], sampling=sampling).given == 0
+    assert engine.answer(TEXT + TEXT).given == 4 * BLOCK
+    assert len(block_files(store)) == files
+
+
+@pytest.mark.parametrize(("reset_connector", "files"), [(False, 4), (True, 8)])
+def test_beside_offloading_only_a_reset_of_connectors_ends_the_doubt(
+    with_foreign_kv, store, reset_connector, files
+):
+    # vLLM's offloading needs a GPU to copy from.
+    with mock.patch("ucm_adapt.vllm.siblings.has_offloading", return_value=True):
+        engine, empty_theirs = with_foreign_kv()
+    engine.answer(TEXT)
+    empty_theirs()
+    assert engine.scheduler.reset_prefix_cache(reset_connector=reset_connector)
+    assert engine.answer(TEXT).given == 0
+    assert engine.answer(TEXT + TEXT).given == 4 * BLOCK
+    assert len(block_files(store)) == files
+
+
+def test_foreign_kv_of_a_request_that_never_ran_is_not_saved(with_foreign_kv, store):
+    engine, _ = with_foreign_kv()
+    job, pool = engine.add(TEXT), engine.scheduler.kv_cache_manager.block_pool
+    engine.run_until(lambda: job.request.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
+    taken = pool.get_new_blocks(pool.get_num_free_blocks())  # so its last tokens find no room
+    engine.run_until(lambda: pool.get_cached_block(job.request.block_hashes[0], [0]))
+    engine.abort(job)
+    pool.free_blocks(taken)
+    assert engine.answer(TEXT + TEXT).given == 4 * BLOCK
+    assert job.given is None and not block_files(store)
+
+
 def beside(store, name, **settings):
     other = {"kv_connector": name, "kv_role": "kv_both", "kv_connector_extra_config": settings}
     children = {"connectors": [ucm(store), other]}
@@ -167,14 +257,23 @@ def test_an_image_that_a_client_has_prepared_and_hashed_is_not_saved(vision, sto
     assert len(block_files(store)) == 2
 
 
+def hash_on(colour, image, **options):
+    image.save(file := io.BytesIO(), "PNG", **options)
+    loaded = ImageMediaIO(rgba_background_color=colour).load_bytes(file.getvalue())
+    return b"".join(MultiModalHasher.serialize_item(loaded))
+
+
 @pytest.mark.parametrize("patched", [True, False])
-def test_an_images_hash_covers_the_colour_behind_it_only_with_its_patch(patched):
-    Image.new("RGBA", (8, 8)).save(file := io.BytesIO(), "PNG")
-
-    def hashed(colour):
-        image = ImageMediaIO(rgba_background_color=colour).load_bytes(file.getvalue())
-        return b"".join(MultiModalHasher.serialize_item(image))
-
+@pytest.mark.parametrize(("mode", "options"), [("RGBA", {}), ("P", {"transparency": 0})])
+def test_an_images_hash_covers_the_colour_behind_it_only_with_its_patch(patched, mode, options):
+    image = Image.new(mode, (8, 8))
     with patches(without=[] if patched else ["hash_background"]):
-        collide = hashed([0, 0, 0]) == hashed([255, 255, 255])
+        collide = hash_on([0] * 3, image, **options) == hash_on([255] * 3, image, **options)
     assert collide == (is_needed("connector", "hash_background") and not patched)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "L"])
+def test_that_patch_leaves_an_opaque_images_hash_alone(mode):
+    unpatched = hash_on([0] * 3, CAT.convert(mode))
+    with patches():
+        assert hash_on([0] * 3, CAT.convert(mode)) == unpatched

@@ -14,7 +14,7 @@ class Edition(NamedTuple):
     """The weights that an adapter's id stood for at some time, whether or not we knew them."""
 
     id: int
-    changes: int  # that it had been through
+    revision: int  # how many times the weights behind that id had been replaced by then
 
 
 class AdapterKeys:
@@ -24,7 +24,7 @@ class AdapterKeys:
         self._ranks = ranks
         self._digests: dict[int, dict[int, bytes]] = {}  # by id and rank
         self._to_hash: dict[int, Any] = {}
-        self._changes: Counter[int] = Counter()  # by id
+        self._revisions: Counter[int] = Counter()  # by id
         # Since the engine's prefix cache was last reset:
         self._ids: dict[str, set[int]] = {}  # by name
         self._history: dict[int, set[tuple[int, bytes]]] = {}  # each rank's digests, by id
@@ -53,7 +53,7 @@ class AdapterKeys:
         unreadable = set()
         for rank, adapter_id, digest in answers:
             digests = self._digests.setdefault(adapter_id, {})
-            self._changes[adapter_id] += digests.get(rank, digest) != digest
+            self._revisions[adapter_id] += digests.get(rank, digest) != digest
             digests[rank] = digest
             if digest:
                 self._history.setdefault(adapter_id, set()).add((rank, digest))
@@ -63,11 +63,11 @@ class AdapterKeys:
         return unreadable
 
     def edition(self, adapter: Adapter) -> Edition:
-        return Edition(adapter.id, self._changes[adapter.id])
+        return Edition(adapter.id, self._revisions[adapter.id])
 
     def still_has(self, adapter: Adapter, earlier: Edition) -> bool:
         """Whether the adapter's weights are known to be those of an earlier edition."""
-        if earlier.changes != self._changes[earlier.id]:
+        if earlier.revision != self._revisions[earlier.id]:
             return False
         if earlier.id == adapter.id:
             return True

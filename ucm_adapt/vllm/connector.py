@@ -50,7 +50,7 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
             # Before anything can be refused: a rank that raised would leave the others waiting.
             hosts.ranks_sharing_memory(vllm_config.parallel_config)
         support.require_supported_launch(vllm_config, kv_cache_config)
-        outputs.require_restorable(vllm_config)
+        outputs.require_supported_routing(vllm_config)
         settings = read_mapping(vllm_config.kv_transfer_config.kv_connector_extra_config)
         self._layerwise = settings.use_layerwise
         self._restores: list[deferrals.Restore] = []  # for the end of this step's scheduling
@@ -172,7 +172,10 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         """A pause waits for this, after which vLLM may lend the KV cache's memory out."""
         scheduler = self._scheduler
         is_busy = scheduler.planner.saves.busy or scheduler.parked.loading
-        return is_busy or scheduler.idle_steps.want_step()
+        if is_busy:
+            return True
+        scheduler.idle_steps.send_stats_if_paused()
+        return scheduler.idle_steps.wants_step
 
     def has_pending_block_frees(self) -> bool:
         """Asked when a running request finds no free block. True spares another a preemption."""

@@ -27,17 +27,20 @@ class Heads:
         self._turns = itertools.count()
         self._checks: OrderedDict[tuple[int, bytes], HeadCheck] = OrderedDict()  # by last block
 
+    def arrive(self, request: Tracked) -> None:
+        """Find out how much of the request a lookup has taken for stored without asking storage."""
+        if self._shelves.has_memory_tier and self._shelves.has_storage:
+            heads = ((each, self._tokens_in_memory(request, each)) for each in self._shelves.groups)
+            request.unchecked_heads = {group: tokens for group, tokens in heads if tokens}
+            self.check(request, len(request.inputs.tokens))
+
     def check(self, request: Tracked, tokens: int) -> None:
         """Ask about the request's head, if it has a block to save once it has so many tokens."""
-        if request.head_checks is not None:
-            return
-        groups = self._shelves.groups
-        heads = {group: self._tokens_in_memory(request, group) for group in groups}
-        longest = max(heads.values())
-        if longest and min(tokens, request.inputs.exact) // groups.span * groups.span <= longest:
-            return
-        checks = (self._check(request, group, head) for group, head in heads.items() if head)
-        request.head_checks = [check for check in checks if check is not None]
+        heads, span = request.unchecked_heads, self._shelves.groups.span
+        if heads and min(tokens, request.inputs.exact) // span * span > max(heads.values()):
+            checks = (self._check(request, group, head) for group, head in heads.items())
+            request.head_checks = [check for check in checks if check is not None]
+            request.unchecked_heads = {}
 
     def mend(self, request: Tracked, is_first_step: bool = False) -> bool:
         """Have a running request save again what storage has lost. Returns whether there is any."""

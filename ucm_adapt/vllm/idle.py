@@ -16,12 +16,12 @@ if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.engine.core import EngineCoreProc
 
-_WATCH_S = 0.25
-# The pause between steps doubles from the first of these to one of the others. A worker spins on a
-# core for a second after each step, so steps stay frequent only while it may have news of its own.
-_FIRST_PAUSE_S = 1.0
-_WATCHFUL_PAUSE_S = 4.0
-_RESTFUL_PAUSE_S = 60.0
+_HEALTH_POLL_S = 0.25
+# The interval between steps doubles, up to a limit. A worker spins on a core for a second after
+# each step, so the low limit applies only while the workers may have news of their own.
+_FIRST_INTERVAL_S = 1.0
+_MAX_INTERVAL_WITH_NEWS_S = 4.0
+_MAX_INTERVAL_S = 60.0
 
 
 class IdleSteps:
@@ -40,10 +40,10 @@ class IdleSteps:
         parallel = config.parallel_config
         has_other_hosts = parallel.nnodes > 1 or parallel.distributed_executor_backend == "ray"
         has_expiry = settings.store.caches and settings.store.max_age_hours > 0
-        self._is_always_watchful = has_other_hosts or has_expiry
+        self._always_expects_news = has_other_hosts or has_expiry
         self._tally = Tally()
         self._is_asked = False
-        self._pause = _FIRST_PAUSE_S
+        self._interval = _FIRST_INTERVAL_S
         self._last_step = 0.0
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
@@ -57,21 +57,23 @@ class IdleSteps:
             )
             self._thread.start()
 
-    def want_step(self) -> bool:
-        """For the engine's thread, whenever its loop looks for work."""
-        if not self._is_asked or self._core is None:
-            return False
-        if not self._core.is_sleeping():
-            return True
-        # A paused engine has to look idle, and a sleeping one's workers have no memory to step in.
-        self.note_step()
-        _send_stats(self._core)
-        return False
+    @property
+    def wants_step(self) -> bool:
+        return self._is_asked and self._core is not None and not self._core.is_sleeping()
+
+    def send_stats_if_paused(self) -> None:
+        """Send them in place of a step. For the engine's thread, whenever it looks for work.
+
+        A paused engine has to look idle, and a sleeping one's workers have no memory to step in.
+        """
+        if self._is_asked and self._core is not None and self._core.is_sleeping():
+            self.note_step()
+            _send_stats(self._core)
 
     def note_step(self) -> None:
-        is_watchful = self._is_always_watchful or self._tally.level(catalogue.STATE)
-        longest = _WATCHFUL_PAUSE_S if is_watchful else _RESTFUL_PAUSE_S
-        self._pause = min(2 * self._pause, longest) if self._is_asked else _FIRST_PAUSE_S
+        expects_news = self._always_expects_news or self._tally.level(catalogue.STATE)
+        longest = _MAX_INTERVAL_WITH_NEWS_S if expects_news else _MAX_INTERVAL_S
+        self._interval = min(2 * self._interval, longest) if self._is_asked else _FIRST_INTERVAL_S
         self._last_step, self._is_asked = time.monotonic(), False
 
     def close(self) -> None:
@@ -83,10 +85,10 @@ class IdleSteps:
         from vllm.v1.engine import EngineCoreRequestType
 
         known = None
-        while not self._closing.wait(_WATCH_S):
+        while not self._closing.wait(_HEALTH_POLL_S):
             if (health := self._health()) != known:
-                known, self._pause, self._last_step = health, _FIRST_PAUSE_S / 2, 0.0
-            if not self._is_asked and time.monotonic() >= self._last_step + self._pause:
+                known, self._interval, self._last_step = health, _FIRST_INTERVAL_S / 2, 0.0
+            if not self._is_asked and time.monotonic() >= self._last_step + self._interval:
                 self._is_asked = True
                 core.input_queue.put_nowait((EngineCoreRequestType.WAKEUP, None))
 

@@ -7,16 +7,18 @@ cache hands it on to other requests. We cannot stop any of that, but we save non
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from ucm_adapt.vllm import media, siblings
 from ucm_adapt.vllm.encoder_cache import EncoderCache
+from ucm_adapt.vllm.taints import Taints
 
 if TYPE_CHECKING:
     from vllm.config import LoRAConfig
-    from vllm.multimodal.inputs import MultiModalFeatureSpec
+    from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+    from vllm.v1.core.block_pool import BlockPool
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.request import Request
@@ -37,6 +39,13 @@ class Doubt(NamedTuple):
     reason: str
 
 
+@dataclass
+class _Doubted:
+    hashes: Sequence[bytes]  # the engine's own list for the request, which grows
+    token: int  # the first whose KV is in doubt
+    tainted_blocks: int = 0  # how far along `hashes` the taints have got
+
+
 class Origins:
     """It follows every request, since one that bypasses us still fills the engine's caches."""
 
@@ -50,23 +59,30 @@ class Origins:
         lora: LoRAConfig | None = config.lora_config
         tunes_encoders = lora is not None and lora.enable_tower_connector_lora
         self._adapter_of = adapter_of if tunes_encoders else lambda request: None
-        self._has_strangers = siblings.has_strangers(config.kv_transfer_config)
+        self._has_foreign_kv = siblings.can_bring_foreign_kv(config.kv_transfer_config)
         self._encodes_here = not media.are_encoded_elsewhere(config)
         self._hashed_tokens: int = engine.hash_block_size
         self._encoder_cache = EncoderCache(adapters)
         self._with_images: set[str] = set()
         self._starting: dict[str, tuple[int, int]] = {}  # the engine's own hit, and our load
-        self._doubted: dict[str, int] = {}  # the first token in doubt, by request
-        self._unhashed: set[str] = set()  # those whose block with that token is not yet full
-        # vLLM's hash of each such block. Its cache evicts by last use as well, so it has lost a
-        # block long before we forget the hash.
-        self._tainted: OrderedDict[bytes, None] = OrderedDict()
-        self._capacity = max(65_536, 4 * engine.kv_cache_manager.block_pool.num_gpu_blocks)
+        self._doubted: dict[str, _Doubted] = {}  # by request
+        self._pool: BlockPool = engine.kv_cache_manager.block_pool
+        self._groups = range(len(engine.kv_cache_manager.coordinator.single_type_managers))
+        self._taints = Taints(
+            self._is_cached,
+            lambda: (each.hashes for each in self._doubted.values()),
+            siblings.has_offloading(config.kv_transfer_config),
+        )
 
     def arrive(self, request: Request) -> None:
         # With an encoder elsewhere, every request that could share such blocks bypasses us.
         if request.mm_features and self._encodes_here:
             self._with_images.add(request.request_id)
+
+    def offer(self, request: Request, local_tokens: int) -> None:
+        """The engine is about to fill the blocks after its own hit afresh."""
+        if self._taints:
+            self._taints.drop_evicted(request.block_hashes[local_tokens // self._hashed_tokens :])
 
     def place(self, request_id: str, local_tokens: int, loaded_tokens: int) -> None:
         """The engine has found blocks for a request that it asked us about."""
@@ -80,25 +96,27 @@ class Origins:
         doubts: dict[str, Doubt] = {}
         for request_id in self._with_images & scheduled.keys():
             for token in self._stale_images(requests[request_id], scheduled[request_id]):
-                self._doubt(doubts, request_id, token, _STALE_IMAGE)
-        starts = {id: self._starting.pop(id) for id in self._starting.keys() & scheduled.keys()}
-        for request_id, (local, loaded) in starts.items() if self._has_strangers else ():
-            if requests[request_id].num_computed_tokens > local + loaded:
-                self._doubt(doubts, request_id, local, _BROUGHT)
+                self._doubt(doubts, requests[request_id], token, _STALE_IMAGE)
+        # Those that do not run yet count too: vLLM caches what was loaded as soon as it is there.
+        for request_id in self._starting if self._has_foreign_kv else ():
+            self._doubt_if_brought(doubts, requests[request_id])
         # Before the hits are looked at, since one can be on blocks that this very step fills.
-        for request_id in list(self._unhashed):
-            self._taint(requests[request_id])
-        for request_id, (_, loaded) in starts.items() if self._tainted else ():
-            if (inherited := self._first_tainted(requests[request_id], loaded)) is not None:
-                self._doubt(doubts, request_id, inherited, _INHERITED)
+        for doubted in self._doubted.values():
+            self._taint(doubted)
+        for request_id in self._starting.keys() & scheduled.keys():
+            request, (_, loaded) = requests[request_id], self._starting.pop(request_id)
+            if self._taints and (inherited := self._first_tainted(request, loaded)) is not None:
+                self._doubt(doubts, request, inherited, _INHERITED)
         return doubts
 
     def finish(self, request: Request) -> None:
         request_id = request.request_id
-        if request_id in self._doubted:
-            self._taint(request)  # again, since the engine counts its blocks as used until now
+        if self._has_foreign_kv and request_id in self._starting:
+            self._doubt_if_brought({}, request)
+        if (doubted := self._doubted.get(request_id)) is not None:
+            doubted.tainted_blocks = 0  # all again, since its blocks were in use until now
+            self._taint(doubted)
             del self._doubted[request_id]
-        self._unhashed.discard(request_id)
         self._with_images.discard(request_id)
         self._starting.pop(request_id, None)
 
@@ -107,9 +125,8 @@ class Origins:
 
     def engine_cache_was_reset(self) -> None:
         """No request has blocks now, so each that is left will be looked at afresh."""
-        self._tainted.clear()
+        self._taints.clear()
         self._doubted.clear()
-        self._unhashed.clear()
 
     def _note_encoded(self, request: Request, indices: list[int]) -> None:
         for index in indices:
@@ -124,29 +141,44 @@ class Origins:
         start = request.num_computed_tokens
         feature: MultiModalFeatureSpec
         for feature in request.mm_features if start < request.num_prompt_tokens else ():
-            offset, length = feature.mm_position.offset, feature.mm_position.length
-            is_read = offset < start + tokens and start < offset + length
+            position: PlaceholderRange = feature.mm_position
             adapter = self._adapter_of(request)
+            is_read = _has_embeddings(position, start, start + tokens)
             if is_read and not self._encoder_cache.is_current(feature.identifier, adapter):
-                yield offset
+                yield position.offset
 
     def _first_tainted(self, request: Request, loaded_tokens: int) -> int | None:
         blocks = (request.num_computed_tokens - loaded_tokens) // self._hashed_tokens
         for block, block_hash in enumerate(request.block_hashes[: max(blocks, 0)]):
-            if block_hash in self._tainted:
+            if block_hash in self._taints:
                 return block * self._hashed_tokens
         return None
 
-    def _doubt(self, doubts: dict[str, Doubt], request_id: str, token: int, why: str) -> None:
-        if token < self._doubted.get(request_id, token + 1):
-            doubts[request_id], self._doubted[request_id] = Doubt(token, why), token
-            self._unhashed.add(request_id)
+    def _doubt_if_brought(self, doubts: dict[str, Doubt], request: Request) -> None:
+        local, loaded = self._starting[request.request_id]
+        if request.num_computed_tokens > local + loaded:
+            self._doubt(doubts, request, local, _BROUGHT)
 
-    def _taint(self, request: Request) -> None:
-        block = self._doubted[request.request_id] // self._hashed_tokens
-        for block_hash in request.block_hashes[block : block + 1]:
-            self._unhashed.discard(request.request_id)
-            self._tainted[block_hash] = None
-            self._tainted.move_to_end(block_hash)
-            if len(self._tainted) > self._capacity:
-                self._tainted.popitem(last=False)
+    def _doubt(self, doubts: dict[str, Doubt], request: Request, token: int, why: str) -> None:
+        earlier = self._doubted.get(request.request_id)
+        if earlier is None or token < earlier.token:
+            doubts[request.request_id] = Doubt(token, why)
+            self._doubted[request.request_id] = _Doubted(request.block_hashes, token)
+
+    def _taint(self, doubted: _Doubted) -> None:
+        if doubted.tainted_blocks < len(doubted.hashes):
+            first = doubted.token // self._hashed_tokens
+            self._taints.add(doubted.hashes, first, max(first, doubted.tainted_blocks))
+            doubted.tainted_blocks = len(doubted.hashes)
+
+    def _is_cached(self, block_hash: bytes) -> bool:
+        return any(self._pool.get_cached_block(block_hash, [group]) for group in self._groups)
+
+
+def _has_embeddings(position: PlaceholderRange, start: int, end: int) -> bool:
+    """Whether any of these tokens takes one. A placeholder can hold plain tokens as well."""
+    start, end = max(start - position.offset, 0), min(end - position.offset, position.length)
+    if start >= end:
+        return False
+    first, stop = position.get_embeds_indices_in_range(start, end)
+    return bool(first < stop)

@@ -106,9 +106,7 @@ class Planner:
         self._loads.look_up(request)
         # A request that hands over has looked in storage itself.
         if request.may_save and request.promise is None:
-            self._heads.check(request, len(inputs.tokens))
-        else:
-            request.head_checks = []
+            self._heads.arrive(request)
         if launch.may_prefetch:
             self._prefetches.queue(request_id)
 

@@ -65,7 +65,7 @@ def _accepted_settings(config: VllmConfig) -> list[Settings]:
     for settings in accepted:
         siblings.require_no_replacement(config)
         support.require_supported_launch(config)
-        outputs.require_restorable(config)
+        outputs.require_supported_routing(config)
         _require_copy_path(config.device_config.device, settings.store.cuda_copy)
         if settings.sparse:
             sparse_support.require_supported_launch(config)

@@ -94,7 +94,9 @@ class Tracked:
     wait: Wait | None = None  # for the blocks of the server that prefilled it
     coverage: Coverage | None = None  # on a model with a window or a state
     saved_from: int = sys.maxsize  # the first token of the blocks that it has saved itself
-    head_checks: list[HeadCheck] | None = None  # those that are unanswered, once it has made any
+    # For each group, the leading tokens that were found in memory, until storage is asked for them.
+    unchecked_heads: dict[Group, int] = field(default_factory=dict)
+    head_checks: list[HeadCheck] = field(default_factory=list)  # that storage has yet to answer
     lost_from: dict[int, int] = field(default_factory=dict)  # by group, where a save fell short
 
     @property

@@ -163,13 +163,15 @@ class SchedulerSide:
         # vLLM ends a step there, so that there is a state to save for the next such prompt.
         request.shared_prefix_boundary = max(request.shared_prefix_boundary, offer.junction)
         self._offers[request_id] = local_tokens, offer
+        self._origins.offer(request, local_tokens)
         return offer
 
     def place(self, request: Request, tokens_to_load: int) -> None:
         request_id, span = request.request_id, self._groups.span
-        was_offered = request_id in self._offers
+        # vLLM calls this a second time, with no new offer, when a request's load has ended.
+        is_first_call = request_id in self._offers
         local_tokens, offer = self._offers.pop(request_id, (0, Offer()))
-        if was_offered:  # and is not merely back from a load
+        if is_first_call:
             self._origins.place(request_id, local_tokens, tokens_to_load)
         self.planner.place(request_id)
         if tokens_to_load:
@@ -255,11 +257,15 @@ class SchedulerSide:
         if done and self._may_mix_weights and self.planner.has_saved_local_hits:
             self._move("vLLM's prefix cache had outlived the weights")
         if done and not self._is_offloaded:
-            waiting = filter(None, map(_adapter, self._requests.values()))
-            self.planner.adapters.engine_cache_was_reset(waiting)
-            self._origins.engine_cache_was_reset()
-            self._may_mix_weights = False
+            self.engine_caches_are_empty()
         return done
+
+    def engine_caches_are_empty(self) -> None:
+        """vLLM has reset its prefix cache, and whatever it had offloaded to host memory."""
+        waiting = filter(None, map(_adapter, self._requests.values()))
+        self.planner.adapters.engine_cache_was_reset(waiting)
+        self._origins.engine_cache_was_reset()
+        self._may_mix_weights = False
 
     def reset_past_loads(self, reset: Callable[[], bool]) -> bool:
         """For a reset that preempts every request. It reuses no block that a load may write to."""

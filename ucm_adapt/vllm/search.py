@@ -21,6 +21,7 @@ class Shelves:
     def __init__(self, store: Store | None, groups: Groups, has_memory_tier: bool = True) -> None:
         self.groups = groups
         self.has_memory_tier = has_memory_tier
+        self.has_storage = store is not None
         self.residents = Residents(groups)
         self._store = store
 

@@ -19,14 +19,14 @@ _REPLACED = (
 )
 
 
-def has_strangers(transfer: KVTransferConfig | None) -> bool:
+def can_bring_foreign_kv(transfer: KVTransferConfig | None) -> bool:
     """Whether a connector can bring KV that another process computed, under keys not ours."""
-    return not all(map(_only_offloads, _others(transfer)))
+    return not all(map(_is_vllms_cpu_offloading, _others(transfer)))
 
 
 def has_offloading(transfer: KVTransferConfig | None) -> bool:
     """Whether a connector extends vLLM's prefix cache, and keeps its part through a reset."""
-    return any(map(_only_offloads, _others(transfer)))
+    return any(map(_is_vllms_cpu_offloading, _others(transfer)))
 
 
 def require_no_replacement(config: VllmConfig) -> None:
@@ -46,7 +46,7 @@ def _others(transfer: KVTransferConfig | None) -> list[Connector]:
     return [each for each in connectors_of(transfer) if not is_ours(each.name, each.module)]
 
 
-def _only_offloads(connector: Connector) -> bool:
+def _is_vllms_cpu_offloading(connector: Connector) -> bool:
     """Whether it brings back only what this very process gave it, under vLLM's own hashes."""
     name, module, extra = connector
     spec = extra.get("spec_name", "CPUOffloadingSpec")

@@ -1,0 +1,61 @@
+"""Which of vLLM's block hashes may stand for KV that we must not save."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+
+_LEAST_CAPACITY = 65_536
+
+
+class Taints:
+    """A hash is tainted until the engine has no block under it.
+
+    Computing the block again is not enough, since vLLM keeps both copies and may serve either.
+    """
+
+    def __init__(
+        self,
+        is_cached: Callable[[bytes], bool],
+        in_use: Callable[[], Iterable[Sequence[bytes]]],
+        is_offloaded: bool,
+    ) -> None:
+        """`in_use` gives the hashes of each request that may yet cache KV which is in doubt."""
+        self._is_cached = is_cached
+        self._in_use = in_use
+        self._is_offloaded = is_offloaded
+        self._hashes: OrderedDict[bytes, None] = OrderedDict()  # the most recently added is last
+        self._capacity = _LEAST_CAPACITY
+
+    def __bool__(self) -> bool:
+        return bool(self._hashes)
+
+    def __contains__(self, block_hash: bytes) -> bool:
+        return block_hash in self._hashes
+
+    def add(self, hashes: Sequence[bytes], first: int, start: int) -> None:
+        """A request's KV is in doubt from its block `first` on. Those before `start` are known."""
+        # Each block needs a taint of its own only if it can outlast the taint of the first.
+        for block_hash in hashes[start : first + 1 if self._is_offloaded else None]:
+            self._hashes[block_hash] = None
+            self._hashes.move_to_end(block_hash)
+        if len(self._hashes) <= self._capacity:
+            return
+        if self._is_offloaded:
+            # Only so that memory is bounded. Each hit adds its hash again, so this one is cold.
+            self._hashes.popitem(last=False)
+        else:
+            self.drop_evicted(self._hashes)
+            self._capacity = max(_LEAST_CAPACITY, 2 * len(self._hashes))
+
+    def drop_evicted(self, hashes: Iterable[bytes]) -> None:
+        if self._is_offloaded:  # we cannot see what is in host memory, from where it can come back
+            return
+        evicted = {each for each in hashes if each in self._hashes and not self._is_cached(each)}
+        for used in self._in_use() if evicted else ():
+            evicted.difference_update(used)
+        for block_hash in evicted:
+            del self._hashes[block_hash]
+
+    def clear(self) -> None:
+        self._hashes.clear()
