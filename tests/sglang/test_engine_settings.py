@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 from sglang.srt.arg_groups.arg_utils import namespace_of
-from sglang.srt.runtime_context import get_context
+from sglang.srt.runtime_context import get_context, get_parallel
 from sglang.srt.server_args import ServerArgs
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
@@ -84,7 +84,11 @@ def test_what_other_code_is_said_to_refuse_is_refused(entry):
     flags["enable_hierarchical_cache"] = entry.setting != "dllm_algorithm"  # as SGLang has it
     flags["disable_radix_cache"] = entry.setting in ("disable_radix_cache", "enable_mis")
     named = entry.value or TABLE.flag(entry.setting)
-    with get_context().override_server_args(**flags), pytest.raises(UnsupportedError, match=named):
+    with (
+        get_context().override_server_args(**flags),
+        get_parallel().override(pp_size=1, attn_cp_size=1, attn_tp_size=1),  # there are no ranks
+        pytest.raises(UnsupportedError, match=named),
+    ):
         presence.require_by_flags()
         require_plain_attention([entry.value or ""])
         scheduler = SimpleNamespace(
