@@ -19,7 +19,7 @@ OLD_IMPORT = "def g(): from vllm.v1.utils import bind_kv_cache"
 
 @pytest.fixture(scope="module")
 def release():
-    return fetched("vllm", "0.35.0")
+    return fetched("vllm", ENGINES["vllm"].tested[-1])
 
 
 @pytest.mark.parametrize(

@@ -188,7 +188,7 @@ def launch_warnings(controller: HiCacheController, config: HiCacheStorageConfig)
     elif has_unpatched_tokenizers():
         warnings.append(
             "with --tokenizer-worker-num above 1, kv_transfer_params cannot opt a request out of "
-            'the store before SGLang 1.0.1: use "extra_key": "ucm:bypass"'
+            'the store on this SGLang release: use "extra_key": "ucm:bypass"'
         )
     if config.tp_lcm_size:
         warnings.append("tp_lcm_size has no effect: only servers of one --tp-size share pages")

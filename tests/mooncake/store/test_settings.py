@@ -53,12 +53,17 @@ def test_upstreams_keys_resolve_to_settings_that_read_back_the_same(tmp_path, ca
         ("metadata_server", "p2p"),
         ("protocol", "ascend"),
         ("replica_num", 0),
-        ("global_segment_size_gb", "4GB"),
+        ("global_segment_size_gb", "4 pages"),
     ],
 )
 def test_a_bad_value_stops_the_start_and_names_its_key(key, value):
     with pytest.raises(ConfigError, match=f"{key} must be"):
         read_mapping(LEAST | {key: value})
+
+
+def test_a_segments_size_may_have_a_unit():
+    with_unit, in_gib = (LEAST | {"global_segment_size_gb": size} for size in ("4GB", 4))
+    assert read_mapping(with_unit) == read_mapping(in_gib) != read_mapping(LEAST)
 
 
 def test_the_stage_and_its_master_each_need_the_other():

@@ -45,7 +45,8 @@ def check(bench, root):
 def test_a_chain_of_50_000_attributes_is_undecided(tmp_path):
     """In a process of its own, since the failure is a segmentation fault."""
     write(tmp_path, {"vllm/__init__.py": "", "addon/a.py": "import vllm\nvllm" + ".a" * 50_000})
-    arguments = ["check", tmp_path, "--release=0.35.0", "--plugin", tmp_path / "addon"]
+    release = matrix.load()["vllm"].tested[-1]
+    arguments = ["check", tmp_path, f"--release={release}", "--plugin", tmp_path / "addon"]
     program = "import sys; from ucm_adapt.cli import main; sys.exit(main())"
     done = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True)
     assert done.returncode == 2, done.stderr
