@@ -14,6 +14,7 @@ from ucm_adapt.vllm.names import UPSTREAM_MODULE, is_ours, our_extra_configs
 
 if TYPE_CHECKING:
     import torch
+    from PIL.Image import Image
     from vllm.config import ModelConfig, VllmConfig
     from vllm.config.kv_transfer import KVTransferConfig
     from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
@@ -243,7 +244,8 @@ def hash_background(wrapped: Call[MediaWithBytes], self: ImageMediaIO) -> MediaW
     image = wrapped()
     if self.rgba_background_color != _WHITE:
         with_alpha: MediaWithBytes = ImageMediaIO("RGBA").load_bytes(image.original_bytes)
-        least_alpha, _ = with_alpha.media.getchannel("A").getextrema()
+        pixels: Image = with_alpha.media
+        least_alpha, _ = pixels.getchannel("A").getextrema()
         if least_alpha < 255:  # an opaque image looks the same on any colour, and keeps its hash
             image.original_bytes += repr(self.rgba_background_color).encode()
     return image
