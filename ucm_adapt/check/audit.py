@@ -339,7 +339,7 @@ class Audit(Observer):
         if not (function.is_async and self.program.in_engine(function)) or usage is Usage.AWAITED:
             return
         # An asynchronous generator or context manager is called without `await`.
-        if not any("yield" in statement.text for statement in function.statements):
+        if not function.is_generator:
             discarded = isinstance(self.statement.node, cst.Expr) or usage is Usage.OPERAND
             excuse = None if discarded else "it may be awaited elsewhere"
             detail = "it is a coroutine function, and the call is not awaited"

@@ -195,6 +195,10 @@ class Function(Scope):
     def is_async(self) -> bool:
         return self.statement.text.startswith("async")
 
+    @functools.cached_property
+    def is_generator(self) -> bool:
+        return any(statement.contains("yield") for statement in self.statements)
+
     @property
     def is_property(self) -> bool:
         return bool(self.decorators & _PROPERTIES)

@@ -116,6 +116,6 @@ def _is_made_for(call: Arguments, signature: Signature) -> bool:
 
 def _pops_or_takes(call: Arguments, definition: Definition, signature: Signature) -> bool:
     pops = isinstance(definition, Function) and any(
-        f"{signature.star_star}.pop(" in statement.text for statement in definition.statements
+        statement.contains(f"{signature.star_star}.pop(") for statement in definition.statements
     )
     return accepts(signature, call) if pops else _is_made_for(call, signature)

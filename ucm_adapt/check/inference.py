@@ -205,7 +205,7 @@ class Inference:
             result = Untyped(function.symbol)
         if function.decorators & {"contextmanager", "asynccontextmanager"}:
             return Deferred(element(result))
-        if function.is_async and not any("yield" in each.text for each in function.statements):
+        if function.is_async and not function.is_generator:
             return Deferred(result)
         return result
 

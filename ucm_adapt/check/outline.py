@@ -64,6 +64,10 @@ class Statement:
             summary = self.text.partition("\n")[0][:_LONGEST_QUOTATION]
             return f"{self.path}:{self.line}: cannot parse `{summary}`"
 
+    def contains(self, code: str) -> bool:
+        """Whether `code` is here as whole tokens, and not only in a string or a comment."""
+        return code in self.text and _spaced(code) in _spaced(self.text)
+
     def line_of(self, word: str) -> int:
         found = re.search(rf"\b{re.escape(word)}\b", self.text)
         return self.line + (self.text.count("\n", 0, found.start()) if found else 0)
@@ -95,6 +99,11 @@ class Statement:
             case keyword if keyword in _COMPOUND:
                 return cst.parse_statement(f"{self.text} pass")
         return cst.ensure_type(cst.parse_statement(self.text), cst.SimpleStatementLine).body[0]
+
+
+def _spaced(code: str) -> str:
+    """Its tokens between spaces, without comments: `a.b()  # c` gives ` a . b ( ) `."""
+    return "".join(f" {token}" for token in tokens(code) if not token.startswith("#")) + " "
 
 
 def refuse_excess(code: str, where: str) -> None:

@@ -158,7 +158,7 @@ class Override:
             if ancestor is inherited.parent:
                 break
             for method in ancestor.lookup(inherited.name):
-                if not any(f".{inherited.name}(" in s.text for s in method.statement.walk()):
+                if not any(s.contains(f".{inherited.name}(") for s in method.statement.walk()):
                     return True
         return False
 

@@ -123,3 +123,19 @@ def test_super_init_is_a_call(bench):
 def test_a_coroutine_function_has_to_be_awaited(bench, use, expected):
     adapter = f"import asyncio\nfrom motor.core import flush\nasync def f(): {use}"
     assert kinds(bench.ours("async def flush(): ...", adapter)) == expected
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("yield 1", []),
+        ("sent = (yield)", []),
+        ("'Empty pools yield nothing.'", ["became async"]),
+        ("yielded = 0", ["became async"]),
+        ("return [  # may yield\n]", ["became async"]),
+        ("def inner(): yield", ["became async"]),
+    ],
+)
+def test_only_a_yield_of_its_own_makes_it_a_generator(bench, body, expected):
+    report = bench.ours(f"async def flush():\n {body}", "from motor.core import flush\nflush()")
+    assert kinds(report) == expected
