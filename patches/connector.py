@@ -243,7 +243,8 @@ def hash_background(wrapped: Call[MediaWithBytes], self: ImageMediaIO) -> MediaW
 
     image = wrapped()
     if self.rgba_background_color != _WHITE:
-        with_alpha: MediaWithBytes = ImageMediaIO("RGBA").load_bytes(image.original_bytes)
+        image_mode = "RGBA"  # by position: `**kwargs` would swallow a keyword that is renamed
+        with_alpha: MediaWithBytes = ImageMediaIO(image_mode).load_bytes(image.original_bytes)
         pixels: Image = with_alpha.media
         least_alpha, _ = pixels.getchannel("A").getextrema()
         if least_alpha < 255:  # an opaque image looks the same on any colour, and keeps its hash

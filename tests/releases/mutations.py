@@ -124,6 +124,10 @@ def make_async(function):
     return ast.AsyncFunctionDef(**vars(function))
 
 
+def make_sync(function):
+    return ast.FunctionDef(**vars(function))
+
+
 def make_property(function):
     function.decorator_list = [ast.Name("property")]
     function.args = ast.parse("def f(self): ...").body[0].args

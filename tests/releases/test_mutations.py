@@ -54,6 +54,10 @@ class Target:
         return is_function and bool(decorators(self.node) & {"property", "cached_property"})
 
     @property
+    def is_async(self):
+        return isinstance(self.node, ast.AsyncFunctionDef)
+
+    @property
     def is_invoked(self):
         return isinstance(self.node, FUNCTIONS) and not self.is_property and self.has(*INVOKING)
 
@@ -65,7 +69,7 @@ class Target:
         if not path or self.has(Role.WRAPS):
             return False
         bases = map(ast.unparse, node_of(self.release, f"{module}:{owner}").bases if owner else ())
-        if "nn.Module" in bases or (owner and ".layers.mamba." in module):
+        if {"nn.Module", "BaseModel"} & set(bases) or (owner and ".layers.mamba." in module):
             return True
         return node_of(self.release, f"{module}:{owner}{dot}__getattr__") is not None
 
@@ -118,6 +122,11 @@ def last_name(symbol):
     return re.split("[.:]", symbol)[-1]
 
 
+def is_about(finding, name):
+    """A field that is given to a constructor is named as that call's keyword."""
+    return name in re.split("[.:]", finding.symbol) or f"no keyword `{name}`" in finding.detail
+
+
 @pytest.fixture
 def require_reported(pytestconfig):
     def require(mutants, kinds, severity=Severity.BROKEN):
@@ -127,7 +136,7 @@ def require_reported(pytestconfig):
         for label, name, release, paths in chosen:
             count += 1
             findings = checker(release, paths).report(hints=False).findings
-            naming = [f for f in findings if name in re.split("[.:]", f.symbol)]
+            naming = [f for f in findings if is_about(f, name)]
             if not any(f.kind in kinds and f.severity is severity for f in naming):
                 survivors.append(f"{label}: {[f.kind.value for f in findings]}")
         print(f"{count - len(survivors)} of {count} mutants reported")
@@ -193,7 +202,8 @@ def test_every_rename_is_reported(targets, require_reported):
 
     # Python itself gives these names their meaning; their parameters are mutated below.
     free = [target for target in targets if not last_name(target.symbol).startswith("__")]
-    require_reported((mutant(t, renamed_throughout(t)) for t in free if not t.has_fallback), GONE)
+    mutants = (mutant(t, renamed_throughout(t)) for t in free if not t.has_fallback)
+    require_reported(mutants, GONE | {Kind.PARAMETER_REMOVED})
     if veiled := [target for target in free if target.has_fallback]:
         mutants = (mutant(target, renamed_throughout(target)) for target in veiled)
         require_reported(mutants, {Kind.DYNAMIC}, Severity.UNDECIDED)
@@ -224,8 +234,14 @@ def test_every_change_to_a_parameter_that_we_use_is_reported(targets, require_re
 
 def test_every_function_that_becomes_async_is_reported(targets, require_reported):
     affected = (t for t in targets if t.is_invoked and t.node.name != "__init__")
-    mutants = (mutant(t, t.edited(mutations.make_async)) for t in affected)
+    mutants = (mutant(t, t.edited(mutations.make_async)) for t in affected if not t.is_async)
     require_reported(mutants, {Kind.BECAME_ASYNC})
+
+
+def test_every_function_that_stops_being_async_is_reported(targets, require_reported):
+    affected = (t for t in targets if t.is_invoked and t.is_async)
+    mutants = (mutant(t, t.edited(mutations.make_sync)) for t in affected)
+    require_reported(mutants, {Kind.BECAME_SYNC})
 
 
 def test_every_method_that_becomes_a_property_is_reported(targets, require_reported):

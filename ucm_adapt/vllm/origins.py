@@ -180,5 +180,5 @@ def _has_embeddings(position: PlaceholderRange, start: int, end: int) -> bool:
     start, end = max(start - position.offset, 0), min(end - position.offset, position.length)
     if start >= end:
         return False
-    first, stop = position.get_embeds_indices_in_range(start, end)
+    first, stop = position.get_embeds_indices_in_range(start_idx=start, end_idx=end)
     return bool(first < stop)
