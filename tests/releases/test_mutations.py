@@ -74,6 +74,19 @@ class Target:
         return node_of(self.release, f"{module}:{owner}{dot}__getattr__") is not None
 
     @property
+    def is_only_a_keyword(self):
+        """Whether it is a field that we use only as a keyword of its class's constructor."""
+        return all(
+            use.role is Role.WRITES
+            and any(
+                isinstance(ours, ast.keyword)
+                and (ours.arg, ours.lineno) == (last_name(self.symbol), use.line)
+                for ours in our_nodes(self.release.engine, use.path)
+            )
+            for use in self.uses
+        )
+
+    @property
     def overrides(self):
         """Our own methods that stand in its place."""
         return [
@@ -122,11 +135,6 @@ def last_name(symbol):
     return re.split("[.:]", symbol)[-1]
 
 
-def is_about(finding, name):
-    """A field that is given to a constructor is named as that call's keyword."""
-    return name in re.split("[.:]", finding.symbol) or f"no keyword `{name}`" in finding.detail
-
-
 @pytest.fixture
 def require_reported(pytestconfig):
     def require(mutants, kinds, severity=Severity.BROKEN):
@@ -136,7 +144,7 @@ def require_reported(pytestconfig):
         for label, name, release, paths in chosen:
             count += 1
             findings = checker(release, paths).report(hints=False).findings
-            naming = [f for f in findings if is_about(f, name)]
+            naming = [f for f in findings if name in re.split("[.:]", f.symbol)]
             if not any(f.kind in kinds and f.severity is severity for f in naming):
                 survivors.append(f"{label}: {[f.kind.value for f in findings]}")
         print(f"{count - len(survivors)} of {count} mutants reported")
@@ -202,8 +210,15 @@ def test_every_rename_is_reported(targets, require_reported):
 
     # Python itself gives these names their meaning; their parameters are mutated below.
     free = [target for target in targets if not last_name(target.symbol).startswith("__")]
-    mutants = (mutant(t, renamed_throughout(t)) for t in free if not t.has_fallback)
-    require_reported(mutants, GONE | {Kind.PARAMETER_REMOVED})
+    plain = (t for t in free if not (t.has_fallback or t.is_only_a_keyword))
+    require_reported((mutant(t, renamed_throughout(t)) for t in plain), GONE)
+    if fields := [target for target in free if target.is_only_a_keyword]:
+        # The finding is about the call, so it names the class.
+        mutants = (
+            (t.symbol, last_name(t.symbol.rpartition(".")[0]), renamed_throughout(t), t.paths)
+            for t in fields
+        )
+        require_reported(mutants, {Kind.PARAMETER_REMOVED})
     if veiled := [target for target in free if target.has_fallback]:
         mutants = (mutant(target, renamed_throughout(target)) for target in veiled)
         require_reported(mutants, {Kind.DYNAMIC}, Severity.UNDECIDED)
