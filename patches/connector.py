@@ -243,7 +243,9 @@ def hash_background(wrapped: Call[MediaWithBytes], self: ImageMediaIO) -> MediaW
 
     image = wrapped()
     if self.rgba_background_color != _WHITE:
-        image_mode = "RGBA"  # by position: `**kwargs` would swallow a keyword that is renamed
+        # `ucm-adapt check` matches this variable's name with the parameter's. As a keyword, it
+        # would vanish into the constructor's `**kwargs` if vLLM renamed the parameter.
+        image_mode = "RGBA"
         with_alpha: MediaWithBytes = ImageMediaIO(image_mode).load_bytes(image.original_bytes)
         pixels: Image = with_alpha.media
         least_alpha, _ = pixels.getchannel("A").getextrema()

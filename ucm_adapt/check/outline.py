@@ -66,7 +66,11 @@ class Statement:
 
     def contains(self, code: str) -> bool:
         """Whether `code` is here as whole tokens, and not only in a string or a comment."""
-        return code in self.text and _spaced(code) in _spaced(self.text)
+        return code in self.text and _spaced(code) in self._tokens
+
+    @functools.cached_property
+    def _tokens(self) -> str:
+        return _spaced(self.text)
 
     def line_of(self, word: str) -> int:
         found = re.search(rf"\b{re.escape(word)}\b", self.text)
