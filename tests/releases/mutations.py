@@ -7,7 +7,7 @@ import functools
 import re
 import textwrap
 
-from ucm_adapt.check.sources import SourceFile, within
+from ucm_adapt.check.source.files import SourceFile, within
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 

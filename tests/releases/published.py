@@ -3,8 +3,9 @@
 import functools
 from dataclasses import replace
 
-from ucm_adapt.check import subjects, targets
+from ucm_adapt.check import projects
 from ucm_adapt.check.checker import Checker
+from ucm_adapt.check.source import targets
 from ucm_adapt.compat import matrix
 
 ENGINES = matrix.load()
@@ -17,7 +18,7 @@ def fetched(engine, version):
 
 @functools.cache
 def our_code(engine):
-    return subjects.our_code(ENGINES[engine])
+    return projects.our_code(ENGINES[engine])
 
 
 class _Narrowed(Checker):

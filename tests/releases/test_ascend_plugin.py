@@ -4,16 +4,17 @@ import re
 from pathlib import Path
 
 from tests.releases.published import ENGINES, fetched
-from ucm_adapt.check import subjects, targets
+from ucm_adapt.check import projects
 from ucm_adapt.check.checker import Checker
 from ucm_adapt.check.findings import Severity
+from ucm_adapt.check.source import targets
 from ucm_adapt.inputs import read_toml
 
 ASCEND = read_toml(Path(__file__).with_name("ascend.toml"))
 
 
 def test_only_the_true_breaks_are_reported():
-    plugin = subjects.plugin(targets.open_plugin(ASCEND["plugin"]), "vllm")
+    plugin = projects.plugin(targets.open_plugin(ASCEND["plugin"]), "vllm")
     release = fetched("vllm", ASCEND["release"])
     report = Checker(ENGINES["vllm"], release, plugin).report(hints=False)
     broken = {}

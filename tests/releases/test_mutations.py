@@ -16,9 +16,9 @@ from tests.releases import mutations
 from tests.releases.mutations import FUNCTIONS, decorators, edited, node_of, parsed
 from tests.releases.published import RUN, checker, fetched, our_code
 from ucm_adapt.check import findings_text
-from ucm_adapt.check.changes import compare
+from ucm_adapt.check.diff.changes import compare
 from ucm_adapt.check.findings import Kind, Role, Severity
-from ucm_adapt.check.targets import Release
+from ucm_adapt.check.source.targets import Release
 
 GONE = {Kind.MODULE_GONE, Kind.NAME_GONE, Kind.ATTRIBUTE_GONE, Kind.FIELD_GONE, Kind.HOOK_GONE}
 PARAMETERS = {

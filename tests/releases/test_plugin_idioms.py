@@ -3,8 +3,9 @@
 import pytest
 
 from tests.releases.published import ENGINES, fetched
-from ucm_adapt.check import subjects, targets
+from ucm_adapt.check import projects
 from ucm_adapt.check.checker import Checker
+from ucm_adapt.check.source import targets
 
 HEAD = """
 from vllm.logger import init_logger
@@ -38,7 +39,7 @@ def release():
 )
 def test_verdict_on_an_idiom(release, tmp_path, body, expected):
     (tmp_path / "addon.py").write_text(f"{HEAD} {body}")
-    plugin = subjects.plugin(targets.open_plugin(str(tmp_path)), "vllm")
+    plugin = projects.plugin(targets.open_plugin(str(tmp_path)), "vllm")
     findings = Checker(ENGINES["vllm"], release, plugin).report().findings
     assert [finding.severity.value for finding in findings] == expected
     assert not any("RequestTracker" in hint for finding in findings for hint in finding.moved_to)

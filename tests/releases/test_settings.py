@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from tests.releases.published import RUN, fetched
-from ucm_adapt.check.engine_settings import declared, new_settings
+from ucm_adapt.check.diff.engine_settings import declared, new_settings
 from ucm_adapt.check.findings import UNCLASSED
 from ucm_adapt.compat.settings.table import table_of
 

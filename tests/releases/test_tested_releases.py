@@ -2,7 +2,7 @@ import pytest
 
 from tests.releases.published import ENGINES, RUN, checker, fetched
 from ucm_adapt.check import Verdict, findings_text
-from ucm_adapt.check.changes import compare
+from ucm_adapt.check.diff.changes import compare
 from ucm_adapt.check.findings import ChangeKind
 
 

@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 
 from tests.releases.published import ENGINES, fetched
-from ucm_adapt.check import subjects, targets
+from ucm_adapt.check import projects
 from ucm_adapt.check.checker import Checker
 from ucm_adapt.check.findings import Severity
+from ucm_adapt.check.source import targets
 from ucm_adapt.compat import matrix
 from ucm_adapt.inputs import read_toml
 
@@ -17,7 +18,7 @@ ENGINE = ENGINES[UPSTREAM["engine"]]
 
 @pytest.fixture(scope="module")
 def plugin():
-    return subjects.plugin(targets.open_plugin(UPSTREAM["plugin"]), ENGINE.name)
+    return projects.plugin(targets.open_plugin(UPSTREAM["plugin"]), ENGINE.name)
 
 
 @pytest.mark.parametrize("version", UPSTREAM["releases"])

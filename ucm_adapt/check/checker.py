@@ -5,30 +5,30 @@ from __future__ import annotations
 import contextlib
 from dataclasses import replace
 
-from ucm_adapt.check.agreement import match_matrix
-from ucm_adapt.check.audit import Audit
-from ucm_adapt.check.definitions import Class, Definition, Module
 from ucm_adapt.check.errors import SourceError, TargetError
-from ucm_adapt.check.evaluator import evaluate
-from ucm_adapt.check.excuses import Excuses
 from ucm_adapt.check.findings import Finding, Kind, ModuleReport, Report, Severity, Verdict
-from ucm_adapt.check.grafts import find_grafts
-from ucm_adapt.check.guards import Guard
-from ucm_adapt.check.inference import Inference, PluginContext
-from ucm_adapt.check.program import Program
-from ucm_adapt.check.search import Search
-from ucm_adapt.check.sources import within
-from ucm_adapt.check.subclasses import (
+from ucm_adapt.check.projects import ADAPTER, Part, Subject
+from ucm_adapt.check.resolve.names.definitions import Class, Definition, Module
+from ucm_adapt.check.resolve.names.program import Program
+from ucm_adapt.check.resolve.names.search import Search
+from ucm_adapt.check.resolve.names.suggestions import successors
+from ucm_adapt.check.resolve.types.evaluator import evaluate
+from ucm_adapt.check.resolve.types.inference import Inference, PluginContext
+from ucm_adapt.check.resolve.types.version_tests import Versions
+from ucm_adapt.check.rules.matrix import match_matrix
+from ucm_adapt.check.rules.plugins.guards import Guard
+from ucm_adapt.check.rules.plugins.monkey_patches import find_grafts
+from ucm_adapt.check.rules.plugins.references import Place, Traffic
+from ucm_adapt.check.rules.plugins.suppressions import Excuses
+from ucm_adapt.check.rules.subclasses import (
     check_abstract_methods,
     check_constructor,
     is_meant_to_be_abstract,
 )
-from ucm_adapt.check.subjects import ADAPTER, Part, Subject
-from ucm_adapt.check.successors import successors
-from ucm_adapt.check.targets import Release
-from ucm_adapt.check.traffic import Place, Traffic
-from ucm_adapt.check.versions import Versions
-from ucm_adapt.check.walker import Walker
+from ucm_adapt.check.rules.uses import Audit
+from ucm_adapt.check.rules.walker import Walker
+from ucm_adapt.check.source.files import within
+from ucm_adapt.check.source.targets import Release
 from ucm_adapt.compat import matrix
 
 _GONE = {Kind.MODULE_GONE, Kind.NAME_GONE, Kind.ATTRIBUTE_GONE, Kind.FIELD_GONE, Kind.HOOK_GONE}

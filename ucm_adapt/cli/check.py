@@ -10,8 +10,9 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
-from ucm_adapt.check import Verdict, render
+from ucm_adapt.check import Verdict
 from ucm_adapt.check.errors import TargetError
+from ucm_adapt.check.report import render
 
 _VIEWS = {"text": render.as_text, "json": render.as_json, "markdown": render.as_markdown}
 
@@ -53,9 +54,10 @@ def _collector_paused() -> Iterator[None]:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ucm_adapt.check import subjects, targets
+    from ucm_adapt.check import projects
     from ucm_adapt.check.checker import Checker
-    from ucm_adapt.check.environment import inspect_environment
+    from ucm_adapt.check.source import targets
+    from ucm_adapt.check.source.environment import inspect_environment
     from ucm_adapt.compat import matrix
 
     if args.release and (len(args.targets) != 1 or args.all):
@@ -79,9 +81,9 @@ def run(args: argparse.Namespace) -> int:
     for release in itertools.chain(installed, opened):
         engine = engines[release.engine]
         if plugin is None:
-            subject = subjects.our_code(engine, environment.extensions)
+            subject = projects.our_code(engine, environment.extensions)
         else:
-            subject = subjects.plugin(plugin, engine.name, args.exclude)
+            subject = projects.plugin(plugin, engine.name, args.exclude)
         with _collector_paused():
             reports.append(Checker(engine, release, subject).report())
     print(_VIEWS[args.format](reports))

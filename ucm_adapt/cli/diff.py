@@ -6,8 +6,8 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
-from ucm_adapt.check import render
 from ucm_adapt.check.errors import TargetError
+from ucm_adapt.check.report import render
 
 _VIEWS = {
     "text": render.comparison_as_text,
@@ -29,11 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ucm_adapt.check import limits, subjects, targets
-    from ucm_adapt.check.changes import compare
+    from ucm_adapt.check import limits, projects
     from ucm_adapt.check.checker import Checker
-    from ucm_adapt.check.engine_settings import new_settings
-    from ucm_adapt.check.environment import inspect_environment
+    from ucm_adapt.check.diff.changes import compare
+    from ucm_adapt.check.diff.engine_settings import new_settings
+    from ucm_adapt.check.source import targets
+    from ucm_adapt.check.source.environment import inspect_environment
     from ucm_adapt.compat import matrix
 
     engines = matrix.load(args.matrix)
@@ -43,9 +44,9 @@ def run(args: argparse.Namespace) -> int:
         raise TargetError(f"{args.old} is {old.engine}, but {args.new} is {new.engine}")
     engine = engines[old.engine]
     if args.plugin is None:
-        subject = subjects.our_code(engine, inspect_environment([]).extensions)
+        subject = projects.our_code(engine, inspect_environment([]).extensions)
     else:
-        subject = subjects.plugin(targets.open_plugin(args.plugin), engine.name)
+        subject = projects.plugin(targets.open_plugin(args.plugin), engine.name)
     with limits.deep_stack():
         comparison = compare(Checker(engine, old, subject), Checker(engine, new, subject))
         if args.plugin is None:

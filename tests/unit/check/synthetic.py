@@ -6,8 +6,9 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from ucm_adapt.check import subjects, targets
+from ucm_adapt.check import projects
 from ucm_adapt.check.checker import Checker
+from ucm_adapt.check.source import targets
 from ucm_adapt.compat import matrix
 
 
@@ -50,7 +51,7 @@ class Bench:
         files["matrix.toml"] = f'[motor]\ntested = ["1.0", "2.0"]\n{table}'
         write(root, files | {f"patches/{name}.py": text for name, text in (patches or {}).items()})
         motor = matrix.load(root / "matrix.toml")["motor"]
-        subject = subjects.our_code(motor, extensions, root / "ucm_adapt")
+        subject = projects.our_code(motor, extensions, root / "ucm_adapt")
         return Checker(motor, self.release(engine, version), subject)
 
     def ours(self, *args, **options):
@@ -58,7 +59,7 @@ class Bench:
 
     def plugin(self, engine, code, exclude=()):
         root = write(self._fresh(), code if isinstance(code, dict) else {"addon.py": code})
-        subject = subjects.plugin(targets.open_plugin(str(root)), "motor", exclude)
+        subject = projects.plugin(targets.open_plugin(str(root)), "motor", exclude)
         motor = matrix.Engine("motor", (Version("2.0"),), {}, {})
         return Checker(motor, self.release(engine), subject).report()
 

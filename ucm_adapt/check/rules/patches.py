@@ -1,0 +1,100 @@
+"""Checks a `@patch` function against the engine function that it wraps."""
+
+from __future__ import annotations
+
+import re
+
+import libcst as cst
+
+from ucm_adapt.check.errors import SourceError
+from ucm_adapt.check.findings import Kind, Role
+from ucm_adapt.check.resolve.names.definitions import Class, Definition, Function, Module, Variable
+from ucm_adapt.check.resolve.names.program import Foreign, Missing, Program, Referent
+from ucm_adapt.check.rules.uses import Audit
+from ucm_adapt.check.source.outline import Statement
+from ucm_adapt.check.source.syntax import string
+
+_DECORATOR = "ucm_adapt.compat.patch:patch"
+
+
+def declared_target(program: Program, function: Function) -> tuple[Statement, str] | None:
+    """The `@patch` decorator, if the function has one, and the target that it names."""
+    assert function.parent
+    for decorator in function.statement.decorators:
+        node = decorator.node
+        if not isinstance(node, cst.Call):
+            continue
+        found = program.denote(function.parent, node.func)
+        if found == Foreign(_DECORATOR.replace(":", ".")) or (
+            isinstance(found, Function) and found.symbol == _DECORATOR
+        ):
+            target = _constant(program, function, node.args[0].value) if node.args else None
+            if target is None or ":" not in target:
+                raise SourceError(
+                    f"{decorator.path}:{decorator.line}: a patch's target must be a constant "
+                    'such as "package.module:Class.method"'
+                )
+            return decorator, target
+    return None
+
+
+def check_patch(
+    audit: Audit, patch: Function, decorator: Statement, target: str
+) -> Function | None:
+    """Returns the target, if it is still a function."""
+    audit.statement = decorator
+    found = _resolve(audit, target)
+    if isinstance(found, Missing):
+        audit.report(found.kind, found.symbol, found.detail)
+        return None
+    if not isinstance(found, Definition):
+        audit.report(Kind.DYNAMIC, target, "it is defined outside the engine's sources")
+        return None
+    audit.use(found, Role.WRAPS)
+    if not isinstance(found, Function) or found.is_property:
+        audit.report(Kind.BECAME_PROPERTY, found.symbol, "it is patched, but is no function")
+        return None
+    audit.not_bypassed(found, re.split("[.:]", target)[-1])
+    audit.statement = patch.statement
+    if found.is_async != patch.is_async:
+        kind = Kind.BECAME_ASYNC if found.is_async else Kind.BECAME_SYNC
+        audit.report(kind, found.symbol, "only one of the target and the patch is async")
+    for name in patch.signature.names[1:]:
+        audit.parameter_of(found, name)
+    return found
+
+
+def _resolve(audit: Audit, target: str) -> Referent | None:
+    module, _, path = target.partition(":")
+    found: Referent | None = audit.program.module(module)
+    for name in path.split("."):
+        if isinstance(found, Module):
+            audit.use(found, Role.NAMES)
+            found = audit.program.export(found, name)
+        elif isinstance(found, Class):
+            audit.use(found, Role.NAMES)
+            found = audit.program.member(found, name, static=True)
+        elif not isinstance(found, Missing):
+            return None
+    return found
+
+
+def _constant(program: Program, function: Function, node: cst.CSTNode) -> str | None:
+    """A string, spelled out or put together from the module's constants."""
+    program.budget.spend()
+    if isinstance(node, cst.FormattedStringText):
+        return node.value
+    parts: list[cst.CSTNode]
+    if isinstance(node, cst.FormattedString):
+        parts = list(node.parts)
+    elif isinstance(node, (cst.BinaryOperation, cst.ConcatenatedString)):
+        parts = [node.left, node.right]
+    elif isinstance(node, cst.FormattedStringExpression):
+        parts = [node.expression]
+    elif isinstance(node, cst.Name):
+        found = program.resolve(function.module, node.value)
+        parts = [found.value] if isinstance(found, Variable) and found.value else []
+    else:
+        return string(node)
+    texts = [_constant(program, function, part) for part in parts]
+    return "".join(filter(None, texts)) if texts and None not in texts else None
