@@ -16,57 +16,57 @@ if(UCM_SANITIZE)
   add_link_options(-fsanitize=${UCM_SANITIZE})
 endif()
 
-include(ptx.cmake)
+include(cmake/ptx.cmake)
 
 add_library(ucm_store STATIC
   ${CMAKE_CURRENT_BINARY_DIR}/kernel_ptx.cc
-  src/agents.cc
-  src/block_copy.cc
-  src/block_file.cc
-  src/block_table.cc
-  src/buffer_pool.cc
-  src/cache_stage.cc
-  src/child.cc
-  src/cluster.cc
-  src/codec.cc
-  src/collector.cc
-  src/crc32c.cc
-  src/cuda/cuda_device.cc
-  src/cuda/driver.cc
-  src/cuda/event_fence.cc
-  src/cuda/gpu.cc
-  src/cuda/ladder.cc
-  src/cuda/lane.cc
-  src/cuda/pin_table.cc
-  src/cuda/self_test.cc
-  src/device/copy_queue.cc
-  src/device/host_device.cc
-  src/device/portable_device.cc
-  src/directory.cc
-  src/faulty_file_system.cc
-  src/file_system.cc
-  src/health_monitor.cc
-  src/memory.cc
-  src/mooncake_stage.cc
-  src/mount.cc
-  src/placement.cc
-  src/policy/learned_policy.cc
-  src/policy/lessons.cc
-  src/policy/lru_policy.cc
-  src/policy/replay.cc
-  src/policy/reuse_model.cc
-  src/policy/use_history.cc
-  src/policy/visits.cc
-  src/posix_stage.cc
-  src/store.cc
-  src/task.cc
-  src/thread_pool.cc
+  src/core/memory.cc
+  src/core/placement.cc
+  src/core/store.cc
+  src/core/task.cc
+  src/core/thread_pool.cc
+  src/devices/copy_queue.cc
+  src/devices/cuda/copy_paths.cc
+  src/devices/cuda/copy_stream.cc
+  src/devices/cuda/cuda_device.cc
+  src/devices/cuda/driver.cc
+  src/devices/cuda/event_fence.cc
+  src/devices/cuda/gpu.cc
+  src/devices/cuda/pin_table.cc
+  src/devices/cuda/self_test.cc
+  src/devices/host_device.cc
+  src/devices/portable_device.cc
+  src/format/block_file.cc
+  src/format/codec.cc
+  src/format/crc32c.cc
+  src/stages/block_copy.cc
+  src/stages/buffer_pool.cc
+  src/stages/cache/block_table.cc
+  src/stages/cache/cache_stage.cc
+  src/stages/cache/policy/cached_chains.cc
+  src/stages/cache/policy/learned_policy.cc
+  src/stages/cache/policy/lru_policy.cc
+  src/stages/cache/policy/policy_state.cc
+  src/stages/cache/policy/replay.cc
+  src/stages/cache/policy/reuse_model.cc
+  src/stages/cache/policy/use_history.cc
+  src/stages/health_monitor.cc
+  src/stages/posix/collector.cc
+  src/stages/posix/directory.cc
+  src/stages/posix/faulty_file_system.cc
+  src/stages/posix/file_system.cc
+  src/stages/posix/mount.cc
+  src/stages/posix/posix_stage.cc
+  src/stages/remote/agents.cc
+  src/stages/remote/child_process.cc
+  src/stages/remote/cluster.cc
+  src/stages/remote/mooncake_stage.cc
 )
 # The standard headers are most of a build's time, so the sources are compiled as one unit, less
 # those whose file-local names are also used elsewhere.
 set_target_properties(ucm_store PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 set_source_files_properties(
-  src/mooncake_stage.cc src/policy/lessons.cc src/policy/use_history.cc src/posix_stage.cc
+  src/stages/remote/mooncake_stage.cc src/stages/cache/policy/policy_state.cc src/stages/cache/policy/use_history.cc src/stages/posix/posix_stage.cc
   PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(ucm_store PUBLIC include PRIVATE src)
 target_compile_options(ucm_store PRIVATE ${warnings})
@@ -77,7 +77,7 @@ if(SKBUILD)
   find_package(nanobind CONFIG REQUIRED)
   # A domain of our own keeps us apart from the engines' nanobind extensions.
   nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN ucm_adapt
-    python/module.cc python/devices.cc python/kernel_timers.cc python/tools.cc)
+    python/module.cc python/device_bindings.cc python/benchmark_timers.cc python/tool_bindings.cc)
   set_target_properties(_native PROPERTIES UNITY_BUILD ON)
   target_compile_options(_native PRIVATE ${warnings})
   target_include_directories(_native PRIVATE src)
@@ -88,15 +88,15 @@ endif()
 if(UCM_TESTS)
   # Under the driver's own name, so that the store's dlopen finds it already loaded.
   find_path(UCM_CUDA_INCLUDE cuda.h HINTS ENV CUDA_HOME PATH_SUFFIXES include REQUIRED)
-  add_library(stand_in SHARED tests/stand_in/driver.cc)
+  add_library(stand_in SHARED tests/devices/cuda/stand_in/driver.cc)
   set_target_properties(stand_in PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
   target_include_directories(stand_in SYSTEM PRIVATE ${UCM_CUDA_INCLUDE})
   target_include_directories(stand_in PRIVATE src)
   target_compile_options(stand_in PRIVATE ${warnings})
 
-  file(GLOB test_sources CONFIGURE_DEPENDS tests/*.cc)
-  add_executable(store_tests ${test_sources})
-  target_include_directories(store_tests PRIVATE src)
+  file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/*_test.cc)
+  add_executable(store_tests tests/harness.cc ${test_sources})
+  target_include_directories(store_tests PRIVATE src tests)
   target_compile_options(store_tests PRIVATE ${warnings})
   target_link_libraries(store_tests PRIVATE ucm_store stand_in)
   set_target_properties(store_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

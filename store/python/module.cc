@@ -10,11 +10,11 @@
 #include <algorithm>
 #include <cstring>
 
-#include "devices.h"
-#include "kernel_timers.h"
-#include "mount.h"
-#include "policy/lessons.h"
-#include "tools.h"
+#include "benchmark_timers.h"
+#include "device_bindings.h"
+#include "stages/cache/policy/policy_state.h"
+#include "stages/posix/mount.h"
+#include "tool_bindings.h"
 #include "ucm/agents.h"
 #include "ucm/cache_stage.h"
 #include "ucm/faulty_file_system.h"

@@ -1,4 +1,4 @@
-"""Builds and loads the stand-in CUDA driver of store/tests/stand_in."""
+"""Builds and loads the stand-in CUDA driver of store/tests/devices/cuda/stand_in."""
 
 import ctypes
 import functools
@@ -20,7 +20,7 @@ def driver():
         library = Path(scratch, "libcuda.so.1")
         command = [os.environ.get("CXX", "c++"), "-std=c++20", "-shared", "-fPIC", "-o", library]
         command += ["-Wl,-soname,libcuda.so.1", "-I", STORE / "src", "-I", header.locate().parent]
-        subprocess.run([*command, STORE / "tests" / "stand_in" / "driver.cc"], check=True)
+        subprocess.run([*command, STORE / "tests/devices/cuda/stand_in/driver.cc"], check=True)
         loaded = ctypes.CDLL(str(library))
     address, size = ctypes.c_void_p, ctypes.c_size_t
     loaded.StandInAllocate.argtypes, loaded.StandInAllocate.restype = [size], address
@@ -35,7 +35,7 @@ def driver():
 
 def each_call():
     """Every function that the store asks the driver for. Collecting tests builds nothing."""
-    source = (STORE / "src" / "cuda" / "driver.cc").read_text()
+    source = (STORE / "src/devices/cuda/driver.cc").read_text()
     return [
         "cuGetProcAddress",
         *sorted(set(re.findall(r'(?:RESOLVE\(|, ")(cu[A-Z]\w+)\b(?<!_v2)', source))),

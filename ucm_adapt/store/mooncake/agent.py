@@ -23,7 +23,7 @@ import sys
 import threading
 from typing import Any, NoReturn
 
-# The descriptors that store/src/child.h hands down.
+# The descriptors that store/src/stages/remote/child_process.h hands down.
 BUFFERS, LIFELINE, FIRST_CHANNEL = 3, 4, 5
 FAREWELL_S = 3
 SEE_LOG = "set MC_LOG_LEVEL=INFO for Mooncake's own log"

@@ -1,0 +1,51 @@
+#include "benchmark_timers.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "format/block_file.h"
+#include "format/codec.h"
+#include "format/crc32c.h"
+
+namespace ucm {
+namespace {
+
+double PerRound(Clock::duration total, size_t rounds) {
+  return std::chrono::duration<double>(total).count() / static_cast<double>(rounds);
+}
+
+}  // namespace
+
+double TimeChecksum(std::span<const std::byte> data, size_t rounds) {
+  const auto started = Clock::now();
+  for (size_t round = 0; round < rounds; ++round) Crc32c(data);
+  return PerRound(Clock::now() - started, rounds);
+}
+
+std::tuple<size_t, double, double> TimeCodec(std::span<const std::byte> data, size_t part_size,
+                                             size_t element_size, size_t rounds) {
+  if (data.empty() || part_size == 0 || data.size() % part_size != 0 ||
+      !codec::Supports(element_size)) {
+    throw std::invalid_argument("expected whole parts, of elements of 1, 2 or 4 bytes");
+  }
+  const BlockFile file(std::vector(data.size() / part_size, part_size));
+  std::vector<std::byte> image(file.size());
+  const auto payload = std::span(image).subspan(file.offset(0), data.size());
+  std::ranges::copy(data, payload.begin());
+  size_t size = 0;
+  Clock::duration sealing{}, unsealing{};
+  for (size_t round = 0; round < rounds; ++round) {
+    const auto started = Clock::now();
+    size = file.Seal({}, image, element_size);
+    const auto sealed = Clock::now();
+    const Status status = file.Unseal({}, image, size, {0, file.parts()});
+    unsealing += Clock::now() - sealed;
+    sealing += sealed - started;
+    if (!status.ok() || !std::ranges::equal(data, payload)) {
+      throw std::runtime_error("the block did not survive its codec");
+    }
+  }
+  return {size, PerRound(sealing, rounds), PerRound(unsealing, rounds)};
+}
+
+}  // namespace ucm

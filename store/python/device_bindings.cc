@@ -1,0 +1,159 @@
+#include "device_bindings.h"
+
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "core/affinity.h"
+#include "devices/portable_device.h"
+#include "ucm/cuda_device.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace ucm {
+namespace {
+
+using PyFragment = std::tuple<uintptr_t, size_t, size_t>;
+using RunsBySize = std::vector<std::pair<size_t, std::vector<uintptr_t>>>;
+
+struct DeviceHandle {
+  std::shared_ptr<Device> device;
+};
+
+struct PortableHandle : DeviceHandle {
+  CopyQueue& queue() const { return static_cast<PortableDevice&>(*device).queue; }
+};
+
+struct ManualFenceHandle : FenceHandle {
+  ManualFenceHandle() : FenceHandle{std::make_shared<ManualFence>()} {}
+};
+
+Status StatusOf(std::string error) {
+  return error.empty() ? Status{} : Status{Outcome::kFailed, std::move(error)};
+}
+
+RunsBySize GroupBySize(const StagedRuns& staged) {
+  RunsBySize groups;
+  for (const Device::Run& run : staged.runs()) {
+    if (groups.empty() || groups.back().first != run.size) groups.push_back({run.size, {}});
+    groups.back().second.push_back(run.engine);
+  }
+  return groups;
+}
+
+// Makes the calling thread one of the device's until it is closed. `copy` moves runs between the
+// staging buffer and the engine's memory, and returns its error, or "" if there was none.
+void Serve(const PortableHandle& self, uintptr_t staging, size_t capacity, nb::callable copy) {
+  nb::gil_scoped_release release;
+  const PlacedThread placed;
+  pthread_setname_np(pthread_self(), "ucm-torch");
+  auto* bytes = reinterpret_cast<std::byte*>(staging);
+  while (const CopyBatch* batch = self.queue().Take()) {
+    const bool to_engine = batch->direction == Device::Direction::kToEngine;
+    std::string error;
+    try {
+      for (const StagedRuns& staged : StagedRuns::Split(batch->runs, capacity)) {
+        if (to_engine) staged.Pack(bytes);
+        {
+          const RunsBySize groups = GroupBySize(staged);
+          nb::gil_scoped_acquire acquire;
+          error = nb::cast<std::string>(copy(to_engine, groups));
+        }
+        if (!error.empty()) break;
+        if (!to_engine) staged.Unpack(bytes);
+      }
+    } catch (const std::exception& thrown) {
+      error = thrown.what();
+    }
+    self.queue().End(*batch, StatusOf(error));
+  }
+}
+
+void BindPortableDevice(nb::module_& m) {
+  nb::class_<ManualFenceHandle, FenceHandle>(m, "ManualFence")
+      .def(nb::init<>())
+      .def("open", [](ManualFenceHandle& self, std::string error) {
+        static_cast<ManualFence&>(*self.fence).Open(StatusOf(std::move(error)));
+      });
+  nb::class_<PortableHandle, DeviceHandle>(m, "PortableDevice")
+      .def("__init__",
+           [](PortableHandle* self, std::string place, std::string path, size_t streams,
+              double timeout) {
+             new (self) PortableHandle{
+                 {std::make_shared<PortableDevice>(place, path, streams, Seconds(timeout))}};
+           })
+      .def("serve", Serve)
+      .def("close", [](PortableHandle& self) { self.queue().Close(); }, NoGil());
+}
+
+void BindMemory(nb::module_& m) {
+  nb::class_<MemoryHandle>(m, "Memory")
+      .def(
+          "__init__",
+          [](MemoryHandle* self, const std::vector<std::vector<PyFragment>>& parts, size_t slots,
+             nb::object owner, const DeviceHandle& device, size_t element_size) {
+            std::vector<std::vector<Fragment>> converted;
+            for (const auto& part : parts) {
+              auto& fragments = converted.emplace_back();
+              for (auto [address, size, stride] : part)
+                fragments.push_back({address, size, stride});
+            }
+            new (self) MemoryHandle(
+                std::make_shared<Memory>(device.device, converted, slots, element_size));
+            self->owner = std::move(owner);
+          },
+          "parts"_a, "slots"_a, "owner"_a.none(), "device"_a, "element_size"_a);
+}
+
+}  // namespace
+
+MemoryHandle::~MemoryHandle() {
+  bool is_free;
+  {
+    nb::gil_scoped_release release;  // a portable device needs it to finish its copies
+    is_free = memory->Revoke();
+  }
+  if (!is_free) owner.release();  // kept for good: a stalled copy may write to it at any time
+}
+
+Clock::duration Seconds(double seconds) {
+  if (!(seconds >= 0)) throw std::invalid_argument("a timeout cannot be negative");
+  const std::chrono::duration<double> capped(std::min(seconds, 365 * 86400.0));
+  return std::chrono::duration_cast<Clock::duration>(capped);
+}
+
+void BindDevices(nb::module_& m) {
+  nb::class_<FenceHandle>(m, "Fence");
+  nb::class_<DeviceHandle>(m, "Device")
+      .def("describe", [](const DeviceHandle& self) { return self.device->Describe(); })
+      .def("take_notices", [](const DeviceHandle& self) { return self.device->TakeNotices(); })
+      .def("pinning",
+           [](const DeviceHandle& self) {
+             const auto [pinned, pageable] = self.device->pinning();
+             return std::pair(pinned, pageable);
+           })
+      .def(
+          "mark",
+          [](const DeviceHandle& self, uintptr_t stream) {
+            return FenceHandle{self.device->Mark(stream)};
+          },
+          NoGil());
+  m.def("host_device", [] { return DeviceHandle{HostDevice()}; });
+  m.def(
+      "cuda_device",
+      [](int ordinal, size_t streams, int copy, double timeout, size_t page_bytes) {
+        const auto path = static_cast<CudaCopy>(copy);
+        return DeviceHandle{NewCudaDevice({ordinal, streams, path, Seconds(timeout), page_bytes})};
+      },
+      NoGil());
+  BindPortableDevice(m);
+  BindMemory(m);
+}
+
+}  // namespace ucm

@@ -1,0 +1,60 @@
+#include "tool_bindings.h"
+
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+
+#include <cstring>
+#include <stdexcept>
+
+#include "format/block_file.h"
+#include "stages/batch.h"
+#include "stages/cache/policy/replay.h"
+
+namespace nb = nanobind;
+
+namespace ucm {
+namespace {
+
+struct TraceHandle {
+  Trace trace;
+};
+
+size_t Hits(const TraceHandle& self, const std::string& policy, size_t capacity,
+            const Progress& progress) {
+  if (policy == "optimal") return ReplayOptimal(self.trace, capacity, progress);
+  if (policy == "lru") return Replay(self.trace, capacity, *NewLruPolicy(), progress);
+  if (policy == "learned")
+    return Replay(self.trace, capacity, *NewLearnedPolicy(nullptr), progress);
+  throw std::invalid_argument("there is no policy " + policy);
+}
+
+std::pair<int, std::string> CheckBlock(const nb::bytes& file, const nb::bytes& ns,
+                                       const nb::bytes& hash, uint32_t group, uint32_t shard) {
+  Address address{{}, {{}, group, shard}};
+  if (ns.size() != sizeof(NamespaceId) || hash.size() != sizeof(Hash)) {
+    throw std::invalid_argument("a namespace has 16 bytes, and a hash 32");
+  }
+  std::memcpy(address.partition.ns.data(), ns.data(), ns.size());
+  std::memcpy(address.hash.data(), hash.data(), hash.size());
+  const std::span bytes(static_cast<const std::byte*>(file.data()), file.size());
+  nb::gil_scoped_release release;
+  const Status status = Guarded([&] { return BlockFile::Check(address, bytes); });
+  return {static_cast<int>(status.outcome), status.error};
+}
+
+}  // namespace
+
+void BindTools(nb::module_& m) {
+  nb::class_<TraceHandle>(m, "Trace")
+      .def(nb::init<>())
+      .def("append",
+           [](TraceHandle& self, const nb::bytes& ids) {
+             const auto* first = static_cast<const uint64_t*>(ids.data());
+             self.trace.emplace_back(first, first + ids.size() / sizeof(uint64_t));
+           })
+      .def("hits", &Hits, nb::call_guard<nb::gil_scoped_release>());
+  m.def("check_block", &CheckBlock);
+}
+
+}  // namespace ucm

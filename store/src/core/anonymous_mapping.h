@@ -1,0 +1,36 @@
+// Zeroed, page-aligned host memory, which costs nothing until it is touched.
+#pragma once
+
+#include <sys/mman.h>
+
+#include <cstddef>
+#include <new>
+#include <span>
+
+#include "core/affinity.h"
+
+namespace ucm {
+
+class Pages {
+ public:
+  // Throws std::bad_alloc.
+  explicit Pages(size_t size) {
+    void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (start == MAP_FAILED) throw std::bad_alloc();
+    // Both are hints. Huge pages make direct I/O cheaper, and a fork must not move pinned pages.
+    madvise(start, size, MADV_HUGEPAGE);
+    madvise(start, size, MADV_DONTFORK);
+    bytes_ = {static_cast<std::byte*>(start), size};
+    PlacePages(bytes_);
+  }
+  Pages(const Pages&) = delete;
+  ~Pages() { munmap(bytes_.data(), bytes_.size()); }
+
+  std::span<std::byte> bytes() const { return bytes_; }
+
+ private:
+  std::span<std::byte> bytes_;
+};
+
+}  // namespace ucm

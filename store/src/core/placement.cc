@@ -1,0 +1,109 @@
+#include "ucm/placement.h"
+
+#include <linux/mempolicy.h>
+#include <pthread.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <climits>
+#include <mutex>
+#include <set>
+#include <system_error>
+
+#include "core/affinity.h"
+#include "core/anonymous_mapping.h"
+
+namespace ucm {
+namespace {
+
+// The kernel's bitmap of CPUs or nodes. A cpu_set_t would stop at 1024.
+using Mask = std::vector<unsigned long>;
+constexpr size_t kWordBits = sizeof(unsigned long) * CHAR_BIT;
+
+Mask ToMask(const std::vector<unsigned>& members) {
+  Mask mask;
+  for (unsigned member : members) {
+    if (mask.size() <= member / kWordBits) mask.resize(member / kWordBits + 1);
+    mask[member / kWordBits] |= 1UL << member % kWordBits;
+  }
+  return mask;
+}
+
+struct Placement {
+  std::mutex mutex;
+  Mask cpus;
+  Mask nodes;
+  std::set<pid_t> threads;
+};
+
+// Never destroyed, since a stuck thread can outlive main. A forked child starts afresh, or it
+// would move its parent's threads.
+Placement& Current() {
+  static Placement* current = [] {
+    pthread_atfork(nullptr, nullptr, [] { current = new Placement; });
+    return new Placement;
+  }();
+  return *current;
+}
+
+pid_t ThisThread() { return static_cast<pid_t>(syscall(SYS_gettid)); }
+
+bool Confine(pid_t thread, const Mask& cpus) {
+  return syscall(SYS_sched_setaffinity, thread, cpus.size() * sizeof(cpus[0]), cpus.data()) == 0;
+}
+
+// Preferred, since a strict policy would have the process killed when its node is full.
+bool Prefer(std::span<std::byte> pages, const Mask& nodes) {
+  const size_t bits = nodes.size() * kWordBits + 1;  // the kernel reads one fewer
+  return syscall(SYS_mbind, pages.data(), pages.size(), MPOL_PREFERRED, nodes.data(), bits, 0) == 0;
+}
+
+}  // namespace
+
+void PlaceThreads(const std::vector<unsigned>& cpus) {
+  Placement& placement = Current();
+  std::lock_guard lock(placement.mutex);
+  placement.cpus = ToMask(cpus);
+  if (cpus.empty()) return;
+  for (pid_t thread : placement.threads) {
+    if (!Confine(thread, placement.cpus)) {
+      throw std::system_error(errno, std::generic_category(), "sched_setaffinity");
+    }
+  }
+}
+
+void PlaceBuffers(std::optional<unsigned> node) {
+  const Mask nodes = node ? ToMask({*node}) : Mask();
+  const Pages trial(1);
+  if (node && !Prefer(trial.bytes(), nodes)) {
+    throw std::system_error(errno, std::generic_category(), "mbind");
+  }
+  Placement& placement = Current();
+  std::lock_guard lock(placement.mutex);
+  placement.nodes = nodes;
+}
+
+// Here and in PlacePages, a call fails only once the cpuset has lost the place that was chosen.
+// What the kernel has left us is then the best place.
+PlacedThread::PlacedThread() {
+  Placement& placement = Current();
+  std::lock_guard lock(placement.mutex);
+  placement.threads.insert(ThisThread());
+  if (!placement.cpus.empty()) Confine(ThisThread(), placement.cpus);
+}
+
+PlacedThread::~PlacedThread() {
+  Placement& placement = Current();
+  std::lock_guard lock(placement.mutex);
+  placement.threads.erase(ThisThread());
+}
+
+void PlacePages(std::span<std::byte> pages) {
+  Placement& placement = Current();
+  std::lock_guard lock(placement.mutex);
+  if (!placement.nodes.empty()) Prefer(pages, placement.nodes);
+}
+
+}  // namespace ucm

@@ -1,0 +1,106 @@
+#include "core/thread_pool.h"
+
+#include <pthread.h>
+
+#include <chrono>
+#include <condition_variable>
+#include <csignal>
+#include <deque>
+#include <mutex>
+#include <system_error>
+#include <thread>
+#include <vector>
+
+#include "core/affinity.h"
+
+namespace ucm {
+namespace {
+
+constexpr std::chrono::milliseconds kStuckAfter{200};
+
+// Signals are the host program's business.
+void BlockSignals() {
+  sigset_t signals;
+  sigfillset(&signals);
+  for (int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&signals, fault);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+}
+
+}  // namespace
+
+struct ThreadPool::State {
+  std::string name;
+  size_t max_threads = 0;
+  size_t max_queued = 0;
+
+  std::mutex mutex;
+  std::condition_variable work;
+  std::condition_variable rest;
+  std::deque<std::function<void()>> queue;
+  std::vector<std::thread> threads;
+  size_t busy = 0;
+  bool stopped = false;
+
+  void Serve() {
+    const PlacedThread placed;
+    pthread_setname_np(pthread_self(), name.c_str());
+    BlockSignals();
+    // The same share of the CPU, but waking up does not preempt the engine. Only a hint.
+    const sched_param none{};
+    pthread_setschedparam(pthread_self(), SCHED_BATCH, &none);
+    std::unique_lock lock(mutex);
+    while (true) {
+      work.wait(lock, [this] { return stopped || !queue.empty(); });
+      if (stopped) return;
+      auto job = std::move(queue.front());
+      queue.pop_front();
+      ++busy;
+      lock.unlock();
+      job();
+      job = nullptr;
+      lock.lock();
+      if (--busy == 0) rest.notify_all();
+    }
+  }
+};
+
+ThreadPool::ThreadPool(std::string name, size_t max_threads, size_t max_queued)
+    : state_(std::make_shared<State>()) {
+  state_->name = std::move(name);
+  state_->max_threads = max_threads;
+  state_->max_queued = max_queued;
+}
+
+bool ThreadPool::Submit(std::function<void()> job) {
+  State& s = *state_;
+  std::unique_lock lock(s.mutex);
+  if (s.stopped || s.queue.size() >= s.max_queued) return false;
+  if (s.busy + s.queue.size() >= s.threads.size() && s.threads.size() < s.max_threads) {
+    try {
+      s.threads.emplace_back([state = state_] { state->Serve(); });
+    } catch (const std::system_error&) {
+      if (s.threads.empty()) return false;  // otherwise the others get to it
+    }
+  }
+  s.queue.push_back(std::move(job));
+  lock.unlock();
+  s.work.notify_one();
+  return true;
+}
+
+void ThreadPool::Stop() {
+  State& s = *state_;
+  std::deque<std::function<void()>> discarded;
+  std::vector<std::thread> threads;
+  std::unique_lock lock(s.mutex);
+  if (s.stopped) return;
+  s.stopped = true;
+  discarded.swap(s.queue);
+  threads.swap(s.threads);
+  s.work.notify_all();
+  const bool all_idle = s.rest.wait_for(lock, kStuckAfter, [&] { return s.busy == 0; });
+  lock.unlock();
+  for (std::thread& thread : threads) all_idle ? thread.join() : thread.detach();
+}
+
+}  // namespace ucm

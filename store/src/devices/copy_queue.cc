@@ -1,0 +1,188 @@
+#include "devices/copy_queue.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "core/affinity.h"
+#include "devices/deadline.h"
+
+namespace ucm {
+namespace {
+
+constexpr size_t kMostNotices = 64;
+constexpr char kAllStalled[] = "the device has not finished an earlier copy";
+
+}  // namespace
+
+CopyQueue::CopyQueue(Options options)
+    : options_(std::move(options)),
+      stalled_(options_.paths.size()),
+      watchdog_([this] { Watch(); }) {}
+
+void CopyQueue::Push(Device::Direction direction, std::unique_ptr<Device::Copy> copy) {
+  std::unique_lock lock(mutex_);
+  if (const auto refusal = Refusal()) {
+    lock.unlock();
+    return copy->End(*refusal);
+  }
+  queued_[static_cast<size_t>(direction)].push_back(std::move(copy));
+  if (HasWork()) work_.notify_one();
+}
+
+const CopyBatch* CopyQueue::Take() {
+  while (true) {
+    std::unique_lock lock(mutex_);
+    work_.wait(lock, [this] { return closed_ || HasWork(); });
+    if (closed_) return nullptr;
+    // The directions take turns, since the link carries both at once.
+    if (!queued_[1 - turn_].empty()) turn_ = 1 - turn_;
+    Flight& flight = flights_.emplace_back(CopyBatch{static_cast<Device::Direction>(turn_)});
+    ++running_;
+    lock.unlock();
+
+    Fill(flight);
+    lock.lock();
+    if (HasWork()) work_.notify_one();
+    if (!flight.copies.empty() && Route(flight)) return &flight;
+    lock.unlock();
+    End(flight, {Outcome::kFailed, kAllStalled});
+  }
+}
+
+void CopyQueue::Fill(Flight& flight) {
+  Copies& queued = queued_[static_cast<size_t>(flight.direction)];
+  for (size_t bytes = 0; bytes < kBatchBytes && flight.runs.size() < kBatchRuns;) {
+    std::unique_lock lock(mutex_);
+    if (queued.empty()) return;
+    auto copy = std::move(queued.front());
+    queued.pop_front();
+    lock.unlock();
+
+    const size_t first = flight.runs.size();
+    if (!copy->Begin(flight.runs)) continue;
+    for (const Device::Run& run : std::span(flight.runs).subspan(first)) bytes += run.size;
+    flight.copies.push_back(std::move(copy));
+  }
+}
+
+// Gives the batch a path and a deadline, unless each path has stalled or has failed it.
+bool CopyQueue::Route(Flight& flight) {
+  for (const bool last_resort : {false, true}) {
+    for (const size_t path : options_.rank_paths(flight)) {
+      if (stalled_[path] || flight.errors.contains(path)) continue;
+      if (last_resorts_.contains(path) != last_resort) continue;
+      flight.path = path;
+      flight.deadline = Clock::now() + options_.timeout;
+      return true;
+    }
+  }
+  return false;
+}
+
+std::list<CopyQueue::Flight>::iterator CopyQueue::Find(const CopyBatch& batch) {
+  return std::ranges::find_if(flights_, [&](const Flight& each) { return &each == &batch; });
+}
+
+bool CopyQueue::Reroute(const CopyBatch& batch, const std::string& error) {
+  std::lock_guard lock(mutex_);
+  Flight& flight = *Find(batch);
+  flight.errors[flight.path] = error;
+  return !flight.stalled && Route(flight);
+}
+
+void CopyQueue::End(const CopyBatch& batch, const Status& status) {
+  std::unique_lock lock(mutex_);
+  const auto flight = Find(batch);
+  const std::string& name = options_.paths[flight->path];
+  if (!flight->stalled) {
+    --running_;
+  } else if (--stalled_[flight->path] == 0) {
+    NoticeLocked("the late " + name + " copies have ended");
+  }
+  for (const auto& [path, error] : flight->errors) {
+    if (!status.ok() || !last_resorts_.insert(path).second) continue;
+    NoticeLocked(error + "; " + name + " copies take the place of " + options_.paths[path] +
+                 " copies");
+  }
+  Copies copies = std::move(flight->copies);
+  flights_.erase(flight);
+  if (HasWork()) work_.notify_one();
+  lock.unlock();
+  for (; !copies.empty(); copies.pop_front()) copies.front()->End(status);
+}
+
+void CopyQueue::Close() {
+  std::unique_lock lock(mutex_);
+  closed_ = true;
+  work_.notify_all();
+  closing_.notify_all();
+  auto refused = std::exchange(queued_, {});
+  const Status status = *Refusal();
+  lock.unlock();
+  Refuse(std::move(refused), status);
+}
+
+void CopyQueue::Notice(std::string notice) {
+  std::lock_guard lock(mutex_);
+  NoticeLocked(std::move(notice));
+}
+
+void CopyQueue::NoticeLocked(std::string notice) {
+  if (notices_.size() < kMostNotices) notices_.push_back(std::move(notice));
+}
+
+std::vector<std::string> CopyQueue::TakeNotices() {
+  std::lock_guard lock(mutex_);
+  return std::exchange(notices_, {});
+}
+
+// Looks now and then, which spares each batch a timer. It outlasts Close() while batches run.
+void CopyQueue::Watch() {
+  const PlacedThread placed;
+  pthread_setname_np(pthread_self(), "ucm-watchdog");
+  std::unique_lock lock(mutex_);
+  while (!closed_ || running_ > 0) {
+    closing_.wait_for(lock, closed_ ? Clock::duration(kRecheck) : options_.timeout / 8);
+    for (Flight& flight : flights_) {
+      if (!flight.stalled && flight.deadline <= Clock::now()) Stall(flight);
+    }
+    // With every path stalled, no thread may be free to fail the queued copies. A new one does it,
+    // since destroying a copy can destroy its device, and that joins this thread.
+    if (HasWork() && Refusal())
+      std::thread(Refuse, std::exchange(queued_, {}), *Refusal()).detach();
+  }
+}
+
+void CopyQueue::Stall(Flight& flight) {
+  const std::string late = "a " + options_.paths[flight.path] + " copy has not ended after " +
+                           InMilliseconds(options_.timeout) + " (copy_timeout_ms)";
+  flight.stalled = true;
+  --running_;
+  for (const auto& copy : flight.copies) copy->Stall({Outcome::kFailed, late});
+  last_resorts_.insert(flight.path);
+  if (stalled_[flight.path]++ == 0) {
+    NoticeLocked(late + (Refusal() ? "; nothing is loaded or saved until it does"
+                                   : "; copies take another path from now on"));
+  }
+  work_.notify_all();
+}
+
+std::optional<Status> CopyQueue::Refusal() const {
+  if (closed_) return Status{Outcome::kFailed, "the device is closed"};
+  if (std::ranges::count(stalled_, 0) == 0) return Status{Outcome::kFailed, kAllStalled};
+  return std::nullopt;
+}
+
+void CopyQueue::Refuse(std::array<Copies, 2> refused, Status status) {
+  for (const Copies& copies : refused) {
+    for (const auto& copy : copies) copy->End(status);
+  }
+}
+
+bool CopyQueue::HasWork() const {
+  return running_ < options_.streams && !(queued_[0].empty() && queued_[1].empty());
+}
+
+}  // namespace ucm

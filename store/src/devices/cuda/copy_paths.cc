@@ -1,0 +1,87 @@
+#include "devices/cuda/copy_paths.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "devices/deadline.h"
+
+namespace ucm::cuda {
+namespace {
+
+// Up to this many runs, or from this size on, the cost of a call does not show.
+constexpr size_t kFewRuns = 4;
+constexpr size_t kLargeRun = 256 << 10;
+
+// Keeps Unavailable apart, and names the path in any other failure.
+TestedPath Test(const std::shared_ptr<Gpu>& gpu, CudaCopy path, const CudaOptions& options) {
+  const size_t page_bytes = options.copy == CudaCopy::kAuto ? options.page_bytes : 0;
+  try {
+    return WithDeadline(options.start_up_timeout, [=] { return SelfTest(gpu, path, page_bytes); });
+  } catch (const Unavailable&) {
+    throw;
+  } catch (const std::runtime_error& error) {
+    throw std::runtime_error(std::string("the self-test of ") + NameOf(path) +
+                             " copies failed: " + error.what());
+  }
+}
+
+}  // namespace
+
+Ladder::Ladder(const std::shared_ptr<Gpu>& gpu, const CudaOptions& options) {
+  const TestedPath plain = Test(gpu, CudaCopy::kPlain, options);
+  if (!plain.caveat.empty()) warnings_.push_back(plain.caveat);
+  if (options.copy == CudaCopy::kAuto) {
+    for (const CudaCopy path : {CudaCopy::kBatch, CudaCopy::kKernel}) {
+      try {
+        paths_.push_back(Test(gpu, path, options));
+      } catch (const Unavailable& reason) {
+        unavailable_ += std::string(" (") + reason.what() + ")";
+      } catch (const std::runtime_error& error) {
+        warnings_.push_back(std::string(error.what()) + "; going on without them");
+      }
+    }
+    paths_.push_back(plain);
+  } else {
+    paths_.push_back(options.copy == CudaCopy::kPlain ? plain : Test(gpu, options.copy, options));
+  }
+
+  by_direction_ = {OrderByTime(Device::Direction::kToEngine),
+                   OrderByTime(Device::Direction::kFromEngine)};
+  plain_first_.resize(paths_.size());
+  std::iota(plain_first_.begin(), plain_first_.end(), 0);
+  std::ranges::rotate(plain_first_, plain_first_.end() - 1);
+}
+
+// A path further down the ladder has to be a tenth quicker, since the kernel takes multiprocessors
+// from the model, and plain copies take the driver's lock from its launches.
+std::vector<size_t> Ladder::OrderByTime(Device::Direction direction) const {
+  const auto time = [&](size_t path) { return paths_[path].time[static_cast<size_t>(direction)]; };
+  std::vector<size_t> order;
+  for (size_t path = 0; path < paths_.size(); ++path) {
+    const auto slower = [&](size_t other) { return 10 * time(path) < 9 * time(other); };
+    order.insert(std::ranges::find_if(order, slower), path);
+  }
+  return order;
+}
+
+std::span<const size_t> Ladder::Rank(const CopyBatch& batch) const {
+  const auto is_large = [](const Device::Run& run) { return run.size >= kLargeRun; };
+  if (batch.runs.size() <= kFewRuns || std::ranges::all_of(batch.runs, is_large)) {
+    return plain_first_;
+  }
+  return by_direction_[static_cast<size_t>(batch.direction)];
+}
+
+Kernel Ladder::kernel() const {
+  const auto tested = std::ranges::find(paths_, CudaCopy::kKernel, &TestedPath::path);
+  return tested == paths_.end() ? Kernel{} : tested->kernel;
+}
+
+std::string Ladder::Describe() const {
+  const std::string loads = NameOf(paths_[by_direction_[0].front()].path);
+  const std::string saves = NameOf(paths_[by_direction_[1].front()].path);
+  return loads + " copies" + (loads == saves ? "" : " to load and " + saves + " copies to save") +
+         unavailable_;
+}
+
+}  // namespace ucm::cuda

@@ -1,0 +1,146 @@
+#include "ucm/cuda_device.h"
+
+#include <deque>
+#include <mutex>
+#include <stdexcept>
+#include <vector>
+
+#include "core/thread_pool.h"
+#include "devices/cuda/copy_paths.h"
+#include "devices/cuda/event_fence.h"
+#include "devices/deadline.h"
+
+namespace ucm::cuda {
+namespace {
+
+// Runs the queue's batches. Shared with its threads, since a stalled one outlives the device.
+class Copier {
+ public:
+  Copier(const std::shared_ptr<Gpu>& gpu, const CudaOptions& options)
+      : ladder(gpu, options),
+        pins(std::make_shared<PinTable>(gpu, options.pin_piece_bytes, options.start_up_timeout)),
+        queue({PathNames(), options.streams, options.timeout,
+               [this](const CopyBatch& batch) { return ladder.Rank(batch); }}),
+        gpu_(gpu) {
+    // Stalled copies keep their streams, so each path has to be able to lose a set.
+    const size_t count = options.streams * ladder.paths().size();
+    idle_ = WithDeadline(options.start_up_timeout, [gpu, count, kernel = ladder.kernel()] {
+      const Gpu::Scope scope(*gpu);
+      std::vector<std::unique_ptr<Lane>> lanes;
+      while (lanes.size() < count) lanes.push_back(std::make_unique<Lane>(*gpu, kernel));
+      return lanes;
+    });
+    for (const std::string& warning : ladder.warnings()) queue.Notice(warning);
+  }
+
+  // For one thread for each lane.
+  void Serve() {
+    while (const CopyBatch* batch = queue.Take()) {
+      auto lane = TakeLane();
+      Status status = Run(*lane, *batch);
+      while (!status.ok() && queue.Reroute(*batch, status.error)) status = Run(*lane, *batch);
+      ReturnLane(std::move(lane));
+      queue.End(*batch, status);
+    }
+  }
+
+  const Ladder ladder;
+  const std::shared_ptr<PinTable> pins;
+  CopyQueue queue;
+
+ private:
+  std::vector<std::string> PathNames() const {
+    std::vector<std::string> names;
+    for (const TestedPath& tested : ladder.paths()) names.push_back(NameOf(tested.path));
+    return names;
+  }
+
+  Status Run(Lane& lane, const CopyBatch& batch) {
+    try {
+      const Gpu::Scope scope(*gpu_);
+      lane.Copy(ladder.paths()[batch.path].path, batch.direction, pins->Sort(batch.runs));
+      return {};
+    } catch (const std::exception& error) {
+      return {Outcome::kFailed, error.what()};
+    }
+  }
+
+  // The latest one first, so that the spare streams stay unused.
+  std::unique_ptr<Lane> TakeLane() {
+    std::lock_guard lock(mutex_);
+    auto lane = std::move(idle_.back());
+    idle_.pop_back();
+    return lane;
+  }
+
+  void ReturnLane(std::unique_ptr<Lane> lane) {
+    std::lock_guard lock(mutex_);
+    idle_.push_back(std::move(lane));
+  }
+
+  const std::shared_ptr<Gpu> gpu_;
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<Lane>> idle_;
+};
+
+class CudaDevice final : public Device {
+ public:
+  explicit CudaDevice(const CudaOptions& options)
+      : name_("cuda:" + std::to_string(options.ordinal)),
+        gpu_(WithDeadline(
+            options.start_up_timeout,
+            [options] { return std::make_shared<Gpu>(options.ordinal, options.timeout); })),
+        copier_(std::make_shared<Copier>(gpu_, options)),
+        lanes_(options.streams * copier_->ladder.paths().size()),
+        threads_("ucm-cuda", lanes_, lanes_) {
+    for (size_t lane = 0; lane < lanes_; ++lane) {
+      if (threads_.Submit([copier = copier_] { copier->Serve(); })) continue;
+      copier_->queue.Close();
+      throw std::runtime_error("cannot start a thread");
+    }
+  }
+
+  ~CudaDevice() override { copier_->queue.Close(); }
+
+  void Submit(Direction direction, std::unique_ptr<Copy> copy) override {
+    copier_->queue.Push(direction, std::move(copy));
+  }
+
+  std::shared_ptr<void> Pin(std::span<std::byte> buffers, std::shared_ptr<void> owner) override {
+    PinTable::Result result = copier_->pins->Pin(buffers, std::move(owner));
+    if (!result.failure.empty()) {
+      copier_->queue.Notice("pinned only " + std::to_string(result.pinned_bytes >> 20) + " of " +
+                            std::to_string(buffers.size() >> 20) + " MiB of host memory for " +
+                            name_ + " (" + result.failure + "); copies through the rest are " +
+                            "slower, which a lower cache_buffer_capacity_gb avoids");
+    }
+    return std::move(result.pins);
+  }
+
+  Pinning pinning() const override { return copier_->pins->totals(); }
+
+  std::shared_ptr<Fence> Mark(uintptr_t stream) override {
+    return RecordFence(gpu_, reinterpret_cast<Stream>(stream));
+  }
+
+  std::string Describe() const override { return name_ + ", " + copier_->ladder.Describe(); }
+  std::vector<std::string> TakeNotices() override { return copier_->queue.TakeNotices(); }
+
+ private:
+  const std::string name_;
+  const std::shared_ptr<Gpu> gpu_;
+  const std::shared_ptr<Copier> copier_;
+  const size_t lanes_;
+  ThreadPool threads_;
+};
+
+}  // namespace
+}  // namespace ucm::cuda
+
+std::shared_ptr<ucm::Device> ucm::NewCudaDevice(const CudaOptions& options) {
+  if (options.streams == 0) throw std::invalid_argument("a CUDA device needs a stream");
+  if (options.timeout <= Clock::duration::zero() || options.pin_piece_bytes == 0) {
+    throw std::invalid_argument("a CUDA device needs a timeout and a size to pin in");
+  }
+  return std::make_shared<cuda::CudaDevice>(options);
+}

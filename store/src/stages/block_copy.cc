@@ -1,0 +1,101 @@
+#include "stages/block_copy.h"
+
+#include "stages/batch.h"
+
+namespace ucm {
+namespace {
+
+// Replaces the runs from `first` on, which cover the bytes from `offset` on, by runs in the pieces.
+void Scatter(std::vector<Device::Run>& runs, size_t first, std::span<const Piece> pieces,
+             size_t offset) {
+  const std::vector<Device::Run> whole(runs.begin() + first, runs.end());
+  runs.resize(first);
+  PieceCursor cursor(pieces);
+  cursor.Advance(offset, [](Piece) {});
+  for (Device::Run run : whole) {
+    cursor.Advance(run.size, [&](Piece piece) {
+      runs.push_back({run.engine, piece.data(), piece.size()});
+      run.engine += piece.size();
+    });
+  }
+}
+
+// Tells the task and the memory, so that neither is given back while the device can touch it.
+class BlockCopy final : public Device::Copy {
+ public:
+  BlockCopy(Block block, HeldBytes bytes, std::function<Status()> then)
+      : block_(std::move(block)), bytes_(std::move(bytes)), then_(std::move(then)) {}
+
+  bool Begin(std::vector<Device::Run>& runs) override {
+    if (!task().BeginCopy(block_.index)) return false;
+    const Transfer& transfer = block_.transfer();
+    const size_t offset = memory().part_offset(transfer.parts.first);
+    const size_t before = runs.size();
+    const Status status = Guarded([&] {
+      const size_t slot = transfer.slots[block_.index];
+      memory().AppendRuns(slot, transfer.parts, bytes_.whole + offset, runs);
+      if (bytes_.pieces.size() > 1) Scatter(runs, before, bytes_.pieces, offset);
+      return memory().BeginCopy();
+    });
+    if (status.ok()) {
+      state_ = State::kRunning;
+    } else {
+      runs.resize(before);
+      task().EndCopy(block_.index, status);
+    }
+    return status.ok();
+  }
+
+  void Stall(const Status& status) override {
+    state_ = State::kStalled;
+    memory().StallCopy();
+    task().StallCopy(block_.index, status);
+  }
+
+  void End(const Status& status) override {
+    if (state_ == State::kQueued) return block_.Settle(status);
+    memory().EndCopy(state_ == State::kStalled);
+    task().EndCopy(block_.index, status);
+    if (state_ == State::kStalled || !status.ok()) return;
+    if (const Status next = Guarded(then_); !next.ok()) block_.Settle(next);
+  }
+
+ private:
+  enum class State { kQueued, kRunning, kStalled };
+
+  Task& task() const { return *block_.batch->task; }
+  Memory& memory() const { return *block_.transfer().memory; }
+
+  const Block block_;
+  const HeldBytes bytes_;
+  const std::function<Status()> then_;
+  State state_ = State::kQueued;
+};
+
+}  // namespace
+
+void StartCopy(const Block& block, Device::Direction direction, HeldBytes bytes,
+               std::function<Status()> then) {
+  // Waiting for compute is not part of the copy, so the task can expire meanwhile.
+  if (const auto& fence = block.transfer().after; fence && block.Pending()) {
+    const Status ready = fence->Wait([&] { return block.Pending(); });
+    if (!ready.ok()) return block.Settle(ready);
+  }
+  block.memory().device()->Submit(
+      direction, std::make_unique<BlockCopy>(block, std::move(bytes), std::move(then)));
+}
+
+void Deliver(const Block& block, const Status& status, HeldBytes bytes, Counters* served) {
+  if (!status.ok() || block.transfer().slots.empty()) return block.Settle(status);
+  StartCopy(block, Device::Direction::kToEngine, std::move(bytes), [block, served] {
+    if (served) {
+      const auto [first, end] = block.transfer().parts;
+      served->loaded_blocks += first == 0;
+      served->loaded_bytes += block.memory().part_offset(end) - block.memory().part_offset(first);
+    }
+    block.Settle({});
+    return Status{};
+  });
+}
+
+}  // namespace ucm

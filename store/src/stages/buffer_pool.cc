@@ -1,0 +1,121 @@
+#include "stages/buffer_pool.h"
+
+#include <algorithm>
+#include <chrono>
+
+#include "format/block_file.h"
+
+namespace ucm {
+namespace {
+
+// Each piece costs a copy of its own, so none is smaller than a sixteenth of the smallest buffer.
+// To keep to that, a buffer's last piece can be up to two sixteenths larger than it needs.
+constexpr size_t kMostPiecesOfTheSmallest = 16;
+
+}  // namespace
+
+void BufferPool::Prepare(size_t size, const std::shared_ptr<Device>& device) {
+  std::lock_guard lock(mutex_);
+  if (arenas_.empty() || arenas_.back().pages->bytes().size() < size) {
+    arenas_.emplace_back(AlignUp(std::max(size, budget_)), adopt_);
+    free_bytes_ += arenas_.back().pages->bytes().size();
+  }
+  smallest_piece_ = std::min(smallest_piece_, AlignUp(size / kMostPiecesOfTheSmallest));
+  if (std::ranges::count(devices_, device) == 0) devices_.push_back(device);
+  for (Arena& arena : arenas_) {
+    for (const auto& each : devices_) {
+      if (!arena.pins.contains(each.get())) {
+        arena.pins.emplace(each.get(), each->Pin(arena.pages->bytes(), arena.pages));
+      }
+    }
+  }
+}
+
+template <typename Take>
+auto BufferPool::Await(Clock::duration patience, Take take) {
+  std::unique_lock lock(mutex_);
+  auto taken = take();
+  if (taken || patience == Clock::duration::zero()) return taken;
+  returned_.wait_for(lock, patience, [&] { return bool(taken = take()); });
+  return taken;
+}
+
+BufferPool::Buffer BufferPool::Acquire(size_t size, const std::function<bool()>& wanted) {
+  Buffer buffer;
+  while (!buffer && wanted()) buffer = TryAcquire(size, kRecheck);
+  return buffer;
+}
+
+BufferPool::Buffer BufferPool::TryAcquire(size_t size, Clock::duration patience) {
+  return Await(patience, [&] { return TryTake(AlignUp(size)); });
+}
+
+BufferPool::Scattered BufferPool::TryGather(size_t size, Clock::duration patience) {
+  return Await(patience, [&] { return TryTakePieces(AlignUp(size)); });
+}
+
+// The lowest address that fits, which is also the likeliest to be in the CPU's cache.
+BufferPool::Buffer BufferPool::TryTake(size_t size) {
+  for (Arena& arena : arenas_) {
+    const Gap gap = std::ranges::find_if(arena.free, [&](auto g) { return g.second >= size; });
+    if (gap == arena.free.end()) continue;
+    return Buffer(new Piece(Cut(arena, gap, size)), [this](const Piece* lent) {
+      Return({lent, 1});
+      delete lent;
+    });
+  }
+  return nullptr;
+}
+
+BufferPool::Scattered BufferPool::TryTakePieces(size_t size) {
+  if (free_bytes_ < size) return nullptr;
+  auto pieces = std::make_unique<Pieces>(Pieces{size, {}});
+  size_t left = size;
+  // First from a gap that has room for it all, and failing that from any.
+  for (const size_t least : {size, size_t{0}}) {
+    for (Arena& arena : arenas_) {
+      while (left > 0) {
+        const Gap gap = std::ranges::find_if(arena.free, [&](auto g) { return g.second >= least; });
+        if (gap == arena.free.end()) break;
+        const size_t wanted = std::max(left, smallest_piece_), room = gap->second;
+        pieces->each.push_back(Cut(arena, gap, room < wanted + smallest_piece_ ? room : wanted));
+        left -= std::min(left, pieces->each.back().size());
+      }
+    }
+  }
+  return Scattered(pieces.release(), [this](const Pieces* lent) {
+    Return(lent->each);
+    delete lent;
+  });
+}
+
+Piece BufferPool::Cut(Arena& arena, Gap gap, size_t size) {
+  const auto [offset, room] = *gap;
+  arena.free.erase(gap);
+  if (room > size) arena.free.emplace(offset + size, room - size);
+  free_bytes_ -= size;
+  return arena.pages->bytes().subspan(offset, size);
+}
+
+void BufferPool::Return(std::span<const Piece> pieces) {
+  std::lock_guard lock(mutex_);
+  for (const Piece piece : pieces) {
+    Arena& arena = *std::ranges::find_if(arenas_, [&](const Arena& each) {
+      const Piece all = each.pages->bytes();
+      return all.data() <= piece.data() && piece.data() < all.data() + all.size();
+    });
+    const size_t offset = piece.data() - arena.pages->bytes().data();
+    size_t size = piece.size();
+    free_bytes_ += size;
+    if (auto after = arena.free.extract(offset + size)) size += after.mapped();
+    const auto next = arena.free.lower_bound(offset);
+    if (next != arena.free.begin() && std::prev(next)->first + std::prev(next)->second == offset) {
+      std::prev(next)->second += size;
+    } else {
+      arena.free.emplace(offset, size);
+    }
+  }
+  returned_.notify_one();
+}
+
+}  // namespace ucm

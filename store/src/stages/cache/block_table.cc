@@ -1,0 +1,133 @@
+#include "stages/cache/block_table.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace ucm {
+
+void BlockTable::Observe(const Partition& partition, std::span<const Hash> hashes, Use use) {
+  std::lock_guard lock(mutex_);
+  Expire();
+  policy_->Observe(partition, hashes, use);
+}
+
+BlockTable::Buffer BlockTable::Allocate(size_t size, const std::function<bool()>& wanted) {
+  while (wanted()) {
+    if (Buffer buffer = pool_.TryGather(size, Clock::duration::zero())) return buffer;
+    if (EvictOne()) continue;
+    // A busy block becomes evictable without telling anyone, so the wait is short.
+    if (Buffer buffer = pool_.TryGather(size, std::chrono::milliseconds(1))) return buffer;
+  }
+  return nullptr;
+}
+
+void BlockTable::Insert(const Address& address, const Memory& shape, Buffer bytes, Use use) {
+  std::lock_guard lock(mutex_);
+  const auto [entry, is_new] = entries_.try_emplace(address, Entry{bytes, shape.shape()});
+  if (is_new) {
+    entry->second.place = oldest_first_.insert(oldest_first_.end(), &entry->first);
+    counters_.used_bytes += bytes->size;
+    if (changes_) changes_->push_back({address, true});
+  }
+  Keep(*entry, use);
+}
+
+BlockTable::Buffer BlockTable::Find(const Address& address, const Memory& shape, Use use) {
+  std::lock_guard lock(mutex_);
+  Expire();
+  const auto entry = entries_.find(address);
+  if (entry == entries_.end() || entry->second.shape != shape.shape() ||
+      entry->second.bytes->size < shape.block_size()) {
+    return nullptr;
+  }
+  Keep(*entry, use);
+  return entry->second.bytes;
+}
+
+void BlockTable::Touch(const Address& address, Use use) {
+  std::lock_guard lock(mutex_);
+  if (const auto entry = entries_.find(address); entry != entries_.end()) Keep(*entry, use);
+}
+
+void BlockTable::MarkUnwritten(const Address& address, std::shared_ptr<Memory> source) {
+  std::lock_guard lock(mutex_);
+  const auto entry = entries_.find(address);
+  if (entry != entries_.end() && entry->second.shape == source->shape()) {
+    entry->second.unwritten = std::move(source);
+  }
+}
+
+std::pair<BlockTable::Buffer, std::shared_ptr<Memory>> BlockTable::TakeUnwritten(
+    const Address& address) {
+  std::lock_guard lock(mutex_);
+  const auto entry = entries_.find(address);
+  if (entry == entries_.end() || !entry->second.unwritten) return {};
+  return {entry->second.bytes, std::exchange(entry->second.unwritten, nullptr)};
+}
+
+std::vector<bool> BlockTable::Contains(const Query& query) {
+  std::vector<bool> found(query.hashes.size());
+  std::lock_guard lock(mutex_);
+  Expire();
+  for (size_t i = 0; i < found.size(); ++i) {
+    found[i] = std::ranges::all_of(query.partitions, [&](const Partition& partition) {
+      return entries_.contains({query.hashes[i], partition});
+    });
+  }
+  return found;
+}
+
+void BlockTable::Clear() {
+  std::lock_guard lock(mutex_);
+  while (!entries_.empty()) Erase(entries_.begin());
+}
+
+void BlockTable::DropExpired() {
+  if (max_age_ == Clock::duration::zero()) return;
+  std::lock_guard lock(mutex_);
+  Expire();
+}
+
+std::vector<MemoryTier::Change> BlockTable::TakeChanges() {
+  std::lock_guard lock(mutex_);
+  Expire();
+  if (!changes_) {
+    changes_.emplace();
+    for (const auto& entry : entries_) changes_->push_back({entry.first, true});
+  }
+  return std::exchange(*changes_, {});
+}
+
+// Evicting a block that is being copied or written would free nothing.
+bool BlockTable::EvictOne() {
+  std::lock_guard lock(mutex_);
+  const auto victim = policy_->Victim(
+      [this](const Address& address) { return entries_.at(address).bytes.use_count() == 1; });
+  if (victim) Erase(entries_.find(*victim));
+  return victim.has_value();
+}
+
+void BlockTable::Expire() {
+  if (max_age_ == Clock::duration::zero()) return;
+  for (const auto limit = Clock::now() - max_age_; !oldest_first_.empty();) {
+    const auto oldest = entries_.find(*oldest_first_.front());
+    if (oldest->second.used >= limit) return;
+    Erase(oldest);
+  }
+}
+
+void BlockTable::Keep(Entries::value_type& entry, Use use) {
+  policy_->Keep(entry.first, use);
+  entry.second.used = Clock::now();
+  oldest_first_.splice(oldest_first_.end(), oldest_first_, entry.second.place);
+}
+
+void BlockTable::Erase(Entries::iterator entry) {
+  if (changes_) changes_->push_back({entry->first, false});
+  policy_->Drop(entry->first);
+  oldest_first_.erase(entry->second.place);
+  counters_.used_bytes -= entry->second.bytes->size;
+  entries_.erase(entry);
+}
+
+}  // namespace ucm

@@ -1,0 +1,271 @@
+#include "ucm/cache_stage.h"
+
+#include <condition_variable>
+#include <stdexcept>
+
+#include "core/thread_pool.h"
+#include "stages/batch.h"
+#include "stages/block_copy.h"
+#include "stages/cache/block_table.h"
+#include "stages/next_stage.h"
+
+namespace ucm {
+namespace {
+
+using Buffer = BlockTable::Buffer;
+using Wanted = std::function<bool()>;
+
+constexpr std::chrono::seconds kRewriteTimeout{30};
+
+// Shared with every job, since a thread that waits for a GPU can outlive the stage.
+class Workers : public std::enable_shared_from_this<Workers> {
+ public:
+  Workers(const CacheOptions& options, std::unique_ptr<Stage> next_stage,
+          std::unique_ptr<CachePolicy> policy)
+      : table(options, std::move(policy), *counters),
+        next(std::move(next_stage)),
+        max_unwritten_(options.capacity_bytes / 2),
+        givers_("ucm-cache-out", options.copy_threads, options.max_queued_blocks),
+        takers_("ucm-cache-in", options.copy_threads, options.max_queued_blocks),
+        fetchers_("ucm-fetch", options.transfer_threads, options.max_queued_blocks),
+        flushers_("ucm-flush", options.transfer_threads, options.max_queued_blocks) {}
+
+  void Stop() {
+    for (ThreadPool* pool : {&givers_, &takers_, &fetchers_, &flushers_}) pool->Stop();
+  }
+
+  // Hits have threads of their own, so that they never queue behind storage.
+  bool QueueLoad(const Block& block) {
+    const auto self = shared_from_this();
+    if (Buffer bytes = table.Find(block.address(), block.memory(), block.use())) {
+      return QueueCopy(block, bytes, counters.get());
+    }
+    if (!next) {
+      block.Settle({Outcome::kMissing});
+      return true;
+    }
+    // A range of parts brings in the whole block, since the other parts are wanted next.
+    const auto key = SharedReads::KeyOf(block, block.memory().all_parts());
+    return reads_.Join(key, block, [&] {
+      return fetchers_.Submit([self, key, block] { self->Fetch(key, block); });
+    });
+  }
+
+  bool QueueDump(const Block& block) {
+    return takers_.Submit([self = shared_from_this(), block] {
+      if (const Status status = Guarded([&] { return self->Take(block); }); !status.ok()) {
+        self->counters->CountFault(status);
+        block.Settle(status);
+      }
+    });
+  }
+
+  // Passes a use on. A block that is in use is never saved again, so if its write was lost, as in
+  // an outage, this is when to make up for it.
+  void TouchNext(const Partition& partition, const std::vector<Hash>& hashes, Use use) {
+    if (!next) return;
+    next->Touch(partition, hashes, use);
+    for (size_t i = 0; i < hashes.size() && HasRoomForUnwritten(); ++i) {
+      const auto [bytes, source] = table.TakeUnwritten({hashes[i], partition});
+      if (!bytes) continue;
+      const auto batch = std::make_shared<const Batch>(
+          std::make_shared<Task>(1, kRewriteTimeout),
+          Transfer{partition, {hashes[i]}, source, {}, {}, nullptr, use.Of(i)});
+      QueueFlush({batch, 0}, bytes, ClaimUnwritten(source->block_size(), [] { return false; }));
+    }
+  }
+
+  const std::shared_ptr<Counters> counters = std::make_shared<Counters>();
+  BlockTable table;
+  const std::unique_ptr<Stage> next;
+
+ private:
+  HeldBytes Held(const Buffer& bytes) {
+    return {shared_from_this(), bytes, bytes->each.front().data(), bytes->each};
+  }
+
+  void Fetch(const SharedReads::Key& key, const Block& first) {
+    const Wanted wanted = [&] { return reads_.StillWanted(key); };
+    const Memory& shape = first.memory();
+    Buffer bytes = table.Find(first.address(), shape, first.use());  // it may have come meanwhile
+    Counters* served = bytes ? counters.get() : nullptr;
+    const Status status = bytes ? Status{} : Guarded([&]() -> Status {
+      if (!(bytes = table.Allocate(shape.block_size(), wanted))) return {Outcome::kCancelled};
+      const Status loaded = Relay(*next, &Stage::Load, first, bytes->each, wanted);
+      if (loaded.ok()) table.Insert(first.address(), shape, bytes, first.use());
+      return loaded;
+    });
+    if (status.outcome == Outcome::kCancelled) return;
+    // A copy may have to wait for the engine's compute, and the next read should not.
+    for (const Block& block : reads_.Finish(key)) {
+      if (!status.ok()) {
+        block.Settle(status);
+      } else if (!QueueCopy(block, bytes, served)) {
+        block.Settle({Outcome::kDropped, std::string(kQueueFull)});
+      }
+    }
+  }
+
+  bool QueueCopy(const Block& block, const Buffer& bytes, Counters* served) {
+    return givers_.Submit([self = shared_from_this(), block, bytes, served] {
+      Deliver(block, {}, self->Held(bytes), served);
+    });
+  }
+
+  Status Take(const Block& block) {
+    const Wanted wanted = [&] { return block.Pending(); };
+    const Memory& shape = block.memory();
+    const auto claim = next ? ClaimUnwritten(shape.block_size(), wanted) : nullptr;
+    const Buffer bytes = table.Allocate(shape.block_size(), wanted);
+    if (!bytes) return {Outcome::kCancelled};
+    StartCopy(block, Device::Direction::kFromEngine, Held(bytes),
+              [=, this] { return Keep(block, bytes, claim); });
+    return {};
+  }
+
+  Status Keep(const Block& block, const Buffer& bytes, const std::shared_ptr<void>& claim) {
+    table.Insert(block.address(), block.memory(), bytes, block.use());
+    counters->CountDump(block.memory().block_size());
+    if (next) {
+      QueueFlush(block, bytes, claim);
+    } else {
+      block.Settle({});
+    }
+    return {};
+  }
+
+  void QueueFlush(const Block& block, const Buffer& bytes, const std::shared_ptr<void>& claim) {
+    const auto end = [self = shared_from_this(), block](const Status& status) {
+      if (!status.ok()) self->table.MarkUnwritten(block.address(), block.transfer().memory);
+      block.Settle(status);
+    };
+    const bool queued =
+        flushers_.Submit([this, self = shared_from_this(), end, block, bytes, claim] {
+          const Wanted wanted = [&] { return block.Pending(); };
+          if (!wanted()) return end({Outcome::kCancelled});
+          end(Guarded([&] { return Relay(*next, &Stage::Dump, block, bytes->each, wanted); }));
+        });
+    if (!queued) end({Outcome::kDropped, std::string(kQueueFull)});
+  }
+
+  bool HasRoomForUnwritten() {
+    std::lock_guard lock(mutex_);
+    return unwritten_ < max_unwritten_;
+  }
+
+  // Blocks that wait to be written cannot be evicted, so they get only half of the memory, and
+  // slow writes cannot starve loads. The claim lasts as long as the result is kept.
+  std::shared_ptr<void> ClaimUnwritten(size_t size, const Wanted& wanted) {
+    std::unique_lock lock(mutex_);
+    while (unwritten_ > 0 && unwritten_ + size > max_unwritten_ && wanted()) {
+      written_.wait_for(lock, kRecheck);
+    }
+    unwritten_ += size;
+    lock.unlock();
+    return std::shared_ptr<void>(nullptr, [self = shared_from_this(), size](void*) {
+      std::lock_guard guard(self->mutex_);
+      self->unwritten_ -= size;
+      self->written_.notify_one();
+    });
+  }
+
+  const size_t max_unwritten_;
+  std::mutex mutex_;
+  std::condition_variable written_;
+  size_t unwritten_ = 0;
+  SharedReads reads_;
+  ThreadPool givers_, takers_, fetchers_, flushers_;
+};
+
+class CacheStage final : public Stage, public MemoryTier {
+ public:
+  CacheStage(const CacheOptions& options, std::unique_ptr<Stage> next,
+             std::unique_ptr<CachePolicy> policy)
+      : workers_(std::make_shared<Workers>(options, std::move(next), std::move(policy))),
+        next_(workers_->next.get()) {}
+  ~CacheStage() override { workers_->Stop(); }
+
+  void Prepare(const Memory& memory) override {
+    workers_->table.Prepare(memory);
+    // The next stage only ever meets our host memory. Preparing reads its shape, not its bytes.
+    const Piece unread(reinterpret_cast<std::byte*>(this), memory.block_size());
+    if (next_) next_->Prepare(*AsMemory(memory, {&unread, 1}));
+  }
+
+  void Lookup(std::shared_ptr<Task> task, Query query) override {
+    const std::vector<bool> found = workers_->table.Contains(query);
+    workers_->counters->lookup_blocks += found.size();
+    workers_->counters->lookup_hits += std::ranges::count(found, true);
+    task->SettleWhere(found, Outcome::kOk);
+    if (!next_) return task->SettleFrom(0, Outcome::kMissing);
+    if (!task->Done()) next_->Lookup(std::move(task), std::move(query));
+  }
+
+  void Load(std::shared_ptr<Task> task, Transfer transfer) override {
+    // Until their last part is asked for, the blocks are still awaited, as prefetched ones are.
+    if (transfer.parts.end == transfer.memory->all_parts().end) Observe(transfer);
+    Bring(std::move(task), std::move(transfer));
+  }
+
+  void Dump(std::shared_ptr<Task> task, Transfer transfer) override {
+    Observe(transfer);
+    QueueBlocks(std::move(task), std::move(transfer),
+                [&](const Block& block) { return workers_->QueueDump(block); });
+  }
+
+  void Touch(const Partition& partition, const std::vector<Hash>& hashes, Use use) override {
+    workers_->table.Observe(partition, hashes, use);
+    for (size_t i = 0; i < hashes.size(); ++i)
+      workers_->table.Touch({hashes[i], partition}, use.Of(i));
+    workers_->TouchNext(partition, hashes, use);
+  }
+
+  Health CheckHealth() override {
+    workers_->table.DropExpired();  // an idle server calls nothing else
+    return next_ ? next_->CheckHealth() : Health{};
+  }
+
+  std::vector<std::string> TakeNotices() override {
+    return next_ ? next_->TakeNotices() : std::vector<std::string>{};
+  }
+
+  CountersByStage ListCounters() override {
+    CountersByStage all = next_ ? next_->ListCounters() : CountersByStage{};
+    all.emplace("cache", workers_->counters);
+    return all;
+  }
+
+  void Prefetch(std::shared_ptr<Task> task, Transfer transfer) override {
+    Bring(std::move(task), std::move(transfer));
+  }
+
+  void Clear() override { workers_->table.Clear(); }
+  std::vector<Change> TakeChanges() override { return workers_->table.TakeChanges(); }
+
+ private:
+  void Observe(const Transfer& transfer) {
+    workers_->table.Observe(transfer.partition, transfer.hashes, transfer.use);
+  }
+
+  void Bring(std::shared_ptr<Task> task, Transfer transfer) {
+    workers_->TouchNext(transfer.partition, transfer.hashes, transfer.use);
+    QueueBlocks(std::move(task), std::move(transfer),
+                [&](const Block& block) { return workers_->QueueLoad(block); });
+  }
+
+  const std::shared_ptr<Workers> workers_;
+  Stage* const next_;
+};
+
+}  // namespace
+
+std::unique_ptr<Stage> NewCacheStage(const CacheOptions& options, std::unique_ptr<Stage> next,
+                                     std::unique_ptr<CachePolicy> policy) {
+  if (options.copy_threads == 0 || options.transfer_threads == 0 ||
+      options.max_queued_blocks == 0) {
+    throw std::invalid_argument("thread counts and queue sizes must be positive");
+  }
+  return std::make_unique<CacheStage>(options, std::move(next), std::move(policy));
+}
+
+}  // namespace ucm

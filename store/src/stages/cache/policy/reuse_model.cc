@@ -1,0 +1,99 @@
+#include "stages/cache/policy/reuse_model.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace ucm {
+namespace {
+
+using ByBand = std::array<double, kBands>;
+
+// Between a likely worth and its bounds.
+constexpr double kStandardErrors = 2;
+
+// The Gittins index of each band: the best ratio of hits to time held, over every age to stop at.
+// `runs` is the evidence behind each rate.
+std::array<Worth, kBands> Indices(const ByBand& rates, const ByBand& runs) {
+  ByBand hits, held;  // in a band, of a block that reaches it
+  for (size_t band = 0; band < kBands; ++band) {
+    const auto width = double(BandStart(band + 1) - BandStart(band));
+    hits[band] = -std::expm1(-rates[band] * width);
+    held[band] = rates[band] > 0 ? hits[band] / rates[band] : width;
+  }
+  std::array<Worth, kBands> indices;
+  for (size_t from = 0; from < kBands; ++from) {
+    double likely = 0, least = 0, most = 0, gain = 0, cost = 0, evidence = 1, waiting = 1;
+    for (size_t band = from; band < kBands; ++band) {
+      gain += waiting * hits[band];
+      cost += waiting * held[band];
+      waiting *= 1 - hits[band];
+      evidence += runs[band];
+      if (gain <= least * cost) continue;
+      const double ratio = gain / cost, doubt = kStandardErrors / std::sqrt(evidence);
+      least = std::max(least, ratio * (1 - doubt));
+      if (ratio <= likely) continue;
+      likely = ratio;
+      most = ratio * (1 + doubt);
+    }
+    indices[from] = {static_cast<float>(likely), static_cast<float>(least),
+                     static_cast<float>(most)};
+  }
+  return indices;
+}
+
+}  // namespace
+
+void ReuseModel::CountRun(double weight) {
+  table_.run_weight += weight;
+  table_.run_weight_squared += weight * weight;
+}
+
+void ReuseModel::Add(const LifeTable& earlier) {
+  for (size_t kind = 0; kind < kKinds; ++kind) {
+    for (size_t band = 0; band < kBands; ++band) {
+      table_.cells[kind][band].reuses += earlier.cells[kind][band].reuses;
+      table_.cells[kind][band].exposure += earlier.cells[kind][band].exposure;
+    }
+  }
+  table_.run_weight += earlier.run_weight;
+  table_.run_weight_squared += earlier.run_weight_squared;
+}
+
+void ReuseModel::Refit(Tick now, double kept) {
+  ByBand pooled{}, exposure{};
+  for (size_t kind = 0; kind < kKinds; ++kind) {
+    for (size_t band = 0; band < kBands; ++band) {
+      LifeTable::Cell& cell = table_.cells[kind][band];
+      Waiting& waiting = waiting_[kind][band];
+      cell.exposure += double(waiting.exposure + waiting.weight * (now - refitted_));
+      waiting.exposure = 0;
+      pooled[band] += cell.reuses *= kept;
+      exposure[band] += cell.exposure *= kept;
+    }
+  }
+  refitted_ = now;
+  table_.run_weight *= kept;
+  table_.run_weight_squared *= kept;
+  for (size_t band = 0; band < kBands; ++band) pooled[band] /= std::max(exposure[band], 1.0);
+
+  // Each estimate starts from a coarser one, which counts for as much as one observed run: a
+  // kind's level from that of all kinds, and a cell's rate from the common curve at that level.
+  const double run = std::max(1.0, table_.run_weight_squared / std::max(table_.run_weight, 1.0));
+  for (size_t kind = 0; kind < kKinds; ++kind) {
+    const auto& cells = table_.cells[kind];
+    double reuses = run, expected = run;
+    for (size_t band = 0; band < kBands; ++band) {
+      reuses += cells[band].reuses;
+      expected += cells[band].exposure * pooled[band];
+    }
+    ByBand rates, runs;
+    for (size_t band = 0; band < kBands; ++band) {
+      const double usual = pooled[band] * reuses / expected;
+      rates[band] = usual * (cells[band].reuses + run) / (cells[band].exposure * usual + run);
+      runs[band] = cells[band].reuses / run;
+    }
+    worth_[kind] = Indices(rates, runs);
+  }
+}
+
+}  // namespace ucm

@@ -1,0 +1,203 @@
+#include "stages/posix/collector.h"
+
+#include <algorithm>
+
+#include "format/names.h"
+
+namespace ucm {
+namespace {
+
+// Shares of the capacity.
+constexpr double kSurveyEvery = 0.004;
+constexpr double kMostAhead = 0.005;
+constexpr double kOverrun = 0.03;
+constexpr double kCollectAbove = 0.99;
+constexpr double kCollectDownTo = 0.96;
+// Of the room that the last survey found, so that this many processes could fill it together.
+constexpr double kWriters = 16;
+// Puts the estimate within about 1% of the total. A block's shards lie together, and count as one.
+constexpr size_t kSampleBlocks = 8192;
+// Writes that were admitted during a survey get one more, once they have had time to land.
+constexpr std::chrono::seconds kSettle{1};
+// An expired block is a miss already, so sweeps only give back its space, and can be rare.
+constexpr int kSweepsPerAge = 4;
+constexpr Clock::duration kShortestPause = std::chrono::seconds(1);
+constexpr Clock::duration kFirstSweepBy = std::chrono::minutes(1);
+
+}  // namespace
+
+void Collector::Run() {
+  const auto due = [this] {
+    return stopped_ || double(unsurveyed_) > std::min(kSurveyEvery, allowance_.load()) *
+                                                 double(options_.capacity_bytes);
+  };
+  std::unique_lock lock(mutex_);
+  for (bool settled = true; !stopped_;) {
+    if (settled) changed_.wait(lock, due);
+    settled = !changed_.wait_for(lock, kSettle, due);
+    if (stopped_) return;
+    unsurveyed_ = 0;
+    lock.unlock();
+    try {
+      Collect();
+    } catch (const std::bad_alloc&) {
+      health_.Notice("collect", "there was not enough memory to enforce posix_capacity_gb");
+    }
+    lock.lock();
+    ahead_ = std::min(ahead_, unsurveyed_);
+    changed_.notify_all();
+  }
+}
+
+void Collector::RunExpiry() {
+  const Clock::duration pause = std::max(options_.max_age / kSweepsPerAge, kShortestPause);
+  std::unique_lock lock(mutex_);
+  for (auto wait = std::min(pause, kFirstSweepBy);
+       !stop_.wait_for(lock, wait, [this] { return stopped_.load(); }); wait = pause) {
+    lock.unlock();
+    try {
+      Expire();
+    } catch (const std::bad_alloc&) {
+      health_.Notice("expire", "there was not enough memory to remove expired blocks");
+    }
+    lock.lock();
+  }
+}
+
+void Collector::Stop() {
+  std::lock_guard lock(mutex_);
+  stopped_ = true;
+  stop_.notify_all();
+  changed_.notify_all();
+}
+
+bool Collector::Admit(size_t bytes, const std::function<bool()>& wanted) {
+  if (options_.capacity_bytes == 0) return true;
+  std::unique_lock lock(mutex_);
+  while (double(ahead_) > allowance_ * double(options_.capacity_bytes)) {
+    if (!wanted()) return false;
+    changed_.wait_for(lock, kRecheck);
+  }
+  ahead_ += bytes;
+  unsurveyed_ += bytes;
+  changed_.notify_all();
+  return true;
+}
+
+void Collector::Collect() {
+  const Fans fans = ListFans();
+  std::vector<const Fans::value_type*> shuffled;
+  for (const auto& fan : fans) shuffled.push_back(&fan);
+  std::ranges::shuffle(shuffled, random_);
+
+  std::vector<File> sample;
+  size_t sampled_fans = 0, sampled_blocks = 0, sampled_bytes = 0;
+  for (; sampled_fans < fans.size() && sampled_blocks < kSampleBlocks && !stopped_;
+       ++sampled_fans) {
+    const auto& [fan, directories] = *shuffled[sampled_fans];
+    for (const std::string& directory : directories) {
+      for (File& file : BlocksIn(directory, fan)) {
+        sampled_blocks += file.name.ends_with(".0");
+        sampled_bytes += file.size;
+        sample.push_back(std::move(file));
+      }
+    }
+  }
+  const auto publish_total = [&] {
+    counters_.used_bytes = sampled_bytes * fans.size() / std::max<size_t>(sampled_fans, 1);
+  };
+  publish_total();
+  if (sample.empty()) return void(allowance_ = kMostAhead);
+  std::ranges::sort(sample);
+  recency_.NoteOldest(sample.front().time_ns);
+  const double capacity =
+      double(options_.capacity_bytes) * double(sampled_fans) / double(fans.size());
+  // Far over the capacity, many processes are writing, and each gets one block at a time.
+  const double room = 1 - double(sampled_bytes) / capacity;
+  allowance_ = room < -kOverrun ? 0 : std::max(kMostAhead, room / kWriters);
+  if (double(sampled_bytes) <= kCollectAbove * capacity) return;
+
+  auto last_to_go = sample.begin();
+  while (double(sampled_bytes -= last_to_go->size) > kCollectDownTo * capacity) ++last_to_go;
+  publish_total();
+  for (const auto* entry : shuffled) {
+    const auto& [fan, directories] = *entry;
+    if (stopped_) return;
+    for (const std::string& directory : directories) {
+      for (const File& file : BlocksIn(directory, fan)) {
+        if (file <= *last_to_go && Remove(directory + "/" + file.name)) Credit(file.size);
+      }
+    }
+  }
+}
+
+void Collector::Expire() {
+  for (const auto& [fan, directories] : ListFans()) {
+    for (const std::string& directory : directories) {
+      if (stopped_) return;
+      for (const File& file : BlocksIn(directory, fan)) {
+        if (recency_.HasExpired(file.time_ns)) Remove(directory + "/" + file.name);
+      }
+    }
+  }
+}
+
+Collector::Fans Collector::ListFans() {
+  Fans fans;
+  for (const std::string& root : options_.roots) {
+    const std::string top = root + "/" + std::string(names::kTop) + "/";
+    for (const std::string& ns : List(top)) {
+      if (!names::IsNamespace(ns)) continue;
+      for (const std::string& fan : List(top + ns)) {
+        if (names::IsHex(fan, names::kFanDigits)) fans[fan].push_back(top + ns + "/" + fan);
+      }
+    }
+  }
+  return fans;
+}
+
+// Removes abandoned temporary files on the way. Anything with another name is not ours.
+std::vector<Collector::File> Collector::BlocksIn(const std::string& directory,
+                                                 const std::string& fan) {
+  std::vector<File> blocks;
+  for (std::string& name : List(directory)) {
+    const bool is_block = names::IsBlock(name, fan);
+    FileInfo info;
+    if (!is_block && !names::IsTemporary(name)) continue;
+    if (files_.Stat(directory + "/" + name, info) < 0 || !info.regular) continue;
+    if (is_block) {
+      blocks.push_back({info.changed_ns, std::move(name), info.size});
+    } else if (WallTimeNs() - info.changed_ns > names::kAbandonedAfter.count()) {
+      Remove(directory + "/" + name);
+    }
+  }
+  return blocks;
+}
+
+std::vector<std::string> Collector::List(const std::string& directory) {
+  std::vector<std::string> entries;
+  const int result = files_.List(directory, entries);
+  if (result < 0 && !IsGone(result) && result != kUnmounted) {
+    health_.Notice("collector list", Failure("list", directory, result).error +
+                                         "; what it holds is neither counted nor evicted");
+  }
+  return entries;
+}
+
+bool Collector::Remove(const std::string& path) {
+  const int result = files_.Unlink(path);
+  if (result < 0 && !IsGone(result)) {
+    health_.Notice("collector unlink",
+                   Failure("evict", path, result).error + "; the store may outgrow its limits");
+  }
+  return result == 0;
+}
+
+// Writers go on during a long sweep, but more slowly than it frees space.
+void Collector::Credit(size_t bytes) {
+  std::lock_guard lock(mutex_);
+  ahead_ -= std::min(ahead_, bytes / 2);
+  changed_.notify_all();
+}
+
+}  // namespace ucm

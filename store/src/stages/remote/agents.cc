@@ -1,0 +1,217 @@
+#include "ucm/agents.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <charconv>
+#include <condition_variable>
+#include <sstream>
+
+#include "core/affinity.h"
+#include "core/thread_pool.h"
+#include "stages/remote/child_process.h"
+
+namespace ucm {
+namespace {
+
+constexpr std::chrono::milliseconds kRestartAfter{500};
+constexpr std::array kVerbs = {"find", "find", "get", "put", "remove"};  // by Remote::Call
+
+// Keeps one agent running. On its lifeline, that says an empty line once it has connected, and may
+// give a reason before it ends. Thread-safe.
+class Keeper {
+ public:
+  explicit Keeper(std::string silence) : silence_(std::move(silence)), outage_(silence_) {}
+
+  void Run(const std::function<std::shared_ptr<Child>()>& start) {
+    std::unique_lock lock(mutex_);
+    while (!stopped_) {
+      lock.unlock();
+      try {
+        Follow(start());
+      } catch (const std::exception& error) {
+        Announce(std::string("cannot start Mooncake's client: ") + error.what());
+      }
+      lock.lock();
+      changed_.wait_for(lock, kRestartAfter, [this] { return stopped_; });
+    }
+  }
+
+  // An agent that has connected is left to take its leave of the master.
+  void Stop() {
+    std::lock_guard lock(mutex_);
+    if (std::exchange(stopped_, true)) return;
+    if (child_) outage_.empty() ? child_->HangUp() : child_->Interrupt();
+    outage_ = "the store is closed";
+    changed_.notify_all();
+  }
+
+  // Null in an outage.
+  std::shared_ptr<Child> Connected() {
+    std::lock_guard lock(mutex_);
+    return outage_.empty() ? child_ : nullptr;
+  }
+
+  std::string Outage(Clock::time_point wait_until = {}) {
+    std::unique_lock lock(mutex_);
+    if (Clock::now() < wait_until) {
+      changed_.wait_until(lock, wait_until, [this] { return outage_.empty(); });
+    }
+    return outage_;
+  }
+
+  // Whether an agent that had connected has ended since the last call.
+  bool TakeLoss() { return lost_.exchange(false); }
+
+  const std::string& silence() const { return silence_; }
+
+ private:
+  void Follow(const std::shared_ptr<Child>& child) {
+    {
+      std::lock_guard lock(mutex_);
+      if (stopped_) return;
+      child_ = child;
+    }
+    std::optional<std::string> line;
+    while ((line = child->Listen()) && line->empty()) Announce("");
+    Announce(line.value_or(silence_));
+    child->Kill();
+  }
+
+  void Announce(std::string outage) {
+    std::lock_guard lock(mutex_);
+    if (stopped_) return;
+    if (outage_.empty()) lost_ = true;
+    outage_ = std::move(outage);
+    changed_.notify_all();
+  }
+
+  const std::string silence_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::shared_ptr<Child> child_;
+  std::string outage_;
+  bool stopped_ = false;
+  std::atomic<bool> lost_ = false;
+};
+
+// A number of bytes, "-" for a value that is not there, or else what went wrong.
+Remote::Result ToResult(const std::string& field) {
+  size_t size = 0;
+  const char* end = field.data() + field.size();
+  if (!field.empty() && std::from_chars(field.data(), end, size).ptr == end) return {{}, size};
+  return {field == "-" ? Status{Outcome::kMissing} : Status{Outcome::kFailed, field}};
+}
+
+class LocalAgents final : public Agents {
+ public:
+  explicit LocalAgents(const AgentOptions& options)
+      : options_(options),
+        caller_(Keep(options.caller, kCallers, options.name + " is not answering")),
+        lender_(options.lender.empty()
+                    ? nullptr
+                    : Keep(options.lender, 0, options.name + " has not taken our memory yet")) {}
+  ~LocalAgents() override { Stop(); }
+
+  std::string AwaitStart(Clock::duration patience) override {
+    const auto until = Clock::now() + patience;
+    const std::string outage = caller_->Outage(until);
+    return outage.empty() && lender_ ? lender_->Outage(until) : outage;
+  }
+
+  // The pages are replaced by a new stretch of the file that the agents inherit.
+  void Register(std::span<std::byte> pages) override {
+    std::lock_guard lock(mutex_);
+    const size_t start =
+        regions_.empty() ? 0 : regions_.back().start + regions_.back().pages.size();
+    if (ftruncate(file_->get(), start + pages.size()) != 0 ||
+        mmap(pages.data(), pages.size(), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
+             file_->get(), start) == MAP_FAILED) {
+      throw std::system_error(errno, std::generic_category(), "cannot share buffers");
+    }
+    madvise(pages.data(), pages.size(), MADV_DONTFORK);
+    PlacePages(pages);
+    regions_.push_back({start, pages});
+  }
+
+  std::vector<Result> Run(Call call, const std::vector<Item>& items) override {
+    const auto all = [&](Outcome outcome, const std::string& why) {
+      return std::vector<Result>(items.size(), {{outcome, why}});
+    };
+    const auto child = caller_->Connected();
+    if (!child || items.empty()) return all(Outcome::kDropped, Outage());
+
+    std::string question = kVerbs[static_cast<size_t>(call)];
+    for (const Item& item : items) question += ' ' + item.key + Locate(item.bytes);
+    const auto timeout = call == Call::kProbe ? options_.probe_timeout : options_.call_timeout;
+    std::istringstream answer(child->Ask(question, Clock::now() + timeout).value_or(""));
+    std::vector<Result> results;
+    for (std::string field; std::getline(answer, field, '\t');) results.push_back(ToResult(field));
+    if (results.size() == items.size()) return results;
+    child->Kill();  // or it could still write to buffers that we reuse
+    return all(Outcome::kFailed, caller_->silence());
+  }
+
+  std::string Outage() override { return caller_->Outage(); }
+
+  std::vector<std::string> TakeNotices() override {
+    if (!lender_ || !lender_->TakeLoss()) return {};
+    return {"the process that lends memory to Mooncake died with its blocks, and is restarted"};
+  }
+
+  void Stop() override {
+    caller_->Stop();
+    if (lender_) lender_->Stop();
+    threads_.Stop();
+  }
+
+ private:
+  struct Region {
+    size_t start;  // in the file
+    std::span<std::byte> pages;
+  };
+
+  std::shared_ptr<Keeper> Keep(const std::vector<std::string>& command, size_t channels,
+                               std::string silence) {
+    const auto keeper = std::make_shared<Keeper>(std::move(silence));
+    const auto start = [command, channels, environment = options_.environment, file = file_] {
+      return std::make_shared<Child>(command, environment, file->get(), channels);
+    };
+    if (!threads_.Submit([keeper, start] { keeper->Run(start); })) {
+      throw std::runtime_error("cannot start a thread");
+    }
+    return keeper;
+  }
+
+  // ",region's start,region's size,offset within it,size", or nothing for no bytes.
+  std::string Locate(std::span<const std::byte> bytes) {
+    std::lock_guard lock(mutex_);
+    std::string place;
+    for (const auto& [start, pages] : regions_) {
+      const size_t offset =
+          reinterpret_cast<uintptr_t>(bytes.data()) - reinterpret_cast<uintptr_t>(pages.data());
+      if (offset >= pages.size()) continue;
+      for (size_t n : {start, pages.size(), offset, bytes.size()}) place += ',' + std::to_string(n);
+    }
+    return place;
+  }
+
+  const AgentOptions options_;
+  // Has no name, so nothing is left behind, and the size of /dev/shm does not matter.
+  const std::shared_ptr<OwnedFd> file_ =
+      std::make_shared<OwnedFd>(memfd_create("ucm-mooncake", MFD_CLOEXEC), "memfd_create");
+  std::mutex mutex_;
+  std::vector<Region> regions_;
+  ThreadPool threads_{"ucm-agent", 2, 2};
+  const std::shared_ptr<Keeper> caller_, lender_;
+};
+
+}  // namespace
+
+std::shared_ptr<Agents> StartAgents(const AgentOptions& options) {
+  return std::make_shared<LocalAgents>(options);
+}
+
+}  // namespace ucm

@@ -1,0 +1,45 @@
+// A child process that exchanges lines of text with us, over several sockets at once.
+#pragma once
+
+#include <sys/types.h>
+
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/owned_fd.h"
+#include "ucm/task.h"
+
+namespace ucm {
+
+// Thread-safe. In the child, descriptor 3 is `file`, 4 is its lifeline, and the channels follow.
+// Their number is added to the command.
+class Child {
+ public:
+  // Throws std::system_error.
+  Child(std::vector<std::string> command, const std::vector<std::string>& environment, int file,
+        size_t channels);
+  ~Child() { Kill(); }
+
+  // The next line on the lifeline, or nothing once the child has ended. For one thread.
+  std::optional<std::string> Listen();
+  // The answer on a free channel, or nothing if the child has ended or `until` has come.
+  std::optional<std::string> Ask(const std::string& line, Clock::time_point until);
+  // Closes our side of every socket, which tells the child to end.
+  void HangUp();
+  // Kill(), without the wait.
+  void Interrupt();
+  // Returns once the child is gone.
+  void Kill();
+
+ private:
+  bool Running();
+
+  std::vector<OwnedFd> sockets_;  // the lifeline first
+  std::mutex mutex_;
+  std::vector<int> free_;
+  pid_t pid_ = 0;  // until it is reaped
+};
+
+}  // namespace ucm

@@ -1,0 +1,108 @@
+#include "stages/remote/cluster.h"
+
+#include <numeric>
+#include <thread>
+
+#include "format/names.h"
+
+namespace ucm {
+namespace {
+
+using enum Remote::Call;
+
+// For another writer of the same block to finish.
+constexpr int kConfirmations = 10;
+
+std::string KeyOf(const Address& address) {
+  const auto& [ns, group, shard] = address.partition;
+  return std::string(names::kTop) + "/" + names::Hex(ns) + "/" + names::Hex(address.hash) + "." +
+         std::to_string(group) + "." + std::to_string(shard);
+}
+
+}  // namespace
+
+Status Cluster::Probe() {
+  const Status status = remote_.Run(kProbe, {{std::string(names::kTop) + "/probe"}})[0].status;
+  return status.outcome == Outcome::kMissing ? Status{} : status;
+}
+
+std::vector<Status> Cluster::Find(const std::vector<Address>& addresses) {
+  std::vector<Remote::Item> items;
+  for (const Address& address : addresses) items.push_back({KeyOf(address)});
+  std::vector<Status> statuses;
+  for (auto& result : Run(kFind, items, HealthMonitor::kLookup)) statuses.push_back(result.status);
+  return statuses;
+}
+
+std::vector<Status> Cluster::Read(const std::vector<Image>& images) {
+  std::vector<Remote::Item> items, damaged;
+  for (const Image& image : images) items.push_back({KeyOf(image.address), image.bytes});
+  std::vector<Status> statuses;
+  for (const auto& [got, size] : Run(kGet, items, HealthMonitor::kRead)) {
+    const auto& [address, shape, bytes] = images[statuses.size()];
+    Status& status = statuses.emplace_back(got);
+    if (!got.ok()) continue;
+    status = size > bytes.size()
+                 ? Status{Outcome::kDamaged, "it is too long"}
+                 : BlockFile(shape.part_sizes()).Unseal(address, bytes, size, shape.all_parts());
+    if (status.ok()) continue;
+    counters_.CountFault(status);
+    status.error = "cannot use " + KeyOf(address) + " from Mooncake: " + status.error;
+    if (status.outcome == Outcome::kDamaged) damaged.push_back({KeyOf(address)});
+  }
+  for (const auto& [status, _] : Run(kRemove, damaged, HealthMonitor::kWrite)) {
+    if (status.error.empty()) continue;
+    health_.Notice("remove", "cannot remove a damaged block: " + status.error);
+  }
+  return statuses;
+}
+
+std::vector<Status> Cluster::Write(const std::vector<Image>& images) {
+  std::vector<Status> statuses(images.size());
+  std::vector<size_t> open(images.size());
+  std::iota(open.begin(), open.end(), 0);
+  // Makes the call for the open blocks. Those with the outcome `go_on` stay open.
+  const auto step = [&](Remote::Call call, Outcome go_on) {
+    std::vector<Remote::Item> items;
+    for (size_t i : open) {
+      items.push_back({KeyOf(images[i].address)});
+      if (call == kPut) items.back().bytes = images[i].bytes;
+    }
+    const auto results =
+        Run(call, items, call == kPut ? HealthMonitor::kWrite : HealthMonitor::kLookup);
+    for (size_t k = 0; k < open.size(); ++k) statuses[open[k]] = results[k].status;
+    std::erase_if(open, [&](size_t i) { return statuses[i].outcome != go_on; });
+  };
+
+  step(kFind, Outcome::kMissing);
+  step(kPut, Outcome::kOk);
+  // A put also succeeds when another writer has begun one, even if that writer has since died.
+  const std::vector<size_t> put = open;
+  for (int round = 0; round < kConfirmations && !open.empty(); ++round) {
+    if (round > 0) std::this_thread::sleep_for(kRecheck);
+    step(kFind, Outcome::kMissing);
+  }
+  for (size_t i : open) {
+    statuses[i] = {Outcome::kDropped, "another writer has an unfinished put of it in Mooncake"};
+  }
+  for (size_t i : put) {
+    if (statuses[i].ok()) counters_.CountDump(images[i].shape.block_size());
+  }
+  return statuses;
+}
+
+std::vector<Remote::Result> Cluster::Run(Remote::Call call, const std::vector<Remote::Item>& items,
+                                         HealthMonitor::Activity activity) {
+  if (items.empty()) return {};
+  auto results = remote_.Run(call, items);
+  // A storage node that is lost fails only its own blocks, so a batch is judged as a whole.
+  Status verdict = results[0].status;
+  for (const auto& [status, _] : results) {
+    counters_.CountFault(status);
+    if (status.outcome != Outcome::kFailed) verdict = status;
+  }
+  health_.Record(activity, verdict);
+  return results;
+}
+
+}  // namespace ucm

@@ -1,0 +1,397 @@
+#include "ucm/mooncake_stage.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "stages/block_copy.h"
+#include "stages/buffer_pool.h"
+#include "stages/next_stage.h"
+#include "stages/recency.h"
+#include "stages/remote/batcher.h"
+#include "stages/remote/cluster.h"
+
+namespace ucm {
+namespace {
+
+using Buffer = BufferPool::Buffer;
+
+constexpr auto kStalled = Health::State::kStalled;
+constexpr size_t kCopyThreads = 2;
+constexpr size_t kCallThreads = 4;  // for each of lookups, reads and writes
+constexpr size_t kBlocksPerLookup = 512;
+constexpr std::chrono::seconds kRefillTimeout{30};
+static_assert(3 * kCallThreads + 2 == Remote::kCallers, "with one for touches and one for probes");
+
+BlockFile FileOf(const Block& block) { return BlockFile(block.memory().part_sizes()); }
+
+// Mooncake gives a whole value, whichever parts are wanted.
+SharedReads::Key ReadOf(const Block& block) {
+  return SharedReads::KeyOf(block, block.memory().all_parts());
+}
+
+// A sealed block on its way to some stages. It is settled when all have answered.
+class Save {
+ public:
+  Save(Block b, Buffer i, int stages) : block(std::move(b)), image(std::move(i)), left_(stages) {}
+
+  void End(const Status& status) {
+    std::lock_guard lock(mutex_);
+    if (status.ok() || !best_) best_ = status;
+    if (--left_ == 0) block.Settle(*best_);
+  }
+
+  const Block block;
+  const Buffer image;
+
+ private:
+  std::mutex mutex_;
+  int left_;
+  std::optional<Status> best_;
+};
+
+// Shared with every job, since a thread that waits for a GPU can outlive the stage.
+class Workers : public std::enable_shared_from_this<Workers> {
+ public:
+  Workers(const MooncakeOptions& options, std::shared_ptr<Remote> r, std::unique_ptr<Stage> n)
+      : remote(std::move(r)),
+        next(std::move(n)),
+        health(options.health),
+        cluster_(*remote, health, *counters),
+        read_buffers_(options.buffer_bytes / 2, [this](auto pages) { remote->Register(pages); }),
+        write_buffers_(options.buffer_bytes / 2, [this](auto pages) { remote->Register(pages); }),
+        fetch_buffers_(options.buffer_bytes / 2),
+        readers_("ucm-get", kCallThreads, options.max_queued_blocks, BatchBytes(options)),
+        writers_("ucm-put", kCallThreads, options.max_queued_blocks, BatchBytes(options)),
+        touchers_("ucm-renew", 1, options.max_queued_blocks, 0),
+        prober_("ucm-probe", 1, 1),
+        finders_("ucm-find", kCallThreads, options.max_queued_blocks),
+        copiers_("ucm-copy", kCopyThreads, options.max_queued_blocks),
+        fetchers_("ucm-fetch", options.relay_threads, options.max_queued_blocks),
+        flushers_("ucm-flush", options.relay_threads, options.max_queued_blocks) {}
+
+  void StartProbes() {
+    const bool started = prober_.Submit([self = shared_from_this()] {
+      self->health.Watch([&] { return Guarded([&] { return self->cluster_.Probe(); }); });
+    });
+    if (!started) throw std::runtime_error("cannot start a thread");
+  }
+
+  void Stop() {
+    health.Stop();
+    remote->Stop();
+    readers_.Stop();
+    writers_.Stop();
+    touchers_.Stop();
+    for (ThreadPool* pool : {&prober_, &finders_, &copiers_, &fetchers_, &flushers_}) pool->Stop();
+  }
+
+  void Prepare(const Memory& memory) {
+    const size_t size = BlockFile(memory.part_sizes()).size();
+    read_buffers_.Prepare(size, memory.device());
+    write_buffers_.Prepare(size, memory.device());
+    if (next) fetch_buffers_.Prepare(size, memory.device());
+  }
+
+  bool QueueSearch(const std::shared_ptr<Task>& task, const Query& query) {
+    return finders_.Submit([self = shared_from_this(), task, query] { self->Find(task, query); });
+  }
+
+  bool QueueRead(const Block& block) {
+    return reads_.Join(ReadOf(block), block, [&] {
+      return readers_.Submit(block, FileOf(block).size(),
+                             std::bind_front(&Workers::Read, shared_from_this()));
+    });
+  }
+
+  bool QueueDump(const Block& block) {
+    return copiers_.Submit([self = shared_from_this(), block] {
+      if (Status status = Guarded([&] { return self->CopyOut(block); }); !status.ok()) {
+        block.Settle(status);
+      }
+    });
+  }
+
+  void QueueTouches(const Partition& partition, const std::vector<Hash>& hashes, Use use) {
+    const auto find = [self = shared_from_this()](const auto& due) { self->cluster_.Find(due); };
+    for (size_t i = 0; i < hashes.size(); ++i) {
+      const Address address{hashes[i], partition};
+      if (recency_.Due(address, use.Of(i)) && !touchers_.Submit(address, 0, find)) {
+        return health.Notice("touch", "Mooncake is too slow to record every use");
+      }
+    }
+  }
+
+  const std::shared_ptr<Remote> remote;
+  const std::unique_ptr<Stage> next;
+  const std::shared_ptr<Counters> counters = std::make_shared<Counters>();
+  HealthMonitor health;
+
+ private:
+  // So that every thread can have a batch in flight.
+  static size_t BatchBytes(const MooncakeOptions& options) {
+    return options.buffer_bytes / 2 / kCallThreads;
+  }
+
+  // What is not found stays pending for the next stage. While that is given up, a miss here is
+  // the answer: its error would end the search for a hybrid's state, or a decode server's wait.
+  void Find(const std::shared_ptr<Task>& task, const Query& query) {
+    const bool alone = !next || next->CheckHealth().state == kStalled;
+    const size_t shards = query.partitions.size();
+    for (size_t i = 0; i < query.hashes.size();) {
+      std::vector<size_t> blocks;
+      std::vector<Address> addresses;
+      for (; i < query.hashes.size() && blocks.size() < kBlocksPerLookup; ++i) {
+        if (!task->Pending(i)) continue;
+        blocks.push_back(i);
+        for (const Partition& each : query.partitions) addresses.push_back({query.hashes[i], each});
+      }
+      const std::vector<Status> statuses = cluster_.Find(addresses);
+      for (size_t k = 0; k < blocks.size(); ++k) {
+        const auto own = std::span(statuses).subspan(k * shards, shards);
+        const auto miss = std::ranges::find_if_not(own, &Status::ok);
+        if (miss == own.end()) {
+          ++counters->lookup_hits;
+          task->Settle(blocks[k], Outcome::kOk);
+        } else if (alone) {
+          task->Settle(blocks[k], miss->outcome, miss->error);
+          if (query.prefix) return task->SettleFrom(blocks[k], Outcome::kMissing);
+        }
+      }
+    }
+    if (!alone && !task->Done()) next->Lookup(task, query);
+  }
+
+  void Read(std::vector<Block> blocks) {
+    // One buffer for all, since threads that each held some while waiting for more would deadlock.
+    size_t size = 0;
+    for (const Block& block : blocks) size += FileOf(block).size();
+    const Buffer buffer = read_buffers_.Acquire(size, [&] {
+      std::erase_if(blocks, [&](const Block& b) { return !reads_.StillWanted(ReadOf(b)); });
+      return !blocks.empty();
+    });
+    if (!buffer) return;
+    std::vector<Cluster::Image> images;
+    for (std::span<std::byte> rest = *buffer; const Block& block : blocks) {
+      images.push_back({block.address(), block.memory(), rest.first(FileOf(block).size())});
+      rest = rest.subspan(images.back().bytes.size());
+    }
+    const std::vector<Status> statuses = cluster_.Read(images);
+    for (size_t i = 0; i < blocks.size(); ++i) {
+      if (!statuses[i].ok() && next && QueueFetch(blocks[i], statuses[i])) continue;
+      std::byte* whole = images[i].bytes.data() + FileOf(blocks[i]).offset(0);
+      for (const Block& block : reads_.Finish(ReadOf(blocks[i]))) {
+        Deliver(block, statuses[i], {shared_from_this(), buffer, whole}, counters.get());
+      }
+    }
+  }
+
+  bool QueueFetch(const Block& block, const Status& cause) {
+    NoteFallback(cause);
+    return fetchers_.Submit([self = shared_from_this(), block] { self->Fetch(block); });
+  }
+
+  // Has buffers of its own, so that neither stage's trouble holds up the other's hits.
+  void Fetch(const Block& first) {
+    const auto wanted = [&, key = ReadOf(first)] { return reads_.StillWanted(key); };
+    Buffer bytes;
+    const Status status = Guarded([&]() -> Status {
+      bytes = fetch_buffers_.Acquire(first.memory().block_size(), wanted);
+      if (!bytes) return {Outcome::kCancelled};
+      return Relay(*next, &Stage::Load, first, {bytes.get(), 1}, wanted);
+    });
+    if (status.outcome == Outcome::kCancelled) return;
+    for (const Block& block : reads_.Finish(ReadOf(first))) {
+      Deliver(block, status, {shared_from_this(), bytes, bytes ? bytes->data() : nullptr}, nullptr);
+    }
+    if (status.ok()) Refill(first, bytes->first(first.memory().block_size()));
+  }
+
+  // A block that is found is never saved again, so this is how a cluster that lost it warms up.
+  void Refill(const Block& loaded, std::span<const std::byte> whole) {
+    const BlockFile file = FileOf(loaded);
+    const Buffer image = write_buffers_.TryAcquire(file.size(), Clock::duration::zero());
+    if (!image) return;
+    std::ranges::copy(whole, image->data() + file.offset(0));
+    const auto [hash, partition] = loaded.address();
+    file.Seal(loaded.address(), *image);
+    const auto batch =
+        std::make_shared<const Batch>(std::make_shared<Task>(1, kRefillTimeout),
+                                      Transfer{partition, {hash}, loaded.transfer().memory, {}});
+    QueueWrite(std::make_shared<Save>(Block{batch, 0}, image, 1));
+  }
+
+  // Copying has threads of its own, so that the engine gets its memory back while writes wait.
+  Status CopyOut(const Block& block) {
+    const BlockFile file = FileOf(block);
+    const Buffer image = write_buffers_.Acquire(file.size(), [&] { return block.Pending(); });
+    if (!image) return {Outcome::kCancelled};
+    std::byte* whole = image->data() + file.offset(0);
+    StartCopy(block, Device::Direction::kFromEngine, {shared_from_this(), image, whole}, [=, this] {
+      file.Seal(block.address(), *image);
+      const auto save = std::make_shared<Save>(block, image, next ? 2 : 1);
+      QueueWrite(save);
+      if (next) QueueFlush(save, whole);
+      return Status{};
+    });
+    return {};
+  }
+
+  void QueueWrite(const std::shared_ptr<Save>& save) {
+    const auto write = std::bind_front(&Workers::Write, shared_from_this());
+    if (!writers_.Submit(save, save->image->size(), write)) {
+      save->End({Outcome::kDropped, std::string(kQueueFull)});
+    }
+  }
+
+  void Write(std::vector<std::shared_ptr<Save>> saves) {
+    std::erase_if(saves, [](const auto& save) { return !save->block.Pending(); });
+    std::vector<Cluster::Image> images;
+    for (const auto& save : saves) {
+      images.push_back({save->block.address(), save->block.memory(), *save->image});
+    }
+    for (auto save = saves.begin(); const Status& status : cluster_.Write(images)) {
+      if (next) NoteFallback(status);
+      (*save++)->End(status);
+    }
+  }
+
+  void QueueFlush(const std::shared_ptr<Save>& save, std::byte* whole) {
+    const bool queued = flushers_.Submit([self = shared_from_this(), save, whole] {
+      const auto wanted = [&] { return save->block.Pending(); };
+      if (!wanted()) return;
+      const Status status = Guarded([&] {
+        const Piece bytes(whole, save->block.memory().block_size());
+        return Relay(*self->next, &Stage::Dump, save->block, {&bytes, 1}, wanted);
+      });
+      self->NoteFallback(status);
+      save->End(status);
+    });
+    if (!queued) save->End({Outcome::kDropped, std::string(kQueueFull)});
+  }
+
+  // The task will not show a fault that the other stage makes up for. Messages name blocks and
+  // paths, so it is their first words that tell kinds of fault apart.
+  void NoteFallback(const Status& status) {
+    if (status.outcome != Outcome::kFailed && status.outcome != Outcome::kDamaged) return;
+    health.Notice(status.error.substr(0, status.error.find('/')), status.error);
+  }
+
+  Cluster cluster_;
+  Recency recency_;
+  BufferPool read_buffers_, write_buffers_, fetch_buffers_;
+  SharedReads reads_;
+  Batcher<Block> readers_;
+  Batcher<std::shared_ptr<Save>> writers_;
+  Batcher<Address> touchers_;
+  ThreadPool prober_, finders_, copiers_, fetchers_, flushers_;
+};
+
+// Work that is under way needs no dropping in an outage, since every call to the remote ends.
+class MooncakeStage final : public Stage {
+ public:
+  MooncakeStage(const MooncakeOptions& options, std::shared_ptr<Remote> remote,
+                std::unique_ptr<Stage> next)
+      : workers_(std::make_shared<Workers>(options, std::move(remote), std::move(next))),
+        next_(workers_->next.get()) {
+    if (options.health.probe_interval > Clock::duration::zero()) workers_->StartProbes();
+  }
+  ~MooncakeStage() override { workers_->Stop(); }
+
+  void Prepare(const Memory& memory) override {
+    workers_->Prepare(memory);
+    if (next_) next_->Prepare(memory);
+  }
+
+  void Lookup(std::shared_ptr<Task> task, Query query) override {
+    workers_->counters->lookup_blocks += task->PendingBlocks();
+    if (Bypassed(task, &Stage::Lookup, query)) return;
+    if (!workers_->QueueSearch(task, query)) task->SettleFrom(0, Outcome::kDropped, kQueueFull);
+  }
+
+  void Load(std::shared_ptr<Task> task, Transfer transfer) override {
+    if (Bypassed(task, &Stage::Load, transfer)) return;
+    if (next_) next_->Touch(transfer.partition, transfer.hashes, transfer.use);
+    QueueBlocks(std::move(task), std::move(transfer),
+                [&](const Block& block) { return workers_->QueueRead(block); });
+  }
+
+  void Dump(std::shared_ptr<Task> task, Transfer transfer) override {
+    if (Bypassed(task, &Stage::Dump, transfer)) return;
+    QueueBlocks(std::move(task), std::move(transfer),
+                [&](const Block& block) { return workers_->QueueDump(block); });
+  }
+
+  void Touch(const Partition& partition, const std::vector<Hash>& hashes, Use use) override {
+    if (OwnHealth().state != kStalled) workers_->QueueTouches(partition, hashes, use);
+    if (next_) next_->Touch(partition, hashes, use);
+  }
+
+  // The pair has stalled only if both have. Short of that, a notice is the operator's only word.
+  Health CheckHealth() override {
+    const Health own = OwnHealth();
+    if (!next_) return own;
+    const Health behind = next_->CheckHealth();
+    if (own.state == kStalled && behind.state == kStalled) {
+      return {kStalled, own.detail + ", and " + behind.detail};
+    }
+    const Health& worse = behind.state > own.state ? behind : own;
+    if (const bool out = worse.state == kStalled; one_is_out_.exchange(out) != out && out) {
+      workers_->health.Notice("outage " + std::to_string(++outages_),
+                              worse.detail + "; requests go on with the other stage");
+    }
+    return {std::min(worse.state, Health::State::kFailing), worse.detail};
+  }
+
+  std::vector<std::string> TakeNotices() override {
+    std::vector<std::string> notices = workers_->health.TakeNotices();
+    std::ranges::move(workers_->remote->TakeNotices(), std::back_inserter(notices));
+    if (next_) std::ranges::move(next_->TakeNotices(), std::back_inserter(notices));
+    return notices;
+  }
+
+  CountersByStage ListCounters() override {
+    CountersByStage all = next_ ? next_->ListCounters() : CountersByStage{};
+    all.emplace("mooncake", workers_->counters);
+    return all;
+  }
+
+ private:
+  Health OwnHealth() {
+    std::string outage = workers_->remote->Outage();
+    Health own = outage.empty() ? workers_->health.Check() : Health{kStalled, std::move(outage)};
+    workers_->counters->stalled = own.state == kStalled;
+    return own;
+  }
+
+  // While Mooncake is given up, work goes straight to the next stage, or is dropped.
+  template <typename Request>
+  bool Bypassed(const std::shared_ptr<Task>& task,
+                void (Stage::*method)(std::shared_ptr<Task>, Request), Request& request) {
+    const Health own = OwnHealth();
+    if (own.state != kStalled) return false;
+    if (next_) {
+      std::invoke(method, next_, task, std::move(request));
+    } else {
+      task->SettleFrom(0, Outcome::kDropped, own.detail);
+    }
+    return true;
+  }
+
+  const std::shared_ptr<Workers> workers_;
+  Stage* const next_;
+  std::atomic<bool> one_is_out_ = false;
+  std::atomic<size_t> outages_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Stage> NewMooncakeStage(const MooncakeOptions& options,
+                                        std::shared_ptr<Remote> remote,
+                                        std::unique_ptr<Stage> next) {
+  if (options.relay_threads == 0 || options.max_queued_blocks == 0) {
+    throw std::invalid_argument("thread counts and queue sizes must be positive");
+  }
+  return std::make_unique<MooncakeStage>(options, std::move(remote), std::move(next));
+}
+
+}  // namespace ucm

@@ -1,0 +1,117 @@
+// A store whose memory is on the stand-in driver's GPU.
+#pragma once
+
+#include "store_fixture.h"
+#include "ucm/cuda_device.h"
+
+namespace ucm::testing {
+
+constexpr int kOld = 12040, kFirstBatch = 12080, kNew = 13000;
+
+inline bool Has(const std::string& text, const std::string& part) {
+  return text.find(part) != text.npos;
+}
+
+inline bool NothingIsLeft() {
+  return Eventually([] { return StandInLiveResources() == 0; }) && !*StandInViolation();
+}
+
+// Slots on the GPU, each with a gap after every fragment.
+class GpuRig : public Rig {
+ public:
+  static constexpr size_t kSlots = 8;
+
+  using Sizes = std::vector<size_t>;
+  static inline const Sizes kRagged = {4096, 1, 77, 320, 9000, 16};
+
+  GpuRig(int version, CudaCopy copy, const Sizes& sizes = kRagged)
+      : GpuRig((StandInReset(version), CudaOptions{0, 2, copy, 60s}), sizes) {}
+
+  // With the driver as it is.
+  explicit GpuRig(const CudaOptions& cuda, const Sizes& sizes = kRagged) {
+    for (size_t size : sizes) stride_ += size + 16;
+    base_ = StandInAllocate(kSlots * stride_);
+    uintptr_t at = base_;
+    for (size_t size : sizes) {
+      fragments_.push_back({at, size, stride_});
+      at += size + 16;
+    }
+    memory = std::make_shared<Memory>(NewCudaDevice(cuda), std::vector(1, fragments_), kSlots);
+    store->Prepare(*memory);
+  }
+
+  ~GpuRig() {
+    StandInHeal();
+    store.reset();
+    Eventually([&] { return memory->Revoke(); });
+    StandInFree(base_);
+  }
+
+  // A slot's bytes, gaps included, when it holds `block`.
+  std::string Image(size_t block) const {
+    std::string image(stride_, '\0');
+    std::minstd_rand random(static_cast<unsigned>(block + 1));
+    for (const Fragment& f : fragments_) {
+      std::generate_n(&image[f.address - base_], f.size, [&] { return char(random() % 255 + 1); });
+    }
+    return image;
+  }
+
+  void Compute(size_t slot, size_t block) {
+    StandInCompute(base_ + slot * stride_, Image(block).data(), stride_);
+  }
+
+  std::string Slot(size_t slot) const {
+    return {static_cast<char*>(StandInPeek(base_ + slot * stride_)), stride_};
+  }
+
+  Transfer Moving(size_t block, size_t slot) const {
+    return {partition, {HashOf(block)}, memory, {slot}, {0, 1}, memory->device()->Mark(0)};
+  }
+
+  Outcome Save(size_t block, size_t slot) {
+    return Await(store->Dump(Moving(block, slot), 60s))[0];
+  }
+  Outcome Restore(size_t block, size_t slot) {
+    return Await(store->Load(Moving(block, slot), 60s))[0];
+  }
+
+  bool RoundTrips() {
+    Compute(0, 5);
+    return Save(5, 0) == kOk && Restore(5, 1) == kOk && Slot(1) == Image(5) && !*StandInViolation();
+  }
+
+  // Takes the notices, and says whether one of them has the text.
+  bool Noticed(const std::string& text) {
+    std::ranges::move(store->TakeNotices(), std::back_inserter(notices_));
+    return std::ranges::any_of(notices_, [&](const auto& each) { return Has(each, text); });
+  }
+
+  std::string Describe() const { return memory->device()->Describe(); }
+
+  std::shared_ptr<Memory> memory;
+
+ private:
+  std::vector<std::string> notices_;
+  size_t stride_ = 0;
+  uintptr_t base_;
+  std::vector<Fragment> fragments_;
+};
+
+inline std::string StartError(CudaCopy copy) {
+  try {
+    NewCudaDevice({0, 2, copy});
+  } catch (const std::runtime_error& error) {
+    return error.what();
+  }
+  return "";
+}
+
+inline const char* FunctionOf(CudaCopy path) {
+  if (path == CudaCopy::kPlain) return "cuMemcpyHtoDAsync";
+  return path == CudaCopy::kBatch ? "cuMemcpyBatchAsync" : "cuLaunchKernel";
+}
+
+constexpr CudaCopy kPaths[] = {CudaCopy::kPlain, CudaCopy::kBatch, CudaCopy::kKernel};
+
+}  // namespace ucm::testing

@@ -1,0 +1,191 @@
+// The cache policies, alone and inside the Cache stage.
+#include <cerrno>
+#include <set>
+
+#include "stages/cache/policy/policy_state.h"
+#include "stages/cache/policy/use_history.h"
+#include "stages/cache/policy/workloads.h"
+#include "store_fixture.h"
+
+namespace ucm::testing {
+namespace {
+
+double Hits(const Trace& trace, size_t capacity, const std::unique_ptr<CachePolicy>& policy) {
+  return double(Replay(trace, capacity, *policy));
+}
+
+std::string LessonsOf(const Trace& trace, size_t capacity) {
+  const auto lessons = std::make_shared<Lessons>();
+  Hits(trace, capacity, NewLearnedPolicy(lessons));
+  return lessons->TakeSnapshot();
+}
+
+std::unique_ptr<CachePolicy> Taught(const std::string& snapshot) {
+  const auto lessons = std::make_shared<Lessons>();
+  CHECK(lessons->Restore(snapshot));
+  return NewLearnedPolicy(lessons);
+}
+
+// A Cache stage, alone or before files, that is driven as an engine drives it.
+struct Tier : Rig {
+  Tier(size_t blocks, std::unique_ptr<CachePolicy> policy, bool posix = false)
+      : Rig([](PosixOptions& o) { o.direct_io = false; }) {
+    store = std::make_unique<Store>(NewCacheStage({blocks * 4096, 2, 2, 1024},
+                                                  posix ? NewPosixStage(options, faults) : nullptr,
+                                                  std::move(policy)));
+  }
+
+  Transfer Run(const std::vector<uint64_t>& chain, size_t first, size_t end) const {
+    Transfer run{partition, {}, small.memory, Range(end - first), {0, 2}, nullptr, {now, first}};
+    for (size_t i = first; i < end; ++i) run.hashes.push_back(HashOf(chain[i]));
+    return run;
+  }
+
+  // Returns the blocks that hit.
+  size_t Serve(const std::vector<uint64_t>& chain) {
+    now += 1'000'000;
+    const Outcomes found =
+        Await(store->Lookup({{partition}, Run(chain, 0, chain.size()).hashes}, 60s));
+    const size_t hit = std::ranges::find(found, kMissing) - found.begin();
+    CHECK(Await(store->Load(Run(chain, 0, hit), 60s)) == Outcomes(hit, kOk));
+    Await(store->Dump(Run(chain, hit, chain.size()), 60s));
+    return hit;
+  }
+
+  Slots small{Slots::Sizes{{8}, {8}}};
+  int64_t now = WallTimeNs();
+};
+
+}  // namespace
+
+TEST(ReplayCountsOnlyLeadingHitsAndOptimalLooksAhead) {
+  const Trace trace{{1, 2}, {3}, {1, 2}, {3}, {1, 2}};
+  CHECK(Hits(trace, 3, NewLruPolicy()) == 5);
+  CHECK(Hits(trace, 2, NewLruPolicy()) == 2);  // the tail goes first, so the head hits
+  CHECK(ReplayOptimal(trace, 2) == 4);
+  CHECK(Hits({{1}, {2, 1}}, 9, NewLruPolicy()) == 0);
+}
+
+TEST(EveryPolicyEvictsAnIdleBlockThatItHoldsWheneverThereIsOne) {
+  for (const auto& policy : {NewLruPolicy(), NewLearnedPolicy(nullptr)}) {
+    std::mt19937_64 random(1);
+    std::set<Address> held;
+    for (int64_t step = 0; step < 3000; ++step) {
+      // Uses come late and twice, some blocks come unobserved, and any block can leave.
+      const Use use{1000 * (step - int64_t(random() % 4)), random() % 3};
+      const Partition partition{{}, uint32_t(random() % 2)};
+      std::vector<Hash> hashes(random() % 6);
+      for (Hash& hash : hashes) hash = {uint8_t(random() % 100)};
+      if (random() % 4) policy->Observe(partition, hashes, use);
+      for (size_t i = 0; i < hashes.size(); ++i) {
+        policy->Keep(*held.insert({hashes[i], partition}).first, use.Of(i));
+      }
+      const auto idle = [busy = random() % 130](const Address& a) { return a.hash[0] >= busy; };
+      while (held.size() > (step % 500 ? 40 : 0)) {
+        const auto victim = policy->Victim(idle);
+        CHECK(victim ? idle(*victim) && held.contains(*victim) : std::ranges::none_of(held, idle));
+        policy->Drop(held.extract(victim.value_or(*held.begin())).value());
+      }
+    }
+  }
+}
+
+TEST(PolicyHistoryIsBounded) {
+  ReuseModel model;
+  UseHistory history(model);
+  for (int64_t step = 1; step < 2000; ++step) {
+    history.Trim(100, 10);
+    history.Add({}, std::vector{HashOf(0), HashOf(step)}, {step, 0});
+    CHECK(history.blocks() <= 102);
+  }
+  CHECK(history.Find({HashOf(1990), {}}) && !history.Find({HashOf(1900), {}}));
+}
+
+TEST(PolicyLessonsGiveAHeadStartAndDamagedOnesAreRefused) {
+  const std::string snapshot = LessonsOf(Workloads(1, 6000).Loop(40, 8), 100);
+  const Trace next = Workloads(2, 1000).Loop(40, 8);
+  CHECK(Hits(next, 100, NewLearnedPolicy(nullptr)) == 0 && Hits(next, 100, Taught(snapshot)) > 300);
+
+  Lessons lessons;
+  CHECK(!lessons.Restore("") && !lessons.Restore(snapshot + "x") &&
+        !lessons.Restore(snapshot.substr(1)));
+  for (size_t at = 0; at < snapshot.size(); at += at < 16 ? 1 : 997) {
+    std::string damaged = snapshot;
+    damaged[at] ^= 1;
+    CHECK(!lessons.Restore(damaged));
+  }
+  CHECK(!lessons.TakeEarlier() && lessons.TakeSnapshot().empty());
+}
+
+TEST(PolicyInTheCacheStageKeepsPartOfALoopThatLruLosesWhole) {
+  const Trace trace = Workloads(1, 6000).Loop(40, 8);
+  const auto served = [&](std::unique_ptr<CachePolicy> policy) {
+    Tier tier(100, std::move(policy));
+    size_t hits = 0;
+    for (const auto& chain : trace) hits += tier.Serve(chain);
+    return hits;
+  };
+  CHECK(served(NewLruPolicy()) == 0 && served(NewLearnedPolicy(nullptr)) > 1500);
+}
+
+TEST(PolicyKeepsBlocksThatArePrefetchedOrLoadedInPart) {
+  // It has learned that a new block is the first to give up.
+  const Trace trace = Workloads(1, 3000).Loop(10, 8);
+  for (const bool prefetch : {true, false}) {
+    Tier tier(30, Taught(LessonsOf(trace, 30)), true);
+    const std::vector<uint64_t> stored{9001, 9002, 9003, 9004, 9005, 9006, 9007, 9008};
+    tier.Serve(stored);
+    tier.store->ClearMemoryTier();
+    for (const auto& chain : std::span(trace).first(300)) tier.Serve(chain);
+
+    tier.now += 1'000'000;
+    Transfer ahead = tier.Run(stored, 0, 8);
+    ahead.parts = {0, 1};
+    if (prefetch) ahead.slots.clear();
+    Await(prefetch ? tier.store->Prefetch(ahead, 60s) : tier.store->Load(ahead, 60s));
+    tier.Serve({9101, 9102, 9103, 9104, 9105, 9106});
+    tier.faults->Inject("read", {.error = EIO});
+    CHECK(Await(tier.store->Load(tier.Run(stored, 0, 8), 60s)) == Outcomes(8, kOk));
+  }
+}
+
+// These are single-threaded, and too long for a build with sanitizers.
+#ifdef NDEBUG
+
+TEST(PolicyThatLearnsIsWithinOnePercentOfLruOnEveryShapeAndMostlyAbove) {
+  size_t runs = 0, well_above = 0;
+  for (const auto& [shape, trace] : Workloads(7, 50'000).All()) {
+    for (size_t capacity : {300, 1000, 3000}) {
+      const double lru = Hits(trace, capacity, NewLruPolicy());
+      const double learned = Hits(trace, capacity, NewLearnedPolicy(nullptr));
+      if (learned < 0.99 * lru) throw std::runtime_error(shape + " at " + std::to_string(capacity));
+      ++runs;
+      well_above += learned > 1.05 * lru;
+    }
+  }
+  CHECK(well_above > runs / 2);
+}
+
+TEST(PolicyThatIsMisledDoesNotLoseAgainAndAgain) {
+  const Trace trace = Workloads(1, 400'000).ThereAndBack(50, 300, 10);
+  CHECK(Hits(trace, 2000, NewLearnedPolicy(nullptr)) > 0.99 * Hits(trace, 2000, NewLruPolicy()));
+}
+
+TEST(PolicyGainsAtEveryTimeScale) {
+  for (size_t scale : {1, 4, 16}) {
+    const Trace trace = Workloads(3, 20'000 * scale).Chat(50 * scale, 1, 3);
+    const size_t capacity = 120 * scale;
+    CHECK(Hits(trace, capacity, NewLearnedPolicy(nullptr)) >
+          1.3 * Hits(trace, capacity, NewLruPolicy()));
+  }
+}
+
+TEST(PolicyUnlearnsTheLessonsOfAnotherWorkload) {
+  const std::string snapshot = LessonsOf(Workloads(1, 100'000).Loop(300, 16), 1000);
+  const Trace trace = Workloads(2, 100'000).Chat(50, 0.7);
+  CHECK(Hits(trace, 1000, Taught(snapshot)) > 0.99 * Hits(trace, 1000, NewLruPolicy()));
+}
+
+#endif
+
+}  // namespace ucm::testing

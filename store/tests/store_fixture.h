@@ -1,0 +1,187 @@
+// A store over a scratch directory and a faulty file system, with memory to move blocks through.
+#pragma once
+
+#include <algorithm>
+#include <cstdlib>
+#include <filesystem>
+#include <functional>
+#include <numeric>
+#include <random>
+
+#include "devices/cuda/stand_in/control.h"
+#include "harness.h"
+#include "stages/remote/fake_remote.h"
+#include "ucm/cache_stage.h"
+#include "ucm/faulty_file_system.h"
+#include "ucm/mooncake_stage.h"
+#include "ucm/posix_stage.h"
+#include "ucm/store.h"
+
+namespace ucm::testing {
+
+using namespace std::chrono_literals;
+using Outcomes = std::vector<Outcome>;
+using enum Outcome;
+
+inline Hash HashOf(size_t block) {
+  std::mt19937_64 random(block);
+  Hash hash;
+  for (uint8_t& byte : hash) byte = static_cast<uint8_t>(random());
+  return hash;
+}
+
+inline std::vector<size_t> Range(size_t count) {
+  std::vector<size_t> numbers(count);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  return numbers;
+}
+
+// Each fragment has an array of its own, with a gap after every slot that no copy may touch.
+class Slots {
+ public:
+  static constexpr size_t kCount = 64;
+  static constexpr size_t kGap = 3;
+  using Sizes = std::vector<std::vector<size_t>>;
+
+  // Where the slots that are made from now on lie. The stand-in driver adopts them.
+  static inline std::shared_ptr<Device> device = HostDevice();
+
+  explicit Slots(const Sizes& sizes = {{5000, 1, 77}, {4096}, {300, 9000}}) {
+    std::vector<std::vector<Fragment>> parts(sizes.size());
+    for (size_t part = 0; part < sizes.size(); ++part) {
+      for (size_t size : sizes[part]) {
+        arrays_.push_back({part, size, std::vector<uint8_t>(kCount * (size + kGap))});
+        const auto address = reinterpret_cast<uintptr_t>(arrays_.back().bytes.data());
+        if (device != HostDevice())
+          StandInAdopt(arrays_.back().bytes.data(), kCount * (size + kGap));
+        parts[part].push_back({address, size, size + kGap});
+      }
+    }
+    memory = std::make_shared<Memory>(device, parts, kCount);
+  }
+  ~Slots() {
+    memory->Revoke();
+    for (Array& array : arrays_) StandInAdopt(array.bytes.data(), 0);
+  }
+
+  void Fill(size_t slot, size_t block) {
+    std::minstd_rand random(static_cast<unsigned>(block + 1));
+    for (Array& array : arrays_) {
+      std::generate_n(array.bytes.begin() + slot * (array.size + kGap), array.size,
+                      [&] { return NextByte(random); });
+    }
+  }
+
+  // Whether the slot has the block in the given parts, and zeros everywhere else.
+  bool Holds(size_t slot, size_t block, PartRange parts = {0, SIZE_MAX}) const {
+    std::minstd_rand random(static_cast<unsigned>(block + 1));
+    for (const Array& array : arrays_) {
+      const bool loaded = array.part >= parts.first && array.part < parts.end;
+      for (size_t i = 0; i < array.size + kGap; ++i) {
+        const auto byte = i < array.size ? NextByte(random) : uint8_t{0};
+        if (array.bytes[slot * (array.size + kGap) + i] != (loaded ? byte : 0)) return false;
+      }
+    }
+    return true;
+  }
+
+  bool Untouched(size_t slot) const { return Holds(slot, 0, {0, 0}); }
+
+  std::shared_ptr<Memory> memory;
+
+ private:
+  // With few values, so that it can be compressed.
+  static uint8_t NextByte(std::minstd_rand& random) {
+    return static_cast<uint8_t>(1 + random() % 3);
+  }
+
+  struct Array {
+    size_t part;
+    size_t size;
+    std::vector<uint8_t> bytes;
+  };
+  std::vector<Array> arrays_;
+};
+
+inline Outcomes Await(const std::shared_ptr<Task>& task) {
+  CHECK(task->Wait());
+  return task->Outcomes();
+}
+
+class Rig {
+ public:
+  explicit Rig(const std::function<void(PosixOptions&)>& adjust = {}) {
+    root = std::filesystem::temp_directory_path() / "ucm-test-XXXXXX";
+    CHECK(mkdtemp(root.data()));
+    options = {{root}, true, 4, 4, 1024, 1 << 20, {0ms, 50ms, 2, 8, 16, 10s, 0ms, 1s, 2, 60s},
+               0,      false};
+    if (adjust) adjust(options);
+    for (const auto& each : options.roots) std::filesystem::create_directories(each);
+    Reopen();
+  }
+
+  ~Rig() {
+    faults->Heal();
+    store.reset();
+    std::error_code racing_with_late_writers;
+    std::filesystem::remove_all(root, racing_with_late_writers);
+  }
+
+  // With a Cache stage in front if `cache_bytes` is set, and with no Posix stage if there is no
+  // root. A Mooncake stage starts with an empty cluster.
+  void Reopen() {
+    auto stage = options.roots.empty() ? nullptr : NewPosixStage(options, faults);
+    if (mooncake) {
+      remote = std::make_shared<FakeRemote>();
+      stage = NewMooncakeStage({4, options.max_queued_blocks, options.buffer_bytes, options.health},
+                               remote, std::move(stage));
+    }
+    if (cache_bytes)
+      stage = NewCacheStage({cache_bytes, 2, 4, options.max_queued_blocks}, std::move(stage));
+    store = std::make_unique<Store>(std::move(stage));
+  }
+
+  // Block i moves from slot i of `source`, and to slot i of `target`.
+  Transfer Between(const Slots& slots, const std::vector<size_t>& blocks) const {
+    Transfer transfer{partition, {}, slots.memory, blocks, slots.memory->all_parts()};
+    transfer.use.time_ns = WallTimeNs();
+    for (size_t block : blocks) transfer.hashes.push_back(HashOf(block));
+    return transfer;
+  }
+
+  std::shared_ptr<Task> Dump(const std::vector<size_t>& blocks, Clock::duration timeout = 60s) {
+    for (size_t block : blocks) source.Fill(block, block);
+    return store->Dump(Between(source, blocks), timeout);
+  }
+
+  std::shared_ptr<Task> Load(const std::vector<size_t>& blocks, Clock::duration timeout = 60s) {
+    return store->Load(Between(target, blocks), timeout);
+  }
+
+  std::shared_ptr<Task> Lookup(const std::vector<size_t>& blocks, bool prefix = false,
+                               Clock::duration timeout = 60s) {
+    return store->Lookup({{partition}, Between(source, blocks).hashes, prefix}, timeout);
+  }
+
+  std::vector<std::filesystem::path> Files() const {
+    std::vector<std::filesystem::path> files;
+    for (const auto& entry : std::filesystem::recursive_directory_iterator(root)) {
+      if (entry.is_regular_file()) files.push_back(entry.path());
+    }
+    return files;
+  }
+
+  Health::State State() { return store->CheckHealth().state; }
+
+  std::string root;
+  PosixOptions options;
+  size_t cache_bytes = 0;
+  bool mooncake = false;
+  std::shared_ptr<FakeRemote> remote;
+  Partition partition{{7}, 1, 2};
+  std::shared_ptr<FaultyFileSystem> faults = std::make_shared<FaultyFileSystem>();
+  Slots source, target;
+  std::unique_ptr<Store> store;
+};
+
+}  // namespace ucm::testing
