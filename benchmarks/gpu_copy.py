@@ -10,8 +10,8 @@ import sys
 import torch
 
 from ucm_adapt.devices import copy_paths
-from ucm_adapt.doctor import copies
 from ucm_adapt.errors import UnsupportedError
+from ucm_adapt.tools.doctor import copies
 
 TOTAL = 1 << 30
 PAGES = (8 << 10, 64 << 10)  # a 70B model's at TP 8, and an 8B model's on one GPU

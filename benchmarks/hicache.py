@@ -13,8 +13,8 @@ from typing import Any
 from benchmarks.results import Row, at_least
 from benchmarks.turns import Turns
 from tests.cpu_engines.sglang_server import Server
-from ucm_adapt.bench.workload import BenchError
 from ucm_adapt.cli.bench import count
+from ucm_adapt.tools.bench.workload import BenchError
 
 PAGE = 64
 # As much KV as an 8B model has, 128 KiB a token, for little compute.

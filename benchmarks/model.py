@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from ucm_adapt.bench.workload import BenchError
+from ucm_adapt.tools.bench.workload import BenchError
 
 BLOCK_TOKENS = 32
 

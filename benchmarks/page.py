@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks import peer_environment
 from benchmarks.results import Row, table
-from ucm_adapt.bench.workload import BenchError
+from ucm_adapt.tools.bench.workload import BenchError
 
 
 def replace(page: Path, part: str, text: str) -> None:

@@ -10,7 +10,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-from ucm_adapt.bench.workload import BenchError
+from ucm_adapt.tools.bench.workload import BenchError
 
 if sys.version_info >= (3, 11):
     import tomllib

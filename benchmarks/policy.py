@@ -11,8 +11,8 @@ from collections import OrderedDict
 from contextlib import ExitStack
 from pathlib import Path
 
-from ucm_adapt.replay.reader import ID_BYTES, read_chains
 from ucm_adapt.store import Memory, Partition, Store, StoreConfig, Use
+from ucm_adapt.tools.replay.reader import ID_BYTES, read_chains
 
 PAGE = 4096
 MEMORY = Memory.from_buffer(bytearray(8), [8])

@@ -7,10 +7,12 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from ucm_adapt.compat.patch import Call, patch
+from ucm_adapt.config import read_mapping
 from ucm_adapt.errors import ConfigError
-from ucm_adapt.store.config import read_mapping
-from ucm_adapt.vllm import halves, media, siblings
-from ucm_adapt.vllm.names import UPSTREAM_MODULE, is_ours, our_extra_configs
+from ucm_adapt.vllm import instances
+from ucm_adapt.vllm.scheduler import media
+from ucm_adapt.vllm.startup import other_connectors
+from ucm_adapt.vllm.startup.connector_names import UPSTREAM_MODULE, is_ours, our_extra_configs
 
 if TYPE_CHECKING:
     import torch
@@ -78,7 +80,7 @@ def find_for_stats(wrapped: Call[type], connector_name: str) -> type:
 @patch("vllm.config.vllm:VllmConfig._post_init_kv_transfer_config")
 def refuse_replacement(wrapped: Call[None], self: VllmConfig) -> None:
     """Stop a start in which `--kv-offloading-size` puts vLLM's own connector in our place."""
-    siblings.require_no_replacement(self)
+    other_connectors.require_no_replacement(self)
     return wrapped()
 
 
@@ -90,7 +92,7 @@ def refuse_flags_early(wrapped: Call[VllmConfig]) -> VllmConfig:
     """
     config = wrapped()
     if our_extra_configs(config.kv_transfer_config):
-        from ucm_adapt.vllm import preflight
+        from ucm_adapt.vllm.startup import preflight
 
         preflight.require_sound_launch(config)
     return config
@@ -101,7 +103,7 @@ def refuse_before_weights(wrapped: Call[object], vllm_config: VllmConfig) -> obj
     """The same for what only a worker can see: its own host, and the layers that it has built."""
     model = wrapped()
     if our_extra_configs(vllm_config.kv_transfer_config):
-        from ucm_adapt.vllm import preflight
+        from ucm_adapt.vllm.startup import preflight
 
         preflight.require_sound_worker()
     return model
@@ -114,8 +116,8 @@ def watch_loading(
     """Sample the checkpoint as it is read; some kernels later take weights out of our reach."""
     if not our_extra_configs(vllm_config.kv_transfer_config):
         return wrapped()
-    from ucm_adapt.engine import loading
-    from ucm_adapt.vllm import support
+    from ucm_adapt.model import loading
+    from ucm_adapt.vllm.startup import support
 
     model = loading.watch(wrapped)
     support.require_fixed_scales(model, model_config or vllm_config.model_config)
@@ -129,7 +131,7 @@ def watch_loading(
 def gather_child_handshakes(wrapped: Call[object], self: MultiConnector) -> object:
     """Send every child's handshake; vLLM sends only the first, so we or NIXL would go without."""
     from ucm_adapt.vllm.connector import UCMConnector
-    from ucm_adapt.vllm.wire import ChildHandshakes
+    from ucm_adapt.vllm.metadata import ChildHandshakes
 
     if not any(isinstance(child, UCMConnector) for child in self._connectors):
         return wrapped()
@@ -144,7 +146,7 @@ def deliver_child_handshakes(
     wrapped: Call[None], self: MultiConnector, metadata: dict[tuple[int, int], object]
 ) -> None:
     """Give each child its own workers' handshakes; vLLM gives them all the same ones."""
-    from ucm_adapt.vllm.wire import ChildHandshakes
+    from ucm_adapt.vllm.metadata import ChildHandshakes
 
     ranks = {rank: m for rank, m in metadata.items() if isinstance(m, ChildHandshakes)}
     if not ranks:
@@ -163,7 +165,7 @@ def notice_weight_reload(wrapped: Call[None]) -> None:
     The namespace names the weights found at start-up, so the old KV would hit under the new
     weights, and the new KV would be served to every server that still has the old ones.
     """
-    for worker in halves.workers:
+    for worker in instances.workers:
         worker.transfers.note_new_weights()
     return wrapped()
 
@@ -171,7 +173,7 @@ def notice_weight_reload(wrapped: Call[None]) -> None:
 @patch("vllm.v1.worker.gpu_worker:Worker.update_weights")
 def notice_weight_update(wrapped: Call[None]) -> None:
     """The same for a live update, which can be too sparse to change the fingerprint."""
-    for worker in halves.workers:
+    for worker in instances.workers:
         worker.transfers.note_new_weights()
     return wrapped()
 
@@ -183,7 +185,7 @@ def recheck_weights_after_rpc(wrapped: Call[object], method: object) -> object:
     Worker extensions, `apply_model` and `reset_weights` all change weights by this route.
     """
     if method not in _READ_ONLY_CALLS:
-        for scheduler in halves.schedulers:
+        for scheduler in instances.schedulers:
             scheduler.planner.weights_in_doubt = True
     return wrapped()
 
@@ -191,13 +193,13 @@ def recheck_weights_after_rpc(wrapped: Call[object], method: object) -> object:
 @patch("vllm.lora.worker_manager:WorkerLoRAManager._load_adapter")
 def hash_adapter(wrapped: Call[LoRAModel], self: WorkerLoRAManager) -> LoRAModel:
     """Hash each adapter as it is read; vLLM knows it by a name, which can come to mean another."""
-    if not halves.workers:  # they have joined by the time that vLLM reads any adapter
+    if not instances.workers:  # they have joined by the time that vLLM reads any adapter
         return wrapped()
-    from ucm_adapt.vllm import lora
+    from ucm_adapt.vllm.worker import lora
 
     adapter = wrapped()
     digest = lora.record(self, adapter)
-    for worker in halves.workers:
+    for worker in instances.workers:
         worker.transfers.note_adapter(adapter.id, digest)
     return adapter
 
@@ -258,7 +260,7 @@ def hash_background(wrapped: Call[MediaWithBytes], self: ImageMediaIO) -> MediaW
 def reset_past_saves(wrapped: Call[bool], self: KVCacheManager) -> bool:
     """Reset the prefix cache while saves hold blocks; vLLM would refuse, or fail to sleep."""
     reset: Callable[[], bool] = wrapped
-    for scheduler in halves.schedulers:
+    for scheduler in instances.schedulers:
         if scheduler.serves(self):
             reset = functools.partial(scheduler.reset_engine_cache, reset)
     return reset()
@@ -274,11 +276,11 @@ def reset_past_loads(
     Only here can we also see that a reset has emptied vLLM's offloaded blocks with the rest.
     """
     reset: Callable[[], bool] = wrapped
-    for scheduler in halves.schedulers:
+    for scheduler in instances.schedulers:
         if reset_running_requests and scheduler.serves(self):
             reset = functools.partial(scheduler.reset_past_loads, reset)
     done = reset()
-    for scheduler in halves.schedulers:
+    for scheduler in instances.schedulers:
         if done and reset_connector and scheduler.serves(self):
             scheduler.engine_caches_are_empty()
     return done
@@ -287,6 +289,6 @@ def reset_past_loads(
 @patch("vllm.v1.worker.gpu_worker:Worker.sleep")
 def drain_before_sleep(wrapped: Call[None]) -> None:
     """Stop our copies before the KV cache is unmapped; vLLM does not tell the connector."""
-    for worker in halves.workers:
+    for worker in instances.workers:
         worker.transfers.let_go_of_memory()
     return wrapped()

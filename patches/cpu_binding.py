@@ -7,9 +7,9 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ucm_adapt.binding import CannotBind, Claim, Plan, Topology, bind, gpus, make_plan
 from ucm_adapt.compat.patch import Call, patch
 from ucm_adapt.compat.switch import binding_switch
+from ucm_adapt.cpu_binding import CannotBind, Claim, Plan, Topology, bind, gpus, make_plan
 from ucm_adapt.log import logger
 
 if TYPE_CHECKING:

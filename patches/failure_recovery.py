@@ -6,8 +6,8 @@ import time
 from typing import TYPE_CHECKING
 
 from ucm_adapt.compat.patch import Call, patch
-from ucm_adapt.vllm import halves
-from ucm_adapt.vllm.pool import NO_BLOCK
+from ucm_adapt.vllm import instances
+from ucm_adapt.vllm.planner.pool import NO_BLOCK
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
@@ -98,7 +98,7 @@ def spoiled_passes(
     count, a state that cannot be wound back, and the blocks that its prefix cache has by then.
     Newer releases preempt a plain model's request themselves, but still crash on a hybrid's.
     """
-    for half in halves.schedulers:
+    for half in instances.schedulers:
         if not (unverified := half.planner.unverified) or not half.serves(self):
             continue
         results: KVConnectorOutput | None = model_runner_output.kv_connector_output

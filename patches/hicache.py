@@ -55,7 +55,7 @@ def watch_loading(wrapped: Call[torch.nn.Module]) -> torch.nn.Module:
 
     It does so whatever the launch names, since our backend can be attached to a running server.
     """
-    from ucm_adapt.engine import loading
+    from ucm_adapt.model import loading
 
     return loading.watch(wrapped)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, TypeVar
 
 from ucm_adapt.compat.patch import Call, patch
-from ucm_adapt.vllm import halves
+from ucm_adapt.vllm import instances
 
 if TYPE_CHECKING:
     from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
@@ -30,7 +30,7 @@ def agreed_local_hit(
     With any connector, vLLM takes the longest of any group, and trusts the connector to supply
     the state there. On our miss, the request would go on from no state at all.
     """
-    if not halves.schedulers:
+    if not instances.schedulers:
         return wrapped()
     blocks, tokens, _ = self.find_longest_cache_hit(block_hashes, max_cache_hit_length)
     return blocks, (tokens,) * len(blocks)
@@ -62,7 +62,7 @@ def gated_delta_hooks(wrapped: Call[object], self: QwenGatedDeltaNetAttention) -
 
 def _between_hooks(forward: Call[_Result], layer: str) -> _Result:
     """Only ours are called: another connector may count on hearing of attention layers alone."""
-    workers = list(halves.workers)
+    workers = list(instances.workers)
     for worker in workers:
         worker.wait_for_layer(layer)
     result = forward()

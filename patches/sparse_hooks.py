@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from vllm.v1.worker.gpu.input_batch import InputBatch
     from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
-    from ucm_adapt.vllm.wire import PlanEnvelope
+    from ucm_adapt.vllm.metadata import PlanEnvelope
 
 
 @patch("vllm.v1.worker.gpu_worker:Worker.execute_model")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.cpu_engines.server import Server
-from ucm_adapt.bench.workload import BenchError, seconds
+from ucm_adapt.tools.bench.workload import BenchError, seconds
 
 # Lets the last request's saves end, so that they are not charged to another server's turn.
 _SETTLE_S = 0.2

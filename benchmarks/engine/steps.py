@@ -16,8 +16,8 @@ from tests.cpu_engines.models import make_model
 from tests.engines.harness import BLOCK, Engine
 from tests.engines.oracle import prompt
 from tests.engines.template import Template
-from ucm_adapt.bench.workload import BenchError
 from ucm_adapt.log import logger
+from ucm_adapt.tools.bench.workload import BenchError
 from ucm_adapt.vllm.connector import UCMConnector
 
 BUDGET_US = 200

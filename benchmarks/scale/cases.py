@@ -11,15 +11,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ucm_adapt.bench.workload import BenchError, Pages, Workload, finish
+from ucm_adapt.config.settings import GIB
 from ucm_adapt.keys import Chain
 from ucm_adapt.store import Faults, Partition, Store, StoreConfig
-from ucm_adapt.store.config.settings import GIB
 from ucm_adapt.store.mounts import TOP
-from ucm_adapt.vllm.groups import Group, Groups
+from ucm_adapt.tools.bench.workload import BenchError, Pages, Workload, finish
 from ucm_adapt.vllm.messages import Report
-from ucm_adapt.vllm.planner import Launch, Offer, Planner
-from ucm_adapt.vllm.request import Inputs
+from ucm_adapt.vllm.planner.groups import Group, Groups
+from ucm_adapt.vllm.planner.planner import Launch, Offer, Planner
+from ucm_adapt.vllm.planner.request_state import Inputs
 
 BLOCK = 16
 TIER_BYTES = 16 << 20  # less than the long prompt, which therefore has to pass through it

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ucm_adapt.bench.workload import BenchError
+from ucm_adapt.tools.bench.workload import BenchError
 
 TOKENS = 4096
 CONTINUED_TOKENS = 96

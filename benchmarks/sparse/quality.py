@@ -18,10 +18,10 @@ from benchmarks.sparse import checkpoint, passages
 from benchmarks.sparse.baselines import BASELINES
 from benchmarks.sparse.decoding import Decoding
 from benchmarks.sparse.timing import DENSE, METHODS
-from ucm_adapt.bench.workload import BenchError
 from ucm_adapt.sparse import method
 from ucm_adapt.sparse.config import Budget, SparseConfig
 from ucm_adapt.sparse.selector import Selector
+from ucm_adapt.tools.bench.workload import BenchError
 
 
 @dataclass

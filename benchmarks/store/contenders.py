@@ -9,8 +9,8 @@ from dataclasses import astuple
 from pathlib import Path
 
 from benchmarks import peer_environment
-from ucm_adapt.bench.workload import BenchError, Pages, Workload, finish, seconds
 from ucm_adapt.store import Partition, Store, StoreConfig
+from ucm_adapt.tools.bench.workload import BenchError, Pages, Workload, finish, seconds
 
 PEERS = ("upstream, psync", "upstream, aio", "vLLM")
 

@@ -13,8 +13,8 @@ from benchmarks.results import Row, at_least
 from benchmarks.store import fio
 from benchmarks.store.contenders import PEERS, Ours, Peer
 from benchmarks.turns import Turns
-from ucm_adapt.bench.raw import drop_from_page_cache, supports_direct_io
-from ucm_adapt.bench.workload import BenchError, Workload
+from ucm_adapt.tools.bench.raw import drop_from_page_cache, supports_direct_io
+from ucm_adapt.tools.bench.workload import BenchError, Workload
 
 LOOKUP_BLOCKS = 1000
 LOADS_PER_DUMP = 2

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ucm_adapt.bench.workload import BenchError
+from ucm_adapt.tools.bench.workload import BenchError
 
 
 class Mode(NamedTuple):

@@ -14,8 +14,8 @@ from benchmarks import model
 from benchmarks.results import Row, at_least
 from benchmarks.store.contenders import Ours
 from benchmarks.turns import Turns
-from ucm_adapt.bench.workload import Workload, seconds
 from ucm_adapt.store import StoreConfig, _native
+from ucm_adapt.tools.bench.workload import Workload, seconds
 
 CHECKSUM_GB_PER_S = 10
 DECODE_GB_PER_S = 2

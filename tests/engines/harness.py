@@ -68,7 +68,7 @@ def is_needed(module, patch):
 
 
 def _with_faults(half, faults):
-    return mock.patch(f"ucm_adapt.vllm.{half}.Store", functools.partial(Store, faults=faults))
+    return mock.patch(f"ucm_adapt.vllm.{half}.side.Store", functools.partial(Store, faults=faults))
 
 
 class Rank:

@@ -39,7 +39,7 @@ class Template:
                 autospec=True,
                 side_effect=UCMConnector.register_kv_caches,
             ) as spy,
-            mock.patch("ucm_adapt.vllm.support.require_patches"),  # it serves no request
+            mock.patch("ucm_adapt.vllm.startup.support.require_patches"),  # it serves no request
         ):
             in_memory = connector({"store_pipeline": "Cache"}, "ucm_adapt.vllm")
             llm_args |= {"kv_transfer_config": KVTransferConfig(**in_memory), "max_num_seqs": 128}

@@ -17,8 +17,8 @@ from tests.engines.harness import BLOCK, patches
 from tests.engines.oracle import prompt
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.vllm.connector import UCMConnector
-from ucm_adapt.vllm.stats import Stats
-from ucm_adapt.vllm.tensors import Tensors
+from ucm_adapt.vllm.metrics import Stats
+from ucm_adapt.vllm.worker.tensors import Tensors
 
 PROMPT = prompt(4 * BLOCK + 5)
 PACKAGE = "vllm_ascend.distributed.kv_transfer.kv_pool.ucm_connector"

@@ -20,7 +20,8 @@ def test_every_engine_attribute_that_is_touched_is_in_the_contract(start, tmp_pa
     report = check_installed(ENGINE)
     assert report.fits, findings_text(report)
     touched = touches(tmp_path)
-    assert {touch.path.rpartition("/")[2] for touch in touched} >= {"scheduler.py", "worker.py"}
+    files = {touch.path.rpartition("/vllm/")[2] for touch in touched}
+    assert files >= {"scheduler/side.py", "worker/side.py"}
     assert outside_the_contract(touched, report.uses) == []
 
     # The comparison notices a hole.

@@ -16,17 +16,17 @@ from tests.mounts.fuse_mount import Mount
 from tests.waiting import until
 from ucm_adapt.cli import main
 from ucm_adapt.compat import matrix
-from ucm_adapt.doctor import directories, launches, trial
-from ucm_adapt.doctor.configuration import DEFAULTS
-from ucm_adapt.doctor.findings import Level
 from ucm_adapt.store import StoreConfig
+from ucm_adapt.tools.doctor import directories, launches, trial
+from ucm_adapt.tools.doctor.configuration import DEFAULTS
+from ucm_adapt.tools.doctor.findings import Level
 
 VARIANTS = matrix.selected(matrix.load()["vllm"].variants, matrix.installed_release("vllm"))
 HYBRID = launches.ENGINES["vllm"].hybrid(None)
 WITHOUT_THE_MEND = """
 import wrapt
 
-@wrapt.when_imported("ucm_adapt.vllm.checkpoints")
+@wrapt.when_imported("ucm_adapt.vllm.scheduler.checkpoints")
 def take_out(checkpoints):
     checkpoints.of_step = lambda *arguments, **options: {}
 """

@@ -5,10 +5,10 @@ import contextlib
 import pytest
 import torch
 
-from ucm_adapt.doctor import copies, paths, pinning
-from ucm_adapt.doctor.findings import Level
-from ucm_adapt.doctor.hardware import Accelerator
 from ucm_adapt.store import Store, StoreConfig, Task
+from ucm_adapt.tools.doctor import copies, paths, pinning
+from ucm_adapt.tools.doctor.findings import Level
+from ucm_adapt.tools.doctor.hardware import Accelerator
 
 CPU = torch.device("cpu")
 CONFIG = StoreConfig(["/never/touched"])
@@ -137,7 +137,7 @@ def test_every_path_is_reported_with_its_bandwidth(monkeypatch):
 def test_a_crash_is_a_finding_that_names_its_step(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(
         "import os, wrapt\n"
-        "@wrapt.when_imported('ucm_adapt.doctor.copies')\n"
+        "@wrapt.when_imported('ucm_adapt.tools.doctor.copies')\n"
         "def crash(copies):\n"
         "    copies.CopyPath.check_behind_compute = lambda _: os.kill(os.getpid(), 11)\n"
     )

@@ -23,8 +23,9 @@ from tests.engines.test_isolation import answer_with, with_medium
 from tests.engines.whole import whole
 from ucm_adapt.compat.settings.table import Entry, Treatment, table_of
 from ucm_adapt.errors import UcmError, UnsupportedError
-from ucm_adapt.vllm import engine_settings, lora, siblings, support
-from ucm_adapt.vllm.namespace import image_settings, namespace_of
+from ucm_adapt.vllm.namespace.fields import image_settings, namespace_of
+from ucm_adapt.vllm.startup import engine_settings, other_connectors, support
+from ucm_adapt.vllm.worker import lora
 
 TABLE = table_of("vllm")
 PROMPT = prompt(4 * BLOCK + 5)
@@ -122,7 +123,7 @@ def test_what_other_code_is_said_to_refuse_is_refused(template, template_of, ent
         plan = template_of("short convolution").scheduler_kv_config
     config = configured(template, changes)
     with pytest.raises(UcmError, match=named):
-        siblings.require_no_replacement(config)
+        other_connectors.require_no_replacement(config)
         support.require_supported_launch(config, plan)
 
 

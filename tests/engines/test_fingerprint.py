@@ -17,10 +17,10 @@ from tests.cpu_engines.models import prompt
 from tests.cpu_engines.server import Server, connector
 from tests.engines.harness import patches, ucm
 from tests.engines.whole import whole
-from ucm_adapt.engine import loading, samples
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.keys import digest
-from ucm_adapt.vllm.weights import fingerprint
+from ucm_adapt.model import loading, samples
+from ucm_adapt.vllm.worker.weights import fingerprint
 
 LAYER = "model.layers.1.mlp.down_proj"
 

@@ -11,7 +11,7 @@ from tests.block_files import block_files, files_of
 from tests.engines.harness import BLOCK
 from tests.engines.oracle import prompt
 from ucm_adapt.cli import main
-from ucm_adapt.vllm.heads import Heads
+from ucm_adapt.vllm.planner.prefix_repair import Heads
 
 SYSTEM = prompt(10 * BLOCK)
 

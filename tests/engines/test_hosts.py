@@ -10,7 +10,7 @@ from vllm.distributed.kv_transfer import get_kv_transfer_group
 from tests.cpu_engines.in_process import in_process
 from tests.engines.harness import ucm
 from ucm_adapt.store import host_memory
-from ucm_adapt.vllm import hosts
+from ucm_adapt.vllm.worker import hosts
 
 LIMIT = 256 << 20
 ALONE = int(LIMIT * host_memory.SAFE_SHARE)

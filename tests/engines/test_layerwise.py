@@ -14,10 +14,10 @@ from tests.cpu_engines.in_process import starting_here
 from tests.engines.harness import BLOCK, patches, ucm
 from tests.engines.oracle import Work, prompt
 from ucm_adapt.store import Outcome
-from ucm_adapt.vllm import specs
 from ucm_adapt.vllm.connector import UCMConnector
-from ucm_adapt.vllm.shares import Shares
-from ucm_adapt.vllm.worker import WorkerSide
+from ucm_adapt.vllm.transfer.shards import Shares
+from ucm_adapt.vllm.worker import specs
+from ucm_adapt.vllm.worker.side import WorkerSide
 
 PROMPT = prompt(6 * BLOCK + 5)
 LAYERS = 3
@@ -50,7 +50,7 @@ def test_a_partial_hit_is_loaded_in_the_step_that_computes_the_rest(
 
 
 def test_a_layer_runs_while_later_ones_are_still_to_load(layerwise, monkeypatch):
-    monkeypatch.setattr("ucm_adapt.vllm.layered.LAYERS_AHEAD", 1)
+    monkeypatch.setattr("ucm_adapt.vllm.transfer.layerwise.LAYERS_AHEAD", 1)
     engine = layerwise(store_pipeline="Posix")
     rank, opens = engine.ranks[0], []
     before, forward = rank.faults.calls("open"), rank.model.forward
@@ -97,7 +97,7 @@ def test_every_layer_waits_in_whatever_order_they_run(layerwise, settings, order
 
 
 def test_a_pass_reads_ahead_in_the_order_of_the_last(layerwise, monkeypatch):
-    monkeypatch.setattr("ucm_adapt.vllm.layered.LAYERS_AHEAD", 1)
+    monkeypatch.setattr("ucm_adapt.vllm.transfer.layerwise.LAYERS_AHEAD", 1)
     engine = layerwise(store_pipeline="Posix")
     run_as(rank := engine.ranks[0], (2, 1, 0))
     engine.answer(PROMPT)

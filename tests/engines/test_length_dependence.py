@@ -12,10 +12,10 @@ from tests.cpu_engines import models
 from tests.cpu_engines.models import make_model, prompt
 from tests.cpu_engines.server import Server, connector
 from tests.engines.whole import whole
-from ucm_adapt.engine import length_scaling
 from ucm_adapt.errors import UnsupportedError
-from ucm_adapt.vllm import derived
-from ucm_adapt.vllm.namespace import namespace_of
+from ucm_adapt.model import length_scaling
+from ucm_adapt.vllm.namespace import derived
+from ucm_adapt.vllm.namespace.fields import namespace_of
 
 DYNAMIC = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
 LONG_ROPE = {

@@ -125,7 +125,7 @@ def test_a_failed_layerwise_load_gives_no_wrong_token_only_with_its_patch(
 ):
     tokens = prompt(4 * BLOCK + 5)
     if not patched:  # or we would defer the request for ever, since the patch ends its wait
-        monkeypatch.setattr("ucm_adapt.vllm.deferrals.note_answer", lambda *_, **__: None)
+        monkeypatch.setattr("ucm_adapt.vllm.scheduler.deferrals.note_answer", lambda *_, **__: None)
     with patches(without=[] if patched else ["spoiled_passes"]):
         start().answer(tokens)
         engine = start(use_layerwise=True, async_scheduling=True)

@@ -13,7 +13,7 @@ from tests.cpu_engines.in_process import in_process
 from tests.cpu_engines.models import prompt
 from tests.engines.harness import BLOCK, ucm
 from tests.engines.whole import generate, settle
-from ucm_adapt.engine import weights
+from ucm_adapt.model import fingerprint as weights
 
 pytestmark = [pytest.mark.full, pytest.mark.usefixtures("patched")]
 

@@ -181,7 +181,7 @@ def test_beside_offloading_only_a_reset_of_connectors_ends_the_doubt(
     with_foreign_kv, store, reset_connector, files
 ):
     # vLLM's offloading needs a GPU to copy from.
-    with mock.patch("ucm_adapt.vllm.siblings.has_offloading", return_value=True):
+    with mock.patch("ucm_adapt.vllm.startup.other_connectors.has_offloading", return_value=True):
         engine, empty_theirs = with_foreign_kv()
     engine.answer(TEXT)
     empty_theirs()

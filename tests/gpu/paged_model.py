@@ -7,7 +7,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM, LlamaConfig
 
 from ucm_adapt.sparse.method import Row
 from ucm_adapt.store import Memory
-from ucm_adapt.vllm.layout import Page, View, layer_layout
+from ucm_adapt.vllm.transfer.layout import Page, View, layer_layout
 
 LAYERS, BLOCKS, KV_HEADS, BLOCK, CHANNELS, VOCABULARY = 3, 64, 2, 16, 64, 256
 # The orders in which vLLM can lay out layers, blocks, heads, tokens (N) and channels.

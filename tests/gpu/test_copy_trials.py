@@ -2,7 +2,7 @@
 
 import pytest
 
-from ucm_adapt.doctor import copies
+from ucm_adapt.tools.doctor import copies
 
 
 @pytest.mark.parametrize("page_bytes", [8 << 10, 64 << 10])

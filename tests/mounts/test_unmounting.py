@@ -11,9 +11,9 @@ import pytest
 from tests.mounts.fuse_mount import Mount
 from tests.unit.test_cache_policy import PARTITION, loop
 from tests.waiting import until
+from ucm_adapt.config import HealthConfig
 from ucm_adapt.keys import Chain
 from ucm_adapt.store import Faults, Memory, Outcome, State, Store, StoreConfig, mounts
-from ucm_adapt.store.config import HealthConfig
 from ucm_adapt.traces import BLOCK_TOKENS, Recorder
 
 MEMORY = Memory.from_buffer(bytearray(8), [8])

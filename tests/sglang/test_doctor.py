@@ -9,9 +9,9 @@ import pytest
 
 from tests.block_files import block_files, forge_zeroed_kv
 from ucm_adapt.cli import main
-from ucm_adapt.doctor import trial
-from ucm_adapt.doctor.configuration import DEFAULTS
-from ucm_adapt.doctor.findings import Level
+from ucm_adapt.tools.doctor import trial
+from ucm_adapt.tools.doctor.configuration import DEFAULTS
+from ucm_adapt.tools.doctor.findings import Level
 
 
 @pytest.fixture(autouse=True)

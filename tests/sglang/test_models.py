@@ -14,8 +14,8 @@ import transformers
 from tests.cpu_engines.models import make_model
 from tests.sglang.launching import serve
 from tests.sglang.test_refusals import log_of_failed
-from ucm_adapt.engine import loading
 from ucm_adapt.errors import UnsupportedError
+from ucm_adapt.model import loading
 from ucm_adapt.sglang import model as built
 
 LONG_ROPE = {

@@ -11,7 +11,7 @@ from tests.unit.binding.hosts import write_host
 
 SITECUSTOMIZE = """\
 import os, pathlib
-from ucm_adapt.binding import topology
+from ucm_adapt.cpu_binding import topology
 topology.ROOT = pathlib.Path({root!r})
 os.sched_setaffinity(0, {cpus})
 """

@@ -5,10 +5,10 @@ import torch
 
 from tests.sparse import example
 from tests.sparse.paged import BLOCK, CHANNELS, HEADS, LAYERS, Paged, decode
+from ucm_adapt.config import read_mapping
 from ucm_adapt.errors import ConfigError
 from ucm_adapt.sparse import method
 from ucm_adapt.sparse.esa import ESA
-from ucm_adapt.store.config import read_mapping
 
 
 @pytest.fixture

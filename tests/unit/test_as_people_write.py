@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from ucm_adapt.cli import bench, main, store
+from ucm_adapt.config import read_file, read_mapping, schema
 from ucm_adapt.errors import ConfigError
-from ucm_adapt.store.config import keys, read_file, read_mapping
 
 GIB = 1 << 30
 OURS = {"storage_backends": "kv", "timeout_ms": 5000}
@@ -172,7 +172,7 @@ def test_what_vllm_may_refuse_is_warned_about(run, caplog):
 
 
 def test_the_doctor_takes_the_same_forms_and_a_list_of_directories(stdin):
-    from ucm_adapt.doctor import configuration
+    from ucm_adapt.tools.doctor import configuration
 
     Path("more").mkdir()
     stdin(json.dumps(multi(VLLM)))
@@ -191,7 +191,7 @@ def test_replay_reads_standard_input(run, stdin):
     ["512Gi", "512GiB", "512G", "512GB", "512 gb", "0.5Ti", ".5T", "524288Mi", "549755813888B"],
 )
 def test_a_size_means_the_same_in_every_setting_and_flag(text):
-    sizes = [key for key, rule in (keys.TOP | keys.STORE).items() if re.search("_[gm]b$", key)]
+    sizes = [key for key, rule in (schema.TOP | schema.STORE).items() if re.search("_[gm]b$", key)]
     pipeline = {"store_pipeline": "Cache|Mooncake|Posix", "master_server_address": "host:1"}
     read = read_mapping(OURS | pipeline | dict.fromkeys(sizes, text)).as_mapping()
     assert {key: read[key] for key in sizes if key in read} == {
@@ -301,10 +301,10 @@ def test_a_whole_file_of_another_product_is_answered_at_once():
 
 
 def test_advice_never_leads_to_a_key_that_has_no_effect():
-    from ucm_adapt.store.config import foreign
+    from ucm_adapt.config import foreign
 
-    rules = keys.TOP | keys.STORE
-    idle = {key for key, rule in rules.items() if isinstance(rule, keys.Inert)}
+    rules = schema.TOP | schema.STORE
+    idle = {key for key, rule in rules.items() if isinstance(rule, schema.Inert)}
     assert not foreign.KEYS.keys() & rules.keys()
     assert {each.ours for each in foreign.KEYS.values()} - {None} <= rules.keys() - idle
     for key in [*foreign.KEYS, *(key[:-1] for key in idle), *(f"{key}s" for key in idle)]:

@@ -12,8 +12,8 @@ import pytest
 import yaml
 
 from ucm_adapt.cli import main
+from ucm_adapt.config import read_file, read_mapping
 from ucm_adapt.errors import ConfigError
-from ucm_adapt.store.config import read_file, read_mapping
 
 STORE = "storage_backends: /kv\n"
 REQUEST = '{"input_length": 512, "hash_ids": [1]}\n'
@@ -163,7 +163,7 @@ def test_a_bad_trace_gets_a_message(capsys, name, content, message):
 
 def test_traces_are_limited_in_size_and_in_requests(capsys, monkeypatch):
     Path("t").write_text(REQUEST * 3)
-    monkeypatch.setattr("ucm_adapt.replay.reader.MAX_REQUESTS", 5)
+    monkeypatch.setattr("ucm_adapt.tools.replay.reader.MAX_REQUESTS", 5)
     assert main(["replay", "t", "t", "--capacity", "1"]) == 2
     assert "t:3: there are more requests than the limit of 5" in capsys.readouterr().err
     os.truncate("t", 17 << 30)

@@ -9,9 +9,9 @@ import sys
 
 import pytest
 
-from ucm_adapt.bench import mount, raw
 from ucm_adapt.cli import main
 from ucm_adapt.store import Faults, Store
+from ucm_adapt.tools.bench import mount, raw
 
 TINY = ["--block-size", "16K", "--fragments", "4", "--total-size", "128K", "--rounds", "2"]
 

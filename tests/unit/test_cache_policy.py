@@ -9,9 +9,9 @@ import pytest
 
 from tests.block_files import block_files
 from tests.waiting import until
+from ucm_adapt.config import read_mapping
 from ucm_adapt.errors import ConfigError
-from ucm_adapt.store import Memory, Partition, Store, StoreConfig, Use, lessons, mounts
-from ucm_adapt.store.config import read_mapping
+from ucm_adapt.store import Memory, Partition, Store, StoreConfig, Use, mounts, policy_state
 
 PARTITION = Partition(bytes(range(16)))
 MEMORY = Memory.from_buffer(bytearray(8), [8])
@@ -71,7 +71,7 @@ def test_what_was_learned_outlasts_a_restart(tmp_path, path, caplog):
 def test_a_bad_file_is_named_and_replaced_with_no_need_of_a_close(
     tmp_path, path, caplog, monkeypatch, plant
 ):
-    monkeypatch.setattr(lessons, "SAVE_EVERY_S", 0.01)
+    monkeypatch.setattr(policy_state, "SAVE_EVERY_S", 0.01)
     path.parent.mkdir(parents=True)
     plant(path)
     with Store(config(tmp_path)) as store:
@@ -82,7 +82,7 @@ def test_a_bad_file_is_named_and_replaced_with_no_need_of_a_close(
 
 def test_a_stuck_mount_holds_up_neither_requests_nor_the_close(tmp_path, monkeypatch):
     mended = threading.Event()
-    monkeypatch.setattr(lessons, "_restore", lambda *_: mended.wait() and None)
+    monkeypatch.setattr(policy_state, "_restore", lambda *_: mended.wait() and None)
     with Store(config(tmp_path)) as store:
         assert loop(store, 40) > 500
     mended.set()

@@ -5,17 +5,17 @@ from pathlib import Path
 import pytest
 
 from ucm_adapt.cli import main
-from ucm_adapt.errors import ConfigError
-from ucm_adapt.store.config import (
+from ucm_adapt.config import (
     HealthConfig,
     Settings,
     StoreConfig,
     environment,
     environment_warnings,
-    keys,
     read_file,
     read_mapping,
+    schema,
 )
+from ucm_adapt.errors import ConfigError
 
 YAML = """\
 ucm_connectors:
@@ -197,8 +197,8 @@ def test_the_manual_lists_each_key_under_its_treatment():
     sections = {part.partition("\n")[0]: part for part in manual.split("\n## ")}
     headings = dict.fromkeys(environment.WARNED, "Accepted with a warning")
     headings |= dict.fromkeys(environment.REFUSED, "Refused")
-    for key, rule in (keys.TOP | keys.CONNECTOR | keys.STORE | keys.HEALTH).items():
-        if isinstance(rule, keys.Inert):
+    for key, rule in (schema.TOP | schema.CONNECTOR | schema.STORE | schema.HEALTH).items():
+        if isinstance(rule, schema.Inert):
             headings[key] = "Refused" if rule.refused else "Accepted with a warning"
         else:
             headings[key] = "Honoured"

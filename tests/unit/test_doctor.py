@@ -11,7 +11,9 @@ import pytest
 
 from tests.waiting import until
 from ucm_adapt.cli import main
-from ucm_adapt.doctor import (
+from ucm_adapt.errors import ConfigError
+from ucm_adapt.store import StoreConfig
+from ucm_adapt.tools.doctor import (
     child,
     configuration,
     directories,
@@ -23,9 +25,7 @@ from ucm_adapt.doctor import (
     server,
     variables,
 )
-from ucm_adapt.doctor.findings import Level, Topic
-from ucm_adapt.errors import ConfigError
-from ucm_adapt.store import StoreConfig
+from ucm_adapt.tools.doctor.findings import Level, Topic
 
 TOPIC = Topic("directory", "/mnt/kv")
 GIB = 1 << 30

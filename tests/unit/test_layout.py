@@ -6,7 +6,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ucm_adapt.errors import UnsupportedError
-from ucm_adapt.vllm.layout import Page, StatePage, View, describe, layer_layout, state_layout
+from ucm_adapt.vllm.transfer.layout import (
+    Page,
+    StatePage,
+    View,
+    describe,
+    layer_layout,
+    state_layout,
+)
 
 BASE = 4096
 

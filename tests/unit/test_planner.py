@@ -2,9 +2,9 @@
 
 import pytest
 
-from ucm_adapt.vllm.groups import Group, Groups, Keeps
-from ucm_adapt.vllm.planner import Launch, Planner
-from ucm_adapt.vllm.request import Inputs
+from ucm_adapt.vllm.planner.groups import Group, Groups, Keeps
+from ucm_adapt.vllm.planner.planner import Launch, Planner
+from ucm_adapt.vllm.planner.request_state import Inputs
 
 
 class TrustingPool:

@@ -6,8 +6,8 @@ import pytest
 
 from ucm_adapt.keys import Chain
 from ucm_adapt.store import Faults, Memory, Partition, Store, StoreConfig
-from ucm_adapt.vllm.groups import Group, Groups, Keeps
-from ucm_adapt.vllm.search import Search, Shelves
+from ucm_adapt.vllm.planner.groups import Group, Groups, Keeps
+from ucm_adapt.vllm.planner.lookup import Search, Shelves
 
 NAMESPACE, BLOCK, BLOCKS = bytes(16), 16, 128
 SHARDS = ((0, 0), (1, 1))

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from ucm_adapt.config import environment_warnings, read_file, read_mapping, sparse
 from ucm_adapt.errors import ConfigError
 from ucm_adapt.sparse.config import Budget, SparseConfig
-from ucm_adapt.store.config import environment_warnings, read_file, read_mapping, sparse
 
 KVSTAR = """
   KVStarMultiStep:

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from ucm_adapt.engine.twins import own_or_twin
 from ucm_adapt.keys import Namespace
+from ucm_adapt.namespace.equivalence import own_or_twin
 from ucm_adapt.store import StoreConfig, mounts
 from ucm_adapt.store.manifests import Manifest
-from ucm_adapt.vllm.twins import essence
+from ucm_adapt.vllm.namespace.equivalence import essence
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ import threading
 import pytest
 
 from ucm_adapt.cli import main
-from ucm_adapt.verify import trial
-from ucm_adapt.verify.answers import Choice, distance
-from ucm_adapt.verify.client import Client
+from ucm_adapt.tools.verify import trial
+from ucm_adapt.tools.verify.answers import Choice, distance
+from ucm_adapt.tools.verify.client import Client
 
 KEY = "secret"
 

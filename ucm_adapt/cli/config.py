@@ -25,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ucm_adapt import launch_settings
     from ucm_adapt.store import mooncake, mounts
+    from ucm_adapt.tools import launch_settings
 
     settings = launch_settings.read(args.file, args.engine)
     mounts.require_directories(settings.store)

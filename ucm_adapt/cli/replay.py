@@ -69,9 +69,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ucm_adapt.bench.progress import progress_bar
-    from ucm_adapt.replay import curves, plot
-    from ucm_adapt.replay.reader import read_chains
+    from ucm_adapt.tools.bench.progress import progress_bar
+    from ucm_adapt.tools.replay import curves, plot
+    from ucm_adapt.tools.replay.reader import read_chains
 
     if args.plot:
         plot.require_drawable(args.plot)

@@ -15,8 +15,8 @@ from ucm_adapt.log import printable
 from ucm_adapt.sizes import parse_size
 
 if TYPE_CHECKING:
-    from ucm_adapt.upkeep import explain, listing, prune, scrub
-    from ucm_adapt.upkeep.tree import Tree
+    from ucm_adapt.tools.store import explain, listing, prune, scrub
+    from ucm_adapt.tools.store.tree import Tree
 
 _NUMBER = r"([0-9]{1,18}(?:\.[0-9]+)?) ?"
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
@@ -71,9 +71,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ucm_adapt.bench.progress import progress_bar
-    from ucm_adapt.store.config import places
-    from ucm_adapt.upkeep.tree import Tree
+    from ucm_adapt.config import places
+    from ucm_adapt.tools.bench.progress import progress_bar
+    from ucm_adapt.tools.store.tree import Tree
 
     roots = [Path(root) for root in places.from_arguments(args.directories)]
     with progress_bar() as progress:
@@ -91,7 +91,7 @@ def run(args: argparse.Namespace) -> int:
 def _act(
     tree: Tree, args: argparse.Namespace
 ) -> listing.Listing | explain.Explanation | scrub.Scrub | prune.Pruning:
-    from ucm_adapt.upkeep import explain, listing, prune, scrub
+    from ucm_adapt.tools.store import explain, listing, prune, scrub
 
     if args.action == "ls":
         return listing.list_namespaces(tree)

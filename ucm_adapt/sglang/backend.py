@@ -18,8 +18,8 @@ from sglang.srt.mem_cache.hicache_storage import (
     PoolTransferResult,
 )
 
+from ucm_adapt.call_stack import enclosing
 from ucm_adapt.compat.matrix import variant
-from ucm_adapt.engine.callers import enclosing
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.log import ThrottledWarning, logger
 from ucm_adapt.sglang import hits, live

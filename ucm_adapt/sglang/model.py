@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ucm_adapt.compat.matrix import variant
-from ucm_adapt.engine import length_scaling, weights
-from ucm_adapt.engine.length_scaling import Rescaling
 from ucm_adapt.errors import UnsupportedError
+from ucm_adapt.model import fingerprint as weights
+from ucm_adapt.model import length_scaling
+from ucm_adapt.model.length_scaling import Rescaling
 
 if TYPE_CHECKING:
     from sglang.srt.configs.model_config import ModelConfig

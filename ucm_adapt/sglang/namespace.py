@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ucm_adapt.compat.matrix import installed_release
-from ucm_adapt.engine.configs import depends_on_length, portable
-from ucm_adapt.engine.weights import log_accounts
 from ucm_adapt.keys import digest
+from ucm_adapt.model.configs import depends_on_length, portable
+from ucm_adapt.model.fingerprint import log_accounts
 from ucm_adapt.sglang import engine_settings, pools
 from ucm_adapt.sglang import model as built
 

@@ -7,13 +7,13 @@ from typing import Any
 
 from sglang.srt.managers.scheduler import Scheduler
 
+from ucm_adapt.call_stack import enclosing
 from ucm_adapt.compat.matrix import variant
-from ucm_adapt.engine.callers import enclosing
+from ucm_adapt.config import Settings
 from ucm_adapt.errors import ConfigError
 from ucm_adapt.sglang import live, presence, ranks, settings, support
 from ucm_adapt.sglang.launch import Resolved, resolved
 from ucm_adapt.store import mooncake, mounts
-from ucm_adapt.store.config import Settings
 from ucm_adapt.traces import require_trace_directory
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from ucm_adapt.call_stack import enclosing
 from ucm_adapt.compat.switch import is_on
-from ucm_adapt.engine.callers import enclosing
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.sglang.launch import features, resolved
 

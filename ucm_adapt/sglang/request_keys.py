@@ -8,8 +8,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary, WeakSet
 
-from ucm_adapt.engine import weights
 from ucm_adapt.keys import digest
+from ucm_adapt.model import fingerprint as weights
 
 if TYPE_CHECKING:
     from sglang.srt.lora.lora import LoRAAdapter

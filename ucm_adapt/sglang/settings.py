@@ -7,9 +7,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from ucm_adapt.config import Settings, document, environment_warnings, read_file
+from ucm_adapt.config.resolve import read_node
 from ucm_adapt.errors import ConfigError
-from ucm_adapt.store.config import Settings, document, environment_warnings, read_file
-from ucm_adapt.store.config.resolve import read_node
 
 NAME = "ucm"
 UPSTREAM_MODULE = "ucm.integration.sglang.unifiedcache_store"

@@ -6,8 +6,8 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
+from ucm_adapt.call_stack import enclosing
 from ucm_adapt.compat.activation import is_active
-from ucm_adapt.engine.callers import enclosing
 from ucm_adapt.log import logger
 from ucm_adapt.sglang import namespace, support
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from sglang.srt.mem_cache.utils import get_hash_str
 
-from ucm_adapt.engine.twins import own_or_twin
 from ucm_adapt.keys import Namespace
 from ucm_adapt.log import logger
+from ucm_adapt.namespace.equivalence import own_or_twin
 from ucm_adapt.sglang import namespace, pools, ranks, settings, support
 from ucm_adapt.sglang.launch import launch_of
 from ucm_adapt.sglang.pages import KV, Pages, Pool

@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 import torch
 
-from ucm_adapt.engine.length_scaling import has_dynamic_rope
-from ucm_adapt.engine.twins import Fields, without
+from ucm_adapt.model.length_scaling import has_dynamic_rope
+from ucm_adapt.namespace.equivalence import Fields, without
 
 # SGLang copies --context-length into the model's configuration, under this name.
 _LENGTH = "context_len"

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from ucm_adapt.config.settings import DRIVER_COPIES
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.log import logger
 from ucm_adapt.store import _native
-from ucm_adapt.store.config.settings import DRIVER_COPIES
 
 
 class Device:

@@ -14,10 +14,10 @@ from concurrent import futures
 from pathlib import Path
 from typing import TypeVar
 
+from ucm_adapt.config import StoreConfig
 from ucm_adapt.errors import ConfigError
 from ucm_adapt.log import logger
 from ucm_adapt.store import _native, manifests, names
-from ucm_adapt.store.config import StoreConfig
 from ucm_adapt.store.names import MANIFEST
 from ucm_adapt.store.names import TOP as TOP
 

@@ -11,12 +11,12 @@ import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ucm_adapt.config import StoreConfig
 from ucm_adapt.errors import ConfigError
 from ucm_adapt.log import logger
 from ucm_adapt.store import _native, host_memory, mooncake, mounts
-from ucm_adapt.store.config import StoreConfig
-from ucm_adapt.store.lessons import Keeper
 from ucm_adapt.store.memory import Memory
+from ucm_adapt.store.policy_state import Keeper
 from ucm_adapt.store.stats import StageStats
 from ucm_adapt.store.task import Task
 

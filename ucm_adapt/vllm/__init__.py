@@ -12,12 +12,12 @@ def __getattr__(name: str) -> object:
         log.configure()
         gate.require_fit("vllm")
 
-        from ucm_adapt.vllm import preflight
         from ucm_adapt.vllm.connector import UCMConnector
+        from ucm_adapt.vllm.startup import preflight
 
         preflight.require_sound_launch_unpatched()
         return UCMConnector
-    from ucm_adapt.vllm.siblings import refuse_as_replacement
+    from ucm_adapt.vllm.startup.other_connectors import refuse_as_replacement
 
     refuse_as_replacement(name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

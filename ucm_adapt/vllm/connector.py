@@ -12,15 +12,18 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from ucm_adapt import log
+from ucm_adapt.call_stack import enclosing
 from ucm_adapt.compat.activation import is_active
-from ucm_adapt.engine.callers import enclosing
-from ucm_adapt.store.config import read_mapping
-from ucm_adapt.vllm import deferrals, halves, hosts, layerwise, outputs, siblings, support
-from ucm_adapt.vllm.scheduler import SchedulerSide
+from ucm_adapt.config import read_mapping
+from ucm_adapt.vllm import instances
+from ucm_adapt.vllm.metadata import Handshake, PlanEnvelope, ReportEnvelope
+from ucm_adapt.vllm.metrics import PromMetrics, Stats, stats_of
+from ucm_adapt.vllm.scheduler import deferrals
+from ucm_adapt.vllm.scheduler.side import SchedulerSide
 from ucm_adapt.vllm.sparse.connector import SparseSide
-from ucm_adapt.vllm.stats import PromMetrics, Stats, stats_of
-from ucm_adapt.vllm.wire import Handshake, PlanEnvelope, ReportEnvelope
-from ucm_adapt.vllm.worker import WorkerSide
+from ucm_adapt.vllm.startup import layerwise, other_connectors, outputs, support
+from ucm_adapt.vllm.worker import hosts
+from ucm_adapt.vllm.worker.side import WorkerSide
 
 if TYPE_CHECKING:
     import torch
@@ -92,11 +95,11 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
     def shutdown(self) -> None:
         self._sparse.close()
         if self.role is KVConnectorRole.SCHEDULER:
-            halves.schedulers.discard(self._scheduler)
+            instances.schedulers.discard(self._scheduler)
             self._scheduler.idle_steps.close()
             self._scheduler.tracing.close(_DRAIN_S)
         else:
-            halves.workers.discard(self._worker)
+            instances.workers.discard(self._worker)
         if self._store is not None:
             self._store.close(_DRAIN_S)
 
@@ -234,5 +237,5 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
 
 
 def __getattr__(name: str) -> object:
-    siblings.refuse_as_replacement(name)
+    other_connectors.refuse_as_replacement(name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

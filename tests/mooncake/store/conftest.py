@@ -4,8 +4,8 @@ import pytest
 
 from tests.mooncake.cluster import Cluster
 from tests.waiting import until
+from ucm_adapt.config import read_mapping
 from ucm_adapt.store import State, Store
-from ucm_adapt.store.config import read_mapping
 
 
 @pytest.fixture

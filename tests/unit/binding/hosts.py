@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from unittest import mock
 
-from ucm_adapt.binding import cpu_list, topology, unbind
+from ucm_adapt.cpu_binding import cpu_list, topology, unbind
 
 INFORMATION = """\
 Model: \t\t NVIDIA H100 80GB HBM3

@@ -1,0 +1,179 @@
+"""From a document to settings: every key is honoured, warned about or refused."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ucm_adapt.config import advice, document, places, schema, sparse
+from ucm_adapt.config.document import Node, brief
+from ucm_adapt.config.settings import HealthConfig, Settings, StoreConfig
+from ucm_adapt.config.values import is_path
+from ucm_adapt.errors import ConfigError
+
+FILE_KEY = schema.FILE
+_CONNECTORS = schema.CONNECTORS
+# In a HiCache configuration, upstream has one entry of ucm_connectors under this key.
+_WRAPPER = "kv_connector_extra_config"
+_MOST_UNKNOWN_KEYS = 10  # in one message
+
+
+def read_file(path: str | os.PathLike[str], *, pipeline: str | None = None) -> Settings:
+    """`pipeline` replaces the default for `store_pipeline`."""
+    return _Resolver(pipeline).settings(document.from_file(path))
+
+
+def read_mapping(
+    mapping: Mapping[str, Any], name: str = _WRAPPER, *, pipeline: str | None = None
+) -> Settings:
+    """Inline settings, or those in the file that `UCM_CONFIG_FILE` names."""
+    root = document.from_value(mapping, name)
+    return read_node(Node(name, _entries(root, name)), pipeline=pipeline)
+
+
+def read_node(root: Node, *, pipeline: str | None = None) -> Settings:
+    """As `read_mapping`, for a document that has been parsed."""
+    entries = _entries(root, "the configuration")
+    resolver = _Resolver(pipeline)
+    if path := entries.pop(FILE_KEY, None):
+        if not isinstance(path.value, str) or not is_path(path.value):
+            raise path.error(f"expected the path of a YAML file, not {path.describe()}")
+        root = document.from_file(path.value)
+        for key, node in entries.items():
+            resolver.warn(node, key, f"the settings come from {brief(path.value)} alone")
+    return resolver.settings(root)
+
+
+class _Resolver:
+    def __init__(self, pipeline: str | None) -> None:
+        self._pipeline = pipeline or StoreConfig.store_pipeline
+        self._warnings: list[str] = []
+
+    def warn(self, node: Node, key: str, reason: str) -> None:
+        self._warnings.append(f"{node.where}: {brief(key)} has no effect: {reason}")
+
+    def settings(self, root: Node) -> Settings:
+        top = _entries(root, "the configuration")
+        if wrapper := top.pop(_WRAPPER, None):
+            self._pipeline = "Posix"
+            inner = _entries(wrapper, _WRAPPER)
+            top |= {key: inner.pop(key) for key in schema.TOP if key in inner and key not in top}
+            own = self._section(top, schema.TOP, f"beside {_WRAPPER}")
+            store = self._entry(Node(wrapper.where, inner), _WRAPPER)
+        elif connectors := top.pop(_CONNECTORS, None):
+            own = self._section(top, schema.TOP, "at the top level")
+            store = self._connector(connectors)
+        else:
+            # The short form has the store's keys beside the top-level ones.
+            both = self._section(top, schema.TOP | schema.STORE, "at the top level")
+            own = {key: both.pop(key) for key in schema.TOP if key in both}
+            store = self._store(both, root)
+        if own.pop(sparse.KEY, None):
+            own["sparse"] = sparse.read(top[sparse.KEY], self._section, self.warn)
+        return Settings(store, **own, warnings=tuple(self._warnings))
+
+    def _connector(self, connectors: Node) -> StoreConfig:
+        if not isinstance(connectors.value, list) or len(connectors.value) != 1:
+            found = connectors.describe()
+            if isinstance(connectors.value, list):
+                found = f"{len(connectors.value)} entries"
+            raise connectors.error(f'{_CONNECTORS} needs a list ("- ") of one entry, not {found}')
+        (entry,) = connectors.value
+        return self._entry(entry, f"the entry of {_CONNECTORS}")
+
+    def _entry(self, entry: Node, name: str) -> StoreConfig:
+        entries = _entries(entry, name)
+        values = self._section(entries, schema.CONNECTOR, f"in {name}")
+        for key in ("ucm_connector_name", "ucm_connector_config"):
+            if key not in values:
+                raise entry.error(f"{name} needs {key}")
+        return self._store(values["ucm_connector_config"], entries["ucm_connector_config"])
+
+    def _store(self, values: dict[str, Any], section: Node) -> StoreConfig:
+        nodes = _entries(section, "the store")
+        pipeline = values.setdefault("store_pipeline", self._pipeline)
+        for key in [key for key in values if not schema.applies(key, pipeline)]:
+            self.warn(
+                nodes[key], key, f"the pipeline {pipeline} has no {schema.STAGE_OF[key]} stage"
+            )
+            del values[key]
+        if "cache_policy_directory" in values and values.get("cache_policy") == "lru":
+            self.warn(
+                nodes["cache_policy_directory"], "cache_policy_directory", "lru learns nothing"
+            )
+        if "Mooncake" in pipeline:
+            self._mooncake(values, section)
+        if "Posix" in pipeline and "storage_backends" not in values:
+            raise section.error(
+                "storage_backends is missing; name the directory to keep the cache in"
+            )
+        health = HealthConfig(**values.pop("store_health", {}))
+        if health.failure_threshold > health.health_window_size:
+            raise nodes["store_health"].error(
+                "failure_threshold is above health_window_size, so it could never be reached"
+            )
+        if "Posix" not in pipeline:
+            return StoreConfig((), **values, store_health=health)
+        return StoreConfig(**values, store_health=health, origin=nodes["storage_backends"].where)
+
+    def _mooncake(self, values: dict[str, Any], section: Node) -> None:
+        nodes = _entries(section, "the store")
+        if "master_server_address" not in values:
+            raise section.error(
+                "master_server_address is missing; give the HOST:PORT of mooncake_master"
+            )
+        if port := re.search(r":\d+$", values.get("local_hostname", "")):
+            values["local_hostname"] = port.string[: port.start()]
+            self.warn(nodes["local_hostname"], "local_hostname's port", "each process picks one")
+        if values.get("max_age_hours"):
+            reason = "it keeps a block until it needs the room"
+            self.warn(nodes["max_age_hours"], "max_age_hours in the Mooncake stage", reason)
+        if values.get("device_name") and values.get("protocol") != "rdma":
+            self.warn(nodes["device_name"], "device_name", "the protocol is not rdma")
+
+    def _section(self, entries: dict[str, Node], section: schema.Section, place: str) -> Any:
+        self._require_known(entries, section, place)
+        values = {}
+        for key, node in entries.items():
+            rule = section[key]
+            if isinstance(rule, dict):
+                values[key] = self._section(_entries(node, key), rule, f"in {key}")
+            elif isinstance(rule, schema.Honoured):
+                if node.value or not rule.may_be_empty:
+                    values[key] = _parse(key, node, rule)
+            elif node.value is not None and _parse(key, node, rule) not in (rule.as_built, None):
+                if rule.refused:
+                    raise node.error(f"{key} is not supported: {rule.reason}; remove it")
+                self.warn(node, key, rule.reason)
+        return values
+
+    def _require_known(self, entries: dict[str, Node], section: schema.Section, place: str) -> None:
+        """Another product's file has many unknown keys, so they are reported together."""
+        named = entries["store_pipeline"].value if "store_pipeline" in entries else None
+        pipeline = named.title() if isinstance(named, str) else self._pipeline
+        unknown = [key for key in entries if key not in section]
+        lines = [
+            str(entries[key].error(advice.about_unknown(key, place, section, pipeline)))
+            for key in unknown[:_MOST_UNKNOWN_KEYS]
+        ]
+        if more := len(unknown) - len(lines):
+            lines.append(f"and {more} more")
+        if lines:
+            raise ConfigError("\n".join(lines))
+
+
+def _entries(node: Node, name: str) -> dict[str, Node]:
+    if not isinstance(node.value, dict):
+        raise node.error(f'{name} needs "key: value" entries, not {node.describe()}')
+    return dict(node.value)
+
+
+def _parse(key: str, node: Node, rule: schema.Honoured | schema.Inert) -> object:
+    try:
+        return rule.parse(node)
+    except places.NotADirectoryNameError as error:
+        raise node.error(f"{key} {error}") from None
+    except ValueError as expected:
+        raise node.error(f"{key} must be {expected}, not {node.describe()}") from None

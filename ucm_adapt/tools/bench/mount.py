@@ -1,0 +1,145 @@
+"""Times the store and raw files in turns, in a private directory of the mount."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import shutil
+import statistics
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from ucm_adapt.store import Partition, Store, StoreConfig
+from ucm_adapt.tools.bench.raw import RawFiles, drop_from_page_cache, supports_direct_io
+from ucm_adapt.tools.bench.report import Report, Timing
+from ucm_adapt.tools.bench.workload import BenchError, Pages, Workload, finish, seconds
+
+WORKS = ("dump", "cold load", "warm load", "lookup")
+
+_WHERE = Partition(bytes(16))
+# A slow mount is a result, not a failure.
+_TIMEOUT_MS = 3_600_000
+
+
+def measure(
+    directory: Path,
+    workload: Workload,
+    rounds: int,
+    direct: bool,
+    progress: Callable[[float, str], None],
+) -> Report:
+    """`progress` hears the fraction that is done, and the work that is next."""
+    if not directory.is_dir():
+        raise BenchError(f'"{directory}" is not a directory; create or mount it')
+    samples: dict[str, list[tuple[float, float]]] = {work: [] for work in WORKS}
+    try:
+        _require_room(directory, workload)
+        source, target = Pages.random(workload), Pages(workload)
+        with tempfile.TemporaryDirectory(prefix="ucm-adapt-bench-", dir=directory) as private:
+            aligned = workload.block_size % mmap.PAGESIZE == 0
+            direct = direct and aligned and supports_direct_io(Path(private))
+            for number in range(rounds):
+                with tempfile.TemporaryDirectory(dir=private) as scratch:
+                    round_ = _Round(Path(scratch), workload, direct, source, target)
+                    steps = (round_.dump, round_.cold_load, round_.warm_load, round_.lookup)
+                    for index, (work, step) in enumerate(zip(WORKS, steps, strict=True)):
+                        progress((number + index / len(WORKS)) / rounds, work)
+                        samples[work].append(step())
+    except OSError as error:
+        raise BenchError(f'cannot measure "{directory}": {error.strerror}') from None
+    timings = [
+        Timing(work, *map(statistics.median, zip(*pairs, strict=True)))
+        for work, pairs in samples.items()
+    ]
+    return Report(str(directory), workload, rounds, direct, timings)
+
+
+def _require_room(directory: Path, workload: Workload) -> None:
+    """The blocks are on the mount twice, and in memory three times."""
+    usage = shutil.disk_usage(directory)
+    memory = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    limits = [("memory", 3 * workload.size, memory)]
+    if usage.total:  # some FUSE mounts report no size
+        limits.append((f'free space in "{directory}"', 2 * workload.size, usage.free))
+    for what, needed, available in limits:
+        if needed > available:
+            raise BenchError(
+                f"this needs {needed >> 20} MiB of {what}, and there is {available >> 20} MiB; "
+                "lower --total-size"
+            )
+
+
+class _Round:
+    """Each step returns the store's seconds and the raw files'. `dump` comes first."""
+
+    def __init__(
+        self, directory: Path, workload: Workload, direct: bool, source: Pages, target: Pages
+    ) -> None:
+        self._directory = directory
+        self._workload = workload
+        self._direct = direct
+        self._source = source
+        self._target = target
+        self._hashes = [os.urandom(32) for _ in range(workload.blocks)]
+        threads = StoreConfig.posix_data_trans_concurrency
+        self._raw = RawFiles(directory / "raw", workload, threads, direct)
+
+    def dump(self) -> tuple[float, float]:
+        source = self._source
+        with self._store("Posix") as store:
+            ours = seconds(
+                lambda: finish(
+                    store.dump(_WHERE, self._hashes, source.memory, source.slots), len(self._hashes)
+                )
+            )
+        return ours, seconds(lambda: self._raw.write(source))
+
+    def cold_load(self) -> tuple[float, float]:
+        drop_from_page_cache(self._directory)
+        with self._store("Posix") as store:
+            return self._load(store), self._read(self._raw.read)
+
+    def warm_load(self) -> tuple[float, float]:
+        with self._store("Cache|Posix") as store:
+            self._load(store)
+            self._raw.read_through_page_cache(self._target)
+            return self._load(store), self._read(self._raw.read_through_page_cache)
+
+    def lookup(self) -> tuple[float, float]:
+        with self._store("Posix") as store:
+            ours = seconds(
+                lambda: finish(store.lookup(_WHERE, self._hashes, prefix=True), len(self._hashes))
+            )
+        return ours, seconds(self._raw.stat)
+
+    def _load(self, store: Store) -> float:
+        return self._read(
+            lambda target: finish(
+                store.load(_WHERE, self._hashes, target.memory, target.slots), len(self._hashes)
+            )
+        )
+
+    def _read(self, read: Callable[[Pages], None]) -> float:
+        return self._target.time_fill(self._source, lambda: read(self._target))
+
+    @contextlib.contextmanager
+    def _store(self, pipeline: str) -> Iterator[Store]:
+        """A new one for each step, which remembers nothing of the last."""
+        store = Store(
+            StoreConfig(
+                [str(self._directory)],
+                store_pipeline=pipeline,
+                cache_buffer_capacity_gb=self._workload.cache_gb,
+                io_direct=self._direct,
+                timeout_ms=_TIMEOUT_MS,
+                lookup_timeout_ms=_TIMEOUT_MS,
+                max_queued_blocks=max(StoreConfig.max_queued_blocks, self._workload.blocks),
+            )
+        )
+        try:
+            store.prepare(self._target.memory)
+            yield store
+        finally:
+            store.close(drain=0)  # Ctrl-C must not wait for the rest of a dump

@@ -1,0 +1,78 @@
+"""A mount's figures, and their views as text and JSON."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass
+from typing import NamedTuple
+
+from ucm_adapt.log import printable
+from ucm_adapt.tools.bench.workload import Workload
+
+_BASELINES = {
+    "dump": "write",
+    "cold load": "read",
+    "warm load": "read from the page cache",
+    "lookup": "stat",
+}
+
+
+class Timing(NamedTuple):
+    """Median seconds for all of the blocks."""
+
+    work: str
+    store_s: float
+    raw_s: float
+
+    @property
+    def speed_ratio(self) -> float:
+        return self.raw_s / self.store_s
+
+
+@dataclass(frozen=True)
+class Report:
+    directory: str
+    workload: Workload
+    rounds: int
+    direct_io: bool
+    timings: list[Timing]
+
+    def as_text(self) -> str:
+        workload = self.workload
+        lines = [
+            f"{printable(self.directory)}: {workload.blocks} blocks of "
+            f"{workload.block_label} in {workload.fragments} fragments, "
+            f"{'direct' if self.direct_io else 'buffered'} I/O, median of {self.rounds}",
+            "",
+            f"{'':10}{'store':>16}{'raw':>16}{'speed':>8}  raw is",
+        ]
+        for timing in self.timings:
+            store, raw = (self._cell(timing.work, s) for s in (timing.store_s, timing.raw_s))
+            lines.append(
+                f"{timing.work:10}{store:>16}{raw:>16}{timing.speed_ratio:7.2f}x  "
+                + _BASELINES[timing.work]
+            )
+        return "\n".join(lines)
+
+    def as_json(self) -> str:
+        results = {
+            timing.work.replace(" ", "_"): {
+                "store": self._figures(timing.work, timing.store_s),
+                "raw": self._figures(timing.work, timing.raw_s),
+                "speed_ratio": timing.speed_ratio,
+            }
+            for timing in self.timings
+        }
+        settings = {**asdict(self.workload), "rounds": self.rounds, "direct_io": self.direct_io}
+        return json.dumps({"directory": self.directory, **settings, "results": results}, indent=2)
+
+    def _figures(self, work: str, seconds: float) -> dict[str, float]:
+        if work == "lookup":
+            return {"seconds": seconds, "us_per_block": seconds / self.workload.blocks * 1e6}
+        return {"seconds": seconds, "gb_per_s": self.workload.size / seconds / 1e9}
+
+    def _cell(self, work: str, seconds: float) -> str:
+        figures = self._figures(work, seconds)
+        if work == "lookup":
+            return f"{figures['us_per_block']:.2f} us/block"
+        return f"{figures['gb_per_s']:.3f} GB/s"

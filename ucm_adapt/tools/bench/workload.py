@@ -1,0 +1,96 @@
+"""The blocks that a benchmark moves, laid out as an engine lays out its KV."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ucm_adapt.config.settings import GIB
+from ucm_adapt.errors import UcmError
+from ucm_adapt.store import Fragment, Memory, Outcome, Task
+
+_CHUNK = 1 << 20
+
+
+class BenchError(UcmError):
+    """A benchmark cannot run, or its figures would mean nothing."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    block_size: int
+    fragments: int
+    blocks: int
+
+    @classmethod
+    def within(cls, total_size: int, block_size: int, fragments: int) -> Workload:
+        if block_size % fragments:
+            raise BenchError(
+                f"a block of {block_size} bytes does not divide into {fragments} equal fragments"
+            )
+        if total_size < block_size:
+            raise BenchError(f"a total of {total_size} bytes holds no block of {block_size}")
+        return cls(block_size, fragments, total_size // block_size)
+
+    @property
+    def size(self) -> int:
+        return self.block_size * self.blocks
+
+    @property
+    def block_label(self) -> str:
+        kib = self.block_size / 1024
+        return f"{kib:g} KiB" if kib < 1024 else f"{kib / 1024:g} MiB"
+
+    @property
+    def cache_gb(self) -> float:
+        """A `Cache` stage that holds every block, with room for headers and padding."""
+        padded = self.block_size + 32 * self.fragments + 2 * mmap.PAGESIZE
+        return (1.25 * self.blocks + 16) * padded / GIB
+
+
+class Pages:
+    """Page-aligned KV memory, layer after layer: a block has one fragment in each."""
+
+    def __init__(self, workload: Workload) -> None:
+        self.buffer = mmap.mmap(-1, workload.size, flags=mmap.MAP_PRIVATE)
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.buffer))
+        self.slots = range(workload.blocks)
+        size = workload.block_size // workload.fragments
+        layers = range(self.address, self.address + workload.size, size * workload.blocks)
+        parts = [[Fragment(layer, size, size)] for layer in layers]
+        self.memory = Memory(parts, workload.blocks, self.buffer)
+
+    @classmethod
+    def random(cls, workload: Workload) -> Pages:
+        """Bytes that no file system can compress or deduplicate."""
+        pages = cls(workload)
+        for start in range(0, workload.size, _CHUNK):
+            pages.buffer.write(os.urandom(min(_CHUNK, workload.size - start)))
+        return pages
+
+    def time_fill(self, source: Pages, fill: Callable[[], object]) -> float:
+        """The seconds that `fill` takes to turn these pages from zeros into a copy of `source`."""
+        ctypes.memset(self.address, 0, len(self.buffer))
+        elapsed = seconds(fill)
+        for start in range(0, len(self.buffer), _CHUNK):
+            if self.buffer[start : start + _CHUNK] != source.buffer[start : start + _CHUNK]:
+                raise BenchError("the bytes that were read differ from those that were written")
+        return elapsed
+
+
+def seconds(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def finish(task: Task, blocks: int) -> None:
+    """Wait for a task in which all `blocks` have to succeed."""
+    task.wait()
+    if (first_bad := task.prefix()) < blocks:
+        cause = task.error() or f"the first is {task.outcomes()[first_bad].name.lower()}"
+        raise BenchError(f"{blocks - task.count(Outcome.OK)} of {blocks} blocks failed: {cause}")

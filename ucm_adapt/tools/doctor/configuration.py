@@ -1,0 +1,61 @@
+"""The settings, read as the installed engine's server would read them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterator
+
+from ucm_adapt.config import Settings, places, read_mapping
+from ucm_adapt.errors import UcmError
+from ucm_adapt.sglang import settings as sglang_settings
+from ucm_adapt.store import StoreConfig, mooncake
+from ucm_adapt.tools import launch_settings
+from ucm_adapt.tools.doctor import child
+from ucm_adapt.tools.doctor.findings import Finding, Topic
+
+# With no directory to name, this stands for the default pipeline.
+DEFAULTS = Settings(StoreConfig([], store_pipeline="Cache"))
+PATIENCE_S = 30
+
+
+def examine(source: str | None, engines: Collection[str]) -> tuple[Settings, list[Finding]]:
+    """The settings to go on with, which are the defaults if `source` gives none."""
+    topic = Topic("settings", launch_settings.label(source or ""))
+    if source is None:
+        return DEFAULTS, [topic.ok("the defaults; give CONFIG to have its directories examined")]
+    arguments = (source, list(engines) == ["sglang"])
+    try:
+        ((settings, warnings),) = child.results(f"{__name__}:read", *arguments, patience=PATIENCE_S)
+    except child.SilenceError as error:
+        return DEFAULTS, [topic.problem(str(error), "restore the mount that it is on")]
+    except UcmError as error:
+        return DEFAULTS, [Topic("settings").problem(str(error), "correct that, and run this again")]
+    findings = [topic.ok(f"the pipeline is {settings.store.store_pipeline}")]
+    if settings.store.storage_backends and not settings.store.posix_capacity_gb:
+        text = "nothing limits the store, which grows until its disk is full"
+        findings.append(topic.warning(text, "set posix_capacity_gb"))
+    for warning in warnings:
+        fix = "remove it" if "has no effect" in warning else "correct that"
+        findings.append(Topic("settings").warning(warning, fix))
+    return settings, findings
+
+
+def read(source: str, for_sglang: bool) -> Iterator[tuple[Settings, list[str]]]:
+    """For a child process, since `source` may be on a mount that hangs."""
+    # On SGLang's launch line, `source` would take this variable's place.
+    os.environ.pop(sglang_settings.FILE_VARIABLE, None)
+    if not _names_directories(source):
+        settings = launch_settings.read(source, "sglang" if for_sglang else "vllm")
+    else:
+        inline = {"storage_backends": places.from_arguments([source], "CONFIG")}
+        settings = sglang_settings.read(inline) if for_sglang else read_mapping(inline, "CONFIG")
+    if settings.store.uses_mooncake:
+        mooncake.require_package()
+    # SGLang's settings include the warnings about variables, which have a topic of their own.
+    yield settings, [each for each in settings.warnings if each.split()[0] not in os.environ]
+
+
+def _names_directories(source: str) -> bool:
+    if os.path.exists(source):
+        return os.path.isdir(source)
+    return ":" in source and not launch_settings.is_inline(source)

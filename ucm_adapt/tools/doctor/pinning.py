@@ -1,0 +1,69 @@
+"""The host memory that a server's memory tier would take, and how much of it can be pinned."""
+
+from __future__ import annotations
+
+import resource
+from collections.abc import Iterator
+
+from ucm_adapt.config.settings import GIB
+from ucm_adapt.errors import UcmError
+from ucm_adapt.store import StoreConfig, host_memory
+from ucm_adapt.tools.doctor import child
+from ucm_adapt.tools.doctor.findings import Finding, Topic
+from ucm_adapt.tools.doctor.hardware import Accelerator
+from ucm_adapt.tools.store.units import counted, size_text
+
+# Above the 2 GB at which some kernels refuse a pin, yet harmless beside a running server.
+_MOST_TRIED = 3 * GIB
+_PATIENCE_S = 120
+_PIN = f"{__package__}.on_device:pin"
+
+
+def examine_limits(config: StoreConfig, workers: int) -> Iterator[Finding]:
+    limit = host_memory.memory_limit()
+    tier = host_memory.cache_bytes(config, workers) if config.caches else 0
+    text = f"the limit is {size_text(limit)}"
+    if tier:
+        text += f"; with {counted(workers, 'worker')}, a memory tier gets {size_text(tier)}"
+    figures = {"limit_bytes": limit, "tier_bytes": tier, "workers": workers}
+    if config.caches and tier < int((config.cache_buffer_capacity_gb or 0) * GIB):
+        fix = "lower cache_buffer_capacity_gb to that, or raise the limit"
+        yield Topic("memory").warning(f"{text}, which is less than is set", fix, **figures)
+    else:
+        yield Topic("memory").ok(text, **figures)
+
+    locked, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    most = None if locked == resource.RLIM_INFINITY else locked
+    text = f"ulimit -l is {'unlimited' if most is None else size_text(most)}"
+    # NVIDIA's driver pins without regard to this limit, and RDMA does not.
+    if most is not None and config.uses_mooncake and config.protocol == "rdma":
+        fix = "run `ulimit -l unlimited`, or give the container `--ulimit memlock=-1`"
+        yield Topic("pinning").warning(f"{text}, which RDMA may exceed", fix, memlock_bytes=most)
+    else:
+        yield Topic("pinning").ok(text, memlock_bytes=most)
+
+
+def examine_device(accelerator: Accelerator, config: StoreConfig, workers: int) -> Finding:
+    topic = Topic("pinning", accelerator.device)
+    tier = host_memory.cache_bytes(config, workers) if config.caches else config.io_buffer_mb << 20
+    arguments = (accelerator.device, config, min(tier, _MOST_TRIED))
+    try:
+        ((pinned, pageable),) = child.results(_PIN, *arguments, patience=_PATIENCE_S)
+    except UcmError as error:
+        fix = "use a copy path that works, or else lower cache_buffer_capacity_gb"
+        return topic.problem(f"cannot set up a memory tier: {error}", fix)
+    return judge(topic, pinned, pageable)
+
+
+def judge(topic: Topic, pinned: int, pageable: int) -> Finding:
+    if not pinned + pageable:
+        return topic.ok("this copy path needs no pinned tier", pinned_bytes=0, pageable_bytes=0)
+    text = f"{size_text(pinned)} of a memory tier of {size_text(pinned + pageable)} was pinned"
+    if not pageable:
+        return topic.ok(text, pinned_bytes=pinned, pageable_bytes=0)
+    fix = (
+        "lower cache_buffer_capacity_gb, raise `ulimit -l`, or update Linux if it is 6.11 to 6.13, "
+        "which cap a pin; WSL2 caps them too"
+    )
+    text += ", and copies of the rest are slower"
+    return topic.warning(text, fix, pinned_bytes=pinned, pageable_bytes=pageable)

@@ -1,0 +1,150 @@
+"""What any engine's server offers: a list of models, completions and a page of metrics."""
+
+from __future__ import annotations
+
+import contextlib
+import http.client
+import json
+import re
+import urllib.error
+import urllib.parse
+import urllib.request
+from collections.abc import Sequence
+from typing import Any
+
+from ucm_adapt.errors import UcmError
+from ucm_adapt.log import printable
+from ucm_adapt.metrics import catalogue
+from ucm_adapt.tools.verify import statuses
+from ucm_adapt.tools.verify.answers import Choice
+
+ANSWER_TOKENS = 8
+
+_RIVALS = 5
+_LARGEST_PAGE = 64 << 20  # of metrics, which is far longer than any other
+_LARGEST_JSON = 4 << 20
+_SAMPLE = re.compile(rf"^{catalogue.PREFIX}(\w+)(?:{{.*}})? (\S+)", re.MULTILINE)
+
+Counts = dict[str, float]
+
+
+class ServerError(UcmError):
+    """The server cannot be reached, or does not answer as an engine would."""
+
+
+class Client:
+    def __init__(
+        self,
+        url: str,
+        metrics_url: str | None,
+        api_key: str | None,
+        timeout: float,
+        *,
+        use_proxies: bool = True,
+    ) -> None:
+        proxies = urllib.request.ProxyHandler(None if use_proxies else {})
+        self._opener = urllib.request.build_opener(proxies)
+        self.url = _checked(url).rstrip("/").removesuffix("/v1")
+        self.timeout = timeout
+        self._metrics_url = _checked(metrics_url or f"{self.url}/metrics")
+        self._api_key = (api_key or "").strip()
+        if not (self._api_key.isascii() and self._api_key.isprintable()):
+            raise UcmError("the API key has a character that no HTTP header can carry")
+
+    def is_healthy(self) -> bool:
+        try:
+            self._fetch(f"{self.url}/health", statuses.Route.HEALTH)
+        except ServerError:
+            return False
+        return True
+
+    def model(self) -> str:
+        """The first that it serves, which is the base model if there are adapters."""
+        page = self._fetch(f"{self.url}/v1/models", statuses.Route.MODELS)
+        try:
+            return str(json.loads(page)["data"][0]["id"])
+        except (ValueError, LookupError, TypeError, RecursionError):
+            raise ServerError(f"{self.url}/v1/models lists no model: give --model") from None
+
+    def complete(
+        self,
+        model: str,
+        prompt: Sequence[int],
+        salt: str | None = None,
+        tokens: int = ANSWER_TOKENS,
+    ) -> list[Choice]:
+        """The greedy answer. A `salt` keeps the request apart from all that is cached."""
+        body = {"model": model, "prompt": prompt, "max_tokens": tokens}
+        body |= {"temperature": 0, "ignore_eos": True, "logprobs": _RIVALS}
+        if salt is not None:
+            # Each engine has its way to save nothing, and passes over the other's.
+            body |= {"kv_transfer_params": {"ucm_save": False}, "extra_key": "ucm:bypass"}
+            body |= {"cache_salt": salt}
+        page = self._fetch(f"{self.url}/v1/completions", statuses.Route.COMPLETIONS, body)
+        try:
+            scores = json.loads(page)["choices"][0]["logprobs"]
+            columns = scores["tokens"], scores["token_logprobs"], scores["top_logprobs"]
+            answer = [
+                Choice(token, float(score), {rival: float(s) for rival, s in rivals.items()})
+                for token, score, rivals in zip(*columns, strict=True)
+            ]
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
+            answer = []
+        if not answer:
+            raise ServerError(f"{self.url} gave no log-probabilities, but: {printable(page[:300])}")
+        return answer
+
+    def counts(self) -> Counts:
+        """Each of our counters, summed over the server's engines and ranks."""
+        counts = dict.fromkeys(catalogue.COUNTERS, 0.0)
+        for name, value in _SAMPLE.findall(self._fetch(self._metrics_url, statuses.Route.METRICS)):
+            if name in counts:
+                try:
+                    counts[name] += float(value)
+                except ValueError:
+                    raise ServerError(f"{self._metrics_url} gives {name} as {value}") from None
+        return counts
+
+    def require_metrics(self) -> None:
+        if not _SAMPLE.search(self._fetch(self._metrics_url, statuses.Route.METRICS)):
+            raise ServerError(
+                f"{self._metrics_url} has no ucm: metrics: start the server with ucm-adapt, and "
+                "without vLLM's --disable-log-stats or our enable_metrics: false; "
+                f"{statuses.METRICS_ELSEWHERE}"
+            )
+
+    def _fetch(self, url: str, route: statuses.Route, body: dict[str, Any] | None = None) -> str:
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+        # The key goes to the server that it is for, and not to one that it redirects us to.
+        if has_key := bool(self._api_key and url.startswith(f"{self.url}/")):
+            request.add_unredirected_header("Authorization", f"Bearer {self._api_key}")
+        limit = _LARGEST_PAGE if route is statuses.Route.METRICS else _LARGEST_JSON
+        try:
+            with self._opener.open(request, timeout=self.timeout) as response:
+                page: bytes = response.read(limit + 1)
+        except urllib.error.HTTPError as error:
+            said = error.reason
+            with error, contextlib.suppress(OSError, http.client.HTTPException):
+                said = " ".join(error.read(300).decode(errors="replace").split()) or said
+            moved_to = error.headers.get("Location") or (error.url if error.url != url else None)
+            advice = statuses.advice(error.code, route, has_key, moved_to)
+            raise ServerError(f"{url} answered {error.code}: {said}; {advice}") from None
+        except (OSError, http.client.HTTPException) as error:
+            cause = getattr(error, "reason", error)
+            advice = statuses.advice_on_silence(cause)
+            raise ServerError(f"no answer from {url}: {printable(str(cause))}{advice}") from None
+        if len(page) > limit:
+            raise ServerError(f"{url} gave more than the limit of {limit >> 20} MiB")
+        return page.decode(errors="replace")
+
+
+def _checked(url: str) -> str:
+    try:
+        parts = urllib.parse.urlsplit(url)
+        sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        sound = False
+    if not (sound and url.isascii() and url.isprintable()):
+        raise UcmError(f'expected a URL such as http://localhost:8000, not "{url}"')
+    return url

@@ -1,0 +1,80 @@
+"""vLLM's cache manager, as the planner's pool and groups."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from vllm.v1.core.single_type_kv_cache_manager import (
+    FullAttentionManager,
+    MambaManager,
+    SlidingWindowManager,
+)
+
+from ucm_adapt.vllm.metadata import Handshake
+from ucm_adapt.vllm.planner.groups import Group, Groups, Keeps
+from ucm_adapt.vllm.startup.support import refusal
+
+if TYPE_CHECKING:
+    from vllm.v1.core.block_pool import BlockPool
+    from vllm.v1.core.kv_cache_manager import KVCacheManager
+    from vllm.v1.core.kv_cache_utils import KVCacheBlock
+    from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
+
+# Not their subclasses, each of which changes what a hit needs.
+_KEEPS = {
+    FullAttentionManager: Keeps.ALL,
+    SlidingWindowManager: Keeps.WINDOW,
+    MambaManager: Keeps.STATE,
+}
+
+
+def groups_of(cache: KVCacheManager, ranks: Sequence[Handshake]) -> Groups:
+    groups = []
+    manager: SingleTypeKVCacheManager
+    for index, manager in enumerate(cache.coordinator.single_type_managers):
+        if (keeps := _KEEPS.get(type(manager))) is None:
+            raise refusal(f"a model with a cache group under {type(manager).__name__}")
+        shards = tuple((rank.rank, rank.shards[index]) for rank in ranks if index in rank.shards)
+        skipped = functools.partial(_skipped_tokens, manager)
+        groups.append(Group(index, manager.block_size, keeps, shards, skipped))
+    if not groups:
+        raise refusal("a model with no KV cache")
+    return Groups(groups)
+
+
+def _skipped_tokens(manager: SingleTypeKVCacheManager, tokens: int) -> int:
+    return int(manager.get_num_skipped_tokens(tokens))
+
+
+class EnginePool:
+    """A pin is one more reference to a block, like a request's."""
+
+    def __init__(self, cache: KVCacheManager) -> None:
+        self._cache = cache
+        self._pool: BlockPool = cache.block_pool
+
+    def size(self) -> int:
+        return int(self._pool.num_gpu_blocks)
+
+    def free(self) -> int:
+        return int(self._pool.get_num_free_blocks())
+
+    def table(self, request_id: str, group: int, first: int, end: int | None = None) -> list[int]:
+        blocks: list[KVCacheBlock] = self._cache.coordinator.get_blocks(request_id)[group]
+        return [block.block_id for block in blocks[first:end]]
+
+    def is_cached(self, block_id: int, tokens: int) -> bool:
+        block: KVCacheBlock = self._pool.blocks[block_id]
+        return block.block_hash is not None and bool(block.block_hash_num_tokens == tokens)
+
+    def pin(self, block_ids: Sequence[int]) -> None:
+        self._pool.touch([self._pool.blocks[i] for i in block_ids])
+
+    def unpin(self, block_ids: Sequence[int]) -> None:
+        # Tail first, as vLLM frees a request, so that its cache keeps the head longest.
+        self._pool.free_blocks([self._pool.blocks[i] for i in reversed(block_ids)])
+
+    def forget(self, block_ids: set[int]) -> None:
+        self._pool.evict_blocks(block_ids)

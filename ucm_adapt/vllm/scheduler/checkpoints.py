@@ -1,0 +1,36 @@
+"""The Mamba-family states that a prefill step writes to blocks outside the request's table.
+
+A step that runs past a place where a hit can end leaves the state at that place in a checkpoint
+block. With blocks of 128, a prompt of 700 tokens is one step, and its checkpoint is at 640.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ucm_adapt.compat.matrix import variant
+from ucm_adapt.vllm.planner.request_state import Checkpoint
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import SchedulerOutput
+
+
+def of_step(step: SchedulerOutput) -> dict[str, list[Checkpoint]]:
+    """By request id. vLLM frees these blocks when the step ends, unless they are pinned now."""
+    return _read(step)
+
+
+def tables_hold_checkpoints(step: SchedulerOutput) -> dict[str, list[Checkpoint]]:
+    return {}
+
+
+def detaches_checkpoints(step: SchedulerOutput) -> dict[str, list[Checkpoint]]:
+    """Not from `boundary_state_offloads`: that can name a block which is another's by now."""
+    checkpoints: dict[str, list[Checkpoint]] = {}
+    for group, by_request in (step.mamba_prefill_checkpoints or {}).items():
+        for request_id, (offset, block_id) in by_request.items():
+            checkpoints.setdefault(request_id, []).append(Checkpoint(group, block_id, offset))
+    return checkpoints
+
+
+_read = variant("vllm", tables_hold_checkpoints, detaches_checkpoints)

@@ -1,0 +1,42 @@
+"""Gives the trace recorder each request, with all that tells its KV from another's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ucm_adapt.config import Settings
+from ucm_adapt.config.settings import GIB
+from ucm_adapt.keys import Chain
+from ucm_adapt.log import logger
+from ucm_adapt.traces import BLOCK_TOKENS, Line, Recorder
+from ucm_adapt.vllm.planner.request_state import Inputs
+
+
+class Tracing:
+    """Does nothing without `enable_record_traces`."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._lines: dict[str, Line] = {}
+        self._recorder: Recorder | None = None
+        if settings.enable_record_traces:
+            capacity = math.ceil(settings.trace_capacity_gb * GIB)
+            self._recorder = Recorder(settings.trace_directory, capacity)
+            logger.info("recording requests in %s", self._recorder.path)
+
+    def begin(
+        self, request_id: str, namespace: bytes, inputs: Inputs, prompt: Sequence[int]
+    ) -> None:
+        if self._recorder is not None:
+            # By name: its weights may be yet to be hashed, and no answer depends on a trace.
+            names = [inputs.adapter.name.encode("utf-8", "surrogatepass")] if inputs.adapter else []
+            chain = Chain(namespace, BLOCK_TOKENS, inputs.salt, adapter=names, media=inputs.media)
+            self._lines[request_id] = self._recorder.begin(chain, prompt)
+
+    def end(self, request_id: str, output_tokens: int) -> None:
+        if (line := self._lines.pop(request_id, None)) is not None:
+            line.output_length = output_tokens
+
+    def close(self, timeout: float) -> None:
+        if self._recorder is not None:
+            self._recorder.close(timeout)

@@ -1,0 +1,245 @@
+"""What we can cache correctly. Other launches are refused by name, and other requests bypass."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING
+
+from ucm_adapt.compat.activation import is_active
+from ucm_adapt.compat.matrix import variant
+from ucm_adapt.compat.switch import patching_enabled
+from ucm_adapt.errors import CompatibilityError, UnsupportedError
+from ucm_adapt.vllm.sparse.support import cascades
+from ucm_adapt.vllm.startup import engine_settings
+
+if TYPE_CHECKING:
+    import torch
+    from vllm.config import CacheConfig, ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
+    from vllm.lora.request import LoRARequest
+    from vllm.multimodal.inputs import MultiModalFeatureSpec
+    from vllm.v1.kv_cache_interface import KVCacheConfig
+    from vllm.v1.request import Request
+
+# A draft's KV may look only a few tokens ahead. The other methods have no KV of their own.
+_DRAFTS = ("draft_model", "eagle", "eagle3", "mtp")
+_SPECULATION = ("ngram", "ngram_gpu", "suffix", *_DRAFTS)
+_ATTENTION_TYPES = {"attention", "full_attention", "sliding_attention"}
+_CONTENT_HASH = re.compile("[0-9a-f]{64,}")
+
+
+def refusal(what: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"ucm-adapt cannot cache {what}: start without it, or without UCMConnector"
+    )
+
+
+def require_patches(what: str) -> None:
+    if not is_active("vllm"):
+        raise UnsupportedError(f"ucm-adapt can cache {what} only with ENABLE_UCM_PATCH=1: set it")
+
+
+def require_plugin() -> None:
+    if patching_enabled() and not is_active("vllm"):
+        raise CompatibilityError(
+            "ENABLE_UCM_PATCH is set, but vLLM did not load our plugin: "
+            "add ucm_adapt to VLLM_PLUGINS, or unset that variable"
+        )
+
+
+def require_supported_launch(
+    config: VllmConfig, kv_cache_config: KVCacheConfig | None = None
+) -> None:
+    """Until vLLM has planned its cache, the model's configuration stands in for that plan."""
+    require_plugin()
+    model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
+    if model.enable_sleep_mode:
+        require_patches("sleep mode (--enable-sleep-mode)")
+    if config.weight_transfer_config is not None:
+        require_patches("live weight updates (--weight-transfer-config)")
+    speculation: SpeculativeConfig | None = config.speculative_config
+    method = speculation and speculation.method
+    features = {
+        f"speculative decoding by {method}": method is not None and method not in _SPECULATION,
+        **dict.fromkeys(engine_settings.refused(config), True),
+        # Each server would take its own from its first batch.
+        "--calculate-kv-scales": _calculates_scales(cache),
+        "states that are replayed (--use-replayssm)": _replays_states(cache),
+        "a pooling model (--runner pooling)": model.runner_type == "pooling",
+        "an encoder-decoder model": model.is_encoder_decoder,
+        "a diffusion model": model.is_diffusion,
+        "non-causal attention (use_non_causal)": config.attention_config.use_non_causal,
+        # vLLM counts a block's references to see who shares it, and our pins are references too.
+        "cascade attention (--no-disable-cascade-attn)": cascades(model),
+        "--decode-context-parallel-size above 1": parallel.decode_context_parallel_size > 1,
+        "--prefill-context-parallel-size above 1": parallel.prefill_context_parallel_size > 1,
+        "elastic expert parallelism (--enable-elastic-ep)": parallel.enable_elastic_ep,
+        # Its ranks each run a scheduler, and they would disagree on when a lookup had ended.
+        "--distributed-executor-backend external_launcher": (
+            parallel.distributed_executor_backend == "external_launcher"
+        ),
+    }
+    if used := [name for name, is_used in features.items() if is_used]:
+        raise refusal(" or ".join(used))
+    if declares_states(config) if kv_cache_config is None else kv_cache_config.has_mamba_layers:
+        _require_savable_states(config)
+
+
+def require_supported_layers(config: VllmConfig) -> None:
+    """What the layers' classes and names show, which is known before they have weights."""
+    from vllm.model_executor.layers.attention import (
+        ChunkedLocalAttention,
+        PrefillPrefixLMAttention,
+        RSWAAttention,
+        StaticSinkAttention,
+    )
+    from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+
+    # Without its hybrid manager, vLLM can keep their KV as that of full attention.
+    has_own_groups = not config.scheduler_config.disable_hybrid_kv_cache_manager
+    for name, layer in config.compilation_config.static_forward_context.items():
+        if isinstance(layer, AttentionLayerBase):
+            require_no_indexer(name)
+        if isinstance(layer, PrefillPrefixLMAttention):
+            raise refusal(f"a model whose prompt attends both ways ({name})")
+        if has_own_groups and isinstance(layer, ChunkedLocalAttention):
+            raise UnsupportedError(
+                f"ucm-adapt cannot cache chunked local attention ({name}) in a cache group of its "
+                "own: add --disable-hybrid-kv-cache-manager"
+            )
+        if has_own_groups and isinstance(layer, (RSWAAttention, StaticSinkAttention)):
+            raise refusal(f"a model with {type(layer).__name__} layers ({name})")
+
+
+def require_fixed_scales(model: torch.nn.Module, config: ModelConfig) -> None:
+    """It reads only the layers. A draft's KV cannot change an answer, so it may do as it likes."""
+    from ucm_adapt.model import length_scaling
+
+    if config.runner_type != "draft":
+        length_scaling.require_fixed_scales(model, config.max_model_len, "--max-model-len")
+
+
+def require_no_indexer(layer: str) -> None:
+    if "index" in layer:
+        raise refusal(f"a model with an indexer cache ({layer})")
+
+
+def _require_savable_states(config: VllmConfig) -> None:
+    if not config.cache_config.enable_prefix_caching:
+        raise UnsupportedError(
+            "a Mamba-family model keeps no state to save without --enable-prefix-caching: add it"
+        )
+    if not _aligns_states(config.cache_config):
+        raise UnsupportedError("ucm-adapt needs --mamba-cache-mode align for this model")
+    require_hybrid_recovery()
+    if declares_draft(config):
+        require_sound_states_with_a_draft()
+
+
+def require_hybrid_recovery() -> None:
+    if not FAILS_REQUESTS:
+        require_patches("a hybrid or sliding-window model, on this release,")
+
+
+def require_sound_states_with_a_draft() -> None:
+    if variant("vllm", drafts_misplace_states, drafts_keep_states)():
+        raise refusal("a Mamba-family model with a draft, whose states this release misplaces")
+
+
+def declares_states(config: VllmConfig) -> bool:
+    """Whether the model's configuration shows Mamba-family layers."""
+    model: ModelConfig | None = config.model_config
+    if model is None or not (model.is_hybrid or model.is_attention_free):
+        return False
+    # A hybrid architecture can be configured with attention alone.
+    types = model.hf_text_config.to_dict().get("layer_types")
+    return not (types and _ATTENTION_TYPES.issuperset(types))
+
+
+def declares_draft(config: VllmConfig) -> bool:
+    speculation: SpeculativeConfig | None = config.speculative_config
+    return speculation is not None and speculation.method in _DRAFTS
+
+
+def ranks_of_a_model(parallel: ParallelConfig) -> int:
+    return int(parallel.tensor_parallel_size * parallel.pipeline_parallel_size)
+
+
+def uncovered_input(request: Request) -> str | None:
+    """An input that shapes the request's KV, and that our keys do not cover."""
+    adapter: LoRARequest | None = request.lora_request
+    if adapter is not None and not is_active("vllm"):
+        return "a LoRA adapter, whose weights only ENABLE_UCM_PATCH=1 lets us see"
+    if adapter is not None and adapter.load_inplace:
+        return "a LoRA adapter that is read afresh in every step"
+    feature: MultiModalFeatureSpec
+    for feature in request.mm_features:
+        if feature.modality != "image":
+            return f"{feature.modality} input"
+        if not is_active("vllm"):
+            return "an image, which only ENABLE_UCM_PATCH=1 lets us tell from a name for one"
+        # A client's name for an image, or a request's number, can mean another after a restart.
+        if not _CONTENT_HASH.fullmatch(feature.identifier.rpartition(":")[2]):
+            return "an image that is known by a name, not by its hash"
+    if request.prompt_embeds is not None:
+        return "prompt embeddings"
+    if request.resumable:
+        return "streaming input"
+    return None
+
+
+def drafts_misplace_states() -> bool:
+    """Its last chunks are not aligned, so its prefix cache can have a state from mid-block."""
+    return True
+
+
+def drafts_keep_states() -> bool:
+    return False
+
+
+def fails_only_blocks() -> bool:
+    return False
+
+
+def fails_requests() -> bool:
+    return True
+
+
+def may_calculate_scales(cache: CacheConfig) -> bool:
+    return bool(cache.calculate_kv_scales)
+
+
+def loads_all_scales(cache: CacheConfig) -> bool:
+    return False
+
+
+def keeps_whole_states(cache: CacheConfig) -> bool:
+    return False
+
+
+def may_replay_states(cache: CacheConfig) -> bool:
+    return bool(cache.use_replayssm)
+
+
+def has_state_modes(cache: CacheConfig) -> bool:
+    return bool(cache.mamba_cache_mode == "align")
+
+
+def always_aligns_states(cache: CacheConfig) -> bool:
+    return True
+
+
+def reads_unless_skipping(request: Request) -> bool:
+    return not request.skip_reading_prefix_cache
+
+
+def reads_unless_hit_limited(request: Request) -> bool:
+    return not request.skip_reading_external_kv
+
+
+# Whether a connector can name a request whose load failed, and not only its blocks.
+FAILS_REQUESTS = variant("vllm", fails_only_blocks, fails_requests)()
+_calculates_scales = variant("vllm", may_calculate_scales, loads_all_scales)
+_replays_states = variant("vllm", keeps_whole_states, may_replay_states)
+_aligns_states = variant("vllm", has_state_modes, always_aligns_states)
+# False for a request that needs its prompt computed, as for prompt log-probabilities.
+may_load = variant("vllm", reads_unless_skipping, reads_unless_hit_limited)

@@ -1,0 +1,108 @@
+"""Turns the KV tensors that vLLM registers into the store's memories, one for each cache group."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+from ucm_adapt.errors import UnsupportedError
+from ucm_adapt.store import Device, Memory
+from ucm_adapt.vllm.startup.support import refusal
+from ucm_adapt.vllm.transfer import layout
+from ucm_adapt.vllm.worker import specs
+
+if TYPE_CHECKING:
+    from vllm.v1.kv_cache_interface import KVCacheSpec
+
+
+class GroupMemory(NamedTuple):
+    memory: Memory
+    layers: dict[str, layout.LayerLayout]
+
+
+class Tensors:
+    def __init__(self, by_layer: Mapping[str, torch.Tensor | Sequence[torch.Tensor]]) -> None:
+        self._tensors = {name: _pieces(name, tensor) for name, tensor in by_layer.items()}
+        self.device = _one_device(self.pieces)
+        self._views = {
+            name: [_view(name, piece) for piece in pieces] for name, pieces in self._tensors.items()
+        }
+
+    @property
+    def pieces(self) -> list[torch.Tensor]:
+        return [piece for pieces in self._tensors.values() for piece in pieces]
+
+    def memories(
+        self, groups: Sequence[Mapping[str, KVCacheSpec]], blocks: int, device: Device
+    ) -> dict[int, GroupMemory]:
+        """Groups can lie in the same bytes, since a block belongs to one of them at a time."""
+        grouped = {name for group in groups for name in group}
+        if missing := grouped - self._views.keys():
+            raise UnsupportedError(f"vLLM gave no KV tensor for {min(missing)}")
+        addresses = {self._views[name][0].address for name in grouped}
+        if strangers := [
+            n for n, views in self._views.items() if views[0].address not in addresses
+        ]:
+            raise refusal(f"a model with KV outside its cache groups ({strangers[0]})")
+        return {i: self._memory(group, blocks, device) for i, group in enumerate(groups) if group}
+
+    def zero(self, layers: Sequence[str], block_ids: Sequence[int]) -> None:
+        """For layers whose first axis counts the scheduler's blocks, as a state's does."""
+        index = torch.tensor(block_ids).to(self.device, non_blocking=True)
+        for piece in (piece for layer in layers for piece in self._tensors[layer]):
+            piece.index_fill_(0, index, 0)
+
+    def _memory(self, group: Mapping[str, KVCacheSpec], blocks: int, device: Device) -> GroupMemory:
+        # A layer that shares another's KV has a name here, but no bytes of its own. A group lists
+        # the two in any order, but vLLM registers the owner first.
+        addresses = {name: views[0].address for name, views in self._views.items() if name in group}
+        owners = {address: name for name, address in reversed(addresses.items())}
+        layers = {
+            name: _layout(self._views[name], specs.page(group[name]), blocks)
+            for name in dict.fromkeys(owners[addresses[listed]] for listed in group)
+        }
+        parts = [layer.fragments for layer in layers.values()]
+        element_size = min(view.element_size for name in layers for view in self._views[name])
+        return GroupMemory(Memory(parts, blocks, self._tensors, device, element_size), layers)
+
+
+def _one_device(pieces: Sequence[torch.Tensor]) -> torch.device:
+    devices = {piece.device for piece in pieces}
+    device, *others = devices
+    if others or device.type == "meta":
+        raise UnsupportedError(
+            f"the KV cache is on {' and '.join(sorted(map(str, devices)))}, "
+            "and ucm-adapt reaches only the memory of the host or of one device"
+        )
+    return device
+
+
+def _layout(
+    views: Sequence[layout.View], page: layout.Page | layout.StatePage, blocks: int
+) -> layout.LayerLayout:
+    if isinstance(page, layout.StatePage):
+        return layout.state_layout(views, page, blocks)
+    if len(views) == 2:
+        return layout.paired_layout(views, page, blocks)
+    if len(views) != 1:
+        raise UnsupportedError(
+            f"the KV of {views[0].layer} is {len(views)} tensors, not one or a pair of K and V"
+        )
+    return layout.layer_layout(views[0], page, blocks)
+
+
+def _pieces(layer: str, kv: torch.Tensor | Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    pieces: list[torch.Tensor] = list(kv) if isinstance(kv, (list, tuple)) else [kv]
+    if not pieces or not all(isinstance(piece, torch.Tensor) for piece in pieces):
+        raise UnsupportedError(f"the KV of {layer} is a {type(kv).__name__}, not a tensor")
+    # On Ascend, MLA without rotary channels has an empty second piece.
+    return [pieces[0], *(piece for piece in pieces[1:] if piece.numel())]
+
+
+def _view(layer: str, tensor: torch.Tensor) -> layout.View:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return layout.View(
+        layer, tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), dtype, tensor.element_size()
+    )
