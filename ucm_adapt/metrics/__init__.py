@@ -12,8 +12,8 @@ puts what is taken from a tally into Prometheus, in the same process or another:
         exporter.export(figures, ["qwen"])
 """
 
+from ucm_adapt.metrics.accumulator import Figures, Tally
 from ucm_adapt.metrics.exporter import Exporter
 from ucm_adapt.metrics.store_meter import StoreMeter
-from ucm_adapt.metrics.tally import Figures, Tally
 
 __all__ = ["Exporter", "Figures", "StoreMeter", "Tally"]

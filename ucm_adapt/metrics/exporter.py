@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ucm_adapt.metrics import catalogue
-from ucm_adapt.metrics.tally import Figures
+from ucm_adapt.metrics.accumulator import Figures
 
 _Kind = Callable[..., Any]
 

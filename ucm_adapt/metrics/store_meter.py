@@ -6,7 +6,7 @@ import secrets
 import time
 
 from ucm_adapt.metrics import catalogue
-from ucm_adapt.metrics.tally import Tally
+from ucm_adapt.metrics.accumulator import Tally
 from ucm_adapt.store import StageStats, Store
 
 _INTERVAL_S = 1.0
