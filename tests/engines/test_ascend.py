@@ -183,11 +183,11 @@ def test_its_names_for_the_connector_lead_to_ours(store, name, module):
 @pytest.mark.usefixtures("registered")
 @pytest.mark.parametrize("is_patched", [True, False])
 def test_a_multi_connector_finds_our_stats_only_with_its_patch(is_patched):
-    figures = {"counts": {"a": 1}}
+    snapshot = {"counts": {"a": 1}}
     # Older releases send a child's stats whole, and newer ones only their data.
     with (
         patches(without=[] if is_patched else ["find_for_stats"]),
         contextlib.nullcontext() if is_patched else pytest.raises(ModuleNotFoundError),
     ):
-        stats = MultiConnector.build_kv_connector_stats({"UCMConnector": {"data": figures}})
+        stats = MultiConnector.build_kv_connector_stats({"UCMConnector": {"data": snapshot}})
         assert isinstance(stats.data["UCMConnector"], Stats)

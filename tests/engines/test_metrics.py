@@ -1,4 +1,4 @@
-"""Our figures on their way through the release's own stats, log and Prometheus classes."""
+"""Our metrics on their way through the release's own stats, log and Prometheus classes."""
 
 import errno
 import json

@@ -105,7 +105,7 @@ def test_a_damaged_page_ends_the_hit_and_is_counted(pages, tmp_path):
     pages.save(KV, KEYS, rows(0, 1, 2, 3))
     flip_a_byte(next(path for path in block_files(tmp_path) if path.name.startswith(KEYS[1])))
     assert pages.load(KV, KEYS, rows(4, 5, 6, 7))[:2] == [True, False]
-    counts = pages.take_figures()["counts"]
+    counts = pages.take_snapshot()["counts"]
     assert (counts[catalogue.HIT_TOKENS], counts[catalogue.RECOMPUTED_BLOCKS]) == (ROWS, 3)
 
 

@@ -1,4 +1,4 @@
-"""Gathers figures between two exports. It costs a dictionary update, and needs no library."""
+"""Gathers snapshot between two exports. It costs a dictionary update, and needs no library."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import TypedDict
 from ucm_adapt.metrics import catalogue
 
 
-class Figures(TypedDict):
+class Snapshot(TypedDict):
     """Plain values by metric name, so that any engine can carry them between its processes."""
 
     counts: dict[str, float]
@@ -15,7 +15,7 @@ class Figures(TypedDict):
     levels: dict[str, dict[str, float]]  # and then by who measured them
 
 
-class Tally:
+class Metrics:
     """For one thread at a time. Samples pile up until they are taken."""
 
     def __init__(self) -> None:
@@ -87,25 +87,25 @@ class Tally:
     def count_dropped(self, blocks: int) -> None:
         self.add(catalogue.DROPPED_BLOCKS, blocks)
 
-    def merge(self, figures: Figures) -> None:
-        """Add what was taken from another tally, such as a rank's."""
-        for name, amount in figures["counts"].items():
+    def merge(self, snapshot: Snapshot) -> None:
+        """Add what was taken from another metrics, such as a rank's."""
+        for name, amount in snapshot["counts"].items():
             self.add(name, amount)
-        for name, values in figures["samples"].items():
+        for name, values in snapshot["samples"].items():
             self._samples.setdefault(name, []).extend(values)
-        for name, levels in figures["levels"].items():
+        for name, levels in snapshot["levels"].items():
             for source, value in levels.items():
                 self.set(name, source, value)
 
-    def take(self) -> Figures | None:
+    def take(self) -> Snapshot | None:
         """What has happened since the last call, if anything. If a level has moved, all come."""
         if not self:
             return None
         levels = self._levels if self._levels_moved else {}
-        figures = Figures(
+        snapshot = Snapshot(
             counts=self._counts,
             samples=self._samples,
             levels={name: dict(by_source) for name, by_source in levels.items()},
         )
         self._counts, self._samples, self._levels_moved = {}, {}, False
-        return figures
+        return snapshot

@@ -1,4 +1,4 @@
-"""Puts figures into `prometheus_client`, which every engine brings, in either of its modes."""
+"""Puts snapshot into `prometheus_client`, which every engine brings, in either of its modes."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ucm_adapt.metrics import catalogue
-from ucm_adapt.metrics.accumulator import Figures
+from ucm_adapt.metrics.accumulator import Snapshot
 
 _Kind = Callable[..., Any]
 
@@ -42,14 +42,14 @@ class Exporter:
         for metric in (*self._counters.values(), *self._histograms.values()):
             metric.labels(*values)
 
-    def export(self, figures: Figures, values: Sequence[object]) -> None:
-        for name, amount in figures["counts"].items():
+    def export(self, snapshot: Snapshot, values: Sequence[object]) -> None:
+        for name, amount in snapshot["counts"].items():
             self._counters[name].labels(*values).inc(amount)
-        for name, samples in figures["samples"].items():
+        for name, samples in snapshot["samples"].items():
             histogram = self._histograms[name].labels(*values)
             for sample in samples:
                 histogram.observe(sample)
-        for name, levels in figures["levels"].items():
+        for name, levels in snapshot["levels"].items():
             _, fold = catalogue.GAUGES[name]
             self._gauges[name].labels(*values).set(fold(levels.values()))
 

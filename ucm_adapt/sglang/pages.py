@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from ucm_adapt.log import ThrottledWarning, logger
-from ucm_adapt.metrics import Figures, StoreMeter, Tally
+from ucm_adapt.metrics import Metrics, Snapshot, StoreMeter
 from ucm_adapt.store import Memory, Outcome, Partition, Store, Task, Use
 
 KV = "kv"
@@ -47,9 +47,9 @@ class Pages:
         self.pools = pools
         self._rank = rank
         self._stopping = stopping
-        self._lock = threading.Lock()  # over the store and the tally; never held while waiting
-        self._tally = Tally()
-        self._meter = StoreMeter(store, self._tally)
+        self._lock = threading.Lock()  # over the store and the metrics; never held while waiting
+        self._metrics = Metrics()
+        self._meter = StoreMeter(store, self._metrics)
         self._warn_of = {kind: ThrottledWarning() for kind in ("lookup", "load", "save")}
 
     def find(self, pool: str, keys: Sequence[str], *, prefix: bool) -> list[bool]:
@@ -59,7 +59,7 @@ class Pages:
         found = self._await(task)
         failed = self._report("lookup", task, Outcome.MISSING)
         with self._lock:
-            self._tally.count_lookup(task.elapsed(), failed)
+            self._metrics.count_lookup(task.elapsed(), failed)
         return _leading(found) if prefix else found
 
     def find_ends(self, pool: str, keys: Sequence[str], needed: int | None) -> list[bool]:
@@ -78,11 +78,11 @@ class Pages:
         usable = sum(_leading(loaded))
         size = self._log("load", pool, sum(loaded), task)
         with self._lock:
-            self._tally.count_load(sum(loaded), size, task.elapsed())
+            self._metrics.count_load(sum(loaded), size, task.elapsed())
             if self._rank == 0 and usable < len(keys):
-                self._tally.count_recompute(len(keys) - usable)
+                self._metrics.count_recompute(len(keys) - usable)
             if self._rank == 0 and pool == KV:
-                self._tally.count_hit(usable * self.pools[KV].rows, self.pools[KV].rows)
+                self._metrics.count_hit(usable * self.pools[KV].rows, self.pools[KV].rows)
         return loaded
 
     def save(
@@ -93,7 +93,7 @@ class Pages:
         self._report("save", task)
         size = self._log("save", pool, sum(saved), task)
         with self._lock:
-            self._tally.count_save(sum(saved), size, task.elapsed(), len(keys) - sum(saved))
+            self._metrics.count_save(sum(saved), size, task.elapsed(), len(keys) - sum(saved))
         return saved
 
     def save_lost(self, pool: str, keys: Sequence[str], rows: Sequence[int]) -> None:
@@ -112,12 +112,12 @@ class Pages:
         """Account for a save that is not even tried."""
         self._warn_of["save"](f"storage is slower than prefill: {pages} pages were not saved")
         with self._lock:
-            self._tally.count_dropped(pages)
+            self._metrics.count_dropped(pages)
 
     def count_prompt(self, tokens: int, local: int) -> None:
         if self._rank == 0:
             with self._lock:
-                self._tally.count_query(tokens, local, self.pools[KV].rows)
+                self._metrics.count_query(tokens, local, self.pools[KV].rows)
 
     def move_to(self, namespace: bytes) -> None:
         with self._lock:
@@ -125,11 +125,11 @@ class Pages:
             if self.store.config.caches:
                 self.store.clear_cache()
 
-    def take_figures(self) -> Figures | None:
+    def take_snapshot(self) -> Snapshot | None:
         with self._lock:
             self.store.finished()  # which logs what the store's threads have to say
             self._meter.read()
-            return self._tally.take()
+            return self._metrics.take()
 
     def close(self, drain: float) -> None:
         with self._lock:

@@ -68,8 +68,8 @@ class Reporter:
         while not closing:
             closing = self._closing.wait(_INTERVAL_S)
             # Taken even for nobody, or its samples would pile up.
-            if (figures := self._pages.take_figures()) and self._exporter:
-                self._exporter.export(figures, self._labels)
+            if (snapshot := self._pages.take_snapshot()) and self._exporter:
+                self._exporter.export(snapshot, self._labels)
             self._end_lines()
 
     def _end_lines(self) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ucm_adapt.metrics import Figures
+from ucm_adapt.metrics import Snapshot
 from ucm_adapt.store import Use
 
 
@@ -82,7 +82,7 @@ class Report:
     # A rank, and whether it can now load layer by layer.
     layerwise: list[tuple[int, bool]] = field(default_factory=list)
     outdated: list[bytes] = field(default_factory=list)  # namespaces whose weights are gone
-    figures: list[Figures] = field(default_factory=list)
+    figures: list[Snapshot] = field(default_factory=list)
     # A request whose load has ended, and the blocks that a stalled copy of it may yet write to.
     stalled: list[tuple[str, list[int]]] = field(default_factory=list)
     stall_ended: list[list[int]] = field(default_factory=list)  # the same blocks, once it cannot

@@ -1,4 +1,4 @@
-"""Our figures in vLLM's connector stats, which take them from the scheduler to `/metrics`."""
+"""Our snapshot in vLLM's connector stats, which take them from the scheduler to `/metrics`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
 )
 
 from ucm_adapt.config import read_mapping
-from ucm_adapt.metrics import Exporter, Figures, catalogue
+from ucm_adapt.metrics import Exporter, Snapshot, catalogue
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -27,7 +27,7 @@ _LOGGED = {
 
 @dataclass
 class Stats(KVConnectorStats):
-    """`data` has `Figures`, or nothing."""
+    """`data` has `Snapshot`, or nothing."""
 
     def __getitem__(self, key: str) -> Any:
         """An older MultiConnector takes us for our serialised form, even in the same process."""
@@ -40,18 +40,18 @@ class Stats(KVConnectorStats):
         return not self.data
 
     def aggregate(self, other: KVConnectorStats) -> Stats:
-        """Only vLLM's log adds ours up, since an engine has one tally. It needs only the counts."""
+        """Only vLLM's periodic log line adds stats up, and that line shows only counters."""
         counts = dict(self.data.get("counts", {}))
         for name, amount in other.data.get("counts", {}).items():
             counts[name] = counts.get(name, 0) + amount
-        return stats_of(Figures(counts=counts, samples={}, levels={}))
+        return stats_of(Snapshot(counts=counts, samples={}, levels={}))
 
     def reduce(self) -> dict[str, int | float]:
         counts = self.data.get("counts", {})
         return {label: counts.get(name, 0) for label, name in _LOGGED.items()}
 
 
-def stats_of(data: Figures | dict[str, Any] | None) -> Stats:
+def stats_of(data: Snapshot | dict[str, Any] | None) -> Stats:
     return Stats(data=dict(data or {}))
 
 
@@ -78,7 +78,9 @@ class PromMetrics(KVConnectorPromMetrics):
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         exporter = self._exporter or self._start()  # for a later child than the one that we saw
-        exporter.export(cast(Figures, transfer_stats_data), self.per_engine_labelvalues[engine_idx])
+        exporter.export(
+            cast(Snapshot, transfer_stats_data), self.per_engine_labelvalues[engine_idx]
+        )
 
     def _start(self) -> Exporter:
         self._exporter = Exporter(self._labelnames, self._kinds)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from ucm_adapt.log import ThrottledWarning
-from ucm_adapt.metrics import Tally, catalogue
+from ucm_adapt.metrics import Metrics, catalogue
 from ucm_adapt.vllm.messages import Hint, Load, Shortfall
 from ucm_adapt.vllm.planner.handoff import Wait
 from ucm_adapt.vllm.planner.lookup import Search, Shelves
@@ -24,9 +24,9 @@ class Loads:
         pool: Pool,
         engine_shares_blocks: bool,
         saved_lately: Callable[[int, bytes], bool],
-        tally: Tally | None = None,
+        tally: Metrics | None = None,
     ) -> None:
-        self._tally = Tally() if tally is None else tally
+        self._tally = Metrics() if tally is None else tally
         self._shelves = shelves
         self._groups = shelves.groups
         self._pool = pool

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from ucm_adapt.keys import Chain
-from ucm_adapt.metrics import Tally
+from ucm_adapt.metrics import Metrics
 from ucm_adapt.params import NO_PARAMS, Params
 from ucm_adapt.store import Store
 from ucm_adapt.vllm.messages import Hint, Plan, Report
@@ -47,10 +47,10 @@ class Planner:
         namespace: bytes,
         groups: Groups,
         launch: Launch,
-        tally: Tally | None = None,
+        tally: Metrics | None = None,
     ) -> None:
         self.namespace = namespace
-        self.tally = Tally() if tally is None else tally
+        self.tally = Metrics() if tally is None else tally
         self.saves = Saves(pool, launch.ranks, launch.draft_tokens > 0, self.tally)
         self._quarantine = Quarantine(pool, launch.ranks)
         self._pace = Pace(self.saves, groups, launch.lookahead)

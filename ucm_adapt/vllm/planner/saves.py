@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ucm_adapt.log import ThrottledWarning
-from ucm_adapt.metrics import Tally, catalogue
+from ucm_adapt.metrics import Metrics, catalogue
 from ucm_adapt.store import Use
 from ucm_adapt.vllm.messages import Run, Save
 from ucm_adapt.vllm.planner.groups import Group, Keeps
@@ -44,11 +44,11 @@ class Saves:
     """Blocks are first held, then saved: a fleeting group's would be gone once computed."""
 
     def __init__(
-        self, pool: Pool, ranks: int, speculates: bool, tally: Tally | None = None
+        self, pool: Pool, ranks: int, speculates: bool, tally: Metrics | None = None
     ) -> None:
         self.dropped = 0
         self.failing = False  # storage lost some of the last save that ran its course
-        self._tally = Tally() if tally is None else tally
+        self._tally = Metrics() if tally is None else tally
         self._pool = pool
         self._ranks = ranks
         self._speculates = speculates

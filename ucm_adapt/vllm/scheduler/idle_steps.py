@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from ucm_adapt.call_stack import enclosing
 from ucm_adapt.config import Settings
-from ucm_adapt.metrics import Tally, catalogue
+from ucm_adapt.metrics import Metrics, catalogue
 from ucm_adapt.store import Store
 
 if TYPE_CHECKING:
@@ -41,14 +41,14 @@ class IdleSteps:
         has_other_hosts = parallel.nnodes > 1 or parallel.distributed_executor_backend == "ray"
         has_expiry = settings.store.caches and settings.store.max_age_hours > 0
         self._always_expects_news = has_other_hosts or has_expiry
-        self._tally = Tally()
+        self._tally = Metrics()
         self._is_asked = False
         self._interval = _FIRST_INTERVAL_S
         self._last_step = 0.0
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
 
-    def start(self, tally: Tally) -> None:
+    def start(self, tally: Metrics) -> None:
         """`tally` is where the ranks' figures gather."""
         self._tally = tally
         if self._core is not None:

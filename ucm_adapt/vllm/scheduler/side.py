@@ -12,7 +12,7 @@ from ucm_adapt.config import Settings, environment_warnings
 from ucm_adapt.errors import ConfigError, UnsupportedError
 from ucm_adapt.keys import Medium
 from ucm_adapt.log import ThrottledWarning, logger
-from ucm_adapt.metrics import Figures, StoreMeter, Tally
+from ucm_adapt.metrics import Metrics, Snapshot, StoreMeter
 from ucm_adapt.namespace.equivalence import own_or_twin
 from ucm_adapt.params import LAST_BLOCK, read_params
 from ucm_adapt.store import Store, mounts
@@ -62,7 +62,7 @@ class SchedulerSide:
         self._requests: dict[str, Request] = {}
         self._offers: dict[str, tuple[int, Offer]] = {}  # with the engine's own hit, in tokens
         self._unlogged: set[str] = set()
-        self._tally = Tally()
+        self._tally = Metrics()
         self._meters: list[StoreMeter] = []
         self._reports = True  # unless another child of a MultiConnector does so for us
         self._warn_of_params = ThrottledWarning()
@@ -231,7 +231,7 @@ class SchedulerSide:
             self._origins.weights_were_replaced()
             self._move("the weights were replaced")
 
-    def take_figures(self) -> Figures | None:
+    def take_figures(self) -> Snapshot | None:
         if not self._reports:
             return None
         for meter in self._meters:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from ucm_adapt.log import ThrottledWarning, logger
-from ucm_adapt.metrics import StoreMeter, Tally
+from ucm_adapt.metrics import Metrics, StoreMeter
 from ucm_adapt.store import Outcome, State, Task
 from ucm_adapt.vllm.messages import Hint, Load, Plan, Report, Run, Save, Shortfall
 from ucm_adapt.vllm.transfer.layerwise import LayeredPass, Piece
@@ -29,8 +29,8 @@ class Transfers:
         self._stalled: list[tuple[Task, list[int]]] = []  # with the blocks that each may write to
         self._ended: list[tuple[Load, Shortfall]] = []
         self._report = Report()
-        self._tally = Tally()
-        self._meter = StoreMeter(shares.store, self._tally) if metered else None
+        self._metrics = Metrics()
+        self._meter = StoreMeter(shares.store, self._metrics) if metered else None
         self._weights_replaced = False
         self._slept = False
         self._late = False  # a layerwise load was, and no load has been sound since
@@ -91,8 +91,8 @@ class Transfers:
             self._report.cache_changes.append((self._shares.rank, changes))
         if self._meter is not None:
             self._meter.read_if_due()
-        if (figures := self._tally.take()) and self._meter is not None:
-            self._report.figures.append(figures)
+        if (snapshot := self._metrics.take()) and self._meter is not None:
+            self._report.figures.append(snapshot)
         report, self._report = self._report, Report()
         return report
 
@@ -197,7 +197,7 @@ class Transfers:
             worst = next((task for task in tasks if task.prefix() < len(run.hashes)), tasks[0])
             seconds = sum(task.elapsed() for task in tasks)
             good = worst.count(Outcome.OK)
-            self._tally.count_load(good, good * self._shares.block_bytes(run), seconds)
+            self._metrics.count_load(good, good * self._shares.block_bytes(run), seconds)
             if problem := self._account(what, run, worst, seconds, self.load_counts):
                 shortfall[run.group] = run.use.depth + worst.prefix()
                 self._warn_of_load(f"{what} fell short, so the rest is recomputed: {problem}")
@@ -225,7 +225,7 @@ class Transfers:
             self._stalled.append((task, []))
         self._report.saved.append((save.id, task.prefix()))
         good, size = task.count(Outcome.OK), self._shares.block_bytes(save.run)
-        self._tally.count_save(good, good * size, task.elapsed(), len(save.run.hashes) - good)
+        self._metrics.count_save(good, good * size, task.elapsed(), len(save.run.hashes) - good)
         if problem := self._account("save", save.run, task, task.elapsed(), self.save_counts):
             self._warn_of_save(f"blocks were not saved: {problem}")
 
