@@ -9,7 +9,7 @@ import torch
 
 from tests.engines.harness import BLOCK, patches, ucm
 from tests.engines.oracle import prompt
-from tests.unit.binding.hosts import on_two_cpus, placements, two_sockets, uuid
+from tests.unit.cpu_binding.hosts import on_two_cpus, placements, two_sockets, uuid
 from ucm_adapt.cpu_binding import Topology, cpu_list, topology
 from ucm_adapt.patches import cpu_binding
 

@@ -14,7 +14,7 @@ from ucm_adapt.errors import ConfigError, UnsupportedError
 from ucm_adapt.sparse.esa import ESA
 from ucm_adapt.vllm import sparse
 from ucm_adapt.vllm.connector import UCMConnector
-from ucm_adapt.vllm.sparse import room
+from ucm_adapt.vllm.sparse import memory
 
 SPARSE = {"ucm_sparse_config": {"ESA": {}}}
 
@@ -188,7 +188,7 @@ def test_the_start_names_the_utilisation_that_leaves_room(patched, start, monkey
         start(changes={f"cache_config.{k}": v for k, v in sizes.items()}, **SPARSE).close()
 
     monkeypatch.setattr(ESA, "summarise", lambda _, keys: (keys.flatten(1).repeat(1, 2),))
-    monkeypatch.setattr(room, "device_bytes", lambda _: 110 * 2**20)
+    monkeypatch.setattr(memory, "device_bytes", lambda _: 110 * 2**20)
     with pytest.raises(ConfigError, match=r"need 12 MiB .*-utilization to 0.88 or less"):
         launch(0.89)
     launch(0.88)

@@ -7,7 +7,7 @@ import psutil
 
 from tests.cpu_engines.sglang_server import Server, backend
 from tests.scenarios.asking import BLOCK, hit, save, three_blocks
-from tests.unit.binding.hosts import write_host
+from tests.unit.cpu_binding.hosts import write_host
 
 SITECUSTOMIZE = """\
 import os, pathlib

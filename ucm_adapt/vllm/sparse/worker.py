@@ -15,7 +15,7 @@ from ucm_adapt.sparse.config import SparseConfig
 from ucm_adapt.sparse.method import Row
 from ucm_adapt.sparse.selector import Selector, summary_bytes
 from ucm_adapt.vllm import sparse
-from ucm_adapt.vllm.sparse import layers, room
+from ucm_adapt.vllm.sparse import layers, memory
 from ucm_adapt.vllm.sparse.support import refusal
 
 if TYPE_CHECKING:
@@ -50,11 +50,11 @@ class SparseWorker:
         keys = [layers.keys_of(layer) for layer in self._layers]
         chosen = method.load(settings)
         size = summary_bytes(chosen, keys)
-        room.require(config.cache_config, keys[0].device, size)
+        memory.require(config.cache_config, keys[0].device, size)
         try:
             self._selector = Selector(chosen, settings.budget, keys)
         except torch.OutOfMemoryError:
-            raise room.shortage(
+            raise memory.shortage(
                 size, "lower --gpu-memory-utilization or the cache's size"
             ) from None
         # On the instances, so that attention has no wrapper at all in other launches.

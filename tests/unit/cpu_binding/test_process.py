@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.unit.binding.hosts import on_two_cpus, placements
+from tests.unit.cpu_binding.hosts import on_two_cpus, placements
 from ucm_adapt.cpu_binding import Claim, Plan, bind, make_plan, unbind
 from ucm_adapt.log import logger
 from ucm_adapt.store import Memory, Partition, Store, StoreConfig, placement

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.unit.binding.hosts import two_sockets, uuid, write_host
+from tests.unit.cpu_binding.hosts import two_sockets, uuid, write_host
 from ucm_adapt.cpu_binding import CannotBind, Claim, Topology, cpu_list, gpus, make_plan, topology
 
 

@@ -25,7 +25,7 @@ class CpuAlloc:
 """
 PROGRAM = """
 import json, pathlib, sys
-from tests.unit.binding.hosts import on_two_cpus, placements
+from tests.unit.cpu_binding.hosts import on_two_cpus, placements
 from ucm_adapt import plugin
 from ucm_adapt.store import Partition, Store, StoreConfig
 plugin.vllm()
