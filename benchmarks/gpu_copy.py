@@ -11,7 +11,7 @@ import torch
 
 from ucm_adapt.devices import copy_paths
 from ucm_adapt.errors import UnsupportedError
-from ucm_adapt.tools.doctor import copies
+from ucm_adapt.tools.doctor.devices import copy_checks
 
 TOTAL = 1 << 30
 PAGES = (8 << 10, 64 << 10)  # a 70B model's at TP 8, and an 8B model's on one GPU
@@ -21,15 +21,15 @@ ROW = "{:>6}  {:<14}{:>6}{:>7}{:>6}{:>7}  {}"
 
 def measure(device: torch.device, page_bytes: int) -> bool:
     """Returns whether every path works, and on an accelerator whether `auto` meets the target."""
-    kv, page = copies.new_kv(device, page_bytes, TOTAL), f"{page_bytes >> 10} KiB"
-    limit = copies.pinned_bandwidth(kv)
+    kv, page = copy_checks.new_kv(device, page_bytes, TOTAL), f"{page_bytes >> 10} KiB"
+    limit = copy_checks.pinned_bandwidth(kv)
     print(ROW.format(page, "torch, pinned", f"{limit.save:.1f}", "", f"{limit.load:.1f}", "", ""))
     passed = True
     for path in copy_paths(device):
         try:
-            with copies.open_path(kv, path) as opened:
+            with copy_checks.open_path(kv, path) as opened:
                 speed, note = opened.bandwidth(), str(opened.device)
-        except (UnsupportedError, copies.CopyError) as error:
+        except (UnsupportedError, copy_checks.CopyError) as error:
             passed = False
             print(f"{page:>6}  {path:<14}{error}")
             continue

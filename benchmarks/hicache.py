@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.results import Row, at_least
-from benchmarks.turns import Turns
+from benchmarks.sampling import Turns
 from tests.cpu_engines.sglang_server import Server
 from ucm_adapt.cli.bench import count
 from ucm_adapt.tools.bench.workload import BenchError

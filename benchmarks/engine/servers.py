@@ -15,7 +15,7 @@ from benchmarks import model
 from benchmarks.engine.client import Client
 from benchmarks.model import BLOCK_TOKENS
 from benchmarks.results import Row, at_least, at_most
-from benchmarks.turns import Turns
+from benchmarks.sampling import Turns
 from tests.cpu_engines.server import Server, connector
 from ucm_adapt.config.settings import GIB
 

@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.results import Row, at_least
+from benchmarks.sampling import Turns
 from benchmarks.store import fio
-from benchmarks.store.contenders import PEERS, Ours, Peer
-from benchmarks.turns import Turns
+from benchmarks.store.drivers import PEERS, Ours, Peer
 from ucm_adapt.tools.bench.raw import drop_from_page_cache, supports_direct_io
 from ucm_adapt.tools.bench.workload import BenchError, Workload
 

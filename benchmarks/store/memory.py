@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks import model
 from benchmarks.results import Row, at_least
-from benchmarks.store.contenders import Ours
-from benchmarks.turns import Turns
+from benchmarks.sampling import Turns
+from benchmarks.store.drivers import Ours
 from ucm_adapt.store import StoreConfig, _native
 from ucm_adapt.tools.bench.workload import Workload, seconds
 

@@ -17,9 +17,10 @@ from tests.waiting import until
 from ucm_adapt.cli import main
 from ucm_adapt.compat import matrix
 from ucm_adapt.store import StoreConfig
-from ucm_adapt.tools.doctor import directories, launches, trial
-from ucm_adapt.tools.doctor.configuration import DEFAULTS
 from ucm_adapt.tools.doctor.findings import Level
+from ucm_adapt.tools.doctor.software.configuration import DEFAULTS
+from ucm_adapt.tools.doctor.storage import directories
+from ucm_adapt.tools.doctor.trial import launches, restart
 
 VARIANTS = matrix.selected(matrix.load()["vllm"].variants, matrix.installed_release("vllm"))
 HYBRID = launches.ENGINES["vllm"].hybrid(None)
@@ -62,7 +63,7 @@ def doctor(capsys, *arguments):
 
 
 def try_model(kind):
-    return trial.try_model("vllm", kind, DEFAULTS, None, print)
+    return restart.try_model("vllm", kind, DEFAULTS, None, print)
 
 
 def test_a_machine_without_a_gpu_would_work(store, capsys):
@@ -89,7 +90,7 @@ def test_the_trial_passes_and_leaves_nothing(scratch, capsys):
     status, findings = doctor(capsys, "--trial")
     assert status == 0, findings
     hits = [f["figures"]["hit_tokens"] for f in findings if f["topic"] == "trial"]
-    assert hits == [trial.PROMPTS * 640] * 2
+    assert hits == [restart.PROMPTS * 640] * 2
     assert not list(scratch.iterdir())
 
 
@@ -125,7 +126,7 @@ def test_the_trial_goes_red_on_zeroed_kv(scratch, kind, choose):
             for path in choose(block_files(store)):
                 forge_zeroed_kv(path)
 
-    finding = trial.try_model("vllm", kind, DEFAULTS, None, forge_before_the_restart)
+    finding = restart.try_model("vllm", kind, DEFAULTS, None, forge_before_the_restart)
     assert finding.level is Level.PROBLEM and "the answers are not equal" in finding.text
     assert finding.figures["difference"] > 0.15 > finding.figures["variation"]
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from ucm_adapt.store import Store, StoreConfig, Task
-from ucm_adapt.tools.doctor import copies, paths, pinning
+from ucm_adapt.tools.doctor.devices import copy_checks, copy_paths, pinning
+from ucm_adapt.tools.doctor.devices.inventory import Accelerator
 from ucm_adapt.tools.doctor.findings import Level
-from ucm_adapt.tools.doctor.hardware import Accelerator
 
 CPU = torch.device("cpu")
 CONFIG = StoreConfig(["/never/touched"])
@@ -16,26 +16,26 @@ CONFIG = StoreConfig(["/never/touched"])
 
 @pytest.fixture
 def kv():
-    return copies.new_kv(CPU, page_bytes=4096, total_bytes=1 << 20, layers=8)
+    return copy_checks.new_kv(CPU, page_bytes=4096, total_bytes=1 << 20, layers=8)
 
 
 @pytest.mark.parametrize("path", ["auto", "torch"])
 def test_a_sound_path_passes_every_trial(kv, path):
-    with copies.open_path(kv, path) as opened:
+    with copy_checks.open_path(kv, path) as opened:
         opened.check_bytes()
         opened.check_behind_compute()
         assert min(opened.bandwidth(rounds=1)) > 0
 
 
 def test_pages_need_not_be_adjacent(kv):
-    with copies.open_path(kv.transpose(0, 1)[:, :, :1000], "auto") as opened:
+    with copy_checks.open_path(kv.transpose(0, 1)[:, :, :1000], "auto") as opened:
         opened.check_bytes()
 
 
 def test_every_timed_save_copies_every_block(kv, monkeypatch):
     stores, plain_init = [], Store.__init__
     monkeypatch.setattr(Store, "__init__", lambda s, c: stores.append(s) or plain_init(s, c))
-    with copies.open_path(kv, "auto") as opened:
+    with copy_checks.open_path(kv, "auto") as opened:
         opened.bandwidth(rounds=2)
     assert stores[0].stats()["cache"].dumped_blocks == 3 * kv.shape[1]
 
@@ -51,8 +51,8 @@ def test_one_wrong_byte_fails_each_trial(kv, monkeypatch, check):
     plain_load = Store.load
     monkeypatch.setattr(Store, "load", load)
     with (
-        copies.open_path(kv, "auto") as opened,
-        pytest.raises(copies.CopyError, match="1 of 256 pages had wrong bytes"),
+        copy_checks.open_path(kv, "auto") as opened,
+        pytest.raises(copy_checks.CopyError, match="1 of 256 pages had wrong bytes"),
     ):
         getattr(opened, check)()
 
@@ -69,11 +69,11 @@ def test_a_copy_that_gets_ahead_of_the_compute_fails(kv, monkeypatch, late):
             kv.copy_(values)
         writes.append(values)
 
-    monkeypatch.setattr(copies._Compute, "then_write", then_write)
-    monkeypatch.setattr(copies, "_synchronize", lambda kv: queued and kv.copy_(queued.pop()))
+    monkeypatch.setattr(copy_checks._Compute, "then_write", then_write)
+    monkeypatch.setattr(copy_checks, "_synchronize", lambda kv: queued and kv.copy_(queued.pop()))
     with (
-        copies.open_path(kv, "auto") as opened,
-        pytest.raises(copies.CopyError, match=r"256 of 256 pages .* behind running compute"),
+        copy_checks.open_path(kv, "auto") as opened,
+        pytest.raises(copy_checks.CopyError, match=r"256 of 256 pages .* behind running compute"),
     ):
         opened.check_behind_compute()
 
@@ -107,7 +107,7 @@ def captures(monkeypatch):
 
 @pytest.mark.parametrize(("path", "mode"), [("auto", "global"), ("torch", "thread_local")])
 def test_a_save_and_a_load_each_end_within_a_capture(kv, captures, path, mode):
-    with copies.open_path(kv, path) as opened:
+    with copy_checks.open_path(kv, path) as opened:
         opened.check_beside_capture()
     assert captures == [(mode,), (mode, "a task"), (mode, "a task")]
 
@@ -119,15 +119,15 @@ def test_a_spoiled_capture_fails(kv, captures, monkeypatch):
 
     monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_end", capture_end)
     with (
-        copies.open_path(kv, "auto") as opened,
-        pytest.raises(copies.CopyError, match=r"capture failed: CUDA error: invalidated$"),
+        copy_checks.open_path(kv, "auto") as opened,
+        pytest.raises(copy_checks.CopyError, match=r"capture failed: CUDA error: invalidated$"),
     ):
         opened.check_beside_capture()
 
 
 def test_every_path_is_reported_with_its_bandwidth(monkeypatch):
-    monkeypatch.setattr(paths, "TOTAL_BYTES", 8 << 20)
-    findings = list(paths.examine(Accelerator("cpu", "", 0, ("torch",)), CONFIG, print))
+    monkeypatch.setattr(copy_paths, "TOTAL_BYTES", 8 << 20)
+    findings = list(copy_paths.examine(Accelerator("cpu", "", 0, ("torch",)), CONFIG, print))
     assert [finding.subject for finding in findings] == ["auto on cpu", "torch on cpu"]
     for finding in findings:
         assert finding.figures["passed"] == ["right bytes", "behind compute"], finding.text
@@ -137,13 +137,13 @@ def test_every_path_is_reported_with_its_bandwidth(monkeypatch):
 def test_a_crash_is_a_finding_that_names_its_step(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(
         "import os, wrapt\n"
-        "@wrapt.when_imported('ucm_adapt.tools.doctor.copies')\n"
+        "@wrapt.when_imported('ucm_adapt.tools.doctor.devices.copy_checks')\n"
         "def crash(copies):\n"
-        "    copies.CopyPath.check_behind_compute = lambda _: os.kill(os.getpid(), 11)\n"
+        "    copy_checks.CopyPath.check_behind_compute = lambda _: os.kill(os.getpid(), 11)\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    monkeypatch.setattr(paths, "TOTAL_BYTES", 8 << 20)
-    (finding,) = paths.examine(Accelerator("cpu", "", 0, ()), CONFIG, print)
+    monkeypatch.setattr(copy_paths, "TOTAL_BYTES", 8 << 20)
+    (finding,) = copy_paths.examine(Accelerator("cpu", "", 0, ()), CONFIG, print)
     assert finding.level is Level.PROBLEM and finding.figures["passed"] == ["right bytes"]
     assert "failed at behind compute: it was ended by signal 11" in finding.text
 

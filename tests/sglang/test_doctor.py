@@ -9,9 +9,9 @@ import pytest
 
 from tests.block_files import block_files, forge_zeroed_kv
 from ucm_adapt.cli import main
-from ucm_adapt.tools.doctor import trial
-from ucm_adapt.tools.doctor.configuration import DEFAULTS
 from ucm_adapt.tools.doctor.findings import Level
+from ucm_adapt.tools.doctor.software.configuration import DEFAULTS
+from ucm_adapt.tools.doctor.trial import restart
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +33,7 @@ def test_the_trial_passes(capsys):
     findings = json.loads(capsys.readouterr().out)["findings"]
     assert status == 0, findings
     hits = [f["figures"]["hit_tokens"] for f in findings if f["topic"] == "trial"]
-    assert hits == [trial.PROMPTS * 640, trial.PROMPTS * 700]
+    assert hits == [restart.PROMPTS * 640, restart.PROMPTS * 700]
 
 
 @pytest.mark.full
@@ -43,5 +43,5 @@ def test_the_trial_goes_red_on_one_zeroed_block(tmp_path):
             (store,) = tmp_path.glob("*/store")
             forge_zeroed_kv(block_files(store)[0])
 
-    finding = trial.try_model("sglang", "plain", DEFAULTS, None, forge_before_the_restart)
+    finding = restart.try_model("sglang", "plain", DEFAULTS, None, forge_before_the_restart)
     assert finding.level is Level.PROBLEM and "the answers are not equal" in finding.text

@@ -172,7 +172,7 @@ def test_what_vllm_may_refuse_is_warned_about(run, caplog):
 
 
 def test_the_doctor_takes_the_same_forms_and_a_list_of_directories(stdin):
-    from ucm_adapt.tools.doctor import configuration
+    from ucm_adapt.tools.doctor.software import configuration
 
     Path("more").mkdir()
     stdin(json.dumps(multi(VLLM)))

@@ -52,8 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from ucm_adapt.config import places
     from ucm_adapt.tools.bench.mount import measure
-    from ucm_adapt.tools.bench.progress import progress_bar
     from ucm_adapt.tools.bench.workload import Workload
+    from ucm_adapt.tools.output.progress import progress_bar
 
     directories = places.from_arguments([args.directory])
     workload = Workload.within(args.total_size, args.block_size, args.fragments)

@@ -26,10 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ucm_adapt.tools.bench.progress import status_line
     from ucm_adapt.tools.doctor import render
-    from ucm_adapt.tools.doctor.examination import examine
+    from ucm_adapt.tools.doctor.diagnostics import examine
     from ucm_adapt.tools.doctor.findings import would_work
+    from ucm_adapt.tools.output.progress import status_line
 
     findings = []
     # These unwind as Ctrl-C does, so that they too leave no server running.

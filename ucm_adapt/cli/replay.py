@@ -69,7 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ucm_adapt.tools.bench.progress import progress_bar
+    from ucm_adapt.tools.output.progress import progress_bar
     from ucm_adapt.tools.replay import curves, plot
     from ucm_adapt.tools.replay.reader import read_chains
 

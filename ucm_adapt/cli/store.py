@@ -72,7 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from ucm_adapt.config import places
-    from ucm_adapt.tools.bench.progress import progress_bar
+    from ucm_adapt.tools.output.progress import progress_bar
     from ucm_adapt.tools.store.tree import Tree
 
     roots = [Path(root) for root in places.from_arguments(args.directories)]

@@ -42,9 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ucm_adapt.tools.bench.progress import progress_bar
+    from ucm_adapt.tools.output.progress import progress_bar
     from ucm_adapt.tools.verify.client import Client
-    from ucm_adapt.tools.verify.trial import Trial
+    from ucm_adapt.tools.verify.verification import Trial
 
     key = args.api_key or os.environ.get("OPENAI_API_KEY")
     client = Client(args.url, args.metrics_url, key, args.timeout)

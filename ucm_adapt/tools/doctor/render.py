@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from ucm_adapt.log import printable
 from ucm_adapt.tools.doctor.findings import Finding, Level, would_work
-from ucm_adapt.tools.store.units import counted
+from ucm_adapt.tools.output.units import counted
 
 _MARKS = {Level.OK: "ok", Level.WARNING: "warn", Level.PROBLEM: "FAIL"}
 _INDENT = " " * 17

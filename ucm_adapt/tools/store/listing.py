@@ -6,8 +6,8 @@ import contextlib
 import time
 from dataclasses import dataclass
 
+from ucm_adapt.tools.output.units import age_text, size_text
 from ucm_adapt.tools.store.tree import Space, Tree
-from ucm_adapt.tools.store.units import age_text, size_text
 
 
 @dataclass

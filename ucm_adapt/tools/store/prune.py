@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ucm_adapt.store import names
+from ucm_adapt.tools.output.units import counted, size_text
 from ucm_adapt.tools.store.tree import File, Space, Tree
-from ucm_adapt.tools.store.units import counted, size_text
 
 _TIE_DIGITS = 8
 _SIZE_BITS = 64

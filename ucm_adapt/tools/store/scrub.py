@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ucm_adapt.store import Outcome, _native, names
+from ucm_adapt.tools.output.units import counted, size_text
 from ucm_adapt.tools.store.tree import File, Tree
-from ucm_adapt.tools.store.units import counted, size_text
 
 # A file is read whole and then copied, so large ones take turns.
 _LARGE_FILE, _LARGEST_FILE = 1 << 24, 1 << 32

@@ -15,7 +15,7 @@ from typing import Any
 from ucm_adapt.errors import UcmError
 from ucm_adapt.log import printable
 from ucm_adapt.metrics import catalogue
-from ucm_adapt.tools.verify import statuses
+from ucm_adapt.tools.verify import advice
 from ucm_adapt.tools.verify.answers import Choice
 
 ANSWER_TOKENS = 8
@@ -53,14 +53,14 @@ class Client:
 
     def is_healthy(self) -> bool:
         try:
-            self._fetch(f"{self.url}/health", statuses.Route.HEALTH)
+            self._fetch(f"{self.url}/health", advice.Route.HEALTH)
         except ServerError:
             return False
         return True
 
     def model(self) -> str:
         """The first that it serves, which is the base model if there are adapters."""
-        page = self._fetch(f"{self.url}/v1/models", statuses.Route.MODELS)
+        page = self._fetch(f"{self.url}/v1/models", advice.Route.MODELS)
         try:
             return str(json.loads(page)["data"][0]["id"])
         except (ValueError, LookupError, TypeError, RecursionError):
@@ -80,7 +80,7 @@ class Client:
             # Each engine has its way to save nothing, and passes over the other's.
             body |= {"kv_transfer_params": {"ucm_save": False}, "extra_key": "ucm:bypass"}
             body |= {"cache_salt": salt}
-        page = self._fetch(f"{self.url}/v1/completions", statuses.Route.COMPLETIONS, body)
+        page = self._fetch(f"{self.url}/v1/completions", advice.Route.COMPLETIONS, body)
         try:
             scores = json.loads(page)["choices"][0]["logprobs"]
             columns = scores["tokens"], scores["token_logprobs"], scores["top_logprobs"]
@@ -97,7 +97,7 @@ class Client:
     def counts(self) -> Counts:
         """Each of our counters, summed over the server's engines and ranks."""
         counts = dict.fromkeys(catalogue.COUNTERS, 0.0)
-        for name, value in _SAMPLE.findall(self._fetch(self._metrics_url, statuses.Route.METRICS)):
+        for name, value in _SAMPLE.findall(self._fetch(self._metrics_url, advice.Route.METRICS)):
             if name in counts:
                 try:
                     counts[name] += float(value)
@@ -106,20 +106,20 @@ class Client:
         return counts
 
     def require_metrics(self) -> None:
-        if not _SAMPLE.search(self._fetch(self._metrics_url, statuses.Route.METRICS)):
+        if not _SAMPLE.search(self._fetch(self._metrics_url, advice.Route.METRICS)):
             raise ServerError(
                 f"{self._metrics_url} has no ucm: metrics: start the server with ucm-adapt, and "
                 "without vLLM's --disable-log-stats or our enable_metrics: false; "
-                f"{statuses.METRICS_ELSEWHERE}"
+                f"{advice.METRICS_ELSEWHERE}"
             )
 
-    def _fetch(self, url: str, route: statuses.Route, body: dict[str, Any] | None = None) -> str:
+    def _fetch(self, url: str, route: advice.Route, body: dict[str, Any] | None = None) -> str:
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
         # The key goes to the server that it is for, and not to one that it redirects us to.
         if has_key := bool(self._api_key and url.startswith(f"{self.url}/")):
             request.add_unredirected_header("Authorization", f"Bearer {self._api_key}")
-        limit = _LARGEST_PAGE if route is statuses.Route.METRICS else _LARGEST_JSON
+        limit = _LARGEST_PAGE if route is advice.Route.METRICS else _LARGEST_JSON
         try:
             with self._opener.open(request, timeout=self.timeout) as response:
                 page: bytes = response.read(limit + 1)
@@ -128,12 +128,12 @@ class Client:
             with error, contextlib.suppress(OSError, http.client.HTTPException):
                 said = " ".join(error.read(300).decode(errors="replace").split()) or said
             moved_to = error.headers.get("Location") or (error.url if error.url != url else None)
-            advice = statuses.advice(error.code, route, has_key, moved_to)
-            raise ServerError(f"{url} answered {error.code}: {said}; {advice}") from None
+            fix = advice.for_status(error.code, route, has_key, moved_to)
+            raise ServerError(f"{url} answered {error.code}: {said}; {fix}") from None
         except (OSError, http.client.HTTPException) as error:
             cause = getattr(error, "reason", error)
-            advice = statuses.advice_on_silence(cause)
-            raise ServerError(f"no answer from {url}: {printable(str(cause))}{advice}") from None
+            fix = advice.for_connection_error(cause)
+            raise ServerError(f"no answer from {url}: {printable(str(cause))}{fix}") from None
         if len(page) > limit:
             raise ServerError(f"{url} gave more than the limit of {limit >> 20} MiB")
         return page.decode(errors="replace")

@@ -42,7 +42,7 @@ _BY_STATUS: dict[int, str] = {
 }
 
 
-def advice(status: int, route: Route, sent_key: bool, moved_to: str | None) -> str:
+def for_status(status: int, route: Route, sent_key: bool, moved_to: str | None) -> str:
     if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
         if sent_key:
             return "give --api-key or set OPENAI_API_KEY to the key that the server was given"
@@ -63,7 +63,7 @@ def advice(status: int, route: Route, sent_key: bool, moved_to: str | None) -> s
     return METRICS_ELSEWHERE if route is Route.METRICS else _BASE_URL
 
 
-def advice_on_silence(cause: object) -> str:
+def for_connection_error(cause: object) -> str:
     """With the punctuation that joins it to the cause."""
     if isinstance(cause, ConnectionRefusedError):
         return "; check its --host and --port, and that it has finished starting"

@@ -8,9 +8,9 @@ import torch
 
 from ucm_adapt.devices import copy_paths
 from ucm_adapt.store import StoreConfig
-from ucm_adapt.tools.doctor import copies
-from ucm_adapt.tools.doctor.hardware import Accelerator, Hardware
-from ucm_adapt.tools.doctor.paths import CAPTURE, PAGE_BYTES, TORCHS_COPY, Outcome
+from ucm_adapt.tools.doctor.devices import copy_checks
+from ucm_adapt.tools.doctor.devices.copy_paths import CAPTURE, PAGE_BYTES, TORCHS_COPY, Outcome
+from ucm_adapt.tools.doctor.devices.inventory import Accelerator, Hardware
 
 
 def survey() -> Iterator[Hardware]:
@@ -28,8 +28,8 @@ def survey() -> Iterator[Hardware]:
 
 def pin(name: str, config: StoreConfig, size: int) -> Iterator[tuple[int, int]]:
     """Yields the bytes that were pinned, and those that were not."""
-    kv = copies.new_kv(torch.device(name), page_bytes=16 << 10, total_bytes=2 << 20)
-    with copies.open_path(kv, config.cuda_copy, config, size) as opened:
+    kv = copy_checks.new_kv(torch.device(name), page_bytes=16 << 10, total_bytes=2 << 20)
+    with copy_checks.open_path(kv, config.cuda_copy, config, size) as opened:
         yield opened.device.pinned_bytes, opened.device.pageable_bytes
 
 
@@ -50,7 +50,9 @@ def run_trials(name: str, path: str, config: StoreConfig, total_bytes: int) -> I
     speeds = {}
     for page_bytes in PAGE_BYTES:
         yield begin("opening")
-        with copies.open_path(copies.new_kv(device, page_bytes, total_bytes), path, config) as each:
+        with copy_checks.open_path(
+            copy_checks.new_kv(device, page_bytes, total_bytes), path, config
+        ) as each:
             outcome.device = str(each.device)
             checks = {"right bytes": each.check_bytes, "behind compute": each.check_behind_compute}
             for step, check in checks.items():
@@ -62,14 +64,16 @@ def run_trials(name: str, path: str, config: StoreConfig, total_bytes: int) -> I
             yield begin("closing")
     for page_bytes, ours in speeds.items():
         yield begin(TORCHS_COPY)
-        theirs = copies.pinned_bandwidth(copies.new_kv(device, page_bytes, total_bytes))
+        theirs = copy_checks.pinned_bandwidth(copy_checks.new_kv(device, page_bytes, total_bytes))
         outcome.bandwidth.append(
             {"page_bytes": page_bytes, **ours._asdict()}
             | {"torch_save": theirs.save, "torch_load": theirs.load}
         )
-    for page_bytes in PAGE_BYTES if copies.can_capture(device) else ():
+    for page_bytes in PAGE_BYTES if copy_checks.can_capture(device) else ():
         yield begin(CAPTURE)
-        with copies.open_path(copies.new_kv(device, page_bytes, total_bytes), path, config) as each:
+        with copy_checks.open_path(
+            copy_checks.new_kv(device, page_bytes, total_bytes), path, config
+        ) as each:
             each.check_beside_capture()
             note_pass()
     yield outcome

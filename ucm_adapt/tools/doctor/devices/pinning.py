@@ -9,14 +9,14 @@ from ucm_adapt.config.settings import GIB
 from ucm_adapt.errors import UcmError
 from ucm_adapt.store import StoreConfig, host_memory
 from ucm_adapt.tools.doctor import child
+from ucm_adapt.tools.doctor.devices.inventory import Accelerator
 from ucm_adapt.tools.doctor.findings import Finding, Topic
-from ucm_adapt.tools.doctor.hardware import Accelerator
-from ucm_adapt.tools.store.units import counted, size_text
+from ucm_adapt.tools.output.units import counted, size_text
 
 # Above the 2 GB at which some kernels refuse a pin, yet harmless beside a running server.
 _MOST_TRIED = 3 * GIB
 _PATIENCE_S = 120
-_PIN = f"{__package__}.on_device:pin"
+_PIN = f"{__package__}.in_child:pin"
 
 
 def examine_limits(config: StoreConfig, workers: int) -> Iterator[Finding]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ucm_adapt.config.settings import GIB
-from ucm_adapt.tools.doctor.hardware import Accelerator
+from ucm_adapt.tools.doctor.devices.inventory import Accelerator
 
 BLOCK_TOKENS = 128
 

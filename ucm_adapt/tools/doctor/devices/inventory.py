@@ -22,5 +22,5 @@ class Hardware(NamedTuple):
 
 
 def survey() -> Hardware:
-    (hardware,) = child.results(f"{__package__}.on_device:survey", patience=_PATIENCE_S)
+    (hardware,) = child.results(f"{__package__}.in_child:survey", patience=_PATIENCE_S)
     return cast(Hardware, hardware)

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ucm_adapt.config import Settings
-from ucm_adapt.tools.doctor import child, launches
-from ucm_adapt.tools.doctor.configuration import DEFAULTS
+from ucm_adapt.tools.doctor import child
+from ucm_adapt.tools.doctor.devices.inventory import Accelerator
 from ucm_adapt.tools.doctor.findings import Finding, Level, Topic
-from ucm_adapt.tools.doctor.hardware import Accelerator
-from ucm_adapt.tools.doctor.server import StartError, serving
-from ucm_adapt.tools.verify import trial as verify
+from ucm_adapt.tools.doctor.software.configuration import DEFAULTS
+from ucm_adapt.tools.doctor.trial import launches
+from ucm_adapt.tools.doctor.trial.server import StartError, serving
+from ucm_adapt.tools.verify import verification
 from ucm_adapt.tools.verify.client import Client, ServerError
 from ucm_adapt.tools.verify.report import Report
 
@@ -70,7 +71,11 @@ class _Trial:
         store.mkdir()
         self._say("writing it")
         try:
-            list(child.results(f"{__package__}.models:write", self.kind, model, patience=_WRITE_S))
+            list(
+                child.results(
+                    f"{__package__}.tiny_models:write", self.kind, model, patience=_WRITE_S
+                )
+            )
         except child.ChildError as error:
             return self._failure(f"cannot write the model: {error}", "reinstall the engine")
 
@@ -100,9 +105,9 @@ class _Trial:
         with serving(command, launches.environment(), self.directory / "second.log") as client:
             return self._judge(self._verification(client, tokens).replay())
 
-    def _verification(self, client: Client, tokens: int) -> verify.Trial:
+    def _verification(self, client: Client, tokens: int) -> verification.Trial:
         client.require_metrics()
-        return verify.Trial(
+        return verification.Trial(
             *(client, client.model(), 0, PROMPTS, tokens, _TOLERANCE),
             lambda _, label: self._say(label),
             _QUIET_S,

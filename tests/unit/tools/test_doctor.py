@@ -13,19 +13,12 @@ from tests.waiting import until
 from ucm_adapt.cli import main
 from ucm_adapt.errors import ConfigError
 from ucm_adapt.store import StoreConfig
-from ucm_adapt.tools.doctor import (
-    child,
-    configuration,
-    directories,
-    engines,
-    mount_table,
-    paths,
-    pinning,
-    render,
-    server,
-    variables,
-)
+from ucm_adapt.tools.doctor import child, render
+from ucm_adapt.tools.doctor.devices import copy_paths, pinning
 from ucm_adapt.tools.doctor.findings import Level, Topic
+from ucm_adapt.tools.doctor.software import configuration, engines, variables
+from ucm_adapt.tools.doctor.storage import directories, mount_table
+from ucm_adapt.tools.doctor.trial import server
 
 TOPIC = Topic("directory", "/mnt/kv")
 GIB = 1 << 30
@@ -211,9 +204,9 @@ def test_memory_that_stays_pageable_earns_a_warning():
 
 def outcome(path, load=None):
     if load is None:
-        return paths.Outcome(path, step="behind compute", error="wrong bytes")
+        return copy_paths.Outcome(path, step="behind compute", error="wrong bytes")
     speeds = {"page_bytes": 8192, "save": 1, "load": load, "torch_save": 50, "torch_load": 50}
-    return paths.Outcome(path, "a GPU", ["right bytes"], [speeds])
+    return copy_paths.Outcome(path, "a GPU", ["right bytes"], [speeds])
 
 
 @pytest.mark.parametrize(
@@ -228,14 +221,14 @@ def outcome(path, load=None):
 )
 def test_only_the_servers_own_copy_path_can_stop_it(loads, found, fix):
     outcomes = list(map(outcome, ("auto", "batch", "plain"), loads))
-    findings = list(paths.judge("cuda:0", outcomes))
+    findings = list(copy_paths.judge("cuda:0", outcomes))
     assert levels(findings) == found and (fix is None or fix in findings[0].fix)
 
 
-@pytest.mark.parametrize("step", [paths.CAPTURE, paths.TORCHS_COPY])
+@pytest.mark.parametrize("step", [copy_paths.CAPTURE, copy_paths.TORCHS_COPY])
 def test_a_step_that_no_server_needs_is_only_a_warning(step):
-    failed = paths.Outcome("auto", "a GPU", ["right bytes"], step=step, error="out of memory")
-    assert levels(paths.judge("cuda:0", [failed])) == ["warning"]
+    failed = copy_paths.Outcome("auto", "a GPU", ["right bytes"], step=step, error="out of memory")
+    assert levels(copy_paths.judge("cuda:0", [failed])) == ["warning"]
 
 
 def test_text_has_each_fix_and_no_control_character():

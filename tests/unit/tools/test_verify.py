@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from ucm_adapt.cli import main
-from ucm_adapt.tools.verify import trial
+from ucm_adapt.tools.verify import verification
 from ucm_adapt.tools.verify.answers import Choice, distance
 from ucm_adapt.tools.verify.client import Client
 
@@ -65,7 +65,7 @@ def hit(counts, salted):
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr(trial, "QUIET_S", 0)
+    monkeypatch.setattr(verification, "QUIET_S", 0)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
@@ -110,7 +110,7 @@ def test_a_server_that_is_never_at_rest_is_not_waited_for(server, verify, monkey
 
     plain_counts = Client.counts
     monkeypatch.setattr(Client, "counts", counts)
-    monkeypatch.setattr(trial, "QUIET_S", 0.15)
+    monkeypatch.setattr(verification, "QUIET_S", 0.15)
     status, text = verify("--replay", "--timeout", "1e9")
     assert status == 1 and "use a drained server" in text
 

@@ -6,19 +6,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ucm_adapt.errors import UcmError
-from ucm_adapt.tools.doctor import (
-    configuration,
-    directories,
-    engines,
-    launches,
-    paths,
-    pinning,
-    trial,
-    variables,
-)
+from ucm_adapt.tools.doctor.devices import copy_paths, pinning
+from ucm_adapt.tools.doctor.devices.inventory import Accelerator, Hardware, survey
 from ucm_adapt.tools.doctor.findings import Finding, Topic, would_work
-from ucm_adapt.tools.doctor.hardware import Accelerator, Hardware, survey
-from ucm_adapt.tools.store.units import size_text
+from ucm_adapt.tools.doctor.software import configuration, engines, variables
+from ucm_adapt.tools.doctor.storage import directories
+from ucm_adapt.tools.doctor.trial import launches, restart
+from ucm_adapt.tools.output.units import size_text
 
 
 def examine(
@@ -55,13 +49,13 @@ def examine(
     if first and names != ["sglang"]:
         progress("pinning memory")
         yield pinning.examine_device(first, config, workers)
-        yield from paths.examine(first, config, progress)
+        yield from copy_paths.examine(first, config, progress)
 
     progress("measuring the directories")
     yield from directories.examine(config)
     for name in names if with_trial else ():
         if name in launches.ENGINES:
-            yield from trial.examine(name, settings, first, progress)
+            yield from restart.examine(name, settings, first, progress)
 
 
 def _devices(hardware: Hardware) -> Iterator[Finding]:

@@ -17,8 +17,8 @@ from ucm_adapt.tools.bench.mount import measure
 from ucm_adapt.tools.bench.workload import BenchError, Workload, seconds
 from ucm_adapt.tools.doctor import child
 from ucm_adapt.tools.doctor.findings import Finding, Topic
-from ucm_adapt.tools.doctor.mount_table import Mount, mount_of
-from ucm_adapt.tools.store.units import size_text
+from ucm_adapt.tools.doctor.storage.mount_table import Mount, mount_of
+from ucm_adapt.tools.output.units import size_text
 
 PATIENCE_S = 20  # for each finding
 

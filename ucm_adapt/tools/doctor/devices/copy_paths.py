@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from ucm_adapt.errors import UcmError
 from ucm_adapt.store import StoreConfig
 from ucm_adapt.tools.doctor import child
+from ucm_adapt.tools.doctor.devices.inventory import Accelerator
 from ucm_adapt.tools.doctor.findings import Finding, Topic
-from ucm_adapt.tools.doctor.hardware import Accelerator
 
 PAGE_BYTES = (8 << 10, 64 << 10)
 TOTAL_BYTES = 128 << 20
@@ -22,7 +22,7 @@ _HARMLESS = {
     TORCHS_COPY: "free some host memory, and run this again for the bandwidths",
     CAPTURE: "none is needed unless your engine captures graphs while it serves, as vLLM does not",
 }
-_TRIALS = f"{__package__}.on_device:run_trials"
+_TRIALS = f"{__package__}.in_child:run_trials"
 _SLOW_SHARE = 0.5  # of torch's pinned copy
 _MUCH_QUICKER = 1.5
 

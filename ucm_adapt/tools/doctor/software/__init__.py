@@ -1,0 +1,1 @@
+"""Diagnostics of the software: the installed engines, the settings and the environment."""

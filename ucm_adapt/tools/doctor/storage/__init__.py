@@ -1,0 +1,1 @@
+"""Diagnostics of the store's directories and of the mounts that hold them."""
