@@ -1,7 +1,7 @@
-"""What sparse attention needs to know and vLLM's connector API does not tell.
+"""Tells sparse attention what vLLM's connector API does not.
 
-Without `ucm_sparse_config`, each of these only forwards. Attention itself is wrapped layer by
-layer, in ucm_adapt/vllm/sparse/worker.py, and only when it is on.
+Without `ucm_sparse_config`, each patch only calls the function that it wraps. Attention itself is
+not patched here: ucm_adapt/vllm/sparse/worker.py wraps each layer when sparse attention is on.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ucm_adapt.compat.patch import Call, patch
-from ucm_adapt.vllm import sparse
+from ucm_adapt.vllm.sparse import events
 
 if TYPE_CHECKING:
     from vllm.v1.core.block_pool import BlockPool
@@ -23,32 +23,29 @@ if TYPE_CHECKING:
 
 @patch("vllm.v1.worker.gpu_worker:Worker.execute_model")
 def follow_steps(wrapped: Call[object], scheduler_output: SchedulerOutput) -> object:
-    """Begin and finish requests and steps; a connector may hear of a step only after its pass."""
+    """Report each step's start and end; vLLM may call a connector only after the forward pass."""
     envelope: PlanEnvelope | None = scheduler_output.kv_connector_metadata
-    if not sparse.workers or envelope is None:
+    if not events.has_workers() or envelope is None:
         return wrapped()
-    for worker in sparse.workers:
-        worker.receive(scheduler_output, envelope.turns)
+    events.before_step(scheduler_output, envelope.sparse_requests)
     output = wrapped()
-    for worker in sparse.workers:
-        worker.finish_step()
+    events.after_step()
     return output
 
 
 @patch("vllm.v1.worker.gpu.model_runner:GPUModelRunner.prepare_inputs")
 def order_rows(wrapped: Call[InputBatch]) -> InputBatch:
-    """Say which request each row is; the runner reorders them, and metadata has no names."""
+    """Report each row's request; the runner reorders the batch, and its metadata has no ids."""
     batch = wrapped()
-    for worker in sparse.workers:
-        worker.begin_step(batch.req_ids)
+    events.on_batch_ordered(batch.req_ids)
     return batch
 
 
 @patch("vllm.v1.worker.gpu_model_runner:GPUModelRunner._prepare_inputs")
 def order_rows_on_v1(wrapped: Call[object], self: GPUModelRunner) -> object:
-    """The same on the older model runner."""
-    for worker in sparse.workers:
-        worker.begin_step(self.input_batch.req_ids)
+    """Report each row's request on vLLM's older model runner, as `order_rows` does on the newer."""
+    if events.has_workers():
+        events.on_batch_ordered(self.input_batch.req_ids)
     return wrapped()
 
 
@@ -64,12 +61,13 @@ def cache_prompts_only(
 ) -> None:
     """Keep decoded blocks out of vLLM's prefix cache, where a later prompt would take them.
 
-    That goes for windows and states too, since their inputs came through narrowed layers.
+    The KV of a sparsely decoded token differs from what a prefill would compute. That is true in
+    sliding-window and Mamba-family layers too, since their inputs came through sparse layers.
     """
-    exact = request.num_prompt_tokens // block_size
-    if self not in sparse.pools or num_full_blocks <= exact:
+    prompt_blocks = request.num_prompt_tokens // block_size
+    if not events.caches_prompts_only(self) or num_full_blocks <= prompt_blocks:
         return wrapped()
-    if num_cached_blocks >= exact:
+    if num_cached_blocks >= prompt_blocks:
         return None
-    mask = block_mask and block_mask[: exact - num_cached_blocks]
-    return wrapped(num_full_blocks=exact, block_mask=mask)
+    mask = block_mask and block_mask[: prompt_blocks - num_cached_blocks]
+    return wrapped(num_full_blocks=prompt_blocks, block_mask=mask)

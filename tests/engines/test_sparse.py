@@ -12,9 +12,8 @@ from tests.engines.harness import BLOCK, ucm
 from tests.engines.oracle import prompt
 from ucm_adapt.errors import ConfigError, UnsupportedError
 from ucm_adapt.sparse.esa import ESA
-from ucm_adapt.vllm import sparse
 from ucm_adapt.vllm.connector import UCMConnector
-from ucm_adapt.vllm.sparse import memory
+from ucm_adapt.vllm.sparse import events, memory
 
 SPARSE = {"ucm_sparse_config": {"ESA": {}}}
 
@@ -48,7 +47,8 @@ def test_a_request_with_streaming_input_never_decodes_sparsely(patched, start):
     decoding, execute = set(), engine._execute
 
     def watch(step):
-        decoding.update(id for id, turn in step.kv_connector_metadata.turns.items() if turn.decodes)
+        requests = step.kv_connector_metadata.sparse_requests
+        decoding.update(id for id, request in requests.items() if request.decodes)
         return execute(step)
 
     engine._execute = watch
@@ -58,15 +58,15 @@ def test_a_request_with_streaming_input_never_decodes_sparsely(patched, start):
 
 def test_a_prompts_last_token_is_no_decode_even_alone(patched, start):
     engine = start(chunk=4 * BLOCK, **SPARSE)
-    job, turns, execute = engine.add(prompt(4 * BLOCK + 1), 3), [], engine._execute
+    job, scheduled, execute = engine.add(prompt(4 * BLOCK + 1), 3), [], engine._execute
 
     def watch(step):
-        turns.extend(turn[:2] for turn in step.kv_connector_metadata.turns.values())
+        scheduled.extend(each[:2] for each in step.kv_connector_metadata.sparse_requests.values())
         return execute(step)
 
     engine._execute = watch
     engine.drain()
-    assert turns == [(64, False), (65, False), (66, True), (67, True)] and len(job.tokens) == 68
+    assert scheduled == [(64, False), (65, False), (66, True), (67, True)] and len(job.tokens) == 68
 
 
 def test_attention_is_wrapped_only_while_it_is_on(patched, start, template):
@@ -149,7 +149,7 @@ def test_a_multi_connector_is_refused(patched, start, store, two_children):
     two_children["kv_connector_extra_config"]["connectors"][0] = ucm(store, **SPARSE)
     with pytest.raises(UnsupportedError, match="cannot run with MultiConnector"):
         start(kv_transfer=two_children)
-    (worker,) = sparse.workers  # an engine would shut it down; the harness has lost it
+    (worker,) = events._workers  # an engine would shut it down; the harness has lost it
     worker.close()
 
 

@@ -1,1 +1,1 @@
-"""The sparse methods on plain tensors. They need only torch; `--gpu` runs them on CUDA."""
+"""Tests of the sparse methods on plain tensors. They need only torch; `--gpu` uses CUDA."""

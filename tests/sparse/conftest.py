@@ -1,3 +1,5 @@
+"""Fixtures for the device, and for running a test once with each built-in method."""
+
 import pytest
 import torch
 
@@ -10,5 +12,5 @@ def device(request):
 
 @pytest.fixture(params=["ESA", "GSAOnDevice", "KVStarMultiStep"])
 def name(request):
-    """Of a method."""
+    """The name of a built-in method."""
     return request.param

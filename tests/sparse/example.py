@@ -1,4 +1,4 @@
-"""The method that docs/sparse.md gives as an example, as an installed package."""
+"""Reads the example method from docs/sparse.md, so that the tests run what the manual shows."""
 
 import re
 from pathlib import Path
@@ -11,7 +11,7 @@ _MANUAL = (Path(__file__).parents[2] / "docs" / "sparse.md").read_text()
 
 
 def install(directory):
-    """Returns the directory, for the import path."""
+    """Writes the example as an installed package, and returns the directory for the import path."""
     record = directory / "example-1.dist-info"
     record.mkdir(parents=True)
     (record / "METADATA").write_text("Name: example\nVersion: 1\n")
@@ -21,5 +21,6 @@ def install(directory):
 
 
 def method():
+    """Returns an instance of the example, without installing it."""
     exec(_SOURCE, names := {})
     return names[_CLASS]()

@@ -1,4 +1,4 @@
-"""Another package's method, by the manual's example."""
+"""A method from another package, with the manual's example in that role."""
 
 import pytest
 import torch
@@ -22,7 +22,7 @@ def load(tmp_path, monkeypatch):
     return load
 
 
-def test_it_is_found_by_name_gets_its_settings_and_chooses(load, device):
+def test_the_method_is_found_by_name_gets_its_settings_and_chooses_blocks(load, device):
     bounds = load(sharpness=2, sparse_ratio=0.1)
     assert bounds.sharpness == 2
     paged, query = Paged(bounds, device, sparse_ratio=0.1), torch.randn(1, HEADS, CHANNELS)

@@ -1,3 +1,5 @@
+"""How well each built-in method estimates the true attention logits."""
+
 import pytest
 import torch
 
@@ -8,7 +10,10 @@ from ucm_adapt.sparse.gsa import _count_bits
 
 
 def estimate_and_truth(name, device, channels=64, **options):
-    """[query heads, blocks], and every token's logit. Keys share an offset, as real ones do."""
+    """Returns the estimates, [query heads, blocks], and the logits, [query heads, blocks, tokens].
+
+    The random keys have a common offset, as a real model's keys do.
+    """
     keys = torch.randn(800, 2, 16, channels, device=device) + 5
     query = torch.randn(1, 2, 3, channels, device=device)
     chosen = method.load(SparseConfig(name, options=options))
@@ -34,7 +39,7 @@ def test_finer_summaries_follow_the_highest_logit_beyond_the_mean(name, device, 
     estimate, logits = estimate_and_truth(name, device, channels)
     beyond = torch.stack([estimate, logits.amax(dim=2)]) - logits.mean(dim=2)
     beyond -= beyond.mean(dim=2, keepdim=True)
-    assert beyond.flatten(1).corrcoef()[0, 1] > 0.07  # five standard errors
+    assert beyond.flatten(1).corrcoef()[0, 1] > 0.07  # That is five standard errors.
 
 
 def test_bits_are_counted_in_every_part_of_a_word(device):

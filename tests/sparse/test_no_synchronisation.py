@@ -11,12 +11,12 @@ from tests.sparse.paged import BLOCK, Paged, decode, prefill
 from ucm_adapt.sparse.esa import ESA
 
 
-class _NoValuesInOperators(TorchDispatchMode):
-    """torch tags the operators whose result, or its shape, the host has to wait for."""
+class _NoSynchronisingOperators(TorchDispatchMode):
+    """Raises on the operators that torch tags as making the host wait for a value or a shape."""
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*operator.tags}
-        if operator is torch.ops.aten.index.Tensor:  # it waits only for a mask
+        if operator is torch.ops.aten.index.Tensor:  # Indexing waits only with a boolean mask.
             waits = any(index is not None and index.dtype == torch.bool for index in args[1])
         if waits:
             raise RuntimeError(f"{operator} is synchronizing")
@@ -24,6 +24,8 @@ class _NoValuesInOperators(TorchDispatchMode):
 
 
 class _NoCopiesToTheHost(TorchFunctionMode):
+    """Raises on the methods that would copy a tensor from the device to the host."""
+
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function in (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.cpu):
             raise RuntimeError(f"{function.__name__} is synchronizing")
@@ -32,8 +34,9 @@ class _NoCopiesToTheHost(TorchFunctionMode):
 
 @contextlib.contextmanager
 def no_synchronisation(device):
+    """Raises on any call that waits for a GPU, or that would do so if the CPU were one."""
     if device.type == "cpu":
-        with _NoValuesInOperators(), _NoCopiesToTheHost():
+        with _NoSynchronisingOperators(), _NoCopiesToTheHost():
             yield
         return
     torch.cuda.set_sync_debug_mode("error")
@@ -64,10 +67,10 @@ def test_no_step_waits_for_the_device(name, device, dtype):
     ids=["item", "tolist", "mask", "nonzero"],
 )
 def test_the_guard_notices_a_method_that_waits(device, peek):
-    class Impatient(ESA):
+    class Synchronising(ESA):
         def score(self, query, *summary):
             peek(query)
             return super().score(query, *summary)
 
     with pytest.raises(RuntimeError, match="synchronizing"):
-        decode_across_a_block(Paged(Impatient(), device))
+        decode_across_a_block(Paged(Synchronising(), device))

@@ -1,3 +1,5 @@
+"""Which blocks the selector chooses, over single steps and whole schedules."""
+
 import math
 import random
 
@@ -18,7 +20,7 @@ def queries(count=1):
 @pytest.mark.parametrize(
     "dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn], ids=str
 )
-def test_the_block_that_draws_a_query_is_chosen_in_a_mixed_batch(name, device, dtype):
+def test_the_block_with_the_highest_logit_is_chosen_in_a_mixed_batch(name, device, dtype):
     paged = Paged(name, device, dtype, sparse_ratio=0.1)
     paged.begin("long", "prefill", "short")
     query = queries(7)
@@ -35,21 +37,21 @@ def test_the_block_that_draws_a_query_is_chosen_in_a_mixed_batch(name, device, d
 def test_any_schedule_keeps_the_budget_the_windows_and_the_order(name, device, seed, monkeypatch):
     monkeypatch.setattr(step, "SCORED_TOKENS_AT_ONCE", 60 * BLOCK)
     monkeypatch.setattr(step, "SUMMARISED_TOKENS_AT_ONCE", 20 * BLOCK)
-    chance = random.Random(seed)
-    ratio, first, latest = [0, 0.1, 0.3, 0.5, 0.9, 1][seed], seed % 3, chance.randint(1, 3)
+    rng = random.Random(seed)
+    ratio, first, latest = [0, 0.1, 0.3, 0.5, 0.9, 1][seed], seed % 3, rng.randint(1, 3)
     paged = Paged(name, device, sparse_ratio=ratio, init_window_sz=first, local_window_sz=latest)
     lengths = {"anchor": 20 * BLOCK}
     paged.begin("anchor")
     for _ in range(40):
-        request = chance.choice("abcd")
+        request = rng.choice("abcd")
         if request not in lengths:
-            lengths[request] = chance.randrange(1, 40 * BLOCK)
+            lengths[request] = rng.randrange(1, 40 * BLOCK)
             paged.begin(request)
-        elif chance.random() < 0.3:
+        elif rng.random() < 0.3:
             del lengths[request]
             paged.finish(request)
-        batch = [each for each in lengths if each == "anchor" or chance.random() < 0.8]
-        chance.shuffle(batch)
+        batch = [each for each in lengths if each == "anchor" or rng.random() < 0.8]
+        rng.shuffle(batch)
         lengths |= {each: lengths[each] + 1 for each in batch}
         for request, layers in paged.step([decode(r, lengths[r]) for r in batch]).items():
             every = list(range(-(-lengths[request] // BLOCK)))
@@ -70,7 +72,7 @@ def test_a_requests_choice_does_not_depend_on_its_batch(name, device):
     assert choices[0] == choices[1]
 
 
-def test_a_choice_is_held_for_the_stride_or_until_a_new_block(name, device):
+def test_a_choice_is_kept_for_the_stride_or_until_a_new_block(name, device):
     paged = Paged(name, device, retrieval_stride=6)
     paged.begin("a")
     choices = [paged.step([decode("a", 40 * BLOCK + offset)]) for offset in range(1, 25)]
@@ -107,7 +109,7 @@ def test_prefills_and_short_requests_are_left_alone(name, device):
     assert len(paged.step([decode("b", 9 * BLOCK + 1)])["b"][0]) == 3
 
 
-def test_keys_that_are_not_numbers_cannot_displace_a_window(name, device):
+def test_nan_keys_cannot_displace_a_window(name, device):
     paged = Paged(name, device)
     paged.cache.fill_(math.nan)
     paged.begin("a", "b")
@@ -115,10 +117,10 @@ def test_keys_that_are_not_numbers_cannot_displace_a_window(name, device):
         assert len(set(chosen)) == 6 and {0, 18, 19} < set(chosen) < set(range(20))
 
 
-def test_a_method_hears_every_hook(device):
-    heard = []
+def test_every_hook_of_a_method_is_called_in_order(device):
+    called = []
     hooks = "begin_request begin_step before_layer after_layer finish_step finish_request"
-    listeners = {hook: lambda *_, hook=hook: heard.append(hook) for hook in hooks.split()}
+    listeners = {hook: lambda *_, hook=hook: called.append(hook) for hook in hooks.split()}
     paged = Paged(type("Listener", (ESA,), listeners)(), device)
     paged.begin("a")
     rows = [prefill("a", 9, 9)]
@@ -127,4 +129,4 @@ def test_a_method_hears_every_hook(device):
     paged.selector.after_layer(0, queries(9))
     paged.selector.finish_step()
     paged.finish("a")
-    assert heard == hooks.split()
+    assert called == hooks.split()

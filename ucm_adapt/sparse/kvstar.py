@@ -1,4 +1,4 @@
-"""KVStarMultiStep: a block is its keys' strongest channels, averaged over groups of tokens."""
+"""KVStarMultiStep, the method that summarises a block by its keys' strongest channels."""
 
 from __future__ import annotations
 
@@ -13,15 +13,19 @@ from ucm_adapt.sparse.method import Method
 
 
 class KVStarMultiStep(Method):
-    """Strength is measured about the block's mean key, which stands in for the other channels.
+    """Averages a block's keys over groups of tokens, and keeps the channels that vary the most.
 
-    A key's largest channels hardly change from token to token, so they would tell none apart.
+    With the defaults, a block of 16 keys with 64 channels becomes its mean key and 8 groups of 16
+    channels. The mean key stands in for the channels that are pruned.
+
+    A channel's strength is measured from the mean key, not from zero. A key's largest channels
+    hardly change from token to token, so they would not tell the tokens apart.
     """
 
     def __init__(
         self, blk_repre_dim_prune_ratio: float = 0.25, blk_repre_inner_token_merge: int = 2
     ) -> None:
-        self._kept_share = blk_repre_dim_prune_ratio
+        self._kept_fraction = blk_repre_dim_prune_ratio
         self._merged = blk_repre_inner_token_merge
 
     def summarise(self, keys: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -34,14 +38,15 @@ class KVStarMultiStep(Method):
         means = keys.mean(dim=2, keepdim=True)
         groups = keys.unflatten(2, (-1, self._merged)).mean(dim=3) - means
         strength = groups.abs().sum(dim=2)
-        channels = strength.topk(math.ceil(width * self._kept_share), sorted=False).indices
+        channels = strength.topk(math.ceil(width * self._kept_fraction), sorted=False).indices
         details = groups.gather(3, channels[:, :, None].expand(-1, -1, groups.shape[2], -1))
         return means.squeeze(2), channels.to(torch.int16), details
 
     def score(self, query: Tensor, *summary: Tensor) -> Tensor:
         means, channels, details = summary
         requests, _, heads, _ = channels.shape
-        # Each block has its own channels of the query: [requests, blocks, heads, kept, group].
+        # Each block has kept other channels, so the query is pruned once for each block, to
+        # [requests, blocks, heads, kept channels, group].
         first = torch.arange(requests * heads, device=query.device).view(requests, 1, heads, 1)
         by_channel = query.transpose(2, 3).flatten(0, 2)
         pruned = torch.embedding(by_channel, first * query.shape[3] + channels)

@@ -20,7 +20,7 @@ from ucm_adapt.vllm.metadata import Handshake, PlanEnvelope, ReportEnvelope
 from ucm_adapt.vllm.metrics import PromMetrics, Stats, stats_of
 from ucm_adapt.vllm.scheduler import deferrals
 from ucm_adapt.vllm.scheduler.side import SchedulerSide
-from ucm_adapt.vllm.sparse.connector import SparseSide
+from ucm_adapt.vllm.sparse.connector import SparseAttention
 from ucm_adapt.vllm.startup import layerwise, other_connectors, outputs, support
 from ucm_adapt.vllm.worker import hosts
 from ucm_adapt.vllm.worker.side import WorkerSide
@@ -57,7 +57,7 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         settings = read_mapping(vllm_config.kv_transfer_config.kv_connector_extra_config)
         self._layerwise = settings.use_layerwise
         self._restores: list[deferrals.Restore] = []  # for the end of this step's scheduling
-        self._sparse = SparseSide(vllm_config, settings.sparse)
+        self._sparse = SparseAttention(vllm_config, settings.sparse)
         if role is KVConnectorRole.SCHEDULER:
             self._scheduler = SchedulerSide(vllm_config, settings)
             self._store = self._scheduler.store
@@ -124,7 +124,7 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         self, metadata: dict[tuple[int, int], Handshake]
     ) -> None:
         self._scheduler.shake_hands(list(metadata.values()))
-        self._sparse.join_scheduler(self._scheduler.engine)
+        self._sparse.start_scheduler(self._scheduler.engine)
 
     def on_new_request(self, request: Request) -> None:
         self._scheduler.arrive(request)
@@ -152,7 +152,8 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         while self._restores:
             self._restores.pop()()
         return PlanEnvelope(
-            self._scheduler.plan(scheduler_output), turns=self._sparse.turns(scheduler_output)
+            self._scheduler.plan(scheduler_output),
+            sparse_requests=self._sparse.scheduled_requests(scheduler_output),
         )
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
@@ -197,7 +198,7 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker.register(kv_caches)
 
     def get_handshake_metadata(self) -> Handshake:
-        self._sparse.join_worker()
+        self._sparse.start_worker()
         return self._worker.handshake()
 
     def start_load_kv(self, forward_context: ForwardContext, **kwargs: Any) -> None:

@@ -12,7 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from ucm_adapt.vllm.messages import Plan, Report
-from ucm_adapt.vllm.sparse.scheduler import Turn
+from ucm_adapt.vllm.sparse.messages import ScheduledRequest
 
 
 @dataclass
@@ -35,7 +35,7 @@ class ChildHandshakes(KVConnectorHandshakeMetadata):
 @dataclass
 class PlanEnvelope(KVConnectorMetadata):
     plan: Plan
-    turns: dict[str, Turn] = field(default_factory=dict)  # for sparse attention
+    sparse_requests: dict[str, ScheduledRequest] = field(default_factory=dict)
 
 
 @dataclass

@@ -1,14 +1,5 @@
-"""Sparse attention in vLLM. patches/sparse_hooks.py finds here what has it turned on."""
+"""Connects the sparse attention of `ucm_adapt.sparse` to vLLM.
 
-from __future__ import annotations
-
-import weakref
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from vllm.v1.core.block_pool import BlockPool
-
-    from ucm_adapt.vllm.sparse.worker import SparseWorker
-
-pools: weakref.WeakSet[BlockPool] = weakref.WeakSet()
-workers: weakref.WeakSet[SparseWorker] = weakref.WeakSet()
+`connector` is what `UCMConnector` calls, and `events` is what patches/sparse_hooks.py calls. In
+each step, `scheduler` says which requests decode, and `worker` narrows their block tables.
+"""

@@ -1,4 +1,4 @@
-"""What the connector calls. Without `ucm_sparse_config`, none of it does anything."""
+"""The part of sparse attention that `UCMConnector` calls."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 from ucm_adapt.sparse.config import SparseConfig
 from ucm_adapt.vllm.sparse import support
-from ucm_adapt.vllm.sparse.scheduler import SparseScheduler, Turn
+from ucm_adapt.vllm.sparse.messages import ScheduledRequest
+from ucm_adapt.vllm.sparse.scheduler import SparseScheduler
 from ucm_adapt.vllm.sparse.worker import SparseWorker
 
 if TYPE_CHECKING:
@@ -15,8 +16,12 @@ if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler
 
 
-class SparseSide:
-    """Either half joins at the handshake, which vLLM repeats after a sleep."""
+class SparseAttention:
+    """One connector's sparse attention. Without `ucm_sparse_config`, every method is a no-op.
+
+    The connector calls `start_scheduler` or `start_worker` at vLLM's handshake. vLLM repeats the
+    handshake after a sleep, so both can be called more than once.
+    """
 
     def __init__(self, config: VllmConfig, settings: SparseConfig | None) -> None:
         if settings:
@@ -25,16 +30,16 @@ class SparseSide:
         self._scheduler: SparseScheduler | None = None
         self._worker: SparseWorker | None = None
 
-    def join_scheduler(self, engine: Scheduler) -> None:
+    def start_scheduler(self, engine: Scheduler) -> None:
         if self._settings:
             self._scheduler = SparseScheduler(engine)
 
-    def join_worker(self) -> None:
+    def start_worker(self) -> None:
         if self._settings and self._worker is None:
             self._worker = SparseWorker(self._config, self._settings)
 
-    def turns(self, step: SchedulerOutput) -> dict[str, Turn]:
-        return self._scheduler.turns(step) if self._scheduler else {}
+    def scheduled_requests(self, step: SchedulerOutput) -> dict[str, ScheduledRequest]:
+        return self._scheduler.scheduled_requests(step) if self._scheduler else {}
 
     def close(self) -> None:
         if self._worker:

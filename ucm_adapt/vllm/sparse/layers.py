@@ -1,4 +1,4 @@
-"""vLLM's attention layers and their metadata, in the selector's terms."""
+"""Reads the selector's inputs from vLLM's attention layers, and writes its choice back."""
 
 from __future__ import annotations
 
@@ -17,8 +17,9 @@ if TYPE_CHECKING:
     from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl, FlashAttentionMetadata
     from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl, TritonAttentionMetadata
 
-# These find a request's KV through its block table and length alone. A subclass may not, even with
-# the same kernel: one for static sinks puts blocks of its own at the head of each table.
+# These backends find a request's KV through its block table and its length alone. They are matched
+# by exact class, because a subclass may do more even with the same kernel: the subclass for static
+# sinks puts blocks of its own at the start of each table.
 _BACKENDS = (
     "vllm.v1.attention.backends.flash_attn.FlashAttentionBackend",
     "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend",
@@ -27,7 +28,7 @@ _BACKENDS = (
 
 
 def full_attention_layers(config: VllmConfig) -> list[Attention]:
-    """This worker's layers that can be narrowed. Windows and states are left alone."""
+    """Returns the layers to narrow. Sliding-window and Mamba-family layers are left alone."""
     from vllm.model_executor.layers.attention import Attention
 
     layers = []
@@ -43,7 +44,7 @@ def full_attention_layers(config: VllmConfig) -> list[Attention]:
 
 
 def keys_of(layer: Attention) -> torch.Tensor:
-    """A view of the cache, which has each token's key and then its value."""
+    """Returns a view of the layer's keys. The cache's last axis has a key and then its value."""
     from vllm.platforms import current_platform
 
     cache: torch.Tensor = layer.kv_cache
@@ -53,33 +54,37 @@ def keys_of(layer: Attention) -> torch.Tensor:
 
 
 def scale_of(layer: Attention, query: torch.Tensor) -> float | torch.Tensor:
-    """With fp8 keys or queries, it also undoes their quantisation, which can be by KV head."""
+    """Returns the factor that turns the product of a query and a key into a logit.
+
+    That is the softmax scale, times the quantisation scales of fp8 keys and queries. A checkpoint
+    can have a quantisation scale for each KV head.
+    """
     scale: float | torch.Tensor = layer.impl.scale
     scales: AttentionLayer = layer
-    for tensor, its_scale in ((layer.kv_cache, scales._k_scale), (query, scales._q_scale)):
+    for tensor, fp8_scale in ((layer.kv_cache, scales._k_scale), (query, scales._q_scale)):
         if tensor.element_size() == 1:
-            scale = scale * its_scale.view(-1, 1, 1)
+            scale = scale * fp8_scale.view(-1, 1, 1)
     return scale
 
 
 def narrow(
     metadata: FlashAttentionMetadata | TritonAttentionMetadata, to: Narrowed
 ) -> FlashAttentionMetadata | TritonAttentionMetadata:
-    """A copy, since layers share theirs."""
+    """Returns a narrowed copy of the metadata. The original is shared by several layers."""
     metadata = copy.copy(metadata)
     metadata.block_table = to.block_table
     metadata.seq_lens = to.lengths
     metadata.max_seq_len = to.longest
-    # FlashAttention 3's division of the work was for the old lengths. Given none, it makes one.
+    # FlashAttention 3's schedule was made for the old lengths. Given None, it makes a new one.
     metadata.scheduler_metadata = None
     return metadata
 
 
 def _require_narrowable(layer: Attention) -> None:
-    kind = layer.attn_backend
-    if f"{kind.__module__}.{kind.__name__}" not in _BACKENDS:
+    backend = layer.attn_backend
+    if f"{backend.__module__}.{backend.__name__}" not in _BACKENDS:
         raise refusal(
-            f"the attention backend {kind.__name__} "
+            f"the attention backend {backend.__name__} "
             "(--attention-backend FLASH_ATTN and TRITON_ATTN work)"
         )
     kernel: FlashAttentionImpl | TritonAttentionImpl = layer.impl

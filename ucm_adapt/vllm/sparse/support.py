@@ -1,4 +1,4 @@
-"""What sparse attention can run with. The rest is refused by name."""
+"""Refuses the launches that sparse attention cannot run with, and names the cause."""
 
 from __future__ import annotations
 
@@ -27,14 +27,14 @@ def require_supported_launch(config: VllmConfig) -> None:
         raise ConfigError("ENABLE_SPARSE is off, but ucm_sparse_config is set: remove one of them")
     model = config.model_config
     features = {
-        # A step would verify several tokens, and only the device knows how many it kept.
+        # A step would verify several tokens, and only the device knows how many were accepted.
         "speculative decoding": config.speculative_config is not None,
         "multi-head latent attention (MLA)": model.use_mla,
         "cascade attention (--no-disable-cascade-attn)": cascades(model),
         "micro-batches (--enable-dbo)": config.parallel_config.use_ubatching,
         "--kv-sharing-fast-prefill": config.cache_config.kv_sharing_fast_prefill,
         "VLLM_BATCH_INVARIANT": is_on("VLLM_BATCH_INVARIANT"),
-        # These two mask by position, and a narrowed table renumbers the positions.
+        # The next two mask by a token's position, which a narrowed block table changes.
         "a model whose images attend both ways": model.is_mm_prefix_lm,
         "a model with a window over its output alone (R-SWA)": model.rswa_window is not None,
     }

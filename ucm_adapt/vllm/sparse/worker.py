@@ -1,9 +1,9 @@
-"""A worker's part: turns vLLM's steps and attention calls into the selector's hooks."""
+"""Sparse attention on the worker side, which calls the selector as vLLM runs a step."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,8 +14,8 @@ from ucm_adapt.sparse import method
 from ucm_adapt.sparse.config import SparseConfig
 from ucm_adapt.sparse.method import Row
 from ucm_adapt.sparse.selector import Selector, summary_bytes
-from ucm_adapt.vllm import sparse
-from ucm_adapt.vllm.sparse import layers, memory
+from ucm_adapt.vllm.sparse import events, layers, memory
+from ucm_adapt.vllm.sparse.messages import ScheduledRequest
 from ucm_adapt.vllm.sparse.support import refusal
 
 if TYPE_CHECKING:
@@ -25,43 +25,45 @@ if TYPE_CHECKING:
     from vllm.v1.attention.backends.triton_attn import TritonAttentionMetadata
     from vllm.v1.core.sched.output import SchedulerOutput
 
-    from ucm_adapt.vllm.sparse.scheduler import Turn
-
 
 class SparseWorker:
-    """Each rank chooses for its own heads, so the ranks have nothing to tell each other."""
+    """Wraps this rank's full-attention layers, so that they run on narrowed block tables.
+
+    Each rank chooses blocks for its own heads, so the ranks never communicate.
+    """
 
     def __init__(self, config: VllmConfig, settings: SparseConfig) -> None:
-        """Call this outside vLLM's KV memory pool, whose tensors sleep throws away."""
+        """Call this outside vLLM's KV memory pool, or a sleep would discard the summaries."""
         if config.compilation_config.cudagraph_mode.has_full_cudagraphs():
             raise refusal(
                 "full CUDA graphs, which replay attention without its hooks (compiler passes "
                 "such as fuse_attn_quant and enable_sp turn them on)"
             )
         self._layers = layers.full_attention_layers(config)
-        self._preemptions: dict[str, int] = {}  # by request that has begun
-        self._rows: dict[str, Row] = {}
-        self._layers_to_go: set[int] | None = None  # None outside a step
+        # The requests that the selector knows, each with its `num_preemptions` when it began.
+        self._preemptions: dict[str, int] = {}
+        self._rows: dict[str, Row] = {}  # The current step's, by request id.
+        # The layers that have yet to run in the current step, or None outside a step.
+        self._pending_layers: set[int] | None = None
         if not self._layers:
             if config.parallel_config.pipeline_parallel_size == 1:
                 raise refusal("a model that has no full-attention layer")
             logger.warning("ucm_sparse_config has no effect in a stage with no full attention")
-            return
+            return  # This worker receives no events, so it needs no selector.
         keys = [layers.keys_of(layer) for layer in self._layers]
-        chosen = method.load(settings)
-        size = summary_bytes(chosen, keys)
-        memory.require(config.cache_config, keys[0].device, size)
+        sparse_method = method.load(settings)
+        size = summary_bytes(sparse_method, keys)
+        memory.require_summaries_fit(config.cache_config, keys[0].device, size)
         try:
-            self._selector = Selector(chosen, settings.budget, keys)
+            self._selector = Selector(sparse_method, settings.budget, keys)
         except torch.OutOfMemoryError:
-            raise memory.shortage(
-                size, "lower --gpu-memory-utilization or the cache's size"
-            ) from None
-        # On the instances, so that attention has no wrapper at all in other launches.
+            advice = "lower --gpu-memory-utilization or the cache's size"
+            raise memory.out_of_memory_error(size, advice) from None
+        # The instances are wrapped, not their class, so that dense launches have no wrapper at all.
         for index, layer in enumerate(self._layers):
             forward: Callable[..., object] = layer.impl.forward
             layer.impl.forward = functools.partial(self._attend, index, forward)
-        sparse.workers.add(self)
+        events.add_worker(self)
         logger.warning(
             "sparse attention changes answers: %s with sparse_ratio %g in %d layers; "
             "its summaries take %.0f MiB beside the KV cache",
@@ -69,35 +71,44 @@ class SparseWorker:
         )
 
     def close(self) -> None:
-        sparse.workers.discard(self)
+        events.remove_worker(self)
         for layer in self._layers:
             vars(layer.impl).pop("forward", None)
 
-    def receive(self, step: SchedulerOutput, turns: dict[str, Turn]) -> None:
-        """Before the runner has put the batch in order."""
-        resumed = [r for r, turn in turns.items() if self._preemptions.get(r) != turn.preemptions]
+    def update_requests(
+        self, step: SchedulerOutput, requests: Mapping[str, ScheduledRequest]
+    ) -> None:
+        """Tells the selector which requests have ended or begun, before the batch is ordered."""
+        # A request whose count has changed was preempted, and has other blocks now.
+        resumed = [
+            request
+            for request, scheduled in requests.items()
+            if self._preemptions.get(request) != scheduled.preemptions
+        ]
         for request in (*step.finished_req_ids, *(step.preempted_req_ids or ()), *resumed):
             if self._preemptions.pop(request, None) is not None:
                 self._selector.finish_request(request)
         self._rows = {}
-        for request, turn in turns.items():
+        for request, scheduled in requests.items():
             if request not in self._preemptions:
-                self._preemptions[request] = turn.preemptions
+                self._preemptions[request] = scheduled.preemptions
                 self._selector.begin_request(request)
             queries = step.num_scheduled_tokens[request]
-            self._rows[request] = Row(request, turn.length, queries, turn.decodes)
+            self._rows[request] = Row(request, scheduled.length, queries, scheduled.decodes)
 
     def begin_step(self, order: Sequence[str]) -> None:
-        if self._rows:  # not in a warm-up
+        """`order` has the request id of each row of the batch."""
+        if self._rows:  # vLLM's warm-up runs have no scheduled requests.
             self._selector.begin_step([self._rows[request] for request in order])
-            self._layers_to_go = set(range(len(self._layers)))
+            self._pending_layers = set(range(len(self._layers)))
 
     def finish_step(self) -> None:
-        rows, missed = self._rows, self._layers_to_go
-        self._rows, self._layers_to_go = {}, None
+        rows, missed = self._rows, self._pending_layers
+        self._rows, self._pending_layers = {}, None
         if not rows:
             return
-        # Going on would be dense in silence, or would use a choice that was never made.
+        # The step bypassed `begin_step` or a layer's wrapper. If we carried on, attention would
+        # be silently dense, or a later step would use a choice of blocks that was never made.
         if missed is None or missed:
             where = self._layers[min(missed)].layer_name if missed else "the model runner"
             raise CompatibilityError(
@@ -118,9 +129,10 @@ class SparseWorker:
         output: torch.Tensor,
         **options: Any,
     ) -> object:
-        if self._layers_to_go is None:
+        """Takes the place of the backend's `forward` in the layer with that `index`."""
+        if self._pending_layers is None:
             return forward(layer, query, key, value, kv_cache, attn_metadata, output, **options)
-        self._layers_to_go.discard(index)
+        self._pending_layers.discard(index)
         scale = layers.scale_of(layer, query)
         table, lengths = attn_metadata.block_table, attn_metadata.seq_lens
         if narrowed := self._selector.before_layer(index, query, scale, table, lengths):
