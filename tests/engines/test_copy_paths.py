@@ -26,7 +26,7 @@ def on_stand_in(monkeypatch):
         return open_device(tensors, *arguments)
 
     monkeypatch.setattr("ucm_adapt.vllm.worker.side.open_device", adopt_and_open)
-    monkeypatch.setattr("ucm_adapt.devices.ladder.is_nvidia", lambda device: True)
+    monkeypatch.setattr("ucm_adapt.devices.selection.is_nvidia", lambda device: True)
     driver().StandInReset(13000)
     yield driver()
     driver().StandInHeal()

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from tests.waiting import until
-from ucm_adapt.devices import TorchDevice, copy_paths, current_stream, open_device, torch_lane
+from ucm_adapt.devices import TorchDevice, copy_paths, current_stream, open_device
+from ucm_adapt.devices import torch_stream as torch_lane
 from ucm_adapt.devices.torch_pages import Storages
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.store import Fragment, Memory, Outcome, Partition, Store, StoreConfig, Use

@@ -301,7 +301,7 @@ def test_a_whole_file_of_another_product_is_answered_at_once():
 
 
 def test_advice_never_leads_to_a_key_that_has_no_effect():
-    from ucm_adapt.config import foreign
+    from ucm_adapt.config import other_products as foreign
 
     rules = schema.TOP | schema.STORE
     idle = {key for key, rule in rules.items() if isinstance(rule, schema.Inert)}

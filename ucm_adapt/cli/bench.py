@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ucm_adapt.config import places
+    from ucm_adapt.config import paths as places
     from ucm_adapt.tools.bench.mount import measure
     from ucm_adapt.tools.bench.workload import Workload
     from ucm_adapt.tools.output.progress import progress_bar

@@ -71,11 +71,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ucm_adapt.config import places
+    from ucm_adapt.config import paths
     from ucm_adapt.tools.output.progress import progress_bar
     from ucm_adapt.tools.store.tree import Tree
 
-    roots = [Path(root) for root in places.from_arguments(args.directories)]
+    roots = [Path(root) for root in paths.from_arguments(args.directories)]
     with progress_bar() as progress:
         tree = Tree(roots, progress, args.dry_run)
         report = _act(tree, args)

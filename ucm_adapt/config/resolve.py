@@ -7,7 +7,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ucm_adapt.config import advice, document, places, schema, sparse
+from ucm_adapt.config import document, schema, sparse
+from ucm_adapt.config import paths as places
+from ucm_adapt.config import suggestions as advice
 from ucm_adapt.config.document import Node, brief
 from ucm_adapt.config.settings import HealthConfig, Settings, StoreConfig
 from ucm_adapt.config.values import is_path

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Callable
 
-from ucm_adapt.config import places
+from ucm_adapt.config import paths as places
 from ucm_adapt.config.document import Node
 from ucm_adapt.sizes import GIB, MIB, parse_size
 

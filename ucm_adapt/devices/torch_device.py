@@ -12,8 +12,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ucm_adapt.devices.torch_lane import STAGING_BYTES, Lane, wait_for
 from ucm_adapt.devices.torch_pages import Storages
+from ucm_adapt.devices.torch_stream import STAGING_BYTES, Lane, wait_for
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.store import Device, _native
 

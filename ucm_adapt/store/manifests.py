@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from ucm_adapt.inputs import is_deeper
 from ucm_adapt.log import logger
-from ucm_adapt.store import names, reasons
+from ucm_adapt.store import field_labels as reasons
+from ucm_adapt.store import names
 
 # Two models differ in many fields, and two launches of one model in few.
 _NEAR_FIELDS = 3

@@ -8,7 +8,7 @@ from ucm_adapt.cli import main
 from ucm_adapt.compat.settings.table import Key, Treatment, table_of
 from ucm_adapt.keys import Namespace
 from ucm_adapt.store import manifests, names
-from ucm_adapt.store.reasons import name_of
+from ucm_adapt.store.field_labels import name_of
 
 
 def rank(**changes):

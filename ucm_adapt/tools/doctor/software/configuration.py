@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Iterator
 
-from ucm_adapt.config import Settings, places, read_mapping
+from ucm_adapt.config import Settings, read_mapping
+from ucm_adapt.config import paths as places
 from ucm_adapt.errors import UcmError
 from ucm_adapt.sglang import settings as sglang_settings
 from ucm_adapt.store import StoreConfig, mooncake

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import difflib
 
-from ucm_adapt.config import foreign, schema
+from ucm_adapt.config import other_products as foreign
+from ucm_adapt.config import schema
 from ucm_adapt.config.document import brief
 
 _PLACES = {
