@@ -31,7 +31,7 @@ Warn = Callable[[str], None]
 class Params(NamedTuple):
     load: bool = True
     save: bool = True
-    hands_over: bool = False  # another server will decode it
+    do_remote_decode: bool = False  # another server will decode it
     last_block: bytes | None = None  # that the server which prefilled it has named
     max_saved_tokens: int = sys.maxsize  # from the prompt's start; `save` is false if it is 0
     max_loaded_tokens: int = sys.maxsize  # after the engine's own hit; likewise for `load`
@@ -47,8 +47,10 @@ def read_params(given: object, warn: Warn) -> Params:
     max_loaded, max_saved = _limit(given, _MAX_LOADED, warn), _limit(given, _MAX_SAVED, warn)
     load = [keys_allow_load, _allows(given, LOAD, warn), max_loaded, _reads_storage(given, warn)]
     save = [keys_allow_save, _allows(given, SAVE, warn), max_saved, not given.get(_SKIP_SAVE)]
-    hands_over = given.get("do_remote_decode") is True
-    return Params(all(load), all(save), hands_over, _last_block(given, warn), max_saved, max_loaded)
+    do_remote_decode = given.get("do_remote_decode") is True
+    return Params(
+        all(load), all(save), do_remote_decode, _last_block(given, warn), max_saved, max_loaded
+    )
 
 
 def _allowed_by_keys(given: dict[Any, Any], warn: Warn) -> tuple[bool, bool]:

@@ -17,7 +17,7 @@ from benchmarks.model import BLOCK_TOKENS
 from benchmarks.results import Row, at_least, at_most
 from benchmarks.sampling import Turns
 from tests.cpu_engines.server import Server, connector
-from ucm_adapt.config.settings import GIB
+from ucm_adapt.sizes import GIB
 
 OURS, OFFLOADING, PLAIN = "ucm-adapt", "OffloadingConnector", "no connector"
 

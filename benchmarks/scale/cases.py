@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ucm_adapt.config.settings import GIB
 from ucm_adapt.keys import Chain
+from ucm_adapt.sizes import GIB
 from ucm_adapt.store import Faults, Partition, Store, StoreConfig
-from ucm_adapt.store.mounts import TOP
+from ucm_adapt.store.names import TOP
 from ucm_adapt.tools.bench.workload import BenchError, Pages, Workload, finish
 from ucm_adapt.vllm.messages import Report
 from ucm_adapt.vllm.planner.groups import Group, Groups

@@ -226,7 +226,7 @@ std::unique_ptr<Stage> NewPipeline(nb::handle config, const std::vector<nb::byte
     stage = NewMooncakeStage({threads, queued, buffer_bytes, health}, mooncake->agents,
                              std::move(stage));
   }
-  if (!flag(config, "caches")) return stage;
+  if (!flag(config, "has_memory_tier")) return stage;
   return NewCacheStage(
       {cache_bytes, count(config, "cache_stream_number"), threads, queued, max_age},
       std::move(stage), lessons ? NewLearnedPolicy(lessons->lessons) : NewLruPolicy());

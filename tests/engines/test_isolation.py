@@ -15,7 +15,7 @@ from tests.engines.harness import BLOCK
 from tests.engines.oracle import prompt
 from ucm_adapt.cli import main
 from ucm_adapt.errors import CompatibilityError, ConfigError, UnsupportedError
-from ucm_adapt.store import mounts
+from ucm_adapt.store import markers, mounts, names
 
 PROMPT = prompt(4 * BLOCK + 5)
 
@@ -233,14 +233,14 @@ def test_kv_on_another_kind_of_device_is_refused(start, template):
 
 
 def test_a_directory_that_workers_do_not_share_is_refused(start, store, monkeypatch):
-    leave_marks = mounts.leave_marks
+    write_markers = markers.write_markers
 
     def on_another_disk(config):
-        marks = leave_marks(config)
-        (store / mounts.TOP / marks[str(store)]).unlink()
+        marks = write_markers(config)
+        (store / names.TOP / marks[str(store)]).unlink()
         return marks
 
-    monkeypatch.setattr(mounts, "leave_marks", on_another_disk)
+    monkeypatch.setattr(markers, "write_markers", on_another_disk)
     with pytest.raises(ConfigError, match="cannot see what worker 0 wrote"):
         start()
 

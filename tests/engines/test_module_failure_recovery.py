@@ -177,7 +177,9 @@ def test_a_pipeline_recovers_from_a_layerwise_load(model, store, monkeypatch, pa
 @pytest.mark.parametrize("patched", [True, False])
 def test_a_failed_start_stops_its_workers_only_with_its_patch(model, store, monkeypatch, patched):
     # The scheduler's half refuses a directory in which it does not see the workers' marks.
-    monkeypatch.setattr("ucm_adapt.store.mounts.collect_marks", lambda config, marks: list(marks))
+    monkeypatch.setattr(
+        "ucm_adapt.store.markers.collect_markers", lambda config, marks: list(marks)
+    )
     monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "fork")
     cleanup_dist_env_and_memory()  # or the worker would inherit this process's groups
     shared_memory = set(Path("/dev/shm").iterdir())

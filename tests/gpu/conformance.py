@@ -97,7 +97,7 @@ class Conformance:
 
     def test_a_damaged_block_never_reaches_the_gpu(self, store, new_buffer, device, tmp_path):
         target = stored(store, new_buffer, device, LAYOUTS["ragged"])
-        if store.config.caches:
+        if store.config.has_memory_tier:
             store.clear_cache()
         flip_a_byte(block_files(tmp_path)[1])
         assert load(store, target, [0, 1, 2]) == [Outcome.OK, Outcome.DAMAGED, Outcome.OK]

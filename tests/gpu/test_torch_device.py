@@ -11,8 +11,7 @@ import pytest
 import torch
 
 from tests.waiting import until
-from ucm_adapt.devices import TorchDevice, copy_paths, current_stream, open_device
-from ucm_adapt.devices import torch_stream as torch_lane
+from ucm_adapt.devices import TorchDevice, copy_paths, current_stream, open_device, torch_stream
 from ucm_adapt.devices.torch_pages import Storages
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.store import Fragment, Memory, Outcome, Partition, Store, StoreConfig, Use
@@ -98,7 +97,7 @@ def test_pages_of_any_size_and_spacing_move_and_nothing_else_does(accelerator, s
 
 def test_a_block_larger_than_the_staging_buffer_moves_into_inference_tensors(store, accelerator):
     with torch.inference_mode():
-        slots = TwoSlots(store, accelerator, 2 * torch_lane.STAGING_BYTES + 5)
+        slots = TwoSlots(store, accelerator, 2 * torch_stream.STAGING_BYTES + 5)
     assert outcome(slots.save()) is outcome(slots.load()) is Outcome.OK
     assert slots.kv[0].equal(slots.kv[1])
 
@@ -117,8 +116,8 @@ def test_a_copy_waits_for_the_streams_event(store, accelerator, monkeypatch):
     with monkeypatch.context() as patch:
         late = type("Late", (), {"record": lambda *_: None, "query": lambda _: computed.is_set()})
         patch.setattr(torch.get_device_module(accelerator), "Event", iter([late()]).__next__)
-        fence = slots.memory.device.mark(current_stream(accelerator))
-    monkeypatch.setattr(slots.memory.device, "mark", lambda stream: fence)
+        fence = slots.memory.device.record_fence(current_stream(accelerator))
+    monkeypatch.setattr(slots.memory.device, "record_fence", lambda stream: fence)
     task = slots.save()
     assert not task.wait(0.2)
     computed.set()
@@ -128,7 +127,7 @@ def test_a_copy_waits_for_the_streams_event(store, accelerator, monkeypatch):
 def test_a_copy_that_never_ends_stalls_and_later_ones_fail_at_once(store, accelerator, monkeypatch):
     slots, healed = TwoSlots(store, accelerator, timeout=1), threading.Event()
     assert outcome(slots.save()) is Outcome.OK
-    monkeypatch.setattr(torch_lane, "wait_for", lambda *_: healed.wait())
+    monkeypatch.setattr(torch_stream, "wait_for", lambda *_: healed.wait())
     stalled = slots.load()
     assert outcome(stalled) is Outcome.FAILED and stalled.stalled() == [0]
     later = slots.load()
@@ -160,8 +159,8 @@ def test_a_process_can_exit_in_the_middle_of_copies(accelerator, copies_end):
         "from tests.gpu.test_torch_device import *\n"
         f"slots = TwoSlots(Store(CONFIG), torch.device('{accelerator}'), 1 << 20)\n"
         "slots.save().wait()\n"
-        "fence = slots.memory.device.mark(current_stream(slots.kv.device))\n"
-        "slots.memory.device.mark = lambda stream: fence\n"
+        "fence = slots.memory.device.record_fence(current_stream(slots.kv.device))\n"
+        "slots.memory.device.record_fence = lambda stream: fence\n"
         f"if not {copies_end}: torch.get_device_module(slots.kv.device).Event.query = lambda _: 0\n"
         "tasks = [slots.load() for _ in range(5000)]\n"
     )

@@ -11,9 +11,18 @@ import pytest
 from tests.mounts.fuse_mount import Mount
 from tests.unit.test_cache_policy import PARTITION, loop
 from tests.waiting import until
-from ucm_adapt.config import HealthConfig
 from ucm_adapt.keys import Chain
-from ucm_adapt.store import Faults, Memory, Outcome, State, Store, StoreConfig, mounts
+from ucm_adapt.store import (
+    Faults,
+    HealthConfig,
+    Memory,
+    Outcome,
+    State,
+    Store,
+    StoreConfig,
+    markers,
+    mounts,
+)
 from ucm_adapt.traces import BLOCK_TOKENS, Recorder
 
 MEMORY = Memory.from_buffer(bytearray(8), [8])
@@ -133,7 +142,7 @@ def test_small_files_stay_off_the_disk_beneath(mount, caplog):
         trace = Recorder(str(mount.point / "traces"), 1 << 20)
         mount.unmount(lazily=True)
         mounts.write_manifest(opened.config, PARTITION.namespace, "{}")
-        assert mounts.leave_marks(opened.config) == {}
+        assert markers.write_markers(opened.config) == {}
         trace.begin(Chain(PARTITION.namespace, BLOCK_TOKENS, None), [1]).output_length = 1
         trace.close(10)
         loop(opened, 10)

@@ -301,13 +301,13 @@ def test_a_whole_file_of_another_product_is_answered_at_once():
 
 
 def test_advice_never_leads_to_a_key_that_has_no_effect():
-    from ucm_adapt.config import other_products as foreign
+    from ucm_adapt.config import other_products
 
     rules = schema.TOP | schema.STORE
-    idle = {key for key, rule in rules.items() if isinstance(rule, schema.Inert)}
-    assert not foreign.KEYS.keys() & rules.keys()
-    assert {each.ours for each in foreign.KEYS.values()} - {None} <= rules.keys() - idle
-    for key in [*foreign.KEYS, *(key[:-1] for key in idle), *(f"{key}s" for key in idle)]:
+    idle = {key for key, rule in rules.items() if isinstance(rule, schema.Unsupported)}
+    assert not other_products.KEYS.keys() & rules.keys()
+    assert {each.ours for each in other_products.KEYS.values()} - {None} <= rules.keys() - idle
+    for key in [*other_products.KEYS, *(key[:-1] for key in idle), *(f"{key}s" for key in idle)]:
         advice = error_of(**{key: 1}).partition("; ")[2]
         assert not idle & set(re.findall(r"\w+", advice)), key
     with pytest.raises(ConfigError, match=r'with a store_pipeline such as "Cache\|Posix"'):

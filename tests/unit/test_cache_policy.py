@@ -11,7 +11,7 @@ from tests.block_files import block_files
 from tests.waiting import until
 from ucm_adapt.config import read_mapping
 from ucm_adapt.errors import ConfigError
-from ucm_adapt.store import Memory, Partition, Store, StoreConfig, Use, mounts, policy_state
+from ucm_adapt.store import Memory, Partition, Store, StoreConfig, Use, names, policy_state
 
 PARTITION = Partition(bytes(range(16)))
 MEMORY = Memory.from_buffer(bytearray(8), [8])
@@ -49,7 +49,7 @@ def test_lru_loses_a_loop_and_saves_nothing(tmp_path):
 
 def test_a_hybrid_model_with_only_memory_gets_lru(tmp_path, caplog):
     with Store(StoreConfig([tmp_path]), hybrid=True) as store:
-        assert store.config.learns and not caplog.text
+        assert store.config.uses_learned_policy and not caplog.text
     with Store(config(tmp_path), hybrid=True) as store:
         assert loop(store, 40) == 0
     assert "cache_policy is lru" in caplog.text
@@ -89,7 +89,7 @@ def test_a_stuck_mount_holds_up_neither_requests_nor_the_close(tmp_path, monkeyp
 
 
 def test_a_save_that_fails_is_reported(tmp_path, caplog):
-    (tmp_path / mounts.TOP).touch()
+    (tmp_path / names.TOP).touch()
     with Store(config(tmp_path)) as store:
         loop(store, 10)
     until(lambda: "cannot save what the cache policy has learned" in caplog.text)
@@ -98,8 +98,8 @@ def test_a_save_that_fails_is_reported(tmp_path, caplog):
 def test_the_directory_has_to_exist_and_defaults_to_the_stores(tmp_path):
     with pytest.raises(ConfigError, match=r"cache_policy_directory: .*absent.* does not exist"):
         Store(config(tmp_path / "absent"))
-    assert StoreConfig(["/b", "/a"]).lessons_root == "/a"
-    assert StoreConfig(["/a"]).for_lookups().lessons_root is None
+    assert StoreConfig(["/b", "/a"]).policy_state_root == "/a"
+    assert StoreConfig(["/a"]).for_lookups().policy_state_root is None
 
 
 def test_a_scheduler_misses_an_expired_block(tmp_path):

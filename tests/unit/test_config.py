@@ -6,9 +6,7 @@ import pytest
 
 from ucm_adapt.cli import main
 from ucm_adapt.config import (
-    HealthConfig,
     Settings,
-    StoreConfig,
     environment,
     environment_warnings,
     read_file,
@@ -16,6 +14,7 @@ from ucm_adapt.config import (
     schema,
 )
 from ucm_adapt.errors import ConfigError
+from ucm_adapt.store import HealthConfig, StoreConfig
 
 YAML = """\
 ucm_connectors:
@@ -198,7 +197,7 @@ def test_the_manual_lists_each_key_under_its_treatment():
     headings = dict.fromkeys(environment.WARNED, "Accepted with a warning")
     headings |= dict.fromkeys(environment.REFUSED, "Refused")
     for key, rule in (schema.TOP | schema.CONNECTOR | schema.STORE | schema.HEALTH).items():
-        if isinstance(rule, schema.Inert):
+        if isinstance(rule, schema.Unsupported):
             headings[key] = "Refused" if rule.refused else "Accepted with a warning"
         else:
             headings[key] = "Honoured"

@@ -147,7 +147,7 @@ def test_our_line_and_upstreams_give_the_same_settings():
     wrapped = {"kv_connector_extra_config": UPSTREAM | {"ucm_connector_config": own}}
     assert settings.read(own) == settings.read(settings.DYNAMIC | wrapped)
     assert settings.read(own).store.store_pipeline == "Posix"
-    assert settings.read(own | {"store_pipeline": "Cache|Posix"}).store.caches
+    assert settings.read(own | {"store_pipeline": "Cache|Posix"}).store.has_memory_tier
 
 
 def test_the_launch_line_wins_over_the_file_and_says_so(tmp_path, monkeypatch):

@@ -50,12 +50,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ucm_adapt.config import paths as places
+    from ucm_adapt.config import paths
     from ucm_adapt.tools.bench.mount import measure
     from ucm_adapt.tools.bench.workload import Workload
     from ucm_adapt.tools.output.progress import progress_bar
 
-    directories = places.from_arguments([args.directory])
+    directories = paths.from_arguments([args.directory])
     workload = Workload.within(args.total_size, args.block_size, args.fragments)
     # SIGTERM unwinds as Ctrl-C does, so that it too leaves no files behind.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)

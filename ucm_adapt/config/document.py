@@ -29,13 +29,13 @@ class Node:
 
     def describe(self) -> str:
         if isinstance(self.value, str):
-            return json.dumps(brief(self.value), ensure_ascii=False)
+            return json.dumps(shorten(self.value), ensure_ascii=False)
         if self.value is None:
             return "an empty value"
         return "a list" if isinstance(self.value, list) else "a mapping"
 
 
-def brief(text: str) -> str:
+def shorten(text: str) -> str:
     """As much of a user's text as a message should repeat."""
     return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}..."
 
@@ -53,7 +53,7 @@ def from_file(path: str | os.PathLike[str]) -> Node:
             raise _error(f"{scheme}://...", "expected a file's path, not a URL") from None
         is_astray = isinstance(error, FileNotFoundError) and not os.path.isabs(path)
         place = f" (looked in {os.getcwd()})" if is_astray else ""
-        raise _error(brief(name), f"cannot read the file: {error.strerror}{place}") from None
+        raise _error(shorten(name), f"cannot read the file: {error.strerror}{place}") from None
 
 
 def from_bytes(data: bytes, name: str) -> Node:
@@ -101,7 +101,7 @@ class _Builder:
             entries = {}
             for key, item in value.items():
                 name = self._text(key, where)
-                entries[name] = self.from_value(item, f"{where}.{brief(name)}", depth + 1)
+                entries[name] = self.from_value(item, f"{where}.{shorten(name)}", depth + 1)
             return Node(where, entries)
         if isinstance(value, (list, tuple)):
             items = [self.from_value(v, f"{where}[{i}]", depth + 1) for i, v in enumerate(value)]
@@ -115,7 +115,7 @@ class _Builder:
         where = f"{name}:{line + 1}"
         self._count(where, depth)
         if not node.tag.startswith("tag:yaml.org,2002:"):
-            raise _error(where, f"the YAML tag {brief(node.tag)} is not supported")
+            raise _error(where, f"the YAML tag {shorten(node.tag)} is not supported")
         if isinstance(node, yaml.ScalarNode):
             return Node(
                 where, None if node.tag.endswith(":null") else self._text(node.value, where)
@@ -133,7 +133,7 @@ class _Builder:
             if key.tag.endswith(":merge"):
                 _merge(entry, merged)
             elif (text := self._text(key.value, entry.where)) in entries:
-                raise entry.error(f'"{brief(text)}" is already set at {entries[text].where}')
+                raise entry.error(f'"{shorten(text)}" is already set at {entries[text].where}')
             else:
                 entries[text] = entry
         return Node(where, merged | entries)

@@ -7,13 +7,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ucm_adapt.config import document, schema, sparse
-from ucm_adapt.config import paths as places
-from ucm_adapt.config import suggestions as advice
-from ucm_adapt.config.document import Node, brief
-from ucm_adapt.config.settings import HealthConfig, Settings, StoreConfig
+from ucm_adapt.config import document, paths, schema, sparse, suggestions
+from ucm_adapt.config.document import Node, shorten
+from ucm_adapt.config.settings import Settings
 from ucm_adapt.config.values import is_path
 from ucm_adapt.errors import ConfigError
+from ucm_adapt.store.options import HealthConfig, StoreConfig
 
 FILE_KEY = schema.FILE
 _CONNECTORS = schema.CONNECTORS
@@ -44,7 +43,7 @@ def read_node(root: Node, *, pipeline: str | None = None) -> Settings:
             raise path.error(f"expected the path of a YAML file, not {path.describe()}")
         root = document.from_file(path.value)
         for key, node in entries.items():
-            resolver.warn(node, key, f"the settings come from {brief(path.value)} alone")
+            resolver.warn(node, key, f"the settings come from {shorten(path.value)} alone")
     return resolver.settings(root)
 
 
@@ -54,7 +53,7 @@ class _Resolver:
         self._warnings: list[str] = []
 
     def warn(self, node: Node, key: str, reason: str) -> None:
-        self._warnings.append(f"{node.where}: {brief(key)} has no effect: {reason}")
+        self._warnings.append(f"{node.where}: {shorten(key)} has no effect: {reason}")
 
     def settings(self, root: Node) -> Settings:
         top = _entries(root, "the configuration")
@@ -145,7 +144,10 @@ class _Resolver:
             elif isinstance(rule, schema.Honoured):
                 if node.value or not rule.may_be_empty:
                     values[key] = _parse(key, node, rule)
-            elif node.value is not None and _parse(key, node, rule) not in (rule.as_built, None):
+            elif node.value is not None and _parse(key, node, rule) not in (
+                rule.harmless_value,
+                None,
+            ):
                 if rule.refused:
                     raise node.error(f"{key} is not supported: {rule.reason}; remove it")
                 self.warn(node, key, rule.reason)
@@ -157,7 +159,7 @@ class _Resolver:
         pipeline = named.title() if isinstance(named, str) else self._pipeline
         unknown = [key for key in entries if key not in section]
         lines = [
-            str(entries[key].error(advice.about_unknown(key, place, section, pipeline)))
+            str(entries[key].error(suggestions.about_unknown(key, place, section, pipeline)))
             for key in unknown[:_MOST_UNKNOWN_KEYS]
         ]
         if more := len(unknown) - len(lines):
@@ -172,10 +174,10 @@ def _entries(node: Node, name: str) -> dict[str, Node]:
     return dict(node.value)
 
 
-def _parse(key: str, node: Node, rule: schema.Honoured | schema.Inert) -> object:
+def _parse(key: str, node: Node, rule: schema.Honoured | schema.Unsupported) -> object:
     try:
         return rule.parse(node)
-    except places.NotADirectoryNameError as error:
+    except paths.NotADirectoryNameError as error:
         raise node.error(f"{key} {error}") from None
     except ValueError as expected:
         raise node.error(f"{key} must be {expected}, not {node.describe()}") from None

@@ -1,34 +1,31 @@
-"""Every key that we know, and which of the three treatments it gets.
+"""The table of every key that a configuration may have, and how each key is treated.
 
-A key that asks for something we lack is accepted, with a warning, if only speed or reporting
-suffers. Otherwise it is refused.
+A key is either honoured or unsupported. The honoured keys are derived from the fields of
+`Settings`, `StoreConfig` and `HealthConfig`, so a new setting needs no line here. The unsupported
+keys are upstream's, and are listed below. If ignoring such a key costs only speed or reporting, it
+is accepted with a warning. Otherwise it is refused.
 """
 
 from __future__ import annotations
 
+import dataclasses
+import typing
 from dataclasses import dataclass
 
-from ucm_adapt.config.settings import (
-    CACHE_POLICIES,
-    CUDA_COPIES,
-    MOONCAKE_KEYS,
-    MOST_HOURS,
-    PIPELINES,
-)
+from ucm_adapt.config.settings import Settings
 from ucm_adapt.config.values import (
     Parser,
     anything,
     boolean,
-    directories,
     gibibytes,
     integer,
-    matching,
-    mebibytes,
     number,
     one_of,
-    path,
+    parser_for,
     text,
 )
+from ucm_adapt.setting_fields import setting_specs
+from ucm_adapt.store.options import MOONCAKE_KEYS, HealthConfig, StoreConfig
 
 FILE = "UCM_CONFIG_FILE"
 CONNECTORS = "ucm_connectors"
@@ -36,138 +33,117 @@ CONNECTORS = "ucm_connectors"
 
 @dataclass(frozen=True)
 class Honoured:
+    """The rule for a key that has an effect."""
+
     parse: Parser
-    may_be_empty: bool = False  # which leaves the default
+    may_be_empty: bool = False  # If so, an empty value means the default.
 
 
 @dataclass(frozen=True)
-class Inert:
-    """Changes nothing here. Warned about or refused, unless its value is what we do anyway."""
+class Unsupported:
+    """The rule for a key of upstream's that has no effect here."""
 
     parse: Parser
-    reason: str
-    as_built: object = None
-    refused: bool = False
+    reason: str  # Completes the message "KEY has no effect: ..." or "KEY is not supported: ...".
+    # The value that asks for what happens anyway, and so is accepted in silence.
+    harmless_value: object = None
+    refused: bool = False  # Whether any other value stops the start, or only gives a warning.
 
 
-Section = dict[str, "Honoured | Inert | Section"]
+# The rules for one mapping of the configuration, by key. A nested mapping has a nested section.
+Section = dict[str, "Honoured | Unsupported | Section"]
+
+
+def _honoured(config_class: type) -> Section:
+    """The rules for the settings that a dataclass declares."""
+    types = typing.get_type_hints(config_class)
+    section: Section = {}
+    for key, spec in setting_specs(config_class).items():
+        if dataclasses.is_dataclass(types[key]):
+            section[key] = _honoured(types[key])
+        else:
+            section[key] = Honoured(parser_for(key, types[key], spec), spec.may_be_empty)
+    return section
 
 
 def _warned(reason: str, **parsers: Parser) -> Section:
-    return {key: Inert(parse, reason) for key, parse in parsers.items()}
+    """The rules for several keys that are ignored with a warning, all for one reason."""
+    return {key: Unsupported(parse, reason) for key, parse in parsers.items()}
 
 
-def _refused(reason: str, parse: Parser = anything, as_built: object = None) -> Inert:
-    return Inert(parse, reason, as_built, refused=True)
+def _refused(reason: str, parse: Parser = anything, harmless_value: object = None) -> Unsupported:
+    return Unsupported(parse, reason, harmless_value, refused=True)
 
 
-def _all(parse: Parser, keys: str) -> dict[str, Parser]:
+def _keys(parse: Parser, keys: str) -> dict[str, Parser]:
+    """The same parser for each of the keys, which are separated by whitespace."""
     return dict.fromkeys(keys.split(), parse)
-
-
-def _optional(parse: Parser) -> Honoured:
-    return Honoured(parse, may_be_empty=True)
 
 
 _INTERNAL = "it tunes upstream's internals"
 _NO_METRICS = "the metrics are a fixed set"
 _NOT_PROVIDED = "upstream's special-purpose connectors are not provided"
 
-HEALTH: Section = {
-    "enabled": Honoured(boolean),
-    "health_check_interval_s": Honoured(number(0.001, 3600)),
-    "health_check_timeout_s": Honoured(number(0.001, 3600)),
-    "health_window_size": Honoured(integer(1)),
-    "failure_threshold": Honoured(integer(1)),
-    "passive_enabled": Honoured(boolean),
-    "passive_window_s": Honoured(number(0.001, 86400)),
-    "passive_failure_threshold": Honoured(integer(1)),
-    "initial_cooldown_s": Honoured(number(0, 86400)),
-    "max_cooldown_s": Honoured(number(0, 86400)),
-    "backoff_factor": Honoured(number(1, 100)),
-    "stable_reset_after_s": Honoured(number(0, 86400)),
-}
+_STORE_SETTINGS = _honoured(StoreConfig)
 
-_HOST = r"([\w.-]+|\[[0-9a-fA-F:.]+\])"
-_PORT = r":([1-9]\d{0,3}|[1-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5])"
-_SERVERS = rf"{_HOST}{_PORT}([;,]{_HOST}{_PORT})*"
+# The keys of `store_health`.
+HEALTH: Section = _honoured(HealthConfig)
 
+# The keys of `ucm_connector_config` that belong to the Mooncake stage.
 MOONCAKE: Section = {
-    "master_server_address": _optional(
-        matching(rf"{_HOST}{_PORT}|(etcd|redis|k8s)://[!-~]+", "HOST:PORT, or an etcd:// address")
-    ),
-    "local_hostname": _optional(matching(rf"{_HOST}({_PORT})?", "a host's name or address")),
-    "metadata_server": _optional(
-        matching(rf"P2PHANDSHAKE|\w+://[!-~]+|{_SERVERS}", '"P2PHANDSHAKE" or a URL')
-    ),
-    "protocol": _optional(one_of("tcp", "rdma")),
-    "device_name": _optional(matching(r"[\w.,-]*", 'RDMA devices, joined by ","')),
-    "global_segment_size_gb": _optional(gibibytes()),
-    "replica_num": _optional(integer(1, 64)),
+    **{key: _STORE_SETTINGS[key] for key in MOONCAKE_KEYS},
     "global_segment_size": _refused("global_segment_size_gb gives the size"),
-    "with_soft_pin": Inert(boolean, "Mooncake evicts the least recently used", as_built=False),
+    "with_soft_pin": Unsupported(
+        boolean, "Mooncake evicts the least recently used", harmless_value=False
+    ),
     **_warned(
         "io_buffer_mb and max_queued_blocks size the buffers and queues",
-        **_all(gibibytes(0, 1e15), "share_buffer_capacity_gb local_buffer_size_gb"),
+        **_keys(gibibytes(0, 1e15), "share_buffer_capacity_gb local_buffer_size_gb"),
         local_buffer_size=gibibytes(0, 1e15),
-        **_all(integer(), "host_buf_pool_size dump_queue_depth load_queue_depth"),
+        **_keys(integer(), "host_buf_pool_size dump_queue_depth load_queue_depth"),
     ),
 }
 
+# The keys of `ucm_connector_config`.
 STORE: Section = {
-    "storage_backends": Honoured(directories),
-    "io_direct": Honoured(boolean),
-    "timeout_ms": Honoured(integer(1)),
-    "lookup_timeout_ms": Honoured(integer(1)),
-    "posix_data_trans_concurrency": Honoured(integer(1, 1024)),
-    "posix_lookup_concurrency": Honoured(integer(1, 1024)),
-    "max_queued_blocks": Honoured(integer(1)),
-    "io_buffer_mb": Honoured(mebibytes(1, 2**20)),
-    "cuda_copy": Honoured(one_of(*CUDA_COPIES)),
-    "copy_timeout_ms": Honoured(integer(1, 3_600_000)),
-    "cache_stream_number": Honoured(integer(1, 64)),
-    "store_health": HEALTH,
+    **_STORE_SETTINGS,
     **MOONCAKE,
-    "store_pipeline": Honoured(one_of(*PIPELINES)),
-    "posix_capacity_gb": Honoured(gibibytes()),
-    "cache_buffer_capacity_gb": Honoured(gibibytes(0.0001)),
-    "cache_policy": Honoured(one_of(*CACHE_POLICIES)),
-    "cache_policy_directory": Honoured(path),
-    "max_age_hours": Honoured(number(0, MOST_HOURS)),
     "posix_gc_enable": _refused("posix_capacity_gb: 0 turns eviction off", boolean, True),
-    "posix_io_engine": Inert(one_of("psync", "aio"), _INTERNAL, as_built="psync"),
+    "posix_io_engine": Unsupported(one_of("psync", "aio"), _INTERNAL, harmless_value="psync"),
     **_warned(
         _INTERNAL,
-        **_all(integer(), "posix_open_concurrency posix_commit_concurrency data_dir_shard_bytes"),
-        **_all(integer(), "stream_number buffer_number waiting_queue_depth running_queue_depth"),
-        **_all(boolean, "use_scatter_gather shard_data_dir use_gdr use_dpc"),
+        **_keys(integer(), "posix_open_concurrency posix_commit_concurrency data_dir_shard_bytes"),
+        **_keys(integer(), "stream_number buffer_number waiting_queue_depth running_queue_depth"),
+        **_keys(boolean, "use_scatter_gather shard_data_dir use_gdr use_dpc"),
         cache_load_exclusive_buffer_number=integer(),
-        **_all(boolean, "share_buffer_enable cache_load_backend_only"),
-        **_all(boolean, "cache_io_aggregation cache_sdma_direct"),
+        **_keys(boolean, "share_buffer_enable cache_load_backend_only"),
+        **_keys(boolean, "cache_io_aggregation cache_sdma_direct"),
     ),
     **_warned(
         "eviction keeps the store near posix_capacity_gb, and needs no tuning or lock",
-        **_all(number(0, 1), "posix_gc_trigger_threshold_ratio posix_gc_recycle_percent"),
-        **_all(number(0, 1), "posix_gc_shard_sample_ratio posix_gc_candidate_extra_percent"),
-        **_all(integer(), "posix_gc_check_interval_sec posix_gc_concurrency"),
-        **_all(integer(), "posix_gc_task_timeout_ms posix_gc_max_recycle_count_per_shard"),
-        **_all(integer(), "posix_gc_heartbeat_interval_sec posix_gc_stale_threshold_sec"),
-        **_all(boolean, "posix_gc_precise_mode posix_gc_cross_instance_lock"),
+        **_keys(number(0, 1), "posix_gc_trigger_threshold_ratio posix_gc_recycle_percent"),
+        **_keys(number(0, 1), "posix_gc_shard_sample_ratio posix_gc_candidate_extra_percent"),
+        **_keys(integer(), "posix_gc_check_interval_sec posix_gc_concurrency"),
+        **_keys(integer(), "posix_gc_task_timeout_ms posix_gc_max_recycle_count_per_shard"),
+        **_keys(integer(), "posix_gc_heartbeat_interval_sec posix_gc_stale_threshold_sec"),
+        **_keys(boolean, "posix_gc_precise_mode posix_gc_cross_instance_lock"),
     ),
     **_warned(
         "the connector works this out for itself",
-        **_all(anything, "unique_id device_id tensor_size_list shard_size"),
-        **_all(anything, "tensor_layout local_rank_size cpu_affinity_cores"),
-        **_all(anything, "gpu_kv_buffer_addrs gpu_kv_buffer_sizes"),
+        **_keys(anything, "unique_id device_id tensor_size_list shard_size"),
+        **_keys(anything, "tensor_layout local_rank_size cpu_affinity_cores"),
+        **_keys(anything, "gpu_kv_buffer_addrs gpu_kv_buffer_sizes"),
     ),
-    "block_size": Inert(anything, "vLLM's --block-size or SGLang's --page-size sizes the blocks"),
+    "block_size": Unsupported(
+        anything, "vLLM's --block-size or SGLang's --page-size sizes the blocks"
+    ),
     **_warned(
         "compression is lossless, and takes the element type from the engine",
         compress_ratio=integer(),
         data_type=integer(),
     ),
     **dict.fromkeys(
-        _all(
+        _keys(
             anything,
             """yuanrong_host yuanrong_port
             yuanrong_resource_log_path yuanrong_resource_metrics_enable
@@ -178,53 +154,47 @@ STORE: Section = {
     ),
 }
 
-# The honoured keys that mean nothing without a stage.
-STAGE_OF = {"cache_buffer_capacity_gb": "Cache"} | dict.fromkeys(
-    _all(
-        anything,
-        """storage_backends io_direct posix_lookup_concurrency posix_data_trans_concurrency
-        posix_capacity_gb""",
-    ),
-    "Posix",
-)
-STAGE_OF |= dict.fromkeys(MOONCAKE_KEYS, "Mooncake")
-STAGE_OF |= dict.fromkeys(("io_buffer_mb", "store_health"), "Posix or Mooncake")
-STAGE_OF |= dict.fromkeys(("cache_policy", "cache_policy_directory"), "Cache")
-STAGE_OF["max_age_hours"] = "Cache or Posix"
-
-
-def applies(key: str, pipeline: str) -> bool:
-    """Whether the pipeline has the stage that the key is for, if it is for one."""
-    return any(stage in pipeline for stage in STAGE_OF.get(key, pipeline).split(" or "))
-
-
+# The keys of the one entry of `ucm_connectors`.
 CONNECTOR: Section = {
     "ucm_connector_name": Honoured(one_of("UcmNfsStore", "UcmPipelineStore")),
     "ucm_connector_config": STORE,
     "ucm_connector_module_path": _refused("stores cannot be loaded from other modules"),
 }
 
+# The keys at the top level.
 TOP: Section = {
-    "cache_namespace": Honoured(text),
-    "persist_token_threshold": Honoured(integer()),
-    "use_layerwise": Honoured(boolean),
-    "hybrid_linear_attention_layerwise": Honoured(boolean),
-    "use_request_async_load": Inert(boolean, "whole-block loads are asynchronous", as_built=True),
-    "enable_event_sync": Inert(boolean, "saves always follow the compute", as_built=True),
-    "use_consistency_manager": Inert(boolean, "ranks always agree on a hit", as_built=True),
-    "load_only_first_rank": Inert(boolean, "each rank loads its own shard", as_built=False),
-    "enable_metrics": _optional(boolean),
-    "handoff_timeout_ms": Honoured(integer()),
+    **_honoured(Settings),
+    "ucm_sparse_config": Honoured(anything),  # `ucm_adapt.config.sparse` parses the value.
+    "use_request_async_load": Unsupported(
+        boolean, "whole-block loads are asynchronous", harmless_value=True
+    ),
+    "enable_event_sync": Unsupported(
+        boolean, "saves always follow the compute", harmless_value=True
+    ),
+    "use_consistency_manager": Unsupported(
+        boolean, "ranks always agree on a hit", harmless_value=True
+    ),
+    "load_only_first_rank": Unsupported(
+        boolean, "each rank loads its own shard", harmless_value=False
+    ),
     **_warned(_NO_METRICS, metrics_config_path=text, metrics_config=anything),
-    "load_tokens_threshold": Inert(integer(), "every hit is loaded", as_built=0),
-    "wa_dump_block_wise": Inert(boolean, "every block of a window is saved", as_built=True),
-    "enable_record_traces": _optional(boolean),
-    "trace_directory": Honoured(path),
-    "trace_capacity_gb": Honoured(gibibytes(0.000001)),
+    "load_tokens_threshold": Unsupported(integer(), "every hit is loaded", harmless_value=0),
+    "wa_dump_block_wise": Unsupported(
+        boolean, "every block of a window is saved", harmless_value=True
+    ),
     "use_lite": _refused(_NOT_PROVIDED, boolean, False),
     "hit_ratio": _refused(_NOT_PROVIDED),
     "use_inference_duration_monitor": _refused(_NOT_PROVIDED, boolean, False),
     "inference_duration_monitor_fake_hit_ratio": _refused(_NOT_PROVIDED, number(0, 1), 0),
-    "ucm_sparse_config": Honoured(anything),  # see sparse.py
     "ucm_ec_connector": _refused("encoder outputs are not cached"),
 }
+
+# For each setting that needs a stage, that stage as messages name it: "Posix or Mooncake".
+STAGE_OF = {
+    key: " or ".join(spec.stages) for key, spec in setting_specs(StoreConfig).items() if spec.stages
+}
+
+
+def applies(key: str, pipeline: str) -> bool:
+    """Whether the key has an effect in the pipeline. A key that needs no stage always has."""
+    return key not in STAGE_OF or any(stage in pipeline for stage in STAGE_OF[key].split(" or "))

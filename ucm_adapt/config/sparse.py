@@ -7,7 +7,7 @@ import difflib
 from collections.abc import Callable
 from typing import Any
 
-from ucm_adapt.config.document import Node, brief
+from ucm_adapt.config.document import Node, shorten
 from ucm_adapt.config.schema import Honoured, Section
 from ucm_adapt.config.values import integer, number, text
 from ucm_adapt.sparse.config import BUILT_IN, Budget, SparseConfig, default_budget, methods
@@ -57,6 +57,6 @@ def _require_known(method: str, node: Node) -> None:
     if method == "Blend":
         raise node.error("Blend is not supported: chunks are not reused at new positions")
     by_lower = {name.lower(): name for name in known}
-    close = difflib.get_close_matches(brief(method).lower(), by_lower, n=1)
+    close = difflib.get_close_matches(shorten(method).lower(), by_lower, n=1)
     advice = f'did you mean "{by_lower[close[0]]}"?' if close else f"use {', '.join(sorted(known))}"
-    raise node.error(f'unknown method "{brief(method)}" in {KEY}; {advice}')
+    raise node.error(f'unknown method "{shorten(method)}" in {KEY}; {advice}')

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import difflib
 
-from ucm_adapt.config import other_products as foreign
-from ucm_adapt.config import schema
-from ucm_adapt.config.document import brief
+from ucm_adapt.config import other_products, schema
+from ucm_adapt.config.document import shorten
 
 _PLACES = {
     "at the top level": schema.TOP,
@@ -22,13 +21,13 @@ _PIPELINE_WITH = {"Cache": "Cache|Posix", "Posix": "Cache|Posix", "Mooncake": "M
 
 def about_unknown(key: str, place: str, section: schema.Section, pipeline: str) -> str:
     """It never leads to a key that would have no effect."""
-    advice = _advice(brief(key), section, pipeline)
-    return f'unknown key "{brief(key)}" {place}{"; " if advice else ""}{advice}'
+    advice = _advice(shorten(key), section, pipeline)
+    return f'unknown key "{shorten(key)}" {place}{"; " if advice else ""}{advice}'
 
 
 def _advice(key: str, section: schema.Section, pipeline: str) -> str:
     for place, other in _PLACES.items():
-        if isinstance(rule := other.get(key), schema.Inert):
+        if isinstance(rule := other.get(key), schema.Unsupported):
             return f"remove it, since {rule.reason}"
         if rule is not None:
             return f"it belongs {place}"
@@ -38,13 +37,13 @@ def _advice(key: str, section: schema.Section, pipeline: str) -> str:
     known = {
         name.lower(): name for name in (*section, schema.CONNECTORS, schema.FILE) if name != key
     }
-    close = difflib.get_close_matches(key.lower(), [*known, *foreign.KEYS], 1, _LIKENESS)
-    if theirs := foreign.find(key):
+    close = difflib.get_close_matches(key.lower(), [*known, *other_products.KEYS], 1, _LIKENESS)
+    if theirs := other_products.find(key):
         return f"it is a key of {theirs.product}: {theirs.advice}{_needs(theirs.ours, pipeline)}"
-    if close and (theirs := foreign.find(close[0])):
+    if close and (theirs := other_products.find(close[0])):
         likeness = f"it looks like a key of {theirs.product}"
         return f"{likeness}: {theirs.advice}{_needs(theirs.ours, pipeline)}"
-    if not close or isinstance(section.get(name := known[close[0]]), schema.Inert):
+    if not close or isinstance(section.get(name := known[close[0]]), schema.Unsupported):
         return ""
     return f'did you mean "{name}"{_needs(name, pipeline)}?'
 

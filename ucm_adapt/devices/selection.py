@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import torch
 
-from ucm_adapt.config.settings import CUDA_COPIES
 from ucm_adapt.devices.torch_device import TorchDevice
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.log import logger
 from ucm_adapt.store import Device, StoreConfig
+from ucm_adapt.store.options import CUDA_COPIES
 
 
 def is_nvidia(device: torch.device) -> bool:

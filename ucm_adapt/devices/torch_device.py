@@ -67,7 +67,7 @@ class TorchDevice(Device):
                 f"cannot use {self._device}: the self-test of torch copies failed: {cause}"
             ) from error
 
-    def mark(self, stream: int) -> _native.Fence:
+    def record_fence(self, stream: int) -> _native.Fence:
         fence = _native.ManualFence()
         try:
             event = self._torch.Event()

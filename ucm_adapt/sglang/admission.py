@@ -26,7 +26,7 @@ class Admission:
         self._streaming: WeakSet[Session] = WeakSet()
         store = rank.pages.store.config
         self._evicts = any(
-            (store.caches, store.uses_mooncake, store.capacity_bytes, store.max_age_hours)
+            (store.has_memory_tier, store.uses_mooncake, store.capacity_bytes, store.max_age_hours)
         )
 
     def admit(self, request: Req, enqueue: Callable[[], None]) -> None:

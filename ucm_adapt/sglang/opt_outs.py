@@ -65,4 +65,4 @@ def _read(given: object) -> Params:
     asked = read_params(given, _warn)
     if asked.last_block is not None:
         _warn(f"{LAST_BLOCK} in {FIELD} has no effect: SGLang has its own disaggregation")
-    return asked._replace(hands_over=False, last_block=None)
+    return asked._replace(do_remote_decode=False, last_block=None)

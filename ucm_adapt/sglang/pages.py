@@ -122,7 +122,7 @@ class Pages:
     def move_to(self, namespace: bytes) -> None:
         with self._lock:
             self.namespace = namespace
-            if self.store.config.caches:
+            if self.store.config.has_memory_tier:
                 self.store.clear_cache()
 
     def take_snapshot(self) -> Snapshot | None:

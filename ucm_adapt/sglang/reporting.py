@@ -10,11 +10,11 @@ from collections.abc import Sequence, Sized
 from typing import TYPE_CHECKING, NamedTuple
 
 from ucm_adapt.config import Settings
-from ucm_adapt.config.settings import GIB
 from ucm_adapt.keys import Chain
 from ucm_adapt.log import logger
 from ucm_adapt.metrics import Exporter
 from ucm_adapt.sglang.pages import Pages
+from ucm_adapt.sizes import GIB
 from ucm_adapt.traces import BLOCK_TOKENS, Line, Recorder
 
 if TYPE_CHECKING:

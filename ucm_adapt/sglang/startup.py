@@ -97,7 +97,7 @@ class Rank:
         )
         undo.callback(self._store.close, 0)
         self._shared_store = None
-        if self._settings.store.caches and self._settings.store.is_shared:
+        if self._settings.store.has_memory_tier and self._settings.store.is_shared:
             self._shared_store = Store(self._settings.store.for_lookups())
             undo.callback(self._shared_store.close, 0)
         for pool in self._pools.values():

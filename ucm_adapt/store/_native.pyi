@@ -1,6 +1,6 @@
 from collections.abc import Callable, Sequence
 
-from ucm_adapt.config import StoreConfig
+from ucm_adapt.store.options import StoreConfig
 
 _Partition = tuple[bytes, int, int]
 _Use = tuple[int, int]

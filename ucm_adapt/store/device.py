@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ucm_adapt.config.settings import DRIVER_COPIES
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.log import logger
 from ucm_adapt.store import _native
+from ucm_adapt.store.options import DRIVER_COPIES
 
 
 class Device:
@@ -54,7 +54,7 @@ class Device:
         """The rest of those buffers, which could not be pinned."""
         return self.native.pinning()[1]
 
-    def mark(self, stream: int) -> _native.Fence:
+    def record_fence(self, stream: int) -> _native.Fence:
         """The point that the work on the stream with that handle has been queued up to."""
         return self.native.mark(stream)
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from ucm_adapt.config.settings import GIB, StoreConfig
 from ucm_adapt.log import logger
+from ucm_adapt.sizes import GIB
+from ucm_adapt.store.options import StoreConfig
 
 DEFAULT_SHARE = 1 / 4  # of the limit, for all ranks together
 DEFAULT_MOST = 16 * GIB  # for one rank: pinning takes time at every start

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 from ucm_adapt.inputs import is_deeper
 from ucm_adapt.log import logger
-from ucm_adapt.store import field_labels as reasons
-from ucm_adapt.store import names
+from ucm_adapt.store import field_labels, names
 
 # Two models differ in many fields, and two launches of one model in few.
 _NEAR_FIELDS = 3
@@ -24,7 +23,7 @@ _MOST_VALUES = 500_000
 _MOST_LEVELS = 32
 _LONGEST_KEY = 100
 _MOST_DIFFERENCES = 10_000  # between two manifests; the rest are not looked for
-_PARALLEL_SIZES = (reasons.TENSOR_PARALLEL, reasons.PIPELINE_PARALLEL)
+_PARALLEL_SIZES = (field_labels.TENSOR_PARALLEL, field_labels.PIPELINE_PARALLEL)
 
 
 @dataclass(frozen=True)
@@ -92,11 +91,11 @@ class Match(NamedTuple):
     def is_near(self) -> bool:
         return self.same_model or len(self.differences) <= _NEAR_FIELDS
 
-    def in_words(self, most: int) -> list[str]:
+    def describe(self, most: int) -> list[str]:
         """The first differences, each by the name of the flag or setting behind it."""
         engine = self.ours.fields.get("engine")
         lines = [
-            str(each._replace(field=reasons.name_of(each.field, engine)))
+            str(each._replace(field=field_labels.name_of(each.field, engine)))
             for each in self.differences[:most]
         ]
         if more := len(self.differences) - len(lines):
@@ -126,7 +125,7 @@ def differences(ours: Manifest, theirs: Manifest) -> list[Difference]:
         for found in _compare("", ours.parallel_sizes, theirs.parallel_sizes):
             first.pop("len(ranks)", None)
             first[found.field] = found
-    return sorted(first.values(), key=lambda found: reasons.importance(found.field))
+    return sorted(first.values(), key=lambda found: field_labels.importance(found.field))
 
 
 def read_all(root: str) -> list[Manifest]:
@@ -144,7 +143,7 @@ def log_near_match(root: str, namespace: str, text: str) -> None:
         return
     if match is None or not match.is_near:
         return
-    named = match.in_words(_LOGGED_FIELDS)
+    named = match.describe(_LOGGED_FIELDS)
     logger.warning(
         "namespace %s is new, and shares no blocks with %s, because %s. See: "
         "ucm-adapt store explain %s",
@@ -164,7 +163,7 @@ def _compare(path: str, ours: object, theirs: object) -> Iterator[Difference]:
     if isinstance(ours, dict) and isinstance(theirs, dict):
         for key in sorted(ours | theirs):
             inner = f"{path}.{key[:_LONGEST_KEY]}" if path else key[:_LONGEST_KEY]
-            if (key in ours and key in theirs) or key in reasons.LEFT_OUT_IF_EMPTY:
+            if (key in ours and key in theirs) or key in field_labels.LEFT_OUT_IF_EMPTY:
                 yield from _compare(inner, ours.get(key, {}), theirs.get(key, {}))
             else:
                 yield Difference(inner, ours.get(key, "(absent)"), theirs.get(key, "(absent)"))

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 TOP = "ucm-adapt-v1"
 MANIFEST = "manifest.json"
-LESSONS = "lessons"
+POLICY_STATE = "lessons"
 NAMESPACE = re.compile(r"[0-9a-f]{32}")
 FAN = re.compile(r"[0-9a-f]{3}")
 _NUMBER = r"(0|[1-9][0-9]{0,8})"

@@ -6,7 +6,7 @@ import threading
 from pathlib import Path
 
 from ucm_adapt.log import logger
-from ucm_adapt.store import _native, mounts, names
+from ucm_adapt.store import _native, atomic_files, names
 
 # An engine is often killed with no time to close its store.
 SAVE_EVERY_S = 60.0
@@ -19,7 +19,7 @@ class Keeper:
     def __init__(self, lessons: _native.Lessons | None, root: str | None) -> None:
         self._lessons = lessons
         self._root = root
-        self._mount = None if root is None else mounts.watch(root)
+        self._mount = None if root is None else atomic_files.watch_mount(root)
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -39,7 +39,7 @@ class Keeper:
             self._thread.join(timeout)
 
     def _run(self, lessons: _native.Lessons, root: str, namespace: bytes) -> None:
-        path = Path(root, names.TOP, namespace.hex(), names.LESSONS)
+        path = Path(root, names.TOP, namespace.hex(), names.POLICY_STATE)
         if problem := _restore(lessons, path):
             logger.warning(
                 "the cache policy starts afresh, since it cannot use %s: %s", path, problem
@@ -49,7 +49,7 @@ class Keeper:
             closing = self._closing.wait(SAVE_EVERY_S)
             try:
                 if snapshot := lessons.take_snapshot():
-                    mounts.publish(root, path, snapshot)
+                    atomic_files.publish(root, path, snapshot)
                     failing = False
             except OSError as error:
                 if not failing:

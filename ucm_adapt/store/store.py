@@ -11,11 +11,11 @@ import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ucm_adapt.config import StoreConfig
 from ucm_adapt.errors import ConfigError
 from ucm_adapt.log import logger
 from ucm_adapt.store import _native, host_memory, mooncake, mounts
 from ucm_adapt.store.memory import Memory
+from ucm_adapt.store.options import StoreConfig
 from ucm_adapt.store.policy_state import Keeper
 from ucm_adapt.store.stats import StageStats
 from ucm_adapt.store.task import Task
@@ -80,17 +80,17 @@ class Store:
         A `hybrid` model's hit needs a state, or blocks of several cache groups.
         """
         mounts.require_directories(config)
-        if hybrid and config.learns and not config.is_shared:
+        if hybrid and config.uses_learned_policy and not config.is_shared:
             # Nothing asks for a state that has gone, so the policy would never see its mistakes.
             logger.warning(
                 "cache_policy is lru: on a hybrid model, learned needs a stage after Cache"
             )
             config = dataclasses.replace(config, cache_policy="lru")
         self.config = config
-        self.cache_bytes = host_memory.cache_bytes(config, ranks) if config.caches else 0
+        self.cache_bytes = host_memory.cache_bytes(config, ranks) if config.has_memory_tier else 0
         self.lent_bytes = host_memory.lent_bytes(config, ranks, self.cache_bytes)
         roots = [os.fsencode(root) for root in config.storage_backends]
-        lessons = _native.Lessons() if config.learns else None
+        lessons = _native.Lessons() if config.uses_learned_policy else None
         try:
             agents = mooncake.connect(config, self.lent_bytes) if config.uses_mooncake else None
             self._native = _native.Store(config, roots, self.cache_bytes, faults, agents, lessons)
@@ -98,7 +98,7 @@ class Store:
             raise ConfigError(
                 f"cannot start the pipeline {config.store_pipeline}: {error}"
             ) from None
-        self._keeper = Keeper(lessons, config.lessons_root)
+        self._keeper = Keeper(lessons, config.policy_state_root)
         weakref.finalize(self, self._keeper.close, 0)
         self._open: list[Task] = []
         self._prune_at = 0
@@ -161,7 +161,7 @@ class Store:
             slots,
             use or Use.now(),
             seconds,
-            memory.device.mark(stream),
+            memory.device.record_fence(stream),
             (parts.start, parts.stop),
         )
         self._keeper.begin(partition[0])
@@ -181,7 +181,7 @@ class Store:
     ) -> Task:
         """Store `slots[i]` as block `hashes[i]`. Leave the slots alone until they are released."""
         seconds = self._transfer_timeout(timeout)
-        after = memory.device.mark(stream)
+        after = memory.device.record_fence(stream)
         task = self._native.dump(
             partition, hashes, memory.native, slots, use or Use.now(), seconds, after
         )

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from ucm_adapt import inputs
 from ucm_adapt.config import Settings, document, schema
-from ucm_adapt.config.document import Node, brief
+from ucm_adapt.config.document import Node, shorten
 from ucm_adapt.config.resolve import read_node
 from ucm_adapt.errors import ConfigError
 from ucm_adapt.sglang import settings as sglang
@@ -33,7 +33,7 @@ def is_inline(source: str) -> bool:
 
 def label(source: str) -> str:
     """What messages call `source`."""
-    return "stdin" if source == "-" else "CONFIG" if is_inline(source) else brief(source)
+    return "stdin" if source == "-" else "CONFIG" if is_inline(source) else shorten(source)
 
 
 def read(source: str, engine: str = "vllm") -> Settings:
@@ -77,7 +77,7 @@ def _parse(source: str) -> Node:
     except OSError as error:
         raise ConfigError(f"{path}: cannot read the file: {error.strerror}") from None
     except ValueError as error:
-        raise ConfigError(f"{path}: cannot read it as TOML: {brief(str(error))}") from None
+        raise ConfigError(f"{path}: cannot read it as TOML: {shorten(str(error))}") from None
 
 
 def _standard_input() -> bytes:
@@ -162,7 +162,7 @@ def _field_warnings(connector: Node) -> list[str]:
         if key in (schema.FILE, schema.CONNECTORS, *schema.TOP, *schema.STORE):
             raise node.error(f"{key} belongs in {_EXTRA}")
         if key not in _VLLM_FIELDS:
-            warnings.append(f'{node.where}: "{brief(key)}" is no field of --{_VLLM_FLAG} we know')
+            warnings.append(f'{node.where}: "{shorten(key)}" is no field of --{_VLLM_FLAG} we know')
     if (role := entries.get("kv_role")) is None:
         warnings.append(f'{connector.where}: kv_role is missing; vLLM needs one, such as "kv_both"')
     elif role.value not in _ROLES:

@@ -5,9 +5,9 @@ import pytest
 
 from ucm_adapt.cli import main
 from ucm_adapt.config import read_mapping
-from ucm_adapt.config.settings import MOONCAKE_KEYS
 from ucm_adapt.errors import ConfigError
 from ucm_adapt.store import Store, StoreConfig, host_memory
+from ucm_adapt.store.options import MOONCAKE_KEYS
 
 LEAST = {"store_pipeline": "Mooncake", "master_server_address": "127.0.0.1:50051"}
 UPSTREAM = """\

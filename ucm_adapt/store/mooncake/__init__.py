@@ -8,11 +8,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ucm_adapt.config import StoreConfig
-from ucm_adapt.config.settings import MOONCAKE_KEYS
 from ucm_adapt.errors import ConfigError
 from ucm_adapt.log import logger
 from ucm_adapt.store import _native
+from ucm_adapt.store.options import MOONCAKE_KEYS, StoreConfig
 
 _AGENT = [sys.executable, str(Path(__file__).with_name("agent.py"))]
 _CUDA_RUNTIME = "nvidia/*/lib/libcudart.so.*"

@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ucm_adapt.config.settings import GIB
 from ucm_adapt.errors import UcmError
+from ucm_adapt.sizes import GIB
 from ucm_adapt.store import Fragment, Memory, Outcome, Task
 
 _CHUNK = 1 << 20

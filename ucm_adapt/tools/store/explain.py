@@ -72,7 +72,7 @@ def explain(tree: Tree, prefixes: Sequence[str]) -> Explanation:
             {"field": d.field, "value": d.ours, "nearest_value": d.theirs}
             for d in match.differences
         ]
-        theirs, reasons = match.theirs, match.in_words(_MOST_REASONS)
+        theirs, reasons = match.theirs, match.describe(_MOST_REASONS)
         return Comparison(
             namespace, ours.model, theirs.namespace, theirs.model, found, reasons=reasons
         )

@@ -83,7 +83,9 @@ def prune(
         # While blocks may be left, so is what describes them.
         if not shares[space.id].kept_blocks and not tree.failed_within(space):
             for directory in space.directories:
-                for file in tree.files(directory, {names.MANIFEST, names.LESSONS}.__contains__):
+                for file in tree.files(
+                    directory, {names.MANIFEST, names.POLICY_STATE}.__contains__
+                ):
                     tree.remove(file)
                 _remove_directory(tree, directory)
     blocks = sum(share.removed_blocks for share in shares.values())

@@ -98,7 +98,7 @@ class Planner:
         request.params, request.may_save = params, launch.may_save and params.save
         request.coverage = Coverage(self._groups) if self._groups.fleeting else None
         self._requests[request_id] = request
-        hands_over = launch.names_last_block and (params.hands_over or launch.only_prefills)
+        hands_over = launch.names_last_block and (params.do_remote_decode or launch.only_prefills)
         if hands_over and request.may_save and not self.saves.failing:
             request.promise = Promise(self._groups, len(inputs.tokens), launch.lookahead)
         if params.last_block and launch.handoff_timeout and request.may_load:

@@ -39,7 +39,7 @@ class IdleSteps:
         self._store = store
         parallel = config.parallel_config
         has_other_hosts = parallel.nnodes > 1 or parallel.distributed_executor_backend == "ray"
-        has_expiry = settings.store.caches and settings.store.max_age_hours > 0
+        has_expiry = settings.store.has_memory_tier and settings.store.max_age_hours > 0
         self._always_expects_news = has_other_hosts or has_expiry
         self._tally = Metrics()
         self._is_asked = False

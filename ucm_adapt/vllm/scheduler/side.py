@@ -15,7 +15,7 @@ from ucm_adapt.log import ThrottledWarning, logger
 from ucm_adapt.metrics import Metrics, Snapshot, StoreMeter
 from ucm_adapt.namespace.equivalence import own_or_twin
 from ucm_adapt.params import LAST_BLOCK, read_params
-from ucm_adapt.store import Store, mounts
+from ucm_adapt.store import Store, markers, mounts
 from ucm_adapt.vllm import instances
 from ucm_adapt.vllm.messages import Plan, Report
 from ucm_adapt.vllm.metadata import Handshake
@@ -108,11 +108,11 @@ class SchedulerSide:
             ranks=len(ranks),
             engine_shares_blocks=self._config.cache_config.enable_prefix_caching,
             may_save=role.is_kv_producer,
-            may_prefetch=self._settings.store.caches and is_shared,
+            may_prefetch=self._settings.store.has_memory_tier and is_shared,
             layerwise=self._loads_layerwise(self.engine),
             draft_tokens=self._config.num_speculative_tokens,
             lookahead=max(rank.lookahead for rank in ranks),
-            has_memory_tier=self._settings.store.caches,
+            has_memory_tier=self._settings.store.has_memory_tier,
             names_last_block=names and is_shared,
             only_prefills=not role.is_kv_consumer,
             handoff_timeout=self._settings.handoff_timeout_ms / 1000 if waits and is_shared else 0,
@@ -294,7 +294,7 @@ class SchedulerSide:
             )
         ranks = sorted(handshakes, key=lambda handshake: handshake.rank)
         store = self._settings.store
-        unseen = [(r.rank, root) for r in ranks for root in mounts.collect_marks(store, r.marks)]
+        unseen = [(r.rank, root) for r in ranks for root in markers.collect_markers(store, r.marks)]
         if unseen:
             raise ConfigError(
                 f"{store.origin}: the scheduler cannot see what worker {unseen[0][0]} wrote in "

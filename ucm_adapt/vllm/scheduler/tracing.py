@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 
 from ucm_adapt.config import Settings
-from ucm_adapt.config.settings import GIB
 from ucm_adapt.keys import Chain
 from ucm_adapt.log import logger
+from ucm_adapt.sizes import GIB
 from ucm_adapt.traces import BLOCK_TOKENS, Line, Recorder
 from ucm_adapt.vllm.planner.request_state import Inputs
 

@@ -45,7 +45,7 @@ class Transfers:
         if self._weights_replaced:
             self._weights_replaced, shares.outdated = False, plan.namespace
             self._report.outdated.append(plan.namespace)
-        if plan.clear_cache and self._store.config.caches:
+        if plan.clear_cache and self._store.config.has_memory_tier:
             self._store.clear_cache()
         for touch in plan.touches:
             shares.touch(touch.run)
@@ -87,7 +87,7 @@ class Transfers:
         return ended
 
     def take_report(self) -> Report:
-        if self._store.config.caches and (changes := self._store.cache_changes()):
+        if self._store.config.has_memory_tier and (changes := self._store.cache_changes()):
             self._report.cache_changes.append((self._shares.rank, changes))
         if self._meter is not None:
             self._meter.read_if_due()

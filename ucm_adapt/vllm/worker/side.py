@@ -10,12 +10,12 @@ import torch
 
 from ucm_adapt.call_stack import enclosing
 from ucm_adapt.config import Settings
-from ucm_adapt.config.settings import GIB
 from ucm_adapt.devices import current_stream, open_device
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.log import logger
 from ucm_adapt.model.fingerprint import log_accounts
-from ucm_adapt.store import Device, Store, mounts
+from ucm_adapt.sizes import GIB
+from ucm_adapt.store import Device, Store, markers
 from ucm_adapt.vllm import instances
 from ucm_adapt.vllm.messages import Load, Plan
 from ucm_adapt.vllm.metadata import Handshake
@@ -97,7 +97,7 @@ class WorkerSide:
             # Each of a draft's modules reads one token further ahead, and drafts at least one.
             lookahead=speculation.num_speculative_tokens if "draft_weights" in fields else 0,
             fields=fields,
-            marks=mounts.leave_marks(self.store.config),
+            marks=markers.write_markers(self.store.config),
         )
 
     def start(self, plan: Plan) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import resource
 from collections.abc import Iterator
 
-from ucm_adapt.config.settings import GIB
 from ucm_adapt.errors import UcmError
+from ucm_adapt.sizes import GIB
 from ucm_adapt.store import StoreConfig, host_memory
 from ucm_adapt.tools.doctor import child
 from ucm_adapt.tools.doctor.devices.inventory import Accelerator
@@ -21,12 +21,12 @@ _PIN = f"{__package__}.in_child:pin"
 
 def examine_limits(config: StoreConfig, workers: int) -> Iterator[Finding]:
     limit = host_memory.memory_limit()
-    tier = host_memory.cache_bytes(config, workers) if config.caches else 0
+    tier = host_memory.cache_bytes(config, workers) if config.has_memory_tier else 0
     text = f"the limit is {size_text(limit)}"
     if tier:
         text += f"; with {counted(workers, 'worker')}, a memory tier gets {size_text(tier)}"
     figures = {"limit_bytes": limit, "tier_bytes": tier, "workers": workers}
-    if config.caches and tier < int((config.cache_buffer_capacity_gb or 0) * GIB):
+    if config.has_memory_tier and tier < int((config.cache_buffer_capacity_gb or 0) * GIB):
         fix = "lower cache_buffer_capacity_gb to that, or raise the limit"
         yield Topic("memory").warning(f"{text}, which is less than is set", fix, **figures)
     else:
@@ -45,7 +45,11 @@ def examine_limits(config: StoreConfig, workers: int) -> Iterator[Finding]:
 
 def examine_device(accelerator: Accelerator, config: StoreConfig, workers: int) -> Finding:
     topic = Topic("pinning", accelerator.device)
-    tier = host_memory.cache_bytes(config, workers) if config.caches else config.io_buffer_mb << 20
+    tier = (
+        host_memory.cache_bytes(config, workers)
+        if config.has_memory_tier
+        else config.io_buffer_mb << 20
+    )
     arguments = (accelerator.device, config, min(tier, _MOST_TRIED))
     try:
         ((pinned, pageable),) = child.results(_PIN, *arguments, patience=_PATIENCE_S)

@@ -5,8 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Iterator
 
-from ucm_adapt.config import Settings, read_mapping
-from ucm_adapt.config import paths as places
+from ucm_adapt.config import Settings, paths, read_mapping
 from ucm_adapt.errors import UcmError
 from ucm_adapt.sglang import settings as sglang_settings
 from ucm_adapt.store import StoreConfig, mooncake
@@ -48,7 +47,7 @@ def read(source: str, for_sglang: bool) -> Iterator[tuple[Settings, list[str]]]:
     if not _names_directories(source):
         settings = launch_settings.read(source, "sglang" if for_sglang else "vllm")
     else:
-        inline = {"storage_backends": places.from_arguments([source], "CONFIG")}
+        inline = {"storage_backends": paths.from_arguments([source], "CONFIG")}
         settings = sglang_settings.read(inline) if for_sglang else read_mapping(inline, "CONFIG")
     if settings.store.uses_mooncake:
         mooncake.require_package()

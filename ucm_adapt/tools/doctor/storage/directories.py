@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ucm_adapt.config.settings import GIB
 from ucm_adapt.errors import ConfigError, UcmError
-from ucm_adapt.store import StoreConfig, mounts
+from ucm_adapt.sizes import GIB
+from ucm_adapt.store import StoreConfig, mounts, names
 from ucm_adapt.tools.bench.mount import measure
 from ucm_adapt.tools.bench.workload import BenchError, Workload, seconds
 from ucm_adapt.tools.doctor import child
@@ -37,8 +37,8 @@ _DOES_NOT_LAST = {
 
 def examine(config: StoreConfig) -> Iterator[Finding]:
     roots = config.storage_backends
-    if config.cache_policy_directory and config.lessons_root not in roots:
-        yield from _examine_apart("require", str(config.lessons_root), config)
+    if config.cache_policy_directory and config.policy_state_root not in roots:
+        yield from _examine_apart("require", str(config.policy_state_root), config)
     # Many at once, so that several mounts that hang cost one wait.
     with ThreadPoolExecutor(_CHILDREN) as pool:
         for findings in pool.map(lambda root: _examine_apart("examine_one", root, config), roots):
@@ -138,7 +138,7 @@ def _lookup_seconds(root: str) -> float:
 
 def _transfers(topic: Topic, root: Path, config: StoreConfig) -> Finding:
     # Another user's server may have made the store, and then only that part has to be ours.
-    place = root / mounts.TOP if (root / mounts.TOP).is_dir() else root
+    place = root / names.TOP if (root / names.TOP).is_dir() else root
     if not os.access(place, os.W_OK | os.X_OK):
         fix = "mount it for writing, give it a group of the server's user, and `chmod 2770` it"
         return topic.warning(f"{place} cannot be written, so it can only serve hits", fix)

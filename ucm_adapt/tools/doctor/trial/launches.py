@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from ucm_adapt.config.settings import GIB
+from ucm_adapt.sizes import GIB
 from ucm_adapt.tools.doctor.devices.inventory import Accelerator
 
 BLOCK_TOKENS = 128
