@@ -9,7 +9,7 @@ import time
 import pytest
 
 from tests.mounts.fuse_mount import Mount
-from tests.unit.test_cache_policy import PARTITION, loop
+from tests.unit.store.test_cache_policy import PARTITION, loop
 from tests.waiting import until
 from ucm_adapt.keys import Chain
 from ucm_adapt.store import (

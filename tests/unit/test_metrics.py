@@ -7,7 +7,7 @@ import pytest
 from prometheus_client import REGISTRY, CollectorRegistry, multiprocess
 
 from tests.block_files import block_files, flip_a_byte
-from tests.unit.test_store import DATA, HASHES, PARTITION, PARTS, dump
+from tests.unit.store.test_store import DATA, HASHES, PARTITION, PARTS, dump
 from ucm_adapt.metrics import Exporter, Metrics, StoreMeter, catalogue
 from ucm_adapt.store import Faults, HealthConfig, Memory, StageStats, State, Store, StoreConfig
 

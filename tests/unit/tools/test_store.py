@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.block_files import block_files, flip_a_byte, truncate, zero_the_file
-from tests.unit.test_store import crc32c
+from tests.unit.store.test_store import crc32c
 from ucm_adapt.cli import main
 from ucm_adapt.keys import Namespace
 from ucm_adapt.store import Memory, Outcome, Partition, Store, StoreConfig, manifests, mounts

@@ -62,7 +62,7 @@ def crc32c(data):
 
 
 def test_the_manuals_example_runs(tmp_path):
-    manual = (Path(__file__).parents[2] / "docs" / "store.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs" / "store.md").read_text()
     example = re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1]
     exec(example.replace("/mnt/kv", str(tmp_path)), {})
     assert len(block_files(tmp_path)) == 2

@@ -82,6 +82,6 @@ def test_upstreams_switch_is_warned_about_only_without_a_method(monkeypatch):
 
 
 def test_the_manual_has_each_setting():
-    manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs" / "configuration.md").read_text()
     keys = [*sparse.BUDGET, *(key for section in sparse.OPTIONS.values() for key in section)]
     assert [key for key in keys if f"`{key}`" not in manual] == []

@@ -3,7 +3,7 @@ import threading
 import time
 
 from tests.block_files import block_files
-from tests.unit.test_store import DATA, HASHES, PARTITION, PARTS, dump
+from tests.unit.store.test_store import DATA, HASHES, PARTITION, PARTS, dump
 from tests.waiting import until
 from ucm_adapt.store import Faults, Memory, StageStats, Store, StoreConfig
 

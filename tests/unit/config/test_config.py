@@ -192,7 +192,7 @@ def test_cpu_affinity_is_warned_about_only_without_the_patches(monkeypatch, swit
 
 
 def test_the_manual_lists_each_key_under_its_treatment():
-    manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs" / "configuration.md").read_text()
     sections = {part.partition("\n")[0]: part for part in manual.split("\n## ")}
     headings = dict.fromkeys(environment.WARNED, "Accepted with a warning")
     headings |= dict.fromkeys(environment.REFUSED, "Refused")
