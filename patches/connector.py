@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from typing import TYPE_CHECKING
 
 from ucm_adapt.compat.patch import Call, patch
 from ucm_adapt.config import read_mapping
 from ucm_adapt.errors import ConfigError
-from ucm_adapt.vllm import instances
+from ucm_adapt.vllm import events
 from ucm_adapt.vllm.scheduler import media
 from ucm_adapt.vllm.startup import other_connectors
 from ucm_adapt.vllm.startup.connector_names import UPSTREAM_MODULE, is_ours, our_extra_configs
@@ -165,16 +164,14 @@ def notice_weight_reload(wrapped: Call[None]) -> None:
     The namespace names the weights found at start-up, so the old KV would hit under the new
     weights, and the new KV would be served to every server that still has the old ones.
     """
-    for worker in instances.workers:
-        worker.transfers.note_new_weights()
+    events.weights_replaced()
     return wrapped()
 
 
 @patch("vllm.v1.worker.gpu_worker:Worker.update_weights")
 def notice_weight_update(wrapped: Call[None]) -> None:
     """The same for a live update, which can be too sparse to change the fingerprint."""
-    for worker in instances.workers:
-        worker.transfers.note_new_weights()
+    events.weights_replaced()
     return wrapped()
 
 
@@ -185,22 +182,19 @@ def recheck_weights_after_rpc(wrapped: Call[object], method: object) -> object:
     Worker extensions, `apply_model` and `reset_weights` all change weights by this route.
     """
     if method not in _READ_ONLY_CALLS:
-        for scheduler in instances.schedulers:
-            scheduler.planner.weights_in_doubt = True
+        events.weights_may_have_changed()
     return wrapped()
 
 
 @patch("vllm.lora.worker_manager:WorkerLoRAManager._load_adapter")
 def hash_adapter(wrapped: Call[LoRAModel], self: WorkerLoRAManager) -> LoRAModel:
     """Hash each adapter as it is read; vLLM knows it by a name, which can come to mean another."""
-    if not instances.workers:  # they have joined by the time that vLLM reads any adapter
+    if not events.has_worker():  # they have joined by the time that vLLM reads any adapter
         return wrapped()
     from ucm_adapt.vllm.worker import lora
 
     adapter = wrapped()
-    digest = lora.record(self, adapter)
-    for worker in instances.workers:
-        worker.transfers.note_adapter(adapter.id, digest)
+    events.lora_loaded(adapter.id, lora.record(self, adapter))
     return adapter
 
 
@@ -259,11 +253,7 @@ def hash_background(wrapped: Call[MediaWithBytes], self: ImageMediaIO) -> MediaW
 @patch("vllm.v1.core.kv_cache_manager:KVCacheManager.reset_prefix_cache")
 def reset_past_saves(wrapped: Call[bool], self: KVCacheManager) -> bool:
     """Reset the prefix cache while saves hold blocks; vLLM would refuse, or fail to sleep."""
-    reset: Callable[[], bool] = wrapped
-    for scheduler in instances.schedulers:
-        if scheduler.serves(self):
-            reset = functools.partial(scheduler.reset_engine_cache, reset)
-    return reset()
+    return events.reset_block_pool(self, wrapped)
 
 
 @patch("vllm.v1.core.sched.scheduler:Scheduler.reset_prefix_cache")
@@ -275,20 +265,13 @@ def reset_past_loads(
     vLLM preempts only those that run, and then raises, which in a pause can end the engine.
     Only here can we also see that a reset has emptied vLLM's offloaded blocks with the rest.
     """
-    reset: Callable[[], bool] = wrapped
-    for scheduler in instances.schedulers:
-        if reset_running_requests and scheduler.serves(self):
-            reset = functools.partial(scheduler.reset_past_loads, reset)
-    done = reset()
-    for scheduler in instances.schedulers:
-        if done and reset_connector and scheduler.serves(self):
-            scheduler.engine_caches_are_empty()
-    return done
+    return events.reset_scheduler(
+        self, wrapped, preempts=reset_running_requests, offloaded=reset_connector
+    )
 
 
 @patch("vllm.v1.worker.gpu_worker:Worker.sleep")
 def drain_before_sleep(wrapped: Call[None]) -> None:
     """Stop our copies before the KV cache is unmapped; vLLM does not tell the connector."""
-    for worker in instances.workers:
-        worker.transfers.let_go_of_memory()
+    events.going_to_sleep()
     return wrapped()

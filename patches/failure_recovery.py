@@ -6,7 +6,7 @@ import time
 from typing import TYPE_CHECKING
 
 from ucm_adapt.compat.patch import Call, patch
-from ucm_adapt.vllm import instances
+from ucm_adapt.vllm import events
 from ucm_adapt.vllm.planner.pool import NO_BLOCK
 
 if TYPE_CHECKING:
@@ -98,19 +98,22 @@ def spoiled_passes(
     count, a state that cannot be wound back, and the blocks that its prefix cache has by then.
     Newer releases preempt a plain model's request themselves, but still crash on a hybrid's.
     """
-    for half in instances.schedulers:
-        if not (unverified := half.planner.unverified) or not half.serves(self):
-            continue
+    if events.has_scheduler():
         results: KVConnectorOutput | None = model_runner_output.kv_connector_output
-        bad_blocks = set() if results is None else results.invalid_block_ids
-        for request_id in unverified.end_step(scheduler_output.num_scheduled_tokens, bad_blocks):
-            if (request := self.requests.get(request_id)) is not None and not request.is_finished():
-                _start_again(self, request, model_runner_output)
-            unverified.disown(request_id)
+        events.step_has_output(
+            self,
+            scheduler_output.num_scheduled_tokens,
+            set() if results is None else results.invalid_block_ids,
+            restart=lambda request_id: _restart(self, request_id, model_runner_output),
+        )
     return wrapped()
 
 
-def _start_again(scheduler: Scheduler, request: Request, output: ModelRunnerOutput) -> None:
+def _restart(scheduler: Scheduler, request_id: str, output: ModelRunnerOutput) -> None:
+    """Drops what the step sampled for the request, and preempts the request."""
+    request: Request | None = scheduler.requests.get(request_id)
+    if request is None or request.is_finished():
+        return
     if output.sampled_token_ids:
         output.sampled_token_ids[output.req_ids.index(request.request_id)] = []
     if request in scheduler.running:

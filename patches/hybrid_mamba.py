@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from ucm_adapt.compat.patch import Call, patch
-from ucm_adapt.vllm import instances
+from ucm_adapt.vllm import events
 
 if TYPE_CHECKING:
     from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
     from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
     from vllm.model_executor.layers.mamba.short_conv import ShortConv
     from vllm.v1.core.kv_cache_coordinator import HybridKVCacheCoordinator
-
-_Result = TypeVar("_Result")
 
 
 @patch(
@@ -30,7 +28,7 @@ def agreed_local_hit(
     With any connector, vLLM takes the longest of any group, and trusts the connector to supply
     the state there. On our miss, the request would go on from no state at all.
     """
-    if not instances.schedulers:
+    if not events.has_scheduler():
         return wrapped()
     blocks, tokens, _ = self.find_longest_cache_hit(block_hashes, max_cache_hit_length)
     return blocks, (tokens,) * len(blocks)
@@ -42,13 +40,13 @@ def agreed_local_hit(
 @patch("vllm.model_executor.layers.mamba.mamba_mixer2:MambaMixer2.conv_ssm_forward")
 def mamba2_hooks(wrapped: Call[object], self: MambaMixer2) -> object:
     """Wait for a layerwise load, as attention does; vLLM would read the state before it came."""
-    return _between_hooks(wrapped, self.prefix)
+    return events.run_layer(self.prefix, wrapped)
 
 
 @patch("vllm.model_executor.layers.mamba.short_conv:ShortConv.forward_cuda")
 def short_convolution_hooks(wrapped: Call[object], self: ShortConv) -> object:
     """The same for a short convolution."""
-    return _between_hooks(wrapped, self.prefix)
+    return events.run_layer(self.prefix, wrapped)
 
 
 @patch(
@@ -57,15 +55,4 @@ def short_convolution_hooks(wrapped: Call[object], self: ShortConv) -> object:
 )
 def gated_delta_hooks(wrapped: Call[object], self: QwenGatedDeltaNetAttention) -> object:
     """The same for a gated delta rule. Only batches with nothing to prefill go round this."""
-    return _between_hooks(wrapped, self.prefix)
-
-
-def _between_hooks(forward: Call[_Result], layer: str) -> _Result:
-    """Only ours are called: another connector may count on hearing of attention layers alone."""
-    workers = list(instances.workers)
-    for worker in workers:
-        worker.wait_for_layer(layer)
-    result = forward()
-    for worker in workers:
-        worker.layer_is_done()
-    return result
+    return events.run_layer(self.prefix, wrapped)

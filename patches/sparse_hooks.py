@@ -18,13 +18,13 @@ if TYPE_CHECKING:
     from vllm.v1.worker.gpu.input_batch import InputBatch
     from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
-    from ucm_adapt.vllm.metadata import PlanEnvelope
+    from ucm_adapt.vllm.metadata import UCMConnectorMetadata
 
 
 @patch("vllm.v1.worker.gpu_worker:Worker.execute_model")
 def follow_steps(wrapped: Call[object], scheduler_output: SchedulerOutput) -> object:
     """Report each step's start and end; vLLM may call a connector only after the forward pass."""
-    envelope: PlanEnvelope | None = scheduler_output.kv_connector_metadata
+    envelope: UCMConnectorMetadata | None = scheduler_output.kv_connector_metadata
     if not events.has_workers() or envelope is None:
         return wrapped()
     events.before_step(scheduler_output, envelope.sparse_requests)

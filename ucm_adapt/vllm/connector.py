@@ -15,8 +15,8 @@ from ucm_adapt import log
 from ucm_adapt.call_stack import enclosing
 from ucm_adapt.compat.activation import is_active
 from ucm_adapt.config import read_mapping
-from ucm_adapt.vllm import instances
-from ucm_adapt.vllm.metadata import Handshake, PlanEnvelope, ReportEnvelope
+from ucm_adapt.vllm import events
+from ucm_adapt.vllm.metadata import Handshake, UCMConnectorMetadata, UCMWorkerMetadata
 from ucm_adapt.vllm.metrics import PromMetrics, Stats, stats_of
 from ucm_adapt.vllm.scheduler import deferrals
 from ucm_adapt.vllm.scheduler.side import SchedulerSide
@@ -95,11 +95,11 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
     def shutdown(self) -> None:
         self._sparse.close()
         if self.role is KVConnectorRole.SCHEDULER:
-            instances.schedulers.discard(self._scheduler)
+            events.remove_scheduler(self._scheduler)
             self._scheduler.idle_steps.close()
             self._scheduler.tracing.close(_DRAIN_S)
         else:
-            instances.workers.discard(self._worker)
+            events.remove_worker(self._worker)
         if self._store is not None:
             self._store.close(_DRAIN_S)
 
@@ -148,17 +148,17 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> None:
         self._scheduler.place(request, num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> PlanEnvelope:
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> UCMConnectorMetadata:
         while self._restores:
             self._restores.pop()()
-        return PlanEnvelope(
+        return UCMConnectorMetadata(
             self._scheduler.plan(scheduler_output),
             sparse_requests=self._sparse.scheduled_requests(scheduler_output),
         )
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         self._scheduler.parked.end_loads(connector_output.finished_recving or ())
-        envelope: ReportEnvelope | None = connector_output.kv_connector_worker_meta
+        envelope: UCMWorkerMetadata | None = connector_output.kv_connector_worker_meta
         if envelope is not None:
             self._scheduler.absorb(envelope.report)
 
@@ -203,7 +203,7 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
 
     def start_load_kv(self, forward_context: ForwardContext, **kwargs: Any) -> None:
         """Starts saves too: theirs are blocks of earlier steps, and this runs in empty steps."""
-        envelope: PlanEnvelope = self._get_connector_metadata()
+        envelope: UCMConnectorMetadata = self._get_connector_metadata()
         self._worker.start(envelope.plan)
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str] | None]:
@@ -217,9 +217,9 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
     def get_block_ids_with_load_errors(self) -> set[int]:
         return self._worker.take_bad_blocks()
 
-    def build_connector_worker_meta(self) -> ReportEnvelope | None:
+    def build_connector_worker_meta(self) -> UCMWorkerMetadata | None:
         report = self._worker.transfers.take_report()
-        return ReportEnvelope(report) if report else None
+        return UCMWorkerMetadata(report) if report else None
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         self._worker.wait_for_layer(layer_name)

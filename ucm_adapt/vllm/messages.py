@@ -9,7 +9,7 @@ from ucm_adapt.metrics import Snapshot
 from ucm_adapt.store import Use
 
 
-class Run(NamedTuple):
+class BlockRun(NamedTuple):
     """Some of a request's blocks in one cache group. `use.depth` is the first one's position."""
 
     group: int
@@ -18,7 +18,7 @@ class Run(NamedTuple):
     use: Use
 
 
-class AdapterKey(NamedTuple):
+class LoraKey(NamedTuple):
     """The LoRA weights that a request's hashes stand for, as each rank found them."""
 
     id: int
@@ -28,8 +28,8 @@ class AdapterKey(NamedTuple):
 @dataclass
 class Load:
     request_id: str
-    runs: list[Run]
-    adapter: AdapterKey | None = None
+    runs: list[BlockRun]
+    adapter: LoraKey | None = None
     layerwise: bool = False  # during the request's first forward pass, not before it
     all_or_nothing: bool = False
 
@@ -37,8 +37,8 @@ class Load:
 @dataclass
 class Save:
     id: int
-    run: Run
-    adapter: AdapterKey | None = None
+    run: BlockRun
+    adapter: LoraKey | None = None
 
 
 @dataclass
@@ -46,7 +46,7 @@ class Hint:
     """Blocks that have been used, or soon will be."""
 
     request_id: str
-    run: Run
+    run: BlockRun
 
 
 @dataclass

@@ -33,14 +33,14 @@ class ChildHandshakes(KVConnectorHandshakeMetadata):
 
 
 @dataclass
-class PlanEnvelope(KVConnectorMetadata):
+class UCMConnectorMetadata(KVConnectorMetadata):
     plan: Plan
     sparse_requests: dict[str, ScheduledRequest] = field(default_factory=dict)
 
 
 @dataclass
-class ReportEnvelope(KVConnectorWorkerMetadata):
+class UCMWorkerMetadata(KVConnectorWorkerMetadata):
     report: Report
 
-    def aggregate(self, other: ReportEnvelope) -> ReportEnvelope:
-        return ReportEnvelope(self.report + other.report)
+    def aggregate(self, other: UCMWorkerMetadata) -> UCMWorkerMetadata:
+        return UCMWorkerMetadata(self.report + other.report)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from ucm_adapt.vllm.messages import AdapterKey
+from ucm_adapt.vllm.messages import LoraKey
 from ucm_adapt.vllm.planner.request_state import Adapter
 
 
@@ -17,7 +17,7 @@ class Edition(NamedTuple):
     revision: int  # how many times the weights behind that id had been replaced by then
 
 
-class AdapterKeys:
+class LoraKeys:
     """It can be a step behind, so workers check the key of each transfer for themselves."""
 
     def __init__(self, ranks: int) -> None:
@@ -41,12 +41,12 @@ class AdapterKeys:
         asks, self._to_hash = list(self._to_hash.values()), {}
         return asks
 
-    def key(self, adapter: Adapter) -> AdapterKey | None:
+    def key(self, adapter: Adapter) -> LoraKey | None:
         """None until every rank has answered."""
         digests = self._digests.get(adapter.id, {})
         if len(digests) < self._ranks:
             return None
-        return AdapterKey(adapter.id, tuple(digests[rank] for rank in range(self._ranks)))
+        return LoraKey(adapter.id, tuple(digests[rank] for rank in range(self._ranks)))
 
     def update(self, answers: Iterable[tuple[int, int, bytes]]) -> set[int]:
         """Returns the adapters that could not be read."""

@@ -17,7 +17,7 @@ from ucm_adapt.vllm.planner.handoff import Promise
 from ucm_adapt.vllm.planner.layerwise_guard import Unverified
 from ucm_adapt.vllm.planner.loads import Loads
 from ucm_adapt.vllm.planner.lookup import Shelves
-from ucm_adapt.vllm.planner.lora_keys import AdapterKeys
+from ucm_adapt.vllm.planner.lora_keys import LoraKeys
 from ucm_adapt.vllm.planner.options import Launch
 from ucm_adapt.vllm.planner.pool import Pool
 from ucm_adapt.vllm.planner.prefetches import PREFETCH_AHEAD, Prefetches
@@ -68,7 +68,7 @@ class Planner:
         )
         self._heads = Heads(self._shelves)
         self._prefetches = Prefetches(self._loads)
-        self.adapters = AdapterKeys(launch.ranks)
+        self.adapters = LoraKeys(launch.ranks)
         self._requests: dict[str, Tracked] = {}
         self._unkeyed: dict[str, tuple[Inputs, bool, Params]] = {}  # until adapters are hashed
         self._unplaced: dict[str, int] = {}  # the tokens of requests that lack only blocks

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ucm_adapt.keys import Chain, Medium
 from ucm_adapt.params import NO_PARAMS, Params
 from ucm_adapt.store import Task, Use
-from ucm_adapt.vllm.messages import AdapterKey, Load, Run
+from ucm_adapt.vllm.messages import BlockRun, Load, LoraKey
 from ucm_adapt.vllm.planner.coverage import Coverage
 from ucm_adapt.vllm.planner.groups import Group
 from ucm_adapt.vllm.planner.handoff import Promise, Wait
@@ -68,7 +68,7 @@ class Tracked:
     chain: Chain
     may_load: bool
     saved: list[int]  # for each group, the leading blocks that are stored, or on their way
-    adapter: AdapterKey | None = None
+    adapter: LoraKey | None = None
 
     search: Search | None = None
     searching: bool = False  # until its answer has been taken
@@ -113,6 +113,6 @@ class Tracked:
         """The group's blocks from this one on cannot be counted on to be stored."""
         self.saved[group] = min(self.saved[group], block)
 
-    def run(self, group: Group, blocks: range, block_ids: list[int], time_ns: int) -> Run:
+    def run(self, group: Group, blocks: range, block_ids: list[int], time_ns: int) -> BlockRun:
         hashes = self.chain.of(group.block_tokens, blocks.start, blocks.stop)
-        return Run(group.index, hashes, block_ids, Use(time_ns, blocks.start))
+        return BlockRun(group.index, hashes, block_ids, Use(time_ns, blocks.start))

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from ucm_adapt.log import ThrottledWarning
 from ucm_adapt.metrics import Metrics, catalogue
 from ucm_adapt.store import Use
-from ucm_adapt.vllm.messages import Run, Save
+from ucm_adapt.vllm.messages import BlockRun, Save
 from ucm_adapt.vllm.planner.groups import Group, Keeps
 from ucm_adapt.vllm.planner.pool import NO_BLOCK, Pool
 from ucm_adapt.vllm.planner.request_state import Hold, Tracked
@@ -193,7 +193,7 @@ class Saves:
                 return
             hashes, block_ids = list(wanted), list(wanted.values())
         in_flight.update(hashes)
-        run = Run(group.index, hashes, block_ids, Use(request.used_at_ns, first))
+        run = BlockRun(group.index, hashes, block_ids, Use(request.used_at_ns, first))
         save = Save(next(self._ids), run, request.adapter)
         owner = request if group.keeps is Keeps.ALL else None
         self._pending[save.id] = _Pending(

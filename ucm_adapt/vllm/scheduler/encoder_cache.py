@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 
-from ucm_adapt.vllm.planner.lora_keys import AdapterKeys, Edition
+from ucm_adapt.vllm.planner.lora_keys import Edition, LoraKeys
 from ucm_adapt.vllm.planner.request_state import Adapter
 
 _REMEMBERED_IMAGES = 65_536
@@ -17,7 +17,7 @@ _REMEMBERED_IMAGES = 65_536
 class EncoderCache:
     """An entry that we have no record of is stale. `adapter` is None unless it tunes encoders."""
 
-    def __init__(self, adapters: AdapterKeys) -> None:
+    def __init__(self, adapters: LoraKeys) -> None:
         self._adapters = adapters
         self._editions: OrderedDict[str, Edition | None] = OrderedDict()  # by identifier
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.request import Request
 
-    from ucm_adapt.vllm.planner.lora_keys import AdapterKeys
+    from ucm_adapt.vllm.planner.lora_keys import LoraKeys
     from ucm_adapt.vllm.planner.request_state import Adapter
 
 _STALE_IMAGE = (
@@ -53,7 +53,7 @@ class Origins:
     def __init__(
         self,
         engine: Scheduler,
-        adapters: AdapterKeys,
+        adapters: LoraKeys,
         adapter_of: Callable[[Request], Adapter | None],
     ) -> None:
         config = engine.vllm_config

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ucm_adapt.call_stack import enclosing
@@ -16,7 +16,7 @@ from ucm_adapt.metrics import Metrics, Snapshot, StoreMeter
 from ucm_adapt.namespace.equivalence import own_or_twin
 from ucm_adapt.params import LAST_BLOCK, read_params
 from ucm_adapt.store import Store, markers, mounts
-from ucm_adapt.vllm import instances
+from ucm_adapt.vllm import events
 from ucm_adapt.vllm.messages import Plan, Report
 from ucm_adapt.vllm.metadata import Handshake
 from ucm_adapt.vllm.namespace.equivalence import essence
@@ -37,7 +37,6 @@ if TYPE_CHECKING:
     from vllm.lora.request import LoRARequest
     from vllm.multimodal.inputs import MultiModalFeatureSpec
     from vllm.sampling_params import SamplingParams
-    from vllm.v1.core.kv_cache_manager import KVCacheManager
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.request import Request
@@ -96,7 +95,7 @@ class SchedulerSide:
         if self._groups.states and any(rank.lookahead for rank in ranks):
             support.require_sound_states_with_a_draft()
         # Of a MultiConnector's children, one hands over: vLLM crashes if two give the same key.
-        elders = [half for half in instances.schedulers if half.serves(self.engine)]
+        elders = [s for s in events.schedulers_of(self.engine) if isinstance(s, SchedulerSide)]
         if self._settings.enable_metrics:
             self._start_metrics(elders)
         role, is_shared = self._config.kv_transfer_config, self.store is not None
@@ -121,9 +120,9 @@ class SchedulerSide:
         namespace = self._namespace()
         self.planner = Planner(self.store, self._pool, namespace, self._groups, launch, self._tally)
         self._origins = Origins(self.engine, self.planner.adapters, _adapter)
-        instances.schedulers.add(self)
+        events.add_scheduler(self)
 
-    def serves(self, engine: Scheduler | KVCacheManager) -> bool:
+    def serves(self, engine: object) -> bool:
         """Whether that is our scheduler, or its cache manager. A process can have several."""
         return self.engine is not None and engine in (self.engine, self.engine.kv_cache_manager)
 
@@ -252,24 +251,35 @@ class SchedulerSide:
         last_block = self.planner.finish(request_id, settled)
         return None if last_block is None else {LAST_BLOCK: last_block.hex()}
 
-    def reset_engine_cache(self, reset: Callable[[], bool]) -> bool:
+    def on_weights_may_have_changed(self) -> None:
+        self.planner.weights_in_doubt = True
+
+    def on_step_output(
+        self, scheduled: Mapping[str, int], invalid_blocks: set[int], restart: Callable[[str], None]
+    ) -> None:
+        if unverified := self.planner.unverified:
+            for request_id in unverified.end_step(scheduled, invalid_blocks):
+                restart(request_id)
+                unverified.disown(request_id)
+
+    def reset_despite_saves(self, reset: Callable[[], bool]) -> bool:
         """vLLM would take our pins for running requests. A reset reuses no block, so lift them."""
         with self._lifted(self.planner.pins()):
             done = reset()
         if done and self._may_mix_weights and self.planner.has_saved_local_hits:
             self._move("vLLM's prefix cache had outlived the weights")
         if done and not self._is_offloaded:
-            self.engine_caches_are_empty()
+            self.on_engine_caches_emptied()
         return done
 
-    def engine_caches_are_empty(self) -> None:
+    def on_engine_caches_emptied(self) -> None:
         """vLLM has reset its prefix cache, and whatever it had offloaded to host memory."""
         waiting = filter(None, map(_adapter, self._requests.values()))
         self.planner.adapters.engine_cache_was_reset(waiting)
         self._origins.engine_cache_was_reset()
         self._may_mix_weights = False
 
-    def reset_past_loads(self, reset: Callable[[], bool]) -> bool:
+    def reset_despite_loads(self, reset: Callable[[], bool]) -> bool:
         """For a reset that preempts every request. It reuses no block that a load may write to."""
         kept = self.parked.start_over()
         for request_id in kept:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ucm_adapt.store import Outcome, Task
-from ucm_adapt.vllm.messages import Load, Run
+from ucm_adapt.vllm.messages import BlockRun, Load
 from ucm_adapt.vllm.transfer.shards import Shares
 
 # Enough to keep storage busy. All layers of a long prompt at once would overfill its queues.
@@ -19,7 +19,7 @@ _SLOW = {Outcome.EXPIRED, Outcome.DROPPED}
 
 class Piece(NamedTuple):
     load: Load
-    run: Run
+    run: BlockRun
     task: Task
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ucm_adapt.store import Memory, Partition, Store, Task
-from ucm_adapt.vllm.messages import AdapterKey, Hint, Load, Run, Save
+from ucm_adapt.vllm.messages import BlockRun, Hint, Load, LoraKey, Save
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,12 @@ class Shares:
         self.outdated: bytes | None = None  # a namespace
         self.stream = 0  # has the engine's compute, which may still be writing to blocks
 
-    def own(self, load: Load) -> list[Run]:
+    def own(self, load: Load) -> list[BlockRun]:
         return [run for run in load.runs if run.group in self.by_group]
 
-    def load(self, load: Load, run: Run, parts: range | None = None, tag: object = None) -> Task:
+    def load(
+        self, load: Load, run: BlockRun, parts: range | None = None, tag: object = None
+    ) -> Task:
         return self.store.load(
             self._partition(run),
             run.hashes,
@@ -63,7 +65,7 @@ class Shares:
             tag=save,
         )
 
-    def touch(self, run: Run) -> None:
+    def touch(self, run: BlockRun) -> None:
         if run.group in self.by_group:
             self.store.touch(self._partition(run), run.hashes, run.use)
 
@@ -74,12 +76,12 @@ class Shares:
         partition = self._partition(run)
         return self.store.prefetch(partition, run.hashes, share.memory, use=run.use, tag=hint)
 
-    def block_bytes(self, run: Run) -> int:
+    def block_bytes(self, run: BlockRun) -> int:
         return sum(self.by_group[run.group].memory.part_sizes)
 
-    def _partition(self, run: Run) -> Partition:
+    def _partition(self, run: BlockRun) -> Partition:
         return Partition(self.namespace, run.group, self.by_group[run.group].shard)
 
-    def _timeout(self, adapter: AdapterKey | None) -> float | None:
+    def _timeout(self, adapter: LoraKey | None) -> float | None:
         replaced = adapter and self.adapters.get(adapter.id) != adapter.digests[self.rank]
         return 0 if replaced or self.namespace == self.outdated else None

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from ucm_adapt.log import ThrottledWarning, logger
 from ucm_adapt.metrics import Metrics, StoreMeter
 from ucm_adapt.store import Outcome, State, Task
-from ucm_adapt.vllm.messages import Hint, Load, Plan, Report, Run, Save, Shortfall
+from ucm_adapt.vllm.messages import BlockRun, Hint, Load, Plan, Report, Save, Shortfall
 from ucm_adapt.vllm.transfer.layerwise import LayeredPass, Piece
 from ucm_adapt.vllm.transfer.shards import Shares
 
@@ -230,7 +230,7 @@ class Transfers:
             self._warn_of_save(f"blocks were not saved: {problem}")
 
     def _account(
-        self, what: str, run: Run, task: Task, seconds: float, totals: Counter[Outcome]
+        self, what: str, run: BlockRun, task: Task, seconds: float, totals: Counter[Outcome]
     ) -> str:
         """Count and log a finished transfer. Returns what went wrong with it, if anything."""
         counts = task.counts()

@@ -16,7 +16,7 @@ from ucm_adapt.log import logger
 from ucm_adapt.model.fingerprint import log_accounts
 from ucm_adapt.sizes import GIB
 from ucm_adapt.store import Device, Store, markers
-from ucm_adapt.vllm import instances
+from ucm_adapt.vllm import events
 from ucm_adapt.vllm.messages import Load, Plan
 from ucm_adapt.vllm.metadata import Handshake
 from ucm_adapt.vllm.namespace import derived
@@ -88,7 +88,7 @@ class WorkerSide:
 
     def handshake(self) -> Handshake:
         fields = self._fields
-        instances.workers.add(self)
+        events.add_worker(self)
         speculation = self._config.speculative_config
         return Handshake(
             rank=self._rank,
@@ -112,6 +112,18 @@ class WorkerSide:
                 self._zero_states(load)
         copies = plan.loads or plan.saves
         self.transfers.start(plan, current_stream(self._tensors.device) if copies else 0)
+
+    def on_weights_replaced(self) -> None:
+        """Stops loading and saving in this namespace, which stands for the old weights."""
+        self.transfers.note_new_weights()
+
+    def on_lora_loaded(self, lora_id: int, digest: bytes) -> None:
+        """Records which weights the id stands for from now on, and tells the scheduler."""
+        self.transfers.note_adapter(lora_id, digest)
+
+    def before_sleep(self) -> None:
+        """Ends every copy to or from the KV cache, which vLLM is about to unmap."""
+        self.transfers.let_go_of_memory()
 
     def wait_for_layer(self, layer: str) -> None:
         if self.transfers.layered is not None:
