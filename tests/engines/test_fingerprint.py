@@ -72,7 +72,7 @@ def format_1_fingerprint(model):
 @pytest.mark.parametrize("kind", ["dense", "mla", "mamba2"])
 def test_a_model_with_nothing_hidden_keeps_its_fingerprint(load, template, watched):
     model = load(watched=watched)
-    assert (loading.loading_of(model) is not None) == watched
+    assert (loading.record_of(model) is not None) == watched
     assert fingerprint(model) == format_1_fingerprint(model)
     assert fingerprint(model) == fingerprint(template.worker.get_model())
 
@@ -151,7 +151,7 @@ def test_a_weight_that_nothing_shows_is_refused(load, hide):
 
 def test_a_checkpoint_with_a_gap_stands_in_for_nothing(load):
     model = load()
-    loading.loading_of(model).note(("lazy.weight", torch.eye(4).to_sparse()))
+    loading.record_of(model).add_weight(("lazy.weight", torch.eye(4).to_sparse()))
     assert fingerprint(model) == format_1_fingerprint(model)
     into_native_memory(model.get_submodule(LAYER))
     with pytest.raises(UnsupportedError, match=r"its tensor lazy\.weight could not be read"):
@@ -165,9 +165,9 @@ def test_planning_a_weight_update_is_left_undisturbed(load):
         def detach(self):
             raise AssertionError
 
-    watched = loading.loading_of(load())
+    watched = loading.record_of(load())
     before = watched.checkpoint_digest()
-    watched.note(("other.weight", torch.empty(4, device="meta").as_subclass(Traced)))
+    watched.add_weight(("other.weight", torch.empty(4, device="meta").as_subclass(Traced)))
     assert watched.checkpoint_digest() == before is not None
 
 
@@ -297,7 +297,7 @@ def test_retired_scales_from_the_checkpoint_count_as_they_did(load, model_of, tm
     directory = edited(model_of("dense"), tmp_path / "scaled", lambda t: t.update(scale))
     config = types.SimpleNamespace(model=str(directory), revision=None)
     unwatched, watched = with_retired_scales(load(watched=False)), with_retired_scales(load())
-    loading.loading_of(watched).note(*scale.items())
+    loading.record_of(watched).add_weight(*scale.items())
     assert fingerprint(unwatched, config=config) == format_1_fingerprint(unwatched)
     assert fingerprint(watched) == format_1_fingerprint(watched)
 
@@ -306,7 +306,7 @@ def test_retired_scales_from_the_checkpoint_count_as_they_did(load, model_of, tm
 def test_another_layers_scales_in_the_checkpoint_do_not_fill_retired_ones(load, owner):
     models = [with_retired_scales(load()) for _ in range(2)]
     for model in models:
-        loading.loading_of(model).note((f"model.layers.{owner}.input_scale", torch.ones(1)))
+        loading.record_of(model).add_weight((f"model.layers.{owner}.input_scale", torch.ones(1)))
     assert len(set(map(fingerprint, models))) == 1
 
 
@@ -360,4 +360,4 @@ def test_every_parallel_size_samples_the_same_checkpoint(model_of, load, store):
     flags = ("--tensor-parallel-size", 2)
     with Server(model_of("dense"), config, *flags, directory=store.parent) as server:
         sampled = re.findall(r"checkpoint (\w+): sampled", server.log)
-    assert sampled == [loading.loading_of(load()).checkpoint_digest()[:8].hex()] * 2
+    assert sampled == [loading.record_of(load()).checkpoint_digest()[:8].hex()] * 2

@@ -25,9 +25,9 @@ from tests.engines.harness import BLOCK, is_needed, patches
 from tests.engines.oracle import WrongKV, prompt
 from tests.engines.whole import whole
 from ucm_adapt.errors import ConfigError, UcmError
-from ucm_adapt.model import fingerprint as weights
 from ucm_adapt.vllm.connector import UCMConnector
 from ucm_adapt.vllm.startup.support import uncovered_input
+from ucm_adapt.vllm.worker import weights
 
 PROMPT = prompt(2 * BLOCK + 1)
 
@@ -114,7 +114,7 @@ def test_new_weights_get_a_private_namespace_only_with_their_patch(
 @pytest.mark.usefixtures("patched")
 def test_the_engines_read_only_calls_have_no_weights_read(start, template):
     engine, core = start(), template.core
-    with mock.patch("ucm_adapt.model.fingerprint.fingerprint", wraps=weights.fingerprint) as read:
+    with mock.patch.object(weights, "fingerprint_model", wraps=weights.fingerprint_model) as read:
         core.collective_rpc("get_model_inspection")
         if hasattr(core, "is_inference_ready"):  # the Rust front end's readiness probe
             assert core.is_inference_ready()

@@ -13,7 +13,7 @@ from tests.cpu_engines.in_process import in_process
 from tests.cpu_engines.models import prompt
 from tests.engines.harness import BLOCK, ucm
 from tests.engines.whole import generate, settle
-from ucm_adapt.model import fingerprint as weights
+from ucm_adapt.model.fingerprint import fingerprint_model
 
 pytestmark = [pytest.mark.full, pytest.mark.usefixtures("patched")]
 
@@ -53,7 +53,7 @@ def balancing(model, store):
 def rebalance(worker):
     """Under a load that wants the first two experts, which one rank has, kept apart."""
     balancer, model = worker.model_runner.eplb_state, worker.get_model()
-    before = weights.fingerprint(model)
+    before = fingerprint_model(model)
     for state in balancer.model_states.values():
         state.expert_load_window[:] = torch.tensor([1000, 900, 2, 1])
     timer = mock.Mock(**{"return_value.elapsed_time.return_value": 0})
@@ -62,7 +62,7 @@ def rebalance(worker):
         mock.patch.multiple("torch.cuda", Event=timer, current_stream=mock.Mock()),
     ):
         balancer.rearrange()
-    return weights.fingerprint(model) != before
+    return fingerprint_model(model) != before
 
 
 def scale_an_expert(worker):

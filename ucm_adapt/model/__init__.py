@@ -1,1 +1,6 @@
-"""What every engine's adapter needs to know of the process and the model that it is in."""
+"""What both adapters need to know about a loaded model, using torch but no engine.
+
+`fingerprint` identifies the weights, with the help of `samples`, `loading` and `hidden_weights`.
+`configs` turns the model's configuration into namespace fields, and `length_scaling` refuses the
+models whose KV no key could identify.
+"""

@@ -1,4 +1,4 @@
-"""A model's configuration, as fields of a namespace."""
+"""Turns a model's Hugging Face configuration into fields of a namespace."""
 
 from __future__ import annotations
 
@@ -8,7 +8,11 @@ from collections.abc import Mapping
 
 
 def portable(value: object) -> object:
-    """JSON values, less the entries that say where a model came from or what saved it."""
+    """Converts a configuration to JSON values that are equal for every copy of a model.
+
+    It drops the entries that only say where the model came from or what saved it, such as
+    `_name_or_path` and `transformers_version`.
+    """
     if isinstance(value, Mapping):
         return {
             str(key): portable(item)
@@ -23,11 +27,14 @@ def portable(value: object) -> object:
 
 
 def depends_on_length(architecture: object) -> bool:
-    """LongRoPE picks its factors, for every position, by the server's maximum length."""
+    """Whether the model uses LongRoPE, whose KV depends on the server's maximum length.
+
+    That length decides between the short and the long factors, which then apply to all positions.
+    """
     return "long_factor" in json.dumps(architecture)
 
 
 def is_within_trained_length(architecture: object, length: int) -> bool:
-    """Whether a server of that length would take LongRoPE's short factors."""
+    """Whether a server with that maximum length would use LongRoPE's short factors."""
     trained = re.findall(r'"original_max_position_embeddings": (\d+)', json.dumps(architecture))
     return any(length <= int(each) for each in trained)

@@ -1,11 +1,16 @@
-"""A fingerprint of the weights that a worker really loaded, whatever their path or name."""
+"""Fingerprints the weights that a worker has really loaded, whatever their path or name.
+
+The fingerprint is part of the namespace, so a fine-tune never gets the KV of its base model. The
+bytes that are hashed here are therefore part of the stored format: if they change, every existing
+store goes cold.
+"""
 
 from __future__ import annotations
 
 import functools
 import hashlib
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 import torch
 
@@ -13,35 +18,42 @@ from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.keys import digest
 from ucm_adapt.log import logger
 from ucm_adapt.model import samples
-from ucm_adapt.model.hidden_weights import Hidden, Search, carried_by, plain_tensors
-from ucm_adapt.model.loading import Loading, loading_of
-from ucm_adapt.model.samples import SAMPLES, UnreadableError
+from ucm_adapt.model.hidden_weights import (
+    HiddenWeights,
+    HiddenWeightSearch,
+    attached_tensors,
+    plain_tensors,
+)
+from ucm_adapt.model.loading import LoadingRecord, record_of
+from ucm_adapt.model.samples import UnreadableError
 
-__all__ = ["SAMPLES", "fingerprint", "log_accounts", "samples_of_each", "whole"]
 
-
-def fingerprint(
+def fingerprint_model(
     model: torch.nn.Module,
     except_at: Collection[int] = (),
     *,
     real_values: Mapping[int, Callable[[], torch.Tensor]] | None = None,
     checkpoint_names: Callable[[], Collection[str]] = tuple,
 ) -> str:
-    """Covers every weight, or raises. For most models that is `state_dict`, scales included.
+    """Returns a digest of samples of every weight, or raises if some weight cannot be covered.
 
-    Weights that have left it are read where they are now, and the checkpoint's tensors stand in
-    for those that cannot be.
+    For most models the weights are the entries of `state_dict`, which include quantisation scales.
+    A weight that has left `state_dict` is read where it is now. If it cannot be read at all, the
+    samples that were taken from the checkpoint during loading are used in its place.
 
-    A tensor that starts at one of the addresses in `except_at` is left out. `real_values` has
-    those of the parameters that are only placeholders, by their `id`. `checkpoint_names` is
-    for a model whose loading we did not watch.
+    `except_at` has the addresses (`data_ptr`) of tensors to leave out. `real_values` maps the `id`
+    of a parameter that is only a placeholder to a function that returns its real tensor.
+    `checkpoint_names` lists the checkpoint's tensors; it is called only if the model's loading was
+    not recorded.
     """
-    loading, state = loading_of(model), model.state_dict(keep_vars=True)
-    names = loading.checkpoint if loading and loading.checkpoint else None
-    loaded_kinds = functools.cache(lambda: set(map(_kind, names or checkpoint_names())))
-    search = Search(model, state, loading)
+    record, state = record_of(model), model.state_dict(keep_vars=True)
+    recorded_names = record.checkpoint if record else None
+    checkpoint_kinds = functools.cache(
+        lambda: set(map(_kind, recorded_names or checkpoint_names()))
+    )
+    search = HiddenWeightSearch(model, state, record)
     fields: list[bytes] = []
-    unread: list[str] = []
+    unreadable: list[str] = []
     for name, entry in sorted(state.items()):
         if not isinstance(entry, torch.Tensor):
             tensors = search.tensors_in(entry)
@@ -49,34 +61,36 @@ def fingerprint(
             tensors = [real_values[id(entry)]()]
         elif except_at and entry.data_ptr() in except_at:
             continue
-        elif _may_be_uninitialised(name, entry) and not _was_loaded(name, loaded_kinds()):
+        elif _may_be_uninitialised(name, entry) and not _was_loaded(name, checkpoint_kinds()):
             tensors = [torch.zeros_like(entry)]
         else:
-            tensors = [*plain_tensors(entry), *carried_by(entry)]
-        fields += _digests(name, tensors, unread)
+            tensors = [*plain_tensors(entry), *attached_tensors(entry)]
+        fields += _digests(name, tensors, unreadable)
 
     hidden = list(search.layers())
-    checkpoint = loading.checkpoint_digest() if loading else None
+    checkpoint = record.checkpoint_digest() if record else None
     for layer in hidden:
-        fields += _hidden_digests(layer, search, unread, has_checkpoint=checkpoint is not None)
-    if checkpoint is not None and (hidden or unread):
+        fields += _hidden_digests(layer, search, unreadable, has_checkpoint=checkpoint is not None)
+    # The checkpoint's digest is added only where it is needed, so that an ordinary model has the
+    # same fingerprint whether or not its loading was recorded.
+    if checkpoint is not None and (hidden or unreadable):
         fields.append(checkpoint)
-    elif unread:
-        raise UnsupportedError(f"cannot fingerprint {unread[0]}. {_why_no_checkpoint(loading)}")
+    elif unreadable:
+        raise UnsupportedError(f"cannot fingerprint {unreadable[0]}. {_why_no_checkpoint(record)}")
     return digest(*fields).hex()
 
 
-def log_accounts(model: torch.nn.Module) -> None:
-    """Says once, at the start, what the fingerprint rests on."""
-    loading = loading_of(model)
-    checkpoint = loading.checkpoint_digest() if loading else None
-    if loading and checkpoint:
-        count = len(loading.checkpoint)
+def log_fingerprint_sources(model: torch.nn.Module) -> None:
+    """Logs what the fingerprint covers besides `state_dict`. Call it once, at start-up."""
+    record = record_of(model)
+    checkpoint = record.checkpoint_digest() if record else None
+    if record and checkpoint:
+        count = len(record.checkpoint)
         logger.info("checkpoint %s: sampled %d tensors as they loaded", checkpoint[:8].hex(), count)
-    hidden = list(Search(model, model.state_dict(keep_vars=True), loading).layers())
+    hidden = list(HiddenWeightSearch(model, model.state_dict(keep_vars=True), record).layers())
     if not hidden:
         return
-    names = ", ".join(dict.fromkeys([*hidden[0].gone, *hidden[0].held]))
+    names = ", ".join(dict.fromkeys([*hidden[0].missing, *hidden[0].attributes]))
     where = f"layers with weights outside state_dict: {len(hidden)}, such as {hidden[0].layer}"
     if checkpoint:
         logger.info("%s (%s); the checkpoint's samples cover them", where, names)
@@ -84,66 +98,80 @@ def log_accounts(model: torch.nn.Module) -> None:
         logger.warning(
             "%s (%s). All that they hold is fingerprinted, so scratch space among it would keep "
             "this server from sharing. %s",
-            *(where, names, _why_no_checkpoint(loading)),
+            *(where, names, _why_no_checkpoint(record)),
         )
 
 
-def samples_of_each(experts: torch.Tensor | Sequence[torch.Tensor]) -> list[bytes]:
-    """The same elements of each expert. vLLM has a matrix with a row for each; Ascend, a list."""
-    if isinstance(experts, torch.Tensor):
-        return samples.of_each_row(experts)
-    return [samples.scattered(expert) for expert in experts]
-
-
-def whole(tensor: torch.Tensor | None) -> bytes:
-    """A digest of every element, for something as small as an adapter."""
+def digest_tensor(tensor: torch.Tensor | None) -> bytes:
+    """Hashes every element of a tensor. This suits small weights, such as a LoRA adapter's."""
     if tensor is None:
         return b""
     data = tensor.detach().cpu().contiguous().view(torch.uint8).numpy()
     return f"{tensor.dtype} {tuple(tensor.shape)}".encode() + hashlib.sha256(data).digest()
 
 
-def _digests(name: str, tensors: Iterable[torch.Tensor], unread: list[str]) -> Iterator[bytes]:
+def _digests(name: str, tensors: Iterable[torch.Tensor], unreadable: list[str]) -> Iterator[bytes]:
+    """Yields a digest for each tensor that can be read, and lists the others in `unreadable`."""
     for tensor in tensors:
         try:
             sample = samples.scattered(tensor)
         except UnreadableError as error:
-            unread.append(f"the weight {name}: {error}")
+            unreadable.append(f"the weight {name}: {error}")
         else:
             yield digest(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode(), sample)
 
 
 def _hidden_digests(
-    hidden: Hidden, search: Search, unread: list[str], *, has_checkpoint: bool
+    hidden: HiddenWeights,
+    search: HiddenWeightSearch,
+    unreadable: list[str],
+    *,
+    has_checkpoint: bool,
 ) -> list[bytes]:
-    numbers = {name: value for name, value in hidden.held.items() if isinstance(value, float)}
-    tensors = search.tensors_in(hidden.held) if has_checkpoint else search.all_tensors_of(hidden)
-    if not search.could_be(tensors, hidden):
-        unread.append(
+    """Returns the digests of one layer's weights outside `state_dict`.
+
+    With the checkpoint's samples to rely on, only attributes that are known to be weights are read.
+    Without them, any tensor of the layer could be a weight, so all are read.
+    """
+    numbers = {name: value for name, value in hidden.attributes.items() if isinstance(value, float)}
+    if has_checkpoint:
+        tensors = search.tensors_in(hidden.attributes)
+    else:
+        tensors = search.all_tensors_of(hidden)
+    if not search.can_hold_missing(tensors, hidden):
+        unreadable.append(
             f"the weights of {hidden.layer}: its kernel has packed them out of reach, so this "
             "model could not be told from a fine-tune of it"
         )
-    return [repr(numbers).encode(), *_digests(hidden.layer, tensors, unread)]
+    return [repr(numbers).encode(), *_digests(hidden.layer, tensors, unreadable)]
 
 
 def _may_be_uninitialised(name: str, parameter: torch.Tensor) -> bool:
-    """vLLM marks a parameter that no kernel reads, and which a checkpoint need not fill.
+    """Whether a parameter's values could differ at each start, because nothing has set them.
 
-    A linear layer's input scale then holds NaN. Those of experts hold whatever the memory had.
+    vLLM sets `retired` on a parameter that no kernel reads, and that a checkpoint need not fill.
+    An unfilled input scale of a linear layer holds NaN, which is the same at each start. The
+    unfilled input scales of experts hold whatever was in that memory before.
     """
     is_retired = getattr(parameter, "retired", False)
     return is_retired and not (name.endswith(".input_scale") and bool(parameter.isnan().all()))
 
 
-def _was_loaded(name: str, kinds: Collection[tuple[str, str]]) -> bool:
-    """Where the checkpoint's names are unknown, input scales are all that one ever lacks."""
-    return _kind(name) in kinds if kinds else "input_scale" not in name
+def _was_loaded(name: str, checkpoint_kinds: Collection[tuple[str, str]]) -> bool:
+    """Whether the checkpoint has a tensor for the parameter.
+
+    If the checkpoint's names are unknown, we assume that it lacks the input scales, which are the
+    only retired parameters that checkpoints ever lack.
+    """
+    return _kind(name) in checkpoint_kinds if checkpoint_kinds else "input_scale" not in name
 
 
 def _kind(name: str) -> tuple[str, str]:
-    """Equal for `layers.3.experts.w2_input_scale` and `layers.3.experts.0.down_proj.input_scale`.
+    """Reduces a name to the part that a parameter and its tensors in the checkpoint have in common.
 
-    Experts are told by their layer, since a checkpoint can quantise each layer in its own way.
+    The engine's `layers.3.experts.w2_input_scale` and the checkpoint's
+    `layers.3.experts.0.down_proj.input_scale` both give `(".3.", "input_scale")`. The layer's
+    number is kept for experts, since a checkpoint can quantise each layer's in another way.
     """
     last = name.rpartition(".")[2]
     is_experts = re.match(r"w\d+_", last) or re.search(r"\.experts\.(?!.*shared)", name)
@@ -151,10 +179,10 @@ def _kind(name: str) -> tuple[str, str]:
     return layer[0] if layer else "", re.sub(r"^w\d+_|_\d+$", "", last)
 
 
-def _why_no_checkpoint(loading: Loading | None) -> str:
-    if loading is None:
+def _why_no_checkpoint(record: LoadingRecord | None) -> str:
+    if record is None:
         return (
             "With ENABLE_UCM_PATCH=1 and a usual --load-format, the checkpoint is sampled instead"
         )
-    gap = loading.gap or "this --load-format gives the model no tensors by name"
-    return f"The checkpoint cannot stand in for them, since {gap}"
+    reason = record.incomplete_reason or "this --load-format gives the model no tensors by name"
+    return f"The checkpoint cannot stand in for them, since {reason}"

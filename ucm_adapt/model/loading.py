@@ -1,6 +1,7 @@
-"""Watches a model being built and loaded, which is the last time that all its weights are in view.
+"""Records a model's parameters as it is built, and samples its checkpoint as it is loaded.
 
-Afterwards an engine shards, fuses and repacks them, and may hand them to a kernel for good.
+Loading is the last time that all the weights can be read. Afterwards the engine shards, fuses and
+repacks them, and some kernels move them into memory that Python cannot reach.
 """
 
 from __future__ import annotations
@@ -18,56 +19,58 @@ from ucm_adapt.model import samples
 
 
 @dataclass
-class Loading:
-    """What we saw of one model."""
+class LoadingRecord:
+    """What was recorded while one model was built and loaded."""
 
-    # The bytes of each module's own parameters, by name, before any weight was read.
+    # For each module, the size in bytes of each of its own parameters, before any was loaded.
     declared: Mapping[torch.nn.Module, Mapping[str, int]]
     # A digest of each tensor that this rank read from the checkpoint, by its name there. The digest
     # is the same at every parallel size, though a rank may skip other ranks' tensors.
     checkpoint: dict[str, bytes] = field(default_factory=dict)
-    gap: str | None = None  # why some of the weights are not among them
-    is_loaded: bool = False
+    # Why `checkpoint` lacks some of the weights, as the end of a sentence, or None if it has all.
+    incomplete_reason: str | None = None
+    is_loaded: bool = False  # Whether a call of `load_weights` has returned.
 
     def checkpoint_digest(self) -> bytes | None:
-        """None unless every weight that the engine read has passed us."""
-        if self.gap is not None or not self.checkpoint:
+        """Combines the tensors' digests. Returns None unless every loaded weight was sampled."""
+        if self.incomplete_reason is not None or not self.checkpoint:
             return None
         return digest(*(self.checkpoint[name] for name in sorted(self.checkpoint)))
 
-    def note(self, weight: object) -> None:
-        """It must not fail, since it runs inside the engine's loader."""
+    def add_weight(self, weight: object) -> None:
+        """Samples one `(name, tensor)` pair. This runs in the engine's loader, and never raises."""
         match weight:
-            # vLLM plans a weight update with these, and takes any use of one for the model's own.
+            # vLLM plans a live weight update by passing meta tensors through `load_weights`, and
+            # takes any use of one for the model's own. So a meta tensor must not be touched.
             case (str(name), torch.Tensor(is_meta=True)):
                 if not self.is_loaded:
-                    self.gap = f"its tensor {name} had no values"
+                    self.incomplete_reason = f"its tensor {name} had no values"
             case (str(name), torch.Tensor() as tensor):
                 header = f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode()
                 try:
                     self.checkpoint[name] = digest(header, samples.in_runs(tensor))
                 except samples.UnreadableError as error:
-                    self.gap = f"its tensor {name} could not be read ({error})"
+                    self.incomplete_reason = f"its tensor {name} could not be read ({error})"
             case _:
-                self.gap = "its loader does not give names and tensors"
+                self.incomplete_reason = "its loader does not give names and tensors"
 
 
-_loadings: WeakKeyDictionary[torch.nn.Module, Loading] = WeakKeyDictionary()
+_records: WeakKeyDictionary[torch.nn.Module, LoadingRecord] = WeakKeyDictionary()
 
 
-def loading_of(model: torch.nn.Module) -> Loading | None:
-    """None for a model that was built unwatched, as it is with no patches."""
-    return _loadings.get(model)
+def record_of(model: torch.nn.Module) -> LoadingRecord | None:
+    """Returns None for a model that was not built through `watch`, as without the patches."""
+    return _records.get(model)
 
 
 def watch(build: Callable[[], torch.nn.Module]) -> torch.nn.Module:
-    """Builds a model, and has its `load_weights` show us every tensor that it is given."""
+    """Builds a model, and wraps its `load_weights` to sample every tensor that it is given."""
     with _ZerosForEmpty():
         model = build()
     declared = {module: _parameter_bytes(module) for module in model.modules()}
-    loading = _loadings[model] = Loading(WeakKeyDictionary(declared))
+    record = _records[model] = LoadingRecord(WeakKeyDictionary(declared))
     if (load := getattr(model, "load_weights", None)) is not None:
-        model.load_weights = _noting(load, loading)
+        model.load_weights = _recording(load, record)
     return model
 
 
@@ -75,30 +78,34 @@ def _parameter_bytes(module: torch.nn.Module) -> dict[str, int]:
     return {name: samples.size(each) for name, each in module.named_parameters(recurse=False)}
 
 
-def _noting(load: Callable[..., Any], loading: Loading) -> Callable[..., Any]:
-    def one_by_one(weights: Iterable[object]) -> Iterator[object]:
+def _recording(load: Callable[..., Any], record: LoadingRecord) -> Callable[..., Any]:
+    def recording_each(weights: Iterable[object]) -> Iterator[object]:
         for weight in weights:
-            loading.note(weight)
+            record.add_weight(weight)
             yield weight
 
     @functools.wraps(load)
     def load_weights(weights: Iterable[object], *args: Any, **kwargs: Any) -> Any:
-        if isinstance(weights, Collection):  # the model may want the list itself
+        if isinstance(weights, Collection):  # The model may need a list, not an iterator.
             for weight in weights:
-                loading.note(weight)
+                record.add_weight(weight)
         else:
-            weights = one_by_one(weights)
+            weights = recording_each(weights)
         result = load(weights, *args, **kwargs)
-        loading.is_loaded = True
+        record.is_loaded = True
         return result
 
-    # SGLang looks through this at the marks on the model's own method.
+    # SGLang reads attributes of the model's own method through `load_weights.__func__`.
     vars(load_weights)["__func__"] = getattr(load, "__func__", load)
     return load_weights
 
 
 class _ZerosForEmpty(torch.overrides.TorchFunctionMode):
-    """A parameter that no checkpoint fills would otherwise give each start another fingerprint."""
+    """Makes `torch.empty` and `torch.empty_like` return zeros.
+
+    A parameter that the checkpoint does not fill would otherwise keep whatever was in its memory,
+    and give each start another fingerprint.
+    """
 
     def __torch_function__(
         self,
@@ -109,6 +116,6 @@ class _ZerosForEmpty(torch.overrides.TorchFunctionMode):
     ) -> Any:
         result = function(*args, **(kwargs or {}))
         if function in (torch.empty, torch.empty_like) and samples.has_bytes(result):
-            # As bytes, since the narrowest types have no kernel that fills them.
+            # The storage is filled as bytes, since torch has no `fill_` for its narrowest dtypes.
             result.untyped_storage().fill_(0)
         return result

@@ -9,8 +9,8 @@ import torch
 
 from ucm_adapt.compat.matrix import variant
 from ucm_adapt.errors import UnsupportedError
-from ucm_adapt.model import fingerprint as weights
 from ucm_adapt.model import length_scaling
+from ucm_adapt.model.fingerprint import fingerprint_model
 from ucm_adapt.model.length_scaling import Rescaling
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ def fingerprint(model: torch.nn.Module) -> str:
             "ucm-adapt cannot cache --enable-paged-experts, whose parameters hold only the experts "
             "in use: start without it, or with another storage backend"
         )
-    return weights.fingerprint(model, real_values=dict(_offloaded()))
+    return fingerprint_model(model, real_values=dict(_offloaded()))
 
 
 def require_fixed_scales(model: torch.nn.Module, config: ModelConfig) -> None:

@@ -10,7 +10,7 @@ import torch
 from ucm_adapt.compat.matrix import installed_release
 from ucm_adapt.keys import digest
 from ucm_adapt.model.configs import depends_on_length, portable
-from ucm_adapt.model.fingerprint import log_accounts
+from ucm_adapt.model.fingerprint import log_fingerprint_sources
 from ucm_adapt.sglang import engine_settings, pools
 from ucm_adapt.sglang import model as built
 
@@ -37,7 +37,7 @@ def rank_fields(scheduler: Scheduler, hosts: Mapping[str, pools.HostPool]) -> di
     backends = [runner.prefill_attention_backend_str, runner.decode_attention_backend_str]
     built.require_plain_attention(backends)
     built.require_fixed_scales(runner.model, scheduler.model_config)
-    log_accounts(runner.model)
+    log_fingerprint_sources(runner.model)
     return {
         "weights": fingerprint(scheduler),
         "attention_backends": backends,

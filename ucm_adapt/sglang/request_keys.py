@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary, WeakSet
 
 from ucm_adapt.keys import digest
-from ucm_adapt.model import fingerprint as weights
+from ucm_adapt.model.fingerprint import digest_tensor
 
 if TYPE_CHECKING:
     from sglang.srt.lora.lora import LoRAAdapter
@@ -87,6 +87,6 @@ def _digest(adapter: LoRAAdapter) -> str:
         fields = [repr(adapter.scaling).encode()]
         for index, table in enumerate(tables):
             for name, tensor in sorted(table.items()):
-                fields += [f"{index} {name}".encode(), weights.whole(tensor)]
+                fields += [f"{index} {name}".encode(), digest_tensor(tensor)]
         _digests[adapter] = digest(*fields).hex()
     return _digests[adapter]

@@ -13,7 +13,7 @@ from ucm_adapt.config import Settings
 from ucm_adapt.devices import current_stream, open_device
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.log import logger
-from ucm_adapt.model.fingerprint import log_accounts
+from ucm_adapt.model.fingerprint import log_fingerprint_sources
 from ucm_adapt.sizes import GIB
 from ucm_adapt.store import Device, Store, markers
 from ucm_adapt.vllm import events
@@ -25,7 +25,7 @@ from ucm_adapt.vllm.transfer import layout
 from ucm_adapt.vllm.transfer.shards import Share, Shares
 from ucm_adapt.vllm.transfer.transfers import Transfers
 from ucm_adapt.vllm.worker import hosts, lora, specs, weights
-from ucm_adapt.vllm.worker.experts import MovingExperts
+from ucm_adapt.vllm.worker.experts import InitialExperts
 from ucm_adapt.vllm.worker.tensors import GroupMemory, Tensors
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ class WorkerSide:
         self._groups = specs.layers_by_group(kv_cache_config)
         self._rank: int = parallel.rank % support.ranks_of_a_model(parallel)
         self._memories: dict[int, GroupMemory] = {}
-        self._experts: MovingExperts | None = None
+        self._experts: InitialExperts | None = None
         self._bad_blocks: set[int] = set()
         self._failed_requests: set[str] = set()
         has_state = any(specs.is_state(spec) for group in self._groups for spec in group.values())
@@ -199,11 +199,11 @@ class WorkerSide:
         model = self._engine_worker.get_model()
         support.require_fixed_scales(model, self._config.model_config)
         self._fingerprints = self._first_fingerprints = self._fingerprint()
-        log_accounts(model)
+        log_fingerprint_sources(model)
         if self._config.parallel_config.enable_eplb:
             balancer: EplbState | None = self._engine_worker.model_runner.eplb_state
             if balancer is not None:  # a pipeline stage can have no experts
-                self._experts = MovingExperts(balancer, self._models())
+                self._experts = InitialExperts(balancer, self._models())
         own, *draft = self._fingerprints
         layers = [layer for _, group in self._memories.values() for layer in group.values()]
         fields: dict[str, Any] = {
@@ -220,7 +220,7 @@ class WorkerSide:
 
     def _fingerprint(self) -> list[str]:
         models = self._models()
-        if self._experts is not None and self._experts.explain(models):
+        if self._experts is not None and self._experts.have_only_moved(models):
             return self._first_fingerprints
         speculation: SpeculativeConfig | None = self._config.speculative_config
         configs = [self._config.model_config, speculation and speculation.draft_model_config]

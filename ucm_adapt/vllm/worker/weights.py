@@ -1,4 +1,4 @@
-"""The fingerprint of a vLLM model, whose offloader keeps some weights outside it."""
+"""Fingerprints a vLLM model, some of whose parameters can be placeholders."""
 
 from __future__ import annotations
 
@@ -8,27 +8,28 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ucm_adapt.model import fingerprint as weights
-from ucm_adapt.model.fingerprint import SAMPLES
+from ucm_adapt.model.fingerprint import fingerprint_model
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
     from vllm.model_executor.offloader.prefetch import _BaseParamOffloader, _ModuleOffloader
 
-__all__ = ["SAMPLES", "fingerprint"]
-
 
 def fingerprint(
     model: torch.nn.Module, except_at: Collection[int] = (), config: ModelConfig | None = None
 ) -> str:
-    """`config` says where the checkpoint is."""
+    """Leaves out the tensors at the addresses `except_at`. `config` locates the checkpoint."""
     names = functools.partial(_checkpoint_names, config)
-    values = _offloaded() | _left_out(model)
-    return weights.fingerprint(model, except_at, real_values=values, checkpoint_names=names)
+    values = _offloaded() | _never_loaded(model)
+    return fingerprint_model(model, except_at, real_values=values, checkpoint_names=names)
 
 
 def _offloaded() -> dict[int, Callable[[], torch.Tensor]]:
-    """With --offload-group-size, a parameter is a buffer that several layers take turns to use."""
+    """Maps the `id` of each offloaded parameter to a function that returns its real values.
+
+    With --offload-group-size, such a parameter points at a buffer that several layers reuse, and
+    the offloader keeps its values in host memory.
+    """
     from vllm.model_executor.offloader import PrefetchOffloader, get_offloader
 
     offloader = get_offloader()
@@ -43,8 +44,12 @@ def _offloaded() -> dict[int, Callable[[], torch.Tensor]]:
     return found
 
 
-def _left_out(model: torch.nn.Module) -> dict[int, Callable[[], torch.Tensor]]:
-    """With --language-model-only, the parameters beside a tower get no values, and are not read."""
+def _never_loaded(model: torch.nn.Module) -> dict[int, Callable[[], torch.Tensor]]:
+    """Maps the `id` of each parameter that vLLM neither loads nor reads to an empty tensor.
+
+    With --language-model-only, vLLM replaces a multimodal tower by a `StageMissingLayer`, and the
+    parameters beside the tower stay on the meta device.
+    """
     from vllm.model_executor.models.utils import StageMissingLayer
 
     return {
