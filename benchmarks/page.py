@@ -6,12 +6,11 @@ import json
 import os
 import platform
 import re
-import subprocess
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import peer_environment
+from benchmarks import peer_environment, plot
 from benchmarks.results import Row, table
 from ucm_adapt.tools.bench.workload import BenchError
 
@@ -41,10 +40,7 @@ def rewrite(page: Path, part: str, command: str, rows: Sequence[Row]) -> None:
         if row.margin is not None
     }
     data.write_text(json.dumps(margins, indent=2) + "\n")
-    plot = Path(__file__).with_name("plot.py")
-    subprocess.run(
-        [peer_environment.python(), "-I", plot, data, page.with_suffix(".png")], check=True
-    )
+    plot.draw(margins, page.with_suffix(".png"))
 
 
 def machine() -> str:

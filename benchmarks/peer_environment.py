@@ -22,7 +22,7 @@ UPSTREAM = tomllib.loads((ROOT / "tests/releases/upstream.toml").read_text())["p
 
 _HOME = ROOT / ".nox" / "peers"
 _PYTHON = "3.12"  # the only one that upstream has a wheel for
-_PACKAGES = ("numpy", "wrapt", "pyyaml", "patchelf", "matplotlib")
+_PACKAGES = ("numpy", "wrapt", "pyyaml", "patchelf")
 
 
 @functools.cache

@@ -1,28 +1,26 @@
-"""Draws each row's margin over its target: plot.py MARGINS.json OUT.png. It needs matplotlib."""
+"""Draws the picture in docs/performance.md: how far each result is from its target."""
 
-import json
-import sys
+from __future__ import annotations
+
+from collections.abc import Mapping
 from pathlib import Path
 
-from matplotlib.figure import Figure
+from ucm_adapt.tools.output import plots
 
-MET, MISSED = "#2b7bba", "#d95f02"
 TICKS = (1 / 8, 1 / 4, 1 / 2, 1, 2, 4, 8)
 
 
-def main(data: str, image: str) -> None:
-    parts: dict[str, dict[str, float]] = json.loads(Path(data).read_text())
+def draw(parts: Mapping[str, Mapping[str, float]], image: Path) -> None:
+    """Draws a panel for each part of the benchmark, with a bar for each `Row.margin`."""
     heights = [len(margins) + 2 for margins in parts.values()]
-    figure = Figure(figsize=(11, 0.24 * sum(heights) + 0.6), layout="constrained")
+    figure = plots.new_figure(11, 0.24 * sum(heights) + 0.6)
     panels = figure.subplots(len(parts), sharex=True, height_ratios=heights, squeeze=False)[:, 0]
     for panel, (part, margins) in zip(panels, parts.items(), strict=True):
         values = margins.values()
-        bars = panel.barh(
-            list(margins),
-            [min(max(value, TICKS[0]), TICKS[-1]) - 1 for value in values],
-            left=1,
-            color=[MET if value >= 1 else MISSED for value in values],
-        )
+        # A bar runs from 1 to its margin, and is cut off at the outermost ticks.
+        lengths = [min(max(value, TICKS[0]), TICKS[-1]) - 1 for value in values]
+        colours = [plots.BLUE if value >= 1 else plots.ORANGE for value in values]
+        bars = panel.barh(list(margins), lengths, left=1, color=colours)
         panel.bar_label(bars, [f"{value:.2f}" for value in values], padding=3, fontsize=8)
         panel.axvline(1, color="black", linewidth=1)
         panel.set(xscale="log", xlim=(TICKS[0] / 1.6, TICKS[-1] * 1.6))
@@ -32,8 +30,4 @@ def main(data: str, image: str) -> None:
         panel.tick_params(labelsize=8)
         panel.invert_yaxis()
     panels[-1].set_xlabel("Margin over the target: 1 or more meets it")
-    figure.savefig(image, dpi=100)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    figure.savefig(image)

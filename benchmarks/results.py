@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ucm_adapt import tables
+
 
 class Target(NamedTuple):
     bound: float
@@ -59,12 +61,9 @@ class Row:
 
 
 def table(rows: Sequence[Row]) -> str:
-    """Markdown, padded so that it reads well in a terminal too."""
-    lines = [["Work", "Measured", "Beside", "Ratio", "Target", "Met"]]
-    lines += [[cell.replace("|", r"\|") for cell in row.cells()] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+    """Returns the rows as a Markdown table."""
+    heading = ["Work", "Measured", "Beside", "Ratio", "Target", "Met"]
+    return tables.markdown([heading, *(row.cells() for row in rows)])
 
 
 def _number(value: float) -> str:

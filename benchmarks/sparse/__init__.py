@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import argparse
 import json
-import subprocess
 from importlib import metadata
-from pathlib import Path
 
 from benchmarks import page, peer_environment, results
+from benchmarks.sparse import plot
 
 RATIOS = (0.1, 0.2, 0.3, 0.5)
 TARGET_RATIO = 0.3
@@ -56,5 +55,4 @@ def _plot(curves: dict[str, dict[tuple[str, float], float]]) -> None:
         for (name, ratio), value in points.items():
             panels[title].setdefault(name, {})[f"{ratio:g}"] = round(value, 5)
     data.write_text(json.dumps(panels, indent=2, sort_keys=True) + "\n")
-    plot, image = Path(__file__).with_name("plot.py"), _PAGE.with_suffix(".png")
-    subprocess.run([peer_environment.python(), "-I", plot, data, image], check=True)
+    plot.draw(json.loads(data.read_text()), _PAGE.with_suffix(".png"))

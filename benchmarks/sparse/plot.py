@@ -1,26 +1,27 @@
-"""Draws each figure by sparse_ratio: plot.py POINTS.json OUT.png. It needs matplotlib."""
+"""Draws the picture in docs/sparse.md: each measure of each method against `sparse_ratio`."""
 
-import json
-import sys
+from __future__ import annotations
+
+from collections.abc import Mapping
 from pathlib import Path
 
-from matplotlib.figure import Figure
+from ucm_adapt.tools.output import plots
 
 STYLES = {
-    "ESA": {"color": "#2b7bba", "marker": "o"},
-    "GSAOnDevice": {"color": "#d95f02", "marker": "s"},
-    "KVStarMultiStep": {"color": "#1b9e77", "marker": "^"},
-    "Latest blocks": {"color": "grey", "marker": "x", "linestyle": "--"},
-    "Random blocks": {"color": "grey", "marker": "+", "linestyle": ":"},
+    "ESA": {"color": plots.BLUE, "marker": "o"},
+    "GSAOnDevice": {"color": plots.ORANGE, "marker": "s"},
+    "KVStarMultiStep": {"color": plots.GREEN, "marker": "^"},
+    "Latest blocks": {"color": plots.GREY, "marker": "x", "linestyle": "--"},
+    "Random blocks": {"color": plots.GREY, "marker": "+", "linestyle": ":"},
 }
 
 
-def main(data: str, image: str) -> None:
-    titles: dict[str, dict[str, dict[str, float]]] = json.loads(Path(data).read_text())
-    figure = Figure(figsize=(4 * len(titles), 3.8), layout="constrained")
-    panels = figure.subplots(ncols=len(titles), squeeze=False)[0]
+def draw(measures: Mapping[str, Mapping[str, Mapping[str, float]]], image: Path) -> None:
+    """Draws a panel for each measure. `measures[title][method][ratio]` is one point."""
+    figure = plots.new_figure(4 * len(measures), 3.8)
+    panels = figure.subplots(ncols=len(measures), squeeze=False)[0]
     lines = {}
-    for panel, (title, curves) in zip(panels, titles.items(), strict=True):
+    for panel, (title, curves) in zip(panels, measures.items(), strict=True):
         for name, points in curves.items():
             if name == "Dense":
                 lines[name] = panel.axhline(*points.values(), color="black", linewidth=1)
@@ -28,12 +29,11 @@ def main(data: str, image: str) -> None:
                 ratios = [float(ratio) for ratio in points]
                 (lines[name],) = panel.plot(ratios, list(points.values()), **STYLES[name])
                 panel.set_xticks(ratios)
-        panel.set(yscale="log") if title.startswith("KL") else panel.set_ylim(0, 1.05)
+        if title.startswith("KL"):
+            panel.set_yscale("log")
+        else:
+            panel.set_ylim(0, 1.05)
         panel.set_title(title, fontsize=10)
         panel.set_xlabel("sparse_ratio")
     figure.legend(lines.values(), lines, loc="outside lower center", ncols=len(lines))
-    figure.savefig(image, dpi=100)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    figure.savefig(image)

@@ -18,6 +18,7 @@ from benchmarks.sparse import checkpoint, passages
 from benchmarks.sparse.baselines import BASELINES
 from benchmarks.sparse.decoding import Decoding
 from benchmarks.sparse.timing import DENSE, METHODS
+from ucm_adapt import tables
 from ucm_adapt.sparse import method
 from ucm_adapt.sparse.config import Budget, SparseConfig
 from ucm_adapt.sparse.selector import Selector
@@ -102,18 +103,15 @@ def measure(stretches: Sequence[tuple[str, int]], ratios: Sequence[float]) -> Sc
 def table(scores: Scores) -> str:
     dense = scores[DENSE]
     depths = " / ".join(f"{depth:.0%}" for depth in passages.DEPTHS)
-    lines = [
-        "| `sparse_ratio` | Method | Same next token | KL divergence | "
-        f"Pass keys of {len(dense.found)} | Of dense attention's {dense.found_at()} | "
-        f"At depths {depths} |",
-        "|---|---|---|---|---|---|---|",
-    ]
+    heading = ["`sparse_ratio`", "Method", "Same next token", "KL divergence"]
+    heading += [f"Pass keys of {len(dense.found)}", f"Of dense attention's {dense.found_at()}"]
+    rows = [[*heading, f"At depths {depths}"]]
     for (name, ratio), score in scores.items():
-        agreed, kept = statistics.fmean(score.agreed), score.kept_of(dense)
+        next_tokens = f"{statistics.fmean(score.agreed):.1%}", f"{score.divergence:.4f}"
+        pass_keys = str(score.found_at()), str(score.kept_of(dense))
         by_depth = " / ".join(str(score.found_at(depth)) for depth in passages.DEPTHS)
-        figures = f"{agreed:.1%} | {score.divergence:.4f} | {score.found_at()} | {kept}"
-        lines.append(f"| {ratio:g} | {name} | {figures} | {by_depth} |")
-    return "\n".join(lines)
+        rows.append([f"{ratio:g}", name, *next_tokens, *pass_keys, by_depth])
+    return tables.markdown(rows)
 
 
 def curves(scores: Scores) -> dict[str, dict[tuple[str, float], float]]:

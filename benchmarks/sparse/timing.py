@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.results import Row, at_most
+from ucm_adapt import tables
 from ucm_adapt.sparse import method
 from ucm_adapt.sparse.config import Budget, SparseConfig
 from ucm_adapt.sparse.selector import Narrowed, Selector
@@ -63,21 +64,21 @@ class _Bench:
         # Requests differ in length, so that they do not all retrieve in the same step.
         lengths = [self._shape.tokens + number + i for i in range(self._shape.requests)]
         on_device = torch.tensor(lengths, dtype=torch.int32, device=self._device)
-        tables = [Narrowed(self._table, on_device, max(lengths))] * len(self.caches)
+        layers = [Narrowed(self._table, on_device, max(lengths))] * len(self.caches)
         requests, (heads, width) = len(lengths), self._gathered.shape[2:]
         started = self._clock()
         if selector:
             selector.begin_step([method.Row(str(i), n, 1, True) for i, n in enumerate(lengths)])
             inputs = self._query, self._shape.channels**-0.5, self._table, on_device
-            tables = [selector.before_layer(layer, *inputs) for layer in range(len(tables))]
+            layers = [selector.before_layer(layer, *inputs) for layer in range(len(layers))]
             selector.finish_step()
         selected = self._clock()
-        for cache, narrowed in zip(self.caches, tables, strict=True):
+        for cache, narrowed in zip(self.caches, layers, strict=True):
             block_ids = narrowed.block_table[:, : -(-narrowed.longest // BLOCK)].flatten()
             gathered = torch.index_select(cache, 0, block_ids, out=self._gathered[: len(block_ids)])
             self._attend(gathered.view(requests, -1, heads, width).transpose(1, 2), narrowed)
         gathering = self._clock()
-        for cache, narrowed in zip(self.caches, tables, strict=True):
+        for cache, narrowed in zip(self.caches, layers, strict=True):
             self._attend(cache.view(requests, heads, -1, width), narrowed)
         return selected - started, gathering - selected, self._clock() - gathering
 
@@ -123,19 +124,16 @@ def measure(
 
 def table(times: dict[tuple[str, float], Times]) -> str:
     dense = times[DENSE]
-    lines = [
-        "| `sparse_ratio` | Method | Selection | With gathering attention | With attention in place"
-        " | First selection |",
-        "|---|---|---|---|---|---|",
-    ]
+    heading = ["`sparse_ratio`", "Method", "Selection", "With gathering attention"]
+    rows = [[*heading, "With attention in place", "First selection"]]
     for (name, ratio), each in times.items():
         totals = [
             f"{(each.selection + own) * 1e3:.1f} ms ({(each.selection + own) / whole:.2f})"
             for own, whole in ((each.gathering, dense.gathering), (each.in_place, dense.in_place))
         ]
         selection, first = f"{each.selection * 1e3:.1f} ms", f"{each.first_selection * 1e3:.0f} ms"
-        lines.append(f"| {' | '.join([f'{ratio:g}', name, selection, *totals, first])} |")
-    return "\n".join(lines)
+        rows.append([f"{ratio:g}", name, selection, *totals, first])
+    return tables.markdown(rows)
 
 
 def curves(times: dict[tuple[str, float], Times]) -> dict[str, dict[tuple[str, float], float]]:

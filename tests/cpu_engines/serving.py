@@ -14,6 +14,7 @@ import urllib.request
 from pathlib import Path
 
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 START_TIMEOUT_S = 400
 
@@ -100,10 +101,15 @@ class Serving:
         )
         return _direct.open(request, timeout=START_TIMEOUT_S)
 
-    def metric(self, name):
+    def metric(self, name, **labels):
+        """Returns the value of the only sample that has this name and these labels."""
         with _direct.open(self._url + "/metrics", timeout=60) as stream:
-            (value,) = re.findall(rf"^{name}{{.*}} (\S+)$", stream.read().decode(), re.MULTILINE)
-        return float(value)
+            families = text_string_to_metric_families(stream.read().decode())
+        samples = [sample for family in families for sample in family.samples]
+        (value,) = (
+            s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
+        )
+        return value
 
     def transferred(self, kind):
         """The blocks and bytes of every "load" or "save" so far, summed over the ranks."""

@@ -61,8 +61,8 @@ def test_data_parallel_ranks_hit_each_others_blocks(store, tmp_path, kind):
             header = {"X-data-parallel-rank": str(rank)}
             assert correct_hits(server, model, PROMPT, headers=header) == Hits(6, 0, external)
             server.await_saved(6)
-        assert server.metric('ucm:ucm_hit_blocks_total(?={engine="1")') == 6
-        assert server.metric('ucm:posix_stored_blocks_total(?={engine="0")') == 6
+        assert server.metric("ucm:ucm_hit_blocks_total", engine="1") == 6
+        assert server.metric("ucm:posix_stored_blocks_total", engine="0") == 6
 
 
 def test_a_multi_connector_child_survives_preemption_and_damage(model, store, tmp_path):

@@ -63,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the tokens that each of the trace's ids stands for (default: 512)",
     )
     parser.add_argument(
-        "--plot", metavar="FILE", type=Path, help="an .svg file; with matplotlib, .png or .pdf too"
+        "--plot", metavar="FILE", type=Path, help="draw the ratios in an .svg, .png or .pdf file"
     )
     parser.add_argument("--format", choices=("text", "json"), default="text")
 

@@ -226,6 +226,12 @@ def test_every_status_comes_with_what_to_do(server, verify, path, status, advice
     assert text.count("\n") == 1
 
 
+def test_a_malformed_metric_is_an_error(server, verify):
+    server.counts['load_blocks_total{engine="0"} many\n#'] = 1
+    status, text = verify()
+    assert status == 2 and "gives a malformed metric" in text and "many" in text
+
+
 def test_the_key_is_not_sent_to_another_host_for_its_metrics(server, verify):
     elsewhere = f"http://localhost:{server.server_port}"
     with pytest.MonkeyPatch.context() as patch:

@@ -6,6 +6,7 @@ import json
 from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
+from ucm_adapt import tables
 from ucm_adapt.log import printable
 from ucm_adapt.tools.bench.workload import Workload
 
@@ -39,20 +40,17 @@ class Report:
 
     def as_text(self) -> str:
         workload = self.workload
-        lines = [
+        title = (
             f"{printable(self.directory)}: {workload.blocks} blocks of "
             f"{workload.block_label} in {workload.fragments} fragments, "
-            f"{'direct' if self.direct_io else 'buffered'} I/O, median of {self.rounds}",
-            "",
-            f"{'':10}{'store':>16}{'raw':>16}{'speed':>8}  raw is",
-        ]
+            f"{'direct' if self.direct_io else 'buffered'} I/O, median of {self.rounds}"
+        )
+        rows = [["", "store", "raw", "speed", "raw is"]]
         for timing in self.timings:
             store, raw = (self._cell(timing.work, s) for s in (timing.store_s, timing.raw_s))
-            lines.append(
-                f"{timing.work:10}{store:>16}{raw:>16}{timing.speed_ratio:7.2f}x  "
-                + _BASELINES[timing.work]
-            )
-        return "\n".join(lines)
+            ratio = f"{timing.speed_ratio:.2f}x"
+            rows.append([timing.work, store, raw, ratio, _BASELINES[timing.work]])
+        return f"{title}\n\n{tables.plain(rows, right_aligned=(1, 2, 3))}"
 
     def as_json(self) -> str:
         results = {

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from ucm_adapt import tables
 from ucm_adapt.store import _native
 from ucm_adapt.tools.replay.reader import ID_BYTES
 
@@ -51,8 +52,8 @@ def by_policy(points: Sequence[Point]) -> dict[str, dict[int, float]]:
 
 def as_table(points: Sequence[Point], block_tokens: int) -> str:
     curves = by_policy(points)
-    lines = [f"{'blocks':>10}{'tokens':>16}" + "".join(f"{policy:>10}" for policy in curves)]
+    rows = [["blocks", "tokens", *curves]]
     for capacity in sorted({point.capacity for point in points}):
-        ratios = "".join(f"{curve[capacity]:10.4f}" for curve in curves.values())
-        lines.append(f"{capacity:10} {capacity * block_tokens:15}{ratios}")
-    return "\n".join(lines)
+        ratios = [f"{curve[capacity]:.4f}" for curve in curves.values()]
+        rows.append([str(capacity), str(capacity * block_tokens), *ratios])
+    return tables.plain(rows, right_aligned=range(len(rows[0])))

@@ -6,6 +6,7 @@ import contextlib
 import time
 from dataclasses import dataclass
 
+from ucm_adapt import tables
 from ucm_adapt.tools.output.units import age_text, size_text
 from ucm_adapt.tools.store.tree import Space, Tree
 
@@ -29,23 +30,15 @@ class Listing:
     def lines(self) -> list[str]:
         if not self.namespaces:
             return ["There are no namespaces."]
-        row = "{:32}  {:>9}  {:>10}  {:>9}  {:>6}  {:11}  {}".format
-        lines = [row("NAMESPACE", "BLOCKS", "SIZE", "LAST USED", "OLDEST", "ENGINE", "MODEL")]
-        for e in self.namespaces:
-            ages = age_text(e.newest_age_s), age_text(e.oldest_age_s)
-            lines.append(
-                row(
-                    e.namespace,
-                    e.blocks,
-                    size_text(e.bytes),
-                    *ages,
-                    e.engine or "-",
-                    e.model or "-",
-                )
-            )
+        rows = [["NAMESPACE", "BLOCKS", "SIZE", "LAST USED", "OLDEST", "ENGINE", "MODEL"]]
+        for entry in self.namespaces:
+            usage = str(entry.blocks), size_text(entry.bytes)
+            ages = age_text(entry.newest_age_s), age_text(entry.oldest_age_s)
+            rows.append([entry.namespace, *usage, *ages, entry.engine or "-", entry.model or "-"])
         blocks = sum(entry.blocks for entry in self.namespaces)
-        size = size_text(sum(entry.bytes for entry in self.namespaces))
-        return [*lines, row("total", blocks, size, *[""] * 4).rstrip()]
+        size = sum(entry.bytes for entry in self.namespaces)
+        rows.append(["total", str(blocks), size_text(size), "", "", "", ""])
+        return tables.plain(rows, right_aligned=(1, 2, 3, 4)).split("\n")
 
 
 def list_namespaces(tree: Tree) -> Listing:

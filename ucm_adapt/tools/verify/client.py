@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import http.client
 import json
-import re
 import urllib.error
 import urllib.parse
 import urllib.request
 from collections.abc import Sequence
 from typing import Any
+
+from prometheus_client.parser import text_string_to_metric_families
 
 from ucm_adapt.errors import UcmError
 from ucm_adapt.log import printable
@@ -23,7 +24,6 @@ ANSWER_TOKENS = 8
 _RIVALS = 5
 _LARGEST_PAGE = 64 << 20  # of metrics, which is far longer than any other
 _LARGEST_JSON = 4 << 20
-_SAMPLE = re.compile(rf"^{catalogue.PREFIX}(\w+)(?:{{.*}})? (\S+)", re.MULTILINE)
 
 Counts = dict[str, float]
 
@@ -97,21 +97,34 @@ class Client:
     def counts(self) -> Counts:
         """Each of our counters, summed over the server's engines and ranks."""
         counts = dict.fromkeys(catalogue.COUNTERS, 0.0)
-        for name, value in _SAMPLE.findall(self._fetch(self._metrics_url, advice.Route.METRICS)):
+        for name, value in self._samples():
             if name in counts:
-                try:
-                    counts[name] += float(value)
-                except ValueError:
-                    raise ServerError(f"{self._metrics_url} gives {name} as {value}") from None
+                counts[name] += value
         return counts
 
     def require_metrics(self) -> None:
-        if not _SAMPLE.search(self._fetch(self._metrics_url, advice.Route.METRICS)):
+        if not self._samples():
             raise ServerError(
                 f"{self._metrics_url} has no ucm: metrics: start the server with ucm-adapt, and "
                 "without vLLM's --disable-log-stats or our enable_metrics: false; "
                 f"{advice.METRICS_ELSEWHERE}"
             )
+
+    def _samples(self) -> list[tuple[str, float]]:
+        """Returns the name, without its `ucm:` prefix, and the value of each of our samples."""
+        page = self._fetch(self._metrics_url, advice.Route.METRICS)
+        # Only our own lines are parsed. The rest of the page is far longer, and may not be in
+        # Prometheus's format at all if the URL is wrong.
+        ours = "\n".join(line for line in page.split("\n") if line.startswith(catalogue.PREFIX))
+        try:
+            return [
+                (sample.name.removeprefix(catalogue.PREFIX), float(sample.value))
+                for family in text_string_to_metric_families(ours)
+                for sample in family.samples
+            ]
+        except (ValueError, IndexError, OverflowError) as error:
+            cause = printable(str(error)[:300])
+            raise ServerError(f"{self._metrics_url} gives a malformed metric: {cause}") from None
 
     def _fetch(self, url: str, route: advice.Route, body: dict[str, Any] | None = None) -> str:
         data = None if body is None else json.dumps(body).encode()
