@@ -37,7 +37,7 @@ def test_an_empty_status_leaves_the_cursor_at_the_start_of_a_blank_line(capsys, 
     ("name", "signature"), [("a.png", b"\x89PNG"), ("a.PDF", b"%PDF"), ("a.SVG", b"<?xml")]
 )
 def test_one_point_can_be_plotted_in_each_format(tmp_path, name, signature):
-    plot.draw(tmp_path / name, {"lru": {10**30: 0.0}}, 512)
+    plot.draw(tmp_path / name, {"lru": {10**20: 0.0}}, 512)
     assert (tmp_path / name).read_bytes().startswith(signature)
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import shutil
 from collections.abc import Callable, Iterator
+from typing import NoReturn
 
 from tqdm import tqdm
 
@@ -12,15 +14,11 @@ Progress = Callable[[float, str], None]
 # Receives a label for the current step, where the amount of work is not known.
 Status = Callable[[str], None]
 
-# tqdm hides a line that would be below the screen, and some containers' terminals report 0 rows.
-_ROWS = 24
-
 
 @contextlib.contextmanager
 def progress_bar() -> Iterator[Callable[[float, str], None]]:
     """Yields a `Progress` function that redraws the bar. The bar is erased at the end."""
-    layout = "|{bar:30}| {percentage:3.0f}% {desc}"
-    with tqdm(total=1, bar_format=layout, leave=False, disable=None, nrows=_ROWS) as bar:
+    with _line("|{bar:30}| {percentage:3.0f}% {desc}") as bar:
 
         def show(fraction: float, label: str) -> None:
             bar.n = fraction
@@ -35,7 +33,7 @@ def status_line() -> Iterator[Status]:
 
     An empty label erases the line at once, so that the caller can print to standard output.
     """
-    with tqdm(bar_format="{desc}", leave=False, disable=None, nrows=_ROWS) as line:
+    with _line("{desc}") as line:
 
         def show(label: str) -> None:
             line.clear()
@@ -43,3 +41,12 @@ def status_line() -> Iterator[Status]:
                 line.set_description_str(label)
 
         yield show
+
+
+def _line(layout: str) -> tqdm[NoReturn]:
+    # Some containers' terminals report a size of 0, at which tqdm would cut or hide the line.
+    # shutil reports 80 by 24 for those.
+    columns, rows = shutil.get_terminal_size()
+    return tqdm(
+        total=1, bar_format=layout, ncols=columns - 1, nrows=rows, leave=False, disable=None
+    )
