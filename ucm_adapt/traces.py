@@ -6,6 +6,7 @@ An engine's thread only appends to a queue. Hashing and writing happen on a thre
 from __future__ import annotations
 
 import json
+import math
 import os
 import secrets
 import threading
@@ -15,9 +16,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ucm_adapt.config import Settings
 from ucm_adapt.errors import ConfigError
 from ucm_adapt.keys import Chain
 from ucm_adapt.log import ThrottledWarning, logger
+from ucm_adapt.sizes import GIB
 
 BLOCK_TOKENS = 512
 # Prompts that wait to be hashed. Beyond that, requests are left out.
@@ -128,6 +131,15 @@ class Recorder:
             except OSError as error:
                 return str(error)
         return ""
+
+
+def open_recorder(settings: Settings) -> Recorder | None:
+    """Starts the recorder that `settings` ask for. Without `enable_record_traces` there is none."""
+    if not settings.enable_record_traces:
+        return None
+    recorder = Recorder(settings.trace_directory, math.ceil(settings.trace_capacity_gb * GIB))
+    logger.info("recording requests in %s", recorder.path)
+    return recorder
 
 
 def require_trace_directory(directory: str) -> None:

@@ -8,7 +8,7 @@ from tests.block_files import block_files
 from tests.cpu_engines.models import prompt
 from tests.scenarios.asking import BLOCK, hit, save, three_blocks
 from tests.sglang.launching import serve
-from ucm_adapt.sglang.twins import essence_for
+from ucm_adapt.sglang.twins import normalizer_for
 
 pytestmark = pytest.mark.full
 
@@ -66,6 +66,6 @@ def test_the_length_is_harmless_unless_the_model_reads_it(
     """SGLang's own models that read it import kernels that a CPU lacks."""
     (tmp_path / f"reads_{entry}.py").write_text(MODEL.format(entry=entry))
     monkeypatch.syspath_prepend(tmp_path)
-    essence = essence_for(importlib.import_module(f"reads_{entry}").Model())
-    short, long = (essence({"model_config": {"context_len": length}}) for length in (1, 2))
+    normalize = normalizer_for(importlib.import_module(f"reads_{entry}").Model())
+    short, long = (normalize({"model_config": {"context_len": length}}) for length in (1, 2))
     assert (short == long) == is_harmless

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from ucm_adapt.keys import Namespace
-from ucm_adapt.namespace.equivalence import own_or_twin
+from ucm_adapt.namespace.equivalence import own_or_equivalent
 from ucm_adapt.store import StoreConfig, mounts
 from ucm_adapt.store.manifests import Manifest
-from ucm_adapt.vllm.namespace.equivalence import essence
+from ucm_adapt.vllm.namespace.equivalence import normalize
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def space(length=4096, rope="default", **more):
 
 
 def start(config, own):
-    chosen = own_or_twin(config, own, essence)
+    chosen = own_or_equivalent(config, own, normalize)
     mounts.write_manifest(config, chosen.id, chosen.manifest)
     return chosen
 
@@ -102,7 +102,7 @@ def test_a_launch_whose_namespace_is_stored_reads_no_manifest(config, monkeypatc
         start(config, own)
     reads = []
     monkeypatch.setattr(Manifest, "read", reads.append)
-    assert own_or_twin(config, space(), essence) == space()
+    assert own_or_equivalent(config, space(), normalize) == space()
     assert reads == []
 
 
@@ -117,7 +117,7 @@ def test_a_twin_is_joined_though_other_manifests_are_late(hasty, released, monke
         return read(directory)
 
     monkeypatch.setattr(Manifest, "read", read_slowly)
-    assert own_or_twin(hasty, space(8192), essence) == twin
+    assert own_or_equivalent(hasty, space(8192), normalize) == twin
     assert "not all the manifests" in caplog.text
     assert "is not answering" not in caplog.text
 
@@ -126,12 +126,12 @@ def test_a_silent_mount_is_waited_for_once(hasty, released, monkeypatch, caplog)
     start(hasty, space(4096))
     with monkeypatch.context() as silent:
         silent.setattr(Path, "exists", lambda _: released.wait())
-        assert own_or_twin(hasty, space(8192), essence) == space(8192)
+        assert own_or_equivalent(hasty, space(8192), normalize) == space(8192)
     assert caplog.text.count("is not answering") == 1
 
 
 def test_a_launch_whose_manifest_is_beyond_the_limits_keeps_its_id(config, caplog):
     start(config, space())
     deep = space(model_config=json.loads("[" * 40 + "]" * 40))
-    assert own_or_twin(config, deep, essence) == deep
+    assert own_or_equivalent(config, deep, normalize) == deep
     assert "cannot be compared with stored ones: its manifest is nested" in caplog.text

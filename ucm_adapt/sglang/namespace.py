@@ -9,8 +9,9 @@ import torch
 
 from ucm_adapt.compat.matrix import installed_release
 from ucm_adapt.keys import digest
-from ucm_adapt.model.configs import depends_on_length, portable
+from ucm_adapt.model.configs import portable
 from ucm_adapt.model.fingerprint import log_fingerprint_sources
+from ucm_adapt.namespace.fields import base_fields
 from ucm_adapt.sglang import engine_settings, pools
 from ucm_adapt.sglang import model as built
 
@@ -57,20 +58,18 @@ def server_fields(
     model = scheduler.model_config
     release = installed_release("sglang")
     config: PretrainedConfig = model.hf_config
-    architecture = portable(config.to_dict())
-    fields = {
+    fields = base_fields(
         # SGLang changes its pools between releases that differ only in the third number.
-        "engine": f"sglang {release.base_version}",
-        "cache_namespace": user_text,
-        "block_tokens": page_tokens,
-        "dtype": str(model.dtype),
-        "quantization": model.quantization,
-        "model_config": architecture,  # with --json-model-override-args applied
-        "attention_ranks": attention_ranks,
-        "ranks": list(ranks),
-    }
-    if depends_on_length(architecture):
-        fields["max_model_len"] = model.context_len
+        engine=f"sglang {release.base_version}",
+        cache_namespace=user_text,
+        block_tokens=page_tokens,
+        dtype=model.dtype,
+        quantization=model.quantization,
+        model_config=portable(config.to_dict()),  # with --json-model-override-args applied
+        max_model_len=model.context_len,
+        ranks=ranks,
+    )
+    fields["attention_ranks"] = attention_ranks
     return fields | engine_settings.namespace_fields(ranks)
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ucm_adapt.log import ThrottledWarning, logger
 from ucm_adapt.metrics import Metrics, Snapshot, StoreMeter
+from ucm_adapt.metrics.accounting import TaskSummary, record_load, record_save, summarize
 from ucm_adapt.store import Memory, Outcome, Partition, Store, Task, Use
 
 KV = "kv"
@@ -57,7 +58,7 @@ class Pages:
         with self._lock:
             task = self.store.lookup(self._partition(pool), _hashes(keys), prefix=prefix)
         found = self._await(task)
-        failed = self._report("lookup", task, Outcome.MISSING)
+        failed = self._warn_of_failures("lookup", summarize(task), Outcome.MISSING)
         with self._lock:
             self._metrics.count_lookup(task.elapsed(), failed)
         return _leading(found) if prefix else found
@@ -74,15 +75,14 @@ class Pages:
     ) -> list[bool]:
         task = self._begin(self.store.load, pool, keys, rows, before)
         loaded = self._await(task)
-        self._report("load", task)
         usable = sum(_leading(loaded))
-        size = self._log("load", pool, sum(loaded), task)
         with self._lock:
-            self._metrics.count_load(sum(loaded), size, task.elapsed())
+            summary = record_load(self._metrics, task, self._page_bytes(pool))
             if self._rank == 0 and usable < len(keys):
                 self._metrics.count_recompute(len(keys) - usable)
             if self._rank == 0 and pool == KV:
                 self._metrics.count_hit(usable * self.pools[KV].rows, self.pools[KV].rows)
+        self._log_transfer("load", pool, summary)
         return loaded
 
     def save(
@@ -90,10 +90,9 @@ class Pages:
     ) -> list[bool]:
         task = self._begin(self.store.dump, pool, keys, rows, before)
         saved = self._await(task)
-        self._report("save", task)
-        size = self._log("save", pool, sum(saved), task)
         with self._lock:
-            self._metrics.count_save(sum(saved), size, task.elapsed(), len(keys) - sum(saved))
+            summary = record_save(self._metrics, task, self._page_bytes(pool))
+        self._log_transfer("save", pool, summary)
         return saved
 
     def save_lost(self, pool: str, keys: Sequence[str], rows: Sequence[int]) -> None:
@@ -101,7 +100,7 @@ class Pages:
         with self._lock:
             task = self._shared.lookup(self._partition(pool), _hashes(keys))
         self._await(task)
-        self._report("lookup", task, Outcome.MISSING)
+        self._warn_of_failures("lookup", summarize(task), Outcome.MISSING)
         lost = [at for at, outcome in enumerate(task.outcomes()) if outcome is Outcome.MISSING]
         if lost:
             size = self.pools[pool].rows
@@ -164,26 +163,20 @@ class Pages:
                 task.cancel()
         return [outcome is Outcome.OK for outcome in task.outcomes()]
 
-    def _report(self, kind: str, task: Task, *expected: Outcome) -> bool:
-        """Warn of the pages that came to grief, and say whether there are any."""
-        counts = [
-            f"{count} {outcome.name.lower()}"
-            for outcome, count in task.counts().items()
-            if outcome not in (Outcome.OK, Outcome.CANCELLED, *expected)
-        ]
-        if counts:
-            cause = f": {task.error()}" if task.error() else ""
-            self._warn_of[kind](f"a {kind} fell short ({', '.join(counts)} pages){cause}")
-        return bool(counts)
+    def _page_bytes(self, pool: str) -> int:
+        return sum(self.pools[pool].memory.part_sizes)
 
-    def _log(self, kind: str, pool: str, pages: int, task: Task) -> int:
-        """Returns the bytes."""
-        size = pages * sum(self.pools[pool].memory.part_sizes)
-        logger.debug(
-            "%s, pool: %s, rank: %d, blocks: %d, bytes: %d, time: %.2f ms",
-            *(kind, pool, self._rank, pages, size, task.elapsed() * 1e3),
-        )
-        return size
+    def _log_transfer(self, kind: str, pool: str, summary: TaskSummary) -> None:
+        self._warn_of_failures(kind, summary)
+        logger.debug("%s, pool: %s, rank: %d, %s", kind, pool, self._rank, summary)
+
+    def _warn_of_failures(self, kind: str, summary: TaskSummary, *expected: Outcome) -> bool:
+        """Warns of the pages that failed in a way not `expected`, and returns whether any did."""
+        failures = summary.describe_failures(ignored=(Outcome.CANCELLED, *expected))
+        if failures:
+            cause = f": {summary.error}" if summary.error else ""
+            self._warn_of[kind](f"a {kind} fell short ({failures} pages){cause}")
+        return bool(failures)
 
 
 def _hashes(keys: Sequence[str]) -> list[bytes]:

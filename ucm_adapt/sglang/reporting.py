@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 import weakref
 from collections import deque
@@ -11,11 +10,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ucm_adapt.config import Settings
 from ucm_adapt.keys import Chain
-from ucm_adapt.log import logger
 from ucm_adapt.metrics import Exporter
 from ucm_adapt.sglang.pages import Pages
-from ucm_adapt.sizes import GIB
-from ucm_adapt.traces import BLOCK_TOKENS, Line, Recorder
+from ucm_adapt.traces import BLOCK_TOKENS, Line, open_recorder
 
 if TYPE_CHECKING:
     from sglang.srt.managers.schedule_batch import Req
@@ -40,11 +37,7 @@ class Reporter:
         self._exporter = Exporter(LABELS) if labels and settings.enable_metrics else None
         if self._exporter:
             self._exporter.announce(self._labels)
-        self._recorder: Recorder | None = None
-        if traces and settings.enable_record_traces:
-            capacity = math.ceil(settings.trace_capacity_gb * GIB)
-            self._recorder = Recorder(settings.trace_directory, capacity)
-            logger.info("recording requests in %s", self._recorder.path)
+        self._recorder = open_recorder(settings) if traces else None
         self._traced: deque[_Traced] = deque()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="ucm-report", daemon=True)

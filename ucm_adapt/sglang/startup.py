@@ -11,13 +11,13 @@ from sglang.srt.mem_cache.utils import get_hash_str
 
 from ucm_adapt.keys import Namespace
 from ucm_adapt.log import logger
-from ucm_adapt.namespace.equivalence import own_or_twin
+from ucm_adapt.namespace.selection import NamespaceSelector
 from ucm_adapt.sglang import namespace, pools, ranks, settings, support
 from ucm_adapt.sglang.launch import launch_of
 from ucm_adapt.sglang.pages import KV, Pages, Pool
 from ucm_adapt.sglang.reporting import Reporter
-from ucm_adapt.sglang.twins import essence_for
-from ucm_adapt.store import Store, mounts
+from ucm_adapt.sglang.twins import normalizer_for
+from ucm_adapt.store import Store
 
 if TYPE_CHECKING:
     from sglang.srt.managers.cache_controller import HiCacheController
@@ -45,13 +45,14 @@ class Rank:
         with ExitStack() as undo:
             found = ranks.gather(lambda: self._open_store(undo))
             self.secret = found[0][1]
-            self._fields = namespace.server_fields(
+            fields = namespace.server_fields(
                 scheduler,
                 controller.page_size,
                 config.tp_size,
-                [fields for fields, _ in found],
+                [of_rank for of_rank, _ in found],
                 self._settings.cache_namespace,
             )
+            self._selector = self._namespace_selector(fields)
             shared, *_ = ranks.gather(self._choose_namespace)
             ranks.gather(lambda: self._start(undo, shared))
             undo.pop_all()
@@ -59,10 +60,8 @@ class Rank:
     def go_private(self) -> None:
         """Move, with the other ranks, to a namespace that no server has seen or will see."""
         self._moves += 1
-        private = self._namespace(private=f"{self.secret} {self._moves}")
+        private = self._selector.go_private(f"{self.secret} {self._moves}")
         self.pages.move_to(private.id)
-        # It gets no manifest, which would show the secret and make the scheduler wait for storage.
-        self._announce(private)
 
     def close(self, timeout: float) -> None:
         """SGLang goes on after an error from this, so each part is closed whatever came before."""
@@ -107,9 +106,9 @@ class Rank:
     def _choose_namespace(self) -> Namespace:
         """Only the first rank's choice counts, since another may see other manifests."""
         if not self._is_first:
-            return self._namespace()
-        essence = essence_for(self._scheduler.tp_worker.model_runner.model)
-        return own_or_twin(self._settings.store, self._namespace(), essence)
+            return self._selector.own
+        normalize = normalizer_for(self._scheduler.tp_worker.model_runner.model)
+        return self._selector.choose(normalize)
 
     def _start(self, undo: ExitStack, shared: Namespace) -> None:
         config = self._config
@@ -123,19 +122,16 @@ class Rank:
         labels = (name, gpu) if launch.has_metrics else None
         self.reporter = Reporter(self.pages, self._settings, labels, traces=config.tp_rank == 0)
         undo.callback(self.reporter.close, 0)
-        self._announce(shared)
+        self._selector.announce(shared)
         if self._is_first:
-            mounts.write_manifest(self._settings.store, shared.id, shared.manifest)
+            self._selector.publish(shared)
 
-    def _namespace(self, **more: str) -> Namespace:
-        model: str = self._scheduler.model_config.model_path
-        return Namespace.of(self._fields | more, first_written_for=model)
-
-    def _announce(self, space: Namespace) -> None:
-        if self._is_first:
-            store = self._settings.store
-            sizes = " + ".join(str(sum(pool.memory.part_sizes)) for pool in self._pools.values())
-            logger.info(
-                "namespace %s: pages of %d tokens and %s bytes, in the pipeline %s",
-                *(space.id.hex(), self._controller.page_size, sizes, store.store_pipeline),
-            )
+    def _namespace_selector(self, fields: dict[str, Any]) -> NamespaceSelector:
+        store = self._settings.store
+        own = Namespace.of(fields, first_written_for=self._scheduler.model_config.model_path)
+        sizes = " + ".join(str(sum(pool.memory.part_sizes)) for pool in self._pools.values())
+        log_suffix = (
+            f": pages of {self._controller.page_size} tokens and {sizes} bytes, "
+            f"in the pipeline {store.store_pipeline}"
+        )
+        return NamespaceSelector(store, own, log_suffix if self._is_first else None)

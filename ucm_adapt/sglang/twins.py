@@ -5,12 +5,11 @@ from __future__ import annotations
 import inspect
 import re
 import sys
-from collections.abc import Callable
 
 import torch
 
 from ucm_adapt.model.length_scaling import has_dynamic_rope
-from ucm_adapt.namespace.equivalence import Fields, without
+from ucm_adapt.namespace.equivalence import Normalizer, normalize_model_config
 
 # SGLang copies --context-length into the model's configuration, under this name.
 _LENGTH = "context_len"
@@ -18,10 +17,13 @@ _LENGTH = "context_len"
 _SHARED_LAYERS = ("torch.", "sglang.srt.layers.", "sglang.srt.lora.")
 
 
-def essence_for(model: torch.nn.Module) -> Callable[[Fields], Fields]:
+def normalizer_for(model: torch.nn.Module) -> Normalizer:
     """LongRoPE needs no care here: the length is then a field of its own as well."""
     harmless = () if has_dynamic_rope(model) or _may_read_length(model) else (_LENGTH,)
-    return lambda fields: {**fields, "model_config": without(fields.get("model_config"), *harmless)}
+    return lambda fields: {
+        **fields,
+        "model_config": normalize_model_config(fields.get("model_config"), *harmless),
+    }
 
 
 def _may_read_length(model: torch.nn.Module) -> bool:

@@ -13,14 +13,13 @@ from ucm_adapt.errors import ConfigError, UnsupportedError
 from ucm_adapt.keys import Medium
 from ucm_adapt.log import ThrottledWarning, logger
 from ucm_adapt.metrics import Metrics, Snapshot, StoreMeter
-from ucm_adapt.namespace.equivalence import own_or_twin
 from ucm_adapt.params import LAST_BLOCK, read_params
-from ucm_adapt.store import Store, markers, mounts
+from ucm_adapt.store import Store, markers
 from ucm_adapt.vllm import events
 from ucm_adapt.vllm.messages import Plan, Report
 from ucm_adapt.vllm.metadata import Handshake
-from ucm_adapt.vllm.namespace.equivalence import essence
-from ucm_adapt.vllm.namespace.fields import image_settings, namespace_of
+from ucm_adapt.vllm.namespace.fields import image_settings
+from ucm_adapt.vllm.namespace.selection import select_namespace
 from ucm_adapt.vllm.planner.groups import Groups
 from ucm_adapt.vllm.planner.planner import Launch, Offer, Planner
 from ucm_adapt.vllm.planner.request_state import Adapter, Inputs
@@ -350,19 +349,8 @@ class SchedulerSide:
         return any(engine.hash_block_size < group.block_tokens for group in self._groups.states)
 
     def _namespace(self, private: bool = False) -> bytes:
-        settings, store = self._settings, self._settings.store
         fields = [rank.fields for rank in self._ranks]
-        namespace = namespace_of(
-            self._config, self._groups.unit, fields, settings.cache_namespace, private
-        )
-        # While the engine serves, a manifest is not worth a wait for storage.
-        if not private:
-            namespace = own_or_twin(store, namespace, essence)
-            mounts.write_manifest(store, namespace.id, namespace.manifest)
-        places = [store.master_server_address, ":".join(store.storage_backends)]
-        place = " and ".join(filter(None, places)) or "memory"
-        logger.info("namespace %s in %s, by %s", namespace.id.hex(), place, store.store_pipeline)
-        return namespace.id
+        return select_namespace(self._config, self._settings, self._groups.unit, fields, private)
 
     def _move(self, why: str) -> None:
         logger.warning("%s, so this server moves to a private namespace", why)

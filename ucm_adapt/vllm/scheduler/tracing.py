@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from ucm_adapt.config import Settings
 from ucm_adapt.keys import Chain
-from ucm_adapt.log import logger
-from ucm_adapt.sizes import GIB
-from ucm_adapt.traces import BLOCK_TOKENS, Line, Recorder
+from ucm_adapt.traces import BLOCK_TOKENS, Line, open_recorder
 from ucm_adapt.vllm.planner.request_state import Inputs
 
 
@@ -18,11 +15,7 @@ class Tracing:
 
     def __init__(self, settings: Settings) -> None:
         self._lines: dict[str, Line] = {}
-        self._recorder: Recorder | None = None
-        if settings.enable_record_traces:
-            capacity = math.ceil(settings.trace_capacity_gb * GIB)
-            self._recorder = Recorder(settings.trace_directory, capacity)
-            logger.info("recording requests in %s", self._recorder.path)
+        self._recorder = open_recorder(settings)
 
     def begin(
         self, request_id: str, namespace: bytes, inputs: Inputs, prompt: Sequence[int]

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from ucm_adapt.log import ThrottledWarning, logger
 from ucm_adapt.metrics import Metrics, StoreMeter
+from ucm_adapt.metrics.accounting import TaskSummary, record_load, record_save, summarize
 from ucm_adapt.store import Outcome, State, Task
 from ucm_adapt.vllm.messages import BlockRun, Hint, Load, Plan, Report, Save, Shortfall
 from ucm_adapt.vllm.transfer.layerwise import LayeredPass, Piece
@@ -196,9 +197,8 @@ class Transfers:
             # Of a run's layers, the first to fall short has the cause.
             worst = next((task for task in tasks if task.prefix() < len(run.hashes)), tasks[0])
             seconds = sum(task.elapsed() for task in tasks)
-            good = worst.count(Outcome.OK)
-            self._metrics.count_load(good, good * self._shares.block_bytes(run), seconds)
-            if problem := self._account(what, run, worst, seconds, self.load_counts):
+            summary = record_load(self._metrics, worst, self._shares.block_bytes(run), seconds)
+            if problem := self._account(what, run, summary, self.load_counts):
                 shortfall[run.group] = run.use.depth + worst.prefix()
                 self._warn_of_load(f"{what} fell short, so the rest is recomputed: {problem}")
         self._announce(load, shortfall)
@@ -214,9 +214,8 @@ class Transfers:
     def _end_prefetch(self, hint: Hint, task: Task) -> None:
         if all(each.done() for each in self._prefetches.get(hint.request_id, ())):
             self._prefetches.pop(hint.request_id, None)
-        if problem := self._account(
-            "prefetch", hint.run, task, task.elapsed(), self.prefetch_counts
-        ):
+        summary = summarize(task, self._shares.block_bytes(hint.run))
+        if problem := self._account("prefetch", hint.run, summary, self.prefetch_counts):
             self._warn_of_load(f"a prefetch fell short: {problem}")
 
     def _end_save(self, save: Save, task: Task) -> None:
@@ -224,26 +223,21 @@ class Transfers:
         if task.stalled():
             self._stalled.append((task, []))
         self._report.saved.append((save.id, task.prefix()))
-        good, size = task.count(Outcome.OK), self._shares.block_bytes(save.run)
-        self._metrics.count_save(good, good * size, task.elapsed(), len(save.run.hashes) - good)
-        if problem := self._account("save", save.run, task, task.elapsed(), self.save_counts):
+        summary = record_save(self._metrics, task, self._shares.block_bytes(save.run))
+        if problem := self._account("save", save.run, summary, self.save_counts):
             self._warn_of_save(f"blocks were not saved: {problem}")
 
     def _account(
-        self, what: str, run: BlockRun, task: Task, seconds: float, totals: Counter[Outcome]
+        self, what: str, run: BlockRun, summary: TaskSummary, totals: Counter[Outcome]
     ) -> str:
-        """Count and log a finished transfer. Returns what went wrong with it, if anything."""
-        counts = task.counts()
-        totals.update(counts)
-        good = counts.pop(Outcome.OK, 0)
-        size = good * self._shares.block_bytes(run)
+        """Logs a finished transfer, adds it to `totals`, and returns what went wrong with it."""
+        totals += Counter({Outcome.OK: summary.blocks, **summary.failures})
         logger.debug(
-            "%s, group: %d, rank: %d, blocks: %d, bytes: %d, time: %.2f ms, bandwidth: %.2f GB/s",
-            *(what, run.group, self._shares.rank, good, size),
-            *(seconds * 1e3, size / max(seconds, 1e-9) / 1e9),
+            "%s, group: %d, rank: %d, %s, bandwidth: %.2f GB/s",
+            *(what, run.group, self._shares.rank, summary, summary.gb_per_s),
         )
-        kinds = [f"{n} {kind.name.lower()} ({totals[kind]} so far)" for kind, n in counts.items()]
-        return "; ".join(filter(None, [", ".join(kinds), task.error()])) if counts else ""
+        failures = summary.describe_failures(totals=totals)
+        return f"{failures}; {summary.error}" if failures and summary.error else failures
 
 
 def _is_copied(save: Task) -> bool:
