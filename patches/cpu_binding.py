@@ -103,7 +103,7 @@ def _rank_plan(parallel: ParallelConfig, local_rank: int, topology: Topology) ->
 def _scheduler_plan(scheduler: Scheduler, topology: Topology) -> Plan:
     from sglang.srt.environ import envs
 
-    from ucm_adapt.sglang import ranks
+    from ucm_adapt.sglang.runtime import ranks
 
     device = scheduler.tp_worker.model_runner.gpu_id
     # SGLang has then given this rank cores of its own, with none for another to claim.

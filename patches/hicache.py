@@ -7,7 +7,10 @@ from collections.abc import Awaitable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from ucm_adapt.compat.patch import Call, patch
-from ucm_adapt.sglang import live, opt_outs, request_keys, settings
+from ucm_adapt.sglang import events as live
+from ucm_adapt.sglang.scheduler import request_keys
+from ucm_adapt.sglang.scheduler import request_params as opt_outs
+from ucm_adapt.sglang.storage import settings
 
 if TYPE_CHECKING:
     import torch
@@ -43,7 +46,7 @@ def imply_hierarchy(wrapped: Call[object], args: argparse.Namespace) -> object:
 @patch("sglang.srt.model_executor.model_runner:ModelRunner.load_model")
 def refuse_before_weights(wrapped: Call[None]) -> None:
     """End a launch that we would refuse now; SGLang builds its backend last, minutes later."""
-    from ucm_adapt.sglang import preflight
+    from ucm_adapt.sglang.startup import preflight
 
     preflight.require_sound_launch()
     return wrapped()
@@ -88,7 +91,7 @@ def stamp_request(wrapped: Call[None], req: Req) -> None:
 @patch("sglang.srt.managers.scheduler:Scheduler.init_request_dispatcher")
 def refuse_without_backend(wrapped: Call[None], self: Scheduler) -> None:
     """End a launch that names our backend, if SGLang has chosen a tree that does not build it."""
-    from ucm_adapt.sglang import preflight
+    from ucm_adapt.sglang.startup import preflight
 
     preflight.require_backend(self)
     return wrapped()
@@ -131,7 +134,7 @@ def keep_back_pages(wrapped: Call[None], self: UnifiedRadixCache, node_id: int) 
 @patch("sglang.srt.mem_cache.unified_radix_cache:UnifiedRadixCache.write_backup_storage")
 def offer_heads(wrapped: Call[None], self: UnifiedRadixCache, node_id: int) -> None:
     """With a node, save whatever the store has lost of the pages before it."""
-    from ucm_adapt.sglang.heads import head_of
+    from ucm_adapt.sglang.scheduler.prefix_repair import head_of
 
     queued = len(self.ongoing_backup)
     wrapped()

@@ -23,9 +23,11 @@ from tests.waiting import until
 from ucm_adapt.compat.settings import launch
 from ucm_adapt.compat.settings.table import Entry, table_of
 from ucm_adapt.errors import UnsupportedError
-from ucm_adapt.sglang import engine_settings, presence, support
-from ucm_adapt.sglang.model import require_plain_attention
-from ucm_adapt.sglang.pages import KV
+from ucm_adapt.sglang.namespace.fingerprint import require_plain_attention
+from ucm_adapt.sglang.runtime import engine_settings
+from ucm_adapt.sglang.startup import support
+from ucm_adapt.sglang.startup import unused_backend as presence
+from ucm_adapt.sglang.storage.pages import KV
 
 TABLE = table_of("sglang")
 PROMPT = three_blocks(0)

@@ -8,7 +8,7 @@ from tests.block_files import block_files
 from tests.cpu_engines.models import prompt
 from tests.scenarios.asking import BLOCK, hit, save, three_blocks
 from tests.sglang.launching import serve
-from ucm_adapt.sglang.twins import normalizer_for
+from ucm_adapt.sglang.namespace.equivalence import normalizer_for
 
 pytestmark = pytest.mark.full
 

@@ -16,7 +16,7 @@ from tests.sglang.launching import serve
 from tests.sglang.test_refusals import log_of_failed
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.model import loading
-from ucm_adapt.sglang import model as built
+from ucm_adapt.sglang.namespace import fingerprint as built
 
 LONG_ROPE = {
     "rope_type": "longrope",

@@ -117,7 +117,8 @@ def test_pools_that_need_an_accelerator_are_foreseen(
     """SGLang cannot launch these on a CPU, so its flags are given as it would resolve them."""
     from sglang.srt.configs.model_config import ModelConfig
 
-    from ucm_adapt.sglang import launch, support
+    from ucm_adapt.sglang.runtime import launch
+    from ucm_adapt.sglang.startup import support
 
     on_a_gpu = launch.Resolved(True, "ucm", None, False, "cuda", "auto", 1, 1, 1)
     monkeypatch.setattr(support, "resolved", lambda: on_a_gpu._replace(**flags))
@@ -211,7 +212,7 @@ def test_an_embedding_has_to_come_from_the_last_token(pooling, attention, refuse
     from sglang.srt.layers.pooler import Pooler, PoolingType
     from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 
-    from ucm_adapt.sglang.outputs import require_output_of_last_token
+    from ucm_adapt.sglang.scheduler.outputs import require_output_of_last_token
 
     model = torch.nn.Sequential(
         RadixAttention(1, 8, 1.0, 1, 0, attn_type=AttentionType[attention]),

@@ -22,13 +22,14 @@ from ucm_adapt.call_stack import enclosing
 from ucm_adapt.compat.matrix import variant
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.log import ThrottledWarning, logger
-from ucm_adapt.sglang import hits, live
-from ucm_adapt.sglang.admission import Admission
-from ucm_adapt.sglang.heads import Heads
-from ucm_adapt.sglang.pages import KV
-from ucm_adapt.sglang.pools import name_of
-from ucm_adapt.sglang.sharing import Sharing
-from ucm_adapt.sglang.startup import Rank
+from ucm_adapt.sglang import events as live
+from ucm_adapt.sglang import hits
+from ucm_adapt.sglang.runtime.pools import name_of
+from ucm_adapt.sglang.scheduler.admission import Admission
+from ucm_adapt.sglang.scheduler.bypass_guard import Sharing
+from ucm_adapt.sglang.scheduler.prefix_repair import Heads
+from ucm_adapt.sglang.startup.rank import Rank
+from ucm_adapt.sglang.storage.pages import KV
 
 if TYPE_CHECKING:
     import torch

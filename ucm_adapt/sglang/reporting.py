@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ucm_adapt.config import Settings
 from ucm_adapt.keys import Chain
 from ucm_adapt.metrics import Exporter
-from ucm_adapt.sglang.pages import Pages
+from ucm_adapt.sglang.storage.pages import Pages
 from ucm_adapt.traces import BLOCK_TOKENS, Line, open_recorder
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from ucm_adapt.config import Settings, document, schema
 from ucm_adapt.config.document import Node, shorten
 from ucm_adapt.config.resolve import read_node
 from ucm_adapt.errors import ConfigError
-from ucm_adapt.sglang import settings as sglang
+from ucm_adapt.sglang.storage import settings as sglang
 
 _VLLM_FLAG = "kv-transfer-config"
 _OFFLOADING_FLAG = "kv-offloading-size"

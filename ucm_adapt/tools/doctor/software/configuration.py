@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 
 from ucm_adapt.config import Settings, paths, read_mapping
 from ucm_adapt.errors import UcmError
-from ucm_adapt.sglang import settings as sglang_settings
+from ucm_adapt.sglang.storage import settings as sglang_settings
 from ucm_adapt.store import StoreConfig, mooncake
 from ucm_adapt.tools import launch_settings
 from ucm_adapt.tools.doctor import child

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import torch
 
 from ucm_adapt.compat.matrix import variant
-from ucm_adapt.sglang.pages import KV, Pool
-from ucm_adapt.sglang.support import refusal
+from ucm_adapt.sglang.startup.support import refusal
+from ucm_adapt.sglang.storage.pages import KV, Pool
 from ucm_adapt.store import Fragment, Memory
 
 if TYPE_CHECKING:

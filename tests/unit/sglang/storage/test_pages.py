@@ -14,8 +14,9 @@ from tests.block_files import block_files, flip_a_byte
 from tests.waiting import until
 from ucm_adapt.errors import ConfigError
 from ucm_adapt.metrics import catalogue
-from ucm_adapt.sglang import hits, settings
-from ucm_adapt.sglang.pages import KV, Pages, Pool
+from ucm_adapt.sglang import hits
+from ucm_adapt.sglang.storage import settings
+from ucm_adapt.sglang.storage.pages import KV, Pages, Pool
 from ucm_adapt.store import Faults, Memory, Store, StoreConfig
 
 ROWS, PAGE_BYTES = 4, 4096

@@ -11,8 +11,12 @@ from ucm_adapt.call_stack import enclosing
 from ucm_adapt.compat.matrix import variant
 from ucm_adapt.config import Settings
 from ucm_adapt.errors import ConfigError
-from ucm_adapt.sglang import live, presence, ranks, settings, support
-from ucm_adapt.sglang.launch import Resolved, resolved
+from ucm_adapt.sglang import events as live
+from ucm_adapt.sglang.runtime import ranks
+from ucm_adapt.sglang.runtime.launch import Resolved, resolved
+from ucm_adapt.sglang.startup import support
+from ucm_adapt.sglang.startup import unused_backend as presence
+from ucm_adapt.sglang.storage import settings
 from ucm_adapt.store import mooncake, mounts
 from ucm_adapt.traces import require_trace_directory
 

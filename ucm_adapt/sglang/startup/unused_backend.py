@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from ucm_adapt.call_stack import enclosing
 from ucm_adapt.compat.switch import is_on
 from ucm_adapt.errors import UnsupportedError
-from ucm_adapt.sglang.launch import features, resolved
+from ucm_adapt.sglang.runtime.launch import features, resolved
 
 if TYPE_CHECKING:
     from sglang.srt.managers.scheduler import Scheduler

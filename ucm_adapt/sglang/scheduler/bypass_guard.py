@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from ucm_adapt.call_stack import enclosing
 from ucm_adapt.compat.activation import is_active
 from ucm_adapt.log import logger
-from ucm_adapt.sglang import namespace, support
+from ucm_adapt.sglang.namespace import fields as namespace
+from ucm_adapt.sglang.startup import support
 
 if TYPE_CHECKING:
     from sglang.srt.managers.cache_controller import HiCacheController

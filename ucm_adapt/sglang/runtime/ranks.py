@@ -10,7 +10,7 @@ from sglang.srt.distributed.parallel_state import get_world_group
 from sglang.srt.layers.dp_attention import is_dp_attention_enabled
 
 from ucm_adapt.errors import UcmError
-from ucm_adapt.sglang.launch import launch_of, resolved
+from ucm_adapt.sglang.runtime.launch import launch_of, resolved
 
 if TYPE_CHECKING:
     from sglang.srt.managers.scheduler import Scheduler

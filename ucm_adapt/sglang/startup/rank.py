@@ -12,11 +12,14 @@ from sglang.srt.mem_cache.utils import get_hash_str
 from ucm_adapt.keys import Namespace
 from ucm_adapt.log import logger
 from ucm_adapt.namespace.selection import NamespaceSelector
-from ucm_adapt.sglang import namespace, pools, ranks, settings, support
-from ucm_adapt.sglang.launch import launch_of
-from ucm_adapt.sglang.pages import KV, Pages, Pool
+from ucm_adapt.sglang.namespace import fields as namespace
+from ucm_adapt.sglang.namespace.equivalence import normalizer_for
 from ucm_adapt.sglang.reporting import Reporter
-from ucm_adapt.sglang.twins import normalizer_for
+from ucm_adapt.sglang.runtime import pools, ranks
+from ucm_adapt.sglang.runtime.launch import launch_of
+from ucm_adapt.sglang.startup import support
+from ucm_adapt.sglang.storage import settings
+from ucm_adapt.sglang.storage.pages import KV, Pages, Pool
 from ucm_adapt.store import Store
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ from ucm_adapt.compat.activation import is_active
 from ucm_adapt.compat.matrix import variant
 from ucm_adapt.compat.switch import patching_enabled
 from ucm_adapt.errors import CompatibilityError, UnsupportedError
-from ucm_adapt.sglang import engine_settings, outputs, presence
-from ucm_adapt.sglang.launch import (
+from ucm_adapt.sglang.runtime import engine_settings
+from ucm_adapt.sglang.runtime.launch import (
     features,
     has_unpatched_tokenizers,
     launch_of,
@@ -23,6 +23,8 @@ from ucm_adapt.sglang.launch import (
     resolved,
     shards_pools,
 )
+from ucm_adapt.sglang.scheduler import outputs
+from ucm_adapt.sglang.startup import unused_backend as presence
 from ucm_adapt.store import StoreConfig
 
 if TYPE_CHECKING:
@@ -32,7 +34,7 @@ if TYPE_CHECKING:
     from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
     from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
-    from ucm_adapt.sglang.pools import HostPool
+    from ucm_adapt.sglang.runtime.pools import HostPool
 
 _SMALL_PAGE = 16
 _LEAVE_OUT = "start without it, or with another storage backend"

@@ -103,7 +103,7 @@ def test_several_processes_export_into_one_page(tmp_path):
 
 
 def test_the_manual_has_every_metric():
-    manual = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs" / "metrics.md").read_text()
     manuals = "".join(manual.replace("TIER", tier) for tier in catalogue.TIERS)
     names = [*catalogue.COUNTERS, *catalogue.HISTOGRAMS, *catalogue.GAUGES]
     assert [name for name in names if f"`{name}`" not in manuals] == []

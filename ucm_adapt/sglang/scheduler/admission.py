@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 from ucm_adapt.compat.matrix import variant
-from ucm_adapt.sglang import opt_outs, outputs, request_keys
-from ucm_adapt.sglang.startup import Rank
+from ucm_adapt.sglang.scheduler import outputs, request_keys
+from ucm_adapt.sglang.scheduler import request_params as opt_outs
+from ucm_adapt.sglang.startup.rank import Rank
 
 if TYPE_CHECKING:
     from sglang.srt.managers.schedule_batch import Req

@@ -11,8 +11,8 @@ from sglang.srt.arg_groups.arg_utils import namespace_of
 from ucm_adapt.compat.settings.launch import Outcome, Setting, defaults_of, is_default, judge
 from ucm_adapt.compat.settings.table import Key
 from ucm_adapt.model.configs import portable
-from ucm_adapt.sglang.pages import KV
-from ucm_adapt.sglang.ranks import is_first
+from ucm_adapt.sglang.runtime.ranks import is_first
+from ucm_adapt.sglang.storage.pages import KV
 
 
 def refused() -> list[str]:

@@ -12,8 +12,8 @@ from ucm_adapt.keys import digest
 from ucm_adapt.model.configs import portable
 from ucm_adapt.model.fingerprint import log_fingerprint_sources
 from ucm_adapt.namespace.fields import base_fields
-from ucm_adapt.sglang import engine_settings, pools
-from ucm_adapt.sglang import model as built
+from ucm_adapt.sglang.namespace import fingerprint as built
+from ucm_adapt.sglang.runtime import engine_settings, pools
 
 if TYPE_CHECKING:
     from sglang.srt.managers.scheduler import Scheduler
