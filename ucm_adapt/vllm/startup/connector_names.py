@@ -1,4 +1,4 @@
-"""The ways in which a launch can name our connector."""
+"""Recognises our connector in `--kv-transfer-config`, under each name that it can be given."""
 
 from __future__ import annotations
 
@@ -12,11 +12,12 @@ if TYPE_CHECKING:
 
 UPSTREAM_MODULE = "ucm.integration.vllm.ucm_connector"
 
-# vllm-ascend registers a wrapper around upstream's connector, under both names.
+# vllm-ascend registers a wrapper around upstream's connector, as UCMConnector and UCMConnectorV1.
 _ASCEND_PACKAGE = "vllm_ascend.distributed.kv_transfer.kv_pool.ucm_connector"
-_OWN = {("UCMConnector", "ucm_adapt.vllm"), ("UCMConnector", "ucm_adapt.vllm.connector")}
-# These lead to us only through patches/connector.py.
-_BORROWED = {
+# Each pair is a `kv_connector` and a `kv_connector_module_path`. vLLM resolves these by itself.
+_DIRECT_NAMES = {("UCMConnector", "ucm_adapt.vllm"), ("UCMConnector", "ucm_adapt.vllm.connector")}
+# These pairs lead to our connector only while patches/connector.py is applied.
+_PATCHED_NAMES = {
     ("UCMConnector", None),
     ("UCMConnector", UPSTREAM_MODULE),
     ("UCMConnectorV1", None),
@@ -26,17 +27,22 @@ _BORROWED = {
 
 
 def is_ours(name: str | None, module: str | None) -> bool:
-    return (name, module) in _OWN or ((name, module) in _BORROWED and is_active("vllm"))
+    """Whether vLLM would build our connector for this name and module path."""
+    if (name, module) in _DIRECT_NAMES:
+        return True
+    return (name, module) in _PATCHED_NAMES and is_active("vllm")
 
 
 class Connector(NamedTuple):
+    """One connector as a launch configures it, whether ours or another."""
+
     name: str | None
     module: str | None
     extra_config: dict[str, Any]
 
 
 def connectors_of(transfer: KVTransferConfig | None) -> list[Connector]:
-    """Each connector of a launch, with a MultiConnector's children in its place."""
+    """Lists a launch's connectors. A `MultiConnector` is replaced by its children."""
     if transfer is None or not transfer.is_kv_transfer_instance:
         return []
     top = {
@@ -44,18 +50,18 @@ def connectors_of(transfer: KVTransferConfig | None) -> list[Connector]:
         "kv_connector_module_path": transfer.kv_connector_module_path,
         "kv_connector_extra_config": transfer.kv_connector_extra_config,
     }
-    return list(_search(top))
+    return list(_flatten(top))
 
 
 def our_extra_configs(transfer: KVTransferConfig | None) -> list[dict[str, Any]]:
-    """The settings of each of our connectors in a launch."""
+    """Returns the `kv_connector_extra_config` of each of our connectors in a launch."""
     return [extra for name, module, extra in connectors_of(transfer) if is_ours(name, module)]
 
 
-def _search(connector: Mapping[str, Any]) -> Iterator[Connector]:
+def _flatten(connector: Mapping[str, Any]) -> Iterator[Connector]:
     name, extra = connector.get("kv_connector"), connector.get("kv_connector_extra_config", {})
     if name == "MultiConnector":
         for child in extra.get("connectors", ()):
-            yield from _search(child)
+            yield from _flatten(child)
     else:
         yield Connector(name, connector.get("kv_connector_module_path"), extra)

@@ -1,4 +1,4 @@
-"""What the table of vLLM's settings refuses of a launch, and what it adds to each key."""
+"""Applies compat/settings/vllm.toml to a launch: which settings are refused or keyed."""
 
 from __future__ import annotations
 
@@ -14,8 +14,9 @@ from ucm_adapt.model.configs import portable
 if TYPE_CHECKING:
     from vllm.config import LoRAConfig, ModelConfig, VllmConfig
 
-_SCALES = "MultiModalConfig.mm_encoder_fp8_scale_path"
-_ACTIVATION_TYPES = (
+_ENCODER_SCALES = "MultiModalConfig.mm_encoder_fp8_scale_path"
+# These environment variables act only on a quantised model.
+_QUANTISATION_VARIABLES = (
     "VLLM_HUMMING_INPUT_QUANT_CONFIG",
     "VLLM_MARLIN_INPUT_DTYPE",
     "VLLM_FP8_MOE_REQUANT_ACT",
@@ -23,37 +24,45 @@ _ACTIVATION_TYPES = (
 
 
 def refused(config: VllmConfig) -> list[str]:
+    """Lists the launch's refused settings, each as it is typed on the command line."""
     return _outcome(config).refused
 
 
 def namespace_fields(config: VllmConfig, ranks: Sequence[Mapping[str, Any]]) -> dict[str, object]:
-    """Empty for most launches. A setting that cannot matter here is left out, to keep their ids."""
+    """Returns the keyed settings as a field of the namespace. Most launches have none.
+
+    `ranks` has each worker's namespace fields. A setting that has no effect on this launch is left
+    out, so that the launch keeps the namespace that it has without the setting.
+    """
     model, outcome = config.model_config, _outcome(config)
     outcome.warn()
     keyed = outcome.keyed[Key.NAMESPACE]
     backends = [rank["attention_backends"] for rank in ranks]
-    idle = {
+    has_no_effect = {
         "AttentionConfig.backend_per_kind": all(len(names) == 1 for names in backends),
         "VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT": not any(
             "AITER" in name for names in backends for name in names
         ),
         "ModelConfig.code_revision": not _runs_remote_code(model),
         "ModelConfig.model_impl": model.model_impl == "transformers" and not _has_own_code(model),
-        **dict.fromkeys(_ACTIVATION_TYPES, model.quantization is None),
+        **dict.fromkeys(_QUANTISATION_VARIABLES, model.quantization is None),
     }
-    keyed = {name: value for name, value in keyed.items() if not idle.get(name)}
+    keyed = {name: value for name, value in keyed.items() if not has_no_effect.get(name)}
     return {"settings": portable(keyed)} if keyed else {}
 
 
 def _runs_remote_code(model: ModelConfig) -> bool:
-    """vLLM's own text models take only their configuration from a repository's code."""
+    """Whether a repository's code shapes KV. vLLM's text models use it only for the config."""
     return bool(model.trust_remote_code) and (
         model.multimodal_config is not None or model.using_transformers_backend()
     )
 
 
 def _has_own_code(model: ModelConfig) -> bool:
-    """Otherwise vLLM runs the model on transformers' layers, whether it is asked to or not."""
+    """Whether vLLM has its own implementation of the model.
+
+    If it has none, it runs the model on transformers' layers with or without `--model-impl`.
+    """
     from vllm.model_executor.models.registry import ModelRegistry, _LazyRegisteredModel
 
     entries = [ModelRegistry.models.get(name) for name in model.architectures]
@@ -67,10 +76,13 @@ def _has_own_code(model: ModelConfig) -> bool:
 
 
 def image_fields(config: VllmConfig) -> list[object]:
+    """Returns the settings that go into the key of each image. Most launches have none."""
     keyed = _outcome(config).keyed[Key.IMAGE]
-    if _SCALES in keyed:  # the file can be written anew, or lie elsewhere on another host
-        keyed[_SCALES] = digest(Path(keyed[_SCALES]).read_bytes()).hex()
-    # Before we followed the encoder cache, such a server could save KV of a replaced adapter.
+    # The file is keyed by its contents: it can be rewritten, or have another path on another host.
+    if _ENCODER_SCALES in keyed:
+        keyed[_ENCODER_SCALES] = digest(Path(keyed[_ENCODER_SCALES]).read_bytes()).hex()
+    # An older ucm-adapt did not track vLLM's encoder cache, so with LoRA in the encoder it could
+    # save KV that came from a replaced LoRA adapter. This field keeps us away from those blocks.
     lora: LoRAConfig | None = config.lora_config
     if lora is not None and lora.enable_tower_connector_lora:
         keyed["follows_encoder_cache"] = True
@@ -78,7 +90,7 @@ def image_fields(config: VllmConfig) -> list[object]:
 
 
 def records(config: VllmConfig) -> dict[str, Any]:
-    """By the groups of the table. Each is None if the launch has no use for it."""
+    """Maps each group of the table to vLLM's config object, or to None if the launch has none."""
     return {
         "ModelConfig": config.model_config,
         "CacheConfig": config.cache_config,

@@ -1,4 +1,4 @@
-"""What keeps a server from loading layer by layer, as far as its configuration shows."""
+"""Finds what in a launch's configuration rules out layerwise loads."""
 
 from __future__ import annotations
 
@@ -14,8 +14,9 @@ if TYPE_CHECKING:
 
 
 def obstacles(settings: Settings, *, has_states: bool, has_draft: bool) -> list[str]:
+    """Lists the reasons against layerwise loads, in words for the log."""
     reasons = {
-        # A configuration can be built before vLLM has loaded its plugins.
+        # vLLM can build its configuration before it loads plugins, so the variable counts too.
         "it needs ENABLE_UCM_PATCH=1": not (is_active("vllm") or patching_enabled()),
         "hybrid_linear_attention_layerwise is off": (
             has_states and not settings.hybrid_linear_attention_layerwise
@@ -29,7 +30,7 @@ def obstacles(settings: Settings, *, has_states: bool, has_draft: bool) -> list[
 
 
 def is_possible(settings: Settings, config: VllmConfig | None) -> bool:
-    """Without the engine's configuration, only the settings can rule it out."""
+    """Whether loads may be layerwise. If `config` is None, only our settings can rule that out."""
     has_states = config is not None and support.declares_states(config)
     has_draft = config is not None and support.declares_draft(config)
     return settings.use_layerwise and not obstacles(

@@ -1,4 +1,4 @@
-"""The other connectors of a launch: those beside ours, and those that would take its place."""
+"""Finds a launch's other connectors: those beside ours, and those that would replace ours."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ucm_adapt.vllm.startup.connector_names import (
 if TYPE_CHECKING:
     from vllm.config import KVTransferConfig, VllmConfig
 
-# What `--kv-offloading-size` writes over the launch's own connector, whichever that is.
+# With `--kv-offloading-size`, vLLM overwrites the launch's `kv_connector` with one of these.
 _REPLACEMENTS = ("OffloadingConnector", "SimpleCPUOffloadConnector", "LMCacheMPConnector")
 _REPLACED = (
     "--kv-offloading-size makes vLLM build its own connector in place of UCMConnector, so nothing "
@@ -25,24 +25,34 @@ _REPLACED = (
 
 
 def can_bring_foreign_kv(transfer: KVTransferConfig | None) -> bool:
-    """Whether a connector can bring KV that another process computed, under keys not ours."""
+    """Whether another connector can load KV that a different process has computed.
+
+    That connector's keys may not cover all that ours do, such as the weights.
+    """
     return not all(map(_is_vllms_cpu_offloading, _others(transfer)))
 
 
 def has_offloading(transfer: KVTransferConfig | None) -> bool:
-    """Whether a connector extends vLLM's prefix cache, and keeps its part through a reset."""
+    """Whether vLLM offloads its prefix cache to host memory.
+
+    Offloaded blocks survive a reset of the prefix cache, unless the connector is reset too.
+    """
     return any(map(_is_vllms_cpu_offloading, _others(transfer)))
 
 
 def require_no_replacement(config: VllmConfig) -> None:
-    """Call this before vLLM applies the flag, after which there is no trace of us."""
+    """Refuses `--kv-offloading-size`. Call this before vLLM overwrites our connector's name."""
     is_replaced = config.cache_config.kv_offloading_size is not None
     if is_replaced and our_extra_configs(config.kv_transfer_config):
         raise ConfigError(_REPLACED)
 
 
 def refuse_as_replacement(name: str) -> None:
-    """For a name that our module lacks. vLLM replaces a connector's name, but not its module."""
+    """Refuses `--kv-offloading-size` when vLLM asks our module for another connector's class.
+
+    vLLM overwrites `kv_connector` but keeps `kv_connector_module_path`, so it looks for the
+    replacement in our module. Call this from the module's `__getattr__`.
+    """
     if name in _REPLACEMENTS:
         raise ConfigError(_REPLACED)
 
@@ -52,7 +62,7 @@ def _others(transfer: KVTransferConfig | None) -> list[Connector]:
 
 
 def _is_vllms_cpu_offloading(connector: Connector) -> bool:
-    """Whether it brings back only what this very process gave it, under vLLM's own hashes."""
+    """Whether the connector loads only what this same process offloaded, under vLLM's hashes."""
     name, module, extra = connector
     spec = extra.get("spec_name", "CPUOffloadingSpec")
     in_memory = name == "OffloadingConnector" and spec == "CPUOffloadingSpec"

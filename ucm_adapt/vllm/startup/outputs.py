@@ -1,4 +1,8 @@
-"""What vLLM can return for each token of a prompt. A load brings back KV, and none of these."""
+"""Handles the outputs that vLLM can return for each token of a prompt.
+
+Those are prompt log-probabilities and routed experts. A load restores only KV, so a loaded token
+has neither.
+"""
 
 from __future__ import annotations
 
@@ -14,10 +18,10 @@ if TYPE_CHECKING:
 
 
 class Routing(NamedTuple):
-    """What a launch does about each token's routed experts."""
+    """Whether a launch returns each token's routed experts, and whether we can serve it."""
 
     is_returned: bool
-    unsupported: str = ""  # the end of the refusal's sentence, if we cannot serve the launch
+    unsupported: str = ""  # If we cannot serve the launch, the end of the error's sentence.
 
 
 def may_load(request: Request) -> bool:
@@ -27,7 +31,7 @@ def may_load(request: Request) -> bool:
 
 
 def require_supported_routing(config: VllmConfig) -> None:
-    """Refuse a launch that would return routed experts with the rows of a hit left out."""
+    """Refuses a launch that would return routed experts without those of the loaded tokens."""
     if reason := _routing(config).unsupported:
         raise support.refusal(f"routed experts (--enable-return-routed-experts){reason}")
 
@@ -37,23 +41,28 @@ def returns_routing(config: VllmConfig) -> bool:
 
 
 def returns_routing_by_model_flag(config: VllmConfig) -> Routing:
-    """vLLM itself refuses the flag beside any connector."""
+    """These releases refuse the flag together with any connector, so we need not."""
     return Routing(bool(config.model_config.enable_return_routed_experts))
 
 
 def returns_routing_unchecked(config: VllmConfig) -> Routing:
+    """These releases accept a hit without checking that they have its tokens' routed experts."""
     if config.aux_output_config.enabled:
         return Routing(True, ", which this release expects of loaded tokens too")
     return Routing(False)
 
 
 def caps_hits_to_routing(config: VllmConfig) -> Routing:
-    """vLLM takes a hit only where it still has the tokens' rows, or the request wants none."""
+    """These releases accept a hit only where they have the routed experts, or none are wanted."""
     return Routing(bool(config.aux_output_config.enabled))
 
 
 def may_publish_routing(config: VllmConfig) -> Routing:
-    """vLLM would list an object for each loaded block, under a prefix that is new at each start."""
+    """These releases can also publish routed experts as shared objects, one for each block.
+
+    The objects' prefix is new at each start, so vLLM would list objects for loaded blocks that
+    nobody has written.
+    """
     if config.aux_output_config.enabled and config.aux_output_config.object_key_prefix is not None:
         return Routing(True, " as shared objects (object_key_prefix)")
     return Routing(bool(config.aux_output_config.enabled))

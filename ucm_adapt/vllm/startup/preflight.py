@@ -1,4 +1,7 @@
-"""Refuses a launch before its weights load, by the rules that the connector applies afterwards."""
+"""Refuses a launch before its weights load, by the rules that the connector applies afterwards.
+
+vLLM builds the connector only after it has loaded the model, which can take minutes.
+"""
 
 from __future__ import annotations
 
@@ -19,26 +22,32 @@ if TYPE_CHECKING:
     import torch
     from vllm.config import ParallelConfig, VllmConfig
 
-# By id. vLLM looks a connector up several times while it builds one configuration.
+# The configurations that have passed, by `id`. vLLM looks a connector up several times while it
+# builds one configuration, and one check is enough.
 _accepted: weakref.WeakValueDictionary[int, VllmConfig] = weakref.WeakValueDictionary()
 
 
 def require_sound_launch(config: VllmConfig) -> None:
-    """For the process that parses the flags. A launch without our connector passes."""
+    """Checks a launch in the process that parses the flags. One without our connector passes."""
     for settings in _accepted_settings(config):
         if _runs_a_scheduler_here(config.parallel_config):
-            environment_warnings()  # the scheduler logs them
+            # This raises on a bad variable. The scheduler side logs the warnings later.
+            environment_warnings()
             _require_host(settings)
             if settings.enable_record_traces:
                 require_trace_directory(settings.trace_directory)
 
 
 def require_sound_launch_unpatched() -> None:
-    """For when vLLM looks our class up, which is all that we hear of a launch with no patch."""
+    """Checks a launch without the patches, when vLLM looks up our connector's class.
+
+    That lookup is our only early chance, and the configuration has to be read from the call stack.
+    """
     from vllm.config import VllmConfig
     from vllm.engine.arg_utils import EngineArgs
 
-    # A worker builds further configurations, for a draft or a part of the model.
+    # Only the configuration that `EngineArgs` builds is the launch's. A worker builds further ones,
+    # for a draft or for a part of the model.
     if is_active("vllm") or enclosing(EngineArgs) is None:
         return
     config: VllmConfig | None = enclosing(VllmConfig)
@@ -48,19 +57,20 @@ def require_sound_launch_unpatched() -> None:
 
 
 def require_sound_worker() -> None:
-    """For a worker that has built a model's layers, and has yet to read their weights."""
+    """Checks a worker that has built a model's layers, and has yet to read their weights."""
     from vllm.v1.worker.worker_base import WorkerBase
 
     worker: WorkerBase | None = enclosing(WorkerBase)
     if worker is None:
         return
-    # Layers can change the configuration, as some do its KV type.
+    # The launch is checked again because a layer can change the configuration, such as its KV type.
     for settings in _accepted_settings(worker.vllm_config):
         support.require_supported_layers(worker.vllm_config)
         _require_host(settings)
 
 
 def _accepted_settings(config: VllmConfig) -> list[Settings]:
+    """Returns the settings of each of our connectors, or raises if the launch is refused."""
     accepted = [
         read_mapping(extra)
         for extra in connector_names.our_extra_configs(config.kv_transfer_config)
@@ -78,7 +88,7 @@ def _accepted_settings(config: VllmConfig) -> list[Settings]:
 
 
 def _require_copy_path(device: torch.device | None, path: str) -> None:
-    """KV in host memory takes any value."""
+    """Refuses a `cuda_copy` that the device lacks. On the CPU, the setting has no effect."""
     if device is not None and device.type != "cpu" and path not in copy_paths(device):
         raise UnsupportedError(
             f"cuda_copy: {path} needs an NVIDIA GPU, and this platform has none: set it to auto"
@@ -86,7 +96,10 @@ def _require_copy_path(device: torch.device | None, path: str) -> None:
 
 
 def _runs_a_scheduler_here(parallel: ParallelConfig) -> bool:
-    """False if in doubt: Ray uses any host, and a front end can have no engine beside it."""
+    """Whether a scheduler is certain to run on this host, so that its mounts can be checked here.
+
+    Ray can put the scheduler on any host, and an API server can run with no engine beside it.
+    """
     on_ray = "ray" in (parallel.distributed_executor_backend, parallel.data_parallel_backend)
     return not on_ray and parallel.node_rank == 0 and parallel.data_parallel_size_local > 0
 

@@ -1,4 +1,4 @@
-"""What we can cache correctly. Other launches are refused by name, and other requests bypass."""
+"""Says which launches and models we can cache correctly, and refuses the others by name."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from vllm.v1.kv_cache_interface import KVCacheConfig
     from vllm.v1.request import Request
 
-# A draft's KV may look only a few tokens ahead. The other methods have no KV of their own.
+# The speculative methods that we accept. Those in `_DRAFTS` run a draft model, whose KV depends on
+# no more than a few later tokens. The others have no KV of their own.
 _DRAFTS = ("draft_model", "eagle", "eagle3", "mtp")
 _SPECULATION = ("ngram", "ngram_gpu", "suffix", *_DRAFTS)
 _ATTENTION_TYPES = {"attention", "full_attention", "sliding_attention"}
@@ -39,6 +40,7 @@ def require_patches(what: str) -> None:
 
 
 def require_plugin() -> None:
+    """Refuses a launch that asks for the patches, but in which our plugin has not applied them."""
     if patching_enabled() and not is_active("vllm"):
         raise CompatibilityError(
             "ENABLE_UCM_PATCH is set, but vLLM did not load our plugin: "
@@ -49,7 +51,11 @@ def require_plugin() -> None:
 def require_supported_launch(
     config: VllmConfig, kv_cache_config: KVCacheConfig | None = None
 ) -> None:
-    """Until vLLM has planned its cache, the model's configuration stands in for that plan."""
+    """Refuses a launch whose flags or model we cannot cache, and names each cause.
+
+    `kv_cache_config` is None until vLLM has planned its KV cache. Until then, the model's
+    configuration has to show whether there are Mamba-family layers.
+    """
     require_plugin()
     model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
     if model.enable_sleep_mode:
@@ -61,31 +67,36 @@ def require_supported_launch(
     features = {
         f"speculative decoding by {method}": method is not None and method not in _SPECULATION,
         **dict.fromkeys(engine_settings.refused(config), True),
-        # Each server would take its own from its first batch.
+        # Each server would calculate its own scales, from its first batch.
         "--calculate-kv-scales": _calculates_scales(cache),
         "states that are replayed (--use-replayssm)": _replays_states(cache),
         "a pooling model (--runner pooling)": model.runner_type == "pooling",
         "an encoder-decoder model": model.is_encoder_decoder,
         "a diffusion model": model.is_diffusion,
         "non-causal attention (use_non_causal)": config.attention_config.use_non_causal,
-        # vLLM counts a block's references to see who shares it, and our pins are references too.
+        # vLLM finds a batch's common prefix from the blocks' reference counts, and would take one
+        # of our pins for a request that shares the block.
         "cascade attention (--no-disable-cascade-attn)": cascades(model),
         "--decode-context-parallel-size above 1": parallel.decode_context_parallel_size > 1,
         "--prefill-context-parallel-size above 1": parallel.prefill_context_parallel_size > 1,
         "elastic expert parallelism (--enable-elastic-ep)": parallel.enable_elastic_ep,
-        # Its ranks each run a scheduler, and they would disagree on when a lookup had ended.
+        # Each rank then runs a scheduler, and the ranks would disagree on when a lookup had ended.
         "--distributed-executor-backend external_launcher": (
             parallel.distributed_executor_backend == "external_launcher"
         ),
     }
     if used := [name for name, is_used in features.items() if is_used]:
         raise refusal(" or ".join(used))
-    if declares_states(config) if kv_cache_config is None else kv_cache_config.has_mamba_layers:
+    if kv_cache_config is None:
+        has_states = declares_states(config)
+    else:
+        has_states = kv_cache_config.has_mamba_layers
+    if has_states:
         _require_savable_states(config)
 
 
 def require_supported_layers(config: VllmConfig) -> None:
-    """What the layers' classes and names show, which is known before they have weights."""
+    """Refuses a model by its layers' classes and names, which are known before weights load."""
     from vllm.model_executor.layers.attention import (
         ChunkedLocalAttention,
         PrefillPrefixLMAttention,
@@ -94,7 +105,8 @@ def require_supported_layers(config: VllmConfig) -> None:
     )
     from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
-    # Without its hybrid manager, vLLM can keep their KV as that of full attention.
+    # With --disable-hybrid-kv-cache-manager, vLLM can keep the KV of chunked, R-SWA and sink layers
+    # as it does that of full attention, which we can cache.
     has_own_groups = not config.scheduler_config.disable_hybrid_kv_cache_manager
     for name, layer in config.compilation_config.static_forward_context.items():
         if isinstance(layer, AttentionLayerBase):
@@ -111,7 +123,10 @@ def require_supported_layers(config: VllmConfig) -> None:
 
 
 def require_fixed_scales(model: torch.nn.Module, config: ModelConfig) -> None:
-    """It reads only the layers. A draft's KV cannot change an answer, so it may do as it likes."""
+    """Refuses a model whose RoPE depends on the length of a forward pass. It needs no weights.
+
+    A draft model is exempt, because its KV cannot change an answer.
+    """
     from ucm_adapt.model import length_scaling
 
     if config.runner_type != "draft":
@@ -119,11 +134,13 @@ def require_fixed_scales(model: torch.nn.Module, config: ModelConfig) -> None:
 
 
 def require_no_indexer(layer: str) -> None:
+    """Refuses the cache of a sparse-attention indexer, which is recognised by its layer's name."""
     if "index" in layer:
         raise refusal(f"a model with an indexer cache ({layer})")
 
 
 def _require_savable_states(config: VllmConfig) -> None:
+    """Refuses a Mamba-family launch in which vLLM keeps no state at a block's boundary."""
     if not config.cache_config.enable_prefix_caching:
         raise UnsupportedError(
             "a Mamba-family model keeps no state to save without --enable-prefix-caching: add it"
@@ -136,6 +153,10 @@ def _require_savable_states(config: VllmConfig) -> None:
 
 
 def require_hybrid_recovery() -> None:
+    """Refuses a model with windowed groups if vLLM could not recover from a failed load.
+
+    Where a connector can report only failed blocks, that needs patches/failure_recovery.py.
+    """
     if not FAILS_REQUESTS:
         require_patches("a hybrid or sliding-window model, on this release,")
 
@@ -156,11 +177,13 @@ def declares_states(config: VllmConfig) -> bool:
 
 
 def declares_draft(config: VllmConfig) -> bool:
+    """Whether the launch speculates with a draft model that has KV of its own."""
     speculation: SpeculativeConfig | None = config.speculative_config
     return speculation is not None and speculation.method in _DRAFTS
 
 
 def ranks_of_a_model(parallel: ParallelConfig) -> int:
+    """How many ranks hold one copy of the model. Data-parallel copies are not counted."""
     return int(parallel.tensor_parallel_size * parallel.pipeline_parallel_size)
 
 
@@ -188,7 +211,7 @@ def uncovered_input(request: Request) -> str | None:
 
 
 def drafts_misplace_states() -> bool:
-    """Its last chunks are not aligned, so its prefix cache can have a state from mid-block."""
+    """With a draft, a prefill's last chunks are not aligned, so a state can be from mid-block."""
     return True
 
 
