@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 def split_worker_cores(wrapped: Call[None], self: WorkerWrapperBase) -> None:
     """Bind a worker just before it opens its store; vLLM keeps no cores for store threads.
 
-    By then the device is chosen, and the weights have been loaded with every core.
+    By then the worker has chosen its device, and has loaded its weights using all its cores.
     """
     if binding_switch():
         _bind_worker(self.worker)
@@ -32,7 +32,7 @@ def split_worker_cores(wrapped: Call[None], self: WorkerWrapperBase) -> None:
 
 @patch("vllm_ascend.cpu_binding:CpuAlloc.bind_threads")
 def split_npu_cores(wrapped: Call[None], self: CpuAlloc) -> None:
-    """Split the cores that vllm-ascend gave this rank; it puts store threads on the engine's."""
+    """Split the cores that vllm-ascend gave this rank; it leaves none for store threads alone."""
     wrapped()
     if binding_switch():
         nodes = self.cpu_node
@@ -41,7 +41,7 @@ def split_npu_cores(wrapped: Call[None], self: CpuAlloc) -> None:
 
 @patch("sglang.srt.managers.scheduler:Scheduler.init_model_worker")
 def split_scheduler_cores(wrapped: Call[None], self: Scheduler) -> None:
-    """Bind a rank once its weights are in, and before it makes its host pools and its store."""
+    """Bind a rank once it has its weights, and before it makes its host pools and its store."""
     wrapped()
     if binding_switch():
         _bind(functools.partial(_scheduler_plan, self))
@@ -65,12 +65,14 @@ def _bind(planner: Callable[[Topology], Plan]) -> None:
     import torch
 
     plan = bind(planner)
-    # torch sized its pool for the whole host, and its threads spin while they wait for each other.
+    # torch sized its thread pool for the whole host. Those threads spin while they wait for each
+    # other, so there must be no more of them than the engine has CPUs.
     if plan and torch.get_num_threads() > len(plan.engine):
         torch.set_num_threads(len(plan.engine))
 
 
 def _visible_gpus(ordinal: int, topology: Topology) -> list[int]:
+    """Returns the index in `topology.gpus` of each CUDA device, which must include `ordinal`."""
     selection = os.environ.get("CUDA_VISIBLE_DEVICES")
     visible = gpus.visible(topology.gpus, selection)
     if ordinal >= len(visible):
@@ -82,6 +84,7 @@ def _visible_gpus(ordinal: int, topology: Topology) -> list[int]:
 
 
 def _gpu_plan(parallel: ParallelConfig, ordinal: int, topology: Topology) -> Plan:
+    """Plans for a vLLM worker on `cuda:ordinal`, following vLLM's own `numa_bind` if it is on."""
     visible = _visible_gpus(ordinal, topology)
     if parallel.numa_bind:
         order = parallel.assigned_physical_gpu_ids or visible
@@ -94,19 +97,22 @@ def _gpu_plan(parallel: ParallelConfig, ordinal: int, topology: Topology) -> Pla
 
 
 def _rank_plan(parallel: ParallelConfig, local_rank: int, topology: Topology) -> Plan:
-    # Each data-parallel engine of a dense model is told that it is alone, but for its devices.
+    """Plans for a vLLM worker without an NVIDIA GPU: the host's ranks share all the cores."""
+    # vLLM resets `data_parallel_size` to 1 in each data-parallel engine of a dense model. Only its
+    # `assigned_physical_gpu_ids` then show that it is not alone.
     if parallel.data_parallel_size > 1 or parallel.assigned_physical_gpu_ids is not None:
         raise CannotBind("without NVIDIA GPUs, the host's other engines cannot be counted")
     return make_plan(topology, [Claim()] * parallel.local_world_size, local_rank)
 
 
 def _scheduler_plan(scheduler: Scheduler, topology: Topology) -> Plan:
+    """Plans for an SGLang rank, whose scheduler and model share one process."""
     from sglang.srt.environ import envs
 
     from ucm_adapt.sglang.runtime import ranks
 
     device = scheduler.tp_worker.model_runner.gpu_id
-    # SGLang has then given this rank cores of its own, with none for another to claim.
+    # With this variable, SGLang has already given the rank cores that no other rank has.
     if envs.SGLANG_SET_CPU_AFFINITY.get():
         return make_plan(topology, [Claim()], 0)
     if scheduler.device == "cuda":

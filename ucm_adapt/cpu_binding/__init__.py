@@ -1,6 +1,8 @@
-"""Splits a host's cores between ranks, and a rank's between its engine and its store.
+"""Splits a host's cores between ranks, and each rank's cores between its engine and its store.
 
-Imports no engine and no torch. docs/cpu-binding.md is its manual.
+`topology` reads the host, `gpus` says where each GPU's rank belongs, `plan` divides the cores, and
+`process` binds the threads. The package imports no engine and no torch; patches/cpu_binding.py
+calls it. docs/cpu-binding.md is the manual.
 """
 
 from ucm_adapt.cpu_binding.plan import CannotBind, Claim, Plan, make_plan

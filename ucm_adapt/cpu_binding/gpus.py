@@ -1,4 +1,4 @@
-"""The claims of ranks that run on NVIDIA GPUs."""
+"""Works out which NVIDIA GPU a rank has, and which CPUs each GPU's rank may use."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from ucm_adapt.cpu_binding.topology import Gpu
 
 
 def visible(gpus: Sequence[Gpu], selection: str | None) -> list[int]:
-    """The index in `gpus` of each CUDA ordinal, given the value of `CUDA_VISIBLE_DEVICES`."""
+    """Returns the index in `gpus` of each CUDA device, given the value of `CUDA_VISIBLE_DEVICES`.
+
+    With "6,1", the result is [6, 1]: `cuda:0` is `gpus[6]`. An entry can also be a UUID's prefix.
+    """
     if selection is None:
         return list(range(len(gpus)))
     found = []
@@ -20,7 +23,7 @@ def visible(gpus: Sequence[Gpu], selection: str | None) -> list[int]:
         else:
             matches = [i for i, gpu in enumerate(gpus) if entry and gpu.uuid.startswith(entry)]
         if len(matches) != 1:
-            break  # as CUDA does
+            break  # CUDA too ignores an invalid entry and all that follow it.
         found += matches
     return found
 
@@ -31,15 +34,16 @@ def claims(
     nodes: Sequence[int] | None = None,
     cpus: Sequence[str] | None = None,
 ) -> list[Claim]:
-    """A claim for every GPU, used or not: a rank cannot know which other engines share its host.
+    """Returns a claim for every GPU, even an unused one: other engines may share the host.
 
-    `nodes` and `cpus` are the engine's own binding, for the GPUs with the indices in `order`.
+    `nodes` and `cpus` are the NUMA nodes and CPU lists of the engine's own binding, if it has any.
+    Their nth entries are for the GPU whose index is `order[n]`.
     """
     chosen_nodes = dict(zip(order, nodes or (), strict=False))
     chosen_cpus = dict(zip(order, map(cpu_list.parse, cpus or ()), strict=False))
-    # CPUs that the user has dealt out are not shared with the GPUs that got none.
-    otherwise: cpu_list.Cpus | None = frozenset() if cpus else None
+    # If the user has given CPU lists, a GPU without one claims no CPU, and so takes none of theirs.
+    default_cpus: cpu_list.Cpus | None = frozenset() if cpus else None
     return [
-        Claim(chosen_nodes.get(index, gpu.node), chosen_cpus.get(index, otherwise))
+        Claim(chosen_nodes.get(index, gpu.node), chosen_cpus.get(index, default_cpus))
         for index, gpu in enumerate(gpus)
     ]

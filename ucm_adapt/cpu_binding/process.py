@@ -1,4 +1,4 @@
-"""Carries a plan out on this process's threads."""
+"""Applies a plan to this process's threads and to the store's buffers."""
 
 from __future__ import annotations
 
@@ -13,22 +13,23 @@ from ucm_adapt.cpu_binding.topology import Topology
 from ucm_adapt.log import logger
 from ucm_adapt.store import placement
 
-_before: Cpus | None = None  # the CPUs that the process had, while it is bound
+# The CPUs that the process had before `bind`, or None while it is not bound.
+_original_cpus: Cpus | None = None
 
 
 def bind(planner: Callable[[Topology], Plan]) -> Plan | None:
-    """Follow the planner's plan for the CPUs that we may use, or log why there is none."""
-    global _before
-    # Or each engine that a process starts would halve the cores of the one before.
+    """Binds the process by the plan that `planner` makes, or logs why not and returns None."""
+    global _original_cpus
+    # Without this, a second engine in the process would plan with only the first one's engine CPUs.
     unbind()
-    allowed = frozenset(os.sched_getaffinity(0))  # the kernel keeps it within the cpuset
+    allowed = frozenset(os.sched_getaffinity(0))  # The kernel keeps this within the cpuset.
     try:
         plan = planner(Topology.read(allowed))
     except CannotBind as reason:
         logger.warning("threads are not bound to cores: %s", reason)
         return None
 
-    _before = allowed
+    _original_cpus = allowed
     _move_threads(allowed, lambda cpus: cpus & plan.engine or plan.engine)
     placement.place_threads(plan.store)
     buffers = "" if plan.node is None else f", store buffers on node {plan.node}"
@@ -49,9 +50,9 @@ def bind(planner: Callable[[Topology], Plan]) -> Plan | None:
 
 
 def unbind() -> None:
-    """Give the threads that `bind` moved all the process's CPUs again."""
-    global _before
-    allowed, _before = _before, None
+    """Gives the threads that `bind` moved all the process's original CPUs again."""
+    global _original_cpus
+    allowed, _original_cpus = _original_cpus, None
     if allowed is not None:
         placement.place_threads(())
         placement.place_buffers(None)
@@ -59,12 +60,15 @@ def unbind() -> None:
 
 
 def _move_threads(source: Cpus, target: Callable[[Cpus], Cpus]) -> None:
-    """A thread that has none of `source` was put elsewhere on purpose, and stays there."""
+    """Sets each thread's affinity to `target(cpus)`, where `cpus` are its current CPUs in `source`.
+
+    A thread with no CPU in `source` was put elsewhere on purpose, and stays there.
+    """
     seen: set[int] = set()
-    # A thread that has yet to be moved can start another meanwhile.
+    # The listing is repeated, because a thread that has yet to be moved can start another.
     while threads := set(map(int, os.listdir("/proc/self/task"))) - seen:
         seen |= threads
         for thread in threads:
-            with contextlib.suppress(ProcessLookupError):  # it has ended
+            with contextlib.suppress(ProcessLookupError):  # The thread has ended.
                 if cpus := source & os.sched_getaffinity(thread):
                     os.sched_setaffinity(thread, target(cpus))

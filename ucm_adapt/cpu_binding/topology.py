@@ -1,4 +1,4 @@
-"""What the kernel says of the host: its cores, NUMA nodes and NVIDIA GPUs."""
+"""Reads the host's cores, NUMA nodes and NVIDIA GPUs from /sys and /proc."""
 
 from __future__ import annotations
 
@@ -10,20 +10,24 @@ from pathlib import Path
 from ucm_adapt.cpu_binding import cpu_list
 from ucm_adapt.cpu_binding.cpu_list import Cpus
 
-ROOT = Path("/")
+ROOT = Path("/")  # Tests point this at a directory tree that describes another host.
 
 
 @dataclass(frozen=True)
 class Gpu:
+    """An NVIDIA GPU that this process may open."""
+
     uuid: str
-    node: int | None  # None where the firmware does not say
+    node: int | None  # Its NUMA node, or None if the firmware does not say.
 
 
 @dataclass(frozen=True)
 class Topology:
-    cores: tuple[Cpus, ...]  # the SMT siblings of each, less those that the process may not use
-    nodes: Mapping[int, Cpus]
-    gpus: tuple[Gpu, ...]  # in PCI order
+    """The host as this process may use it. A *CPU* is a hardware thread of a *core*."""
+
+    cores: tuple[Cpus, ...]  # Each core's CPUs, without those that the process may not use.
+    nodes: Mapping[int, Cpus]  # Each NUMA node's CPUs.
+    gpus: tuple[Gpu, ...]  # In the order of their PCI addresses.
 
     @classmethod
     def read(cls, allowed: Cpus) -> Topology:
@@ -42,7 +46,7 @@ class Topology:
 
 def _siblings(system: Path, cpu: int) -> Cpus:
     path = system / f"cpu/cpu{cpu}/topology/thread_siblings_list"
-    # A sandbox's kernel may describe no cores.
+    # A sandbox's kernel may lack this file. Each CPU then counts as a core.
     return cpu_list.parse(path.read_text()) if path.exists() else frozenset([cpu])
 
 

@@ -1,4 +1,4 @@
-"""Hosts as their kernels show them, and the real threads of this process."""
+"""Writes /sys and /proc trees that describe a host, and inspects this process's real threads."""
 
 import contextlib
 import os
@@ -27,14 +27,17 @@ def uuid(index):
 
 
 def write_host(root, cores, nodes, gpu_nodes=(), granted=range(8)):
-    """`cores` and `nodes` are CPU lists. Only the GPUs in `granted` have a device file."""
+    """Describes a host under `root`. Each of `cores` and `nodes` is a CPU list, such as "0-3".
+
+    `gpu_nodes` has each GPU's NUMA node. Only the GPUs in `granted` get a device file.
+    """
     system = "sys/devices/system"
     files = {f"{system}/node/node{n}/cpulist": cpus for n, cpus in enumerate(nodes)}
     for core in cores:
         for cpu in cpu_list.parse(core):
             files[f"{system}/cpu/cpu{cpu}/topology/thread_siblings_list"] = core
     for index, node in enumerate(gpu_nodes):
-        address, minor = f"0000:{BUSES[index]}:00.0", index ^ 2  # minors need not be in PCI order
+        address, minor = f"0000:{BUSES[index]}:00.0", index ^ 2  # Minors need not be in PCI order.
         information = INFORMATION.format(uuid=uuid(index), address=address, minor=minor)
         files[f"proc/driver/nvidia/gpus/{address}/information"] = information
         files[f"sys/bus/pci/devices/{address}/numa_node"] = node
@@ -47,17 +50,17 @@ def write_host(root, cores, nodes, gpu_nodes=(), granted=range(8)):
 
 
 def two_sockets(root, gpu_nodes=(0, 0, 0, 0, 1, 1, 1, 1), **options):
-    """Twice 32 cores of two threads each, numbered as on Intel's servers."""
+    """Describes two sockets of 32 cores. As on Intel's servers, core n has CPUs n and n + 64."""
     cores = [f"{n},{n + 64}" for n in range(64)]
     return write_host(root, cores, ["0-31,64-95", "32-63,96-127"], gpu_nodes, **options)
 
 
 @contextlib.contextmanager
 def on_two_cpus(root, siblings=False, gpu_nodes=()):
-    """Confine this process to two real CPUs, which it takes for two cores or for one."""
+    """Confines this process to two real CPUs. They look like two cores, or one with `siblings`."""
     before = {thread: cpus for thread, _, cpus in threads()}
-    whole = os.sched_getaffinity(0)
-    first, second = sorted(whole)[:2]
+    allowed = os.sched_getaffinity(0)
+    first, second = sorted(allowed)[:2]
     both = f"{first},{second}"
     write_host(root, [both] if siblings else both.split(","), [both], gpu_nodes)
     _set_all(lambda _: {first, second})
@@ -66,11 +69,11 @@ def on_two_cpus(root, siblings=False, gpu_nodes=()):
             yield first, second
     finally:
         unbind()
-        _set_all(lambda thread: before.get(thread, whole))
+        _set_all(lambda thread: before.get(thread, allowed))
 
 
 def threads():
-    """The id, name and CPUs of each thread."""
+    """Yields the id, name and CPUs of each thread."""
     for task in Path("/proc/self/task").iterdir():
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
             thread = int(task.name)
@@ -78,8 +81,8 @@ def threads():
 
 
 def placements():
-    """The distinct CPU sets of the engine's threads, and of the store's."""
-    # A new store thread moves itself and then takes its name, so wait until nothing changes.
+    """Returns the distinct CPU sets of the engine's threads, and those of the store's threads."""
+    # A new store thread sets its affinity and then its name, so wait until nothing changes.
     last = None
     while (now := set(threads())) != last:
         last = now

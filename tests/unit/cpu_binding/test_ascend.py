@@ -1,4 +1,4 @@
-"""Our side of vllm-ascend's binding, on a stand-in. The real one is only checked statically."""
+"""Our patch of vllm-ascend's binding, on a fake. The real package is only checked statically."""
 
 import json
 import os
@@ -11,7 +11,7 @@ import pytest
 from tests.unit.check.synthetic import write
 from ucm_adapt.compat import matrix
 
-STAND_IN = """
+FAKE_BINDING = """
 import os
 
 class CpuAlloc:
@@ -39,7 +39,7 @@ with on_two_cpus(pathlib.Path(sys.argv[1])) as cpus, Store(StoreConfig([sys.argv
 
 @pytest.mark.parametrize("switch", ["1", "0"])
 def test_the_plugin_splits_the_cores_that_vllm_ascend_gave_a_rank(tmp_path, switch):
-    write(tmp_path, {"vllm_ascend/__init__.py": "", "vllm_ascend/cpu_binding.py": STAND_IN})
+    write(tmp_path, {"vllm_ascend/__init__.py": "", "vllm_ascend/cpu_binding.py": FAKE_BINDING})
     for name, engine in matrix.load().items():
         stated = f"Name: {name.replace('_', '-')}\nVersion: {engine.releases[-1]}"
         write(tmp_path, {f"{name}-1.dist-info/METADATA": stated})

@@ -1,3 +1,5 @@
+"""Which cores each rank gets, on hosts that the tests describe in a directory tree."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -8,12 +10,14 @@ from ucm_adapt.cpu_binding import CannotBind, Claim, Topology, cpu_list, gpus, m
 
 @pytest.fixture
 def read(tmp_path, monkeypatch):
+    """A function that reads the described host, as a process with the `allowed` CPUs sees it."""
     monkeypatch.setattr(topology, "ROOT", tmp_path)
     return lambda allowed="0-127": Topology.read(cpu_list.parse(allowed))
 
 
-def planned(host, gpu, *engines_own):
-    plan = make_plan(host, gpus.claims(host.gpus, *engines_own), gpu)
+def planned(host, gpu, *numa_bind):
+    """Returns the engine's CPUs, the store's CPUs and the node, for the rank on that GPU."""
+    plan = make_plan(host, gpus.claims(host.gpus, *numa_bind), gpu)
     return cpu_list.show(plan.engine), cpu_list.show(plan.store), plan.node
 
 
@@ -46,7 +50,7 @@ def test_gpus_on_node_minus_one_share_the_whole_host_and_place_no_memory(read, t
     ]
 
 
-def test_a_kernel_that_describes_nothing_has_a_core_for_each_cpu(read):
+def test_each_cpu_is_a_core_if_the_kernel_describes_no_topology(read):
     plan = make_plan(read("0-2"), [Claim()], 0)
     assert (plan.engine, plan.store) == ({0, 1}, {2})
 

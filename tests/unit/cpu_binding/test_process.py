@@ -1,4 +1,4 @@
-"""Plans carried out on real threads."""
+"""Binding the real threads of this process, and of a store in it."""
 
 import os
 import subprocess
@@ -13,7 +13,7 @@ from ucm_adapt.cpu_binding import Claim, Plan, bind, make_plan, unbind
 from ucm_adapt.log import logger
 from ucm_adapt.store import Memory, Partition, Store, StoreConfig, placement
 
-WHERE = Partition(bytes(16))
+PARTITION = Partition(bytes(16))
 
 
 @pytest.fixture
@@ -35,26 +35,28 @@ def our_log(caplog, monkeypatch):
 
 
 def alone(topology):
+    """Plans for a rank that has the host to itself."""
     return make_plan(topology, [Claim()], 0)
 
 
 def save(store):
-    task = store.dump(WHERE, [bytes(32)], Memory.from_buffer(bytearray(8), [8]), [0])
+    task = store.dump(PARTITION, [bytes(32)], Memory.from_buffer(bytearray(8), [8]), [0])
     assert task.wait() and task.prefix() == 1
 
 
 def on_node(node, cpus):
+    """Returns a planner that puts the store's buffers on `node`."""
     return lambda _: Plan(frozenset(cpus[:1]), frozenset(cpus[1:]), node)
 
 
 def test_threads_that_run_and_threads_that_start_later_get_their_cores(cpus, store, caplog):
     first, second = cpus
     with ThreadPoolExecutor(1) as earlier, ThreadPoolExecutor(1) as later:
-        earlier.submit(lambda: store.lookup(WHERE, [bytes(32)]).wait()).result()
+        earlier.submit(lambda: store.lookup(PARTITION, [bytes(32)]).wait()).result()
         assert placements() == ({cpus}, {cpus})
         bind(alone)
         assert placements() == ({(first,)}, {(second,)})
-        later.submit(save, store).result()  # which starts the writing threads
+        later.submit(save, store).result()  # The first save starts more store threads.
         assert placements() == ({(first,)}, {(second,)})
     assert f"engine threads on CPUs {first}, store threads on CPUs {second}" in caplog.text
 
@@ -98,7 +100,7 @@ def test_buffers_prefer_the_plans_node(cpus, store, caplog):
     before = preferring()
     bind(on_node(node, cpus))
     save(store)
-    # Docker's default filter refuses the call.
+    # Docker's default seccomp filter refuses `mbind`.
     refused = "mbind: Operation not permitted" in caplog.text
     assert (preferring() > before) is not refused
 
