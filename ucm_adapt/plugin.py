@@ -1,14 +1,14 @@
-"""The engines' plugin entry points.
+"""The entry points through which vLLM and SGLang load ucm-adapt as a plugin.
 
-vLLM swallows an error from importing a plugin but not one from calling it, so everything that
-can fail is imported inside the call.
+vLLM swallows an error from importing a plugin, but not an error from calling it. So everything
+that can fail is imported inside the functions, where a failure stops the start.
 """
 
 from ucm_adapt.compat.switch import binding_switch, patching_enabled
 
 
 def vllm() -> None:
-    """Called by vLLM in each of its processes."""
+    """vLLM calls this in each of its processes. It also starts vllm-ascend's patches, if needed."""
     start("vllm")
     if patching_enabled():
         from ucm_adapt.compat.matrix import is_installed
@@ -18,7 +18,7 @@ def vllm() -> None:
 
 
 def sglang() -> None:
-    """Called by SGLang in each of its processes."""
+    """SGLang calls this in each of its processes."""
     from ucm_adapt import log
 
     log.use_stderr()
@@ -26,8 +26,9 @@ def sglang() -> None:
 
 
 def start(engine: str) -> None:
-    """With `ENABLE_UCM_PATCH=1`, pass the gate and apply the engine's modules."""
-    # Read here so that a bad value stops the start before any weights load.
+    """With `ENABLE_UCM_PATCH=1`, checks that the engine's release fits and applies its patches."""
+    # The binding variable is read this early so that a bad value stops the start before any
+    # weights load.
     binding = binding_switch()
     if patching_enabled():
         from ucm_adapt import gate, log

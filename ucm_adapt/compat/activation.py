@@ -11,11 +11,12 @@ from ucm_adapt.compat import matrix
 from ucm_adapt.compat.registry import PatchModule, modules_for
 from ucm_adapt.errors import CompatibilityError
 
+# The patch modules that have been applied, by the engine's name.
 _active: dict[str, list[PatchModule]] = {}
 
 
 def activate(name: str) -> None:
-    """Patch the engine called `name`, or raise with nothing patched."""
+    """Patches the engine called `name`. If this raises, nothing is left patched."""
     if name in _active:
         return
     _refuse_upstream()
@@ -32,19 +33,25 @@ def activate(name: str) -> None:
 
 
 def deactivate(name: str) -> None:
+    """Removes the patches from the engine called `name`, if it has any."""
     for module in reversed(_active.pop(name, [])):
         module.remove()
 
 
 def is_active(name: str) -> bool:
-    """A module that does not fit is withdrawn at an import, whose error the engine may swallow."""
+    """Whether the engine called `name` has been activated, and still has all its patch modules.
+
+    A module that does not fit removes itself when its target is imported, which can be long after
+    `activate`. The engine may swallow the error of that import.
+    """
     return name in _active and all(module.applied for module in _active[name])
 
 
 def _refuse_upstream() -> None:
+    """Refuses to patch an engine that upstream's package would patch as well."""
     spec = importlib.util.find_spec("ucm")
     for directory in (spec and spec.submodule_search_locations) or ():
-        # A bare directory called "ucm", such as a store, is importable too.
+        # Any directory called "ucm", such as a store, is importable, so look for upstream's files.
         if Path(directory, "integration").is_dir():
             raise CompatibilityError(
                 f"Unified Cache Manager is installed in {directory}, and ENABLE_UCM_PATCH turns "

@@ -1,4 +1,4 @@
-"""What a patch is: a small wrapper around one engine function."""
+"""Defines a patch, which is a small wrapper around one function of an engine."""
 
 from __future__ import annotations
 
@@ -13,15 +13,20 @@ _Result_co = TypeVar("_Result_co", covariant=True)
 
 
 class Call(Protocol[_Result_co]):
-    """The engine's own function, with the caller's arguments. Keywords replace some of them."""
+    """The engine's own function, already bound to the arguments that its caller passed.
+
+    `wrapped()` makes the original call. `wrapped(size=4)` makes it with another value for `size`.
+    """
 
     def __call__(self, **changes: Any) -> _Result_co: ...
 
 
 @dataclass(frozen=True)
 class Patch:
+    """A wrapper `function`, and the engine function that it wraps. `@patch` creates it."""
+
     module: str
-    attribute: str  # dotted, as in `Class.method`
+    attribute: str  # The path within the module, such as `Class.method`.
     function: Callable[..., Any]
 
     @property
@@ -33,9 +38,11 @@ class Patch:
         return f"{self.module}:{self.attribute}"
 
     def wrapper_for(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        """A wrapt wrapper that calls the patch, once the arguments that it names are verified.
+        """Returns a wrapt wrapper that calls the patch with the arguments that the patch names.
 
-        `original` is the plain function, which still lists `self` or `cls`.
+        It raises if `original` lacks one of those arguments, so a mismatch shows when the patch is
+        applied and not during a request. `original` is the plain function, whose signature still
+        has `self` or `cls`.
         """
         signature = inspect.signature(original)
         _, *wanted = inspect.signature(self.function).parameters
@@ -65,7 +72,8 @@ class Patch:
                 bound.arguments.update(changes)
                 return wrapped(*bound.args[len(receiver) :], **bound.kwargs)
 
-            # Some targets run in every layer of every step, and binding is most of a call's cost.
+            # Some targets run in every layer of every step. Binding the arguments is most of a
+            # wrapper's cost, so it is skipped if the patch needs none of them, or only `self`.
             if receiver and wants_only_self:
                 return self.function(call, self=instance)
             given = bind().arguments if wanted else {}
@@ -75,9 +83,10 @@ class Patch:
 
 
 def patch(target: str) -> Callable[[Callable[..., Any]], Patch]:
-    """Declare a wrapper for `"package.module:Class.method"`.
+    """Declares the decorated function as a wrapper for `"package.module:Class.method"`.
 
-    It takes a `Call`, then only those of the target's arguments that it uses, by their names.
+    The function's first parameter is a `Call`. Its others are those of the target's parameters that
+    it needs, under the same names and in any order.
     """
     module, _, attribute = target.partition(":")
     if not module or not attribute:

@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Iterator, Sequence
 from importlib import metadata
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import wrapt
 from packaging.version import Version
@@ -20,21 +20,34 @@ from ucm_adapt.errors import CompatibilityError, MatrixError
 ENTRY_POINT_GROUP = "ucm_adapt.patches"
 
 
+class _Replacement(NamedTuple):
+    """An attribute that now holds one of our wrappers, and what it held before."""
+
+    owner: object  # A module or a class.
+    name: str
+    original: object  # None if the owner only inherited the attribute.
+    wrapper: object
+
+
 class PatchModule:
-    """The patches of one file that a release needs."""
+    """Those patches of one file that a release needs, which are applied and removed together."""
 
     def __init__(self, name: str, patches: Sequence[Patch]) -> None:
         self.name = name
         self.patches = tuple(patches)
-        # wrapt cannot withdraw an import hook, so a hook acts only while its own list is current.
-        self._undo: list[tuple[object, str, object, object]] | None = None
+        # Each `apply` makes a new list, and `remove` sets None. wrapt cannot unregister an import
+        # hook, so each hook and wrapper keeps its list, and acts only while that list is this one.
+        self._undo: list[_Replacement] | None = None
 
     @property
     def applied(self) -> bool:
         return self._undo is not None
 
     def apply(self) -> None:
-        """Wrap each target now, or when it is imported. A mismatch undoes them all and raises."""
+        """Wraps each target now if its module has been imported, and otherwise at that import.
+
+        If a target does not fit, all the patches are removed, and this call or that import raises.
+        """
         if self.applied:
             return
         self._undo = []
@@ -43,9 +56,11 @@ class PatchModule:
             wrapt.register_post_import_hook(hook, patch.module)
 
     def remove(self) -> None:
+        """Restores each target that has been wrapped."""
         undo, self._undo = self._undo or [], None
         for owner, name, original, ours in reversed(undo):
-            # Beneath someone else's wrapper, ours has to stay; it is disabled, and only forwards.
+            # If someone has wrapped our wrapper, ours has to stay. It is disabled, so it only
+            # calls the original.
             if vars(owner).get(name) is not ours:
                 continue
             if original is None:
@@ -53,9 +68,7 @@ class PatchModule:
             else:
                 setattr(owner, name, original)
 
-    def _on_import(
-        self, undo: list[tuple[object, str, object, object]], patch: Patch, module: ModuleType
-    ) -> None:
+    def _on_import(self, undo: list[_Replacement], patch: Patch, module: ModuleType) -> None:
         if undo is not self._undo:
             return
         try:
@@ -70,11 +83,12 @@ class PatchModule:
             self.remove()
             raise CompatibilityError(f"module {self.name} does not fit: {error}") from None
         ours = wrapt.FunctionWrapper(target, wrapper, enabled=lambda: undo is self._undo)
-        undo.append((owner, name, vars(owner).get(name), ours))
+        undo.append(_Replacement(owner, name, vars(owner).get(name), ours))
         setattr(owner, name, ours)
 
 
 def _resolve(patch: Patch, module: ModuleType) -> tuple[object, str, Any]:
+    """Returns the module or class that has the target, the target's name, and the target."""
     *path, name = patch.attribute.split(".")
     try:
         owner = functools.reduce(getattr, path, module)
@@ -84,12 +98,15 @@ def _resolve(patch: Patch, module: ModuleType) -> tuple[object, str, Any]:
 
 
 def modules_for(engine: matrix.Engine, release: Version) -> list[PatchModule]:
-    """Our modules and other packages', with the patches in range. Empty modules are left out."""
+    """Returns our patch modules and those of other packages, with the patches for `release`.
+
+    A module with no patch for that release is left out.
+    """
     modules = []
     for name, source, ranges in _sources(engine):
         patches = {p.name: p for p in vars(source).values() if isinstance(p, Patch)}
-        ours = {p.name for p in patches.values() if p.module.partition(".")[0] == engine.name}
-        if unmatched := sorted(ours ^ ranges.keys()):
+        for_engine = {p.name for p in patches.values() if p.module.partition(".")[0] == engine.name}
+        if unmatched := sorted(for_engine ^ ranges.keys()):
             raise MatrixError(
                 f"module {name}: {unmatched[0]!r} needs both a patch and a range for {engine.name}"
             )
@@ -99,6 +116,7 @@ def modules_for(engine: matrix.Engine, release: Version) -> list[PatchModule]:
 
 
 def _sources(engine: matrix.Engine) -> Iterator[tuple[str, ModuleType, matrix.Ranges]]:
+    """Yields each patch module's name, its Python module, and its patches' ranges of releases."""
     for name, ranges in engine.modules.items():
         yield name, importlib.import_module(f"ucm_adapt.patches.{name}"), ranges
     for entry in sorted(metadata.entry_points(group=ENTRY_POINT_GROUP), key=lambda e: e.name):

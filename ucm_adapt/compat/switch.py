@@ -1,11 +1,14 @@
-"""Switches in the environment, apart from activation so that leaving them off costs no import."""
+"""Reads the environment variables that turn features on.
+
+They are kept apart from `activation`, so that a process in which they are off imports nothing more.
+"""
 
 import os
 
 from ucm_adapt.errors import ConfigError
 
 VARIABLE = "ENABLE_UCM_PATCH"
-BINDING_VARIABLES = ("UCM_CPU_AFFINITY", "VLLM_CPU_AFFINITY")  # the second is upstream's
+BINDING_VARIABLES = ("UCM_CPU_AFFINITY", "VLLM_CPU_AFFINITY")  # The second is upstream's name.
 
 
 def patching_enabled() -> bool:
@@ -13,12 +16,13 @@ def patching_enabled() -> bool:
 
 
 def binding_switch() -> str | None:
-    """The variable that turns CPU binding on, if one does."""
+    """Returns the name of the variable that turns CPU binding on, or None if it is off."""
     on = [variable for variable in BINDING_VARIABLES if is_on(variable)]
     return on[0] if on else None
 
 
 def is_on(variable: str) -> bool:
+    """Reads a variable as on or off. Unset means off, and an unknown value is an error."""
     value = os.environ.get(variable, "")
     word = value.strip().lower()
     if word in ("1", "true", "yes", "on"):

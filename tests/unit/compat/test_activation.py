@@ -1,4 +1,4 @@
-"""A start from the plugin's entry point, on a toy engine with a module from another package."""
+"""Starting the plugin in a subprocess, on a toy engine with another package's patch module."""
 
 import os
 import subprocess
@@ -30,6 +30,8 @@ print(toy.greet("ann"))
 
 @pytest.fixture
 def start(tmp_path):
+    """A function that installs the toy engine in the given release, and runs a program on it."""
+
     def write(name, text):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
@@ -97,7 +99,7 @@ def test_a_start_that_cannot_work_names_the_cause(start, options, message):
     assert result.returncode and message in result.stderr
 
 
-def test_patches_that_were_withdrawn_at_a_swallowed_import_are_not_active(start):
+def test_patches_removed_by_an_import_whose_error_was_swallowed_are_not_active(start):
     swallowing = """
 from contextlib import suppress
 from ucm_adapt.compat.activation import is_active

@@ -1,4 +1,4 @@
-"""What a table does with a launch's settings. The engines' own suites apply it to real ones."""
+"""What a table does with a launch's settings. The engine suites test it on real launches."""
 
 import pytest
 
@@ -7,6 +7,7 @@ from ucm_adapt.compat.settings.table import Key, Treatment, parse, table_of
 from ucm_adapt.errors import MatrixError
 
 ENGINES = ("vllm", "sglang")
+# The values that a rule's `by` may have, for each class.
 OTHER_CODE = {
     Treatment.HARMLESS: set(),
     Treatment.REFUSED: {"support"},
@@ -20,7 +21,7 @@ def outcome_of(name, value, group="model", engine="sglang"):
     return judge(engine, [Setting(name, group, value, is_default=False)])
 
 
-def test_nothing_can_be_classed_twice():
+def test_an_entry_cannot_have_two_classes():
     group = 'reason = ""\nvalues.dtype = ["half"]\n'
     with pytest.raises(MatrixError, match="dtype=half is classed twice"):
         parse(f"[[keyed]]\n{group}[[harmless]]\n{group}")
@@ -34,7 +35,7 @@ def test_every_rule_has_a_reason_and_names_code_that_exists(engine):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_the_table_acts_on_all_that_no_other_code_does(engine):
+def test_the_table_refuses_or_keys_each_entry_that_names_no_other_code(engine):
     table = table_of(engine)
     for entry, rule in table.rules.items():
         outcome = outcome_of(entry.setting, entry.value or True, engine=engine)
@@ -56,15 +57,15 @@ def test_a_group_that_is_not_about_kv_needs_no_classes():
     assert outcome_of("vault_token", "hunter2", group="serving") == judge("sglang", [])
 
 
-def test_an_unclassed_value_is_treated_by_the_others_of_its_setting():
+def test_an_unclassed_value_is_treated_like_its_settings_other_values():
     assert outcome_of("kv_cache_dtype", "int2").refused == ["--kv-cache-dtype int2"]
     assert outcome_of("mamba_backend", "new").keyed[Key.NAMESPACE] == {"mamba_backend": "new"}
-    # A plugin's method is in the namespace already, so its launches keep their ids.
+    # Other code already keys a plugin's quantisation or backend, so the table adds nothing.
     assert outcome_of("quantization", "ascend") == judge("sglang", [])
     assert outcome_of("attention_backend", "of_a_plugin") == judge("sglang", [])
 
 
-def test_an_empty_collection_is_what_a_default_factory_made():
+def test_an_empty_collection_counts_as_a_default_factorys_value():
     factory = object()
     assert is_default({}, factory) and not is_default({"a": 1}, factory)
     assert is_default(16, 16) and not is_default(0, 16)

@@ -1,4 +1,4 @@
-"""The mechanics that every patch module relies on, against a toy engine."""
+"""How patches are applied and removed, tested on a toy engine."""
 
 import importlib
 import itertools
@@ -41,6 +41,8 @@ def toys(tmp_path, monkeypatch):
 
 
 def doubling(target):
+    """Returns a patch that doubles the target's argument `b`."""
+
     @patch(target)
     def double_b(wrapped, b):
         return wrapped(b=2 * b)
@@ -75,7 +77,7 @@ def test_a_patch_gets_its_arguments_however_they_are_passed(toys, attribute, cal
     assert call(toy)(1) == (1, 2, 3) and (vars(toy), vars(toy.Thing)) == before
 
 
-def test_a_patch_can_name_self(toys):
+def test_a_patch_can_ask_for_self(toys):
     module = PatchModule("m", [patch(f"{toys[0]}:Thing.method")(lambda wrapped, self: self)])
     module.apply()
     thing = importlib.import_module(toys[0]).Thing()
@@ -116,7 +118,7 @@ def test_a_module_applies_whole_or_not_at_all(toys, imported_first, attribute, f
     assert not module.applied and toy.function(1) == (1, 2, 3)
 
 
-def test_removal_keeps_a_wrapper_that_someone_put_over_ours(toys):
+def test_removal_keeps_a_wrapper_that_someone_put_around_ours(toys):
     toy = importlib.import_module(toys[0])
     module = PatchModule("m", [doubling(f"{toys[0]}:function")])
     module.apply()

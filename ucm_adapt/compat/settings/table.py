@@ -1,4 +1,4 @@
-"""Reads an engine's table, the TOML file beside this one that classes its settings."""
+"""Reads an engine's table, which is the TOML file in this folder that classifies its settings."""
 
 from __future__ import annotations
 
@@ -19,20 +19,22 @@ else:
 
 
 class Treatment(str, Enum):
-    REFUSED = "refused"
-    KEYED = "keyed"
-    HARMLESS = "harmless"
+    """The class of a setting."""
+
+    REFUSED = "refused"  # The launch stops.
+    KEYED = "keyed"  # Another value gives other keys.
+    HARMLESS = "harmless"  # The setting does not change any KV that we cache, beyond rounding.
 
 
 class Key(str, Enum):
-    """What the table can put a setting into."""
+    """The keys that the table can add a setting to: every block's, or only each image's."""
 
     NAMESPACE = "namespace"
     IMAGE = "image"
 
 
 class Entry(NamedTuple):
-    """What gets a class: a setting, or one value of a setting whose values the engine lists."""
+    """What a rule applies to: a setting, or one value of a setting with a fixed set of values."""
 
     setting: str
     value: str | None = None
@@ -43,27 +45,35 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Rule:
+    """The class that one section of the table gives to its entries, and the reason for it."""
+
     treatment: Treatment
     reason: str
-    by: str | None = None  # the other code that keys or refuses it; without one, the table does
+    by: str | None = None  # The other code that keys or refuses the entry. If None, the table does.
     into: Key = Key.NAMESPACE
 
 
 @dataclass(frozen=True)
 class Table:
+    """The contents of one engine's TOML file."""
+
     rules: Mapping[Entry, Rule]
-    variables: Mapping[str, str]  # of the environment, which are keyed, each with its default
-    flags: Mapping[str, str]  # for the settings whose flags are not named after them
-    groups: tuple[str, ...] = ()  # every setting of these is classed; if empty, of all groups
-    other_groups: tuple[str, ...] = ()  # but for these
+    variables: Mapping[str, str]  # The environment variables that are keyed, with their defaults.
+    flags: Mapping[str, str]  # The command-line flags that are not named after their settings.
+    # The groups whose settings all need a class. If empty, those are all but `other_groups`.
+    groups: tuple[str, ...] = ()
+    other_groups: tuple[str, ...] = ()
 
     def covers(self, group: str) -> bool:
+        """Whether every setting of the group needs a class."""
         return group in self.groups if self.groups else group not in self.other_groups
 
     def flag(self, setting: str) -> str:
+        """Returns the command-line flag, such as `--block-size` for `CacheConfig.block_size`."""
         return self.flags.get(setting, f"--{setting.rpartition('.')[2].replace('_', '-')}")
 
     def rules_of_values(self, setting: str) -> list[Rule]:
+        """Returns a rule for each of the setting's values that the table lists."""
         return self._by_setting.get(setting, [])
 
     @functools.cached_property
@@ -101,6 +111,7 @@ def parse(text: str) -> Table:
 
 
 def _entries(group: Mapping[str, Any], lists: Mapping[str, list[str]]) -> Iterator[Entry]:
+    """Yields one section's entries. A setting's values are a list, or a name in `[lists]`."""
     yield from map(Entry, group.get("settings", ()))
     for setting, values in group.get("values", {}).items():
         for value in lists[values] if isinstance(values, str) else values:

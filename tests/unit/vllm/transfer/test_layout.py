@@ -1,3 +1,5 @@
+"""Finding a block's bytes from the shape and the strides of a layer's tensor."""
+
 import itertools
 import math
 
@@ -15,11 +17,11 @@ from ucm_adapt.vllm.transfer.layout import (
     state_layout,
 )
 
-BASE = 4096
+BASE = 4096  # The address of every tensor here.
 
 
 def view(shape, order, padding=0):
-    """A view whose axes lie in memory in `order`, outermost first."""
+    """Returns a view whose axes lie in memory in `order`, outermost first."""
     strides, extent = [0] * 4, 1
     for axis in reversed(order):
         strides[axis] = extent + (padding if axis == 0 else 0)
@@ -73,14 +75,14 @@ def test_a_layout_that_is_not_understood_is_refused(shape, strides, reason):
 STATE = StatePage(tokens=16, contents="float32 (3, 2) and float32 (4,)", size=40, padded_size=64)
 
 
-def test_a_state_is_one_tensor_of_bytes_or_one_for_each_piece():
+def test_a_state_is_one_tensor_of_bytes_or_several_typed_tensors():
     whole = View("layer", BASE, (5, 1, 1, 40), (64, 40, 40, 1), "int8", 1)
-    pieces = [
+    typed = [
         View("layer", BASE, (5, 3, 2), (16, 2, 1), "float32", 4),
         View("layer", BASE + 24, (5, 4), (16, 1), "float32", 4),
     ]
     assert state_layout([whole], STATE, 5).fragments == [(BASE, 40, 64)]
-    assert state_layout(pieces, STATE, 5).fragments == [(BASE, 24, 64), (BASE + 24, 16, 64)]
+    assert state_layout(typed, STATE, 5).fragments == [(BASE, 24, 64), (BASE + 24, 16, 64)]
 
 
 @pytest.mark.parametrize(
