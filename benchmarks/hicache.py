@@ -13,7 +13,7 @@ from typing import Any
 from benchmarks.results import Row, at_least
 from benchmarks.sampling import Turns
 from tests.cpu_engines.sglang_server import Server
-from ucm_adapt.cli.bench import count
+from ucm_adapt.cli.arguments import count
 from ucm_adapt.tools.bench.workload import BenchError
 
 PAGE = 64

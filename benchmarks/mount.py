@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.results import Row, at_most
 from tests.cpu_engines.server import Server, connector
-from ucm_adapt.cli.bench import count
+from ucm_adapt.cli.arguments import count
 from ucm_adapt.store import StoreConfig
 
 BLOCK = 16

@@ -1,4 +1,4 @@
-"""Reads a size as people write it, for every setting and flag that takes one."""
+"""The one parser of sizes, used by every setting and flag that takes a size."""
 
 from __future__ import annotations
 
@@ -12,18 +12,19 @@ _SIZE = re.compile(
     r"(?P<number>\+?(?:[0-9]+(?:_[0-9]{3})*(?:\.[0-9]*)?|\.[0-9]+)(?:e[+-]?[0-9]{1,2})?)\s?"
     rf"(?P<unit>(?P<prefix>[{_PREFIXES}])i?b?|b|bytes?)?"
 )
-_LONGEST = 64
+_MAX_LENGTH = 64
 
 
 def parse_size(text: str, bare_unit: int | None = None) -> Fraction:
-    """The exact bytes in `500G`, `500Gi`, `500 GB` or `500GiB`, which are all the same.
+    """Returns the exact number of bytes in `text`, or raises ValueError if it is not a size.
 
-    Every prefix is a power of 1024, as the `gb` in our settings' names is. A number without a unit
-    counts in `bare_unit` bytes, and if that is None, only 0 may go without. Raises ValueError.
+    Every prefix is a power of 1024, like the `gb` in the names of our settings. So `500G`, `500Gi`,
+    `500 GB` and `500GiB` are all the same size. A number without a unit is multiplied by
+    `bare_unit`. If `bare_unit` is None, every number but 0 needs a unit.
     """
-    found = _SIZE.fullmatch(text.strip().lower()) if len(text) <= _LONGEST else None
+    found = _SIZE.fullmatch(text.strip().lower()) if len(text) <= _MAX_LENGTH else None
     if found is None:
-        raise ValueError(f"{text[:_LONGEST]!r} is not a size")
+        raise ValueError(f"{text[:_MAX_LENGTH]!r} is not a size")
     number = Fraction(found["number"].replace("_", ""))
     if found["prefix"]:
         return number * (1024 << 10 * _PREFIXES.index(found["prefix"]))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.engine import servers
 from benchmarks.results import Row
-from ucm_adapt.cli.bench import count
+from ucm_adapt.cli.arguments import count
 
 WORKS = ("hits", "misses", "steps")
 

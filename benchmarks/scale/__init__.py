@@ -14,7 +14,7 @@ from statistics import median
 from benchmarks.results import Row, at_most
 from benchmarks.scale import cases
 from benchmarks.scale.cases import Cost
-from ucm_adapt.cli.bench import count
+from ucm_adapt.cli.arguments import count
 from ucm_adapt.tools.bench.workload import BenchError
 
 GROWTH = 10

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from benchmarks.results import Row
 from benchmarks.store import disk, fio, memory
-from ucm_adapt.cli.bench import count, size
+from ucm_adapt.cli.arguments import count
+from ucm_adapt.cli.bench import size
 from ucm_adapt.tools.bench.workload import Workload
 
 BLOCK_SIZES = (256 << 10, 4 << 20)

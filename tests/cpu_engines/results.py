@@ -1,4 +1,4 @@
-"""The release-by-module table of `nox -s matrix`, from pytest's reports."""
+"""Builds the table that `nox -s matrix` prints, of each release's results by patch module."""
 
 import re
 from collections import Counter
@@ -12,37 +12,45 @@ NOT_NEEDED = "not needed"
 
 @dataclass
 class Row:
+    """The results of one engine release, with a cell for each column."""
+
     requirement: str
     cells: dict[str, str]
     passed: bool
 
 
 def read(requirement, test_set, report, status, matrix):
-    """A test in test_module_NAME.py counts for that module, and any other for the adapter."""
+    """Reads pytest's JUnit `report` of one release, whose exit status was `status`.
+
+    A test in test_module_NAME.py counts for the patch module NAME, and any other test counts for
+    the adapter. A skipped test counts as failed, and so does a needed module that has no test.
+    """
     engine, _, release = requirement.partition("==")
-    good, bad = Counter(), Counter()
+    passed, failed = Counter(), Counter()
     for case in ElementTree.parse(report).iter("testcase") if report.exists() else ():
         module = re.search(r"test_module_(\w+)", f"{case.get('classname')} {case.get('name')}")
         did_not_pass = any(child.tag in ("failure", "error", "skipped") for child in case)
-        (bad if did_not_pass else good)[module[1] if module else "adapter"] += 1
+        counts = failed if did_not_pass else passed
+        counts[module[1] if module else "adapter"] += 1
 
-    needed = {"adapter": True} if good["adapter"] or bad["adapter"] or not good else {}
+    needed = {"adapter": True} if passed["adapter"] or failed["adapter"] or not passed else {}
     needed |= {
-        name: any(release in SpecifierSet(span) for span in patches.values())
+        name: any(release in SpecifierSet(specifier) for specifier in patches.values())
         for name, patches in matrix[engine]["modules"].items()
     }
     cells = {"set": test_set}
     for name, is_needed in needed.items():
-        if bad[name]:
-            cells[name] = f"{bad[name]} FAILED"
+        if failed[name]:
+            cells[name] = f"{failed[name]} FAILED"
         elif is_needed:
-            cells[name] = f"{good[name]} passed" if good[name] else "NOT RUN"
+            cells[name] = f"{passed[name]} passed" if passed[name] else "NOT RUN"
         else:
-            cells[name] = f"{NOT_NEEDED}, {good[name]} passed" if good[name] else NOT_NEEDED
-    return Row(requirement, cells, status == 0 and not bad and "NOT RUN" not in cells.values())
+            cells[name] = f"{NOT_NEEDED}, {passed[name]} passed" if passed[name] else NOT_NEEDED
+    return Row(requirement, cells, status == 0 and not failed and "NOT RUN" not in cells.values())
 
 
 def table(rows):
+    """Pads the columns by hand, since nox runs this without the project's dependencies."""
     columns = list(dict.fromkeys(name for row in rows for name in row.cells))
     lines = [["release", *columns, "result"]]
     for row in rows:

@@ -24,7 +24,7 @@ from ucm_adapt.tools.doctor.trial import launches, restart
 
 VARIANTS = matrix.selected(matrix.load()["vllm"].variants, matrix.installed_release("vllm"))
 HYBRID = launches.ENGINES["vllm"].hybrid(None)
-WITHOUT_THE_MEND = """
+WITHOUT_CHECKPOINT_SAVES = """
 import wrapt
 
 @wrapt.when_imported("ucm_adapt.vllm.scheduler.checkpoints")
@@ -62,8 +62,8 @@ def doctor(capsys, *arguments):
     return status, json.loads(capsys.readouterr().out)["findings"]
 
 
-def try_model(kind):
-    return restart.try_model("vllm", kind, DEFAULTS, None, print)
+def run_trial(kind):
+    return restart.run_trial("vllm", kind, DEFAULTS, None, print)
 
 
 def test_a_machine_without_a_gpu_would_work(store, capsys):
@@ -75,11 +75,11 @@ def test_a_machine_without_a_gpu_would_work(store, capsys):
 
 
 def test_a_mount_that_hangs_is_a_problem_and_hangs_nothing(store, tmp_path, monkeypatch):
-    monkeypatch.setattr(directories, "PATIENCE_S", 8)
+    monkeypatch.setattr(directories, "TIMEOUT_S", 8)
     with Mount(store, tmp_path / "mount") as mount:
         mount.delay(1000)  # beyond the test's own time limit
         config = StoreConfig([mount.point], posix_capacity_gb=1)
-        (finding,) = directories.examine(config)
+        (finding,) = directories.diagnose(config)
     assert finding.level is Level.PROBLEM
     assert "no answer in 8 s (fuse" in finding.text and "mount it again" in finding.fix
 
@@ -97,8 +97,8 @@ def test_the_trial_passes_and_leaves_nothing(scratch, capsys):
 @pytest.mark.full
 @pytest.mark.skipif("detaches_checkpoints" not in VARIANTS, reason="it needs no such mend")
 def test_the_trial_fails_if_detached_checkpoints_are_not_saved(scratch, in_every_process):
-    in_every_process(WITHOUT_THE_MEND)
-    finding = try_model(HYBRID)
+    in_every_process(WITHOUT_CHECKPOINT_SAVES)
+    finding = run_trial(HYBRID)
     assert finding.level is Level.PROBLEM and "only 0 of 1400 prompt tokens" in finding.text
     assert "applied connector" in Path(finding.figures["logs"], "first.log").read_text()
 
@@ -116,7 +116,7 @@ def the_states(files):
 
 @pytest.mark.full
 @pytest.mark.parametrize(("kind", "choose"), [("plain", one_block), (HYBRID, the_states)])
-def test_the_trial_goes_red_on_zeroed_kv(scratch, kind, choose):
+def test_the_trial_fails_on_zeroed_kv(scratch, kind, choose):
     if kind == "short-convolution":
         choose = one_block  # such a state is forgotten long before the prompt ends
 
@@ -126,7 +126,7 @@ def test_the_trial_goes_red_on_zeroed_kv(scratch, kind, choose):
             for path in choose(block_files(store)):
                 forge_zeroed_kv(path)
 
-    finding = restart.try_model("vllm", kind, DEFAULTS, None, forge_before_the_restart)
+    finding = restart.run_trial("vllm", kind, DEFAULTS, None, forge_before_the_restart)
     assert finding.level is Level.PROBLEM and "the answers are not equal" in finding.text
     assert finding.figures["difference"] > 0.15 > finding.figures["variation"]
 
@@ -139,11 +139,11 @@ def test_the_trial_goes_red_on_zeroed_kv(scratch, kind, choose):
         ("vllm", "It fails without ucm-adapt too"),
     ],
 )
-def test_a_server_that_does_not_start_is_laid_at_the_right_door(
+def test_a_failed_start_is_attributed_to_the_engine_or_to_ucm_adapt(
     scratch, in_every_process, module, words
 ):
     in_every_process(UNLOADABLE.format(module=module))
-    finding = try_model("plain")
+    finding = run_trial("plain")
     assert finding.level is Level.PROBLEM and words in finding.text
     assert "this is broken" in finding.text
 

@@ -1,4 +1,4 @@
-"""The trials of copy paths, on torch's CPU device. Each is shown to go red."""
+"""The doctor's checks of copy paths, on torch's CPU device. Each is also shown to fail."""
 
 import contextlib
 
@@ -20,7 +20,7 @@ def kv():
 
 
 @pytest.mark.parametrize("path", ["auto", "torch"])
-def test_a_sound_path_passes_every_trial(kv, path):
+def test_a_working_path_passes_every_check(kv, path):
     with copy_checks.open_path(kv, path) as opened:
         opened.check_bytes()
         opened.check_behind_compute()
@@ -41,7 +41,7 @@ def test_every_timed_save_copies_every_block(kv, monkeypatch):
 
 
 @pytest.mark.parametrize("check", ["check_bytes", "check_behind_compute", "bandwidth"])
-def test_one_wrong_byte_fails_each_trial(kv, monkeypatch, check):
+def test_one_wrong_byte_fails_each_check(kv, monkeypatch, check):
     def load(store, where, hashes, memory, slots, **options):
         task = plain_load(store, where, hashes, memory, slots, **options)
         task.wait()
@@ -127,7 +127,7 @@ def test_a_spoiled_capture_fails(kv, captures, monkeypatch):
 
 def test_every_path_is_reported_with_its_bandwidth(monkeypatch):
     monkeypatch.setattr(copy_paths, "TOTAL_BYTES", 8 << 20)
-    findings = list(copy_paths.examine(Accelerator("cpu", "", 0, ("torch",)), CONFIG, print))
+    findings = list(copy_paths.diagnose(Accelerator("cpu", "", 0, ("torch",)), CONFIG, print))
     assert [finding.subject for finding in findings] == ["auto on cpu", "torch on cpu"]
     for finding in findings:
         assert finding.figures["passed"] == ["right bytes", "behind compute"], finding.text
@@ -143,12 +143,12 @@ def test_a_crash_is_a_finding_that_names_its_step(tmp_path, monkeypatch):
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     monkeypatch.setattr(copy_paths, "TOTAL_BYTES", 8 << 20)
-    (finding,) = copy_paths.examine(Accelerator("cpu", "", 0, ()), CONFIG, print)
+    (finding,) = copy_paths.diagnose(Accelerator("cpu", "", 0, ()), CONFIG, print)
     assert finding.level is Level.PROBLEM and finding.figures["passed"] == ["right bytes"]
     assert "failed at behind compute: it was ended by signal 11" in finding.text
 
 
 def test_a_memory_tier_is_set_up_in_a_child():
     config = StoreConfig([], store_pipeline="Cache", cache_buffer_capacity_gb=0.03)
-    finding = pinning.examine_device(Accelerator("cpu", "", 0, ()), config, workers=1)
+    finding = pinning.diagnose_device(Accelerator("cpu", "", 0, ()), config, workers=1)
     assert finding.level is Level.OK and "needs no pinned tier" in finding.text, finding.text

@@ -37,11 +37,11 @@ def test_the_trial_passes(capsys):
 
 
 @pytest.mark.full
-def test_the_trial_goes_red_on_one_zeroed_block(tmp_path):
+def test_the_trial_fails_on_one_zeroed_block(tmp_path):
     def forge_before_the_restart(step):
         if step.endswith("restarting the server"):
             (store,) = tmp_path.glob("*/store")
             forge_zeroed_kv(block_files(store)[0])
 
-    finding = restart.try_model("sglang", "plain", DEFAULTS, None, forge_before_the_restart)
+    finding = restart.run_trial("sglang", "plain", DEFAULTS, None, forge_before_the_restart)
     assert finding.level is Level.PROBLEM and "the answers are not equal" in finding.text

@@ -1,4 +1,10 @@
-"""The `ucm-adapt` command. Each subcommand is a module with `add_arguments` and `run`."""
+"""The `ucm-adapt` command.
+
+Each subcommand is a module of this package with two functions: `add_arguments` declares its flags,
+and `run` returns its exit status. The first line of the module's docstring is its help text. `run`
+imports the code that does the work, so that one command never pays for another's imports, and
+`ucm-adapt check` works without the native extension.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +21,7 @@ from ucm_adapt.errors import UcmError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one subcommand, and turns an expected error into a message and exit status 2."""
     parser = argparse.ArgumentParser(prog="ucm-adapt", description="A persistent, shared KV cache.")
     parser.add_argument("--version", action="version", version=metadata.version("ucm-adapt"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -35,7 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("ucm-adapt: interrupted", file=sys.stderr)
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        # The reader has left, as `head` does, and Python flushes once more when it exits.
+        # The reader of our output has exited, as `head` does. Python flushes standard output once
+        # more at exit, which would raise again unless it points to /dev/null.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (UcmError, OSError) as error:

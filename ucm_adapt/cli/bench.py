@@ -6,25 +6,20 @@ import argparse
 import contextlib
 import json
 import signal
-import sys
 from pathlib import Path
 
+from ucm_adapt.cli.arguments import count
 from ucm_adapt.sizes import parse_size
 
 
 def size(text: str) -> int:
+    """Parses a size of at least one whole byte. A number without a unit is in bytes."""
     with contextlib.suppress(ValueError):
         if (value := parse_size(text, bare_unit=1)) >= 1 and value.denominator == 1:
             return int(value)
     raise argparse.ArgumentTypeError(
         f"expected a size in whole bytes, such as 4096, 256K or 4Mi, not {text!r}"
     )
-
-
-def count(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
-    return int(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
 
     directories = paths.from_arguments([args.directory])
     workload = Workload.within(args.total_size, args.block_size, args.fragments)
-    # SIGTERM unwinds as Ctrl-C does, so that it too leaves no files behind.
+    # SIGTERM raises KeyboardInterrupt, as Ctrl-C does, so that the temporary files are removed.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with progress_bar() as progress:
@@ -65,9 +60,6 @@ def run(args: argparse.Namespace) -> int:
                 measure(Path(directory), workload, args.rounds, not args.buffered, progress)
                 for directory in directories
             ]
-    except KeyboardInterrupt:
-        print("ucm-adapt: interrupted", file=sys.stderr)
-        return 128 + signal.SIGINT
     finally:
         signal.signal(signal.SIGTERM, previous)
     if args.format == "text":

@@ -27,12 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from ucm_adapt.tools.doctor import render
-    from ucm_adapt.tools.doctor.diagnostics import examine
+    from ucm_adapt.tools.doctor.diagnostics import diagnose
     from ucm_adapt.tools.doctor.findings import would_work
     from ucm_adapt.tools.output.progress import status_line
 
     findings = []
-    # These unwind as Ctrl-C does, so that they too leave no server running.
+    # These signals raise KeyboardInterrupt, as Ctrl-C does, so that the trial's server is stopped.
+    # A signal that is being ignored, as SIGHUP is under `nohup`, stays ignored.
     signals = (signal.SIGTERM, signal.SIGHUP)
     previous = {
         number: signal.signal(number, signal.default_int_handler)
@@ -41,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
     }
     try:
         with status_line() as show:
-            for finding in examine(args.config, args.trial, show):
+            for finding in diagnose(args.config, args.trial, show):
                 findings.append(finding)
                 if args.format == "text":
                     show("")

@@ -6,19 +6,21 @@ import argparse
 import json
 from pathlib import Path
 
-from ucm_adapt.cli.bench import count
+from ucm_adapt.cli.arguments import count
 from ucm_adapt.inputs import url_scheme
 
 POLICIES = ("lru", "learned", "optimal")
 
 
 def trace(text: str) -> Path:
+    """Parses a trace's path, and refuses a URL with a clear message."""
     if scheme := url_scheme(text):
         raise argparse.ArgumentTypeError(f"expected a file's path, not a URL ({scheme}://...)")
     return Path(text)
 
 
 def capacities(text: str) -> list[int]:
+    """Parses a list such as `1000,2000`. `2,000` and `20G` are refused as likely mistakes."""
     parts = [part.strip() for part in text.split(",")]
     if any(part.startswith("0") for part in parts[1:]):
         raise argparse.ArgumentTypeError(f"commas separate capacities, not thousands: {text!r}")
@@ -30,6 +32,7 @@ def capacities(text: str) -> list[int]:
 
 
 def policies(text: str) -> list[str]:
+    """Parses a list such as `lru,optimal`."""
     if not set(names := text.split(",")) <= set(POLICIES):
         raise argparse.ArgumentTypeError(f"expected {' or '.join(POLICIES)}, not {text!r}")
     return names

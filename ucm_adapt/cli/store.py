@@ -23,13 +23,18 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
 def age(text: str) -> float:
+    """Parses an age such as `7d` into seconds."""
     if (match := re.fullmatch(_NUMBER + "([smhdw])", text)) is None:
         raise argparse.ArgumentTypeError(f"expected an age such as 30m, 12h or 7d, not {text!r}")
     return float(match[1]) * _SECONDS[match[2]]
 
 
 def size(text: str) -> int:
-    """A unit is required: 500, meant as in posix_capacity_gb, would empty the store."""
+    """Parses a size into bytes.
+
+    A unit is required. A user who types 500 probably means gigabytes, as in `posix_capacity_gb`,
+    and pruning to 500 bytes would empty the store.
+    """
     try:
         return int(parse_size(text))
     except ValueError:
@@ -78,7 +83,7 @@ def run(args: argparse.Namespace) -> int:
     roots = [Path(root) for root in paths.from_arguments(args.directories)]
     with progress_bar() as progress:
         tree = Tree(roots, progress, args.dry_run)
-        report = _act(tree, args)
+        report = _run_action(tree, args)
     if args.format == "json":
         print(json.dumps({**dataclasses.asdict(report), "errors": tree.errors}, indent=2))
     else:
@@ -88,9 +93,9 @@ def run(args: argparse.Namespace) -> int:
     return 1 if tree.errors else 0
 
 
-def _act(
+def _run_action(
     tree: Tree, args: argparse.Namespace
-) -> listing.Listing | explain.Explanation | scrub.Scrub | prune.Pruning:
+) -> listing.Listing | explain.Explanation | scrub.ScrubReport | prune.PruneReport:
     from ucm_adapt.tools.store import explain, listing, prune, scrub
 
     if args.action == "ls":

@@ -5,13 +5,12 @@ from __future__ import annotations
 import argparse
 import math
 import os
-import signal
-import sys
 
-from ucm_adapt.cli.bench import count
+from ucm_adapt.cli.arguments import count
 
 
 def amount(text: str) -> float:
+    """Parses a finite number above 0."""
     if not 0 < (value := float(text)) < math.inf:
         raise argparse.ArgumentTypeError(f"expected a number above 0, not {text!r}")
     return value
@@ -44,19 +43,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from ucm_adapt.tools.output.progress import progress_bar
     from ucm_adapt.tools.verify.client import Client
-    from ucm_adapt.tools.verify.verification import Trial
+    from ucm_adapt.tools.verify.verification import Verification
 
     key = args.api_key or os.environ.get("OPENAI_API_KEY")
     client = Client(args.url, args.metrics_url, key, args.timeout)
-    try:
-        model = args.model or client.model()
-        client.require_metrics()
-        with progress_bar() as progress:
-            sizes = args.prompts, args.prompt_tokens
-            trial = Trial(client, model, args.seed, *sizes, args.tolerance, progress)
-            report = trial.replay() if args.replay else trial.store()
-    except KeyboardInterrupt:
-        print("ucm-adapt: interrupted", file=sys.stderr)
-        return 128 + signal.SIGINT
+    model = args.model or client.model()
+    client.require_metrics()
+    with progress_bar() as progress:
+        verification = Verification(
+            client, model, args.seed, args.prompts, args.prompt_tokens, args.tolerance, progress
+        )
+        report = verification.replay() if args.replay else verification.store()
     print(report.as_json() if args.format == "json" else report.as_text())
     return 0 if report.passed else 1

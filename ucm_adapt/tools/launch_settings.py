@@ -1,4 +1,7 @@
-"""Finds our settings in whatever a user has at hand, for the commands that check them."""
+"""Finds our settings within an engine's launch options, for `ucm-adapt config` and `doctor`.
+
+A user can pass what they already give to the server, without first cutting our settings out of it.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,8 @@ _SGLANG_FLAG = sglang.FLAG.removeprefix("--")
 _EXTRA = "kv_connector_extra_config"
 _OUR_CONNECTORS = ("UCMConnector", "UCMConnectorV1")
 _ROLES = ("kv_both", "kv_producer", "kv_consumer")
-# Their values are vLLM's to check, and some releases lack some of them.
+# The fields of vLLM's `KVTransferConfig`. Only their names are checked here: their values are left
+# to vLLM, and some releases lack some of the fields.
 _VLLM_FIELDS = (
     *("kv_connector", "kv_connector_module_path", _EXTRA, "kv_role", "kv_load_failure_policy"),
     *("engine_id", "kv_buffer_device", "kv_buffer_size", "kv_rank", "kv_parallel_size", "kv_ip"),
@@ -28,19 +32,22 @@ _VLLM_FIELDS = (
 
 
 def is_inline(source: str) -> bool:
+    """Returns whether `source` is JSON text rather than the path of a file."""
     return source.lstrip().startswith("{") and not os.path.exists(source)
 
 
 def label(source: str) -> str:
-    """What messages call `source`."""
+    """Returns the name by which a message refers to `source`."""
     return "stdin" if source == "-" else "CONFIG" if is_inline(source) else shorten(source)
 
 
 def read(source: str, engine: str = "vllm") -> Settings:
-    """`source` is a file, `@FILE` as SGLang takes it, `-` for standard input, or inline JSON.
+    """Reads our settings from `source`, and raises `ConfigError` if a server would refuse them.
 
-    It holds our settings, a whole `--kv-transfer-config`, SGLang's extra configuration, or either
-    engine's `--config` file. It is read as `engine` would read it, unless only the other could.
+    `source` is a file, `@FILE` as SGLang takes it, `-` for standard input, or inline JSON. It holds
+    our settings alone, a whole `--kv-transfer-config`, SGLang's extra configuration, or either
+    engine's `--config` file. If its keys show which engine it is for, it is read as that engine
+    would read it. Otherwise `engine` decides.
     """
     root = _parse(source)
     if _is_at_file(source):
@@ -94,7 +101,10 @@ def _entries(node: Node) -> dict[str, Node]:
 
 
 def _flag_value(node: Node) -> Node:
-    """In an engine's `--config` file, a flag has a mapping, or the text of its command line."""
+    """Parses a flag's value in an engine's `--config` file.
+
+    The value is either a mapping, or the text that would follow the flag on a command line.
+    """
     if not isinstance(node.value, str):
         return node
     if node.value.startswith("@"):
@@ -103,8 +113,9 @@ def _flag_value(node: Node) -> Node:
 
 
 def _require_no_offloading(flags: Node) -> None:
+    """Refuses `--kv-offloading-size`, with which vLLM replaces the configured connector."""
     for key, node in _entries(flags).items():
-        # vLLM takes these three for no size. It takes 0 for a size like any other.
+        # vLLM reads these three values as "not set". A size of 0 counts as set.
         if key.replace("_", "-") == _OFFLOADING_FLAG and node.value not in (None, "None", ""):
             raise node.error(
                 f"{key} makes vLLM build its own connector in place of UCMConnector, so nothing "
@@ -143,6 +154,7 @@ def _for_vllm(root: Node) -> Settings:
 
 
 def _our_connectors(connector: Node) -> Iterator[Node]:
+    """Yields each `UCMConnector` in a connector's configuration, also within a `MultiConnector`."""
     entries = _entries(connector)
     name = entries["kv_connector"].value if "kv_connector" in entries else None
     if name in _OUR_CONNECTORS:
@@ -156,7 +168,7 @@ def _our_connectors(connector: Node) -> Iterator[Node]:
 
 
 def _field_warnings(connector: Node) -> list[str]:
-    """Raises for what every release of vLLM would refuse."""
+    """Returns warnings about doubtful fields, and raises for those that every vLLM would refuse."""
     entries, warnings = _entries(connector), []
     for key, node in entries.items():
         if key in (schema.FILE, schema.CONNECTORS, *schema.TOP, *schema.STORE):

@@ -177,7 +177,7 @@ def test_the_doctor_takes_the_same_forms_and_a_list_of_directories(stdin):
     Path("more").mkdir()
     stdin(json.dumps(multi(VLLM)))
     for source, roots in ((json.dumps(VLLM), ["kv"]), ("-", ["kv"]), ("kv:more", ["kv", "more"])):
-        settings, _ = configuration.examine(source, ["vllm"])
+        settings, _ = configuration.diagnose(source, ["vllm"])
         assert settings.store.storage_backends == tuple(map(os.path.abspath, roots))
 
 

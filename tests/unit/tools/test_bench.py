@@ -1,4 +1,4 @@
-"""`ucm-adapt bench`: what it reports, and what it leaves. Never how fast anything is."""
+"""What `ucm-adapt bench` reports, and that it leaves no files. No test asserts a speed."""
 
 import errno
 import functools
@@ -19,15 +19,15 @@ TINY = ["--block-size", "16K", "--fragments", "4", "--total-size", "128K", "--ro
 @pytest.fixture
 def bench(tmp_path):
     """Runs the command on a directory that is in use, and checks that it is left as it was."""
-    theirs = tmp_path / "ucm-adapt-v1" / "block"
-    theirs.parent.mkdir()
-    theirs.write_text("kept")
+    existing = tmp_path / "ucm-adapt-v1" / "block"
+    existing.parent.mkdir()
+    existing.write_text("kept")
     yield lambda *options: main(["bench", str(tmp_path), *TINY, *options])
-    assert sorted(tmp_path.rglob("*")) == [theirs.parent, theirs]
-    assert theirs.read_text() == "kept"
+    assert sorted(tmp_path.rglob("*")) == [existing.parent, existing]
+    assert existing.read_text() == "kept"
 
 
-def test_text_has_a_row_for_each_kind_of_work(bench, capsys):
+def test_text_has_a_row_for_each_operation(bench, capsys):
     assert bench() == 0
     title, _, _, *rows = capsys.readouterr().out.splitlines()
     assert "8 blocks of 16 KiB in 4 fragments" in title

@@ -1,4 +1,4 @@
-"""The doctor without an engine or torch. tests/engines/test_doctor.py has those."""
+"""The doctor's parts that need no engine or torch. tests/engines/test_doctor.py has the rest."""
 
 import json
 import os
@@ -33,29 +33,34 @@ def is_running(pid):
     return stat.exists() and ") Z " not in stat.read_text()
 
 
-def end_by(way):
+def fail_after_one_result(failure):
+    """Runs in the child process, and yields its id before it fails."""
     yield os.getpid()
-    if way == "hang":
+    if failure == "hang":
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         time.sleep(600)
-    elif way == "crash":
+    elif failure == "crash":
         os.kill(os.getpid(), signal.SIGSEGV)
-    raise {"refusal": ConfigError, "bug": KeyError}[way]("its words")
+    raise {"refusal": ConfigError, "bug": KeyError}[failure]("its words")
 
 
 @pytest.mark.parametrize(
-    ("way", "error", "words"),
+    ("failure", "error", "expected_text"),
     [
-        ("hang", child.SilenceError, "no answer in 8 s"),
+        ("hang", child.ChildTimeoutError, "no answer in 8 s"),
         ("crash", child.ChildError, "signal 11"),
         ("refusal", ConfigError, "^its words$"),
         ("bug", child.ChildError, "status 1: KeyError: 'its words'"),
     ],
 )
-def test_a_child_that_ends_badly_keeps_its_results_and_is_gone(way, error, words):
-    results = child.results(f"{__name__}:end_by", way, patience=8 if way == "hang" else 60)
+def test_a_failed_child_gives_its_earlier_results_and_leaves_no_process(
+    failure, error, expected_text
+):
+    results = child.results(
+        f"{__name__}:fail_after_one_result", failure, timeout_s=8 if failure == "hang" else 60
+    )
     pid = next(results)
-    with pytest.raises(error, match=words):
+    with pytest.raises(error, match=expected_text):
         next(results)
     assert not is_running(pid)
 
@@ -69,7 +74,7 @@ def test_a_server_that_stops_gives_its_root_cause_and_leaves_no_process(tmp_path
     until(lambda: not is_running((tmp_path / "pid").read_text().strip()))
 
 
-def test_with_no_engine_it_fails_with_a_fix_and_still_examines_the_rest(store, capsys, monkeypatch):
+def test_a_missing_engine_is_a_problem_and_the_other_topics_still_run(store, capsys, monkeypatch):
     monkeypatch.setattr(engines, "installed", list)
     assert main(["doctor", str(store), "--format", "json"]) == 1
     report = json.loads(capsys.readouterr().out)
@@ -80,21 +85,23 @@ def test_with_no_engine_it_fails_with_a_fix_and_still_examines_the_rest(store, c
     assert not list(store.iterdir())
 
 
-@pytest.mark.parametrize(("release", "words"), [("0.1.0", "older than"), ("99.0.0", "module gone")])
-def test_a_release_that_does_not_fit_is_a_problem(tmp_path, monkeypatch, release, words):
+@pytest.mark.parametrize(
+    ("release", "expected_text"), [("0.1.0", "older than"), ("99.0.0", "module gone")]
+)
+def test_a_release_that_does_not_fit_is_a_problem(tmp_path, monkeypatch, release, expected_text):
     (tmp_path / "vllm").mkdir()
     (tmp_path / "vllm" / "__init__.py").touch()
     (tmp_path / "vllm.dist-info").mkdir()
     (tmp_path / "vllm.dist-info" / "METADATA").write_text(f"Name: vllm\nVersion: {release}\n")
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
-    (finding,) = engines.examine(["vllm"])
-    assert finding.level is Level.PROBLEM and words in finding.text
+    (finding,) = engines.diagnose(["vllm"])
+    assert finding.level is Level.PROBLEM and expected_text in finding.text
     assert finding.subject == f"vllm {release}" and "supported release" in finding.fix
 
 
 def test_a_wrong_setting_is_a_problem_with_its_line(tmp_path):
     (file := tmp_path / "ucm.yaml").write_text("storage_backends: /kv\nio_drect: true\n")
-    settings, (finding,) = configuration.examine(str(file), ["vllm"])
+    settings, (finding,) = configuration.diagnose(str(file), ["vllm"])
     assert finding.level is Level.PROBLEM and 'ucm.yaml:2: unknown key "io_drect"' in finding.text
     assert not settings.store.storage_backends
 
@@ -108,10 +115,12 @@ def test_a_wrong_setting_is_a_problem_with_its_line(tmp_path):
 )
 def test_settings_are_read_as_the_engine_would(tmp_path, engine, pipeline, found):
     (file := tmp_path / "ucm.yaml").write_text("storage_backends: /kv\nuse_layerwise: true\n")
-    settings, findings = configuration.examine(str(file), [engine])
+    settings, findings = configuration.diagnose(str(file), [engine])
     assert settings.store.store_pipeline == pipeline
     warnings = [finding.text for finding in findings if finding.level is Level.WARNING]
-    assert all(text.startswith(words) for text, words in zip(warnings, found, strict=True))
+    assert all(
+        text.startswith(expected_text) for text, expected_text in zip(warnings, found, strict=True)
+    )
 
 
 @pytest.mark.parametrize(
@@ -132,14 +141,14 @@ def test_settings_are_read_as_the_engine_would(tmp_path, engine, pipeline, found
 )
 def test_a_variable_is_named_if_it_matters(monkeypatch, variable, value, engine, found):
     monkeypatch.setattr(os, "environ", {variable: value})
-    findings = list(variables.examine([engine], sparse=False))
+    findings = list(variables.diagnose([engine], sparse=False))
     assert levels(findings) == found and all(variable in f.text for f in findings)
 
 
 def test_each_directory_gets_its_own_verdict(tmp_path, store):
     (tmp_path / "file").touch()
     roots = [tmp_path / "missing", store, tmp_path / "file"]
-    findings = list(directories.examine(StoreConfig(roots, posix_capacity_gb=0.001)))
+    findings = list(directories.diagnose(StoreConfig(roots, posix_capacity_gb=0.001)))
     problems = {f.subject: f.text for f in findings if f.level is Level.PROBLEM}
     assert list(problems) == [str(roots[0]), str(roots[2])]
     assert "does not exist" in problems[str(roots[0])]
@@ -148,7 +157,7 @@ def test_each_directory_gets_its_own_verdict(tmp_path, store):
 
 def test_a_missing_directory_for_the_policy_is_a_problem(tmp_path):
     config = StoreConfig([], store_pipeline="Cache", cache_policy_directory=str(tmp_path / "no"))
-    assert levels(directories.examine(config)) == ["problem"]
+    assert levels(directories.diagnose(config)) == ["problem"]
 
 
 @pytest.fixture
@@ -165,7 +174,7 @@ def mount_of(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("path", "words", "fix"),
+    ("path", "expected_text", "fix"),
     [
         ("/mnt/kv/a", "nfs4 from files:/kv on /mnt/kv (rw,hard)", "lookupcache=positive"),
         ("/mnt/kv2", "ext4 from /dev/sda1 on / (rw,relatime)", None),
@@ -173,40 +182,42 @@ def mount_of(tmp_path, monkeypatch):
         ("/dev/shm/kv", "a reboot loses them", "on a disk"),
     ],
 )
-def test_a_path_is_judged_by_the_mount_on_top(mount_of, path, words, fix):
-    finding = directories.judge_mount(TOPIC, mount_of(path))
-    assert words in finding.text and (fix in finding.fix if fix else finding.level is Level.OK)
+def test_a_path_belongs_to_the_last_mount_on_its_longest_prefix(mount_of, path, expected_text, fix):
+    finding = directories.assess_mount(TOPIC, mount_of(path))
+    assert expected_text in finding.text and (
+        fix in finding.fix if fix else finding.level is Level.OK
+    )
 
 
 def test_latency_is_judged_by_the_deadline_of_a_lookup():
     config = StoreConfig(["/kv"])
-    findings = [directories.judge_latency(TOPIC, s, config) for s in (0.002, 0.1, 1.5)]
+    findings = [directories.assess_latency(TOPIC, s, config) for s in (0.002, 0.1, 1.5)]
     assert levels(findings) == ["ok", "warning", "problem"]
 
 
 def test_space_is_judged_by_a_directorys_share_of_the_capacity():
     config = StoreConfig(["/a", "/b"], posix_capacity_gb=100)
     disks = [(5 * GIB, 60 * GIB), (5 * GIB, 40 * GIB), (GIB // 2, 60 * GIB), (0, 0)]
-    findings = [directories.judge_space(TOPIC, *disk, config) for disk in disks]
+    findings = [directories.assess_space(TOPIC, *disk, config) for disk in disks]
     assert levels(findings) == ["ok", "warning", "warning", "ok"]
 
 
 def test_a_tier_that_does_not_fit_in_memory_earns_a_warning():
     def memory(gib):
-        return next(pinning.examine_limits(StoreConfig(["/kv"], cache_buffer_capacity_gb=gib), 8))
+        return next(pinning.diagnose_limits(StoreConfig(["/kv"], cache_buffer_capacity_gb=gib), 8))
 
     assert levels([memory(0.01), memory(1e6)]) == ["ok", "warning"]
 
 
 def test_memory_that_stays_pageable_earns_a_warning():
-    assert levels(pinning.judge(TOPIC, GIB, rest) for rest in (0, GIB)) == ["ok", "warning"]
+    assert levels(pinning.assess(TOPIC, GIB, rest) for rest in (0, GIB)) == ["ok", "warning"]
 
 
-def outcome(path, load=None):
+def path_result(path, load=None):
     if load is None:
-        return copy_paths.Outcome(path, step="behind compute", error="wrong bytes")
+        return copy_paths.PathResult(path, step="behind compute", error="wrong bytes")
     speeds = {"page_bytes": 8192, "save": 1, "load": load, "torch_save": 50, "torch_load": 50}
-    return copy_paths.Outcome(path, "a GPU", ["right bytes"], [speeds])
+    return copy_paths.PathResult(path, "a GPU", ["right bytes"], [speeds])
 
 
 @pytest.mark.parametrize(
@@ -219,16 +230,18 @@ def outcome(path, load=None):
         ((10, 10, 10), ["warning", "ok", "ok"], "cache_stream_number"),
     ],
 )
-def test_only_the_servers_own_copy_path_can_stop_it(loads, found, fix):
-    outcomes = list(map(outcome, ("auto", "batch", "plain"), loads))
-    findings = list(copy_paths.judge("cuda:0", outcomes))
+def test_only_a_failure_of_the_configured_copy_path_is_a_problem(loads, found, fix):
+    results = list(map(path_result, ("auto", "batch", "plain"), loads))
+    findings = list(copy_paths.assess("cuda:0", results))
     assert levels(findings) == found and (fix is None or fix in findings[0].fix)
 
 
-@pytest.mark.parametrize("step", [copy_paths.CAPTURE, copy_paths.TORCHS_COPY])
+@pytest.mark.parametrize("step", [copy_paths.CAPTURE_STEP, copy_paths.BASELINE_STEP])
 def test_a_step_that_no_server_needs_is_only_a_warning(step):
-    failed = copy_paths.Outcome("auto", "a GPU", ["right bytes"], step=step, error="out of memory")
-    assert levels(copy_paths.judge("cuda:0", [failed])) == ["warning"]
+    failed = copy_paths.PathResult(
+        "auto", "a GPU", ["right bytes"], step=step, error="out of memory"
+    )
+    assert levels(copy_paths.assess("cuda:0", [failed])) == ["warning"]
 
 
 def test_text_has_each_fix_and_no_control_character():

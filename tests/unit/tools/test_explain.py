@@ -1,4 +1,4 @@
-"""What `store explain` and a new server's log call the differences between two namespaces."""
+"""How `store explain` and a new server's log name the differences between two namespaces."""
 
 import json
 
@@ -16,6 +16,7 @@ def rank(**changes):
 
 
 def launch(engine="vllm 1.0", sizes=(1, 1), notes=True, **changes):
+    """Returns a server's namespace. With `notes`, the manifest also names the parallel sizes."""
     fields = {
         "engine": engine,
         "cache_namespace": "",
@@ -29,7 +30,7 @@ def launch(engine="vllm 1.0", sizes=(1, 1), notes=True, **changes):
     return Namespace.of(fields | changes, first_written_for="m", **dict(named if notes else ()))
 
 
-def put(root, namespace, text):
+def write_manifest(root, namespace, text):
     directory = root / names.TOP / namespace
     directory.mkdir(parents=True)
     (directory / names.MANIFEST).write_text(text)
@@ -38,8 +39,8 @@ def put(root, namespace, text):
 @pytest.fixture
 def reasons(tmp_path, capsys, caplog):
     def reasons(ours, theirs):
-        for space in (ours, theirs):
-            put(tmp_path, space.id.hex(), space.manifest)
+        for namespace in (ours, theirs):
+            write_manifest(tmp_path, namespace.id.hex(), namespace.manifest)
         assert main(["store", "explain", str(tmp_path), "--namespace", ours.id.hex()]) == 0
         lines = [line.strip() for line in capsys.readouterr().out.splitlines()[2:]]
         manifests.log_near_match(str(tmp_path), ours.id.hex(), ours.manifest)
@@ -148,7 +149,7 @@ def test_a_cause_comes_before_what_follows_from_it(reasons):
     ids=range(3),
 )
 def test_a_manifest_past_a_limit_is_not_compared(tmp_path, capsys, value, problem):
-    put(tmp_path, "0" * 32, launch().manifest)
-    put(tmp_path, "1" * 32, f'{{"fields": {{"dtype": {value()}}}}}')
+    write_manifest(tmp_path, "0" * 32, launch().manifest)
+    write_manifest(tmp_path, "1" * 32, f'{{"fields": {{"dtype": {value()}}}}}')
     assert main(["store", "explain", str(tmp_path)]) == 0
     assert problem in capsys.readouterr().out

@@ -1,4 +1,4 @@
-"""`ucm-adapt replay`. The policies themselves are tested in store/tests."""
+"""`ucm-adapt replay`. The eviction policies themselves are tested in store/tests."""
 
 import json
 import random
@@ -57,16 +57,16 @@ def test_lru_matches_a_model_and_learned_lies_between_it_and_optimal(trace, repl
     documents = [int(300 ** rng.random()) for _ in range(3000)]
     chains = [[*range(10 * d, 10 * d + 1 + d % 5), -1 - n] for n, d in enumerate(documents)]
     trace.write_text("\n".join(map(line, chains)))
-    held, hits = [], 0
+    cached, hits = [], 0
     for chain in chains:
-        hits += next(i for i, block in enumerate(chain) if block not in held)
-        held = [*chain, *(block for block in held if block not in chain)][:60]
+        hits += next(i for i, block in enumerate(chain) if block not in cached)
+        cached = [*chain, *(block for block in cached if block not in chain)][:60]
     lru, learned, optimal = (point["hit_ratio"] for point in replay(trace, "--capacity", 60))
     assert lru == hits / sum(map(len, chains))
     assert 1.2 * lru < learned < optimal
 
 
-def test_it_reads_what_the_recorder_writes(tmp_path, lru):
+def test_replay_reads_what_the_recorder_writes(tmp_path, lru):
     tokens = random.Random(0).choices(range(1000), k=3 * BLOCK_TOKENS + 9)
     recorder = Recorder(str(tmp_path), 1 << 20)
     for prompt in (tokens, tokens[:5], tokens, [*tokens[:600], 1000, *tokens[601:1024]]):
@@ -149,7 +149,8 @@ def test_the_table_the_plot_and_the_progress(trace, tmp_path, capsys, monkeypatc
     assert "optimal at 2 blocks" in err
     lines = ElementTree.parse(plot).findall("{*}polyline")
     optimal, _, lru = ([float(p.split(",")[1]) for p in e.get("points").split()] for e in lines)
-    assert lru[0] > optimal[0] > optimal[1] == lru[1]  # y runs downwards
+    # In SVG, y grows downwards.
+    assert lru[0] > optimal[0] > optimal[1] == lru[1]
 
 
 @pytest.mark.parametrize("name", ["plot.txt", "absent/plot.svg"])

@@ -1,4 +1,4 @@
-"""`ucm-adapt store`, and the line that a server logs beside a near match."""
+"""`ucm-adapt store`, and the warning that a server logs if a similar namespace exists."""
 
 import errno
 import json
@@ -33,16 +33,16 @@ ONE, OTHER = namespace(), namespace(dtype="bfloat16")
 FAR = namespace("qwen", "bb", engine="another", dtype="float32", model_config={"layers": 9})
 
 
-def fill(space, *roots, pipeline="Posix"):
-    """Returns the blocks' files. The nth was last used n hours and a bit ago."""
+def fill(stored, *roots, pipeline="Posix"):
+    """Stores six blocks, and returns their files. Block n was last used n hours and 6 min ago."""
     config = StoreConfig(roots, store_pipeline=pipeline, io_direct=False)
-    mounts.write_manifest(config, space.id, space.manifest)
+    mounts.write_manifest(config, stored.id, stored.manifest)
     with Store(config) as store:
         memory = Memory.from_buffer(bytearray(b"kv" * (sum(PARTS) // 2)), PARTS)
-        store.dump(Partition(space.id, 1, 2), HASHES, memory, [0] * len(HASHES))
+        store.dump(Partition(stored.id, 1, 2), HASHES, memory, [0] * len(HASHES))
     files = []
     for hours, block in enumerate(HASHES):
-        pattern = f"*/{space.id.hex()}/*/{block.hex()}.1.2"
+        pattern = f"*/{stored.id.hex()}/*/{block.hex()}.1.2"
         files += [backdate(path, hours + 0.1) for root in roots for path in root.glob(pattern)]
     return files
 
@@ -52,7 +52,7 @@ def backdate(path, hours):
     return path
 
 
-def everything(root):
+def modification_times(root):
     return {path: path.lstat().st_mtime_ns for path in root.rglob("*")}
 
 
@@ -91,24 +91,24 @@ def test_a_models_name_stays_text(tmp_path, tool):
 
 @pytest.mark.parametrize("pipeline", ["Posix", "Compress|Posix"])
 def test_scrub_removes_the_damaged_and_nothing_else(tmp_path, tool, pipeline):
-    sound, *damaged = fill(ONE, tmp_path, pipeline=pipeline)
-    harms = [flip_a_byte, zero_the_file, truncate, lambda path: path.write_bytes(b"")]
-    for harm, path in zip(
-        [*harms, lambda p: p.write_bytes(sound.read_bytes())], damaged, strict=True
+    intact, *damaged = fill(ONE, tmp_path, pipeline=pipeline)
+    damages = [flip_a_byte, zero_the_file, truncate, lambda path: path.write_bytes(b"")]
+    for damage, path in zip(
+        [*damages, lambda p: p.write_bytes(intact.read_bytes())], damaged, strict=True
     ):
-        harm(path)
-    sound.with_name(f".tmp-{'0' * 32}").touch()  # a write in progress
-    abandoned = [place / f".tmp-{'1' * 32}" for place in sound.parents[:2]]
+        damage(path)
+    intact.with_name(f".tmp-{'0' * 32}").touch()  # a write in progress
+    abandoned = [place / f".tmp-{'1' * 32}" for place in intact.parents[:2]]
     for path in abandoned:
         path.touch()
         backdate(path, 2)
-    before = everything(tmp_path)
+    before = modification_times(tmp_path)
     preview = tool("scrub", "--dry-run")
-    assert everything(tmp_path) == before
+    assert modification_times(tmp_path) == before
     assert tool("scrub") == preview | {"dry_run": False}
     assert {Path(each["path"]) for each in preview["damaged"]} == set(damaged)
-    assert before.keys() - everything(tmp_path).keys() == {*damaged, *abandoned}
-    assert sound.stat().st_mtime_ns == before[sound]
+    assert before.keys() - modification_times(tmp_path).keys() == {*damaged, *abandoned}
+    assert intact.stat().st_mtime_ns == before[intact]
     assert "Checked 1 block (8.0 KiB): 0 damaged" in tool("scrub", form="text")
 
 
@@ -116,7 +116,7 @@ def test_scrub_removes_the_damaged_and_nothing_else(tmp_path, tool, pipeline):
     ("offset", "value", "reason"),
     [(16, b"\2", "a newer ucm-adapt wrote it"), (96, b"\xff" * 8, "it is too large to check")],
 )
-def test_scrub_keeps_a_sound_file_that_it_cannot_judge(tmp_path, tool, offset, value, reason):
+def test_scrub_keeps_an_intact_file_that_it_cannot_verify(tmp_path, tool, offset, value, reason):
     path = fill(ONE, tmp_path)[0]
     data = bytearray(path.read_bytes())
     data[offset : offset + len(value)] = value
@@ -158,14 +158,14 @@ def test_scrub_does_not_read_a_file_that_could_exhaust_memory(tmp_path, tool):
     ],
 )
 def test_prune_keeps_the_latest_uses(tmp_path, tool, options, kept):
-    files, spared = fill(ONE, tmp_path), fill(OTHER, tmp_path)
+    files, other_files = fill(ONE, tmp_path), fill(OTHER, tmp_path)
     options = [*options, "--namespace", ONE.id.hex()[:6]]
-    before = everything(tmp_path)
+    before = modification_times(tmp_path)
     preview = tool("prune", *options, "--dry-run")
-    assert everything(tmp_path) == before
+    assert modification_times(tmp_path) == before
     assert tool("prune", *options) == preview | {"dry_run": False}
     assert preview["removed_bytes"] == (6 - kept) * FILE_BYTES
-    assert block_files(tmp_path) == sorted(files[:kept] + spared)
+    assert block_files(tmp_path) == sorted(files[:kept] + other_files)
 
 
 def test_prune_by_size_spans_namespaces_and_breaks_ties(tmp_path, tool):
@@ -183,45 +183,48 @@ def test_prune_removes_a_whole_namespace(tmp_path, tool):
 
 def test_files_that_are_not_ours_are_never_touched(tmp_path, tool):
     block = fill(ONE, tmp_path)[0]
-    fan, space, top = block.parents[:3]
+    fan_out, stored, top = block.parents[:3]
     outside = tmp_path / "outside"
-    strangers = [
-        *(fan / name for name in ("notes", f"{block.name}.bak", f"{'f' * 64}.0.0", ".tmp-mine")),
-        *(place / fan.name / block.name for place in (outside, top / "mine")),
+    foreign_files = [
+        *(
+            fan_out / name
+            for name in ("notes", f"{block.name}.bak", f"{'f' * 64}.0.0", ".tmp-mine")
+        ),
+        *(place / fan_out.name / block.name for place in (outside, top / "mine")),
         outside / f"{'0' * 64}.0.0",
-        space / "notes",
+        stored / "notes",
     ]
-    for path in strangers:
+    for path in foreign_files:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("mine")
     links = {
-        block.with_suffix(".7"): strangers[0],
-        space / "000": outside,
+        block.with_suffix(".7"): foreign_files[0],
+        stored / "000": outside,
         top / ("0" * 32): outside,
     }
     for link, target in links.items():
         link.symlink_to(target)
     os.mkfifo(pipe := block.with_suffix(".8"))
-    theirs = [backdate(path, 99) for path in (*strangers, *links, pipe)]
+    untouched = [backdate(path, 99) for path in (*foreign_files, *links, pipe)]
     assert tool("scrub", status=1)["checked_blocks"] == 6
     assert tool("prune", "--older-than", "0s", status=1)["removed_blocks"] == 6
     errors = tool("prune", "--namespace", ONE.id.hex(), status=1)["errors"]
     assert errors == sorted(f"{link} is a link, and was not followed" for link in list(links)[1:])
-    assert all(map(os.path.lexists, theirs))
+    assert all(map(os.path.lexists, untouched))
 
 
 def test_a_directory_that_cannot_be_listed_keeps_its_manifest(tmp_path, tool, monkeypatch):
-    fan, scandir = fill(ONE, tmp_path)[0].parent, os.scandir
+    fan_out, scandir = fill(ONE, tmp_path)[0].parent, os.scandir
 
     def refuse(path):
-        if path == fan:
+        if path == fan_out:
             raise OSError(errno.EACCES, "Permission denied")
         return scandir(path)
 
     monkeypatch.setattr(os, "scandir", refuse)
     report = tool("prune", "--namespace", ONE.id.hex(), status=1)
-    assert report["errors"] == [f"cannot list {fan}: Permission denied"]
-    assert (fan.parent / "manifest.json").exists()
+    assert report["errors"] == [f"cannot list {fan_out}: Permission denied"]
+    assert (fan_out.parent / "manifest.json").exists()
 
 
 def test_a_file_that_cannot_be_removed_is_reported(tmp_path, tool, monkeypatch):
@@ -241,7 +244,7 @@ def test_a_file_that_cannot_be_removed_is_reported(tmp_path, tool, monkeypatch):
 
 def test_mistakes_remove_nothing(tmp_path, tool):
     block = fill(ONE, tmp_path)[0]
-    before = everything(tmp_path)
+    before = modification_times(tmp_path)
     assert "say what to prune" in tool("prune", status=2)
     assert "no namespace starts" in tool("prune", "--namespace", "", status=2)
     assert "No such file" in tool("ls", roots=[tmp_path / "absent"], status=2)
@@ -249,7 +252,7 @@ def test_mistakes_remove_nothing(tmp_path, tool):
     for option in ("--max-size", "--older-than"):
         with pytest.raises(SystemExit):
             tool("prune", option, "500")
-    assert everything(tmp_path) == before
+    assert modification_times(tmp_path) == before
 
 
 def test_the_tools_run_beside_a_server(tmp_path, tool):
@@ -301,10 +304,11 @@ def test_explain_and_a_new_server_name_the_one_field(
     tmp_path, tool, caplog, monkeypatch, other, line
 ):
     monkeypatch.setattr(mounts, "_COMPARE_S", 60)
-    for space in (FAR, other):
-        fill(space, tmp_path)
+    for stored in (FAR, other):
+        fill(stored, tmp_path)
     assert not caplog.text
-    for _ in range(2):  # only the first start is news
+    # Only the first start logs a warning.
+    for _ in range(2):
         fill(ONE, tmp_path)
     (logged,) = caplog.messages
     assert f"shares no blocks with {other.id.hex()}, because {line}. " in logged
@@ -314,13 +318,13 @@ def test_explain_and_a_new_server_name_the_one_field(
 
 def test_explain_says_what_it_cannot_compare(tmp_path, tool):
     assert "no server has started" in tool("explain", form="text")
-    spaces = [fill(space, tmp_path)[0].parents[1] for space in (ONE, OTHER, FAR)]
+    directories = [fill(stored, tmp_path)[0].parents[1] for stored in (ONE, OTHER, FAR)]
     by_id = {each["namespace"]: each for each in tool("explain")["namespaces"]}
     assert by_id[ONE.id.hex()]["differences"] == [
         {"field": "dtype", "value": "float16", "nearest_value": "bfloat16"}
     ]
-    (spaces[1] / "manifest.json").write_text('{"fields": ')
-    (spaces[2] / "manifest.json").unlink()
+    (directories[1] / "manifest.json").write_text('{"fields": ')
+    (directories[2] / "manifest.json").unlink()
     text = tool("explain", form="text")
     assert all(part in text for part in ("is damaged", "has no manifest", "no other namespace"))
     assert [entry["blocks"] for entry in tool("ls")["namespaces"]] == [6, 6, 6]

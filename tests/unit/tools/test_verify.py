@@ -1,4 +1,7 @@
-"""What no real engine does on demand. tests/engines/test_two_servers.py has the real ones."""
+"""`ucm-adapt verify` against a fake server, which misbehaves as no real engine does on demand.
+
+tests/engines/test_two_servers.py runs the command against real servers.
+"""
 
 import collections
 import http.server
@@ -10,13 +13,15 @@ import pytest
 
 from ucm_adapt.cli import main
 from ucm_adapt.tools.verify import verification
-from ucm_adapt.tools.verify.answers import Choice, distance
+from ucm_adapt.tools.verify.answers import GeneratedToken, distance
 from ucm_adapt.tools.verify.client import Client
 
 KEY = "secret"
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
+    """A fake engine. `server.behave` updates the counters and gives each log-probability."""
+
     def do_GET(self):
         server = self.server
         server.keys[self.path] = self.headers["Authorization"]
@@ -58,6 +63,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 
 def hit(counts, salted):
+    """The behaviour of a healthy server: an unsalted prompt is loaded from storage."""
     if not salted:
         counts.update(ucm_hit_tokens=96, ucm_hit_blocks=6, load_blocks=6, posix_served_blocks=6)
     return -1.0
@@ -103,7 +109,7 @@ def test_other_clients_hits_do_not_pass_for_ours(server, verify):
     assert status == 1 and "use a drained server" in text
 
 
-def test_a_server_that_is_never_at_rest_is_not_waited_for(server, verify, monkeypatch):
+def test_counters_that_never_settle_are_not_waited_for(server, verify, monkeypatch):
     def counts(client):
         server.counts.update(total_prefix_query_tokens=100)
         return plain_counts(client)
@@ -116,14 +122,14 @@ def test_a_server_that_is_never_at_rest_is_not_waited_for(server, verify, monkey
 
 
 @pytest.mark.parametrize(
-    ("from_files", "status", "words"),
+    ("from_files", "status", "expected_text"),
     [
         (6, 0, "each tier: posix 12\n"),
         (2, 0, "each tier: cache 8, posix 4\n"),
         (0, 1, "all from the server's own memory"),
     ],
 )
-def test_a_block_counts_for_the_tier_that_had_it(server, verify, from_files, status, words):
+def test_a_block_counts_for_the_tier_that_had_it(server, verify, from_files, status, expected_text):
     def read_ahead(counts, salted):
         if not salted:
             counts.update(cache_served_blocks=6, posix_served_blocks=from_files - 6)
@@ -131,7 +137,7 @@ def test_a_block_counts_for_the_tier_that_had_it(server, verify, from_files, sta
 
     server.behave = read_ahead
     found, text = verify("--replay")
-    assert found == status and words in text
+    assert found == status and expected_text in text
 
 
 def test_a_hit_of_most_of_the_prompt_is_not_enough(server, verify):
@@ -155,9 +161,9 @@ def test_a_salt_that_is_ignored_leaves_nothing_to_compare(server, verify):
 )
 def test_answers_may_differ_as_uncached_runs_do(server, verify, noise, error, status):
     def noisy(counts, salted):
-        # The second uncached round is the odd one.
-        odd = 400 < counts["total_prefix_query_tokens"] <= 600
-        return hit(counts, salted) - (noise * odd if salted else error)
+        # Only the second round of uncached prompts gets the noise.
+        is_batched_round = 400 < counts["total_prefix_query_tokens"] <= 600
+        return hit(counts, salted) - (noise * is_batched_round if salted else error)
 
     server.behave = noisy
     assert verify("--replay")[0] == status
@@ -170,7 +176,7 @@ def test_not_a_number_fails_and_stays_valid_json(server, verify):
 
 
 @pytest.mark.parametrize(
-    ("counted", "status", "words"),
+    ("counted", "status", "expected_text"),
     [
         ({"save_blocks": 6, "posix_stored_blocks": 6}, 0, "12 blocks were saved"),
         ({"save_blocks": 5, "save_dropped_blocks": 1}, 1, "2 blocks were dropped"),
@@ -178,10 +184,10 @@ def test_not_a_number_fails_and_stays_valid_json(server, verify):
         ({}, 1, "as a kv_consumer does"),
     ],
 )
-def test_the_first_run_requires_saves(server, verify, counted, status, words):
+def test_the_first_run_requires_saves(server, verify, counted, status, expected_text):
     server.behave = lambda counts, salted: counts.update(counted) or -1.0
     found, text = verify("--timeout", "60" if counted else "1")
-    assert found == status and words in text
+    assert found == status and expected_text in text
 
 
 def test_errors_name_their_cause(server, verify):
@@ -240,9 +246,9 @@ def test_the_key_is_not_sent_to_another_host_for_its_metrics(server, verify):
     assert server.keys == {"/v1/models": f"Bearer {KEY}", "/metrics": None}
 
 
-def test_only_a_near_tie_may_tip():
+def test_a_differing_token_counts_by_its_lead():
     near = {"a": -1.0, "b": -1.01, "c": -3.0}
-    after = Choice("x", -9.0, {})
-    a, b = Choice("a", -1.0, near), Choice("b", -1.0, {"b": -1.0, "a": -1.01})
+    after = GeneratedToken("x", -9.0, {})
+    a, b = GeneratedToken("a", -1.0, near), GeneratedToken("b", -1.0, {"b": -1.0, "a": -1.01})
     assert distance([a, a], [b, after]) == pytest.approx(0.01)
-    assert distance([a], [Choice("z", -1.0, {"z": -1.0})]) == 2
+    assert distance([a], [GeneratedToken("z", -1.0, {"z": -1.0})]) == 2

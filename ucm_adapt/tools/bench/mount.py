@@ -1,4 +1,4 @@
-"""Times the store and raw files in turns, in a private directory of the mount."""
+"""Times the store and raw files alternately, in a private directory on the mount."""
 
 from __future__ import annotations
 
@@ -15,11 +15,12 @@ from ucm_adapt.store import Partition, Store, StoreConfig
 from ucm_adapt.tools.bench.raw import RawFiles, drop_from_page_cache, supports_direct_io
 from ucm_adapt.tools.bench.report import Report, Timing
 from ucm_adapt.tools.bench.workload import BenchError, Pages, Workload, finish, seconds
+from ucm_adapt.tools.output.progress import Progress
 
-WORKS = ("dump", "cold load", "warm load", "lookup")
+OPERATIONS = ("dump", "cold load", "warm load", "lookup")
 
-_WHERE = Partition(bytes(16))
-# A slow mount is a result, not a failure.
+_PARTITION = Partition(bytes(16))
+# The deadlines are an hour, because a slow mount is a result to report and not a failure.
 _TIMEOUT_MS = 3_600_000
 
 
@@ -28,14 +29,18 @@ def measure(
     workload: Workload,
     rounds: int,
     direct: bool,
-    progress: Callable[[float, str], None],
+    progress: Progress,
 ) -> Report:
-    """`progress` hears the fraction that is done, and the work that is next."""
+    """Runs every operation `rounds` times, and reports the median times.
+
+    `direct` asks for direct I/O, which is used only if the mount supports it and a block is a whole
+    number of pages.
+    """
     if not directory.is_dir():
         raise BenchError(f'"{directory}" is not a directory; create or mount it')
-    samples: dict[str, list[tuple[float, float]]] = {work: [] for work in WORKS}
+    samples: dict[str, list[tuple[float, float]]] = {operation: [] for operation in OPERATIONS}
     try:
-        _require_room(directory, workload)
+        _require_capacity(directory, workload)
         source, target = Pages.random(workload), Pages(workload)
         with tempfile.TemporaryDirectory(prefix="ucm-adapt-bench-", dir=directory) as private:
             aligned = workload.block_size % mmap.PAGESIZE == 0
@@ -44,24 +49,29 @@ def measure(
                 with tempfile.TemporaryDirectory(dir=private) as scratch:
                     round_ = _Round(Path(scratch), workload, direct, source, target)
                     steps = (round_.dump, round_.cold_load, round_.warm_load, round_.lookup)
-                    for index, (work, step) in enumerate(zip(WORKS, steps, strict=True)):
-                        progress((number + index / len(WORKS)) / rounds, work)
-                        samples[work].append(step())
+                    for index, (operation, step) in enumerate(zip(OPERATIONS, steps, strict=True)):
+                        progress((number + index / len(OPERATIONS)) / rounds, operation)
+                        samples[operation].append(step())
     except OSError as error:
         raise BenchError(f'cannot measure "{directory}": {error.strerror}') from None
     timings = [
-        Timing(work, *map(statistics.median, zip(*pairs, strict=True)))
-        for work, pairs in samples.items()
+        Timing(operation, *map(statistics.median, zip(*pairs, strict=True)))
+        for operation, pairs in samples.items()
     ]
     return Report(str(directory), workload, rounds, direct, timings)
 
 
-def _require_room(directory: Path, workload: Workload) -> None:
-    """The blocks are on the mount twice, and in memory three times."""
+def _require_capacity(directory: Path, workload: Workload) -> None:
+    """Raises `BenchError` if the workload does not fit on the mount or in memory.
+
+    The mount holds the blocks twice: in the store and as raw files. Memory holds them three times:
+    as the source, as the target, and in the memory tier.
+    """
     usage = shutil.disk_usage(directory)
     memory = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
     limits = [("memory", 3 * workload.size, memory)]
-    if usage.total:  # some FUSE mounts report no size
+    # Some FUSE mounts report a size of 0, and then their free space is not known.
+    if usage.total:
         limits.append((f'free space in "{directory}"', 2 * workload.size, usage.free))
     for what, needed, available in limits:
         if needed > available:
@@ -72,7 +82,11 @@ def _require_room(directory: Path, workload: Workload) -> None:
 
 
 class _Round:
-    """Each step returns the store's seconds and the raw files'. `dump` comes first."""
+    """One run of each operation, in an empty directory.
+
+    Each operation returns the store's seconds and then the raw files' seconds. `dump` must run
+    first, since the others read what it wrote.
+    """
 
     def __init__(
         self, directory: Path, workload: Workload, direct: bool, source: Pages, target: Pages
@@ -89,12 +103,13 @@ class _Round:
     def dump(self) -> tuple[float, float]:
         source = self._source
         with self._store("Posix") as store:
-            ours = seconds(
+            store_s = seconds(
                 lambda: finish(
-                    store.dump(_WHERE, self._hashes, source.memory, source.slots), len(self._hashes)
+                    store.dump(_PARTITION, self._hashes, source.memory, source.slots),
+                    len(self._hashes),
                 )
             )
-        return ours, seconds(lambda: self._raw.write(source))
+        return store_s, seconds(lambda: self._raw.write(source))
 
     def cold_load(self) -> tuple[float, float]:
         drop_from_page_cache(self._directory)
@@ -103,21 +118,24 @@ class _Round:
 
     def warm_load(self) -> tuple[float, float]:
         with self._store("Cache|Posix") as store:
+            # The first two reads are not timed. They fill the memory tier and the page cache.
             self._load(store)
             self._raw.read_through_page_cache(self._target)
             return self._load(store), self._read(self._raw.read_through_page_cache)
 
     def lookup(self) -> tuple[float, float]:
         with self._store("Posix") as store:
-            ours = seconds(
-                lambda: finish(store.lookup(_WHERE, self._hashes, prefix=True), len(self._hashes))
+            store_s = seconds(
+                lambda: finish(
+                    store.lookup(_PARTITION, self._hashes, prefix=True), len(self._hashes)
+                )
             )
-        return ours, seconds(self._raw.stat)
+        return store_s, seconds(self._raw.stat)
 
     def _load(self, store: Store) -> float:
         return self._read(
             lambda target: finish(
-                store.load(_WHERE, self._hashes, target.memory, target.slots), len(self._hashes)
+                store.load(_PARTITION, self._hashes, target.memory, target.slots), len(self._hashes)
             )
         )
 
@@ -126,7 +144,7 @@ class _Round:
 
     @contextlib.contextmanager
     def _store(self, pipeline: str) -> Iterator[Store]:
-        """A new one for each step, which remembers nothing of the last."""
+        """Opens a new store, so that an operation finds nothing in memory from the one before."""
         store = Store(
             StoreConfig(
                 [str(self._directory)],
@@ -142,4 +160,5 @@ class _Round:
             store.prepare(self._target.memory)
             yield store
         finally:
-            store.close(drain=0)  # Ctrl-C must not wait for the rest of a dump
+            # After Ctrl-C, the command must not wait for the rest of a dump.
+            store.close(drain=0)

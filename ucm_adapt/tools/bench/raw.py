@@ -1,4 +1,4 @@
-"""The baseline: one plain file for each block, with no header, checksum, rename or copy."""
+"""The baseline that the store is compared with: plain reads and writes of the same bytes."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from ucm_adapt.tools.bench.workload import Pages, Workload
 
 
 class RawFiles:
+    """One plain file for each block, without the store's header, checksum, rename or copy."""
+
     def __init__(self, directory: Path, workload: Workload, threads: int, direct: bool) -> None:
         directory.mkdir()
         self._paths = [str(directory / str(block)) for block in range(workload.blocks)]
@@ -21,19 +23,22 @@ class RawFiles:
         self._direct = os.O_DIRECT if direct else 0
 
     def write(self, source: Pages) -> None:
-        self._move(source, os.O_WRONLY | os.O_CREAT | os.O_EXCL | self._direct, os.writev)
+        self._transfer(source, os.O_WRONLY | os.O_CREAT | os.O_EXCL | self._direct, os.writev)
 
     def read(self, target: Pages) -> None:
-        self._move(target, os.O_RDONLY | self._direct, os.readv)
+        self._transfer(target, os.O_RDONLY | self._direct, os.readv)
 
     def read_through_page_cache(self, target: Pages) -> None:
-        self._move(target, os.O_RDONLY, os.readv)
+        self._transfer(target, os.O_RDONLY, os.readv)
 
     def stat(self) -> None:
         for path in self._paths:
             os.stat(path)
 
-    def _move(self, pages: Pages, flags: int, call: Callable[[int, list[memoryview]], int]) -> None:
+    def _transfer(
+        self, pages: Pages, flags: int, syscall: Callable[[int, list[memoryview]], int]
+    ) -> None:
+        """Reads or writes every file. The threads take their blocks from one shared iterator."""
         blocks, size = iter(enumerate(self._paths)), self._block_size
         stopped = False
 
@@ -41,11 +46,11 @@ class RawFiles:
             for block, path in blocks:
                 if stopped:
                     return
-                left = memoryview(pages.buffer)[block * size : (block + 1) * size]
+                remaining = memoryview(pages.buffer)[block * size : (block + 1) * size]
                 descriptor = os.open(path, flags, 0o600)
                 try:
-                    while left and (count := call(descriptor, [left])):
-                        left = left[count:]
+                    while remaining and (count := syscall(descriptor, [remaining])):
+                        remaining = remaining[count:]
                 finally:
                     os.close(descriptor)
 
@@ -54,11 +59,12 @@ class RawFiles:
                 for worker in [pool.submit(work) for _ in range(self._threads)]:
                     worker.result()
             finally:
+                # After an error or Ctrl-C, the other threads end at their next block.
                 stopped = True
 
 
 def supports_direct_io(directory: Path) -> bool:
-    """Some mounts refuse it when a file is opened, and others only when it is used."""
+    """Tries a direct write, since some mounts accept `O_DIRECT` at `open` and refuse it later."""
     try:
         descriptor = os.open(directory / "probe", os.O_WRONLY | os.O_CREAT | os.O_DIRECT, 0o600)
         try:
@@ -73,9 +79,13 @@ def supports_direct_io(directory: Path) -> bool:
 
 
 def drop_from_page_cache(directory: Path) -> None:
-    """Needs no privilege, and leaves other files' pages alone."""
+    """Evicts the files below `directory`. Unlike `drop_caches`, this needs no privilege.
+
+    The pages of all other files stay in the page cache.
+    """
     for parent, _, names in os.walk(directory):
         for name in names:
             with open(os.path.join(parent, name), "rb") as file:
-                os.fdatasync(file)  # dirty pages would stay
+                # The kernel does not drop dirty pages, so they are written out first.
+                os.fdatasync(file)
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

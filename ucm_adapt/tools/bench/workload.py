@@ -1,4 +1,4 @@
-"""The blocks that a benchmark moves, laid out as an engine lays out its KV."""
+"""The blocks that a benchmark moves, laid out in memory as an engine lays out its KV cache."""
 
 from __future__ import annotations
 
@@ -13,21 +13,24 @@ from ucm_adapt.errors import UcmError
 from ucm_adapt.sizes import GIB
 from ucm_adapt.store import Fragment, Memory, Outcome, Task
 
-_CHUNK = 1 << 20
+_CHUNK_BYTES = 1 << 20
 
 
 class BenchError(UcmError):
-    """A benchmark cannot run, or its figures would mean nothing."""
+    """A benchmark cannot run, or its results would be meaningless."""
 
 
 @dataclass(frozen=True)
 class Workload:
+    """`blocks` blocks of `block_size` bytes, each in `fragments` equal pieces, one for a layer."""
+
     block_size: int
     fragments: int
     blocks: int
 
     @classmethod
     def within(cls, total_size: int, block_size: int, fragments: int) -> Workload:
+        """Returns the workload with as many whole blocks as fit in `total_size` bytes."""
         if block_size % fragments:
             raise BenchError(
                 f"a block of {block_size} bytes does not divide into {fragments} equal fragments"
@@ -47,13 +50,16 @@ class Workload:
 
     @property
     def cache_gb(self) -> float:
-        """A `Cache` stage that holds every block, with room for headers and padding."""
+        """The capacity at which a memory tier holds every block, with its header and padding."""
         padded = self.block_size + 32 * self.fragments + 2 * mmap.PAGESIZE
         return (1.25 * self.blocks + 16) * padded / GIB
 
 
 class Pages:
-    """Page-aligned KV memory, layer after layer: a block has one fragment in each."""
+    """Page-aligned host memory that stands in for an engine's KV cache.
+
+    The layers lie one after another, and a block has one fragment in each layer.
+    """
 
     def __init__(self, workload: Workload) -> None:
         self.buffer = mmap.mmap(-1, workload.size, flags=mmap.MAP_PRIVATE)
@@ -66,30 +72,34 @@ class Pages:
 
     @classmethod
     def random(cls, workload: Workload) -> Pages:
-        """Bytes that no file system can compress or deduplicate."""
+        """Returns pages of random bytes, which no file system can compress or deduplicate."""
         pages = cls(workload)
-        for start in range(0, workload.size, _CHUNK):
-            pages.buffer.write(os.urandom(min(_CHUNK, workload.size - start)))
+        for start in range(0, workload.size, _CHUNK_BYTES):
+            pages.buffer.write(os.urandom(min(_CHUNK_BYTES, workload.size - start)))
         return pages
 
     def time_fill(self, source: Pages, fill: Callable[[], object]) -> float:
-        """The seconds that `fill` takes to turn these pages from zeros into a copy of `source`."""
+        """Zeroes these pages, times `fill`, and checks that it made them a copy of `source`."""
         ctypes.memset(self.address, 0, len(self.buffer))
         elapsed = seconds(fill)
-        for start in range(0, len(self.buffer), _CHUNK):
-            if self.buffer[start : start + _CHUNK] != source.buffer[start : start + _CHUNK]:
+        for start in range(0, len(self.buffer), _CHUNK_BYTES):
+            if (
+                self.buffer[start : start + _CHUNK_BYTES]
+                != source.buffer[start : start + _CHUNK_BYTES]
+            ):
                 raise BenchError("the bytes that were read differ from those that were written")
         return elapsed
 
 
 def seconds(work: Callable[[], object]) -> float:
+    """Calls `work`, and returns the wall-clock time that it took."""
     started = time.perf_counter()
     work()
     return time.perf_counter() - started
 
 
 def finish(task: Task, blocks: int) -> None:
-    """Wait for a task in which all `blocks` have to succeed."""
+    """Waits for a task of `blocks` blocks, and raises `BenchError` unless all succeeded."""
     task.wait()
     if (first_bad := task.prefix()) < blocks:
         cause = task.error() or f"the first is {task.outcomes()[first_bad].name.lower()}"

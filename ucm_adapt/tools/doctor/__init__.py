@@ -1,5 +1,9 @@
-"""`ucm-adapt doctor`: whether a server would work on this machine. docs/doctor.md is its manual.
+"""`ucm-adapt doctor`: says whether a server would work on this machine. See docs/doctor.md.
 
-Whatever can hang or crash, which is a mount, a driver or an engine, is touched only by a child
-process. So the doctor's own process never imports torch.
+`diagnostics` runs the topics in order. Each topic is a module of `software`, `devices`, `storage`
+or `trial`, whose `diagnose` function yields `findings`, and `render` prints those.
+
+A mount, a driver or an engine can hang or crash the process that touches it. So they are touched
+only through `child`, in child processes with deadlines, and the doctor's own process never imports
+torch.
 """

@@ -1,74 +1,52 @@
-"""Every part of the examination, in the order in which it is reported."""
+"""Runs all of the doctor's topics, in the order in which they are reported."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 
-from ucm_adapt.errors import UcmError
-from ucm_adapt.tools.doctor.devices import copy_paths, pinning
-from ucm_adapt.tools.doctor.devices.inventory import Accelerator, Hardware, survey
-from ucm_adapt.tools.doctor.findings import Finding, Topic, would_work
+from ucm_adapt.tools.doctor.devices import copy_paths, inventory, pinning
+from ucm_adapt.tools.doctor.findings import Finding, would_work
 from ucm_adapt.tools.doctor.software import configuration, engines, variables
 from ucm_adapt.tools.doctor.storage import directories
 from ucm_adapt.tools.doctor.trial import launches, restart
-from ucm_adapt.tools.output.units import size_text
+from ucm_adapt.tools.output.progress import Status
 
 
-def examine(
-    source: str | None, with_trial: bool, progress: Callable[[str], None]
-) -> Iterator[Finding]:
-    """`source` is a configuration or a store's directories. `progress` hears what is next."""
-    names = engines.installed()
+def diagnose(source: str | None, with_trial: bool, progress: Status) -> Iterator[Finding]:
+    """Yields every finding as soon as it is made.
+
+    `source` is the command's CONFIG argument: a configuration, or a store's directories.
+    """
+    engine_names = engines.installed()
     progress("reading the settings")
-    settings, findings = configuration.examine(source, names)
+    settings, findings = configuration.diagnose(source, engine_names)
     if not would_work(findings):
-        # The rest takes a while, and would have to be done again with the right settings.
+        # The other topics are slow, and would have to be run again with the corrected settings.
         yield from findings
-        yield from variables.examine(names, sparse=False)
+        yield from variables.diagnose(engine_names, sparse=False)
         return
     progress("checking the engine")
-    yield from engines.examine(names)
+    yield from engines.diagnose(engine_names)
     yield from findings
-    yield from variables.examine(names, settings.sparse is not None)
+    yield from variables.diagnose(engine_names, settings.sparse is not None)
     config = settings.store
 
     progress("looking for devices")
-    accelerators: tuple[Accelerator, ...] = ()
-    try:
-        hardware = survey()
-    except UcmError as error:
-        fix = "install the engine's own torch, and see that the device's driver answers"
-        yield Topic("devices").problem(f"torch cannot list them: {error}", fix)
-    else:
-        yield from _devices(hardware)
-        accelerators = hardware.accelerators
-    first, workers = next(iter(accelerators), None), max(len(accelerators), 1)
-    yield from pinning.examine_limits(config, workers)
-    # SGLang copies between its host pools and the device itself.
-    if first and names != ["sglang"]:
+    accelerators, device_findings = inventory.diagnose()
+    yield from device_findings
+    # A server is assumed to have a worker on every device, but only the first device is tried.
+    device = accelerators[0] if accelerators else None
+    workers = max(len(accelerators), 1)
+    yield from pinning.diagnose_limits(config, workers)
+    # SGLang does its own copies to the device, so our copy paths matter only to vLLM.
+    if device and engine_names != ["sglang"]:
         progress("pinning memory")
-        yield pinning.examine_device(first, config, workers)
-        yield from copy_paths.examine(first, config, progress)
+        yield pinning.diagnose_device(device, config, workers)
+        yield from copy_paths.diagnose(device, config, progress)
 
     progress("measuring the directories")
-    yield from directories.examine(config)
-    for name in names if with_trial else ():
-        if name in launches.ENGINES:
-            yield from restart.examine(name, settings, first, progress)
-
-
-def _devices(hardware: Hardware) -> Iterator[Finding]:
-    if not hardware.accelerators:
-        text = f"torch {hardware.torch} sees no accelerator, so KV would be in host memory"
-        if any(Path("/dev").glob("nvidia[0-9]*")):
-            fix = (
-                "look at CUDA_VISIBLE_DEVICES, and at whether the driver is as new as torch's CUDA"
-            )
-            yield Topic("devices").warning(f"{text}, yet there is a GPU", fix, torch=hardware.torch)
-        else:
-            yield Topic("devices").ok(text, torch=hardware.torch)
-    for each in hardware.accelerators:
-        text = f"{each.name} with {size_text(each.memory)}, under torch {hardware.torch}"
-        figures = {"torch": hardware.torch, "name": each.name, "memory_bytes": each.memory}
-        yield Topic("devices", each.device).ok(text, **figures)
+    yield from directories.diagnose(config)
+    if with_trial:
+        for name in engine_names:
+            if name in launches.ENGINES:
+                yield from restart.diagnose(name, settings, device, progress)

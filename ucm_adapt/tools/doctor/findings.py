@@ -1,4 +1,4 @@
-"""What an examination finds: plain data, which `render` presents."""
+"""What the diagnostics find, as plain data. `render` turns it into text or JSON."""
 
 from __future__ import annotations
 
@@ -8,24 +8,32 @@ from enum import Enum
 
 
 class Level(str, Enum):
+    """How serious a finding is."""
+
     OK = "ok"
-    WARNING = "warning"  # a server would work, but less well than it could
-    PROBLEM = "problem"  # a server would not start, not hit, or not give right answers
+    # A server would work, but not as well as it could.
+    WARNING = "warning"
+    # A server would not start, would get no hits, or would give wrong answers.
+    PROBLEM = "problem"
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One observation, with its fix. The field names are the keys of the JSON output."""
+
     level: Level
     topic: str
-    subject: str  # which engine, device, copy path or directory
+    # The engine, device, copy path or directory that the finding is about, or "".
+    subject: str
     text: str
     fix: str | None = None
+    # The values that `text` mentions, for scripts.
     figures: Mapping[str, object] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Topic:
-    """Makes the findings about one subject. Only a good one can go without a fix."""
+    """Creates the findings about one subject, and requires a fix for every warning and problem."""
 
     name: str
     subject: str = ""
@@ -41,4 +49,5 @@ class Topic:
 
 
 def would_work(findings: Iterable[Finding]) -> bool:
+    """Returns whether there is no problem among the findings. Warnings do not count."""
     return all(finding.level is not Level.PROBLEM for finding in findings)

@@ -1,4 +1,4 @@
-"""Findings as text or JSON."""
+"""Presents the doctor's findings as text or JSON."""
 
 from __future__ import annotations
 
@@ -15,6 +15,10 @@ _INDENT = " " * 17
 
 
 def finding_text(finding: Finding) -> str:
+    """Returns a finding's level, topic and text, with any further lines and its fix indented.
+
+    Findings are printed one at a time as they come, so the columns have fixed widths.
+    """
     subject = f"{finding.subject}: " if finding.subject else ""
     first, *more = finding.text.split("\n")
     if finding.fix:
@@ -24,6 +28,7 @@ def finding_text(finding: Finding) -> str:
 
 
 def verdict_text(findings: Sequence[Finding]) -> str:
+    """Returns the closing line, which counts the problems and warnings."""
     levels = [finding.level for finding in findings]
     counts = [
         counted(levels.count(level), level.value)

@@ -1,4 +1,4 @@
-"""Sizes, ages and counts as people read them."""
+"""Formats sizes, ages and counts for people to read."""
 
 from __future__ import annotations
 
@@ -7,18 +7,23 @@ _BYTES = {"TiB": 1 << 40, "GiB": 1 << 30, "MiB": 1 << 20, "KiB": 1 << 10}
 
 
 def size_text(size: int) -> str:
-    scaled = (f"{size / step:.1f} {unit}" for unit, step in _BYTES.items() if size >= step)
-    return next(scaled, f"{size} B")
+    """Formats bytes in the largest unit that fits: 1536 is `1.5 KiB`."""
+    for unit, unit_bytes in _BYTES.items():
+        if size >= unit_bytes:
+            return f"{size / unit_bytes:.1f} {unit}"
+    return f"{size} B"
 
 
 def age_text(seconds: float | None) -> str:
+    """Formats seconds in the largest unit that fits twice: 90 is `90s`, and 150 is `2m`."""
     if seconds is None:
         return "-"
-    scaled = (
-        f"{seconds // step:.0f}{unit}" for unit, step in _SECONDS.items() if seconds >= 2 * step
-    )
-    return next(scaled, "0s")
+    for unit, unit_seconds in _SECONDS.items():
+        if seconds >= 2 * unit_seconds:
+            return f"{seconds // unit_seconds:.0f}{unit}"
+    return "0s"
 
 
 def counted(count: int, noun: str) -> str:
+    """Formats a count with its noun: `1 block`, `2 blocks`."""
     return f"{count} {noun}{'' if count == 1 else 's'}"

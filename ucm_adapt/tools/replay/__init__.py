@@ -1,1 +1,4 @@
-"""`ucm-adapt replay`: the hit ratio that a trace of requests would have, by capacity."""
+"""`ucm-adapt replay`: the hit ratio that a trace of requests would have at each cache capacity.
+
+`reader` parses the trace, `curves` runs the eviction policies over it, and `plot` draws the result.
+"""

@@ -1,31 +1,38 @@
-"""Runs the store's policies over a trace."""
+"""Runs the store's eviction policies over a trace, and tabulates their hit ratios."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ucm_adapt import tables
 from ucm_adapt.store import _native
+from ucm_adapt.tools.output.progress import Progress
 from ucm_adapt.tools.replay.reader import ID_BYTES
 
 
 class Point(NamedTuple):
+    """The hit ratio of one policy at one capacity, which is in blocks.
+
+    The ratio is the share of the trace's block uses that hit. A block hits only if all the blocks
+    before it in its prompt hit too.
+    """
+
     policy: str
-    capacity: int  # in blocks
-    hit_ratio: float  # of block uses, where a block counts only if all before it hit too
+    capacity: int
+    hit_ratio: float
 
 
 def replay(
     chains: Sequence[bytes],
     policies: Sequence[str],
     capacities: Sequence[int],
-    progress: Callable[[float, str], None],
+    progress: Progress,
 ) -> list[Point]:
-    """Each run starts with an empty cache, and a policy that has learned nothing."""
+    """Runs each policy at each capacity, starting with an empty cache and no policy state."""
     trace = _native.Trace()
     for chain in chains:
         trace.append(chain)
@@ -33,7 +40,8 @@ def replay(
     runs = list(itertools.product(policies, capacities))
 
     def report(run: int, requests: int) -> None:
-        progress((run + requests / len(chains)) / len(runs), "{} at {} blocks".format(*runs[run]))
+        policy, capacity = runs[run]
+        progress((run + requests / len(chains)) / len(runs), f"{policy} at {capacity} blocks")
 
     points = []
     for run, (policy, capacity) in enumerate(runs):
@@ -43,7 +51,7 @@ def replay(
 
 
 def by_policy(points: Sequence[Point]) -> dict[str, dict[int, float]]:
-    """Each policy's hit ratios, from the smallest capacity up."""
+    """Returns each policy's hit ratio by capacity, in order of rising capacity."""
     curves: dict[str, dict[int, float]] = {point.policy: {} for point in points}
     for policy, capacity, hit_ratio in sorted(points):
         curves[policy][capacity] = hit_ratio
@@ -51,6 +59,7 @@ def by_policy(points: Sequence[Point]) -> dict[str, dict[int, float]]:
 
 
 def as_table(points: Sequence[Point], block_tokens: int) -> str:
+    """Returns a table with a row for each capacity and a column for each policy."""
     curves = by_policy(points)
     rows = [["blocks", "tokens", *curves]]
     for capacity in sorted({point.capacity for point in points}):

@@ -1,4 +1,4 @@
-"""`store explain`: why the namespaces of one directory share no blocks."""
+"""`ucm-adapt store explain`: says why the namespaces of one directory share no blocks."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ucm_adapt.store import manifests
 from ucm_adapt.tools.store.tree import Tree
 
-_MOST_REASONS = 100
+_MAX_REASONS = 100
 _OTHER_CAUSES = (
     "If a server logs another namespace, it uses another directory. Otherwise look at the "
     "requests: a cache_salt, an adapter or a change in the first block prevents a hit."
@@ -17,33 +17,43 @@ _OTHER_CAUSES = (
 
 @dataclass(frozen=True)
 class Comparison:
+    """How a namespace differs from its nearest: the namespace that is most like it.
+
+    The field names are the keys of the JSON output.
+    """
+
     namespace: str
     model: str | None = None
     nearest: str | None = None
     nearest_model: str | None = None
     differences: list[dict[str, object]] = field(default_factory=list)
-    problem: str | None = None  # why it cannot be compared
-    reasons: list[str] = field(default_factory=list)  # the differences, in the flags' own names
+    # Why the namespace cannot be compared, such as a damaged manifest.
+    problem: str | None = None
+    # The differences as sentences, which name the engine's flags rather than the manifest's fields.
+    reasons: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Explanation:
+    """The result of `store explain`."""
+
     namespaces: list[Comparison]
 
     def lines(self) -> list[str]:
+        """Returns the text. Two namespaces that are each other's nearest are described once."""
         if not self.namespaces:
             return ["There are no namespaces: no server has started on this directory."]
         lines: list[str] = []
-        told = set()
+        reported_pairs = set()
         for each in self.namespaces:
-            name = _named(each.namespace, each.model)
+            name = _label(each.namespace, each.model)
             if each.problem:
                 lines += [f"{name} cannot be compared: {each.problem}.", ""]
             elif each.nearest is None:
                 lines += [f"{name} has no other namespace to differ from.", _OTHER_CAUSES, ""]
-            elif (each.nearest, each.namespace) not in told:
-                told.add((each.namespace, each.nearest))
-                other = _named(each.nearest, each.nearest_model)
+            elif (each.nearest, each.namespace) not in reported_pairs:
+                reported_pairs.add((each.namespace, each.nearest))
+                other = _label(each.nearest, each.nearest_model)
                 reasons = each.reasons or [
                     "their fields are equal: one was copied, or edited by hand"
                 ]
@@ -53,14 +63,18 @@ class Explanation:
 
 
 def explain(tree: Tree, prefixes: Sequence[str]) -> Explanation:
-    """Compares each namespace with its nearest. Two or more `prefixes` limit both sides."""
+    """Compares each namespace that `prefixes` selects with its nearest.
+
+    With two or more prefixes, the nearest is sought only among the selected namespaces. Otherwise
+    it is sought among all.
+    """
     chosen = tree.select(prefixes)
     readable, problems = {}, {}
-    for space in chosen if len(chosen) > 1 else tree.spaces:
+    for stored in chosen if len(chosen) > 1 else tree.namespaces:
         try:
-            readable[space.id] = space.manifest()
+            readable[stored.id] = stored.manifest()
         except ValueError as problem:
-            problems[space.id] = str(problem)
+            problems[stored.id] = str(problem)
 
     def compare(namespace: str) -> Comparison:
         if namespace in problems:
@@ -72,13 +86,13 @@ def explain(tree: Tree, prefixes: Sequence[str]) -> Explanation:
             {"field": d.field, "value": d.ours, "nearest_value": d.theirs}
             for d in match.differences
         ]
-        theirs, reasons = match.theirs, match.describe(_MOST_REASONS)
+        theirs, reasons = match.theirs, match.describe(_MAX_REASONS)
         return Comparison(
             namespace, ours.model, theirs.namespace, theirs.model, found, reasons=reasons
         )
 
-    return Explanation([compare(space.id) for space in chosen])
+    return Explanation([compare(stored.id) for stored in chosen])
 
 
-def _named(namespace: str, model: str | None) -> str:
+def _label(namespace: str, model: str | None) -> str:
     return f"{namespace} ({model})" if model else namespace

@@ -1,4 +1,4 @@
-"""`store ls`: each namespace with its model, size and age."""
+"""`ucm-adapt store ls`: lists each namespace with its model, size and age."""
 
 from __future__ import annotations
 
@@ -8,23 +8,28 @@ from dataclasses import dataclass
 
 from ucm_adapt import tables
 from ucm_adapt.tools.output.units import age_text, size_text
-from ucm_adapt.tools.store.tree import Space, Tree
+from ucm_adapt.tools.store.tree import StoredNamespace, Tree
 
 
 @dataclass
 class Entry:
+    """One namespace's row. The field names are the keys of the JSON output."""
+
     namespace: str
     model: str | None = None
     engine: str | None = None
-    blocks: int = 0  # files: a block has one for each shard and cache group
+    # The number of block files. A block has one file for each shard and cache group.
+    blocks: int = 0
     bytes: int = 0
-    # Since the latest use of any block, and of the one that has gone unused longest.
+    # The seconds since the last use of the most recently and of the least recently used block.
     newest_age_s: float | None = None
     oldest_age_s: float | None = None
 
 
 @dataclass(frozen=True)
 class Listing:
+    """The result of `store ls`."""
+
     namespaces: list[Entry]
 
     def lines(self) -> list[str]:
@@ -42,10 +47,10 @@ class Listing:
 
 
 def list_namespaces(tree: Tree) -> Listing:
-    """The most recently used come first."""
-    entries = {space.id: _described(space) for space in tree.spaces}
-    for space, files in tree.visit(tree.spaces, "counting", tree.blocks):
-        entry, now = entries[space.id], time.time_ns()
+    """Counts every namespace's files. The most recently used namespace comes first."""
+    entries = {namespace.id: _entry_from_manifest(namespace) for namespace in tree.namespaces}
+    for namespace, files in tree.visit(tree.namespaces, "counting", tree.blocks):
+        entry, now = entries[namespace.id], time.time_ns()
         entry.blocks += len(files)
         entry.bytes += sum(file.size for file in files)
         ages = [round(max(now - file.used_ns, 0) / 1e9, 3) for file in files]
@@ -54,9 +59,10 @@ def list_namespaces(tree: Tree) -> Listing:
     return Listing(sorted(entries.values(), key=lambda e: (not e.blocks, e.newest_age_s or 0)))
 
 
-def _described(space: Space) -> Entry:
-    with contextlib.suppress(ValueError):  # `explain` says what is wrong with a manifest
-        manifest = space.manifest()
+def _entry_from_manifest(namespace: StoredNamespace) -> Entry:
+    # An unusable manifest only leaves the model unknown here. `store explain` gives the reason.
+    with contextlib.suppress(ValueError):
+        manifest = namespace.manifest()
         engine = manifest.fields.get("engine")
-        return Entry(space.id, manifest.model, engine if isinstance(engine, str) else None)
-    return Entry(space.id)
+        return Entry(namespace.id, manifest.model, engine if isinstance(engine, str) else None)
+    return Entry(namespace.id)

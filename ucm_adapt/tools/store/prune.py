@@ -1,4 +1,4 @@
-"""`store prune`: removes whole namespaces, or blocks in the order in which eviction would."""
+"""`ucm-adapt store prune`: removes whole namespaces, or blocks in the order of eviction."""
 
 from __future__ import annotations
 
@@ -11,14 +11,17 @@ from pathlib import Path
 
 from ucm_adapt.store import names
 from ucm_adapt.tools.output.units import counted, size_text
-from ucm_adapt.tools.store.tree import File, Space, Tree
+from ucm_adapt.tools.store.tree import File, StoredNamespace, Tree
 
+# Blocks with the same time of use are ordered by this many hex digits of their hashes.
 _TIE_DIGITS = 8
 _SIZE_BITS = 64
 
 
 @dataclass
-class Share:
+class NamespaceTotals:
+    """What was removed from one namespace, and what it keeps."""
+
     namespace: str
     removed_blocks: int = 0
     removed_bytes: int = 0
@@ -27,20 +30,22 @@ class Share:
 
 
 @dataclass(frozen=True)
-class Pruning:
+class PruneReport:
+    """The result of `store prune`. The field names are the keys of the JSON output."""
+
     dry_run: bool
     removed_blocks: int
     removed_bytes: int
-    namespaces: list[Share]
+    namespaces: list[NamespaceTotals]
 
     def lines(self) -> list[str]:
         verb = "Would remove" if self.dry_run else "Removed"
-        kept = size_text(sum(share.kept_bytes for share in self.namespaces))
+        kept = size_text(sum(total.kept_bytes for total in self.namespaces))
         return [
             *(
-                f"{share.namespace}: {share.removed_blocks} of "
-                f"{counted(share.removed_blocks + share.kept_blocks, 'block')}"
-                for share in self.namespaces
+                f"{total.namespace}: {total.removed_blocks} of "
+                f"{counted(total.removed_blocks + total.kept_blocks, 'block')}"
+                for total in self.namespaces
             ),
             f"{verb} {counted(self.removed_blocks, 'block')} ({size_text(self.removed_bytes)}), "
             f"leaving {kept} in {counted(len(self.namespaces), 'namespace')}.",
@@ -49,72 +54,89 @@ class Pruning:
 
 def prune(
     tree: Tree, prefixes: Sequence[str], older_than_s: float | None, max_bytes: int | None
-) -> Pruning:
-    """Within the namespaces that `prefixes` select. With neither limit, those go altogether."""
-    spaces = tree.select(prefixes)
-    whole = older_than_s is None and max_bytes is None
-    # Blocks of a lower rank go.
-    limit = math.inf if whole else -math.inf
+) -> PruneReport:
+    """Prunes the namespaces that `prefixes` selects.
+
+    Blocks that have gone unused for `older_than_s` are removed, and so are the least recently used
+    blocks beyond `max_bytes`. With neither limit, the namespaces are removed altogether.
+    """
+    namespaces = tree.select(prefixes)
+    remove_all = older_than_s is None and max_bytes is None
+    # A block is removed if its `_recency` is below the cutoff.
+    cutoff = math.inf if remove_all else -math.inf
     if older_than_s is not None:
-        limit = (time.time_ns() - round(older_than_s * 1e9)) << 4 * _TIE_DIGITS
+        cutoff = (time.time_ns() - round(older_than_s * 1e9)) << 4 * _TIE_DIGITS
     if max_bytes is not None:
-        limit = max(limit, _first_rank_that_fits(tree, spaces, max_bytes))
+        cutoff = max(cutoff, _recency_cutoff(tree, namespaces, max_bytes))
 
-    # Each time is read afresh, so a block that has been used since the count stays.
-    def prune_fan(fan: Path) -> list[tuple[int, bool]]:
-        fates = [
-            (file.size, _rank(file) < limit and tree.remove(file)) for file in tree.blocks(fan)
+    # The files' times are read again here, so a block that has been used since the cutoff was
+    # computed is kept.
+    def prune_directory(fan_out: Path) -> list[tuple[int, bool]]:
+        results = [
+            (file.size, _recency(file) < cutoff and tree.remove(file))
+            for file in tree.blocks(fan_out)
         ]
-        if whole:
-            _remove_directory(tree, fan)
-        return fates
+        if remove_all:
+            _remove_directory(tree, fan_out)
+        return results
 
-    shares = {space.id: Share(space.id) for space in spaces}
-    for space, fates in tree.visit(spaces, "pruning", prune_fan):
-        share = shares[space.id]
-        for size, removed in fates:
+    totals = {namespace.id: NamespaceTotals(namespace.id) for namespace in namespaces}
+    for namespace, results in tree.visit(namespaces, "pruning", prune_directory):
+        total = totals[namespace.id]
+        for size, removed in results:
             if removed:
-                share.removed_blocks += 1
-                share.removed_bytes += size
+                total.removed_blocks += 1
+                total.removed_bytes += size
             else:
-                share.kept_blocks += 1
-                share.kept_bytes += size
-    for space in spaces if whole else ():
-        # While blocks may be left, so is what describes them.
-        if not shares[space.id].kept_blocks and not tree.failed_within(space):
-            for directory in space.directories:
-                for file in tree.files(
-                    directory, {names.MANIFEST, names.POLICY_STATE}.__contains__
-                ):
-                    tree.remove(file)
-                _remove_directory(tree, directory)
-    blocks = sum(share.removed_blocks for share in shares.values())
-    size = sum(share.removed_bytes for share in shares.values())
-    return Pruning(tree.dry_run, blocks, size, list(shares.values()))
+                total.kept_blocks += 1
+                total.kept_bytes += size
+    if remove_all:
+        for namespace in namespaces:
+            # The manifest stays for as long as any block that it describes may be left.
+            if not totals[namespace.id].kept_blocks and not tree.failed_within(namespace):
+                _remove_metadata(tree, namespace)
+    blocks = sum(total.removed_blocks for total in totals.values())
+    size = sum(total.removed_bytes for total in totals.values())
+    return PruneReport(tree.dry_run, blocks, size, list(totals.values()))
 
 
-def _rank(file: File) -> int:
-    """By last use, and where a file system's times are coarse, by hash."""
+def _recency(file: File) -> int:
+    """Returns a file's place in the order of eviction, where the lowest is evicted first.
+
+    The high bits are the time of its last use. The low bits are the start of its hash, which breaks
+    the ties that a file system with coarse times gives.
+    """
     return file.used_ns << 4 * _TIE_DIGITS | int(file.path.name[:_TIE_DIGITS], 16)
 
 
-def _first_rank_that_fits(tree: Tree, spaces: Sequence[Space], max_bytes: int) -> float:
-    # One integer for each file, since there can be tens of millions.
+def _recency_cutoff(tree: Tree, namespaces: Sequence[StoredNamespace], max_bytes: int) -> float:
+    """Returns the lowest `_recency` at which the files from there upwards fit in `max_bytes`."""
+    # There can be tens of millions of files, so each one's recency and size share one integer.
     packed = [
-        _rank(file) << _SIZE_BITS | file.size
-        for _, files in tree.visit(spaces, "counting", tree.blocks)
+        _recency(file) << _SIZE_BITS | file.size
+        for _, files in tree.visit(namespaces, "counting", tree.blocks)
         for file in files
     ]
     packed.sort(reverse=True)
     for each in packed:
-        rank, size = divmod(each, 1 << _SIZE_BITS)
+        recency, size = divmod(each, 1 << _SIZE_BITS)
         if (max_bytes := max_bytes - size) < 0:
-            return rank + 1
+            return recency + 1
     return -math.inf
 
 
+def _remove_metadata(tree: Tree, namespace: StoredNamespace) -> None:
+    """Removes a namespace's manifest and policy state, and then its emptied directories."""
+    for directory in namespace.directories:
+        for file in tree.files(
+            directory, lambda name: name in (names.MANIFEST, names.POLICY_STATE)
+        ):
+            tree.remove(file)
+        _remove_directory(tree, directory)
+
+
 def _remove_directory(tree: Tree, directory: Path) -> None:
-    """Unless it holds a write in progress, or a file that is not ours."""
+    """Removes a directory, unless it holds a write in progress or a file that is not ours."""
     for file in tree.abandoned(directory, time.time_ns()):
         tree.remove(file)
     with tree.attempt("remove", directory):

@@ -1,4 +1,4 @@
-"""`store scrub`: verifies every block with the code that a load uses, and removes the damaged."""
+"""`ucm-adapt store scrub`: verifies every block as a load would, and removes the damaged ones."""
 
 from __future__ import annotations
 
@@ -14,26 +14,32 @@ from ucm_adapt.store import Outcome, _native, names
 from ucm_adapt.tools.output.units import counted, size_text
 from ucm_adapt.tools.store.tree import File, Tree
 
-# A file is read whole and then copied, so large ones take turns.
-_LARGE_FILE, _LARGEST_FILE = 1 << 24, 1 << 32
-_large_turn = threading.Lock()
+# Verification reads a whole file and then copies it. To bound the memory, files above 16 MiB are
+# verified one at a time, and files above 4 GiB are not verified.
+_LARGE_FILE_BYTES, _MAX_FILE_BYTES = 1 << 24, 1 << 32
+_large_file_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
 class Finding:
+    """A file that is damaged or could not be verified, with the reason."""
+
     path: str
     reason: str
 
 
 @dataclass
-class Scrub:
+class ScrubReport:
+    """The result of `store scrub`. The field names are the keys of the JSON output."""
+
     dry_run: bool
     checked_blocks: int = 0
     checked_bytes: int = 0
     removed_blocks: int = 0
     removed_temporary_files: int = 0
     damaged: list[Finding] = field(default_factory=list)
-    unverified: list[Finding] = field(default_factory=list)  # such as a newer format's, and kept
+    # The files that could not be judged, such as those of a newer format. They are kept.
+    unverified: list[Finding] = field(default_factory=list)
 
     def lines(self) -> list[str]:
         return [
@@ -45,7 +51,7 @@ class Scrub:
             f"{counted(self.removed_temporary_files, 'abandoned temporary file')}.",
         ]
 
-    def add(self, other: Scrub) -> None:
+    def add(self, other: ScrubReport) -> None:
         self.checked_blocks += other.checked_blocks
         self.checked_bytes += other.checked_bytes
         self.removed_blocks += other.removed_blocks
@@ -54,33 +60,37 @@ class Scrub:
         self.unverified += other.unverified
 
 
-def scrub(tree: Tree, prefixes: Sequence[str]) -> Scrub:
-    def scrub_fan(fan: Path) -> Scrub:
-        found = Scrub(tree.dry_run)
-        for file in tree.blocks(fan):
-            turn = _large_turn if file.size > _LARGE_FILE else nullcontext()
-            with turn, tree.attempt("read", file.path):
-                _check(tree, file, found)
-        found.removed_temporary_files = remove_abandoned(fan)
-        return found
+def scrub(tree: Tree, prefixes: Sequence[str]) -> ScrubReport:
+    """Scrubs the namespaces that `prefixes` selects, and removes abandoned temporary files."""
+
+    def scrub_directory(fan_out: Path) -> ScrubReport:
+        report = ScrubReport(tree.dry_run)
+        for file in tree.blocks(fan_out):
+            lock = _large_file_lock if file.size > _LARGE_FILE_BYTES else nullcontext()
+            with lock, tree.attempt("read", file.path):
+                _verify_file(tree, file, report)
+        report.removed_temporary_files = remove_abandoned(fan_out)
+        return report
 
     def remove_abandoned(directory: Path) -> int:
         return sum(map(tree.remove, tree.abandoned(directory, time.time_ns())))
 
-    total, spaces = Scrub(tree.dry_run), tree.select(prefixes)
-    for _, found in tree.visit(spaces, "verifying", scrub_fan):
-        total.add(found)
-    for space in spaces:  # where manifests and lessons are written
-        total.removed_temporary_files += sum(map(remove_abandoned, space.directories))
+    total, namespaces = ScrubReport(tree.dry_run), tree.select(prefixes)
+    for _, report in tree.visit(namespaces, "verifying", scrub_directory):
+        total.add(report)
+    # Manifests and policy state are written through temporary files too, one level up.
+    for namespace in namespaces:
+        total.removed_temporary_files += sum(map(remove_abandoned, namespace.directories))
     return total
 
 
-def _check(tree: Tree, file: File, found: Scrub) -> None:
-    if file.size > _LARGEST_FILE:
-        found.unverified.append(Finding(str(file.path), "it is too large to check"))
+def _verify_file(tree: Tree, file: File, report: ScrubReport) -> None:
+    if file.size > _MAX_FILE_BYTES:
+        report.unverified.append(Finding(str(file.path), "it is too large to check"))
         return
     with names.open_regular(file.path) as source:
-        # So that the bytes come from storage, and do not then crowd others out of memory.
+        # Dropping the file from the page cache first makes the bytes come from storage. Dropping it
+        # afterwards keeps a scrub from evicting other files' pages.
         os.posix_fadvise(source.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         data = source.read()
         os.posix_fadvise(source.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -89,14 +99,15 @@ def _check(tree: Tree, file: File, found: Scrub) -> None:
         outcome, reason = _native.check_block(
             data, namespace, bytes.fromhex(block), int(group), int(shard)
         )
-        # A server may have met the damage too, and saved the block afresh.
-        is_current = outcome == Outcome.DAMAGED and os.path.samestat(
+        # A server may have found the same damage and replaced the file since it was opened here.
+        # The new file must not be removed.
+        is_still_damaged = outcome == Outcome.DAMAGED and os.path.samestat(
             os.fstat(source.fileno()), file.path.lstat()
         )
-    found.checked_blocks += 1
-    found.checked_bytes += len(data)
-    if is_current:
-        found.damaged.append(Finding(str(file.path), reason))
-        found.removed_blocks += tree.remove(file)
+    report.checked_blocks += 1
+    report.checked_bytes += len(data)
+    if is_still_damaged:
+        report.damaged.append(Finding(str(file.path), reason))
+        report.removed_blocks += tree.remove(file)
     elif outcome == Outcome.FAILED:
-        found.unverified.append(Finding(str(file.path), reason))
+        report.unverified.append(Finding(str(file.path), reason))

@@ -1,4 +1,8 @@
-"""Finds the files that are ours. Any of them can come, change or go at any moment."""
+"""Walks a store's directories, and finds the files that have the store's own names.
+
+The layout is `ROOT/ucm-adapt-v1/NAMESPACE/FAN_OUT/BLOCK`, as docs/format.md describes. Servers may
+be running, so any file can appear, change or vanish at any moment.
+"""
 
 from __future__ import annotations
 
@@ -15,29 +19,31 @@ from typing import NamedTuple, TypeVar
 from ucm_adapt.errors import UcmError
 from ucm_adapt.store import names
 from ucm_adapt.store.manifests import Manifest
+from ucm_adapt.tools.output.progress import Progress
 
-# A network mount answers many calls at once about as fast as one.
+# A network mount answers many concurrent calls in about the time that it takes to answer one.
 _THREADS = 16
 
-Progress = Callable[[float, str], None]
 _Result = TypeVar("_Result")
 
 
 class File(NamedTuple):
+    """A regular file. `used_ns` is its modification time, which the store sets at each use."""
+
     path: Path
     size: int
     used_ns: int
 
 
 @dataclass(frozen=True)
-class Space:
-    """A namespace, with its directory in each root that has one."""
+class StoredNamespace:
+    """A namespace on disk, with its directory in each root that has one."""
 
     id: str
     directories: list[Path]
 
     def manifest(self) -> Manifest:
-        """Raises ValueError, with the reason, if no root has one that can be used."""
+        """Reads the manifest from any root, or raises ValueError with the reason why not."""
         for directory in self.directories[1:]:
             with contextlib.suppress(ValueError):
                 return Manifest.read(directory)
@@ -45,73 +51,91 @@ class Space:
 
 
 class Tree:
-    """One store's roots. What cannot be read or removed is passed over, and noted in `errors`."""
+    """The namespaces and files below one store's roots.
+
+    A file that cannot be read or removed does not stop an action. It is skipped, and described in
+    `errors`. With `dry_run`, nothing is removed.
+    """
 
     def __init__(self, roots: Sequence[Path], progress: Progress, dry_run: bool = False) -> None:
         self.dry_run = dry_run
         self._failures: dict[Path, str] = {}
         self._progress = progress
         found: dict[str, list[Path]] = {}
-        for top in {top.resolve(): top for top in map(_top_of, roots)}.values():
+        # Two roots may be the same directory by different paths, and it must be counted once.
+        tops = {top.resolve(): top for top in map(_top_of, roots)}
+        for top in tops.values():
             for directory in self._directories(top, names.NAMESPACE):
                 found.setdefault(directory.name, []).append(directory)
-        self.spaces = [Space(*each) for each in sorted(found.items())]
+        self.namespaces = [StoredNamespace(*each) for each in sorted(found.items())]
 
     @property
     def errors(self) -> list[str]:
         return sorted(self._failures.values())
 
-    def failed_within(self, space: Space) -> bool:
-        return any(space.id in path.parts for path in self._failures)
+    def failed_within(self, namespace: StoredNamespace) -> bool:
+        """Returns whether an operation has failed on any path within the namespace."""
+        return any(namespace.id in path.parts for path in self._failures)
 
-    def select(self, prefixes: Sequence[str]) -> list[Space]:
-        """The namespaces whose ids start so, or all of them if none is asked for."""
+    def select(self, prefixes: Sequence[str]) -> list[StoredNamespace]:
+        """Returns the one namespace that each id prefix names, or all if there is no prefix."""
         chosen = {}
         for prefix in prefixes:
-            matches = [s for s in self.spaces if prefix and s.id.startswith(prefix.lower())]
+            matches = [s for s in self.namespaces if prefix and s.id.startswith(prefix.lower())]
             if len(matches) != 1:
                 found = f"{len(matches)} namespaces start" if matches else "no namespace starts"
                 raise UcmError(f'{found} with "{prefix}"; `ucm-adapt store ls` lists their ids')
             chosen[matches[0].id] = matches[0]
-        return list(chosen.values()) or self.spaces
+        return list(chosen.values()) or self.namespaces
 
     def visit(
-        self, spaces: Sequence[Space], label: str, work: Callable[[Path], _Result]
-    ) -> Iterator[tuple[Space, _Result]]:
-        """Gives each fan-out directory to `work`, on several threads."""
-        fans = []
-        for space in spaces:
-            for directory in space.directories:
+        self, namespaces: Sequence[StoredNamespace], label: str, work: Callable[[Path], _Result]
+    ) -> Iterator[tuple[StoredNamespace, _Result]]:
+        """Calls `work` on each fan-out directory, on several threads, and yields the results."""
+        fan_outs = []
+        for namespace in namespaces:
+            for directory in namespace.directories:
                 with self.attempt("list", directory):
-                    fans += [(space, fan) for fan in self._directories(directory, names.FAN)]
+                    fan_outs += [
+                        (namespace, fan_out) for fan_out in self._directories(directory, names.FAN)
+                    ]
         pool = ThreadPoolExecutor(_THREADS)
         try:
-            for done, result in enumerate(pool.map(work, [fan for _, fan in fans])):
-                self._progress((done + 1) / len(fans), label)
-                yield fans[done][0], result
+            for done, result in enumerate(pool.map(work, [fan_out for _, fan_out in fan_outs])):
+                self._progress((done + 1) / len(fan_outs), label)
+                yield fan_outs[done][0], result
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def blocks(self, fan: Path) -> list[File]:
-        return self.files(fan, lambda n: n.startswith(fan.name) and names.BLOCK.fullmatch(n))
+    def blocks(self, fan_out: Path) -> list[File]:
+        """Lists the block files that belong in a fan-out directory."""
+
+        def is_block(name: str) -> bool:
+            return name.startswith(fan_out.name) and bool(names.BLOCK.fullmatch(name))
+
+        return self.files(fan_out, is_block)
 
     def abandoned(self, directory: Path, now_ns: int) -> list[File]:
-        """The temporary files of writers that were killed."""
+        """Lists the temporary files that are so old that their writer must have been killed."""
         files = self.files(directory, names.TEMPORARY.fullmatch)
         return [file for file in files if now_ns - file.used_ns > names.ABANDONED_AFTER_NS]
 
     def files(self, directory: Path, is_ours: Callable[[str], object]) -> list[File]:
+        """Lists the regular files whose names `is_ours` accepts. Links are not followed."""
         files = []
         with self.attempt("list", directory):
             for entry in names.entries(directory):
-                if is_ours(entry.name):
-                    with self.attempt("examine", path := Path(entry.path)):
-                        if stat.S_ISREG((found := path.lstat()).st_mode):
-                            files.append(File(path, found.st_size, found.st_mtime_ns))
+                if not is_ours(entry.name):
+                    continue
+                path = Path(entry.path)
+                with self.attempt("examine", path):
+                    status = path.lstat()
+                    if stat.S_ISREG(status.st_mode):
+                        files.append(File(path, status.st_size, status.st_mtime_ns))
         return files
 
     def remove(self, file: File) -> bool:
-        """Returns whether it went, or would have."""
+        """Removes a file, and returns whether that succeeded. A dry run always succeeds."""
         with self.attempt("remove", file.path):
             if not self.dry_run:
                 file.path.unlink()
@@ -120,6 +144,7 @@ class Tree:
 
     @contextlib.contextmanager
     def attempt(self, action: str, path: Path) -> Iterator[None]:
+        """Records an `OSError` in `errors` and goes on. A file that has vanished is no error."""
         try:
             yield
         except OSError as error:
@@ -127,7 +152,10 @@ class Tree:
                 self._failures.setdefault(path, f"cannot {action} {path}: {error.strerror}")
 
     def _directories(self, parent: Path, name: re.Pattern[str]) -> list[Path]:
-        """A server would follow a link here, so there can be blocks behind one."""
+        """Lists the subdirectories whose names match, and reports each such link as an error.
+
+        A server would follow the link, so the user must hear that blocks may lie behind it.
+        """
         for entry in names.entries(parent):
             if name.fullmatch(entry.name) and entry.is_symlink():
                 self._failures[Path(entry.path)] = f"{entry.path} is a link, and was not followed"
@@ -135,13 +163,16 @@ class Tree:
 
 
 def _top_of(root: Path) -> Path:
+    """Returns the `ucm-adapt-v1` directory of a root. The user may also name it directly."""
     try:
         is_directory = stat.S_ISDIR(os.stat(root).st_mode)
     except OSError as error:
         raise UcmError(f'cannot use "{root}": {error.strerror}') from None
     if not is_directory:
         raise UcmError(f'"{root}" is not a directory')
-    whole = root.resolve()
-    if names.TOP in whole.parts[-3:-1]:
+    resolved = root.resolve()
+    if names.TOP in resolved.parts[-3:-1]:
         raise UcmError(f'"{root}" is inside a store; give the directory that holds {names.TOP}')
-    return root if whole.name == names.TOP and not (root / names.TOP).exists() else root / names.TOP
+    if resolved.name == names.TOP and not (root / names.TOP).exists():
+        return root
+    return root / names.TOP

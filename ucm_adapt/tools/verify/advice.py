@@ -1,4 +1,4 @@
-"""What a user can do about each way in which a server turns a request down."""
+"""Tells the user what to do when a server refuses a request, or does not answer."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ METRICS_ELSEWHERE = "behind a router, name the engine's own page with --metrics-
 
 
 class Route(Enum):
+    """The kind of request that failed. The same status has other causes on other routes."""
+
     HEALTH = auto()
     MODELS = auto()
     COMPLETIONS = auto()
@@ -18,7 +20,7 @@ class Route(Enum):
 
 
 _BASE_URL = "give the engine's address without a path, such as http://localhost:8000"
-_ABSENT = {
+_NOT_FOUND = {
     Route.METRICS: f"start SGLang with --enable-metrics, or {METRICS_ELSEWHERE}",
     Route.MODELS: f"{_BASE_URL}, or if it lists no models, give --model",
     Route.COMPLETIONS: f"give a --model that it serves and that generates text, and {_BASE_URL}",
@@ -43,17 +45,19 @@ _BY_STATUS: dict[int, str] = {
 
 
 def for_status(status: int, route: Route, sent_key: bool, moved_to: str | None) -> str:
+    """Returns the advice for an HTTP error. `moved_to` is where a redirect pointed, if any."""
     if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
         if sent_key:
             return "give --api-key or set OPENAI_API_KEY to the key that the server was given"
         if route is Route.METRICS:
             return "give --api-key, which goes only to URL, or a --metrics-url that needs none"
         return "give --api-key or set OPENAI_API_KEY"
-    # A redirection turns a POST into a GET, or else is not followed.
+    # urllib turns a redirected POST into a GET, or does not follow it at all. So a redirect
+    # explains any error of a completion.
     if moved_to and (route is Route.COMPLETIONS or status < HTTPStatus.BAD_REQUEST):
         return f"it sends us on to {moved_to}, so give that server's URL"
     if status in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED, HTTPStatus.NOT_IMPLEMENTED):
-        return _ABSENT.get(route, _BASE_URL)
+        return _NOT_FOUND.get(route, _BASE_URL)
     if status in _BY_STATUS:
         return _BY_STATUS[status]
     if status >= HTTPStatus.INTERNAL_SERVER_ERROR:
@@ -64,7 +68,7 @@ def for_status(status: int, route: Route, sent_key: bool, moved_to: str | None) 
 
 
 def for_connection_error(cause: object) -> str:
-    """With the punctuation that joins it to the cause."""
+    """Returns the advice for a request that got no answer, starting with `; `, or else ""."""
     if isinstance(cause, ConnectionRefusedError):
         return "; check its --host and --port, and that it has finished starting"
     if isinstance(cause, TimeoutError):

@@ -1,4 +1,4 @@
-"""What any engine's server offers: a list of models, completions and a page of metrics."""
+"""An HTTP client for the routes that every engine has: models, completions and metrics."""
 
 from __future__ import annotations
 
@@ -17,14 +17,16 @@ from ucm_adapt.errors import UcmError
 from ucm_adapt.log import printable
 from ucm_adapt.metrics import catalogue
 from ucm_adapt.tools.verify import advice
-from ucm_adapt.tools.verify.answers import Choice
+from ucm_adapt.tools.verify.answers import GeneratedToken
 
 ANSWER_TOKENS = 8
 
-_RIVALS = 5
-_LARGEST_PAGE = 64 << 20  # of metrics, which is far longer than any other
-_LARGEST_JSON = 4 << 20
+_TOP_LOGPROBS = 5
+# A response is read only up to these sizes. A page of metrics is far longer than any JSON.
+_MAX_METRICS_BYTES = 64 << 20
+_MAX_JSON_BYTES = 4 << 20
 
+# The value of each counter, by its name without the `ucm:` prefix.
 Counts = dict[str, float]
 
 
@@ -33,6 +35,8 @@ class ServerError(UcmError):
 
 
 class Client:
+    """A client of one server. A request that fails raises `ServerError`, with advice."""
+
     def __init__(
         self,
         url: str,
@@ -44,9 +48,9 @@ class Client:
     ) -> None:
         proxies = urllib.request.ProxyHandler(None if use_proxies else {})
         self._opener = urllib.request.build_opener(proxies)
-        self.url = _checked(url).rstrip("/").removesuffix("/v1")
+        self.url = _validated_url(url).rstrip("/").removesuffix("/v1")
         self.timeout = timeout
-        self._metrics_url = _checked(metrics_url or f"{self.url}/metrics")
+        self._metrics_url = _validated_url(metrics_url or f"{self.url}/metrics")
         self._api_key = (api_key or "").strip()
         if not (self._api_key.isascii() and self._api_key.isprintable()):
             raise UcmError("the API key has a character that no HTTP header can carry")
@@ -59,7 +63,7 @@ class Client:
         return True
 
     def model(self) -> str:
-        """The first that it serves, which is the base model if there are adapters."""
+        """Returns the first model that the server lists. That is the base model, not an adapter."""
         page = self._fetch(f"{self.url}/v1/models", advice.Route.MODELS)
         try:
             return str(json.loads(page)["data"][0]["id"])
@@ -72,21 +76,28 @@ class Client:
         prompt: Sequence[int],
         salt: str | None = None,
         tokens: int = ANSWER_TOKENS,
-    ) -> list[Choice]:
-        """The greedy answer. A `salt` keeps the request apart from all that is cached."""
+    ) -> list[GeneratedToken]:
+        """Returns the greedy answer to a prompt of token ids.
+
+        With a `salt`, the request hits only KV that was computed under the same salt, and it saves
+        nothing to the store.
+        """
         body = {"model": model, "prompt": prompt, "max_tokens": tokens}
-        body |= {"temperature": 0, "ignore_eos": True, "logprobs": _RIVALS}
+        body |= {"temperature": 0, "ignore_eos": True, "logprobs": _TOP_LOGPROBS}
         if salt is not None:
-            # Each engine has its way to save nothing, and passes over the other's.
+            # vLLM is told not to save by `kv_transfer_params`, and SGLang by `extra_key`. Each
+            # engine ignores the other's field.
             body |= {"kv_transfer_params": {"ucm_save": False}, "extra_key": "ucm:bypass"}
             body |= {"cache_salt": salt}
         page = self._fetch(f"{self.url}/v1/completions", advice.Route.COMPLETIONS, body)
         try:
-            scores = json.loads(page)["choices"][0]["logprobs"]
-            columns = scores["tokens"], scores["token_logprobs"], scores["top_logprobs"]
+            logprobs = json.loads(page)["choices"][0]["logprobs"]
+            columns = logprobs["tokens"], logprobs["token_logprobs"], logprobs["top_logprobs"]
             answer = [
-                Choice(token, float(score), {rival: float(s) for rival, s in rivals.items()})
-                for token, score, rivals in zip(*columns, strict=True)
+                GeneratedToken(
+                    token, float(logprob), {name: float(value) for name, value in top.items()}
+                )
+                for token, logprob, top in zip(*columns, strict=True)
             ]
         except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
             answer = []
@@ -95,7 +106,7 @@ class Client:
         return answer
 
     def counts(self) -> Counts:
-        """Each of our counters, summed over the server's engines and ranks."""
+        """Returns each of our counters, summed over the server's engines and ranks."""
         counts = dict.fromkeys(catalogue.COUNTERS, 0.0)
         for name, value in self._samples():
             if name in counts:
@@ -103,6 +114,7 @@ class Client:
         return counts
 
     def require_metrics(self) -> None:
+        """Raises `ServerError` if the server exports no `ucm:` metric."""
         if not self._samples():
             raise ServerError(
                 f"{self._metrics_url} has no ucm: metrics: start the server with ucm-adapt, and "
@@ -129,20 +141,21 @@ class Client:
     def _fetch(self, url: str, route: advice.Route, body: dict[str, Any] | None = None) -> str:
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
-        # The key goes to the server that it is for, and not to one that it redirects us to.
+        # The API key is sent only to the server that it is for: not to a metrics URL elsewhere, and
+        # not to the target of a redirect.
         if has_key := bool(self._api_key and url.startswith(f"{self.url}/")):
             request.add_unredirected_header("Authorization", f"Bearer {self._api_key}")
-        limit = _LARGEST_PAGE if route is advice.Route.METRICS else _LARGEST_JSON
+        limit = _MAX_METRICS_BYTES if route is advice.Route.METRICS else _MAX_JSON_BYTES
         try:
             with self._opener.open(request, timeout=self.timeout) as response:
                 page: bytes = response.read(limit + 1)
         except urllib.error.HTTPError as error:
-            said = error.reason
+            reason = error.reason
             with error, contextlib.suppress(OSError, http.client.HTTPException):
-                said = " ".join(error.read(300).decode(errors="replace").split()) or said
+                reason = " ".join(error.read(300).decode(errors="replace").split()) or reason
             moved_to = error.headers.get("Location") or (error.url if error.url != url else None)
             fix = advice.for_status(error.code, route, has_key, moved_to)
-            raise ServerError(f"{url} answered {error.code}: {said}; {fix}") from None
+            raise ServerError(f"{url} answered {error.code}: {reason}; {fix}") from None
         except (OSError, http.client.HTTPException) as error:
             cause = getattr(error, "reason", error)
             fix = advice.for_connection_error(cause)
@@ -152,12 +165,12 @@ class Client:
         return page.decode(errors="replace")
 
 
-def _checked(url: str) -> str:
+def _validated_url(url: str) -> str:
     try:
         parts = urllib.parse.urlsplit(url)
-        sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
-        sound = False
-    if not (sound and url.isascii() and url.isprintable()):
+        is_valid = False
+    if not (is_valid and url.isascii() and url.isprintable()):
         raise UcmError(f'expected a URL such as http://localhost:8000, not "{url}"')
     return url

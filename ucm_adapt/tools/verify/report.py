@@ -1,4 +1,4 @@
-"""What a verification found, as text or JSON."""
+"""The result of a verification, as text or JSON."""
 
 from __future__ import annotations
 
@@ -11,10 +11,14 @@ from ucm_adapt.log import printable
 
 
 class Check(NamedTuple):
+    """One check, which is named `saves`, `hits`, `loads` or `answers`, and what it found."""
+
     name: str
     passed: bool
     found: str
-    advice: str = ""  # for the user of `verify`, with the punctuation that joins it to `found`
+    # What a user of `verify` should do, starting with the punctuation that joins it to `found`. It
+    # is separate because the doctor's trial gives advice of its own.
+    advice: str = ""
 
     @property
     def detail(self) -> str:
@@ -23,12 +27,14 @@ class Check(NamedTuple):
 
 @dataclass
 class Report:
+    """The checks and measurements of one run. The field names are the keys of the JSON output."""
+
     url: str
     model: str
     seed: int
     replay: bool
     checks: list[Check] = field(default_factory=list)
-    # In blocks: those that each tier served in a replay, or else those that it stored.
+    # For each tier, the blocks that it served in a replay, or that it stored in the first run.
     tiers: dict[str, int] = field(default_factory=dict)
     figures: dict[str, float | None] = field(default_factory=dict)
 

@@ -1,7 +1,7 @@
-"""The two runs: one has seeded prompts stored, and the other requires that they are reused.
+"""The two runs of `ucm-adapt verify`: one stores prompts, and the other requires their reuse.
 
-Nothing is kept between them. A replay gets its uncached answers from the same server, by salting
-the prompts.
+No state is kept between the runs. The prompts are generated from a seed, and the replay gets the
+uncached answers that it compares with from the same server, by sending a random `cache_salt`.
 """
 
 from __future__ import annotations
@@ -11,139 +11,178 @@ import math
 import random
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from ucm_adapt.metrics import catalogue
-from ucm_adapt.tools.verify.answers import Choice, distance
+from ucm_adapt.tools.output.progress import Progress
+from ucm_adapt.tools.verify.answers import GeneratedToken, distance
 from ucm_adapt.tools.verify.client import ANSWER_TOKENS, Client, Counts
 from ucm_adapt.tools.verify.report import Check, Report
 
-# Token ids that every vocabulary has.
-_TOKENS = range(32, 200)
-# No hit has to cover the last so many, since a draft model's KV looks ahead.
-_COMPUTED_TOKENS = 8
-# A few runs show less than the whole of the variation.
-_MARGIN = 3
-# Beyond this much variation, wrong KV could pass for rounding.
-_MOST_VARIATION = 0.3
-# Counts reach the metrics after the answer does, and saves later still.
+# Prompts are drawn from these token ids, which every vocabulary has.
+_TOKEN_IDS = range(32, 200)
+# A hit need not cover this many tokens at the end of a prompt, because a draft model's KV depends
+# on the tokens that follow.
+_UNCACHED_TAIL_TOKENS = 8
+# A cached answer may differ by this multiple of the variation between uncached runs, because a few
+# runs underestimate that variation.
+_VARIATION_FACTOR = 3
+# If uncached runs vary by more than this, wrong KV cannot be told from rounding.
+_MAX_VARIATION = 0.3
+# The counters are read once they have not changed for this long. A request is counted after its
+# answer has been sent, and its saves later still.
 QUIET_S = 1.0
 _POLL_S = 0.1
-_SAVES = catalogue.SAVE_BLOCKS, catalogue.DROPPED_BLOCKS
-_REQUESTS = catalogue.QUERY_TOKENS, catalogue.LOAD_BLOCKS
+_SAVE_COUNTERS = catalogue.SAVE_BLOCKS, catalogue.DROPPED_BLOCKS
+_REQUEST_COUNTERS = catalogue.QUERY_TOKENS, catalogue.LOAD_BLOCKS
 
 
 @dataclass
-class Trial:
+class Verification:
+    """Sends `prompts` seeded prompts to a server, and judges the change in its metrics."""
+
     client: Client
     model: str
     seed: int
     prompts: int
-    tokens: int  # in each
-    tolerance: float  # the least difference in a log-probability that counts
-    progress: Callable[[float, str], None]
+    # The length of each prompt.
+    tokens: int
+    # A difference in a log-probability up to this value always passes.
+    tolerance: float
+    progress: Progress
     quiet_s: float = field(default_factory=lambda: QUIET_S)
     answer_tokens: int = ANSWER_TOKENS
 
     def store(self) -> Report:
+        """The first run: sends the prompts, and checks that their blocks are saved."""
         before = self.client.counts()
-        self._ask("prompt", 0, 0.9)
+        self._send_prompts("prompt", 0, 0.9)
         self.progress(0.9, "waiting for the saves")
-        change = self._settled(before, _REQUESTS)
-        was_stored = self._is_whole_hit(change)
+        delta = self._await_counters(before, _REQUEST_COUNTERS)
+        was_stored = self._is_full_hit(delta)
         if not was_stored:
-            # With the prompts in its own cache, an engine has nothing to save if all is well.
-            patience = 0 if change[catalogue.LOCAL_HIT_TOKENS] else self.client.timeout
-            change = self._settled(before, _SAVES, patience if self._has_blocks(change) else 0)
-        report = self._report(change, replay=False)
-        report.checks.append(self._saves(change, was_stored, report.tiers))
+            # A save is awaited only if one is due. None is due if the prompts have no whole block,
+            # and none may be if they were a local hit, since the engine has then seen them before.
+            expects_saves = self._has_blocks(delta) and not delta[catalogue.LOCAL_HIT_TOKENS]
+            first_change_s = self.client.timeout if expects_saves else 0
+            delta = self._await_counters(before, _SAVE_COUNTERS, first_change_s)
+        report = self._report(delta, replay=False)
+        report.checks.append(self._check_saves(delta, was_stored, report.tiers))
         return report
 
     def replay(self) -> Report:
+        """The second run: sends the same prompts, and checks their hits, loads and answers."""
         before = self.client.counts()
-        cached = self._ask("replay", 0, 0.25)
-        change = self._settled(before, _REQUESTS)
-        report = self._report(change, replay=True)
-        report.checks += [self._hits(change), self._loads(change, report.tiers)]
-        report.checks.append(self._answers(cached, report))
+        cached = self._send_prompts("replay", 0, 0.25)
+        delta = self._await_counters(before, _REQUEST_COUNTERS)
+        report = self._report(delta, replay=True)
+        report.checks += [self._check_hits(delta), self._check_loads(delta, report.tiers)]
+        report.checks.append(self._check_answers(cached, report))
         return report
 
     def _prompt(self, index: int) -> list[int]:
-        # Of the generator's methods, only this one gives the same on every release of Python.
+        # `random()` is the only method whose sequence is the same on every release of Python.
         draw = random.Random(f"{self.seed} {index}").random
-        return [_TOKENS[int(draw() * len(_TOKENS))] for _ in range(self.tokens)]
+        return [_TOKEN_IDS[int(draw() * len(_TOKEN_IDS))] for _ in range(self.tokens)]
 
-    def _ask(
-        self, label: str, start: float, end: float, salt: str | None = None, together: bool = False
-    ) -> list[list[Choice]]:
-        def ask(index: int) -> list[Choice]:
+    def _send_prompts(
+        self,
+        label: str,
+        start: float,
+        end: float,
+        salt: str | None = None,
+        concurrently: bool = False,
+    ) -> list[list[GeneratedToken]]:
+        """Returns each prompt's answer, and moves the progress bar from `start` to `end`."""
+
+        def send(index: int) -> list[GeneratedToken]:
             self.progress(start + (end - start) * index / self.prompts, f"{label} {index + 1}")
             return self.client.complete(self.model, self._prompt(index), salt, self.answer_tokens)
 
-        if not together:
-            return list(map(ask, range(self.prompts)))
+        if not concurrently:
+            return list(map(send, range(self.prompts)))
         with ThreadPoolExecutor(min(self.prompts, 8)) as pool:
-            return list(pool.map(ask, range(self.prompts)))
+            return list(pool.map(send, range(self.prompts)))
 
-    def _settled(
-        self, before: Counts, names: Sequence[str], patience: float | None = None, rounds: int = 1
+    def _await_counters(
+        self,
+        before: Counts,
+        names: Sequence[str],
+        first_change_s: float | None = None,
+        rounds: int = 1,
     ) -> Counts:
-        """The change in every count, once one of `names` has moved and all have come to rest.
+        """Waits until the counters in `names` settle, and returns every counter's change.
 
-        With other clients about they never rest, and waiting only counts more of theirs.
+        They have settled once one of them has changed and then none has for `quiet_s`. If none
+        changes within `first_change_s`, the wait ends too. `rounds` is how many times the prompts
+        were sent since `before`. If other clients are active, the counters never settle and a
+        longer wait only counts more of their requests, so the wait ends after `quiet_s`.
         """
-        started = moved_at = time.monotonic()
-        patience = 10 * self.quiet_s if patience is None else patience
+        started = changed_at = time.monotonic()
+        first_change_s = 10 * self.quiet_s if first_change_s is None else first_change_s
         seen = [0.0 for _ in names]
         while True:
-            change = {name: now - before[name] for name, now in self.client.counts().items()}
-            if (latest := [change[name] for name in names]) != seen:
-                seen, moved_at = latest, time.monotonic()
+            delta = {name: now - before[name] for name, now in self.client.counts().items()}
+            if (latest := [delta[name] for name in names]) != seen:
+                seen, changed_at = latest, time.monotonic()
             waited = time.monotonic() - started
-            quiet = waited if self._others(change, rounds) else time.monotonic() - moved_at
-            at_rest = quiet >= self.quiet_s and (any(seen) or waited >= patience)
-            if at_rest or waited >= self.client.timeout:
-                return change
+            quiet = (
+                waited
+                if self._other_clients_tokens(delta, rounds)
+                else time.monotonic() - changed_at
+            )
+            is_settled = quiet >= self.quiet_s and (any(seen) or waited >= first_change_s)
+            if is_settled or waited >= self.client.timeout:
+                return delta
             time.sleep(_POLL_S)
 
-    def _report(self, change: Counts, replay: bool) -> Report:
+    def _report(self, delta: Counts, replay: bool) -> Report:
         report = Report(self.client.url, self.model, self.seed, replay)
         tiers = {
-            name: int(change[tier.loaded_blocks if replay else tier.dumped_blocks])
+            name: int(delta[tier.loaded_blocks if replay else tier.dumped_blocks])
             for name, tier in catalogue.TIERS.items()
         }
-        if replay:  # memory also counts the blocks that it has only just read ahead
+        # The memory tier also counts a block that it has just prefetched from storage. Such a block
+        # is credited to storage only.
+        if replay:
             shared = sum(tiers.values()) - tiers["cache"]
-            tiers["cache"] = min(tiers["cache"], int(change[catalogue.LOAD_BLOCKS]) - shared)
+            tiers["cache"] = min(tiers["cache"], int(delta[catalogue.LOAD_BLOCKS]) - shared)
         report.tiers = {name: blocks for name, blocks in tiers.items() if blocks > 0}
         report.figures = {
             "prompt_tokens": self.prompts * self.tokens,
-            "other_requests_tokens": self._others(change),
-            "hit_tokens": int(change[catalogue.HIT_TOKENS]),
-            "local_hit_tokens": int(change[catalogue.LOCAL_HIT_TOKENS]),
-            "loaded_blocks": int(change[catalogue.LOAD_BLOCKS]),
-            "saved_blocks": int(change[catalogue.SAVE_BLOCKS]),
+            "other_requests_tokens": self._other_clients_tokens(delta),
+            "hit_tokens": int(delta[catalogue.HIT_TOKENS]),
+            "local_hit_tokens": int(delta[catalogue.LOCAL_HIT_TOKENS]),
+            "loaded_blocks": int(delta[catalogue.LOAD_BLOCKS]),
+            "saved_blocks": int(delta[catalogue.SAVE_BLOCKS]),
         }
         return report
 
-    def _others(self, change: Counts, rounds: int = 1) -> int:
-        """Other clients' prompt tokens. Every one of them may have been a hit."""
-        return max(int(change[catalogue.QUERY_TOKENS]) - rounds * self.prompts * self.tokens, 0)
+    def _other_clients_tokens(self, delta: Counts, rounds: int = 1) -> int:
+        """Returns the prompt tokens that other clients sent. Any of those may have been a hit."""
+        return max(int(delta[catalogue.QUERY_TOKENS]) - rounds * self.prompts * self.tokens, 0)
 
-    def _has_blocks(self, change: Counts) -> bool:
-        return change[catalogue.QUERY_BLOCKS] > 0
+    def _has_blocks(self, delta: Counts) -> bool:
+        """Returns whether the prompts are long enough to hold a whole block."""
+        return delta[catalogue.QUERY_BLOCKS] > 0
 
-    def _is_whole_hit(self, change: Counts) -> bool:
-        if (hit := change[catalogue.HIT_TOKENS]) <= 0:
+    def _is_full_hit(self, delta: Counts) -> bool:
+        """Returns whether every whole block of every prompt came from the store.
+
+        The server does not report its block size, so that is derived from the hit counters.
+        """
+        if (hit := delta[catalogue.HIT_TOKENS]) <= 0:
             return False
-        block = math.ceil(hit / max(change[catalogue.HIT_BLOCKS], 1))
-        blocks = max((self.tokens - _COMPUTED_TOKENS) // block, 1)
-        return hit - self._others(change) >= self.prompts * min(blocks * block, self.tokens - 1)
+        block_tokens = math.ceil(hit / max(delta[catalogue.HIT_BLOCKS], 1))
+        blocks = max((self.tokens - _UNCACHED_TAIL_TOKENS) // block_tokens, 1)
+        return hit - self._other_clients_tokens(delta) >= self.prompts * min(
+            blocks * block_tokens, self.tokens - 1
+        )
 
-    def _saves(self, change: Counts, was_stored: bool, tiers: dict[str, int]) -> Check:
-        saved, dropped = (int(change[name]) for name in _SAVES)
+    def _check_saves(self, delta: Counts, was_stored: bool, tiers: dict[str, int]) -> Check:
+        saved, dropped = (int(delta[name]) for name in _SAVE_COUNTERS)
         if dropped:
             return Check(
                 "saves", False, f"{dropped} blocks were dropped: the server's log says why"
@@ -155,58 +194,66 @@ class Trial:
                 "saves", False, "no new block left the server's memory", ": try another --seed"
             )
         if saved:
-            whose = ", other requests' among them" if self._others(change) else ""
-            return Check("saves", True, f"{saved} blocks were saved{whose}")
-        if not self._has_blocks(change):
-            why = "the metrics show no whole block: raise --prompt-tokens, or check --metrics-url"
-        elif change[catalogue.LOCAL_HIT_TOKENS]:
-            why = "the engine has seen these prompts, so try another --seed"
+            caveat = ", other requests' among them" if self._other_clients_tokens(delta) else ""
+            return Check("saves", True, f"{saved} blocks were saved{caveat}")
+        if not self._has_blocks(delta):
+            cause = "the metrics show no whole block: raise --prompt-tokens, or check --metrics-url"
+        elif delta[catalogue.LOCAL_HIT_TOKENS]:
+            cause = "the engine has seen these prompts, so try another --seed"
         else:
-            why = "does it only load, as a kv_consumer does, or skip prompts as short as these?"
-        return Check("saves", False, "nothing was saved", f": {why}")
+            cause = "does it only load, as a kv_consumer does, or skip prompts as short as these?"
+        return Check("saves", False, "nothing was saved", f": {cause}")
 
-    def _hits(self, change: Counts) -> Check:
-        sent, hit = self.prompts * self.tokens, int(change[catalogue.HIT_TOKENS])
+    def _check_hits(self, delta: Counts) -> Check:
+        sent, hit = self.prompts * self.tokens, int(delta[catalogue.HIT_TOKENS])
         found = f"{hit} of {sent} prompt tokens came from the store"
-        if self._is_whole_hit(change):
+        if self._is_full_hit(delta):
             return Check("hits", True, found)
-        if others := self._others(change):
-            why = f"{others} tokens of other requests were counted too, so use a drained server"
-        elif local := int(change[catalogue.LOCAL_HIT_TOKENS]):
-            why = f"{local} were in the engine's own cache, so restart it or use another host"
-        elif not change[catalogue.QUERY_TOKENS]:
-            why = "the metrics show no request, so are they this server's?"
+        if others := self._other_clients_tokens(delta):
+            cause = f"{others} tokens of other requests were counted too, so use a drained server"
+        elif local := int(delta[catalogue.LOCAL_HIT_TOKENS]):
+            cause = f"{local} were in the engine's own cache, so restart it or use another host"
+        elif not delta[catalogue.QUERY_TOKENS]:
+            cause = "the metrics show no request, so are they this server's?"
         else:
-            why = "store them first, with the same options, and see `ucm-adapt store explain`"
-        return Check("hits", False, found, f"; {why}")
+            cause = "store them first, with the same options, and see `ucm-adapt store explain`"
+        return Check("hits", False, found, f"; {cause}")
 
-    def _loads(self, change: Counts, tiers: dict[str, int]) -> Check:
-        loaded, short = int(change[catalogue.LOAD_BLOCKS]), int(change[catalogue.FAILED_LOADS])
-        detail = f"{loaded} blocks were loaded, and {short} loads fell short"
+    def _check_loads(self, delta: Counts, tiers: dict[str, int]) -> Check:
+        loaded, failed_loads = int(delta[catalogue.LOAD_BLOCKS]), int(delta[catalogue.FAILED_LOADS])
+        detail = f"{loaded} blocks were loaded, and {failed_loads} loads fell short"
         if set(tiers) == {"cache"}:
-            why = "all from the server's own memory, so restart it or use another host"
-            return Check("loads", False, f"{loaded} blocks were loaded, but {why}")
-        return Check("loads", loaded > 0 and not short, detail)
+            cause = "all from the server's own memory, so restart it or use another host"
+            return Check("loads", False, f"{loaded} blocks were loaded, but {cause}")
+        return Check("loads", loaded > 0 and not failed_loads, detail)
 
-    def _answers(self, cached: Sequence[list[Choice]], report: Report) -> Check:
-        """The engine's rounding depends on the batch, and on where in a prompt it starts."""
+    def _check_answers(self, cached: Sequence[list[GeneratedToken]], report: Report) -> Check:
+        """Compares the `cached` answers with uncached ones, allowing for the engine's rounding.
+
+        Rounding depends on the batch, and on the position at which the computation of a prompt
+        starts. So the prompts are run three more times without the store: alone, in a batch, and
+        resumed from the engine's own prefix cache. The largest distance between those runs is the
+        variation to allow for.
+        """
         before, salt = self.client.counts(), secrets.token_hex(16)
-        alone = self._ask("uncached", 0.25, 0.5, salt)
-        batched = self._ask("uncached in a batch", 0.5, 0.75, secrets.token_hex(16), together=True)
-        change = self._settled(before, _REQUESTS, rounds=2)
-        resumed = self._ask("from the engine's own cache", 0.75, 1, salt)
+        alone = self._send_prompts("uncached", 0.25, 0.5, salt)
+        batched = self._send_prompts(
+            "uncached in a batch", 0.5, 0.75, secrets.token_hex(16), concurrently=True
+        )
+        delta = self._await_counters(before, _REQUEST_COUNTERS, rounds=2)
+        resumed = self._send_prompts("from the engine's own cache", 0.75, 1, salt)
         runs = list(zip(alone, batched, resumed, strict=True))
         variation = max(distance(*pair) for run in runs for pair in itertools.combinations(run, 2))
         difference = max(map(distance, cached, alone))
-        allowed = max(_MARGIN * variation, self.tolerance)
+        allowed = max(_VARIATION_FACTOR * variation, self.tolerance)
         for name, value in ("difference", difference), ("variation", variation):
             report.figures[name] = value if math.isfinite(value) else None
 
-        hits = change[catalogue.HIT_TOKENS] + change[catalogue.LOCAL_HIT_TOKENS]
-        if hits > self._others(change, rounds=2):
-            why = "cache_salt is ignored, or a prefill server is in front: give the decoder's URL"
-            return Check("answers", False, f"no uncached answer to compare: {why}")
-        if variation > max(_MOST_VARIATION, self.tolerance):
+        hits = delta[catalogue.HIT_TOKENS] + delta[catalogue.LOCAL_HIT_TOKENS]
+        if hits > self._other_clients_tokens(delta, rounds=2):
+            cause = "cache_salt is ignored, or a prefill server is in front: give the decoder's URL"
+            return Check("answers", False, f"no uncached answer to compare: {cause}")
+        if variation > max(_MAX_VARIATION, self.tolerance):
             return Check(
                 "answers", False, f"uncached runs vary by {variation:.2g}: too much to tell"
             )

@@ -1,8 +1,8 @@
-"""Tries every copy path of a device, each in a process of its own, and judges the server's."""
+"""The `copies` topic: checks each copy path of a device, each in a child process of its own."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ucm_adapt.errors import UcmError
@@ -10,98 +10,115 @@ from ucm_adapt.store import StoreConfig
 from ucm_adapt.tools.doctor import child
 from ucm_adapt.tools.doctor.devices.inventory import Accelerator
 from ucm_adapt.tools.doctor.findings import Finding, Topic
+from ucm_adapt.tools.output.progress import Status
 
 PAGE_BYTES = (8 << 10, 64 << 10)
 TOTAL_BYTES = 128 << 20
-PATIENCE_S = 90  # for each step, of which the first imports torch
-TORCHS_COPY = "torch's own pinned copy"
-CAPTURE = "beside a graph capture"
+# The timeout of each step. The first step includes the import of torch.
+TIMEOUT_S = 90
+BASELINE_STEP = "torch's own pinned copy"
+CAPTURE_STEP = "beside a graph capture"
 
-# The steps without which a server still works, and what their failure calls for.
-_HARMLESS = {
-    TORCHS_COPY: "free some host memory, and run this again for the bandwidths",
-    CAPTURE: "none is needed unless your engine captures graphs while it serves, as vLLM does not",
+# A server works even if one of these steps fails. Each has the fix to suggest.
+_OPTIONAL_STEPS = {
+    BASELINE_STEP: "free some host memory, and run this again for the bandwidths",
+    CAPTURE_STEP: (
+        "none is needed unless your engine captures graphs while it serves, as vLLM does not"
+    ),
 }
-_TRIALS = f"{__package__}.in_child:run_trials"
-_SLOW_SHARE = 0.5  # of torch's pinned copy
-_MUCH_QUICKER = 1.5
+_CHECK_PATH = f"{__package__}.in_child:check_path"
+# The configured path earns a warning if it loads below this share of torch's pinned copy, or if
+# another path is faster by this factor.
+_SLOW_LOAD_RATIO = 0.5
+_FASTER_PATH_FACTOR = 1.5
 
 
 @dataclass
-class Outcome:
-    """How far one path got."""
+class PathResult:
+    """What the checks of one copy path have found so far, and which step they have reached."""
 
     path: str
-    device: str = ""  # as a server's log describes it
+    # The device and its copy path, as a server's log describes them.
+    device: str = ""
     passed: list[str] = field(default_factory=list)
-    # For each page size: `page_bytes`, and GB/s as `save`, `load`, `torch_save` and `torch_load`.
+    # One entry for each page size, with `page_bytes`, and with the speeds in GB/s as `save`,
+    # `load`, `torch_save` and `torch_load`.
     bandwidth: list[dict[str, float]] = field(default_factory=list)
     step: str = "opening"
     error: str | None = None
 
     @property
-    def load_share(self) -> float:
+    def load_ratio(self) -> float:
+        """The speed of loads as a share of torch's pinned copy, at the worst page size."""
         return min(each["load"] / each["torch_load"] for each in self.bandwidth)
 
 
-def examine(
-    accelerator: Accelerator, config: StoreConfig, progress: Callable[[str], None]
-) -> Iterator[Finding]:
-    outcomes = []
+def diagnose(accelerator: Accelerator, config: StoreConfig, progress: Status) -> Iterator[Finding]:
+    """Checks the configured copy path first, and then every other one that the device has."""
+    results = []
     for path in dict.fromkeys([config.cuda_copy, *accelerator.copy_paths]):
         progress(f"copy path {path}")
-        outcomes.append(_try(accelerator.device, path, config))
-    yield from judge(accelerator.device, outcomes)
+        results.append(_check_in_child(accelerator.device, path, config))
+    yield from assess(accelerator.device, results)
 
 
-def judge(device: str, outcomes: list[Outcome]) -> Iterator[Finding]:
-    """The first outcome is of the configured path, and only its failure stops a server."""
-    used = outcomes[0]
-    sound = [outcome for outcome in outcomes if outcome.error is None]
-    best = max(sound, key=lambda outcome: outcome.load_share, default=None)
-    for outcome in outcomes:
-        topic = Topic("copies", f"{outcome.path} on {device}")
-        figures = {"passed": outcome.passed, "bandwidth": outcome.bandwidth}
-        text = _text(outcome, is_used=outcome is used)
-        if outcome.error and outcome.step in _HARMLESS:
-            yield topic.warning(text, _HARMLESS[outcome.step], **figures)
-        elif outcome.error and outcome is used:
+def assess(device: str, results: list[PathResult]) -> Iterator[Finding]:
+    """Yields a finding for each result.
+
+    The first result is that of the configured path. Only its failure is a problem, since a server
+    would not use the others.
+    """
+    configured = results[0]
+    working = [result for result in results if result.error is None]
+    best = max(working, key=lambda result: result.load_ratio, default=None)
+    for result in results:
+        topic = Topic("copies", f"{result.path} on {device}")
+        figures = {"passed": result.passed, "bandwidth": result.bandwidth}
+        text = _describe(result, is_configured=result is configured)
+        if result.error and result.step in _OPTIONAL_STEPS:
+            yield topic.warning(text, _OPTIONAL_STEPS[result.step], **figures)
+        elif result.error and result is configured:
             fix = f"set cuda_copy: {best.path}" if best else "update the driver; no path works"
             yield topic.problem(text, fix, **figures)
-        elif outcome.error:
-            yield topic.warning(text, f"do not set cuda_copy: {outcome.path}", **figures)
-        elif outcome is used and best and best.load_share > _MUCH_QUICKER * used.load_share:
+        elif result.error:
+            yield topic.warning(text, f"do not set cuda_copy: {result.path}", **figures)
+        elif (
+            result is configured
+            and best
+            and best.load_ratio > _FASTER_PATH_FACTOR * configured.load_ratio
+        ):
             yield topic.warning(text, f"set cuda_copy: {best.path}, which loads faster", **figures)
-        elif outcome is used and used.load_share < _SLOW_SHARE:
+        elif result is configured and configured.load_ratio < _SLOW_LOAD_RATIO:
             fix = "loads are slow: measure again while idle, then raise cache_stream_number"
             yield topic.warning(text, fix, **figures)
         else:
             yield topic.ok(text, **figures)
 
 
-def _text(outcome: Outcome, is_used: bool) -> str:
-    lines = [f"failed at {outcome.step}: {outcome.error}"] if outcome.error else []
-    if outcome.passed:
-        lines.append(f"passed {', '.join(outcome.passed)}")
-    if is_used and outcome.device:
-        lines.append(f"A server would use this one: {outcome.device}")
-    lines += (
-        "Pages of {kib:2} KiB: saves {save:.1f} and loads {load:.1f} GB/s; "
-        "torch's pinned copy {torch_save:.1f} and {torch_load:.1f}".format(
-            kib=int(each["page_bytes"]) >> 10, **each
+def _describe(result: PathResult, is_configured: bool) -> str:
+    lines = [f"failed at {result.step}: {result.error}"] if result.error else []
+    if result.passed:
+        lines.append(f"passed {', '.join(result.passed)}")
+    if is_configured and result.device:
+        lines.append(f"A server would use this one: {result.device}")
+    for speeds in result.bandwidth:
+        lines.append(
+            f"Pages of {int(speeds['page_bytes']) >> 10:2} KiB: "
+            f"saves {speeds['save']:.1f} and loads {speeds['load']:.1f} GB/s; "
+            f"torch's pinned copy {speeds['torch_save']:.1f} and {speeds['torch_load']:.1f}"
         )
-        for each in outcome.bandwidth
-    )
     return "\n".join(lines)
 
 
-def _try(device: str, path: str, config: StoreConfig) -> Outcome:
-    outcome = Outcome(path)
+def _check_in_child(device: str, path: str, config: StoreConfig) -> PathResult:
+    """Returns the child's last result, so that an error is attributed to the step that it ended."""
+    result = PathResult(path)
     arguments = (device, path, config, TOTAL_BYTES)
     try:
-        for latest in child.results(_TRIALS, *arguments, patience=PATIENCE_S):
-            outcome = latest
+        for latest in child.results(_CHECK_PATH, *arguments, timeout_s=TIMEOUT_S):
+            result = latest
     except UcmError as error:
-        outcome.error = str(error)
-        outcome.passed = [step for step in outcome.passed if step != outcome.step]
-    return outcome
+        result.error = str(error)
+        # The step may have passed at one page size before it failed at the next.
+        result.passed = [step for step in result.passed if step != result.step]
+    return result

@@ -1,4 +1,7 @@
-"""The host memory that a server's memory tier would take, and how much of it can be pinned."""
+"""The `memory` and `pinning` topics: the memory tier's size, and how much of it can be pinned.
+
+Here pinned memory is CUDA's page-locked host memory, which a device copies to at full speed.
+"""
 
 from __future__ import annotations
 
@@ -13,13 +16,15 @@ from ucm_adapt.tools.doctor.devices.inventory import Accelerator
 from ucm_adapt.tools.doctor.findings import Finding, Topic
 from ucm_adapt.tools.output.units import counted, size_text
 
-# Above the 2 GB at which some kernels refuse a pin, yet harmless beside a running server.
-_MOST_TRIED = 3 * GIB
-_PATIENCE_S = 120
+# The most that is pinned as a test. It is above the 2 GB at which some Linux kernels refuse a pin,
+# yet small enough to do no harm beside a running server.
+_MAX_PINNED_BYTES = 3 * GIB
+_TIMEOUT_S = 120
 _PIN = f"{__package__}.in_child:pin"
 
 
-def examine_limits(config: StoreConfig, workers: int) -> Iterator[Finding]:
+def diagnose_limits(config: StoreConfig, workers: int) -> Iterator[Finding]:
+    """Compares the memory tier with the memory limit, and reports `ulimit -l`."""
     limit = host_memory.memory_limit()
     tier = host_memory.cache_bytes(config, workers) if config.has_memory_tier else 0
     text = f"the limit is {size_text(limit)}"
@@ -32,34 +37,36 @@ def examine_limits(config: StoreConfig, workers: int) -> Iterator[Finding]:
     else:
         yield Topic("memory").ok(text, **figures)
 
-    locked, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-    most = None if locked == resource.RLIM_INFINITY else locked
-    text = f"ulimit -l is {'unlimited' if most is None else size_text(most)}"
-    # NVIDIA's driver pins without regard to this limit, and RDMA does not.
-    if most is not None and config.uses_mooncake and config.protocol == "rdma":
+    soft_limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    memlock = None if soft_limit == resource.RLIM_INFINITY else soft_limit
+    text = f"ulimit -l is {'unlimited' if memlock is None else size_text(memlock)}"
+    # NVIDIA's driver ignores this limit when it pins memory, but RDMA is bound by it.
+    if memlock is not None and config.uses_mooncake and config.protocol == "rdma":
         fix = "run `ulimit -l unlimited`, or give the container `--ulimit memlock=-1`"
-        yield Topic("pinning").warning(f"{text}, which RDMA may exceed", fix, memlock_bytes=most)
+        yield Topic("pinning").warning(f"{text}, which RDMA may exceed", fix, memlock_bytes=memlock)
     else:
-        yield Topic("pinning").ok(text, memlock_bytes=most)
+        yield Topic("pinning").ok(text, memlock_bytes=memlock)
 
 
-def examine_device(accelerator: Accelerator, config: StoreConfig, workers: int) -> Finding:
+def diagnose_device(accelerator: Accelerator, config: StoreConfig, workers: int) -> Finding:
+    """Sets up a memory tier for the device in a child process, and reports what was pinned."""
     topic = Topic("pinning", accelerator.device)
     tier = (
         host_memory.cache_bytes(config, workers)
         if config.has_memory_tier
         else config.io_buffer_mb << 20
     )
-    arguments = (accelerator.device, config, min(tier, _MOST_TRIED))
+    arguments = (accelerator.device, config, min(tier, _MAX_PINNED_BYTES))
     try:
-        ((pinned, pageable),) = child.results(_PIN, *arguments, patience=_PATIENCE_S)
+        ((pinned, pageable),) = child.results(_PIN, *arguments, timeout_s=_TIMEOUT_S)
     except UcmError as error:
         fix = "use a copy path that works, or else lower cache_buffer_capacity_gb"
         return topic.problem(f"cannot set up a memory tier: {error}", fix)
-    return judge(topic, pinned, pageable)
+    return assess(topic, pinned, pageable)
 
 
-def judge(topic: Topic, pinned: int, pageable: int) -> Finding:
+def assess(topic: Topic, pinned: int, pageable: int) -> Finding:
+    """Warns if some bytes of the memory tier stayed pageable."""
     if not pinned + pageable:
         return topic.ok("this copy path needs no pinned tier", pinned_bytes=0, pageable_bytes=0)
     text = f"{size_text(pinned)} of a memory tier of {size_text(pinned + pageable)} was pinned"

@@ -1,4 +1,4 @@
-"""The settings, read as the installed engine's server would read them."""
+"""The `settings` topic: reads the settings as the installed engine's server would read them."""
 
 from __future__ import annotations
 
@@ -13,20 +13,26 @@ from ucm_adapt.tools import launch_settings
 from ucm_adapt.tools.doctor import child
 from ucm_adapt.tools.doctor.findings import Finding, Topic
 
-# With no directory to name, this stands for the default pipeline.
+# The settings that apply without CONFIG. The default pipeline needs a directory, so the memory tier
+# alone stands in for it.
 DEFAULTS = Settings(StoreConfig([], store_pipeline="Cache"))
-PATIENCE_S = 30
+TIMEOUT_S = 30
+
+_READ = f"{__name__}:read_in_child"
 
 
-def examine(source: str | None, engines: Collection[str]) -> tuple[Settings, list[Finding]]:
-    """The settings to go on with, which are the defaults if `source` gives none."""
+def diagnose(source: str | None, engines: Collection[str]) -> tuple[Settings, list[Finding]]:
+    """Returns the settings for the later topics, and the findings about them.
+
+    The settings are `DEFAULTS` if `source` is None or cannot be read.
+    """
     topic = Topic("settings", launch_settings.label(source or ""))
     if source is None:
         return DEFAULTS, [topic.ok("the defaults; give CONFIG to have its directories examined")]
-    arguments = (source, list(engines) == ["sglang"])
+    for_sglang = list(engines) == ["sglang"]
     try:
-        ((settings, warnings),) = child.results(f"{__name__}:read", *arguments, patience=PATIENCE_S)
-    except child.SilenceError as error:
+        ((settings, warnings),) = child.results(_READ, source, for_sglang, timeout_s=TIMEOUT_S)
+    except child.ChildTimeoutError as error:
         return DEFAULTS, [topic.problem(str(error), "restore the mount that it is on")]
     except UcmError as error:
         return DEFAULTS, [Topic("settings").problem(str(error), "correct that, and run this again")]
@@ -40,9 +46,9 @@ def examine(source: str | None, engines: Collection[str]) -> tuple[Settings, lis
     return settings, findings
 
 
-def read(source: str, for_sglang: bool) -> Iterator[tuple[Settings, list[str]]]:
-    """For a child process, since `source` may be on a mount that hangs."""
-    # On SGLang's launch line, `source` would take this variable's place.
+def read_in_child(source: str, for_sglang: bool) -> Iterator[tuple[Settings, list[str]]]:
+    """Yields the settings and their warnings. `source` may be on a mount that hangs."""
+    # Given on SGLang's command line, `source` would be used instead of this variable.
     os.environ.pop(sglang_settings.FILE_VARIABLE, None)
     if not _names_directories(source):
         settings = launch_settings.read(source, "sglang" if for_sglang else "vllm")
@@ -51,11 +57,13 @@ def read(source: str, for_sglang: bool) -> Iterator[tuple[Settings, list[str]]]:
         settings = sglang_settings.read(inline) if for_sglang else read_mapping(inline, "CONFIG")
     if settings.store.uses_mooncake:
         mooncake.require_package()
-    # SGLang's settings include the warnings about variables, which have a topic of their own.
+    # SGLang's settings also warn about environment variables. Those warnings start with the
+    # variable's name, and are left to the `variables` topic.
     yield settings, [each for each in settings.warnings if each.split()[0] not in os.environ]
 
 
 def _names_directories(source: str) -> bool:
+    """Returns whether `source` is a directory, or a list such as `/mnt/a:/mnt/b`."""
     if os.path.exists(source):
         return os.path.isdir(source)
     return ":" in source and not launch_settings.is_inline(source)

@@ -1,4 +1,4 @@
-"""The installed engines: whether each fits, and whether our patches can be applied to it."""
+"""The `engine` topic: whether each installed engine passes the static check, and takes patches."""
 
 from __future__ import annotations
 
@@ -11,27 +11,31 @@ from ucm_adapt.errors import UcmError
 from ucm_adapt.tools.doctor import child
 from ucm_adapt.tools.doctor.findings import Finding, Topic
 
-_PATIENCE_S = 120
+_TIMEOUT_S = 120
 
 
 def installed() -> list[str]:
+    """Returns the names of the engines in the matrix that are installed here."""
     return [name for name in matrix.load() if matrix.is_installed(name)]
 
 
-def examine(names: list[str]) -> Iterator[Finding]:
+def diagnose(names: list[str]) -> Iterator[Finding]:
     if not names:
         fix = "install ucm-adapt into the environment that has vLLM or SGLang, and run it there"
         yield Topic("engine").problem(f"none is installed in {sys.prefix}", fix)
     for name in names:
         try:
-            yield from child.results(f"{__name__}:examine_one", name, patience=_PATIENCE_S)
+            yield from child.results(f"{__name__}:diagnose_in_child", name, timeout_s=_TIMEOUT_S)
         except UcmError as error:
             fix = "do as that says, or install both afresh in a new environment"
             yield Topic("engine", name).problem(f"ucm-adapt cannot be applied: {error}", fix)
 
 
-def examine_one(name: str) -> Iterator[Finding]:
-    """For a child process, since it patches. It does not import the engine."""
+def diagnose_in_child(name: str) -> Iterator[Finding]:
+    """Checks one engine, and applies our patches, which is why it runs in a child process.
+
+    The patches are only registered for import time. The engine itself is not imported.
+    """
     engine, release = matrix.load()[name], matrix.installed_release(name)
     topic, report = Topic("engine", f"{name} {release}"), check_installed(name)
     figures = {"tested": engine.is_tested(release), "check": report.verdicts}

@@ -1,4 +1,4 @@
-"""Environment variables that would stop a server, or that it would ignore."""
+"""The `variables` topic: environment variables that would stop a server, or have no effect."""
 
 from __future__ import annotations
 
@@ -15,8 +15,9 @@ _PLUGIN_LISTS = {"vllm": "VLLM_PLUGINS", "sglang": "SGLANG_PLUGINS"}
 _TOPIC = Topic("variables")
 
 
-def examine(engines: Collection[str], sparse: bool) -> Iterator[Finding]:
+def diagnose(engines: Collection[str], sparse: bool) -> Iterator[Finding]:
     try:
+        # Each of these calls raises if its variable has an invalid value.
         switch.patching_enabled()
         switch.binding_switch()
         for warning in environment_warnings(sparse):
@@ -26,17 +27,20 @@ def examine(engines: Collection[str], sparse: bool) -> Iterator[Finding]:
 
     for engine, variable in _PLUGIN_LISTS.items():
         allowed = [name.strip() for name in os.environ.get(variable, "ucm_adapt").split(",")]
-        # vLLM takes an empty list for none, and SGLang for all.
+        # An empty list means no plugins to vLLM, but all plugins to SGLang.
         if engine in engines and "ucm_adapt" not in allowed and (engine == "vllm" or any(allowed)):
             text = f"{variable} leaves out our plugin, so ENABLE_UCM_PATCH=1 would do nothing"
             yield _TOPIC.problem(text, f"add ucm_adapt to {variable}")
 
     if "vllm" in engines:
-        yield from _allocator()
+        yield from _diagnose_allocator()
 
 
-def _allocator() -> Iterator[Finding]:
-    """vLLM looks for that very text, and only under the older of torch's two names."""
+def _diagnose_allocator() -> Iterator[Finding]:
+    """Looks for torch's expandable segments, which vLLM does not allow with a KV connector.
+
+    vLLM looks for this exact text, and only in the older of torch's two variables.
+    """
     fix = (
         f"remove {_EXPANDABLE} from it, or launch with --enable-cumem-allocator, "
         "which --enable-sleep-mode implies"

@@ -1,4 +1,4 @@
-"""Each directory of the store: its mount, latency, free space and speed."""
+"""The `directory` topic: the mount, latency, free space and speed of each store directory."""
 
 from __future__ import annotations
 
@@ -20,37 +20,43 @@ from ucm_adapt.tools.doctor.findings import Finding, Topic
 from ucm_adapt.tools.doctor.storage.mount_table import Mount, mount_of
 from ucm_adapt.tools.output.units import size_text
 
-PATIENCE_S = 20  # for each finding
+# The time that a child process has for each finding.
+TIMEOUT_S = 20
 
 _WORKLOAD = Workload(block_size=1 << 20, fragments=64, blocks=16)
 _LOOKUPS = 5
-_CHILDREN = 8  # each is a process, with the workload in its memory
-# A lookup of a long prompt has about this many blocks to find within its deadline.
+# The directories that are diagnosed at once. Each takes a process, with the workload in its memory.
+_MAX_CHILDREN = 8
+# The lookup of a long prompt has to find about this many blocks within its deadline.
 _PROMPT_BLOCKS = 256
-_LITTLE_SPACE = GIB
-_LONGEST_OPTION = 40  # an overlay lists every one of its layers
-_DOES_NOT_LAST = {
+_LOW_SPACE_BYTES = GIB
+# Longer mount options are not shown, since an overlay mount lists every one of its layers.
+_MAX_OPTION_LENGTH = 40
+_VOLATILE_FILE_SYSTEMS = {
     **dict.fromkeys(("tmpfs", "ramfs"), "its files take memory, and a reboot loses them"),
     "overlay": "its files are lost with the container",
 }
 
 
-def examine(config: StoreConfig) -> Iterator[Finding]:
+def diagnose(config: StoreConfig) -> Iterator[Finding]:
     roots = config.storage_backends
     if config.cache_policy_directory and config.policy_state_root not in roots:
-        yield from _examine_apart("require", str(config.policy_state_root), config)
-    # Many at once, so that several mounts that hang cost one wait.
-    with ThreadPoolExecutor(_CHILDREN) as pool:
-        for findings in pool.map(lambda root: _examine_apart("examine_one", root, config), roots):
+        yield from _run_in_child("require_in_child", str(config.policy_state_root), config)
+    # The directories are diagnosed concurrently, so that several hung mounts cost one timeout.
+    with ThreadPoolExecutor(_MAX_CHILDREN) as pool:
+        for findings in pool.map(
+            lambda root: _run_in_child("diagnose_in_child", root, config), roots
+        ):
             yield from findings
 
 
-def _examine_apart(function: str, root: str, config: StoreConfig) -> list[Finding]:
+def _run_in_child(function: str, root: str, config: StoreConfig) -> list[Finding]:
+    """Collects the findings of a generator of this module, and adds one if its process fails."""
     topic, findings = Topic("directory", root), []
     try:
-        for finding in child.results(f"{__name__}:{function}", root, config, patience=PATIENCE_S):
+        for finding in child.results(f"{__name__}:{function}", root, config, timeout_s=TIMEOUT_S):
             findings.append(finding)
-    except child.SilenceError as error:
+    except child.ChildTimeoutError as error:
         mount = mount_of(root)
         where = f" ({mount.kind} from {mount.source} on {mount.point})" if mount else ""
         text = f"{error}{where}, so a server would get no hits from it"
@@ -60,53 +66,58 @@ def _examine_apart(function: str, root: str, config: StoreConfig) -> list[Findin
     return findings
 
 
-def require(root: str, config: StoreConfig) -> Iterator[Finding]:
-    """For a child process. Yields nothing if a start would accept the directory."""
-    alone = StoreConfig([root], store_health=config.store_health, origin="a start would stop")
+def require_in_child(root: str, config: StoreConfig) -> Iterator[Finding]:
+    """Yields a problem if a starting server would refuse the directory, and otherwise nothing."""
+    only_root = StoreConfig([root], store_health=config.store_health, origin="a start would stop")
     try:
-        mounts.require_directories(alone)
+        mounts.require_directories(only_root)
     except ConfigError as error:
         fix = "create or mount it, and let the server's user into it"
         yield Topic("directory", root).problem(str(error), fix)
 
 
-def examine_one(root: str, config: StoreConfig) -> Iterator[Finding]:
-    """For a child process."""
+def diagnose_in_child(root: str, config: StoreConfig) -> Iterator[Finding]:
+    """Yields the findings about one directory. Any call on the directory may hang."""
     topic = Topic("directory", root)
-    if refusals := list(require(root, config)):
-        yield from refusals
+    if problems := list(require_in_child(root, config)):
+        yield from problems
         return
     try:
         if mount := mount_of(os.path.realpath(root)):
-            yield judge_mount(topic, mount)
+            yield assess_mount(topic, mount)
         latency = statistics.median(_lookup_seconds(root) for _ in range(_LOOKUPS))
-        yield (lookups := judge_latency(topic, latency, config))
+        yield (lookups := assess_latency(topic, latency, config))
         usage = shutil.disk_usage(root)
-        yield judge_space(topic, usage.free, usage.total, config)
-        if not lookups.fix:  # or else it could take minutes
-            yield _transfers(topic, Path(root), config)
+        yield assess_space(topic, usage.free, usage.total, config)
+        # On a mount that is already known to be slow, the measurement could take minutes.
+        if not lookups.fix:
+            yield _measure_speed(topic, Path(root), config)
     except OSError as error:
         yield topic.problem(f"it gives an error: {error.strerror}", "mount it again")
 
 
-def judge_mount(topic: Topic, mount: Mount) -> Finding:
-    shown = ",".join(option for option in mount.options if len(option) <= _LONGEST_OPTION)
+def assess_mount(topic: Topic, mount: Mount) -> Finding:
+    """Warns about NFS's caching of missing names, and about files that do not persist."""
+    shown = ",".join(option for option in mount.options if len(option) <= _MAX_OPTION_LENGTH)
     text, figures = f"{mount.kind} from {mount.source} on {mount.point} ({shown})", mount._asdict()
-    asks_again = any(o.startswith(("lookupcache=pos", "lookupcache=none")) for o in mount.options)
-    if mount.kind in ("nfs", "nfs4") and not asks_again:
+    rechecks_misses = any(
+        o.startswith(("lookupcache=pos", "lookupcache=none")) for o in mount.options
+    )
+    if mount.kind in ("nfs", "nfs4") and not rechecks_misses:
         text += "\nA block that this host has missed goes on missing for up to a minute."
         return topic.warning(text, "mount it with -o lookupcache=positive", **figures)
-    if loss := _DOES_NOT_LAST.get(mount.kind):
+    if loss := _VOLATILE_FILE_SYSTEMS.get(mount.kind):
         fix = "for a cache that lasts, name a directory on a disk or a volume"
         return topic.warning(f"{text}: {loss}", fix, **figures)
     return topic.ok(text, **figures)
 
 
-def judge_latency(topic: Topic, latency: float, config: StoreConfig) -> Finding:
+def assess_latency(topic: Topic, latency: float, config: StoreConfig) -> Finding:
+    """Compares the seconds that one `stat` takes with the deadline of a lookup."""
     milliseconds = latency * 1000
     text = f"looking for a file takes {milliseconds:.3g} ms"
-    needed = milliseconds * max(_PROMPT_BLOCKS / config.posix_lookup_concurrency, 1)
-    if needed <= config.lookup_timeout_ms:
+    prompt_ms = milliseconds * max(_PROMPT_BLOCKS / config.posix_lookup_concurrency, 1)
+    if prompt_ms <= config.lookup_timeout_ms:
         return topic.ok(text, latency_ms=milliseconds)
     fix = "raise lookup_timeout_ms or posix_lookup_concurrency, or use a nearer mount"
     if milliseconds > config.lookup_timeout_ms:
@@ -115,38 +126,42 @@ def judge_latency(topic: Topic, latency: float, config: StoreConfig) -> Finding:
     return topic.warning(text, fix, latency_ms=milliseconds)
 
 
-def judge_space(topic: Topic, free: int, total: int, config: StoreConfig) -> Finding:
+def assess_space(topic: Topic, free: int, total: int, config: StoreConfig) -> Finding:
+    """Warns if the disk is nearly full, or smaller than the directory's share of the capacity."""
     if not total:
         return topic.ok("the mount does not report its size")
     text = f"{size_text(free)} of {size_text(total)} is free"
     figures = {"free_bytes": free, "total_bytes": total}
-    # What the store already holds is not free, so only the disk's size can tell.
+    # The share is compared with the disk's size and not with its free space, because the store's
+    # own blocks may already fill much of it.
     if (share := config.capacity_bytes // len(config.storage_backends)) > total:
         text += f", and its share of posix_capacity_gb is {size_text(share)}"
         return topic.warning(text, "lower posix_capacity_gb", **figures)
-    if free < _LITTLE_SPACE:
+    if free < _LOW_SPACE_BYTES:
         fix = "make room, as with `ucm-adapt store prune`, since saves fail on a full disk"
         return topic.warning(text, fix, **figures)
     return topic.ok(text, **figures)
 
 
 def _lookup_seconds(root: str) -> float:
-    """Of a name that no client can have remembered."""
+    """Times a `stat` of a random name, for which no client-side cache can have an answer."""
     path = Path(root, f"ucm-adapt-doctor-{secrets.token_hex(8)}")
     return seconds(path.exists)
 
 
-def _transfers(topic: Topic, root: Path, config: StoreConfig) -> Finding:
-    # Another user's server may have made the store, and then only that part has to be ours.
-    place = root / names.TOP if (root / names.TOP).is_dir() else root
-    if not os.access(place, os.W_OK | os.X_OK):
+def _measure_speed(topic: Topic, root: Path, config: StoreConfig) -> Finding:
+    """Runs a small `ucm-adapt bench` in the directory."""
+    # Another user's server may have created the store. Then this user needs write access only to
+    # the store's own top directory, and not to the root.
+    directory = root / names.TOP if (root / names.TOP).is_dir() else root
+    if not os.access(directory, os.W_OK | os.X_OK):
         fix = "mount it for writing, give it a group of the server's user, and `chmod 2770` it"
-        return topic.warning(f"{place} cannot be written, so it can only serve hits", fix)
+        return topic.warning(f"{directory} cannot be written, so it can only serve hits", fix)
     try:
-        report = measure(place, _WORKLOAD, 1, config.io_direct, lambda *_: None)
+        report = measure(directory, _WORKLOAD, 1, config.io_direct, lambda *_: None)
     except BenchError as error:
         return topic.problem(f"blocks cannot be stored: {error}", "make room, or mend the mount")
-    speeds = {timing.work: _WORKLOAD.size / timing.store_s / 1e9 for timing in report.timings}
+    speeds = {timing.operation: _WORKLOAD.size / timing.store_s / 1e9 for timing in report.timings}
     save, load = speeds["dump"], speeds["cold load"]
     text = f"{size_text(_WORKLOAD.size)} of blocks were saved at {save:.2g} GB/s"
     text += f" and loaded at {load:.2g}, with {'direct' if report.direct_io else 'buffered'} I/O"

@@ -1,4 +1,7 @@
-"""Which mount a path is on. The kernel's table answers even while that mount does not."""
+"""Finds the mount that a path is on, from the kernel's table.
+
+The table can be read even while the mount itself hangs.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +14,8 @@ TABLE = Path("/proc/self/mountinfo")
 
 
 class Mount(NamedTuple):
+    """One line of the table. `kind` is the type of file system, such as `ext4` or `nfs4`."""
+
     point: str
     kind: str
     source: str
@@ -18,17 +23,21 @@ class Mount(NamedTuple):
 
 
 def mount_of(path: str) -> Mount | None:
-    """`path` is absolute, and no link in it is followed. In a chroot there may be no answer."""
+    """Returns the mount of an absolute path, without following any link in the path.
+
+    In a chroot, the table may have no mount that contains the path.
+    """
     mounts = map(_parse, os.fsdecode(TABLE.read_bytes()).rstrip("\n").split("\n"))
-    above = [mount for mount in mounts if Path(path).is_relative_to(mount.point)]
-    # Of several mounts on one point, the last hides the others.
-    return max(reversed(above), key=lambda mount: len(mount.point), default=None)
+    containing = [mount for mount in mounts if Path(path).is_relative_to(mount.point)]
+    # The longest mount point wins. Of several mounts on the same point, the last hides the others.
+    return max(reversed(containing), key=lambda mount: len(mount.point), default=None)
 
 
 def _parse(line: str) -> Mount:
-    own, _, shared = line.partition(" - ")
-    point, options = own.split(" ")[4:6]
-    kind, source, more_options = shared.split(" ", 2)
+    """Parses a line of /proc/self/mountinfo, whose fields proc(5) describes."""
+    per_mount, _, per_file_system = line.partition(" - ")
+    point, options = per_mount.split(" ")[4:6]
+    kind, source, more_options = per_file_system.split(" ", 2)
     listed = dict.fromkeys(f"{options},{more_options}".split(","))
     if "ro" in listed:
         listed.pop("rw", None)
@@ -36,4 +45,5 @@ def _parse(line: str) -> Mount:
 
 
 def _unescaped(text: str) -> str:
+    """Undoes the kernel's octal escapes, such as the one for a space in a path."""
     return re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), text)

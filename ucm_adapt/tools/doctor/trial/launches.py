@@ -1,4 +1,4 @@
-"""How the trial starts each engine: small in memory, offline and on loopback."""
+"""The command lines with which the trial starts each engine: small, offline and on loopback."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from ucm_adapt.tools.doctor.devices.inventory import Accelerator
 
 BLOCK_TOKENS = 128
 
-_CONTEXT = 1024
-_REQUESTS = 4
+_CONTEXT_TOKENS = 1024
+_MAX_REQUESTS = 4
 _DEVICE_BYTES = 4 * GIB
 _HOST_KV_BYTES = 64 << 20
 _OFFLINE = {
@@ -24,13 +24,14 @@ _OFFLINE = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
-    "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",  # it would count as another client's request
-    # Without these an engine probes a public address to learn its own.
+    # A health check that generates a token would be counted as another client's request.
+    "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
+    # Without these variables, an engine connects to a public address to learn its own.
     **dict.fromkeys(("VLLM_HOST_IP", "SGLANG_HOST_IP", "HOST_IP"), "127.0.0.1"),
     **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo"),
     **dict.fromkeys(("no_proxy", "NO_PROXY"), "*"),
 }
-# These belong to the user's own server, which may be running.
+# These variables belong to the user's own server, which may be running.
 _NOT_INHERITED = (
     "VLLM_API_KEY",
     "VLLM_PORT",
@@ -40,20 +41,29 @@ _NOT_INHERITED = (
 
 
 class Launch(NamedTuple):
+    """A server's Python module and its flags."""
+
     module: str
     flags: tuple[object, ...]
-    cache_flags: tuple[object, ...]  # what ucm-adapt adds to them
-    # If a state is kept only where a request ends, only a prompt that goes on from there can hit.
-    hits_next_turn_only: bool = False
+    # The further flags that turn on ucm-adapt.
+    cache_flags: tuple[object, ...]
+    # Some models keep their recurrent state only at the end of a request. Then the same prompt
+    # cannot hit again, and only a prompt that continues it can.
+    needs_longer_prompt: bool = False
 
 
 class Engine(NamedTuple):
-    # The model's kind and directory, our settings, and the device if it is not the host.
+    """How the trial launches one engine."""
+
+    # Builds the launch from the model's kind, its directory, our settings, and the accelerator,
+    # which is None on a CPU.
     launch: Callable[[str, Path, Mapping[str, object], Accelerator | None], Launch]
-    hybrid: Callable[[Accelerator | None], str]  # the kind of hybrid that it can run there
+    # Returns the kind of hybrid model that the engine can run on that accelerator.
+    hybrid: Callable[[Accelerator | None], str]
 
 
 def environment() -> dict[str, str]:
+    """Returns the environment variables of a trial's server."""
     inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
     return inherited | _OFFLINE
 
@@ -61,16 +71,23 @@ def environment() -> dict[str, str]:
 def _vllm(
     kind: str, model: Path, settings: Mapping[str, object], device: Accelerator | None
 ) -> Launch:
-    # A share, and not a size in bytes, which would turn off a GPU's extensible KV cache.
-    memory = (
-        ("--gpu-memory-utilization", round(min(_DEVICE_BYTES / device.memory, 0.8), 3))
+    # On a GPU the limit is given as a share, because a size in bytes would turn off vLLM's
+    # extensible KV cache.
+    memory_flags = (
+        ("--gpu-memory-utilization", round(min(_DEVICE_BYTES / device.memory_bytes, 0.8), 3))
         if device
         else ("--kv-cache-memory-bytes", _HOST_KV_BYTES)
     )
     flags = (
-        *("serve", model, "--block-size", BLOCK_TOKENS, "--enable-prefix-caching", *memory),
-        *("--max-model-len", _CONTEXT, "--max-num-seqs", _REQUESTS),
-        *("--max-num-batched-tokens", 2 * _CONTEXT, "--enforce-eager", "--shutdown-timeout", 20),
+        *("serve", model, "--block-size", BLOCK_TOKENS, "--enable-prefix-caching", *memory_flags),
+        *("--max-model-len", _CONTEXT_TOKENS, "--max-num-seqs", _MAX_REQUESTS),
+        *(
+            "--max-num-batched-tokens",
+            2 * _CONTEXT_TOKENS,
+            "--enforce-eager",
+            "--shutdown-timeout",
+            20,
+        ),
     )
     connector = {
         "kv_connector": "UCMConnector",
@@ -82,7 +99,10 @@ def _vllm(
 
 
 def _vllm_hybrid(device: Accelerator | None) -> str:
-    """The oldest releases have Qwen3.5 only with its vision tower."""
+    """Chooses Qwen3.5, unless this release can load it only together with its vision tower.
+
+    vLLM's model registry is read as text, so that the doctor's process does not import vLLM.
+    """
     spec = importlib.util.find_spec("vllm")
     for package in (spec and spec.submodule_search_locations) or ():
         registry = Path(package, "model_executor", "models", "registry.py")
@@ -94,11 +114,12 @@ def _vllm_hybrid(device: Accelerator | None) -> str:
 def _sglang(
     kind: str, model: Path, settings: Mapping[str, object], device: Accelerator | None
 ) -> Launch:
-    has_small_pages = kind == "short-convolution"  # SGLang keeps its states for no others
+    # SGLang keeps this model's states only with pages of one token.
+    needs_one_token_pages = kind == "short-convolution"
     flags: tuple[object, ...] = (
-        *("--model-path", model, "--page-size", 1 if has_small_pages else BLOCK_TOKENS),
-        *("--context-length", _CONTEXT, "--max-running-requests", _REQUESTS),
-        *("--max-total-tokens", 8 * _CONTEXT, "--max-mamba-cache-size", 32),
+        *("--model-path", model, "--page-size", 1 if needs_one_token_pages else BLOCK_TOKENS),
+        *("--context-length", _CONTEXT_TOKENS, "--max-running-requests", _MAX_REQUESTS),
+        *("--max-total-tokens", 8 * _CONTEXT_TOKENS, "--max-mamba-cache-size", 32),
         *("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"),
         *("--skip-server-warmup", "--enable-metrics"),
     )
@@ -110,11 +131,11 @@ def _sglang(
         *("--hicache-storage-backend", "ucm", "--hicache-storage-prefetch-policy", "wait_complete"),
         *("--hicache-storage-backend-extra-config", json.dumps(settings)),
     )
-    return Launch("sglang.launch_server", flags, cache_flags, has_small_pages)
+    return Launch("sglang.launch_server", flags, cache_flags, needs_one_token_pages)
 
 
 def _sglang_hybrid(device: Accelerator | None) -> str:
-    """On a CPU, SGLang's gated-delta layers need kernels that its wheel does not have."""
+    """Chooses Qwen3.5, except on a CPU, where SGLang's wheel lacks the gated-delta kernels."""
     return "gated-delta" if device else "short-convolution"
 
 

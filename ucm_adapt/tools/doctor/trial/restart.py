@@ -1,10 +1,10 @@
-"""The trial: a real server stores some prompts, restarts, and has to reuse them."""
+"""The `trial` topic: starts a real server, restarts it, and runs `ucm-adapt verify` on both."""
 
 from __future__ import annotations
 
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,40 +15,42 @@ from ucm_adapt.tools.doctor.findings import Finding, Level, Topic
 from ucm_adapt.tools.doctor.software.configuration import DEFAULTS
 from ucm_adapt.tools.doctor.trial import launches
 from ucm_adapt.tools.doctor.trial.server import StartError, serving
-from ucm_adapt.tools.verify import verification
+from ucm_adapt.tools.output.progress import Status
 from ucm_adapt.tools.verify.client import Client, ServerError
 from ucm_adapt.tools.verify.report import Report
+from ucm_adapt.tools.verify.verification import Verification
 
 PROMPTS = 2
 PROMPT_TOKENS = 700
 
-_NEXT_TURN_TOKENS = 2
-# In a log-probability: two steps of bfloat16 in these models' logits. One zeroed block of the five
-# moves an answer by 0.18 or more.
+# The replay adds this many tokens to its prompts if `Launch.needs_longer_prompt` is set.
+_CONTINUATION_TOKENS = 2
+# The difference that is allowed in a log-probability. It is two steps of bfloat16 at the size of
+# these models' logits. Zeroing one of a prompt's five blocks changes an answer by 0.18 or more.
 _TOLERANCE = 0.07
 _QUIET_S = 2.0
-_WRITE_S = 300
-# The user's settings that decide how KV reaches the device. The directory is the trial's own.
-_CARRIED_OVER = (
+_WRITE_TIMEOUT_S = 300
+# The trial takes from the user's settings only those that decide how KV reaches the device. It has
+# a store directory of its own.
+_INHERITED_SETTINGS = (
     *("cuda_copy", "copy_timeout_ms", "cache_stream_number"),
     *("use_layerwise", "hybrid_linear_attention_layerwise"),
 )
-_ANOTHER_RELEASE = "upgrade ucm-adapt, or go back to a release that `ucm-adapt check --all` lists"
-
-Progress = Callable[[str], None]
+_CHANGE_RELEASE = "upgrade ucm-adapt, or go back to a release that `ucm-adapt check --all` lists"
 
 
-def examine(
-    engine: str, settings: Settings, device: Accelerator | None, progress: Progress
+def diagnose(
+    engine: str, settings: Settings, device: Accelerator | None, progress: Status
 ) -> Iterator[Finding]:
+    """Runs the trial twice: on a full-attention model, and on a hybrid one."""
     for kind in ("plain", launches.ENGINES[engine].hybrid(device)):
-        yield try_model(engine, kind, settings, device, progress)
+        yield run_trial(engine, kind, settings, device, progress)
 
 
-def try_model(
-    engine: str, kind: str, settings: Settings, device: Accelerator | None, progress: Progress
+def run_trial(
+    engine: str, kind: str, settings: Settings, device: Accelerator | None, progress: Status
 ) -> Finding:
-    """A trial that fails keeps its directory, with the engine's logs."""
+    """Runs the trial on one model. If it fails, its directory is kept for the engine's logs."""
     directory = Path(tempfile.mkdtemp(prefix="ucm-adapt-trial-"))
     finding = None
     try:
@@ -61,88 +63,103 @@ def try_model(
 
 @dataclass
 class _Trial:
+    """The trial of one engine on one kind of model, in a temporary directory."""
+
     engine: str
     kind: str
     directory: Path
-    progress: Progress
+    progress: Status
 
     def run(self, settings: Settings, device: Accelerator | None) -> Finding:
         model, store = self.directory / "model", self.directory / "store"
         store.mkdir()
-        self._say("writing it")
+        self._show("writing it")
         try:
             list(
                 child.results(
-                    f"{__package__}.tiny_models:write", self.kind, model, patience=_WRITE_S
+                    f"{__package__}.tiny_models:write", self.kind, model, timeout_s=_WRITE_TIMEOUT_S
                 )
             )
         except child.ChildError as error:
             return self._failure(f"cannot write the model: {error}", "reinstall the engine")
 
-        ours, defaults = settings.as_mapping(), DEFAULTS.as_mapping()
-        changed = {key: ours[key] for key in _CARRIED_OVER if ours.get(key) != defaults.get(key)}
-        # A busy machine is no failure, so lookups may take as long as loads.
-        changed |= {"storage_backends": str(store), "lookup_timeout_ms": defaults["timeout_ms"]}
-        launch = launches.ENGINES[self.engine].launch(self.kind, model, changed, device)
+        configured, defaults = settings.as_mapping(), DEFAULTS.as_mapping()
+        trial_settings = {
+            key: configured[key]
+            for key in _INHERITED_SETTINGS
+            if configured.get(key) != defaults.get(key)
+        }
+        # A lookup may take as long as a load here, so that a busy machine does not fail the trial.
+        trial_settings |= {
+            "storage_backends": str(store),
+            "lookup_timeout_ms": defaults["timeout_ms"],
+        }
+        launch = launches.ENGINES[self.engine].launch(self.kind, model, trial_settings, device)
         try:
-            return self._restart(launch)
+            return self._store_restart_and_replay(launch)
         except (StartError, ServerError) as error:
-            return self._blame(launch, error)
+            return self._retry_without_ucm_adapt(launch, error)
 
-    def _restart(self, launch: launches.Launch) -> Finding:
-        command = child.python(launch.module, *launch.flags, *launch.cache_flags)
-        self._say("starting a server")
+    def _store_restart_and_replay(self, launch: launches.Launch) -> Finding:
+        command = child.python_command(launch.module, *launch.flags, *launch.cache_flags)
+        self._show("starting a server")
         with serving(command, launches.environment(), self.directory / "first.log") as client:
             storing = self._verification(client, PROMPT_TOKENS)
-            if launch.hits_next_turn_only:
-                storing.answer_tokens = 1  # so that the request's KV ends where its prompt does
+            if launch.needs_longer_prompt:
+                # With one generated token, the request's KV ends exactly where its prompt does.
+                storing.answer_tokens = 1
             stored = storing.store()
         if not stored.passed:
             text = f"the first server's saves failed: {stored.checks[0].found}"
-            return self._failure(text, _ANOTHER_RELEASE, stored)
-        self._say("restarting the server")
-        tokens = PROMPT_TOKENS + _NEXT_TURN_TOKENS * launch.hits_next_turn_only
+            return self._failure(text, _CHANGE_RELEASE, stored)
+        self._show("restarting the server")
+        tokens = PROMPT_TOKENS + (_CONTINUATION_TOKENS if launch.needs_longer_prompt else 0)
         with serving(command, launches.environment(), self.directory / "second.log") as client:
-            return self._judge(self._verification(client, tokens).replay())
+            return self._assess(self._verification(client, tokens).replay())
 
-    def _verification(self, client: Client, tokens: int) -> verification.Trial:
+    def _verification(self, client: Client, tokens: int) -> Verification:
         client.require_metrics()
-        return verification.Trial(
-            *(client, client.model(), 0, PROMPTS, tokens, _TOLERANCE),
-            lambda _, label: self._say(label),
-            _QUIET_S,
+        return Verification(
+            client,
+            client.model(),
+            seed=0,
+            prompts=PROMPTS,
+            tokens=tokens,
+            tolerance=_TOLERANCE,
+            progress=lambda _, label: self._show(label),
+            quiet_s=_QUIET_S,
         )
 
-    def _judge(self, replay: Report) -> Finding:
+    def _assess(self, replay: Report) -> Finding:
         hits, loads, answers = replay.checks
         if not hits.passed:
-            return self._failure(f"after a restart, only {hits.found}", _ANOTHER_RELEASE, replay)
+            return self._failure(f"after a restart, only {hits.found}", _CHANGE_RELEASE, replay)
         if not loads.passed:
             fix = "see which copy paths work above, and set cuda_copy to one"
             return self._failure(f"after a restart, {loads.found}", fix, replay)
         if not answers.passed:
-            fix = f"do not serve such a model with ucm-adapt here; {_ANOTHER_RELEASE}"
+            fix = f"do not serve such a model with ucm-adapt here; {_CHANGE_RELEASE}"
             return self._failure(f"the answers are not equal: {answers.found}", fix, replay)
         text = f"after a restart, {hits.found}, with equal answers"
         return self._topic.ok(text, **replay.figures)
 
-    def _blame(self, launch: launches.Launch, error: Exception) -> Finding:
-        """Tell our failure from the engine's own, by a run without us."""
+    def _retry_without_ucm_adapt(self, launch: launches.Launch, error: Exception) -> Finding:
+        """Starts the server without ucm-adapt, to tell our failure from the engine's own."""
         what = "did not start" if isinstance(error, StartError) else "failed a request"
-        self._say("starting a server without ucm-adapt")
-        command = child.python(launch.module, *launch.flags)
+        self._show("starting a server without ucm-adapt")
+        command = child.python_command(launch.module, *launch.flags)
         variables = launches.environment() | {"ENABLE_UCM_PATCH": "0"}
         try:
             with serving(command, variables, self.directory / "without-ucm-adapt.log") as client:
                 client.complete(client.model(), [1] * PROMPT_TOKENS)
-        except (StartError, ServerError) as its_own:
+        except (StartError, ServerError) as engine_error:
             return self._failure(
-                f"the server {what}: {error}\nIt fails without ucm-adapt too: {its_own}",
+                f"the server {what}: {error}\nIt fails without ucm-adapt too: {engine_error}",
                 "mend the engine's installation, or free 5 GiB of the first device's memory",
             )
         return self._failure(
             f"the server {what}: {error}\nIt works without ucm-adapt.",
-            f"do as that error says, or else {_ANOTHER_RELEASE}",
+            f"do as that error says, or else {_CHANGE_RELEASE}",
         )
 
     def _failure(self, text: str, fix: str, report: Report | None = None) -> Finding:
@@ -154,5 +171,5 @@ class _Trial:
     def _topic(self) -> Topic:
         return Topic("trial", f"{self.engine}, {self.kind} model")
 
-    def _say(self, step: str) -> None:
+    def _show(self, step: str) -> None:
         self.progress(f"{self._topic.subject}: {step}")

@@ -1,4 +1,4 @@
-"""The trials that `ucm-adapt doctor` makes of each copy path."""
+"""The checks that `ucm-adapt doctor` makes of each copy path, on a real device."""
 
 import pytest
 
