@@ -8,12 +8,17 @@ from ucm_adapt.compat import matrix
 from ucm_adapt.errors import CompatibilityError
 from ucm_adapt.log import logger
 
-# Inherited by the engine's other processes, so that a start pays for one check, not one each.
+# This environment variable records a passed check. The engine's other processes inherit it, so a
+# start runs the check only once.
 _PASSED = "_UCM_ADAPT_CHECKED_{}"
 
 
 def require_fit(name: str) -> None:
-    """Raise, with the findings, unless the installed release of the engine `name` can be used."""
+    """Raise CompatibilityError, with the findings, unless the installed engine can be used.
+
+    A tested release passes at once, without importing the check. An untested release is checked,
+    and starts with a warning if nothing is broken.
+    """
     engine, release = matrix.load()[name], matrix.installed_release(name)
     if engine.is_too_old(release):
         raise CompatibilityError(
@@ -32,7 +37,7 @@ def require_fit(name: str) -> None:
             f"supported release, such as {engine.releases[-1]}.\n{findings_text(report)}"
         )
     result = "it fits" if report.fits else "nothing is broken, but not everything could be decided"
-    # The static check sees names and signatures, and no change of behaviour.
+    # The static check sees names and signatures, but not a change of behaviour.
     trial = "" if engine.static_only else ". Run `ucm-adapt doctor --trial` to see it work"
     logger.warning("%s %s is untested; by the static check, %s%s", name, release, result, trial)
     for line in findings_text(report).splitlines():

@@ -1,6 +1,15 @@
-"""The static check: what our code uses of an engine, against what a release offers.
+"""The static check, which compares what our code uses of an engine with what a release offers.
 
-It reads sources with libcst, and never imports or runs the engine.
+The check reads sources, and never imports or runs the engine. `checker.Checker` is the entry point
+for one release, and `diff` compares two releases. They are built from these packages, each of which
+imports only those above it in this list:
+
+- `source` finds a release's files and cuts them into statements.
+- `resolve` finds what each name refers to, and infers the type of each expression.
+- `rules` walks the checked code and reports each use of the engine that would fail.
+
+The results are the plain data classes in `findings`, which `report` prints. `projects` lists the
+code that is checked, and `limits` bounds the work. docs/check.md has more.
 """
 
 from ucm_adapt.check.findings import Finding, ModuleReport, Report, Verdict
@@ -10,8 +19,8 @@ __all__ = ["Finding", "ModuleReport", "Report", "Verdict", "check_installed", "f
 
 
 def check_installed(engine: str) -> Report:
-    """Check the engine that this interpreter would import, against every module for it."""
-    # libcst is slow to import, and whoever only reads reports does not need it.
+    """Check the installed release of `engine` against the adapter and every patch module."""
+    # libcst is slow to import, and a caller that only reads reports does not need it.
     from ucm_adapt.check import projects
     from ucm_adapt.check.checker import Checker
     from ucm_adapt.check.source import targets

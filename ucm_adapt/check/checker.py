@@ -1,4 +1,4 @@
-"""Checks a subject against one release."""
+"""The entry point of the check, which runs the rules on a project against one release."""
 
 from __future__ import annotations
 
@@ -7,67 +7,84 @@ from dataclasses import replace
 
 from ucm_adapt.check.errors import SourceError, TargetError
 from ucm_adapt.check.findings import Finding, Kind, ModuleReport, Report, Severity, Verdict
-from ucm_adapt.check.projects import ADAPTER, Part, Subject
+from ucm_adapt.check.projects import ADAPTER, Component, Project
 from ucm_adapt.check.resolve.names.definitions import Class, Definition, Module
 from ucm_adapt.check.resolve.names.program import Program
 from ucm_adapt.check.resolve.names.search import Search
-from ucm_adapt.check.resolve.names.suggestions import successors
+from ucm_adapt.check.resolve.names.suggestions import suggest_replacements
 from ucm_adapt.check.resolve.types.evaluator import evaluate
 from ucm_adapt.check.resolve.types.inference import Inference, PluginContext
-from ucm_adapt.check.resolve.types.version_tests import Versions
-from ucm_adapt.check.rules.matrix import match_matrix
+from ucm_adapt.check.resolve.types.version_tests import VersionTests
+from ucm_adapt.check.rules.matrix import check_matrix
 from ucm_adapt.check.rules.plugins.guards import Guard
-from ucm_adapt.check.rules.plugins.monkey_patches import find_grafts
-from ucm_adapt.check.rules.plugins.references import Place, Traffic
-from ucm_adapt.check.rules.plugins.suppressions import Excuses
+from ucm_adapt.check.rules.plugins.monkey_patches import find_monkey_patches
+from ucm_adapt.check.rules.plugins.references import ReferenceGraph, ScopePath
+from ucm_adapt.check.rules.plugins.suppressions import Suppressions
 from ucm_adapt.check.rules.subclasses import (
     check_abstract_methods,
     check_constructor,
     is_meant_to_be_abstract,
 )
-from ucm_adapt.check.rules.uses import Audit
-from ucm_adapt.check.rules.walker import Walker
+from ucm_adapt.check.rules.uses import UseChecker
+from ucm_adapt.check.rules.walk.walker import Walker
 from ucm_adapt.check.source.files import within
 from ucm_adapt.check.source.targets import Release
 from ucm_adapt.compat import matrix
 
 _GONE = {Kind.MODULE_GONE, Kind.NAME_GONE, Kind.ATTRIBUTE_GONE, Kind.FIELD_GONE, Kind.HOOK_GONE}
-_Walk = tuple[Audit, dict[Class, tuple[Place, Guard]]]
+_Walk = tuple[UseChecker, dict[Class, tuple[ScopePath, Guard]]]
 
 
 class Checker:
-    def __init__(self, engine: matrix.Engine, release: Release, subject: Subject) -> None:
+    """Checks one project against one release. `report` does the work.
+
+    Afterwards, `definitions` and `classes` hold what `diff` needs to compare two releases.
+    """
+
+    def __init__(self, engine: matrix.Engine, release: Release, project: Project) -> None:
         self._engine = engine
         self._release = release
-        self._subject = subject
-        self.program = Program(engine.name, release.sources, subject.sources)
-        self._search = Search(self.program, release.sources, subject.sources)
-        self._successors: dict[tuple[Kind, str], tuple[str, ...]] = {}
-        self._traffic = Traffic()
-        self._excuses = plugin = None
-        if not subject.strict:
-            modules = (self._module(name) for part in subject.parts for name in part.modules)
-            grafts = find_grafts(Inference(self.program, evaluate, ()), modules)
-            self.program.forget_bases(grafts.donors)
-            self._excuses = Excuses(self.program, self._search, grafts, self._traffic)
-            plugin = PluginContext(
-                Versions(self.program, release.version), self._search.is_set_once
+        self._project = project
+        self.program = Program(engine.name, release.sources, project.sources)
+        self._search = Search(self.program, release.sources, project.sources)
+        self._suggestions: dict[tuple[Kind, str], tuple[str, ...]] = {}
+        self._references = ReferenceGraph()
+        self._suppressions = plugin = None
+        if not project.strict:
+            modules = (
+                self._module(name) for component in project.components for name in component.modules
             )
-        variants = matrix.selected(subject.variants, release.version)
+            monkey_patches = find_monkey_patches(Inference(self.program, evaluate, ()), modules)
+            self.program.forget_bases(monkey_patches.mixin_sources)
+            self._suppressions = Suppressions(
+                self.program, self._search, monkey_patches, self._references
+            )
+            plugin = PluginContext(
+                VersionTests(self.program, release.version), self._search.is_set_once
+            )
+        variants = matrix.selected(project.variants, release.version)
         self._inference = Inference(self.program, evaluate, variants, plugin)
-        self.definitions: dict[str, Definition] = {}  # of each symbol in the report's contract
-        self.classes: list[Class] = []  # the subject's, but for those that only serve as a base
+        # This has the definition of each symbol in the report's contract.
+        self.definitions: dict[str, Definition] = {}
+        # These are the project's subclasses of engine classes, except those that are only bases.
+        self.classes: list[Class] = []
 
     def report(self, hints: bool = True) -> Report:
-        """`hints` adds where each lost symbol probably moved, for which every file is read."""
-        engine, release, ours = self._engine, self._release, self._subject.strict
+        """Walk every component, and give each its verdict.
+
+        With `hints`, a finding about a missing symbol suggests a replacement. That search reads
+        every file of the release, so it is optional.
+        """
+        engine, release, ours = self._engine, self._release, self._project.strict
         if ours:
             with self.program.budget.for_one_module():
-                match_matrix(self.program, self._subject)
-        walks = {part.name: self._walk(part) for part in self._subject.parts}
+                check_matrix(self.program, self._project)
+        walks = {component.name: self._walk(component) for component in self._project.components}
         self._check_concrete_classes([walk for walk in walks.values() if walk])
         modules = [
-            self._judge(name, walk[0], hints) if walk else ModuleReport(name, Verdict.NOT_NEEDED)
+            self._module_report(name, walk[0], hints)
+            if walk
+            else ModuleReport(name, Verdict.NOT_NEEDED)
             for name, walk in walks.items()
         ]
         if not ours:
@@ -82,22 +99,25 @@ class Checker:
             engine.name, version, release.origin, tuple(modules), refusal, engine.static_only
         )
 
-    def _walk(self, part: Part) -> _Walk | None:
-        left_out = self._subject.variants.keys() - self._inference.variants
-        if part.patches is not None:
-            chosen = matrix.selected(part.patches, self._release.version)
+    def _walk(self, component: Component) -> _Walk | None:
+        """Walk a component. Return None if none of its patches applies to this release."""
+        skipped = self._project.variants.keys() - self._inference.variants
+        if component.patches is not None:
+            chosen = matrix.selected(component.patches, self._release.version)
             if not chosen:
                 return None
-            left_out |= part.patches.keys() - chosen
-        audit = Audit(self._inference, self._search, self._excuses, self._traffic)
-        walker = Walker(audit, left_out)
-        queue = list(part.modules)
+            skipped |= component.patches.keys() - chosen
+        context = UseChecker(self._inference, self._search, self._suppressions, self._references)
+        walker = Walker(context, skipped)
+        queue = list(component.modules)
         for name in queue:
             walker.module(self._module(name))
-            reached = sorted(walker.imported & self._subject.sources.keys() - set(queue))
-            queue += (name for name in reached if part.package and within(name, part.package))
-        self.definitions |= audit.definitions
-        return audit, walker.classes
+            reached = sorted(walker.imported & self._project.sources.keys() - set(queue))
+            queue += (
+                name for name in reached if component.package and within(name, component.package)
+            )
+        self.definitions |= context.definitions
+        return context, walker.classes
 
     def _module(self, name: str) -> Module:
         module = self.program.module(name)
@@ -105,51 +125,58 @@ class Checker:
         return module
 
     def _check_concrete_classes(self, walks: list[_Walk]) -> None:
-        """A class that only serves as a base may leave abstract methods to its subclasses."""
-        instantiated = {cls for audit, _ in walks for cls in audit.instantiated}
-        bases = {b for _, classes in walks for c in classes for b in self.program.classes(c)[1:]}
+        """Check the abstract methods and constructors of the classes that can have instances.
+
+        This runs after all walks, because only then is it known which classes serve merely as
+        bases. Such a class may leave abstract methods to its subclasses.
+        """
+        instantiated = {cls for context, _ in walks for cls in context.instantiated}
+        bases = {
+            b for _, classes in walks for c in classes for b in self.program.mro_classes(c)[1:]
+        }
         self.classes = [
             cls
             for _, classes in walks
             for cls in classes
             if cls in instantiated or cls not in bases
         ]
-        for audit, classes in walks:
+        for context, classes in walks:
             try:
                 with self.program.budget.for_one_module():
-                    for cls, (audit.place, audit.guard) in classes.items():
-                        audit.statement = cls.statement
+                    for cls, (context.scope_path, context.guard) in classes.items():
+                        context.statement = cls.statement
                         if cls in instantiated:
-                            check_abstract_methods(audit, cls)
+                            check_abstract_methods(context, cls)
                         elif not (cls in bases or is_meant_to_be_abstract(cls)):
-                            check_abstract_methods(audit, cls)
-                            check_constructor(audit, cls)
+                            check_abstract_methods(context, cls)
+                            check_constructor(context, cls)
             except SourceError as error:
-                audit.unreadable(str(error))
+                context.report_unreadable(str(error))
 
-    def _judge(self, name: str, audit: Audit, hints: bool) -> ModuleReport:
-        findings = sorted(set(audit.conclusions()))
+    def _module_report(self, name: str, context: UseChecker, hints: bool) -> ModuleReport:
+        findings = sorted(set(context.final_findings()))
         severities = {finding.severity for finding in findings}
-        tested = self._subject.strict and self._engine.is_tested(self._release.version)
+        tested = self._project.strict and self._engine.is_tested(self._release.version)
         if Severity.BROKEN in severities:
             verdict = Verdict.BROKEN
         elif Severity.UNDECIDED in severities:
             verdict = Verdict.UNDECIDED
         else:
-            # The engine suite has run our modules, not other packages'.
+            # The engine suite covers our own modules, and not those of other packages.
             in_suite = name in self._engine.modules or name == ADAPTER
             verdict = Verdict.TESTED if tested and in_suite else Verdict.FITS
         if hints:
             findings = self._with_hints(findings)
-        return ModuleReport(name, verdict, tuple(findings), tuple(sorted(audit.uses)))
+        return ModuleReport(name, verdict, tuple(findings), tuple(sorted(context.uses)))
 
     def _with_hints(self, findings: list[Finding]) -> list[Finding]:
         lost = {f: (f.kind, f.symbol) for f in findings if f.kind in _GONE}
         lost = {f: key for f, key in lost.items() if f.severity is Severity.BROKEN}
-        # A hint is only a guess, so what cannot be read, or is past the limit, just gives none.
+        # A suggestion is only a guess, so an unreadable source or an exceeded budget just gives
+        # none.
         with contextlib.suppress(SourceError), self.program.budget.for_one_module():
             for key in lost.values():
-                if key not in self._successors:
-                    self._successors[key] = successors(self.program, self._search, *key)
-        hints = {finding: self._successors.get(key, ()) for finding, key in lost.items()}
+                if key not in self._suggestions:
+                    self._suggestions[key] = suggest_replacements(self.program, self._search, *key)
+        hints = {finding: self._suggestions.get(key, ()) for finding, key in lost.items()}
         return [replace(finding, moved_to=hints.get(finding, ())) for finding in findings]

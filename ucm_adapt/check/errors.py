@@ -1,11 +1,11 @@
-"""Why a check could not be made."""
+"""The errors that keep the check from reading a release, a plugin or a file."""
 
 from ucm_adapt.errors import UcmError
 
 
 class TargetError(UcmError):
-    """An engine or plugin cannot be found, fetched or opened."""
+    """An engine or a plugin cannot be found, fetched or opened. The command fails."""
 
 
 class SourceError(UcmError):
-    """A source file, or one statement in it, is not Python that we can read."""
+    """A file or a statement cannot be read. The check goes on, and reports it as undecided."""

@@ -1,4 +1,4 @@
-"""What a check or a comparison returns: plain data, which `render` presents."""
+"""The results of a check or a diff, as plain data. The `report` package prints them."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from enum import Enum
 
 
 class Kind(str, Enum):
+    """What is wrong with a use of the engine. docs/check.md explains each kind."""
+
     MODULE_GONE = "module gone"
     NAME_GONE = "name gone"
     ATTRIBUTE_GONE = "attribute gone"
@@ -33,12 +35,16 @@ class Kind(str, Enum):
 
 
 class Severity(str, Enum):
+    """Whether a use would fail, cannot be judged from the source, or is known to be harmless."""
+
     BROKEN = "broken"
     UNDECIDED = "undecided"
     NOTE = "note"
 
 
 class Verdict(str, Enum):
+    """The outcome for one component on one release."""
+
     TESTED = "tested"
     FITS = "fits"
     BROKEN = "broken"
@@ -67,18 +73,23 @@ def severity_of(kind: Kind) -> Severity:
 
 @dataclass(frozen=True, order=True)
 class Finding:
-    path: str  # of our file
+    """One use of the engine that would fail, or that the check cannot judge."""
+
+    path: str  # The path and the line are in the checked code.
     line: int
-    symbol: str  # the engine's, as in `package.module:Class.method`
+    symbol: str  # This is the engine's symbol, as in `package.module:Class.method`.
     kind: Kind
     severity: Severity
     detail: str
-    moved_to: tuple[str, ...] = ()  # likely successors, the best first
+    moved_to: tuple[str, ...] = ()  # These are the likely replacements, best first.
 
 
 @dataclass(frozen=True, order=True)
 class Use:
-    """One entry of the contract: an engine symbol, named by where it is defined."""
+    """One entry of the contract: a line of our code that depends on an engine symbol.
+
+    The symbol is named by the module that defines it, not by one that re-exports it.
+    """
 
     symbol: str
     role: Role
@@ -88,6 +99,8 @@ class Use:
 
 @dataclass(frozen=True)
 class ModuleReport:
+    """The result for one component: the adapter, a patch module or a plugin's module."""
+
     name: str
     verdict: Verdict
     findings: tuple[Finding, ...] = ()
@@ -100,14 +113,14 @@ class ModuleReport:
 
 @dataclass(frozen=True)
 class Report:
-    """One release, checked against our modules or against a plugin's."""
+    """The result of checking our code, or a plugin, against one release."""
 
     engine: str
     release: str
     origin: str
     modules: tuple[ModuleReport, ...]
-    refusal: str | None = None  # why the release is unsupported, whatever its modules say
-    static_only: bool = False  # no release of this engine is ever run
+    refusal: str | None = None  # This says why the release is unsupported, if it is.
+    static_only: bool = False  # The engine suite never runs on this engine.
 
     @property
     def verdicts(self) -> dict[str, Verdict]:
@@ -131,6 +144,8 @@ class Report:
 
 
 class ChangeKind(str, Enum):
+    """How a symbol differs between two releases. The diff lists changes in this order."""
+
     REMOVED = "removed"
     MOVED = "moved"
     SIGNATURE = "signature changed"
@@ -138,21 +153,25 @@ class ChangeKind(str, Enum):
     ADDED = "added"
 
 
-ABSTRACT = "abstract, so it has no default"  # the detail of a base's new abstract method
+# This is the `Change.detail` of a base class's new abstract method.
+ABSTRACT = "abstract, so it has no default"
 
 
 @dataclass(frozen=True)
 class Change:
+    """One difference between two releases in a symbol that our code depends on."""
+
     kind: ChangeKind
     symbol: str
-    roles: tuple[Role, ...]  # what we do with it, or with the class that gained it
-    lines: tuple[str, ...] = ()  # each begins with `+`, `-` or a space
+    # These say what we do with the symbol, or with the class that gained it.
+    roles: tuple[Role, ...]
+    lines: tuple[str, ...] = ()  # Each line begins with `+`, `-` or a space.
     moved_from: str | None = None
-    parameters_added: tuple[str, ...] = ()  # as in `size`, `strict=False` or `*args`
+    parameters_added: tuple[str, ...] = ()  # Examples are `size`, `strict=False` and `*args`.
     parameters_removed: tuple[str, ...] = ()
-    detail: str = ""  # what else differs in a signature, or a base's new member's default
-    doc: str = ""  # the first sentence of that member's docstring
-    inherited: bool = False  # a class of ours does not override that member
+    detail: str = ""  # This is what else differs in a signature, or a new member's default.
+    doc: str = ""  # This is the first sentence of a new member's docstring.
+    inherited: bool = False  # One of our subclasses does not override the new member.
 
 
 UNCLASSED = "not classed"
@@ -160,11 +179,11 @@ UNCLASSED = "not classed"
 
 @dataclass(frozen=True)
 class NewSetting:
-    """A setting of the engine's that is new or that we have not classed, or such a value of one."""
+    """An engine setting, or one value of it, that is new or that we have not classed."""
 
     name: str
     value: str | None
-    treatment: str  # keyed, harmless, refused, or UNCLASSED
+    treatment: str  # This is "keyed", "harmless", "refused" or UNCLASSED.
     reason: str = ""
 
     def __str__(self) -> str:
@@ -173,6 +192,8 @@ class NewSetting:
 
 @dataclass(frozen=True)
 class Comparison:
+    """The result of `ucm-adapt diff` for two releases."""
+
     engine: str
     old: str
     new: str

@@ -1,4 +1,7 @@
-"""How large and intricate a source may be. Past a limit it is unreadable, and so undecided."""
+"""Limits on the size and complexity of a source, so that any input gets an answer in time.
+
+A file that exceeds a limit is reported as unreadable, which makes its verdict `undecided`.
+"""
 
 from __future__ import annotations
 
@@ -9,28 +12,32 @@ from collections.abc import Iterator
 
 from ucm_adapt.check.errors import SourceError
 
-# For a whole engine or plugin.
-MOST_FILES = 200_000
-MOST_BYTES = 256 << 20
+# These limits are for a whole engine or plugin.
+MAX_FILES = 200_000
+MAX_BYTES = 256 << 20
 
-# For one file.
+# These limits are for one file.
 FILE_BYTES = 4 << 20
 FILE_STATEMENTS = 50_000
 STATEMENT_TOKENS = 100_000
-BLOCK_DEPTH = 100  # which is Python's own limit
-EXPRESSION_DEPTH = 500  # libcst's parser overflows the native stack at a few thousand
-QUOTED_ANNOTATION = 10_000  # in characters
+BLOCK_DEPTH = 100  # Python has the same limit.
+EXPRESSION_DEPTH = 500  # libcst's parser overflows the native stack at a few thousand.
+QUOTED_ANNOTATION = 10_000  # This is a length in characters.
 MODULE_STEPS = 500_000
 
 _FRAMES = 10 * EXPRESSION_DEPTH
 
 
-class TooIntricateError(SourceError):
-    """The steps for a module are used up, so the rest of it is not read."""
+class BudgetExceededError(SourceError):
+    """A module has used up its inference steps, so the rest of it is not checked."""
 
 
 class Budget:
-    """Counts the steps of inference, which a short source can make exponentially many."""
+    """Counts the steps of inference, of which even a short source can need exponentially many.
+
+    Steps are counted in place of time so that the verdict does not depend on the machine's speed.
+    There is no limit outside `for_one_module`.
+    """
 
     def __init__(self) -> None:
         self._left = math.inf
@@ -38,11 +45,11 @@ class Budget:
     def spend(self, steps: float = 1) -> None:
         self._left -= steps
         if self._left < 0:
-            raise TooIntricateError(f"following it takes over {MODULE_STEPS:,} steps, the limit")
+            raise BudgetExceededError(f"following it takes over {MODULE_STEPS:,} steps, the limit")
 
     @contextlib.contextmanager
     def for_one_module(self) -> Iterator[None]:
-        """Grants the steps, and enough stack for the deepest expression that is allowed."""
+        """Allow MODULE_STEPS steps, and enough stack for the deepest allowed expression."""
         self._left = MODULE_STEPS
         try:
             with deep_stack():
@@ -53,7 +60,7 @@ class Budget:
 
 @contextlib.contextmanager
 def deep_stack() -> Iterator[None]:
-    """Python's own limit on recursion would stop short of the deepest expression."""
+    """Raise Python's recursion limit, which is too low for EXPRESSION_DEPTH levels."""
     frames = sys.getrecursionlimit()
     sys.setrecursionlimit(max(frames, _FRAMES))
     try:

@@ -1,4 +1,4 @@
-"""The code that is checked against a release: ours, with other packages' modules, or a plugin."""
+"""Lists the code that is checked against a release: ucm-adapt itself, or someone's plugin."""
 
 from __future__ import annotations
 
@@ -24,52 +24,59 @@ PATCHES = "ucm_adapt.patches"
 
 
 @dataclass(frozen=True)
-class Part:
-    """What gets one verdict."""
+class Component:
+    """The modules that share one verdict: the adapter, a patch module or a plugin's module."""
 
     name: str
     modules: tuple[str, ...]
     patches: matrix.Ranges | None = None
-    # Another package's module is checked with those of this package that it imports.
+    # For another package's patch module, this is its top-level package. The modules that it imports
+    # from there are checked with it.
     package: str | None = None
 
 
 @dataclass(frozen=True)
-class Subject:
+class Project:
+    """All the code under check, divided into components."""
+
     sources: Sources
-    parts: tuple[Part, ...]
-    # Our own code is held to all that it says; a plugin, to what would fail when it runs.
+    components: tuple[Component, ...]
+    # In strict mode, which is for our own code, every finding counts. A plugin is broken only by
+    # what would fail when it runs.
     strict: bool
     variants: matrix.Ranges = field(default_factory=dict)
 
 
 def our_code(
     engine: matrix.Engine, extensions: Iterable[Extension] = (), package: Path | None = None
-) -> Subject:
-    """The adapter and the patch modules, read from `package` or from where we are installed."""
+) -> Project:
+    """Return the adapter, our patch modules and the patch modules of other packages.
+
+    Our sources are read from the directory `package`, which by default is the installed ucm_adapt.
+    """
     package = package or Path(ucm_adapt.__file__).parent
     found = files.from_package(package, "ucm_adapt")
     if not (package / "patches").is_dir() and (package.parent / "patches").is_dir():
         found |= files.from_package(package.parent / "patches", PATCHES)
     adapter = tuple(sorted(name for name in found if within(name, f"ucm_adapt.{engine.name}")))
-    parts = [Part(ADAPTER, adapter)] if adapter else []
+    components = [Component(ADAPTER, adapter)] if adapter else []
     for name, ranges in engine.modules.items():
         module = f"{PATCHES}.{name}"
         if module not in found:
             raise MatrixError(f"{engine.name}.modules.{name}: there is no patches/{name}.py")
-        parts.append(Part(name, (module,), ranges))
+        components.append(Component(name, (module,), ranges))
     for extension in extensions:
         top = extension.module.partition(".")[0]
         found |= files.from_package(extension.package, top)
         ranges = _declared_ranges(extension, found, engine.name)
-        parts.append(Part(extension.name, (extension.module,), ranges, top))
-    if not parts:
+        components.append(Component(extension.name, (extension.module,), ranges, top))
+    if not components:
         raise MatrixError(f"{engine.name} has neither an adapter nor a module to check")
-    return Subject(found, tuple(parts), strict=True, variants=engine.variants)
+    return Project(found, tuple(components), strict=True, variants=engine.variants)
 
 
-def plugin(found: Sources, engine: str, exclude: Sequence[str] = ()) -> Subject:
-    """Each of a plugin's modules gets its own verdict."""
+def plugin(found: Sources, engine: str, exclude: Sequence[str] = ()) -> Project:
+    """Return a plugin, with each of its Python modules as a component."""
     if engine in found:
         raise TargetError(f"the plugin holds a package called {engine}: name only its own code")
     names = [name for name, file in found.items() if file.read]
@@ -77,11 +84,12 @@ def plugin(found: Sources, engine: str, exclude: Sequence[str] = ()) -> Subject:
         if not any(fnmatch.fnmatchcase(file.path, pattern) for file in found.values()):
             raise TargetError(f"--exclude {pattern!r} matches none of the plugin's paths")
         names = [name for name in names if not fnmatch.fnmatchcase(found[name].path, pattern)]
-    parts = tuple(Part(name, (name,)) for name in sorted(names))
-    return Subject(found, parts, strict=False)
+    components = tuple(Component(name, (name,)) for name in sorted(names))
+    return Project(found, components, strict=False)
 
 
 def _declared_ranges(extension: Extension, found: Sources, engine: str) -> matrix.Ranges:
+    """Read the `RANGES` of another package's patch module, without importing the module."""
     shape = '{"ENGINE": {"PATCH": "RANGE"}}'
     problem = MatrixError(f"{extension.module}: a patch module needs a literal RANGES = {shape}")
     if extension.module not in found:

@@ -42,7 +42,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
-    """A check keeps the trees that it builds, so to scan them, now or at exit, is a waste."""
+    """Pause the garbage collector, which would only rescan the trees that the check keeps.
+
+    `gc.freeze` spares the same scan at exit.
+    """
     atexit.register(gc.freeze)
     was_enabled = gc.isenabled()
     gc.disable()
@@ -67,7 +70,8 @@ def run(args: argparse.Namespace) -> int:
     engines = matrix.load(args.matrix)
     environment = inspect_environment(engines, args.python)
     plugin = None if args.plugin is None else targets.open_plugin(args.plugin)
-    # A plugin has to use each engine that it is checked against, and few use one that we never run.
+    # It is an error if a plugin does not use an engine that it is checked against. Few plugins use
+    # a static-only engine, so those are checked only if the user names them.
     implied = [name for name in engines if plugin is None or not engines[name].static_only]
     implied = implied or list(engines)
     named = list(args.targets)
@@ -76,16 +80,16 @@ def run(args: argparse.Namespace) -> int:
     installed = targets.installed_releases(environment, implied) if args.python or not named else []
 
     reports = []
-    # One at a time, so that only one release is in memory.
+    # Releases are opened one at a time, so that only one is in memory.
     opened = (targets.open_release(target, engines, args.release) for target in named)
     for release in itertools.chain(installed, opened):
         engine = engines[release.engine]
         if plugin is None:
-            subject = projects.our_code(engine, environment.extensions)
+            project = projects.our_code(engine, environment.extensions)
         else:
-            subject = projects.plugin(plugin, engine.name, args.exclude)
+            project = projects.plugin(plugin, engine.name, args.exclude)
         with _collector_paused():
-            reports.append(Checker(engine, release, subject).report())
+            reports.append(Checker(engine, release, project).report())
     print(_VIEWS[args.format](reports))
 
     if any(report.is_broken for report in reports):

@@ -44,11 +44,11 @@ def run(args: argparse.Namespace) -> int:
         raise TargetError(f"{args.old} is {old.engine}, but {args.new} is {new.engine}")
     engine = engines[old.engine]
     if args.plugin is None:
-        subject = projects.our_code(engine, inspect_environment([]).extensions)
+        project = projects.our_code(engine, inspect_environment([]).extensions)
     else:
-        subject = projects.plugin(targets.open_plugin(args.plugin), engine.name)
+        project = projects.plugin(targets.open_plugin(args.plugin), engine.name)
     with limits.deep_stack():
-        comparison = compare(Checker(engine, old, subject), Checker(engine, new, subject))
+        comparison = compare(Checker(engine, old, project), Checker(engine, new, project))
         if args.plugin is None:
             comparison = replace(comparison, settings=new_settings(old, new))
     print(_VIEWS[args.format](comparison, summary_only=args.summary))

@@ -1,4 +1,4 @@
-"""What changed between two releases in the parts of the engine that our code depends on."""
+"""Finds what changed between two releases in the engine symbols that our code depends on."""
 
 from __future__ import annotations
 
@@ -15,27 +15,30 @@ from ucm_adapt.check.diff import descriptions
 from ucm_adapt.check.findings import Change, ChangeKind, Comparison, Role
 from ucm_adapt.check.resolve.names.constructors import constructor
 from ucm_adapt.check.resolve.names.definitions import Class, Definition, Function, Module, Variable
-from ucm_adapt.check.resolve.names.program import Program, Referent
+from ucm_adapt.check.resolve.names.program import Program, Resolution
 from ucm_adapt.check.resolve.names.signatures import Signature
 from ucm_adapt.check.source.outline import Statement
-from ucm_adapt.check.source.syntax import meaning
+from ucm_adapt.check.source.syntax import normalize
 
-_CONTEXT = 2  # statements shown around a change
+_CONTEXT = 2  # This many statements are shown on each side of a change.
 
 
 @dataclass(frozen=True)
-class _Line:
+class _DiffLine:
+    """One statement's text, and a key that ignores its formatting."""
+
     key: Hashable
     text: str
 
 
 def compare(old: Checker, new: Checker) -> Comparison:
+    """Check both releases, and compare every symbol that our code uses in either."""
     reports = old.report(hints=False), new.report(hints=False)
     roles: dict[tuple[Definition | None, Definition | None], set[Role]] = defaultdict(set)
-    # Pairs are kept by symbol, since each lookup of a `self.x` makes a definition of its own.
-    successors = {symbol: _find(new.program, symbol) for symbol in old.definitions}
+    # Definitions are paired by symbol, because each lookup of a `self.x` makes a new Definition.
+    counterparts = {symbol: _find(new.program, symbol) for symbol in old.definitions}
     for use in reports[0].uses:
-        roles[old.definitions[use.symbol], successors[use.symbol]].add(use.role)
+        roles[old.definitions[use.symbol], counterparts[use.symbol]].add(use.role)
     pairs = {after.symbol: (before, after) for before, after in roles if after}
     for use in reports[1].uses:
         if use.symbol not in pairs:
@@ -43,10 +46,10 @@ def compare(old: Checker, new: Checker) -> Comparison:
         roles[pairs[use.symbol]].add(use.role)
 
     changes: dict[tuple[ChangeKind, str], Change] = {}
-    for (before, now), how in roles.items():
-        for change in _differences(old, new, before, now, tuple(sorted(how))):
+    for (before, now), used_as in roles.items():
+        for change in _differences(old, new, before, now, tuple(sorted(used_as))):
             key = change.kind, change.symbol
-            # A base's new member that we also use comes up twice: as a member, and as a use.
+            # A base's new member that we also use is found twice: as a member, and as a use.
             first = changes.setdefault(key, change)
             if change.inherited:
                 changes[key] = replace(change, roles=first.roles)
@@ -60,8 +63,9 @@ def compare(old: Checker, new: Checker) -> Comparison:
 
 
 def _find(program: Program, symbol: str) -> Definition | None:
+    """Return the definition that a symbol leads to, which may be elsewhere through a re-export."""
     module, _, path = symbol.partition(":")
-    found: Referent | None = program.module(module)
+    found: Resolution | None = program.module(module)
     for name in path.split(".") if path else ():
         if isinstance(found, Module):
             found = program.export(found, name, at_run_time=False)
@@ -94,7 +98,7 @@ def _differences(
                 change = Change(ChangeKind.SIGNATURE, after.symbol, roles, lines, detail=detail)
                 yield _with_parameters(change, was, now)
         if Role.SUBCLASSES in roles:
-            had = {name for cls in old.program.classes(before) for name in cls.names()}
+            had = {name for cls in old.program.mro_classes(before) for name in cls.names()}
             yield from _new_members(new, after, had, roles)
         return
     if lines := _diff(_header(before), _header(after)):
@@ -120,9 +124,10 @@ def _with_parameters(change: Change, before: Signature, after: Signature) -> Cha
 def _new_members(
     new: Checker, base: Class, had: set[str], roles: tuple[Role, ...]
 ) -> Iterator[Change]:
+    """Yield the members that a base class of ours has gained. It `had` the others before."""
     program = new.program
-    ours = [cls for cls in new.classes if base in program.classes(cls)]
-    for name in {name for cls in program.classes(base) for name in cls.names()} - had:
+    ours = [cls for cls in new.classes if base in program.mro_classes(cls)]
+    for name in {name for cls in program.mro_classes(base) for name in cls.names()} - had:
         if isinstance(member := program.member(base, name), Definition):
             found = (program.member(cls, name) for cls in ours)
             yield Change(
@@ -136,12 +141,12 @@ def _new_members(
             )
 
 
-def _header(definition: Definition) -> list[_Line]:
-    """How it is declared: a function's or a class's first lines, or a variable's annotation."""
+def _header(definition: Definition) -> list[_DiffLine]:
+    """Return a function's or class's decorators and header, or a variable's annotation."""
     if isinstance(definition, Variable):
         annotation = definition.annotation
         code = f": {cst.Module([]).code_for_node(annotation)}" if annotation else ""
-        return [_Line(meaning(annotation), definition.name + code)]
+        return [_DiffLine(normalize(annotation), definition.name + code)]
     if isinstance(definition, Module):
         return []
     return [_line(s, 0) for s in (*definition.statement.decorators, definition.statement)]
@@ -152,21 +157,21 @@ def _constructor(program: Program, cls: Class) -> Signature:
     return found[1] if found else Signature()
 
 
-def _fields(signature: Signature) -> list[_Line]:
-    return [_Line(p, p.name if p.required else f"{p.name}=...") for p in signature.parameters]
+def _fields(signature: Signature) -> list[_DiffLine]:
+    return [_DiffLine(p, p.name if p.required else f"{p.name}=...") for p in signature.parameters]
 
 
-def _body(statements: list[Statement], depth: int) -> Iterator[_Line]:
+def _body(statements: list[Statement], depth: int) -> Iterator[_DiffLine]:
     for statement in _with_elifs(statements):
         node = statement.node
         if isinstance(node, cst.Expr) and isinstance(node.value, cst.SimpleString):
-            continue  # a docstring is a comment
+            continue  # A docstring is ignored, as comments are.
         yield from (_line(s, depth) for s in (*statement.decorators, statement))
         yield from _body(statement.body, depth + 1)
 
 
 def _with_elifs(statements: list[Statement]) -> Iterator[Statement]:
-    """An `else` with nothing in it but an `if` is a way to write `elif`."""
+    """Rewrite an `else` that holds only an `if` as `elif`, so that both forms compare equal."""
     previous = ""
     for statement in statements:
         inner = [clause.keyword for clause in statement.body]
@@ -179,16 +184,17 @@ def _with_elifs(statements: list[Statement]) -> Iterator[Statement]:
         previous = statement.keyword
 
 
-def _line(statement: Statement, depth: int) -> _Line:
+def _line(statement: Statement, depth: int) -> _DiffLine:
     first, _, rest = statement.text.partition("\n")
-    # Continuation lines keep the file's indentation, which the first line has lost.
+    # Continuation lines still have the file's indentation, which the first line has lost.
     closes = rest.rpartition("\n")[2].lstrip().startswith((")", "]", "}"))
     rest = textwrap.indent(textwrap.dedent(rest), "" if closes else "    ")
     text = textwrap.indent(f"{first}\n{rest}".rstrip(), "    " * depth)
-    return _Line((depth, statement.keyword, meaning(statement.node)), text)
+    return _DiffLine((depth, statement.keyword, normalize(statement.node)), text)
 
 
-def _diff(before: list[_Line], after: list[_Line]) -> tuple[str, ...]:
+def _diff(before: list[_DiffLine], after: list[_DiffLine]) -> tuple[str, ...]:
+    """Return the lines of a unified diff, with ` ...` between hunks."""
     keys = [line.key for line in before], [line.key for line in after]
     shown: list[str] = []
     for hunk in difflib.SequenceMatcher(None, *keys, autojunk=False).get_grouped_opcodes(_CONTEXT):
@@ -201,5 +207,5 @@ def _diff(before: list[_Line], after: list[_Line]) -> tuple[str, ...]:
     return tuple(shown)
 
 
-def _marked(mark: str, lines: list[_Line]) -> tuple[str, ...]:
+def _marked(mark: str, lines: list[_DiffLine]) -> tuple[str, ...]:
     return tuple(mark + part for line in lines for part in line.text.split("\n"))

@@ -1,4 +1,4 @@
-"""In a few words: how a declaration changed, and what a member does if it is not overridden."""
+"""Describes in a few words how a declaration changed, and what a new member does by default."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from ucm_adapt.check.findings import ABSTRACT
 from ucm_adapt.check.resolve.names.definitions import Class, Definition, Function, Variable
 from ucm_adapt.check.resolve.names.signatures import Parameter, Signature
 from ucm_adapt.check.source.outline import Statement
-from ucm_adapt.check.source.syntax import meaning
+from ucm_adapt.check.source.syntax import normalize
 
-_LONG_TYPES = 80  # characters, beyond which the difference between two types is hard to spot
+_LONG_TYPES = 80  # Two types of more characters than this are too hard to compare by eye.
 _END_OF_SENTENCE = re.compile(r"(?<=[.!?])(?<!e\.g\.)(?<!i\.e\.)\s|\n\s*\n")
 
 
 def new_parameters(before: Signature, after: Signature) -> tuple[str, ...]:
-    """Those that only `after` has, as in `size`, `strict=False` or `*args`."""
+    """Return the parameters that only `after` has, as in `size`, `strict=False` or `*args`."""
     named = [_with_default(p) for p in after.parameters if not before.get(p.name)]
     star = [f"*{after.star}"] if after.star and not before.star else []
     star_star = [f"**{after.star_star}"] if after.star_star and not before.star_star else []
@@ -27,6 +27,7 @@ def new_parameters(before: Signature, after: Signature) -> tuple[str, ...]:
 
 
 def kept_parameter_changes(before: Signature, after: Signature) -> Iterator[str]:
+    """Describe each change to a parameter that both signatures have."""
     kept = [(old, new) for old in before.parameters if (new := after.get(old.name))]
     by_position = [old.name for old, new in kept if old.by_position and new.by_position]
     if by_position != [p.name for p in after.positional if p.name in by_position]:
@@ -34,20 +35,20 @@ def kept_parameter_changes(before: Signature, after: Signature) -> Iterator[str]
     for old, new in kept:
         if old.required != new.required:
             yield f"{new.name} is now {'required' if new.required else 'optional'}"
-        elif meaning(old.default) != meaning(new.default):
+        elif normalize(old.default) != normalize(new.default):
             yield f"default now {_with_default(new)}"
         if old.by_position and not new.by_position:
             yield f"{new.name} is now keyword-only"
         elif old.by_keyword and not new.by_keyword:
             yield f"{new.name} is now positional-only"
-    if retyped := [n.name for o, n in kept if meaning(o.annotation) != meaning(n.annotation)]:
+    if retyped := [n.name for o, n in kept if normalize(o.annotation) != normalize(n.annotation)]:
         yield f"another type for {', '.join(retyped)}"
 
 
 def declaration_changes(before: Definition, after: Definition) -> Iterator[str]:
-    """All but the parameters that came or went."""
-    if _nature(before) != _nature(after):
-        yield f"was {_nature(before)}, now {_nature(after)}"
+    """Describe each change to a declaration, except for added and removed parameters."""
+    if _kind_of(before) != _kind_of(after):
+        yield f"was {_kind_of(before)}, now {_kind_of(after)}"
     elif isinstance(before, Variable) and isinstance(after, Variable):
         types = f"now {_type(after.annotation)}, was {_type(before.annotation)}"
         yield types if len(types) <= _LONG_TYPES else "another annotation"
@@ -55,12 +56,12 @@ def declaration_changes(before: Definition, after: Definition) -> Iterator[str]:
         yield from kept_parameter_changes(before.bound_signature, after.bound_signature)
         yield from (f"now @{name}" for name in sorted(after.decorators - before.decorators))
         yield from (f"no longer @{name}" for name in sorted(before.decorators - after.decorators))
-        if meaning(before.node.returns) != meaning(returns := after.node.returns):
+        if normalize(before.node.returns) != normalize(returns := after.node.returns):
             yield f"result now {_type(returns.annotation if returns else None)}"
 
 
 def default(member: Definition) -> str:
-    """Its value, or what it does if that is one statement. Otherwise an empty string."""
+    """Describe a member's value, or its body if that is one statement. Else return ""."""
     if isinstance(member, Variable):
         return f"is {_code(member.value)}" if member.value else ""
     if not isinstance(member, Function):
@@ -81,7 +82,7 @@ def default(member: Definition) -> str:
 
 
 def first_sentence(member: Definition) -> str:
-    """Of its docstring, which for an attribute is a string on the next line."""
+    """Return the first sentence of a docstring. An attribute's is the string that follows it."""
     if isinstance(member, Variable):
         statements = list(member.scope.statements)
         text = _docstring(statements[statements.index(member.statement) + 1 :])
@@ -98,14 +99,14 @@ def _docstring(statements: list[Statement]) -> str | None:
 
 
 def _parsed(statement: Statement) -> cst.CSTNode | None:
-    """A description can do without a statement that does not parse."""
+    """Return the statement's tree, or None if it does not parse: descriptions are optional."""
     try:
         return statement.node
     except SourceError:
         return None
 
 
-def _nature(definition: Definition) -> str:
+def _kind_of(definition: Definition) -> str:
     if isinstance(definition, Function):
         if definition.is_property:
             return "a property"
@@ -127,7 +128,7 @@ def _type(annotation: cst.BaseExpression | None) -> str:
 
 
 class _OneLine(cst.CSTTransformer):
-    """Drops the line breaks inside brackets, and the comments before them."""
+    """Joins an expression into one line, and drops the comments inside its brackets."""
 
     def leave_ParenthesizedWhitespace(
         self, original_node: cst.ParenthesizedWhitespace, updated_node: cst.ParenthesizedWhitespace

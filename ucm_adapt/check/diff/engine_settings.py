@@ -1,4 +1,8 @@
-"""Finds the settings that a release declares in its source, and says how we class the new ones."""
+"""Reads the settings that a release declares, and looks up how we class the new ones.
+
+The classes (keyed, harmless and refused) are in `ucm_adapt.compat.settings`. Every field of a few
+files is needed here, so those are parsed whole with `ast`.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from ucm_adapt.check.source.outline import outline
 from ucm_adapt.check.source.targets import Release
 from ucm_adapt.compat.settings.table import Entry, Table, table_of
 
-# Where each engine declares its settings.
+# Each engine declares its settings in these packages.
 _PACKAGES = {
     "vllm": ("vllm.config",),
     "sglang": ("sglang.srt.server_args", "sglang.srt.arg_groups.fields"),
@@ -27,6 +31,8 @@ _COPIES = ("list", "tuple", "set", "frozenset", "sorted", "get_args")
 
 
 class _Field(NamedTuple):
+    """One annotated field of a configuration class. `group` is the class or SGLang's namespace."""
+
     group: str
     name: str
     module: str
@@ -34,8 +40,8 @@ class _Field(NamedTuple):
 
 
 def new_settings(old: Release, new: Release) -> tuple[NewSetting, ...]:
-    """Whatever `new` has that is not classed, and then the rest of what it adds to `old`."""
-    if new.engine not in _PACKAGES:  # a hardware plugin takes its engine's settings
+    """Return the settings of `new` that have no class, and then the others that `old` lacks."""
+    if new.engine not in _PACKAGES:  # A hardware plugin uses its engine's settings.
         return ()
     table = table_of(new.engine)
     before = declared(old, table)
@@ -49,9 +55,10 @@ def new_settings(old: Release, new: Release) -> tuple[NewSetting, ...]:
 
 
 def declared(release: Release, table: Table) -> list[Entry]:
-    """Each setting that needs a class, or each of its values if the source lists them.
+    """Return each setting that needs a class, or each of its values if the source lists them.
 
-    A group that we cover and cannot find is an entry too, since its settings have gone elsewhere.
+    A group that the table covers and the release lacks gives the entry `Group.*`, because its
+    settings have probably moved.
     """
     reader = _Reader(release.sources)
     modules = {m for m in release.sources if any(within(m, p) for p in _PACKAGES[release.engine])}
@@ -61,7 +68,7 @@ def declared(release: Release, table: Table) -> list[Entry]:
     groups = set()
     for field in (field for module in sorted(modules) for field in reader.fields(module)):
         groups.add(field.group)
-        # vLLM has a class for each group. SGLang's groups share one list of flags.
+        # vLLM has a class for each group, whereas SGLang's groups share one list of flags.
         name = f"{field.group}.{field.name}" if table.groups else field.name
         if table.covers(field.group) or name in classed:
             values = [] if _is_derived(field.node) else reader.values(field)
@@ -71,13 +78,15 @@ def declared(release: Release, table: Table) -> list[Entry]:
 
 
 class _Reader:
+    """Reads configuration fields, and the values that their annotations allow."""
+
     def __init__(self, sources: Sources) -> None:
         self._sources = sources
         self._trees: dict[str, ast.Module] = {}
         self._budget = Budget()
 
     def imported_groups(self, module: str) -> Iterator[str]:
-        """SGLang keeps a group of flags that serves one model beside that model's code."""
+        """Yield the imported modules that hold a group: SGLang keeps some beside a model's code."""
         for node in _top_level(self._tree(module).body):
             if isinstance(node, ast.ImportFrom):
                 file = self._sources.get(origin := self._origin(node, module))
@@ -91,8 +100,8 @@ class _Reader:
             path = next(_assigned(cls.body, _GROUP_MARK), None)
             for node in cls.body:
                 match node:
-                    case ast.AnnAssign(ast.Name(name), hint) if _head(hint) not in _NO_FIELDS:
-                        marks = (c.args[0] for c in _metadata(hint) if _head(c) == "NS")
+                    case ast.AnnAssign(ast.Name(name), hint) if _base_name(hint) not in _NO_FIELDS:
+                        marks = (c.args[0] for c in _metadata(hint) if _base_name(c) == "NS")
                         group = path or next(marks, None)
                         if isinstance(group, ast.Constant):
                             yield _Field(str(group.value), name, module, node)
@@ -100,6 +109,7 @@ class _Reader:
                             yield _Field(cls.name, name, module, node)
 
     def values(self, field: _Field) -> list[str]:
+        """Return a field's `choices=`, or else the values that its annotation lists."""
         hint, module = field.node.annotation, field.module
         choices = [k.value for call in _metadata(hint) for k in call.keywords if k.arg == "choices"]
         try:
@@ -113,30 +123,30 @@ class _Reader:
             ) from None
 
     def _literals(self, hint: ast.expr, module: str) -> Iterator[str]:
-        """The values that a type allows, as far as it is made of literals and enumerations."""
+        """Yield the values that an annotation allows through Literal types and enumerations."""
         match hint:
-            case ast.Subscript(slice=inner) if _head(hint) == "Literal":
+            case ast.Subscript(slice=inner) if _base_name(hint) == "Literal":
                 yield from self._items(inner, module)
-            case ast.Subscript(slice=ast.Tuple([first, *_])) if _head(hint) in _ANNOTATED:
+            case ast.Subscript(slice=ast.Tuple([first, *_])) if _base_name(hint) in _ANNOTATED:
                 yield from self._literals(first, module)
-            case ast.Subscript(slice=inner) if _head(hint) in _UNIONS:
+            case ast.Subscript(slice=inner) if _base_name(hint) in _UNIONS:
                 yield from self._literals(inner, module)
             case ast.Tuple(parts):
                 yield from (value for part in parts for value in self._literals(part, module))
             case ast.BinOp(left, _, right):
                 yield from self._literals(ast.Tuple([left, right]), module)
-            case ast.Constant(str(text)):  # a type in quotes
+            case ast.Constant(str(text)):  # This is a quoted annotation.
                 for name in text.split("|"):
                     yield from self._literals(ast.Name(name.strip()), module)
             case ast.Name(name):
-                for home, node in self._definitions(name, module):
+                for origin, node in self._definitions(name, module):
                     if isinstance(node, ast.ClassDef):
                         yield from _members(node)
                     else:
-                        yield from self._literals(node, home)
+                        yield from self._literals(node, origin)
 
     def _items(self, node: ast.expr, module: str) -> Iterator[str]:
-        """The constants of a collection. What only running it would show stands as its code."""
+        """Yield a collection's constants. A part that is computed is shown as `<its code>`."""
         match node:
             case ast.Constant(value):
                 yield from [] if value is None else [str(value)]
@@ -149,16 +159,16 @@ class _Reader:
             case ast.Call(ast.Name(function), [inner]) if function in _COPIES:
                 yield from self._items(inner, module)
             case ast.Name(name) if found := list(self._definitions(name, module)):
-                for home, each in found:
+                for origin, each in found:
                     if isinstance(each, ast.ClassDef):
                         yield from _members(each)
                     else:
-                        yield from self._items(each, home)
+                        yield from self._items(each, origin)
             case _:
                 yield f"<{ast.unparse(node)}>"
 
     def _definitions(self, name: str, module: str) -> Iterator[tuple[str, ast.expr | ast.ClassDef]]:
-        """Every one, through imports, since `if TYPE_CHECKING` can give a name two."""
+        """Yield every definition of a name, through imports. TYPE_CHECKING can give it two."""
         body = list(_top_level(self._tree(module).body))
         self._budget.spend(len(body))
         yield from ((module, value) for value in _assigned(body, name))
@@ -181,7 +191,7 @@ class _Reader:
         if module not in self._trees:
             file = self._sources[module]
             try:
-                outline(file.path, file.text)  # which refuses a source beyond the check's limits
+                outline(file.path, file.text)  # This refuses a source that exceeds the limits.
                 self._trees[module] = ast.parse(file.text)
             except (SourceError, SyntaxError, ValueError, RecursionError, MemoryError) as error:
                 raise TargetError(f"cannot read the settings in {file.path}: {error}") from error
@@ -205,30 +215,32 @@ def _assigned(body: list[ast.stmt], name: str) -> Iterator[ast.expr]:
 
 
 def _members(cls: ast.ClassDef) -> Iterator[str]:
-    if any(_head(base).endswith("Enum") for base in cls.bases):
+    if any(_base_name(base).endswith("Enum") for base in cls.bases):
         for node in cls.body:
             match node:
                 case ast.Assign([ast.Name(name)]) if not name.startswith("_"):
                     yield name
 
 
-def _head(node: ast.expr) -> str:
-    """`Literal` for `typing.Literal["a"]`, and `field` for `field(init=False)`."""
+def _base_name(node: ast.expr) -> str:
+    """Return `Literal` for `typing.Literal["a"]`, and `field` for `field(init=False)`."""
     match node:
         case ast.Subscript(inner) | ast.Call(inner):
-            return _head(inner)
+            return _base_name(inner)
         case ast.Name(name) | ast.Attribute(attr=name):
             return name
     return ""
 
 
 def _metadata(hint: ast.expr) -> list[ast.Call]:
+    """Return the calls in an annotation such as `Annotated[int, Arg(…), NS("model")]`."""
     match hint:
-        case ast.Subscript(slice=ast.Tuple([_, *rest])) if _head(hint) in _ANNOTATED:
+        case ast.Subscript(slice=ast.Tuple([_, *rest])) if _base_name(hint) in _ANNOTATED:
             return [node for node in rest if isinstance(node, ast.Call)]
     return []
 
 
 def _is_derived(node: ast.AnnAssign) -> bool:
+    """Return whether the engine computes the field, so that no user can set it."""
     keywords = node.value.keywords if isinstance(node.value, ast.Call) else []
     return any(ast.unparse(keyword) == "init=False" for keyword in keywords)

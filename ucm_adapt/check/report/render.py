@@ -1,4 +1,8 @@
-"""Reports and comparisons as text, Markdown or JSON."""
+"""Formats the results of a check or a diff as text, Markdown or JSON.
+
+Names and code come from sources that we do not control, so they are escaped before they reach a
+terminal or a Markdown page.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +33,7 @@ def as_text(reports: Sequence[Report]) -> str:
 
 
 def findings_text(report: Report) -> str:
-    """What stands against one release, or an empty string."""
+    """Return one release's findings, or an empty string if it has none and is supported."""
     lines = [f"{report.engine} {report.release} ({report.origin}): {_summary(report)}"]
     for finding in report.findings:
         place = f"{finding.path}:{finding.line}"
@@ -102,7 +106,7 @@ def comparison_as_json(comparison: Comparison, *, summary_only: bool = False) ->
 
 
 def _escaped(text: str) -> str:
-    """Text that stays text in Markdown. An underscore inside a word has no meaning there."""
+    """Escape Markdown's special characters. An underscore inside a word needs no escape."""
     return re.sub(
         r"[\\`*\[\]<>|~&!#$@]|:(?=//)|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text)
     )
@@ -114,16 +118,19 @@ def _markdown_table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def _tables(reports: Sequence[Report]) -> list[list[list[str]]]:
-    """For each engine, the verdicts by release and module, with the longer side running down."""
+    """Return each engine's table of verdicts by release and module.
+
+    Whichever of the two is more numerous runs down the page.
+    """
     tables = []
     for engine in dict.fromkeys(report.engine for report in reports):
         own = [report for report in reports if report.engine == engine]
         modules = list(dict.fromkeys(name for report in own for name in report.verdicts))
         rows = [[f"{engine} (static check only)" if own[0].static_only else engine, *modules]]
         rows += ([report.release, *(_cell(report, name) for name in modules)] for report in own)
-        tables.append(
-            [list(c) for c in zip(*rows, strict=True)] if len(modules) > len(own) else rows
-        )
+        if len(modules) > len(own):
+            rows = [list(column) for column in zip(*rows, strict=True)]
+        tables.append(rows)
     return tables
 
 

@@ -1,4 +1,4 @@
-"""Cuts a comparison down to one screen, with what is most likely to need work at the top."""
+"""Shortens a diff to one screen, with the changes that most likely need work at the top."""
 
 from __future__ import annotations
 
@@ -18,12 +18,13 @@ from ucm_adapt.check.findings import (
 from ucm_adapt.compat.settings.table import Treatment
 from ucm_adapt.log import printable
 
-MAX_LINES = 40  # of the text view, with its headline and a blank line before each section
+MAX_LINES = 40  # This includes the headline, and a blank line before each section.
 MAX_COLUMNS = 120
 
-_LONG_DEFAULT = 50  # characters, beyond which the docstring says more
+_LONG_DEFAULT = 50  # A default of more characters than this is left out in favour of the docstring.
 
-# The closest use first: our code runs in the place of the first two, or around them.
+# The closest use comes first. Our code runs around what it wraps, and in place of what it
+# overrides.
 _VERBS = {
     Role.WRAPS: "wrap",
     Role.OVERRIDES: "override",
@@ -37,14 +38,16 @@ _VERBS = {
 
 @dataclass(frozen=True)
 class Section:
+    """One heading of the summary, with its entries."""
+
     title: str
-    count: int  # of the comparison's changes or settings that it stands for
-    entries: tuple[str, ...] = ()  # each is printable, and fits a line after two spaces
-    more: int = 0  # entries that were left out
+    count: int  # The section stands for this many changes or settings.
+    entries: tuple[str, ...] = ()  # Each entry is printable, and fits a line after two spaces.
+    more: int = 0  # This many entries were left out.
 
 
 def summarize(comparison: Comparison) -> list[Section]:
-    """Each change, and each new setting, counts in exactly one section."""
+    """Return the sections. Each change and each new setting counts in exactly one of them."""
     of_kind = {kind: [c for c in comparison.changes if c.kind is kind] for kind in ChangeKind}
     names = _short_names(comparison)
     inherited = [change for change in of_kind[ChangeKind.ADDED] if change.inherited]
@@ -60,7 +63,7 @@ def summarize(comparison: Comparison) -> list[Section]:
         Section("Other additions, such as what we already use or override", others),
         _classed([setting for setting in comparison.settings if setting.treatment != UNCLASSED]),
     ]
-    return _fitted([section for section in sections if section.count])
+    return _fit_to_screen([section for section in sections if section.count])
 
 
 def _classed(settings: list[NewSetting]) -> Section:
@@ -73,7 +76,7 @@ def _classed(settings: list[NewSetting]) -> Section:
 
 
 def _named(settings: list[NewSetting]) -> tuple[str, ...]:
-    """A setting's values share a line."""
+    """Return one line for each setting, which lists its values."""
     values: dict[str, list[str]] = {}
     for setting in settings:
         values.setdefault(setting.name, []).extend(filter(None, [setting.value]))
@@ -105,35 +108,38 @@ def _inherited(changes: list[Change], names: dict[str, str]) -> Section:
     for change in sorted(changes, key=_member_rank):
         name = names[change.symbol].removeprefix(f"{base}.") if base else names[change.symbol]
         default = "" if change.doc and len(change.detail) > _LONG_DEFAULT else change.detail
-        said = ". ".join(filter(None, [default, change.doc]))
-        entries.append(f"{name}: {said}" if said else name)
+        description = ". ".join(filter(None, [default, change.doc]))
+        entries.append(f"{name}: {description}" if description else name)
     title = f"New in {base or 'our base classes'} and not overridden, so the default applies"
     return Section(title, len(changes), tuple(entries))
 
 
 def _signatures(changes: list[Change], names: dict[str, str]) -> Section:
     def rank(change: Change) -> tuple[bool, int]:
-        return not (change.parameters_added or change.parameters_removed), _distance(change)
+        return not (change.parameters_added or change.parameters_removed), _coupling_rank(change)
 
     entries = []
     for change in sorted(changes, key=rank):
         parameters = {"drops": change.parameters_removed, "adds": change.parameters_added}
         parts = [f"{verb} {', '.join(which)}" for verb, which in parameters.items() if which]
-        said = "; ".join(filter(None, [*parts, change.detail])) or "declared differently"
-        entries.append(f"{names[change.symbol]} ({_use(change)}): {said}")
+        description = "; ".join(filter(None, [*parts, change.detail])) or "declared differently"
+        entries.append(f"{names[change.symbol]} ({_use(change)}): {description}")
     return Section("Changed signatures", len(changes), tuple(entries))
 
 
 def _bodies(changes: list[Change], names: dict[str, str]) -> Section:
     entries = (
         "{} ({}): +{} -{} lines".format(names[change.symbol], _use(change), *_size(change))
-        for change in sorted(changes, key=lambda c: (_distance(c), -sum(_size(c))))
+        for change in sorted(changes, key=lambda c: (_coupling_rank(c), -sum(_size(c))))
     )
     return Section("Changed bodies", len(changes), tuple(entries))
 
 
 def _outermost(changes: list[Change]) -> list[tuple[Change, str]]:
-    """A module or a class stands for its members, and takes on their roles."""
+    """Fold the changes of a module's or a class's members into its own, with their roles.
+
+    Each result comes with a remark such as ", with 2 members".
+    """
     groups: dict[str, list[Change]] = {}
     for change in sorted(changes, key=lambda c: c.symbol):
         owners = (change.symbol[: dot.start()] for dot in re.finditer("[.:]", change.symbol))
@@ -143,11 +149,11 @@ def _outermost(changes: list[Change]) -> list[tuple[Change, str]]:
         roles = {role for change in (owner, *members) for role in change.roles}
         note = f", with {len(members)} member{'s' * (len(members) > 1)}" if members else ""
         found.append((replace(owner, roles=tuple(sorted(roles))), note))
-    return sorted(found, key=lambda pair: _distance(pair[0]))
+    return sorted(found, key=lambda pair: _coupling_rank(pair[0]))
 
 
 def _short_names(comparison: Comparison) -> dict[str, str]:
-    """Each symbol without its module, unless that makes two of them the same."""
+    """Return each symbol without its module, unless that would make two of them the same."""
     short = {change.symbol: change.symbol.rpartition(":")[2] for change in comparison.changes}
     counts = Counter(short.values())
     return {symbol: name if counts[name] == 1 else symbol for symbol, name in short.items()}
@@ -157,7 +163,8 @@ def _use(change: Change) -> str:
     return next((f"we {verb}" for role, verb in _VERBS.items() if role in change.roles), "we use")
 
 
-def _distance(change: Change) -> int:
+def _coupling_rank(change: Change) -> int:
+    """Rank a change by how closely our code depends on the symbol. The closest is 0."""
     if {Role.WRAPS, Role.OVERRIDES}.intersection(change.roles):
         return 0
     return 1 if {Role.SUBCLASSES, Role.CALLS}.intersection(change.roles) else 2
@@ -169,22 +176,22 @@ def _size(change: Change) -> tuple[int, int]:
 
 
 def _member_rank(change: Change) -> tuple[bool, bool, bool]:
-    """Abstract methods come first, then public members, and hooks before attributes."""
+    """Sort abstract methods first, then public members, with methods before attributes."""
     is_private = change.symbol.rpartition(".")[2].startswith("_")
     is_method = any(line.startswith(("+def ", "+async def ")) for line in change.lines)
     return change.detail != ABSTRACT, is_private, not is_method
 
 
-def _fitted(sections: list[Section]) -> list[Section]:
-    """The sections share the screen evenly, and a short one leaves its rest to the others."""
-    # Rows are dealt in turns: each section's first, then each one's second, and so on.
-    turns = sorted((row, i) for i, s in enumerate(sections) for row in range(len(s.entries)))
-    rows = Counter(i for _, i in turns[: MAX_LINES - 1 - 2 * len(sections)])
+def _fit_to_screen(sections: list[Section]) -> list[Section]:
+    """Share the lines evenly among the sections. A short one leaves its spare lines to others."""
+    # Lines are given out round-robin: each section's first, then each section's second, and so on.
+    slots = sorted((row, i) for i, s in enumerate(sections) for row in range(len(s.entries)))
+    rows = Counter(i for _, i in slots[: MAX_LINES - 1 - 2 * len(sections)])
     return [_cut(section, rows[i]) for i, section in enumerate(sections)]
 
 
 def _cut(section: Section, rows: int) -> Section:
-    """The count of what is left out takes the last row."""
+    """Cut a section to `rows` lines, of which the last says how many entries are left out."""
     shown = section.entries if len(section.entries) <= rows else section.entries[: rows - 1]
     return Section(
         _clipped(section.title, MAX_COLUMNS - len(f" ({section.count})")),
@@ -195,7 +202,7 @@ def _cut(section: Section, rows: int) -> Section:
 
 
 def _clipped(text: str, columns: int) -> str:
-    """It is cut between two words, unless that loses much more."""
+    """Cut a line to `columns`, between two words unless that would waste a quarter of it."""
     text = printable(text)
     if len(text) <= columns:
         return text

@@ -1,8 +1,8 @@
-"""Requires the matrix and our code to name the same modules, patches and variants."""
+"""Requires the matrix and our code to name the same patch modules, patches and variants."""
 
 from __future__ import annotations
 
-from ucm_adapt.check.projects import PATCHES, Subject
+from ucm_adapt.check.projects import PATCHES, Project
 from ucm_adapt.check.resolve.names.definitions import Class, Function, Module, Scope
 from ucm_adapt.check.resolve.names.program import Program
 from ucm_adapt.check.rules.patches import declared_target
@@ -10,16 +10,21 @@ from ucm_adapt.check.source.files import within
 from ucm_adapt.errors import MatrixError
 
 
-def match_matrix(program: Program, subject: Subject) -> None:
+def check_matrix(program: Program, project: Project) -> None:
+    """Raise MatrixError for a patch without a range, or for a range that names nothing."""
     engine = program.engine
-    modules = [m for m in map(program.module, subject.sources) if isinstance(m, Module)]
-    listed = {part.modules[0]: part for part in subject.parts if part.patches is not None}
+    modules = [m for m in map(program.module, project.sources) if isinstance(m, Module)]
+    listed = {
+        component.modules[0]: component
+        for component in project.components
+        if component.patches is not None
+    }
     for module in modules:
-        if part := listed.get(module.name):
-            # Activation refuses a patch without a range, and the reverse.
-            if unmatched := sorted(_patches(program, module) ^ set(part.patches or ())):
+        if component := listed.get(module.name):
+            # The patch registry would refuse the same mismatch when the engine starts.
+            if unmatched := sorted(_patches(program, module) ^ set(component.patches or ())):
                 raise MatrixError(
-                    f"module {part.name}: {unmatched[0]!r} needs both a patch and a range "
+                    f"module {component.name}: {unmatched[0]!r} needs both a patch and a range "
                     f"for {engine}"
                 )
         elif within(module.name, PATCHES) and _patches(program, module):
@@ -27,7 +32,7 @@ def match_matrix(program: Program, subject: Subject) -> None:
                 f"{module.file.path} patches {engine}, but is never applied: "
                 f"add [{engine}.modules.{module.name.removeprefix(f'{PATCHES}.')}] to the matrix"
             )
-    for name in subject.variants:
+    for name in project.variants:
         if not any(_defines(module, name) for module in modules):
             raise MatrixError(
                 f"{engine}.variants.{name}: no function, class or class attribute has this name"
@@ -35,6 +40,7 @@ def match_matrix(program: Program, subject: Subject) -> None:
 
 
 def _patches(program: Program, module: Module) -> set[str]:
+    """Return the names of the module's functions that patch this engine."""
     functions = (d for s in module.statements if s.keyword == "def" for d in module.defined_by(s))
     return {
         function.name
@@ -46,6 +52,7 @@ def _patches(program: Program, module: Module) -> set[str]:
 
 
 def _defines(module: Module, name: str) -> bool:
+    """Return whether the module has a function, a class or a class attribute of that name."""
     return name.encode() in module.file.data and any(
         isinstance(definition, Scope) or isinstance(scope, Class)
         for scope, _ in module.walk()

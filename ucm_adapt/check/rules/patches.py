@@ -1,4 +1,4 @@
-"""Checks a `@patch` function against the engine function that it wraps."""
+"""The rules for a `@patch` function, which must fit the engine function that it wraps."""
 
 from __future__ import annotations
 
@@ -9,23 +9,23 @@ import libcst as cst
 from ucm_adapt.check.errors import SourceError
 from ucm_adapt.check.findings import Kind, Role
 from ucm_adapt.check.resolve.names.definitions import Class, Definition, Function, Module, Variable
-from ucm_adapt.check.resolve.names.program import Foreign, Missing, Program, Referent
-from ucm_adapt.check.rules.uses import Audit
+from ucm_adapt.check.resolve.names.program import External, Missing, Program, Resolution
+from ucm_adapt.check.rules.context import RuleContext
 from ucm_adapt.check.source.outline import Statement
-from ucm_adapt.check.source.syntax import string
+from ucm_adapt.check.source.syntax import string_value
 
 _DECORATOR = "ucm_adapt.compat.patch:patch"
 
 
 def declared_target(program: Program, function: Function) -> tuple[Statement, str] | None:
-    """The `@patch` decorator, if the function has one, and the target that it names."""
+    """Return a function's `@patch` decorator and the target that it names, if it has one."""
     assert function.parent
     for decorator in function.statement.decorators:
         node = decorator.node
         if not isinstance(node, cst.Call):
             continue
-        found = program.denote(function.parent, node.func)
-        if found == Foreign(_DECORATOR.replace(":", ".")) or (
+        found = program.resolve_expression(function.parent, node.func)
+        if found == External(_DECORATOR.replace(":", ".")) or (
             isinstance(found, Function) and found.symbol == _DECORATOR
         ):
             target = _constant(program, function, node.args[0].value) if node.args else None
@@ -39,48 +39,49 @@ def declared_target(program: Program, function: Function) -> tuple[Statement, st
 
 
 def check_patch(
-    audit: Audit, patch: Function, decorator: Statement, target: str
+    context: RuleContext, patch: Function, decorator: Statement, target: str
 ) -> Function | None:
-    """Returns the target, if it is still a function."""
-    audit.statement = decorator
-    found = _resolve(audit, target)
+    """Check a patch against its target, and return the target if it is still a function."""
+    context.statement = decorator
+    found = _resolve(context, target)
     if isinstance(found, Missing):
-        audit.report(found.kind, found.symbol, found.detail)
+        context.report(found.kind, found.symbol, found.detail)
         return None
     if not isinstance(found, Definition):
-        audit.report(Kind.DYNAMIC, target, "it is defined outside the engine's sources")
+        context.report(Kind.DYNAMIC, target, "it is defined outside the engine's sources")
         return None
-    audit.use(found, Role.WRAPS)
+    context.use(found, Role.WRAPS)
     if not isinstance(found, Function) or found.is_property:
-        audit.report(Kind.BECAME_PROPERTY, found.symbol, "it is patched, but is no function")
+        context.report(Kind.BECAME_PROPERTY, found.symbol, "it is patched, but is no function")
         return None
-    audit.not_bypassed(found, re.split("[.:]", target)[-1])
-    audit.statement = patch.statement
+    context.check_not_alias(found, re.split("[.:]", target)[-1])
+    context.statement = patch.statement
     if found.is_async != patch.is_async:
         kind = Kind.BECAME_ASYNC if found.is_async else Kind.BECAME_SYNC
-        audit.report(kind, found.symbol, "only one of the target and the patch is async")
+        context.report(kind, found.symbol, "only one of the target and the patch is async")
     for name in patch.signature.names[1:]:
-        audit.parameter_of(found, name)
+        context.require_parameter(found, name)
     return found
 
 
-def _resolve(audit: Audit, target: str) -> Referent | None:
+def _resolve(context: RuleContext, target: str) -> Resolution | None:
+    """Resolve `package.module:Class.method`, and add each step to the contract."""
     module, _, path = target.partition(":")
-    found: Referent | None = audit.program.module(module)
+    found: Resolution | None = context.program.module(module)
     for name in path.split("."):
         if isinstance(found, Module):
-            audit.use(found, Role.NAMES)
-            found = audit.program.export(found, name)
+            context.use(found, Role.NAMES)
+            found = context.program.export(found, name)
         elif isinstance(found, Class):
-            audit.use(found, Role.NAMES)
-            found = audit.program.member(found, name, static=True)
+            context.use(found, Role.NAMES)
+            found = context.program.member(found, name, static=True)
         elif not isinstance(found, Missing):
             return None
     return found
 
 
 def _constant(program: Program, function: Function, node: cst.CSTNode) -> str | None:
-    """A string, spelled out or put together from the module's constants."""
+    """Return the value of a string that is a literal or is built from the module's constants."""
     program.budget.spend()
     if isinstance(node, cst.FormattedStringText):
         return node.value
@@ -95,6 +96,6 @@ def _constant(program: Program, function: Function, node: cst.CSTNode) -> str | 
         found = program.resolve(function.module, node.value)
         parts = [found.value] if isinstance(found, Variable) and found.value else []
     else:
-        return string(node)
+        return string_value(node)
     texts = [_constant(program, function, part) for part in parts]
     return "".join(filter(None, texts)) if texts and None not in texts else None

@@ -1,11 +1,11 @@
-"""Checks a class that derives from an engine's: its overrides, and what it leaves abstract."""
+"""The rules for a subclass of an engine class: its overrides, abstract methods and constructor."""
 
 from __future__ import annotations
 
 from ucm_adapt.check.findings import Kind, Role
 from ucm_adapt.check.resolve.names.constructors import constructor
 from ucm_adapt.check.resolve.names.definitions import Class, Definition, Function, Variable
-from ucm_adapt.check.resolve.names.program import Foreign, Missing
+from ucm_adapt.check.resolve.names.program import External, Missing
 from ucm_adapt.check.resolve.names.signatures import (
     Arguments,
     Signature,
@@ -13,115 +13,136 @@ from ucm_adapt.check.resolve.names.signatures import (
     override_mismatches,
     unaccepted,
 )
-from ucm_adapt.check.rules.plugins.overrides import Override
-from ucm_adapt.check.rules.uses import Audit
-from ucm_adapt.check.source.syntax import dotted, operands
+from ucm_adapt.check.rules.context import RuleContext
+from ucm_adapt.check.rules.plugins.overrides import OverrideCalls
+from ucm_adapt.check.source.syntax import child_expressions, dotted_name
 
-# These may differ from the base's, unless the engine constructs the class: see `check_constructor`.
+# These methods may differ from the base's, unless the engine constructs the class, which
+# `check_constructor` covers.
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__", "__init_subclass__")
-_ON_THE_CLASS = {"classmethod", "staticmethod"}
+_CLASS_LEVEL_DECORATORS = {"classmethod", "staticmethod"}
 
 
-def check_override(audit: Audit, cls: Class, member: Definition) -> Function | None:
-    """Check a member of our class against the engine's, and return that if it is a method."""
-    program = audit.program
+def check_override(context: RuleContext, cls: Class, member: Definition) -> Function | None:
+    """Check a member of our class against the engine's member of the same name.
+
+    Return the engine's member if both are methods.
+    """
+    program = context.program
     if not program.engine_base(cls) or member.name in _CONSTRUCTORS or _is_field(member):
         return None
     base = program.member(cls, member.name, inherited=True)
-    if isinstance(base, Missing) and audit.strict and not member.name.startswith("_"):
-        # The engine stops calling a hook that it renames or drops, and nothing fails.
+    if isinstance(base, Missing) and context.strict and not member.name.startswith("_"):
+        # If the engine renames or drops a hook, it stops calling our override without any error.
         if base.kind is Kind.DYNAMIC:
-            audit.report(base.kind, base.symbol, base.detail)
+            context.report(base.kind, base.symbol, base.detail)
         else:
-            audit.report(
+            context.report(
                 Kind.HOOK_GONE, base.symbol, "we override it, but the base has no such member"
             )
     if not isinstance(base, Definition) or not program.in_engine(base):
         return None
-    audit.use(base, Role.OVERRIDES)
+    context.use(base, Role.OVERRIDES)
     ours_is_method, base_is_method = _is_method(member), _is_method(base)
     if base_is_method and isinstance(member, Function) and not ours_is_method:
-        audit.report(Kind.BECAME_METHOD, base.symbol, "a property overrides a method")
-    elif base_is_method and isinstance(member, Variable) and audit.strict:
-        audit.report(Kind.BECAME_METHOD, base.symbol, "a value overrides a method")
+        context.report(Kind.BECAME_METHOD, base.symbol, "a property overrides a method")
+    elif base_is_method and isinstance(member, Variable) and context.strict:
+        context.report(Kind.BECAME_METHOD, base.symbol, "a value overrides a method")
     elif ours_is_method and not base_is_method:
-        excuse = "it may hold a function" if isinstance(base, Variable) else None
-        audit.report(Kind.BECAME_PROPERTY, base.symbol, "a method overrides a value", excuse=excuse)
+        suppression = "it may hold a function" if isinstance(base, Variable) else None
+        context.report(
+            Kind.BECAME_PROPERTY, base.symbol, "a method overrides a value", suppression=suppression
+        )
     elif ours_is_method and isinstance(member, Function) and isinstance(base, Function):
         if program.member(cls, base.name) is base:
-            audit.not_bypassed(base, member.name)
-        _check_signature(audit, cls, member, base)
+            context.check_not_alias(base, member.name)
+        _check_signature(context, cls, member, base)
         return base
     return None
 
 
-def check_abstract_methods(audit: Audit, cls: Class) -> None:
-    program = audit.program
+def check_abstract_methods(context: RuleContext, cls: Class) -> None:
+    """Report each abstract method of an engine base that `cls` does not implement."""
+    program = context.program
     enforced = any(
-        ancestor == Foreign("abc.ABC") or (isinstance(ancestor, Class) and ancestor.node.keywords)
-        for ancestor in program.ancestry(cls)
+        ancestor == External("abc.ABC") or (isinstance(ancestor, Class) and ancestor.node.keywords)
+        for ancestor in program.mro(cls)
     )
-    excuse = None if enforced else "the base is no ABC, so this fails only if it is called"
-    for base in filter(program.in_engine, program.classes(cls)):
+    suppression = None if enforced else "the base is no ABC, so this fails only if it is called"
+    for base in filter(program.in_engine, program.mro_classes(cls)):
         for method in base.methods():
             if method.is_abstract and program.member(cls, method.name) is method:
                 detail = f"{cls.name} does not implement it"
-                reason = excuse or _excuse_for_static(audit, cls, method)
-                audit.report(Kind.NEW_ABSTRACT_METHOD, method.symbol, detail, excuse=reason)
+                reason = suppression or _suppression_for_static(context, cls, method)
+                context.report(Kind.NEW_ABSTRACT_METHOD, method.symbol, detail, suppression=reason)
 
 
-def check_constructor(audit: Audit, cls: Class) -> None:
-    """For a class that its own package never constructs, so that only the engine can."""
-    base = audit.program.engine_base(cls)
-    own, inherited = constructor(audit.program, cls), base and constructor(audit.program, base)
-    if not (own and inherited) or audit.program.in_engine(own[0]):
+def check_constructor(context: RuleContext, cls: Class) -> None:
+    """Check the constructor of a class that only the engine instantiates against its calls."""
+    base = context.program.engine_base(cls)
+    own, inherited = constructor(context.program, cls), base and constructor(context.program, base)
+    if not (own and inherited) or context.program.in_engine(own[0]):
         return
     ours, (definition, theirs) = own[1], inherited
     if any(override_mismatches(ours, theirs)) or _lacks_any(ours, theirs):
-        for site in audit.callers.constructions(cls):
+        for site in context.callers.constructions(cls):
             for _, detail in call_mismatches(Arguments.of(site.node), ours):
                 detail = f"{site.where} constructs {cls.name}, which {detail}"
-                audit.report(Kind.OVERRIDE_MISMATCH, definition.symbol, detail)
+                context.report(Kind.OVERRIDE_MISMATCH, definition.symbol, detail)
                 return
 
 
 def is_meant_to_be_abstract(cls: Class) -> bool:
-    bases = {(dotted(base.value) or "").rpartition(".")[2] for base in cls.node.bases}
+    bases = {(dotted_name(base.value) or "").rpartition(".")[2] for base in cls.node.bases}
     return bool(bases & {"ABC", "Protocol"}) or any(m.is_abstract for m in cls.methods())
 
 
-def _excuse_for_static(audit: Audit, cls: Class, method: Function) -> str | None:
-    """A class of static methods is never instantiated, so it may lack those that nobody calls."""
-    if audit.strict or not method.decorators & _ON_THE_CLASS or cls in audit.instantiated:
+def _suppression_for_static(context: RuleContext, cls: Class, method: Function) -> str | None:
+    """Suppress a plugin's missing static method if an engine subclass omits it too.
+
+    A class of static methods is never instantiated, so Python does not enforce abstract methods on
+    it.
+    """
+    if (
+        context.strict
+        or not method.decorators & _CLASS_LEVEL_DECORATORS
+        or cls in context.instantiated
+    ):
         return None
-    sibling = audit.search.subclass_without(method)
+    sibling = context.search.subclass_without(method)
     return f"the engine's own {sibling.name} does without it" if sibling else None
 
 
-def _check_signature(audit: Audit, cls: Class, method: Function, base: Function) -> None:
+def _check_signature(context: RuleContext, cls: Class, method: Function, base: Function) -> None:
     if method.is_async != base.is_async:
         kind = Kind.BECAME_ASYNC if base.is_async else Kind.BECAME_SYNC
-        audit.report(kind, base.symbol, "only one of the base and the override is async")
-    if base.decorators & _ON_THE_CLASS and not method.decorators & _ON_THE_CLASS:
+        context.report(kind, base.symbol, "only one of the base and the override is async")
+    if (
+        base.decorators & _CLASS_LEVEL_DECORATORS
+        and not method.decorators & _CLASS_LEVEL_DECORATORS
+    ):
         detail = "the base can be called on the class, and the override cannot"
-        audit.report(Kind.OVERRIDE_MISMATCH, base.symbol, detail, excuse="it may never be")
+        context.report(Kind.OVERRIDE_MISMATCH, base.symbol, detail, suppression="it may never be")
     ours, theirs = method.bound_signature, base.bound_signature
     mismatches = list(override_mismatches(ours, theirs))
-    suspect = mismatches or _lacks_any(ours, theirs)
-    refused = audit.callers.refused(cls, ours, base) if suspect else None
-    unreached = None
-    if (mismatches or refused) and not audit.strict:
-        unreached = Override(audit.inference, audit.search, cls, method, base).excuse()
+    may_differ = mismatches or _lacks_any(ours, theirs)
+    rejected_call = context.callers.rejected_call(cls, ours, base) if may_differ else None
+    unreachable = None
+    if (mismatches or rejected_call) and not context.strict:
+        unreachable = OverrideCalls(
+            context.inference, context.search, cls, method, base
+        ).suppression()
     for kind, detail in mismatches:
-        harmless = kind is Kind.PARAMETER_RENAMED and not refused
-        excuse = "the engine passes it by position" if harmless else unreached
-        audit.report(kind, base.symbol, detail, excuse=excuse)
-    if refused and not mismatches:
-        detail = f"{refused}; the override takes {ours}"
-        audit.report(Kind.OVERRIDE_MISMATCH, base.symbol, detail, excuse=unreached)
+        harmless = kind is Kind.PARAMETER_RENAMED and not rejected_call
+        suppression = "the engine passes it by position" if harmless else unreachable
+        context.report(kind, base.symbol, detail, suppression=suppression)
+    if rejected_call and not mismatches:
+        detail = f"{rejected_call}; the override takes {ours}"
+        context.report(Kind.OVERRIDE_MISMATCH, base.symbol, detail, suppression=unreachable)
 
 
 def _lacks_any(ours: Signature, theirs: Signature) -> bool:
+    """Return whether the base accepts some call that the override does not."""
     shorter = len(ours.positional) < len(theirs.positional) and not ours.star
     return bool(shorter or unaccepted(ours, theirs) or (theirs.star_star and not ours.star_star))
 
@@ -131,8 +152,8 @@ def _is_method(member: Definition) -> bool:
 
 
 def _is_field(member: Definition) -> bool:
-    """An annotated name declares data of our own, unless it is a ClassVar."""
+    """Return whether the member is an annotated field, which is data and overrides nothing."""
     if not isinstance(member, Variable) or member.annotation is None:
         return False
-    parts = (member.annotation, *operands(member.annotation))
-    return not any((dotted(part) or "").endswith("ClassVar") for part in parts)
+    parts = (member.annotation, *child_expressions(member.annotation))
+    return not any((dotted_name(part) or "").endswith("ClassVar") for part in parts)

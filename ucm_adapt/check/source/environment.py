@@ -1,4 +1,4 @@
-"""What is installed in this interpreter's environment, or in another's."""
+"""Finds the engines and patch modules that are installed for this interpreter or for another."""
 
 from __future__ import annotations
 
@@ -14,18 +14,20 @@ from ucm_adapt.check.errors import TargetError
 from ucm_adapt.check.source import locate
 from ucm_adapt.compat.registry import ENTRY_POINT_GROUP
 
-_PROBE_TIMEOUT_S = 60
+_TIMEOUT_S = 60
 
 
 @dataclass(frozen=True)
 class Installed:
+    """An installed engine: its package's directory, and the version in its metadata."""
+
     location: Path
     version: str | None
 
 
 @dataclass(frozen=True)
 class Extension:
-    """Another package's patch module."""
+    """A patch module that another package registers through an entry point."""
 
     name: str
     module: str
@@ -34,14 +36,17 @@ class Extension:
 
 @dataclass(frozen=True)
 class Environment:
+    """What one Python environment has installed."""
+
     prefix: str
     engines: dict[str, Installed]
     extensions: tuple[Extension, ...]
 
 
 def inspect_environment(engines: Iterable[str], python: Path | None = None) -> Environment:
+    """Inspect this interpreter, or the interpreter or virtual environment at `python`."""
     names = list(engines)
-    answer = _ask(python, names) if python else locate.probe(ENTRY_POINT_GROUP, names)
+    answer = _locate_in(python, names) if python else locate.locate(ENTRY_POINT_GROUP, names)
     for entry in answer["modules"]:
         if not entry["location"]:
             raise TargetError(
@@ -55,7 +60,7 @@ def inspect_environment(engines: Iterable[str], python: Path | None = None) -> E
     )
 
 
-def _ask(python: Path, engines: list[str]) -> dict[str, Any]:
+def _locate_in(python: Path, engines: list[str]) -> dict[str, Any]:
     program = python / "bin" / "python" if python.is_dir() else python
     command = [str(program), "-c", inspect.getsource(locate), ENTRY_POINT_GROUP, *engines]
     try:
@@ -64,12 +69,12 @@ def _ask(python: Path, engines: list[str]) -> dict[str, Any]:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",
-            timeout=_PROBE_TIMEOUT_S,
+            timeout=_TIMEOUT_S,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         cause = error.strerror if isinstance(error, OSError) else "it does not answer"
         raise TargetError(f"cannot run {program}: {cause}") from error
-    # Its start-up files may print before we do.
+    # The answer is the last line, because `sitecustomize` or a .pth file may print first.
     last = result.stdout.strip().rpartition("\n")[2]
     if result.returncode or not last.startswith('{"prefix"'):
         cause = result.stderr.strip().rpartition("\n")[2] or "it gave no answer"

@@ -1,4 +1,4 @@
-"""The Python modules of a directory or a wheel, by name. Nothing here is imported or unpacked."""
+"""Lists the Python modules of a directory or a wheel by name, without importing or unpacking."""
 
 from __future__ import annotations
 
@@ -22,8 +22,10 @@ _INSTALL_DIRECTORY = re.compile(r"^[^/]+\.data/(?:purelib|platlib)/")
 
 @dataclass(eq=False)
 class SourceFile:
-    path: str  # as reports show it
-    read: Callable[[], bytes] | None  # None for a compiled module
+    """The file of one module, which is read when it is first needed."""
+
+    path: str  # Reports show this path.
+    read: Callable[[], bytes] | None  # This is None for a compiled module.
 
     @property
     def is_package(self) -> bool:
@@ -57,7 +59,7 @@ Sources = dict[str, SourceFile]
 
 
 def from_package(location: Path, name: str) -> Sources:
-    """The package or single module at `location`, as it is imported under `name`."""
+    """Return the modules of the package or single file at `location`, imported as `name`."""
     inside = name.replace(".", "/")
     if location.is_file():
         suffix = "".join(location.suffixes)
@@ -67,20 +69,22 @@ def from_package(location: Path, name: str) -> Sources:
 
 
 def from_directory(root: Path) -> Sources:
-    """Everything that would be importable with `root` on the path."""
+    """Return every module that would be importable with `root` on `sys.path`."""
     return _index((relative, relative, _reader(root, relative)) for relative in _files(root))
 
 
 def from_wheel(wheel: zipfile.ZipFile) -> Sources:
-    """The wheel's modules. A member whose name is no module's, such as `../x.py`, is left out."""
+    """Return a wheel's modules, skipping any member with an invalid path such as `../x.py`."""
     members = {_INSTALL_DIRECTORY.sub("", m.filename): m for m in wheel.infolist()}
     sizes = (m.file_size for path, m in members.items() if path.endswith(".py"))
-    _refuse_too_much(wheel.filename, len(members), sum(min(s, limits.FILE_BYTES) for s in sizes))
+    _enforce_total_limits(
+        wheel.filename, len(members), sum(min(s, limits.FILE_BYTES) for s in sizes)
+    )
     return _index((p, p, functools.partial(read_member, wheel, m)) for p, m in members.items())
 
 
 def read_file(path: Path) -> bytes:
-    """Stops one byte past the limit, which is enough to show that the file is too large."""
+    """Read a file up to one byte past the size limit, which shows whether it is too large."""
     if not stat.S_ISREG(path.stat().st_mode):
         raise OSError("it is not a regular file")
     with path.open("rb") as file:
@@ -88,7 +92,10 @@ def read_file(path: Path) -> bytes:
 
 
 def read_member(wheel: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
-    """As `read_file`. With any other compression, zipfile would not stop at the limit."""
+    """Read a wheel's member up to one byte past the size limit.
+
+    Other compression methods are refused, because zipfile would not stop them at the limit.
+    """
     if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise OSError("it is neither stored nor deflated, as a wheel's files are")
     with wheel.open(member) as file:
@@ -96,6 +103,7 @@ def read_member(wheel: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
 
 
 def within(module: str, package: str) -> bool:
+    """Return whether `module` is `package` itself or lies inside it."""
     return module == package or module.startswith(f"{package}.")
 
 
@@ -104,11 +112,13 @@ def _reader(root: Path, relative: str) -> Callable[[], bytes]:
 
 
 def _files(root: Path) -> Iterator[str]:
-    def refuse(error: OSError) -> None:
+    """Yield the relative path of each file, skipping virtual environments and symlink loops."""
+
+    def raise_error(error: OSError) -> None:
         raise TargetError(f"cannot read {error.filename}: {error.strerror}") from error
 
     visited, count, size = set(), 0, 0
-    for directory, children, names in os.walk(root, onerror=refuse, followlinks=True):
+    for directory, children, names in os.walk(root, onerror=raise_error, followlinks=True):
         real = os.path.realpath(directory)
         if real in visited or "pyvenv.cfg" in names:
             children.clear()
@@ -119,24 +129,29 @@ def _files(root: Path) -> Iterator[str]:
         paths = (os.path.join(directory, name) for name in names if name.endswith(".py"))
         count += len(names) + len(children)
         size += sum(min(os.path.getsize(p), limits.FILE_BYTES) for p in paths if os.path.isfile(p))
-        _refuse_too_much(root, count, size)
+        _enforce_total_limits(root, count, size)
         yield from (f"{prefix}/{name}".removeprefix("./") for name in sorted(names))
 
 
-def _refuse_too_much(where: object, files: int, size: int) -> None:
-    if files > limits.MOST_FILES:
-        raise TargetError(f"{where} has over {limits.MOST_FILES:,} files, the limit")
-    if size > limits.MOST_BYTES:
-        raise TargetError(f"{where} has over {limits.MOST_BYTES >> 20} MiB of Python, the limit")
+def _enforce_total_limits(where: object, files: int, size: int) -> None:
+    if files > limits.MAX_FILES:
+        raise TargetError(f"{where} has over {limits.MAX_FILES:,} files, the limit")
+    if size > limits.MAX_BYTES:
+        raise TargetError(f"{where} has over {limits.MAX_BYTES >> 20} MiB of Python, the limit")
 
 
 def _index(files: Iterable[tuple[str, str, Callable[[], bytes]]]) -> Sources:
+    """Name each module, given its importable path, its displayed path and its reader.
+
+    A directory without `__init__.py` becomes an empty package, as a namespace package does.
+    """
     sources: Sources = {}
     for importable, shown, read in files:
         if found := _MODULE_FILE.fullmatch(importable):
             name = found[1].removesuffix("/__init__").replace("/", ".")
             file = SourceFile(shown, read if found[2] else None)
-            # As on import, a package hides a module, and a compiled module hides its source.
+            # As in Python's import system, a package hides a module of the same name, and a
+            # compiled module hides its source.
             if name not in sources or _precedence(file) > _precedence(sources[name]):
                 sources[name] = file
     for name in list(sources):

@@ -1,6 +1,6 @@
-"""Asks an interpreter where its packages are, without importing them.
+"""Finds where the running interpreter's engines and patch modules are, without importing them.
 
-`--python` runs this file in another environment, so it uses the standard library alone.
+`--python` runs this file's text in another interpreter, so it may use only the standard library.
 """
 
 from __future__ import annotations
@@ -12,8 +12,8 @@ from importlib import metadata
 from typing import Any
 
 
-def probe(group: str, engines: list[str]) -> dict[str, Any]:
-    """The installed engines, and the modules that are registered under the entry point group."""
+def locate(group: str, engines: list[str]) -> dict[str, Any]:
+    """Return the installed engines, and the modules that the entry point `group` registers."""
     found: dict[str, dict[str, str | None]] = {}
     for name in engines:
         if location := _location(name):
@@ -36,5 +36,5 @@ def _location(package: str) -> str | None:
 
 
 if __name__ == "__main__":
-    sys.path = [entry for entry in sys.path if entry]  # not the working directory
-    print(json.dumps(probe(sys.argv[1], sys.argv[2:])))
+    sys.path = [entry for entry in sys.path if entry]  # The empty entry is the working directory.
+    print(json.dumps(locate(sys.argv[1], sys.argv[2:])))

@@ -1,7 +1,18 @@
-"""Cuts a source file into a tree of statements, each parsed by libcst only when it is asked for.
+"""Cuts a source file into a tree of statements, and parses each with libcst only on demand.
 
-A check needs a few lines from each of some dozens of very long files. Finding where statements
-end takes only strings, brackets and indentation, and is many times faster than parsing them.
+A check opens about 200 files, but needs only a few statements from each, and libcst is far too slow
+to parse them whole. To find where statements end takes only strings, brackets and indentation, so a
+few regular expressions do it.
+
+The standard library's `ast` could find the statements too, but it is the worse choice:
+
+- It is slower. On Python 3.11, for the 229 files (4 MB) that a check of vLLM opens, this module
+  took 0.42 s of CPU time, and `ast.parse` with slicing by line took 0.59 s. For SGLang's 179 files
+  (5 MB), the times were 0.57 s and 0.78 s.
+- It accepts only the running interpreter's grammar, whereas an engine or a plugin may be written
+  for a newer Python.
+- One bad statement makes it reject the whole file. Here that statement fails only if the check
+  needs it.
 """
 
 from __future__ import annotations
@@ -27,45 +38,49 @@ _KEYWORD = re.compile(
 )
 _COMPOUND = {"def", "class", "if", "elif", "else", "for", "while", "try", "except", "finally"}
 _COMPOUND |= {"with", "match", "case"}
-_LONGEST_QUOTATION = 100
+_MAX_QUOTED_CHARACTERS = 100
 
-# A ValueError is for text that is no valid Unicode, or for another kind of node than was expected.
+# libcst raises ValueError for text that is not valid Unicode, and for a node of an unexpected type.
 PARSE_ERRORS = (cst.ParserSyntaxError, cst.CSTValidationError, ValueError, EOFError)
 
 
 @dataclass(eq=False)
 class Statement:
-    """A simple statement, or the header of a compound one with the statements beneath it."""
+    """A simple statement, or the header of a compound statement with the statements under it.
+
+    Each clause, such as `elif` or `except`, is a statement of its own that follows its `if` or
+    `try`.
+    """
 
     path: str
     line: int
     text: str
-    keyword: str  # empty for expressions and assignments
-    targets: str  # what precedes the last `=`, or an annotation's colon
+    keyword: str  # The keyword is empty for expressions and assignments.
+    targets: str  # This is the text before the last `=`, or before an annotation's colon.
     body: list[Statement] = field(default_factory=list)
     decorators: list[Statement] = field(default_factory=list)
 
     @property
     def node(self) -> cst.CSTNode:
-        """The statement's syntax tree. A compound statement comes with an empty body."""
+        """The statement's libcst tree. A compound statement has `pass` in place of its body."""
         if isinstance(self._parsed, str):
             raise SourceError(self._parsed)
         return self._parsed
 
     @functools.cached_property
     def _parsed(self) -> cst.CSTNode | str:
-        """The tree, or why there is none: a failure can cost as much, so it is kept as well."""
+        """The tree, or an error message. Both are cached, since a failed parse is as slow."""
         try:
-            refuse_excess(self.text, f"{self.path}:{self.line}")
+            enforce_statement_limits(self.text, f"{self.path}:{self.line}")
             return self._parse()
         except SourceError as error:
             return str(error)
         except PARSE_ERRORS:
-            summary = self.text.partition("\n")[0][:_LONGEST_QUOTATION]
+            summary = self.text.partition("\n")[0][:_MAX_QUOTED_CHARACTERS]
             return f"{self.path}:{self.line}: cannot parse `{summary}`"
 
     def contains(self, code: str) -> bool:
-        """Whether `code` is here as whole tokens, and not only in a string or a comment."""
+        """Return whether `code` occurs as whole tokens, outside strings and comments."""
         return code in self.text and _spaced(code) in self._tokens
 
     @functools.cached_property
@@ -73,17 +88,19 @@ class Statement:
         return _spaced(self.text)
 
     def line_of(self, word: str) -> int:
+        """Return the line on which `word` first occurs, or else the statement's first line."""
         found = re.search(rf"\b{re.escape(word)}\b", self.text)
         return self.line + (self.text.count("\n", 0, found.start()) if found else 0)
 
     def walk(self) -> Iterator[Statement]:
+        """Yield the decorators, the statement, and everything under it, in source order."""
         yield from self.decorators
         yield self
         for child in self.body:
             yield from child.walk()
 
     def _parse(self) -> cst.CSTNode:
-        # A clause does not parse without the statement that it continues.
+        # A clause does not parse on its own, so it is put into a complete statement.
         match self.keyword:
             case "@":
                 return cst.parse_expression(f"({self.text[1:]}\n)")
@@ -106,28 +123,31 @@ class Statement:
 
 
 def _spaced(code: str) -> str:
-    """Its tokens between spaces, without comments: `a.b()  # c` gives ` a . b ( ) `."""
+    """Put spaces around the tokens and drop comments: `a.b() # c` gives ` a . b ( ) `."""
     return "".join(f" {token}" for token in tokens(code) if not token.startswith("#")) + " "
 
 
-def refuse_excess(code: str, where: str) -> None:
-    """Comes before any parsing, since libcst's parser crashes the process on a deep tree."""
-    most = limits.STATEMENT_TOKENS
-    if len(code) > most and any(itertools.islice(tokens(code), most, None)):
-        raise _past_limit(where, most, "tokens in one statement")
+def enforce_statement_limits(code: str, where: str) -> None:
+    """Raise SourceError for code that is too long or too deeply nested.
+
+    This must precede any parsing, because libcst's parser crashes the process on a deep tree.
+    """
+    limit = limits.STATEMENT_TOKENS
+    if len(code) > limit and any(itertools.islice(tokens(code), limit, None)):
+        raise _limit_error(where, limit, "tokens in one statement")
     if is_deeper(code, limits.EXPRESSION_DEPTH):
-        raise _past_limit(where, limits.EXPRESSION_DEPTH, "levels of brackets and operators")
+        raise _limit_error(where, limits.EXPRESSION_DEPTH, "levels of brackets and operators")
 
 
 @functools.lru_cache(maxsize=1024)
 def outline(path: str, source: str) -> list[Statement]:
-    """The file's top-level statements."""
+    """Return the file's top-level statements."""
     top: list[Statement] = []
     blocks: list[tuple[int, list[Statement]]] = [(-1, top)]
     decorators: list[Statement] = []
     for count, (indent, statement) in enumerate(_statements(path, source)):
         if count == limits.FILE_STATEMENTS:
-            raise _past_limit(path, limits.FILE_STATEMENTS, "statements")
+            raise _limit_error(path, limits.FILE_STATEMENTS, "statements")
         while indent <= blocks[-1][0]:
             blocks.pop()
         if statement.keyword == "@":
@@ -138,15 +158,16 @@ def outline(path: str, source: str) -> list[Statement]:
         if statement.keyword in _COMPOUND:
             blocks.append((indent, statement.body))
             if len(blocks) > limits.BLOCK_DEPTH + 1:
-                raise _past_limit(f"{path}:{statement.line}", limits.BLOCK_DEPTH, "nested blocks")
+                raise _limit_error(f"{path}:{statement.line}", limits.BLOCK_DEPTH, "nested blocks")
     return top
 
 
-def _past_limit(where: str, limit: int, what: str) -> SourceError:
+def _limit_error(where: str, limit: int, what: str) -> SourceError:
     return SourceError(f"{where}: it has over {limit:,} {what}, the limit")
 
 
 def _statements(path: str, source: str) -> Iterator[tuple[int, Statement]]:
+    """Yield each statement in source order, with its indentation in columns."""
     position = counted = indent = 0
     line, begins_line = 1, True
     while gap := _START.match(source, position) or _LATER_START.search(source, position):
@@ -170,17 +191,20 @@ def _statements(path: str, source: str) -> Iterator[tuple[int, Statement]]:
         yield indent, Statement(path, line, text, keyword, source[start:targets_end])
         begins_line = source[position - 1] == "\n"
         if keyword in _COMPOUND:
-            indent += 1  # for a body on the header's own line
+            indent += 1  # A body on the header's own line, as in `if a: b`, counts as indented.
 
 
 def _opens_block(source: str, keyword: str, start: int, end: int) -> bool:
-    """`match` and `case` are also ordinary names, as in `match = …` or `case: int`."""
+    """Tell the keywords `match` and `case` from variables, as in `match = 1` or `case: int`."""
     rest = source[start + len(keyword) : end].strip()
     return rest.endswith(":") and (rest[0] not in ":=.," or rest.startswith("..."))
 
 
 def _statement_end(source: str, position: int, header: bool) -> tuple[int, int]:
-    """Where the statement or header at `position` ends, and where its targets do."""
+    """Return where the statement at `position` ends, and where its assignment targets end.
+
+    A `header`, such as `if a:`, ends at its colon.
+    """
     depth, targets_end, annotated = 0, position, False
     start = position
     while found := _TOKEN.search(source, position):

@@ -1,4 +1,4 @@
-"""Small questions about libcst expressions."""
+"""Functions that read names, literals and subexpressions from libcst nodes."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ _PUNCTUATION = {"lpar", "rpar", "lbrace", "rbrace", "lbracket", "rbracket", "com
 _PUNCTUATION |= {"leading_lines", "lines_after_decorators", "start", "end"}
 
 
-def dotted(node: cst.CSTNode) -> str | None:
-    """The text of `a.b.c`, or None for any other expression."""
+def dotted_name(node: cst.CSTNode) -> str | None:
+    """Return the text of a name such as `a.b.c`, or None for any other expression."""
     names = []
     while isinstance(node, cst.Attribute):
         names.append(node.attr.value)
@@ -25,15 +25,16 @@ def dotted(node: cst.CSTNode) -> str | None:
     return ".".join([node.value, *reversed(names)]) if isinstance(node, cst.Name) else None
 
 
-def string(node: cst.CSTNode) -> str | None:
-    value = literal(node)
+def string_value(node: cst.CSTNode) -> str | None:
+    """Return the value of a string literal, or None for any other expression."""
+    value = literal_value(node)
     return value if isinstance(value, str) else None
 
 
-def literal(node: cst.CSTNode) -> str | bytes | int | None:
-    """The value of a string or an integer."""
+def literal_value(node: cst.CSTNode) -> str | bytes | int | None:
+    """Return the value of a string, bytes or integer literal, or else None."""
     if isinstance(node, cst.UnaryOperation) and isinstance(node.operator, cst.Minus):
-        value = literal(node.expression)
+        value = literal_value(node.expression)
         return -value if isinstance(value, int) else None
     if not isinstance(node, (cst.SimpleString, cst.ConcatenatedString, cst.Integer)):
         return None
@@ -43,36 +44,40 @@ def literal(node: cst.CSTNode) -> str | bytes | int | None:
         raise SourceError(f"a literal is not valid: {error}") from error
 
 
-def operands(node: cst.CSTNode) -> Iterator[cst.BaseExpression]:
-    """The outermost expressions inside a node. `children` would rebuild the node to list them."""
+def child_expressions(node: cst.CSTNode) -> Iterator[cst.BaseExpression]:
+    """Yield the outermost expressions inside a node.
+
+    libcst's own `children` is slower, because it rebuilds the node in order to list them.
+    """
     for name in _fields(type(node)):
         value = getattr(node, name)
         for child in value if isinstance(value, (list, tuple)) else (value,):
             if isinstance(child, cst.BaseExpression):
                 yield child
             elif isinstance(child, cst.CSTNode):
-                yield from operands(child)
+                yield from child_expressions(child)
 
 
 def calls(node: cst.CSTNode) -> Iterator[cst.Call]:
+    """Yield every call in a node, from the outside in."""
     if isinstance(node, cst.Call):
         yield node
-    for operand in operands(node):
+    for operand in child_expressions(node):
         yield from calls(operand)
 
 
-def meaning(node: object) -> Hashable:
-    """Equal for nodes that differ only in comments, spacing, brackets, commas or quotes."""
+def normalize(node: object) -> Hashable:
+    """Return a key that ignores comments, spacing, brackets, trailing commas and quote style."""
     if isinstance(node, (cst.SimpleString, cst.ConcatenatedString, cst.FormattedString)):
         runs = itertools.groupby(_pieces(node), key=lambda piece: isinstance(piece, str))
         return tuple("".join(map(str, run)) if is_text else tuple(run) for is_text, run in runs)
     if isinstance(node, cst.CSTNode):
-        return (type(node), *(meaning(getattr(node, name)) for name in _fields(type(node))))
-    return tuple(map(meaning, node)) if isinstance(node, (list, tuple)) else repr(node)
+        return (type(node), *(normalize(getattr(node, name)) for name in _fields(type(node))))
+    return tuple(map(normalize, node)) if isinstance(node, (list, tuple)) else repr(node)
 
 
 def _pieces(node: cst.CSTNode) -> Iterator[Hashable]:
-    """A string's text and fields, however it is split over lines."""
+    """Yield a string's text and f-string fields, whichever way it is split into literals."""
     if isinstance(node, cst.ConcatenatedString):
         yield from (*_pieces(node.left), *_pieces(node.right))
     elif isinstance(node, cst.FormattedString):
@@ -81,14 +86,14 @@ def _pieces(node: cst.CSTNode) -> Iterator[Hashable]:
         text = node.value.replace("{{", "{").replace("}}", "}")
         yield re.sub(r"""\\(['"])""", r"\1", text).replace("\\n", "\n")
     elif isinstance(node, cst.SimpleString):
-        yield literal(node)
+        yield literal_value(node)
     elif isinstance(node, cst.FormattedStringExpression) and node.equal:
         code = cst.Module([]).code_for_node
         yield "".join(map(code, (node.whitespace_before_expression, node.expression, node.equal)))
         conversion = node.conversion or (None if node.format_spec else "r")
-        yield meaning(node.with_changes(equal=None, conversion=conversion))
+        yield normalize(node.with_changes(equal=None, conversion=conversion))
     else:
-        yield meaning(node)
+        yield normalize(node)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Turns what a user names (a wheel, a directory, a requirement) into a release or a plugin."""
+"""Opens a target, which is the wheel, directory or requirement that the user names."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ _VERSION = re.compile(r"""(?m)^__version__\s*=(?:\s*\w+\s*=)?\s*['"]([^'"]+)['"]
 
 @dataclass(frozen=True)
 class Release:
+    """The sources of one version of an engine. `origin` says where they were found."""
+
     engine: str
     version: Version
     origin: str
@@ -31,7 +33,8 @@ class Release:
 def installed_releases(environment: Environment, engines: Collection[str]) -> list[Release]:
     releases = []
     for engine, installed in environment.engines.items():
-        # A stray directory with the engine's name is importable too, and is not the engine.
+        # A stray directory with the engine's name imports as a namespace package, but is not the
+        # engine.
         if engine in engines and (installed.location / "__init__.py").is_file():
             found = files.from_package(installed.location, engine)
             version = installed.version or _stated_version(engine, found)
@@ -47,7 +50,11 @@ def installed_releases(environment: Environment, engines: Collection[str]) -> li
 def open_release(
     target: str, engines: Collection[str], version: str | None = None, option: str = "--release"
 ) -> Release:
-    """`version`, from the user's `option`, is for sources that do not state theirs."""
+    """Open a target that holds one of `engines`.
+
+    `version` overrides what the sources state. `option` is the command-line option that sets it,
+    which an error names if the version is unknown.
+    """
     path = Path(target)
     if target and path.is_dir():
         return _from_directory(path.resolve(), engines, version, option)
@@ -60,11 +67,12 @@ def open_release(
 
 
 def open_plugin(target: str) -> Sources:
+    """Open a target that holds a plugin, and return all of its modules."""
     path = Path(target)
     if not (target and path.is_dir()):
         found = _wheel(target, None).sources
     elif (path / "__init__.py").is_file():
-        # A checkout need not be named like the package that it is installed as.
+        # A checkout may have a name such as `my-plugin`, which is no valid package name.
         found = files.from_package(path.resolve(), re.sub(r"\W", "_", path.resolve().name))
     else:
         found = files.from_directory(path / "src" if any(path.glob("src/*/__init__.py")) else path)
@@ -74,6 +82,7 @@ def open_plugin(target: str) -> Sources:
 
 
 def _wheel(target: str, engines: Collection[str] | None) -> wheels.Wheel:
+    """Open a wheel's path or fetch a requirement, which must name one of `engines` if given."""
     if Path(target).is_file():
         return wheels.open_wheel(Path(target))
     if Path(target).exists() and target:
@@ -106,6 +115,7 @@ def _from_directory(
 
 
 def _version_beside(package: Path) -> str | None:
+    """Read the version from a .dist-info or .egg-info directory next to the package."""
     for pattern in ("-*.dist-info/METADATA", ".egg-info/PKG-INFO", "-*.egg-info/PKG-INFO"):
         for path in package.parent.glob(package.name + pattern):
             file = files.SourceFile(str(path), functools.partial(files.read_file, path))
@@ -115,6 +125,7 @@ def _version_beside(package: Path) -> str | None:
 
 
 def _stated_version(engine: str, found: Sources) -> str | None:
+    """Read the version from an assignment to `__version__` in the engine's source."""
     for module in (f"{engine}._version", f"{engine}.version", engine):
         if module in found and (stated := _VERSION.search(found[module].text)):
             return stated[1]

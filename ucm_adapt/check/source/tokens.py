@@ -1,4 +1,4 @@
-"""Finds where strings end, and measures code without parsing it."""
+"""A small tokenizer, which finds where strings end and measures code before libcst parses it."""
 
 from __future__ import annotations
 
@@ -16,12 +16,16 @@ _NESTING_WORDS = {"and", "await", "else", "not", "or", "yield"}
 
 
 def string_end(source: str, start: int, fields: list[str] | None = None) -> int:
-    """Raises EOFError if it never ends. `fields` collects an f-string's `{field}`s."""
+    """Return the position after the string whose opening quote is at `start`.
+
+    The expressions in an f-string's braces are appended to `fields`. EOFError is raised if the
+    string never ends.
+    """
     quote = next(quote for quote in _QUOTES if source.startswith(quote, start))
     formatted = _FORMAT_PREFIX.search(source, max(start - 2, 0), start)
-    marks = (_FORMAT_TOKEN if formatted else _PLAIN_TOKEN)[quote]
+    pattern = (_FORMAT_TOKEN if formatted else _PLAIN_TOKEN)[quote]
     position = start + len(quote)
-    while found := marks.search(source, position):
+    while found := pattern.search(source, position):
         if found[0] == quote:
             return found.end()
         position = found.end()
@@ -31,7 +35,7 @@ def string_end(source: str, start: int, fields: list[str] | None = None) -> int:
 
 
 def _field_end(source: str, position: int, fields: list[str] | None) -> int:
-    """The end of an f-string's `{field}`, which may hold any quote since Python 3.12."""
+    """Return the position after an f-string's `{field}`, which may itself contain strings."""
     start, depth, in_format = position, 0, False
     while found := _FIELD_TOKEN.search(source, position):
         token, position = found[0][0], found.end()
@@ -53,7 +57,11 @@ def _field_end(source: str, position: int, fields: list[str] | None) -> int:
 
 
 def tokens(code: str) -> Iterator[str]:
-    """Each word, comment, sign and line end. A string is a quote, then its fields in braces."""
+    """Yield each word, comment, punctuation mark and line end.
+
+    A string yields only its opening quote, and then each f-string field inside braces. So `f"a
+    {b}"` gives `f`, `"`, `{`, `,`, `b` and `}`.
+    """
     position = 0
     while found := _TOKEN.search(code, position):
         token, position = found[0], found.end()
@@ -69,9 +77,9 @@ def tokens(code: str) -> Iterator[str]:
 
 @dataclass
 class _Bracket:
-    """The levels inside one pair of brackets. A comma starts another branch of the tree."""
+    """The depth of the syntax tree inside one pair of brackets. Each comma starts a new branch."""
 
-    clauses: int = 0  # `lambda` and `for`, which nest across their commas
+    clauses: int = 0  # This counts `lambda` and `for`, which keep nesting across commas.
     chain: int = 0
     inner: int = 0
     deepest: int = 0
@@ -82,24 +90,27 @@ class _Bracket:
 
 
 def is_deeper(code: str, limit: int) -> bool:
-    """Whether its syntax tree may have more levels. Each operator in a chain is one."""
+    """Return whether the syntax tree of `code` may have more than `limit` levels.
+
+    Each operator in a chain adds a level, so `a.b.c` has two.
+    """
     if len(code) <= limit:
         return False
     brackets = [_Bracket()]
     for token in tokens(code):
-        here = brackets[-1]
+        current = brackets[-1]
         if token in "([{":
-            here.chain += 1
+            current.chain += 1
             brackets.append(_Bracket())
         elif token in ")]}" and len(brackets) > 1:
-            inner, here = brackets.pop(), brackets[-1]
-            here.inner = max(here.inner, inner.depth)
+            inner, current = brackets.pop(), brackets[-1]
+            current.inner = max(current.inner, inner.depth)
         elif token == ",":
-            here.deepest, here.chain, here.inner = here.depth, 0, 0
+            current.deepest, current.chain, current.inner = current.depth, 0, 0
         elif token in ("lambda", "for"):
-            here.clauses += 1
+            current.clauses += 1
         elif token in _NESTING_WORDS or not (token[0].isalnum() or token[0] in "_#\n"):
-            here.chain += 1
-        if len(brackets) > limit or here.depth > limit:
+            current.chain += 1
+        if len(brackets) > limit or current.depth > limit:
             return True
     return False

@@ -1,4 +1,4 @@
-"""Opens wheels, and fetches them with pip into a cache that keeps only their sources."""
+"""Opens wheels, and downloads them with pip into a cache that keeps only their sources."""
 
 from __future__ import annotations
 
@@ -27,13 +27,15 @@ from ucm_adapt.check.source.files import Sources
 CACHE_VARIABLE = "UCM_SOURCE_CACHE"
 
 _METADATA = re.compile(r"[^/]+\.dist-info/METADATA")
-# Sources are only read, so a wheel built for another Python, or for Linux, serves as well.
+# The sources are never run, so a wheel for another Python or platform serves as well.
 _OTHER_PYTHONS = ("3.12", "3.13", "3.14", "3.11", "3.10")
 _LINUX = [f"--platform=manylinux_2_{glibc}_x86_64" for glibc in range(17, 43)]
 
 
 @dataclass(frozen=True)
 class Wheel:
+    """A distribution's name, version and modules."""
+
     name: str
     version: str
     sources: Sources
@@ -55,11 +57,12 @@ def open_wheel(path: Path) -> Wheel:
 
 
 def headers(metadata: files.SourceFile) -> email.message.Message:
+    """Parse a METADATA or PKG-INFO file."""
     return email.parser.BytesHeaderParser().parsebytes(metadata.data)
 
 
 def fetch(requirement: Requirement) -> Wheel:
-    """The wheel that pip picks. An exact version that is in the cache needs no network."""
+    """Return the wheel that pip picks. An exact version that is in the cache needs no network."""
     if requirement.url:
         raise TargetError(f"{requirement}: download the wheel and name its path, not a URL")
     pins = [s.version for s in requirement.specifier if s.operator == "==" and "*" not in s.version]
@@ -71,7 +74,7 @@ def fetch(requirement: Requirement) -> Wheel:
         with tempfile.TemporaryDirectory(prefix="ucm-adapt-") as directory:
             wheel = open_wheel(_download(requirement, Path(directory)))
             cached = _cache_entry(requirement.name, wheel.version)
-            _keep_sources(wheel, cached)
+            _write_cache_entry(wheel, cached)
     except OSError as error:
         raise TargetError(
             f"cannot keep the sources of {requirement}: {error}; {CACHE_VARIABLE} moves the cache"
@@ -91,7 +94,7 @@ def _cache_entry(name: str, version: str) -> Path:
 
 
 def _cached(name: str, version: str) -> Path | None:
-    """The entry for the version, however it is spelled: 1.2 is 1.2.0."""
+    """Find a version in the cache, however it is spelled: 1.2 is the same as 1.2.0."""
     prefix = f"{canonicalize_name(name)}-"
     for entry in cache_directory().glob(f"{prefix}*.zip"):
         if canonicalize_version(entry.stem.removeprefix(prefix)) == canonicalize_version(version):
@@ -99,8 +102,13 @@ def _cached(name: str, version: str) -> Path | None:
     return None
 
 
-def _pip() -> list[str]:
-    """The command that runs pip, which environments made by uv do not have."""
+def _pip_command() -> list[str]:
+    """Return the command that runs pip, which this environment may not have.
+
+    vLLM and SGLang recommend installing with uv, whose environments have no pip. A pip on PATH is
+    tried next, and then the one that Python bundles for `ensurepip`. Both are needed, because
+    Debian's Python comes without `ensurepip`, and a Python installed by uv puts no pip on PATH.
+    """
     if importlib.util.find_spec("pip"):
         return [sys.executable, "-m", "pip"]
     if program := shutil.which("pip") or shutil.which("pip3"):
@@ -116,24 +124,25 @@ def _pip() -> list[str]:
 
 
 def _download(requirement: Requirement, directory: Path) -> Path:
-    # Never a source distribution: pip would run its build script.
-    pip = [*_pip(), "download", "--no-deps", "--only-binary=:all:"]
+    """Download the wheel for this interpreter, or else one for another Python on Linux."""
+    # A source distribution is never accepted, because pip would run its build script.
+    pip = [*_pip_command(), "download", "--no-deps", "--only-binary=:all:"]
     pip += ["--quiet", "--no-input", f"--dest={directory}", "--ignore-requires-python"]
     wanted = f"{requirement.name}{requirement.specifier}"
-    complaints = []
+    errors = []
     for tags in [[], *([f"--python-version={python}", *_LINUX] for python in _OTHER_PYTHONS)]:
         result = subprocess.run([*pip, *tags, wanted], capture_output=True, text=True)
         if result.returncode == 0 and (wheel := next(directory.glob("*.whl"), None)):
             return wheel
-        complaints.append(result.stderr)
+        errors.append(result.stderr)
         if "No matching distribution" not in result.stderr or "Retrying" in result.stderr:
             break
-    cause = " ".join(complaints[0].strip().splitlines()[-3:])
+    cause = " ".join(errors[0].strip().splitlines()[-3:])
     raise TargetError(f"pip could not fetch a wheel of {wanted}: {cause}")
 
 
-def _keep_sources(wheel: Wheel, entry: Path) -> None:
-    """Write a wheel of sources alone, in which each compiled module is an empty file."""
+def _write_cache_entry(wheel: Wheel, entry: Path) -> None:
+    """Write a wheel that has only the sources, with an empty file for each compiled module."""
     entry.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=entry.parent) as directory:
         partial = Path(directory, entry.name)

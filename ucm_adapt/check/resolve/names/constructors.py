@@ -1,4 +1,4 @@
-"""The signature with which a class is called, written or generated from its fields."""
+"""Finds the signature of a class's constructor, whether it is written out or generated."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import libcst as cst
 from libcst.helpers import get_full_name_for_node
 
 from ucm_adapt.check.resolve.names.definitions import Class, Definition, Function, Variable
-from ucm_adapt.check.resolve.names.program import Foreign, Program
+from ucm_adapt.check.resolve.names.program import External, Program
 from ucm_adapt.check.resolve.names.signatures import Parameter, Signature
 
 _WITHOUT_CONSTRUCTOR = {"abc.ABC", "builtins.object", "typing.Generic", "typing.Protocol"}
@@ -17,23 +17,27 @@ _WITHOUT_CONSTRUCTOR = {"abc.ABC", "builtins.object", "typing.Generic", "typing.
 def constructor(
     program: Program, cls: Class, inherited: bool = False
 ) -> tuple[Definition, Signature] | None:
-    """The constructor and what defines it, or None if that is outside the sources."""
-    for ancestor in program.ancestry(cls)[inherited:]:
+    """Return the constructor's definition and signature, or None if its source is not read.
+
+    The definition of a generated constructor is the class. `inherited` skips `cls` itself, as
+    `super().__init__` does.
+    """
+    for ancestor in program.mro(cls)[inherited:]:
         if isinstance(ancestor, Class):
             for method in (*reversed(ancestor.lookup("__init__")), *ancestor.lookup("__new__")):
                 if isinstance(method, Function):
                     return method, method.signature.bound()
-            if program.is_record(ancestor):
+            if program.is_dataclass_like(ancestor):
                 return program.engine_base(ancestor) or ancestor, _generated(program, ancestor)
-        elif not (isinstance(ancestor, Foreign) and ancestor.name in _WITHOUT_CONSTRUCTOR):
+        elif not (isinstance(ancestor, External) and ancestor.name in _WITHOUT_CONSTRUCTOR):
             return None
     return program.engine_base(cls) or cls, Signature()
 
 
-def tuple_fields(program: Program, cls: Class) -> list[Variable]:
-    """The fields of a named tuple. Any other class has none."""
-    for ancestor in program.classes(cls):
-        if program.ancestry(ancestor)[1:2] == [Foreign("typing.NamedTuple")]:
+def named_tuple_fields(program: Program, cls: Class) -> list[Variable]:
+    """Return the fields of a named tuple, or an empty list for any other class."""
+    for ancestor in program.mro_classes(cls):
+        if program.mro(ancestor)[1:2] == [External("typing.NamedTuple")]:
             members = (
                 d for statement in ancestor.statements for d in ancestor.defined_by(statement)
             )
@@ -42,8 +46,8 @@ def tuple_fields(program: Program, cls: Class) -> list[Variable]:
 
 
 def is_ordered(program: Program, cls: Class) -> bool:
-    """Whether comparisons are generated from its fields."""
-    return any(_class_options(each).get("order") == "True" for each in program.classes(cls))
+    """Return whether `<` is generated for the class, as by `@dataclass(order=True)`."""
+    return any(_class_options(each).get("order") == "True" for each in program.mro_classes(cls))
 
 
 def _class_options(cls: Class) -> dict[str, str]:
@@ -52,8 +56,9 @@ def _class_options(cls: Class) -> dict[str, str]:
 
 
 def _generated(program: Program, cls: Class) -> Signature:
+    """Build the signature that `@dataclass` would generate from the fields of the whole MRO."""
     fields: dict[str, Parameter | None] = {}
-    for ancestor in filter(program.is_record, reversed(program.classes(cls))):
+    for ancestor in filter(program.is_dataclass_like, reversed(program.mro_classes(cls))):
         fields.update(_fields(ancestor))
     parameters = sorted(filter(None, fields.values()), key=lambda p: not p.by_position)
     return Signature(tuple(parameters))
@@ -73,6 +78,7 @@ def _fields(cls: Class) -> Iterator[tuple[str, Parameter | None]]:
 
 
 def _parameter(field: Variable, keyword_only: bool) -> Parameter | None:
+    """Return the constructor's parameter for a field, or None for `field(init=False)`."""
     value = field.value
     if not (isinstance(value, cst.Call) and _last_name(value) in ("field", "Field")):
         return Parameter(field.name, value is None, not keyword_only)

@@ -1,4 +1,4 @@
-"""What a module, class or function defines under a name, read from its outline on demand."""
+"""The symbol tables of modules, classes and functions, which are built from outlines on demand."""
 
 from __future__ import annotations
 
@@ -18,13 +18,15 @@ from ucm_adapt.check.source.outline import Statement, outline
 
 _TYPE_CHECKING = re.compile(r"if\s+(\w+\.)?TYPE_CHECKING\s*:")
 _DEFINED_NAME = re.compile(r"(?:def|class|type)\s+(\w+)")
-# How a torch module sets an attribute.
+# A torch module can also set an attribute with `self.register_buffer("name", …)`.
 _REGISTERED = re.compile(r"""self\.register_(?:buffer|parameter|module)\(\s*["'](\w+)["']""")
 _PROPERTIES = {"property", "cached_property", "abstractproperty"}
 
 
 @dataclass(eq=False)
 class Definition:
+    """One statement's binding of a name. It is `typing_only` under `if TYPE_CHECKING`."""
+
     name: str
     parent: Scope | None
     statement: Statement
@@ -37,26 +39,32 @@ class Definition:
 
     @property
     def symbol(self) -> str:
-        """As in `package.module:Class.method`."""
+        """The full name, as in `package.module:Class.method`."""
         assert self.parent
         return self.parent.symbol_of(self.name)
 
 
 @dataclass(eq=False)
 class Variable(Definition):
-    scope: Scope  # where its expressions are evaluated: for `self.x`, the method
+    """A name that is bound by an assignment, a loop or a `with`, or that is a parameter."""
+
+    scope: Scope  # The annotation and value are evaluated here. For `self.x`, it is the method.
     annotation: cst.BaseExpression | None = None
     value: cst.BaseExpression | None = None
 
 
 @dataclass(eq=False)
 class Import(Definition):
+    """A name that is bound by `import source` or by `from source import attribute`."""
+
     source: str
-    attribute: str | None  # None where the module itself is bound
+    attribute: str | None  # This is None if the module itself is bound.
 
 
 @dataclass(eq=False)
 class Scope(Definition):
+    """A definition with a body that binds further names: a module, a class or a function."""
+
     _defined: dict[Statement, list[Definition]] = field(default_factory=dict, init=False)
     _bindings: dict[str, list[Definition]] = field(default_factory=dict, init=False)
 
@@ -68,13 +76,14 @@ class Scope(Definition):
         return f"{self.symbol}.{name}"
 
     def lookup(self, name: str) -> list[Definition]:
-        """Each binding of the name in this scope, in source order."""
+        """Return each binding of `name` in this scope, in source order."""
         if name not in self._bindings:
             found = (d for each in self._candidates.get(name, ()) for d in self.defined_by(each))
             self._bindings[name] = [d for d in found if d.name == name]
         return self._bindings[name]
 
     def defined_by(self, statement: Statement) -> list[Definition]:
+        """Return the definitions that one of this scope's statements makes."""
         if statement not in self._defined:
             self._defined[statement] = list(_definitions(self, statement))
             for definition in self._defined[statement]:
@@ -82,7 +91,7 @@ class Scope(Definition):
         return self._defined[statement]
 
     def walk(self) -> Iterator[tuple[Scope, Statement]]:
-        """Each statement here and in the nested scopes, with the scope in which it runs."""
+        """Yield each statement of this scope and its nested scopes, with the scope that runs it."""
         for statement in self.statements:
             yield self, statement
             if statement.keyword in ("def", "class"):
@@ -92,25 +101,28 @@ class Scope(Definition):
 
     @functools.cached_property
     def statements(self) -> dict[Statement, bool]:
-        """The statements that run in this scope, and whether only a type checker sees each."""
+        """The statements that run in this scope, each with whether it is under TYPE_CHECKING."""
         return dict(_flatten(self.body, typing_only=False))
 
     @functools.cached_property
     def decorators(self) -> set[str]:
+        """The last name of each decorator, such as `setter` for `@size.setter`."""
         names = (get_full_name_for_node(d.node) or "" for d in self.statement.decorators)
         return {name.rpartition(".")[2] for name in names}
 
     @functools.cached_property
     def _candidates(self) -> dict[str, list[Statement]]:
-        """By word, the statements that may bind it, so that no other has to be parsed."""
+        """The statements that may bind each name, so that a lookup parses no others."""
         index = defaultdict(list)
         for statement in self.statements:
-            for word in _words_bound(statement):
+            for word in _names_possibly_bound(statement):
                 index[word].append(statement)
         return index
 
 
 class Module(Scope):
+    """A module. Its file is read and outlined when its body is first needed."""
+
     def __init__(self, name: str, file: SourceFile) -> None:
         super().__init__(name, None, Statement(file.path, 1, "", "", ""))
         self.file = file
@@ -140,7 +152,7 @@ class Module(Scope):
         return f"{self.name}:{name}"
 
     def absolute(self, node: cst.ImportFrom) -> str:
-        """The module that a `from … import` here names."""
+        """Return the absolute name of the module in a `from … import`, which may be relative."""
         named = [get_full_name_for_node(node.module) or ""] if node.module else []
         if not node.relative:
             return named[0]
@@ -150,6 +162,8 @@ class Module(Scope):
 
 
 class Class(Scope):
+    """A class definition. Its lookups do not include base classes: see `Program.member`."""
+
     @property
     def node(self) -> cst.ClassDef:
         return cst.ensure_type(self.statement.node, cst.ClassDef)
@@ -160,7 +174,7 @@ class Class(Scope):
                 yield from (d for d in self.defined_by(statement) if isinstance(d, Function))
 
     def members(self, name: str) -> list[Definition]:
-        """The bindings in the class body, then each `self.name = …` in its methods."""
+        """Return the bindings in the class body, and then each `self.name = …` in its methods."""
         found = list(self.lookup(name))
         for method, statement in self._assignments.get(name, ()):
             if _REGISTERED.match(statement.text):
@@ -171,6 +185,7 @@ class Class(Scope):
         return found
 
     def names(self) -> list[str]:
+        """Return the name of every member that the class itself defines."""
         in_body = (d.name for statement in self.statements for d in self.defined_by(statement))
         return list(dict.fromkeys([*in_body, *filter(self.members, self._assignments)]))
 
@@ -187,6 +202,8 @@ class Class(Scope):
 
 
 class Function(Scope):
+    """A function, a method or a property."""
+
     @property
     def node(self) -> cst.FunctionDef:
         return cst.ensure_type(self.statement.node, cst.FunctionDef)
@@ -208,12 +225,13 @@ class Function(Scope):
         return any(name.startswith("abstract") for name in self.decorators)
 
     @property
-    def is_accessory(self) -> bool:
-        """An overload or a setter, which repeats the name of the definition that counts."""
+    def is_overload_or_accessor(self) -> bool:
+        """Whether this is an overload, a setter or a deleter, and so not the main definition."""
         return bool(self.decorators & {"overload", "setter", "deleter"})
 
     @property
     def has_receiver(self) -> bool:
+        """Whether the first parameter is `self` or `cls`."""
         return isinstance(self.parent, Class) and "staticmethod" not in self.decorators
 
     @functools.cached_property
@@ -222,13 +240,17 @@ class Function(Scope):
 
     @property
     def bound_signature(self) -> Signature:
+        """The signature as a caller sees it, without `self` or `cls`."""
         return self.signature.bound() if self.has_receiver else self.signature
 
 
 def assignments(
     node: cst.CSTNode,
 ) -> Iterator[tuple[cst.BaseExpression, cst.BaseExpression | None, cst.BaseExpression | None]]:
-    """Each single target of an assignment, with its annotation and its own value, if any."""
+    """Yield each target of an assignment, with its annotation and its value.
+
+    A target that is unpacked from a tuple has neither.
+    """
     if isinstance(node, cst.AnnAssign):
         yield node.target, node.annotation.annotation, node.value
     elif isinstance(node, cst.Assign):
@@ -255,7 +277,8 @@ def _flatten(body: list[Statement], typing_only: bool) -> Iterator[tuple[Stateme
             yield from _flatten(statement.body, guarded)
 
 
-def _words_bound(statement: Statement) -> set[str]:
+def _names_possibly_bound(statement: Statement) -> set[str]:
+    """Return a superset of the names that a statement binds, without parsing it."""
     if statement.keyword in ("def", "class", "type"):
         if named := _DEFINED_NAME.search(statement.text, endpos=200):
             return {named[1]}
@@ -265,7 +288,7 @@ def _words_bound(statement: Statement) -> set[str]:
 
 
 def _definitions(scope: Scope, statement: Statement) -> Iterator[Definition]:
-    words = _words_bound(statement)
+    words = _names_possibly_bound(statement)
     if statement.keyword in ("def", "class"):
         kind = Function if statement.keyword == "def" else Class
         yield from (kind(name, scope, statement) for name in words)

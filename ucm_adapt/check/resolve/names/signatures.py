@@ -1,4 +1,4 @@
-"""Signatures, and whether a call or an override agrees with one."""
+"""Function signatures, and the comparison of a call or an override with a signature."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ Mismatch = tuple[Kind, str]
 
 @dataclass(frozen=True)
 class Parameter:
+    """One named parameter of a function, which is not `*args` or `**kwargs`."""
+
     name: str
     required: bool
     by_position: bool = True
@@ -24,6 +26,8 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Signature:
+    """A function's parameters. `star` and `star_star` are the names of `*args` and `**kwargs`."""
+
     parameters: tuple[Parameter, ...] = ()
     star: str | None = None
     star_star: str | None = None
@@ -66,7 +70,7 @@ class Signature:
         return bool(self.star_star or (parameter and parameter.by_keyword))
 
     def bound(self) -> Signature:
-        """Without `self` or `cls`."""
+        """Return the signature without `self` or `cls`."""
         return replace(self, parameters=self.parameters[1:]) if self.positional else self
 
     def __str__(self) -> str:
@@ -82,11 +86,15 @@ class Signature:
 
 @dataclass(frozen=True)
 class Arguments:
-    """The shape of a call. A positional argument is known by its variable's name, if it has one."""
+    """The shape of a call.
+
+    A positional argument is recorded by the name of its variable, so `f(self._size, 1, key=2)` has
+    the positional arguments ("size", None) and the keywords ("key",).
+    """
 
     positional: tuple[str | None, ...]
     keywords: tuple[str, ...]
-    unpacks: bool  # it has `*args` or `**kwargs`, which may supply anything
+    unpacks: bool  # The call has `*args` or `**kwargs`, which may supply any parameter.
 
     @classmethod
     def of(cls, call: cst.Call) -> Arguments:
@@ -102,49 +110,54 @@ class Arguments:
 
 
 def call_mismatches(call: Arguments, callee: Signature) -> Iterator[Mismatch]:
+    """Yield each reason why Python would reject the call, or would bind it wrongly."""
     slots = [p.name for p in callee.positional]
     filled = slots[: len(call.positional)]
     if len(call.positional) > len(slots) and not callee.star:
         count = len(call.positional)
         yield Kind.PARAMETER_REMOVED, f"gets {count} by position, but takes {callee}"
-    # A single release has no "before", so an argument's own name is the evidence of its place.
+    # The check sees one release, and so no earlier order of the parameters. The name of an
+    # argument's variable is the only evidence of where it was meant to go.
     for given, slot in zip(call.positional, slots, strict=False):
         if given in slots and given != slot and not _in_place(given, call, slots):
             yield Kind.PARAMETER_REORDERED, f"gets `{given}` in the place of `{slot}`: {callee}"
             return
     unfilled = [p for p in callee.parameters if p.name not in (*filled, *call.keywords)]
-    lacking = [p.name for p in unfilled if p.required and not call.unpacks]
-    refused = [keyword for keyword in call.keywords if not callee.takes_keyword(keyword)]
+    missing = [p.name for p in unfilled if p.required and not call.unpacks]
+    unknown = [keyword for keyword in call.keywords if not callee.takes_keyword(keyword)]
     for keyword in call.keywords:
-        if keyword in refused:
-            if len(lacking) == len(refused) == 1:
-                yield Kind.PARAMETER_RENAMED, f"`{keyword}` is probably `{lacking.pop()}` now"
+        if keyword in unknown:
+            if len(missing) == len(unknown) == 1:
+                yield Kind.PARAMETER_RENAMED, f"`{keyword}` is probably `{missing.pop()}` now"
             else:
                 yield Kind.PARAMETER_REMOVED, f"has no keyword `{keyword}`: it takes {callee}"
         elif keyword in filled:
             yield Kind.PARAMETER_REORDERED, f"gets `{keyword}` twice: it takes {callee}"
-    for name in lacking:
+    for name in missing:
         yield Kind.PARAMETER_REQUIRED, f"needs `{name}`, which is not passed: it takes {callee}"
 
 
 def accepts(callee: Signature, call: Arguments) -> bool:
-    """Whether Python would bind the call, whatever its variables are named."""
+    """Return whether Python would bind the call, whatever its variables are named."""
     unnamed = replace(call, positional=(None,) * len(call.positional))
     return not any(call_mismatches(unnamed, callee))
 
 
-def misreads(ours: Signature, base: Signature, call: Arguments) -> bool:
-    """Whether an argument for one of the base's parameters lands on another of ours."""
+def misbinds(ours: Signature, base: Signature, call: Arguments) -> bool:
+    """Return whether an argument meant for one of the base's parameters goes to another of ours."""
     placed = zip(call.positional, ours.positional, base.positional, strict=False)
     return any(
-        mine.name != theirs.name and (base.get(mine.name) or ours.get(theirs.name))
-        for _, mine, theirs in placed
+        own.name != theirs.name and (base.get(own.name) or ours.get(theirs.name))
+        for _, own, theirs in placed
     )
 
 
-def may_be_a_namesake(call: Arguments, callee: Signature) -> bool:
-    """Whether the one argument named like another parameter leaves that one its own, as in
-    `f(other.size, count)` for `f(limit, size)`."""
+def may_be_a_coincidence(call: Arguments, callee: Signature) -> bool:
+    """Return whether a single misplaced argument name may be chance and not a reordering.
+
+    In the call `f(other.size, count)` of `f(limit, size)`, the first argument is named like the
+    second parameter, but that parameter gets an argument too.
+    """
     slots = [p.name for p in callee.positional]
     pairs = zip(call.positional, slots, strict=False)
     misplaced = [given for given, slot in pairs if given in slots and given != slot]
@@ -153,32 +166,33 @@ def may_be_a_namesake(call: Arguments, callee: Signature) -> bool:
 
 
 def override_mismatches(ours: Signature, base: Signature) -> Iterator[Mismatch]:
-    """Where the override refuses or misreads the base's required arguments.
+    """Yield each way in which an override rejects or misbinds the base's required arguments.
 
-    Whether an optional one that we lack matters depends on the callers: see `unaccepted`.
+    An optional parameter that the override lacks matters only if the engine passes it. `unaccepted`
+    lists such parameters, and `Callers.rejected_call` looks for the calls.
     """
     both = f"the base takes {base} and the override {ours}"
     our_slots, base_slots = ours.positional, base.positional
-    for mine, theirs in zip(our_slots, base_slots, strict=False):
-        if mine.name == theirs.name or not (mine.by_keyword and theirs.by_keyword):
+    for own, theirs in zip(our_slots, base_slots, strict=False):
+        if own.name == theirs.name or not (own.by_keyword and theirs.by_keyword):
             continue
-        if len(our_slots) != len(base_slots) and not (ours.star or base.get(mine.name)):
+        if len(our_slots) != len(base_slots) and not (ours.star or base.get(own.name)):
             yield Kind.OVERRIDE_MISMATCH, both
             return
-        if base.get(mine.name) or ours.get(theirs.name):
+        if base.get(own.name) or ours.get(theirs.name):
             yield Kind.PARAMETER_REORDERED, both
             return
-        yield Kind.PARAMETER_RENAMED, f"`{mine.name}` is `{theirs.name}` in the base"
+        yield Kind.PARAMETER_RENAMED, f"`{own.name}` is `{theirs.name}` in the base"
     if any(p.required for p in unaccepted(ours, base)):
         yield Kind.OVERRIDE_MISMATCH, both
     surplus = [*our_slots[len(base_slots) :], *(p for p in ours.parameters if not p.by_position)]
-    for mine in surplus:
-        if mine.required and not (base.get(mine.name) or (base.star and mine.by_position)):
-            yield Kind.PARAMETER_REMOVED, f"nothing passes `{mine.name}`: {both}"
+    for own in surplus:
+        if own.required and not (base.get(own.name) or (base.star and own.by_position)):
+            yield Kind.PARAMETER_REMOVED, f"nothing passes `{own.name}`: {both}"
 
 
 def unaccepted(ours: Signature, base: Signature) -> list[Parameter]:
-    """The base's parameters for which the override has no place."""
+    """Return the base's parameters that the override cannot receive."""
     by_position = [] if ours.star else base.positional[len(ours.positional) :]
     by_keyword = [p for p in base.parameters if not p.by_position]
     return [p for p in by_position if p.required or not ours.takes_keyword(p.name)] + [
@@ -187,6 +201,6 @@ def unaccepted(ours: Signature, base: Signature) -> list[Parameter]:
 
 
 def _in_place(name: str, call: Arguments, slots: list[str]) -> bool:
-    """The parameter also gets an argument of its own, as in `f(new.size, size)`."""
+    """Return whether parameter `name` gets an argument of that name, as in `f(new.size, size)`."""
     index = slots.index(name)
     return name in call.keywords or call.positional[index : index + 1] == (name,)

@@ -1,4 +1,4 @@
-"""Why an attribute cannot be assigned, or cannot be read from a built-in type."""
+"""Says whether an attribute can be assigned or read, and whether two types are compatible."""
 
 from __future__ import annotations
 
@@ -7,18 +7,26 @@ import re
 
 from ucm_adapt.check.resolve.names.definitions import Class, Definition, Function, Variable
 from ucm_adapt.check.resolve.names.program import Program
-from ucm_adapt.check.resolve.types.values import NONE, Collection, Row, Table, Value
+from ucm_adapt.check.resolve.types.values import (
+    NONE,
+    CollectionValue,
+    Instance,
+    MappingValue,
+    TupleValue,
+    Value,
+    union_items,
+)
 
 _FROZEN = re.compile(r"\bfrozen\s*=\s*True\b")
-_OF_MAPPINGS = {*dir(collections.OrderedDict), *dir(collections.defaultdict)}
-_OF_COLLECTIONS = {*dir(list), *dir(set), *dir(collections.deque)}
-_OF_SCALARS = {*dir(str), *dir(bytes), *dir(int), *dir(float)}
+_MAPPING_ATTRIBUTES = {*dir(collections.OrderedDict), *dir(collections.defaultdict)}
+_COLLECTION_ATTRIBUTES = {*dir(list), *dir(set), *dir(collections.deque)}
+_SCALAR_ATTRIBUTES = {*dir(str), *dir(bytes), *dir(int), *dir(float)}
 
 
 def read_only(program: Program, cls: Class, name: str) -> tuple[Definition, str] | None:
-    """The engine's member that refuses `instance.name = …`, and what it is."""
-    # A property takes precedence over the instance, so only class bodies count.
-    for ancestor in program.classes(cls):
+    """Return the engine member that forbids `instance.name = …`, with a description of it."""
+    # A property takes precedence over an instance's own attribute, so only class bodies count.
+    for ancestor in program.mro_classes(cls):
         bindings = ancestor.lookup(name)
         functions = [d for d in bindings if isinstance(d, Function)]
         if bindings and program.in_engine(ancestor):
@@ -34,18 +42,36 @@ def read_only(program: Program, cls: Class, name: str) -> tuple[Definition, str]
 
 
 def shape(value: Value) -> str | None:
-    """What kind of container it is, as far as annotations are told apart."""
-    if isinstance(value, Table):
+    """Describe the kind of container, or return None. Only mappings are told from the rest."""
+    if isinstance(value, MappingValue):
         return "a mapping"
-    return "a sequence or set" if isinstance(value, (Collection, Row)) else None
+    return "a sequence or set" if isinstance(value, (CollectionValue, TupleValue)) else None
 
 
-def lacking(value: Value, name: str) -> str | None:
-    """What a container or a scalar is, if nothing of that kind has the attribute."""
-    if isinstance(value, Table):
-        return None if name in _OF_MAPPINGS else shape(value)
-    if isinstance(value, (Collection, Row)):
-        return None if name in _OF_COLLECTIONS else shape(value)
+def lacking_kind(value: Value, name: str) -> str | None:
+    """Describe a container or a scalar if no built-in type of its kind has the attribute."""
+    if isinstance(value, MappingValue):
+        return None if name in _MAPPING_ATTRIBUTES else shape(value)
+    if isinstance(value, (CollectionValue, TupleValue)):
+        return None if name in _COLLECTION_ATTRIBUTES else shape(value)
     if value == NONE:
         return None
-    return None if name in _OF_SCALARS else "a string or number"
+    return None if name in _SCALAR_ATTRIBUTES else "a string or number"
+
+
+def type_mismatch(program: Program, given: Value, expected: Value) -> tuple[str, str] | None:
+    """Describe both types if they are unrelated classes or different kinds of container."""
+    given_items, expected_items = union_items(given), union_items(expected)
+    given_shapes, expected_shapes = list(map(shape, given_items)), list(map(shape, expected_items))
+    if all(given_shapes) and all(expected_shapes):
+        if set(given_shapes) & set(expected_shapes):
+            return None
+        return str(given_shapes[0]), str(expected_shapes[0])
+    given_classes = [each.cls for each in given_items if isinstance(each, Instance)]
+    expected_classes = [each.cls for each in expected_items if isinstance(each, Instance)]
+    if not expected_classes or len(given_classes) != len(given_items):
+        return None
+    for one in expected_classes:
+        if any(one in program.mro(other) or other in program.mro(one) for other in given_classes):
+            return None
+    return f"a {given_classes[0].name}", f"a {expected_classes[0].name}"

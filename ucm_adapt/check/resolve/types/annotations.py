@@ -1,4 +1,4 @@
-"""Turns an annotation into what is known about the values that it describes."""
+"""Turns a type annotation into the value that it describes."""
 
 from __future__ import annotations
 
@@ -11,65 +11,70 @@ import libcst as cst
 from ucm_adapt.check import limits
 from ucm_adapt.check.errors import SourceError
 from ucm_adapt.check.resolve.names.definitions import Class, Scope, Variable
-from ucm_adapt.check.resolve.names.program import Foreign, Program
+from ucm_adapt.check.resolve.names.program import External, Program
 from ucm_adapt.check.resolve.types.values import (
     CALLABLE,
     NONE,
     NUMBER,
-    PLAIN,
+    OBJECT,
     SCALAR,
-    Collection,
+    CollectionValue,
     Deferred,
     Instance,
-    Row,
-    Table,
+    MappingValue,
+    TupleValue,
     Value,
-    bounded,
-    either,
-    options,
+    limit_size,
+    union,
+    union_items,
 )
-from ucm_adapt.check.source.outline import PARSE_ERRORS, refuse_excess
+from ucm_adapt.check.source.outline import PARSE_ERRORS, enforce_statement_limits
 
 _NUMBERS = {"bool", "float", "int"}
 _SCALARS = {"bytes", "literal", "str"}
-_TRANSPARENT = {"annotated", "classvar", "final", "initvar", "notrequired", "required"}
-_TRANSPARENT |= {"skipvalidation"}
-_TABLES = {"dict", "defaultdict", "ordereddict", "mapping", "mutablemapping", "mappingproxytype"}
+_QUALIFIERS = {"annotated", "classvar", "final", "initvar", "notrequired", "required"}
+_QUALIFIERS |= {"skipvalidation"}
+_MAPPINGS = {"dict", "defaultdict", "ordereddict", "mapping", "mutablemapping", "mappingproxytype"}
 _COLLECTIONS = {"list", "set", "frozenset", "deque", "sequence", "mutablesequence", "abstractset"}
 _COLLECTIONS |= {"collection", "iterable", "iterator", "generator", "valuesview", "keysview"}
 _COLLECTIONS |= {"asynciterable", "asynciterator", "asyncgenerator"}
-# The annotations that leave no doubt about what syntax a container allows.
+# These annotations name one concrete type, so they show which operations a container supports.
 _KINDS: dict[str, type] = {"list": list, "tuple": tuple, "deque": collections.deque, "set": set}
 _KINDS |= {"frozenset": frozenset, "iterator": types.GeneratorType}
 _KINDS |= {"generator": types.GeneratorType}
-_DEEPEST_ALIAS = 8  # an alias may refer to itself
+_MAX_ALIAS_DEPTH = 8  # The limit is needed because an alias may refer to itself.
 
 
-def described(program: Program, scope: Scope, node: cst.BaseExpression, depth: int = 0) -> Value:
+def value_of_annotation(
+    program: Program, scope: Scope, node: cst.BaseExpression, depth: int = 0
+) -> Value:
+    """Return the value for an annotation in `scope`. `depth` counts the aliases followed."""
+
     def describe(part: cst.BaseExpression) -> Value:
-        return bounded(described(program, scope, part, depth))
+        return limit_size(value_of_annotation(program, scope, part, depth))
 
     program.budget.spend()
     if isinstance(node, cst.SimpleString):
         program.budget.spend(len(node.value))
-        inner = unquoted(node)
+        inner = parse_quoted(node)
         return describe(inner) if inner else None
     if isinstance(node, cst.BinaryOperation):
-        return either([describe(node.left), describe(node.right)])
-    if isinstance(node, cst.Call):  # the value of `T = TypeVar("T", bound=…)` or of a NewType
+        return union([describe(node.left), describe(node.right)])
+    # This is the value of `T = TypeVar("T", bound=…)` or of a NewType.
+    if isinstance(node, cst.Call):
         bounds = [a.value for a in node.args[1:] if not a.keyword or a.keyword.value == "bound"]
-        return either(map(describe, bounds))
-    head, arguments, is_open = node, [], False
+        return union(map(describe, bounds))
+    head, arguments, is_variadic = node, [], False
     if isinstance(node, cst.Subscript):
         head = node.value
         arguments = [e.slice.value for e in node.slice if isinstance(e.slice, cst.Index)]
-        is_open = any(isinstance(e.slice, cst.Index) and e.slice.star for e in node.slice)
-    found = program.denote(scope, head)
+        is_variadic = any(isinstance(e.slice, cst.Index) and e.slice.star for e in node.slice)
+    found = program.resolve_expression(scope, head)
     if isinstance(found, Class):
         return Instance(found)
-    if isinstance(found, Variable) and found.value and depth < _DEEPEST_ALIAS:
-        return described(program, found.scope, found.value, depth + 1)
-    if not isinstance(found, Foreign):
+    if isinstance(found, Variable) and found.value and depth < _MAX_ALIAS_DEPTH:
+        return value_of_annotation(program, found.scope, found.value, depth + 1)
+    if not isinstance(found, External):
         return None
     name = found.name.rpartition(".")[2].lower()
     if name == "self":
@@ -82,29 +87,37 @@ def described(program: Program, scope: Scope, node: cst.BaseExpression, depth: i
     if name in _SCALARS or name in _NUMBERS:
         return NUMBER if name in _NUMBERS else SCALAR
     if not arguments:
-        return NONE if found == NONE else PLAIN
-    if name == "tuple" and is_open:
-        return Collection(None, kinds=(tuple,))
+        return NONE if found == NONE else OBJECT
+    if name == "tuple" and is_variadic:
+        return CollectionValue(None, kinds=(tuple,))
     if name == "tuple" and not isinstance(arguments[-1], cst.Ellipsis):
-        return Row(tuple(map(describe, arguments)))
+        return TupleValue(tuple(map(describe, arguments)))
     if name == "tuple" or name in _COLLECTIONS:
-        return Collection(describe(arguments[0]), kinds=(_KINDS[name],) if name in _KINDS else ())
+        return CollectionValue(
+            describe(arguments[0]), kinds=(_KINDS[name],) if name in _KINDS else ()
+        )
     if name == "awaitable":
         return Deferred(describe(arguments[0]))
-    if name in _TABLES:
-        return Table(describe(arguments[0]), describe(arguments[-1]))
+    if name in _MAPPINGS:
+        return MappingValue(describe(arguments[0]), describe(arguments[-1]))
     if name in ("optional", "union"):
-        return either(map(describe, arguments))
+        return union(map(describe, arguments))
     if name == "type":
-        kinds = options(describe(arguments[0]))
-        return either(kind.cls if isinstance(kind, Instance) else None for kind in kinds)
-    return describe(arguments[0]) if name in _TRANSPARENT else PLAIN
+        kinds = union_items(describe(arguments[0]))
+        return union(kind.cls if isinstance(kind, Instance) else None for kind in kinds)
+    return describe(arguments[0]) if name in _QUALIFIERS else OBJECT
 
 
 def type_arguments(program: Program, cls: Class) -> dict[Class, Class]:
-    """By the bound of each type variable of a base, the class that our code puts in its place."""
+    """Map the bound of each type variable in an engine base to the class that we substitute.
+
+    For `class Mine(Builder[Own])`, where `Builder` is generic in a variable bound to `Metadata`,
+    the result is `{Metadata: Own}`.
+    """
     given: dict[Class, Class] = {}
-    for ours in reversed([each for each in program.classes(cls) if not program.in_engine(each)]):
+    for ours in reversed(
+        [each for each in program.mro_classes(cls) if not program.in_engine(each)]
+    ):
         for base, arguments in _subscripted_bases(program, ours):
             generics = _subscripted_bases(program, base) if isinstance(base, Class) else ()
             for _, bounds in generics:
@@ -119,18 +132,18 @@ def _subscripted_bases(program: Program, cls: Class) -> Iterator[tuple[object, l
     for base in (argument.value for argument in cls.node.bases):
         if isinstance(base, cst.Subscript):
             parts = [e.slice.value for e in base.slice if isinstance(e.slice, cst.Index)]
-            arguments = [described(program, cls.parent, part) for part in parts]
-            yield program.denote(cls.parent, base.value), arguments
+            arguments = [value_of_annotation(program, cls.parent, part) for part in parts]
+            yield program.resolve_expression(cls.parent, base.value), arguments
 
 
-def unquoted(node: cst.SimpleString) -> cst.BaseExpression | None:
-    """The expression in a quoted annotation. None if it is prose, which Python allows."""
+def parse_quoted(node: cst.SimpleString) -> cst.BaseExpression | None:
+    """Parse a quoted annotation. Return None if it is prose, which Python allows."""
     if len(node.value) > limits.QUOTED_ANNOTATION:
         raise SourceError(
             f"a quoted annotation has over {limits.QUOTED_ANNOTATION:,} characters, the limit"
         )
     try:
-        refuse_excess(node.raw_value, "a quoted annotation")
+        enforce_statement_limits(node.raw_value, "a quoted annotation")
         return cst.parse_expression(f"({node.raw_value}\n)")
     except PARSE_ERRORS:
         return None

@@ -1,4 +1,7 @@
-"""Uses through syntax, such as a loop or a subscript. They name no attribute, yet need one."""
+"""The special methods that syntax calls, and whether a value has them.
+
+A loop or a subscript names no attribute, but it still needs `__iter__` or `__getitem__`.
+"""
 
 from __future__ import annotations
 
@@ -7,30 +10,33 @@ from dataclasses import dataclass
 
 import libcst as cst
 
-from ucm_adapt.check.resolve.names.constructors import is_ordered, tuple_fields
-from ucm_adapt.check.resolve.names.program import Foreign, Program
+from ucm_adapt.check.resolve.names.constructors import is_ordered, named_tuple_fields
+from ucm_adapt.check.resolve.names.program import External, Program
 from ucm_adapt.check.resolve.types.values import (
     NONE,
     NUMBER,
-    Collection,
+    CollectionValue,
     Instance,
-    Row,
-    Table,
+    MappingValue,
+    TupleValue,
     Value,
     is_scalar,
-    options,
     origin_of,
+    union_items,
 )
 
 
 @dataclass(frozen=True)
 class Operation:
-    words: str  # as in "it is …"
-    methods: tuple[str, ...]  # any one of which serves
-    key: str | int | bytes | None = None  # a subscript's, if that is a constant
-    names: int | None = None  # how many targets it is unpacked into, but for a starred one
+    """Something that syntax or a built-in function does to a value."""
+
+    verb: str  # This completes the sentence "it is …" in a finding.
+    methods: tuple[str, ...]  # Any one of these methods is enough.
+    key: str | int | bytes | None = None  # This is the subscript, if it is a constant.
+    names: int | None = None  # This counts the targets of an unpacking, except a starred one.
     starred: bool = False
-    of_objects_only: bool = False  # a built-in type's operators depend on the other operand
+    # Built-in types are exempt, because their operators depend on the other operand.
+    only_for_instances: bool = False
 
 
 ITERATION = Operation("iterated over", ("__iter__", "__getitem__"))
@@ -53,7 +59,8 @@ _ARITHMETIC: dict[type[cst.CSTNode], str] = {
 }  # fmt: skip
 _IN_PLACE = {getattr(cst, f"{kind.__name__}Assign"): name for kind, name in _ARITHMETIC.items()}
 _ORDERING = (cst.LessThan, cst.LessThanEqual, cst.GreaterThan, cst.GreaterThanEqual)
-_ORDER = ("__lt__", "__le__", "__gt__", "__ge__")  # `total_ordering` derives all from any
+# Any one of these is enough, because `functools.total_ordering` derives the others.
+_ORDER = ("__lt__", "__le__", "__gt__", "__ge__")
 _UNARY = {cst.Minus: "__neg__", cst.Plus: "__pos__", cst.BitInvert: "__invert__"}
 
 _ITERATE_FIRST = {"all", "any", "enumerate", "frozenset", "list", "set", "sorted", "sum", "tuple"}
@@ -75,16 +82,17 @@ _NUMERIC = {
 
 
 def unpacking(targets: Sequence[cst.BaseElement]) -> Operation:
+    """Return the operation for an assignment to `targets`, such as `a, *b = value`."""
     names = sum(isinstance(target, cst.Element) for target in targets)
     return Operation("unpacked", ITERATION.methods, names=names, starred=names < len(targets))
 
 
 def by_function(name: str, arguments: Sequence[Value]) -> list[tuple[Value, Operation]]:
-    """What a function of the standard library does with its positional arguments."""
+    """Return the operations that a standard function applies to its positional arguments."""
     name = name.removeprefix("builtins.")
     if name in _NEEDED_OF_FIRST or name in _NUMERIC:
         methods = _NEEDED_OF_FIRST.get(name) or _NUMERIC[name]
-        needed = Operation(f"passed to `{name}`", methods, of_objects_only=name in _NUMERIC)
+        needed = Operation(f"passed to `{name}`", methods, only_for_instances=name in _NUMERIC)
         return [(argument, needed) for argument in arguments[:1]]
     if name in _ITERATE_FIRST or (name in ("iter", "min", "max") and len(arguments) == 1):
         arguments = arguments[:1]
@@ -98,56 +106,62 @@ def by_function(name: str, arguments: Sequence[Value]) -> list[tuple[Value, Oper
 def by_operator(
     operator: cst.CSTNode, left: Value, right: Value = None
 ) -> list[tuple[Value, Operation]]:
-    """What an operator needs of its operands. One that is unknown may do the work of both."""
+    """Return the operations that an operator requires of its operands.
+
+    An operand needs its own method only if the other operand cannot supply the reflected one. So `a
+    + 1` requires `a.__add__`, whereas `a + unknown` requires nothing.
+    """
     kind = type(operator)
     if kind in (cst.In, cst.NotIn):
         return [(right, MEMBERSHIP)]
     if kind in _UNARY:
-        return [(left, Operation("an operand", (_UNARY[kind],), of_objects_only=True))]
+        return [(left, Operation("an operand", (_UNARY[kind],), only_for_instances=True))]
     own: tuple[str, ...]
     reflected: tuple[str, ...]
     if kind in _ORDERING:
         own = reflected = _ORDER
     elif name := _ARITHMETIC.get(kind) or _IN_PLACE.get(kind):
         own, reflected = (f"__{name}__", f"__i{name}__"), (f"__r{name}__", "__index__")
-        if kind is cst.AddAssign:  # which extends a list from anything iterable
+        if kind is cst.AddAssign:  # `+=` extends a list from any iterable.
             reflected += ITERATION.methods
     else:
         return []
-    words = "compared by order" if kind in _ORDERING else "an operand"
+    verb = "compared by order" if kind in _ORDERING else "an operand"
     needed = []
-    if all(map(_is_built_in, options(right))) or (left == right and own is reflected):
-        needed.append((left, Operation(words, own, of_objects_only=True)))
+    if all(map(_is_built_in, union_items(right))) or (left == right and own is reflected):
+        needed.append((left, Operation(verb, own, only_for_instances=True)))
     elif left == right:
-        needed.append((left, Operation(words, own + reflected, of_objects_only=True)))
-    if all(map(_is_built_in, options(left))) and kind not in (cst.Modulo, cst.ModuloAssign):
-        needed.append((right, Operation(words, reflected, of_objects_only=True)))
+        needed.append((left, Operation(verb, own + reflected, only_for_instances=True)))
+    if all(map(_is_built_in, union_items(left))) and kind not in (cst.Modulo, cst.ModuloAssign):
+        needed.append((right, Operation(verb, reflected, only_for_instances=True)))
     return needed
 
 
-def refusal(program: Program, value: Value, operation: Operation) -> tuple[str, str] | None:
-    """The engine symbol that says why the value does not allow it, and the reason."""
+def why_unsupported(program: Program, value: Value, operation: Operation) -> tuple[str, str] | None:
+    """Return the engine symbol to blame and the reason, if `value` rejects the operation."""
     if isinstance(value, Instance):
-        return _by_class(program, value, operation)
+        return _why_class_lacks(program, value, operation)
     origin, kinds = origin_of(value), _built_in_types(value)
-    if not origin or not kinds or operation.of_objects_only:
+    if not origin or not kinds or operation.only_for_instances:
         return None
     if not any(hasattr(kind, method) for kind in kinds for method in operation.methods):
-        return origin, f"it is {operation.words}, but is annotated as {_wording(value, kinds)}"
-    if isinstance(operation.key, str) and not isinstance(value, Table):
-        return origin, f"it is subscripted by name, but is annotated as {_wording(value, kinds)}"
-    # Many write `tuple[X]` for a tuple of any length.
-    length = len(value.items) if isinstance(value, Row) else 1
-    reason = _misfit(length, operation) if length > 1 else None
+        return origin, f"it is {operation.verb}, but is annotated as {_describe(value, kinds)}"
+    if isinstance(operation.key, str) and not isinstance(value, MappingValue):
+        return origin, f"it is subscripted by name, but is annotated as {_describe(value, kinds)}"
+    # A tuple of one is not checked, because many write `tuple[X]` for a tuple of any length.
+    length = len(value.items) if isinstance(value, TupleValue) else 1
+    reason = _length_mismatch(length, operation) if length > 1 else None
     return (origin, reason) if reason else None
 
 
-def _by_class(program: Program, value: Instance, operation: Operation) -> tuple[str, str] | None:
+def _why_class_lacks(
+    program: Program, value: Instance, operation: Operation
+) -> tuple[str, str] | None:
     cls, base = value.cls, program.engine_base(value.cls)
     if base is None or value.via_super:
         return None
-    if fields := tuple_fields(program, cls):
-        if reason := _misfit(len(fields), operation):
+    if fields := named_tuple_fields(program, cls):
+        if reason := _length_mismatch(len(fields), operation):
             return base.symbol, reason
         if isinstance(operation.key, str) and not cls.lookup("__getitem__"):
             return base.symbol, "it is subscripted by name, but is a named tuple"
@@ -157,11 +171,12 @@ def _by_class(program: Program, value: Instance, operation: Operation) -> tuple[
         return None
     if all(program.defines(cls, method) is False for method in operation.methods):
         method = operation.methods[0]
-        return base.symbol_of(method), f"it is {operation.words}, but {cls.name} has no {method}"
+        return base.symbol_of(method), f"it is {operation.verb}, but {cls.name} has no {method}"
     return None
 
 
-def _misfit(length: int, operation: Operation) -> str | None:
+def _length_mismatch(length: int, operation: Operation) -> str | None:
+    """Say why a tuple of `length` items does not fit an unpacking or a constant index."""
     names, key = operation.names, operation.key
     if names is not None and (length < names or (length > names and not operation.starred)):
         return f"it is unpacked into {names} names, but is a tuple of {length}"
@@ -171,22 +186,24 @@ def _misfit(length: int, operation: Operation) -> str | None:
 
 
 def _is_built_in(value: Value) -> bool:
-    """A number or string that is merely inferred may be a tensor, so only sure ones count."""
-    return isinstance(value, (Collection, Table, Row)) or value == NUMBER
+    """Return whether the value is surely a built-in. An inferred SCALAR may be a tensor."""
+    return isinstance(value, (CollectionValue, MappingValue, TupleValue)) or value == NUMBER
 
 
 def _built_in_types(value: Value) -> tuple[type, ...]:
-    """What it may be, or nothing if the annotation leaves that open."""
-    if isinstance(value, Collection):
+    """Return the built-in types that the value may have, or none if they are not known."""
+    if isinstance(value, CollectionValue):
         return value.kinds
-    if isinstance(value, Foreign) and value == NONE:
+    if isinstance(value, External) and value == NONE:
         return (type(None),)
     if is_scalar(value):
         return (int, float) if value == NUMBER else (int, float, str, bytes)
-    return (dict,) if isinstance(value, Table) else (tuple,) if isinstance(value, Row) else ()
+    if isinstance(value, MappingValue):
+        return (dict,)
+    return (tuple,) if isinstance(value, TupleValue) else ()
 
 
-def _wording(value: Value, kinds: tuple[type, ...]) -> str:
+def _describe(value: Value, kinds: tuple[type, ...]) -> str:
     if is_scalar(value):
         return "a number" if value == NUMBER else "a string or number"
     return "None" if value == NONE else f"`{kinds[0].__name__}`"

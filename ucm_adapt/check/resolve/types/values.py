@@ -1,4 +1,9 @@
-"""What is known about the value of an expression. `None` stands for nothing known."""
+"""The check's type system: what is known about the value of an expression.
+
+A `Value` is a module, class or function, an External, or one of the classes below. Python's `None`
+means that nothing is known, whereas the constant NONE means that the value is `None`. A container's
+`origin` is explained at `mark_origin`.
+"""
 
 from __future__ import annotations
 
@@ -6,258 +11,297 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from ucm_adapt.check.resolve.names.definitions import Class, Function, Module
-from ucm_adapt.check.resolve.names.program import Foreign
+from ucm_adapt.check.resolve.names.program import External
 
 
 @dataclass(frozen=True)
-class Claim:
-    """A parameter, and the way from its value to a part of it, such as a mapping's keys."""
+class ParameterPath:
+    """A parameter, and the steps from its value to a part of it, such as a list's element."""
 
     function: Function
     name: str
-    way: tuple[Callable[[Value], Value], ...] = ()
+    steps: tuple[Callable[[Value], Value], ...] = ()
 
 
 @dataclass(frozen=True)
 class Instance:
+    """An instance of a class. With `via_super`, it is the result of `super()` in that class."""
+
     cls: Class
     via_super: bool = False
-    # Set where the annotation of one of the plugin's parameters is all that says so.
-    parameter: Claim | None = field(default=None, compare=False)
+    # This is set if the only evidence of the class is the annotation of a plugin's parameter.
+    parameter: ParameterPath | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
-class Method:
-    """A function that has its `self` or `cls` already."""
+class BoundMethod:
+    """A method that is bound to its `self` or `cls`."""
 
     function: Function
     receiver: Class
-    is_exact: bool = False  # it comes through `super()`, so no subclass can override it
+    is_exact: bool = False  # The method comes from `super()`, so no override can replace it.
 
 
 @dataclass(frozen=True)
 class Wrapped:
-    """The first argument of a patch: its target, with the caller's arguments."""
+    """The first parameter of a patch, which calls the target with the original arguments."""
 
     target: Function
 
 
 @dataclass(frozen=True)
-class Collection:
+class CollectionValue:
+    """A list, a set, an iterator or a tuple of any length."""
+
     element: Value
     origin: str | None = field(default=None, compare=False)
-    kinds: tuple[type, ...] = ()  # what its annotation allows
+    kinds: tuple[type, ...] = ()  # The annotation allows these types, such as `list`.
 
 
 @dataclass(frozen=True)
-class Table:
+class MappingValue:
+    """A dict or another mapping."""
+
     key: Value
     value: Value
     origin: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
-class Row:
+class TupleValue:
+    """A tuple of a fixed length, with a value for each position."""
+
     items: tuple[Value, ...]
     origin: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
 class Untyped:
-    """It comes from the engine, whose source does not say what it is."""
+    """A value from the engine whose type the source does not give. `origin` is its symbol."""
 
     origin: str
 
 
 @dataclass(frozen=True)
 class Deferred:
-    """A coroutine or a context manager, of which `await` or `with` makes the result."""
+    """A coroutine or a context manager, from which `await` or `with` gets `result`."""
 
     result: Value
 
 
 @dataclass(frozen=True)
-class Fact:
-    """What a plugin's test of the release gives. None: we cannot tell for this release."""
+class StaticCondition:
+    """The result of a plugin's version test or feature test, which the release decides.
+
+    `holds` is None if the check cannot work out the result. Use the constants ALWAYS_TRUE,
+    ALWAYS_FALSE and TRUTH_UNKNOWN.
+    """
 
     holds: bool | None
 
 
 @dataclass(frozen=True)
-class Either:
-    options: tuple[Value, ...]
+class UnionValue:
+    """One of several values. Build it with `union`, and read it with `union_items`."""
+
+    union_items: tuple[Value, ...]
 
 
 Value = (
-    Module | Class | Function | Foreign | Instance | Method | Wrapped
-    | Collection | Table | Row | Untyped | Deferred | Fact | Either | None
+    Module | Class | Function | External | Instance | BoundMethod | Wrapped
+    | CollectionValue | MappingValue | TupleValue | Untyped | Deferred
+    | StaticCondition | UnionValue | None
 )  # fmt: skip
 
-NONE = Foreign("builtins.None")
-TRUE = Foreign("builtins.True")
-FALSE = Foreign("builtins.False")
-SCALAR = Foreign("<scalar>")  # a string, a number, or anything else that cannot be called
-NUMBER = Foreign("<number>")
-CALLABLE = Foreign("typing.Callable")
-PLAIN = Foreign("builtins.object")  # anything that is not the engine's, such as a tensor
+NONE = External("builtins.None")
+TRUE = External("builtins.True")
+FALSE = External("builtins.False")
+SCALAR = External("<scalar>")  # This is a string, a number, or another value that cannot be called.
+NUMBER = External("<number>")
+CALLABLE = External("typing.Callable")
+# This is any object that is not the engine's, such as a tensor.
+OBJECT = External("builtins.object")
 
-_MOST_PARTS = 64
+ALWAYS_TRUE = StaticCondition(True)
+ALWAYS_FALSE = StaticCondition(False)
+TRUTH_UNKNOWN = StaticCondition(None)
+
+_MAX_PARTS = 64
 
 
-def options(value: Value) -> tuple[Value, ...]:
-    return value.options if isinstance(value, Either) else (value,)
+def union_items(value: Value) -> tuple[Value, ...]:
+    """Return the members of a union, or else the value alone."""
+    return value.union_items if isinstance(value, UnionValue) else (value,)
 
 
-def either(values: Iterable[Value]) -> Value:
-    """Any of the values. Whether it may also be `None` is no matter of compatibility."""
-    found = dict.fromkeys(option for value in values for option in options(value))
+def union(values: Iterable[Value]) -> Value:
+    """Return the simplest value that stands for any of `values`.
+
+    NONE is dropped, because whether a value may be `None` has no bearing on compatibility.
+    ALWAYS_FALSE, which may stand for an empty container, is dropped too if any value is not a truth
+    value.
+    """
+    found = dict.fromkeys(option for value in values for option in union_items(value))
     if len(found) > 1:
         found.pop(NONE, None)
-    if Fact(False) in found and not all(isinstance(o, Fact) or o in (TRUE, FALSE) for o in found):
-        del found[Fact(False)]
-    return Either(tuple(found)) if len(found) > 1 else next(iter(found), None)
+    if ALWAYS_FALSE in found and not all(map(_is_truth_value, found)):
+        del found[ALWAYS_FALSE]
+    return UnionValue(tuple(found)) if len(found) > 1 else next(iter(found), None)
+
+
+def _is_truth_value(value: Value) -> bool:
+    return isinstance(value, StaticCondition) or value in (TRUE, FALSE)
 
 
 def is_scalar(value: Value) -> bool:
     return value in (SCALAR, NUMBER)
 
 
-def bounded(value: Value) -> Value:
-    """The value, unless it is huge: each `a = (a, a)` doubles what is known of `a`."""
+def limit_size(value: Value) -> Value:
+    """Return the value, or None if it has too many parts. Each `a = (a, a)` doubles them."""
     parts = [value]
     for part in parts:
         match part:
-            case Collection(inner) | Deferred(inner):
+            case CollectionValue(inner) | Deferred(inner):
                 parts.append(inner)
-            case Table(key, stored):
+            case MappingValue(key, stored):
                 parts += (key, stored)
-            case Row(items) | Either(items):
+            case TupleValue(items) | UnionValue(items):
                 parts += items
-        if len(parts) > _MOST_PARTS:
+        if len(parts) > _MAX_PARTS:
             return None
     return value
 
 
-def resolved(value: Value) -> Value:
-    """What `await` or `with` makes of it."""
-    return either(o.result if isinstance(o, Deferred) else o for o in options(value))
+def unwrap_deferred(value: Value) -> Value:
+    """Return what `await` or `with` gets from the value."""
+    return union(o.result if isinstance(o, Deferred) else o for o in union_items(value))
 
 
-def declared_by(value: Value, origin: str | None) -> Value:
-    """Marks containers and scalars with the engine symbol whose annotation says what they are.
+def mark_origin(value: Value, origin: str | None) -> Value:
+    """Mark containers and scalars with the engine symbol whose annotation gives their type.
 
-    What is merely inferred stays unmarked: `a == b` is taken for a scalar, and may be a tensor.
+    The rules trust only a marked type, and name its origin in a finding. An inferred type stays
+    unmarked, because it may be wrong: `a == b` is taken for a scalar, but may be a tensor. An
+    `origin` of None removes the marks.
     """
     match value:
-        case Collection(item):
-            return Collection(declared_by(item, origin), origin, value.kinds)
+        case CollectionValue(item):
+            return CollectionValue(mark_origin(item, origin), origin, value.kinds)
         case Deferred(result):
-            return Deferred(declared_by(result, origin))
-        case Table(key, stored):
-            return Table(declared_by(key, origin), declared_by(stored, origin), origin)
-        case Row(items):
-            return Row(tuple(declared_by(item, origin) for item in items), origin)
-        case Either(choices):
-            return Either(tuple(declared_by(choice, origin) for choice in choices))
-    return (
-        replace(value, origin=origin) if isinstance(value, Foreign) and is_scalar(value) else value
-    )
+            return Deferred(mark_origin(result, origin))
+        case MappingValue(key, stored):
+            return MappingValue(mark_origin(key, origin), mark_origin(stored, origin), origin)
+        case TupleValue(items):
+            return TupleValue(tuple(mark_origin(item, origin) for item in items), origin)
+        case UnionValue(choices):
+            return UnionValue(tuple(mark_origin(choice, origin) for choice in choices))
+    if isinstance(value, External) and is_scalar(value):
+        return replace(value, origin=origin)
+    return value
 
 
-def claimed_by(value: Value, claim: Claim) -> Value:
-    """Marks the objects in a parameter's value, so that its arguments can speak against it."""
+def mark_parameter(value: Value, path: ParameterPath) -> Value:
+    """Mark the instances in a parameter's annotated value with the path that leads to each.
+
+    `Suppressions.for_argument` follows the path to see what the plugin's calls really pass.
+    """
 
     def part(step: Callable[[Value], Value]) -> Value:
-        return claimed_by(step(value), replace(claim, way=(*claim.way, step)))
+        return mark_parameter(step(value), replace(path, steps=(*path.steps, step)))
 
     match value:
         case Instance():
-            return replace(value, parameter=claim)
-        case Collection():
+            return replace(value, parameter=path)
+        case CollectionValue():
             return replace(value, element=part(element))
-        case Table():
+        case MappingValue():
             return replace(value, key=part(element), value=part(item))
     return value
 
 
 def origin_of(value: Value) -> str | None:
-    return value.origin if isinstance(value, (Collection, Table, Row, Foreign)) else None
+    return (
+        value.origin
+        if isinstance(value, (CollectionValue, MappingValue, TupleValue, External))
+        else None
+    )
 
 
 def element(value: Value) -> Value:
-    """What iterating over it gives."""
+    """Return the value that iterating over `value` gives."""
     match value:
-        case Collection(item) | Table(item, _):
+        case CollectionValue(item) | MappingValue(item, _):
             return item
-        case Row(items):
-            return either(items)
-        case Either(choices):
-            return either(map(element, choices))
+        case TupleValue(items):
+            return union(items)
+        case UnionValue(choices):
+            return union(map(element, choices))
         case Untyped():
             return value
         case Deferred(result):
             return element(result)
-    return PLAIN if isinstance(value, Foreign) else None
+    return OBJECT if isinstance(value, External) else None
 
 
 def item(value: Value, index: int | None = None) -> Value:
-    """What a subscript gives, with its index if that is a constant."""
+    """Return the value that a subscript gives. `index` is the subscript if that is a constant."""
     match value:
-        case Table(_, stored):
+        case MappingValue(_, stored):
             return stored
-        case Row(items) if index is not None and -len(items) <= index < len(items):
+        case TupleValue(items) if index is not None and -len(items) <= index < len(items):
             return items[index]
-        case Either(choices):
-            return either(item(choice, index) for choice in choices)
+        case UnionValue(choices):
+            return union(item(choice, index) for choice in choices)
     return element(value)
 
 
 def container_method(container: Value, name: str) -> Value:
-    """What a method of a built-in container returns."""
+    """Return the result of calling a method of a built-in container."""
     match container, name:
-        case Table(key, stored), "items":
-            return Collection(Row((key, stored)))
-        case Table(key, stored), "popitem":
-            return Row((key, stored))
-        case Table(key, _), "keys":
-            return Collection(key)
-        case Table(_, stored), "values":
-            return Collection(stored)
+        case MappingValue(key, stored), "items":
+            return CollectionValue(TupleValue((key, stored)))
+        case MappingValue(key, stored), "popitem":
+            return TupleValue((key, stored))
+        case MappingValue(key, _), "keys":
+            return CollectionValue(key)
+        case MappingValue(_, stored), "values":
+            return CollectionValue(stored)
         case _, "get" | "pop" | "popleft" | "setdefault":
             return item(container)
         case _, "copy" | "union" | "difference" | "intersection":
             return container
-    return PLAIN
+    return OBJECT
 
 
 def builtin_result(name: str, arguments: list[Value]) -> Value:
-    """What a function from elsewhere returns, where that is made of its arguments."""
-    first = arguments[0] if arguments else PLAIN
+    """Return the result of an external function, such as `sorted`, that passes its input on."""
+    first = arguments[0] if arguments else OBJECT
     match name.removeprefix("builtins."):
         case "list" | "tuple" | "set" | "frozenset" | "sorted" | "reversed" | "iter":
-            return Collection(element(first))
+            return CollectionValue(element(first))
         case "collections.deque" | "itertools.islice":
-            return Collection(element(first))
+            return CollectionValue(element(first))
         case "itertools.chain":
-            return Collection(either(map(element, arguments)))
+            return CollectionValue(union(map(element, arguments)))
         case "itertools.chain.from_iterable":
-            return Collection(element(element(first)))
+            return CollectionValue(element(element(first)))
         case "filter" if len(arguments) == 2:
-            return Collection(element(arguments[1]))
+            return CollectionValue(element(arguments[1]))
         case "enumerate":
-            return Collection(Row((PLAIN, element(first))))
+            return CollectionValue(TupleValue((OBJECT, element(first))))
         case "zip" | "itertools.product" | "itertools.zip_longest":
-            return Collection(Row(tuple(map(element, arguments))))
+            return CollectionValue(TupleValue(tuple(map(element, arguments))))
         case "min" | "max" if len(arguments) > 1:
-            return either(arguments)
+            return union(arguments)
         case "next" | "min" | "max":
             return element(first)
-        case "dict" if isinstance(first, Table):
+        case "dict" if isinstance(first, MappingValue):
             return first
         case "dict":
-            return Table(item(element(first), 0), item(element(first), 1))
+            return MappingValue(item(element(first), 0), item(element(first), 1))
         case "copy.copy" | "copy.deepcopy" | "dataclasses.replace" | "weakref.proxy":
             return first
         case "type" if isinstance(first, Instance):
             return first.cls
-    return PLAIN
+    return OBJECT

@@ -1,4 +1,4 @@
-"""Recognises the code with which a plugin prepares for an engine that differs."""
+"""Recognises guards, which are the tests and handlers with which a plugin fits several releases."""
 
 from __future__ import annotations
 
@@ -6,22 +6,22 @@ import re
 from collections.abc import Iterable
 from enum import Flag, auto
 
-from ucm_adapt.check.resolve.types.reachability import is_elsewhere
+from ucm_adapt.check.resolve.types.reachability import may_be_unreachable
 from ucm_adapt.check.resolve.types.values import Value
 from ucm_adapt.check.source.outline import Statement
 
 
 class Guard(Flag):
-    """The failures for which the code around a statement is prepared."""
+    """The failures that the code around a statement is prepared for."""
 
     NOTHING = 0
     IMPORT = auto()
     ATTRIBUTE = auto()
     CALL = auto()
-    ITEM = auto()  # a subscript, or the unpacking of a tuple
-    GATE = auto()  # the code is not meant to run on this release at all
+    ITEM = auto()  # A subscript or the unpacking of a tuple may fail.
+    UNREACHABLE = auto()  # The code is not meant to run on this release at all.
     EVERYTHING = IMPORT | ATTRIBUTE | CALL | ITEM
-    OTHER_RELEASE = EVERYTHING | GATE
+    OTHER_RELEASE = EVERYTHING | UNREACHABLE
 
 
 _CAUGHT = {
@@ -35,13 +35,14 @@ _CAUGHT = {
     "Exception": Guard.IMPORT,
     "BaseException": Guard.IMPORT,
 }
-_PROBE = re.compile(r"\bhasattr\(|\bfind_spec\(|\bsignature\(|\.parameters\b")
+_FEATURE_TEST = re.compile(r"\bhasattr\(|\bfind_spec\(|\bsignature\(|\.parameters\b")
 
 
 def caught_by(header: Statement) -> Guard:
-    """For an `except` clause or a `with suppress(…)`.
+    """Return the failures that an `except` clause or a `with suppress(…)` catches.
 
-    A catch-all around an attribute or a call is error handling, not a way to fit two releases.
+    `except Exception` guards only imports. Around an attribute or a call, it is ordinary error
+    handling, and no sign that the plugin expects another release.
     """
     if header.keyword == "with" and "suppress(" not in header.text:
         return Guard.NOTHING
@@ -51,8 +52,8 @@ def caught_by(header: Statement) -> Guard:
     return guard
 
 
-def survived_by(handlers: Iterable[Statement]) -> Guard:
-    """For a `try`. A handler that always raises only rewords the failure."""
+def handled_by(handlers: Iterable[Statement]) -> Guard:
+    """Return the failures that a `try` survives. A handler that always raises does not count."""
     guard = fatal = Guard.NOTHING
     for handler in handlers:
         if _always_raises(handler):
@@ -63,21 +64,22 @@ def survived_by(handlers: Iterable[Statement]) -> Guard:
 
 
 def implied_by(test: Statement) -> Guard:
-    """For an `if` that asks what the engine has: either branch may be for another release."""
-    if _PROBE.search(test.text) or re.match(r"if\s+(\w+\.)?TYPE_CHECKING\b", test.text):
+    """Return the guard for both branches of an `if` that has a feature test or TYPE_CHECKING."""
+    if _FEATURE_TEST.search(test.text) or re.match(r"if\s+(\w+\.)?TYPE_CHECKING\b", test.text):
         return Guard.EVERYTHING
     return Guard.NOTHING
 
 
 def implied_after(test: Statement) -> Guard:
-    """What follows `if hasattr(…): return …` is its `else`, the way for another release."""
+    """Return the guard for the code after `if hasattr(…): return …`, which acts as its `else`."""
     returns = bool(test.body) and test.body[-1].keyword == "return"
-    is_fork = returns and "not hasattr(" not in test.text
-    return implied_by(test) if is_fork else Guard.NOTHING
+    is_alternative = returns and "not hasattr(" not in test.text
+    return implied_by(test) if is_alternative else Guard.NOTHING
 
 
 def for_outcome(test: Value, outcome: bool) -> Guard:
-    return Guard.OTHER_RELEASE if is_elsewhere(test, outcome) else Guard.NOTHING
+    """Return the guard for the code that runs only if `test` gives `outcome`."""
+    return Guard.OTHER_RELEASE if may_be_unreachable(test, outcome) else Guard.NOTHING
 
 
 def _always_raises(handler: Statement) -> bool:

@@ -1,4 +1,7 @@
-"""Finds what a plugin grafts onto the engine at run time, which no source of the engine shows."""
+"""Finds a plugin's monkey patches: the attributes that it sets on other objects at run time.
+
+The engine's source does not show these attributes, so a use of one would look broken.
+"""
 
 from __future__ import annotations
 
@@ -12,56 +15,70 @@ from ucm_adapt.check.errors import SourceError
 from ucm_adapt.check.resolve.names.definitions import Class, Function, Module, Scope, assignments
 from ucm_adapt.check.resolve.types.evaluator import evaluate
 from ucm_adapt.check.resolve.types.inference import Inference
-from ucm_adapt.check.resolve.types.values import Instance, Value, options
+from ucm_adapt.check.resolve.types.values import Instance, Value, union_items
 from ucm_adapt.check.source.outline import Statement
-from ucm_adapt.check.source.syntax import calls, dotted, string
+from ucm_adapt.check.source.syntax import calls, dotted_name, string_value
 
 _SETTER = re.compile(r"set_?attr|patch|inject|replace_param")
-_Setting = tuple[cst.BaseExpression, str, cst.BaseExpression | None]  # owner, name and value
+# The fields are the owner, the attribute's name and the value.
+_Assignment = tuple[cst.BaseExpression, str, cst.BaseExpression | None]
 
 
 @dataclass
-class Grafts:
-    # By attribute name, what it is set on. None stands for an object of unknown class.
+class MonkeyPatches:
+    """The assignments of the form `owner.name = value` that a plugin makes, indexed by name."""
+
+    # For each attribute, these are the classes of its owners. None is an owner of unknown class.
     owners: dict[str, set[Class | None]] = field(default_factory=dict)
-    donors: set[Class] = field(default_factory=set)  # whose methods run with another `self`
-    classes: dict[str, set[Class]] = field(default_factory=dict)  # that it is set on themselves
-    substitutes: dict[str, list[Class]] = field(default_factory=dict)  # by the name that they take
+    # The plugin copies methods of these classes onto others, so they run with another `self`.
+    mixin_sources: set[Class] = field(default_factory=set)
+    # For each attribute, these are the owners that are themselves classes.
+    classes: dict[str, set[Class]] = field(default_factory=dict)
+    # For each name, these are the classes that the plugin assigns to it.
+    replacements: dict[str, list[Class]] = field(default_factory=dict)
 
-    def cover(self, name: str, ancestry: Collection[object]) -> bool:
-        return any(owner is None or owner in ancestry for owner in self.owners.get(name, ()))
+    def may_set(self, name: str, mro: Collection[object]) -> bool:
+        """Return whether the plugin may set `name` on an object whose class has this MRO."""
+        return any(owner is None or owner in mro for owner in self.owners.get(name, ()))
 
-    def on_class(self, name: str, ancestry: Collection[object]) -> bool:
-        return any(cls in ancestry for cls in self.classes.get(name, ()))
+    def on_class(self, name: str, mro: Collection[object]) -> bool:
+        """Return whether the plugin sets `name` on a class of the MRO, not on an instance."""
+        return any(cls in mro for cls in self.classes.get(name, ()))
 
-    def substitutes_for(self, classes: Iterable[Class]) -> Iterator[Class]:
-        return (other for cls in classes for other in self.substitutes.get(cls.name, ()))
+    def replacements_for(self, classes: Iterable[Class]) -> Iterator[Class]:
+        """Yield the classes that the plugin assigns to the name of any of `classes`."""
+        return (other for cls in classes for other in self.replacements.get(cls.name, ()))
 
 
-def find_grafts(inference: Inference, modules: Iterable[Module]) -> Grafts:
-    grafts, program = Grafts(), inference.program
+def find_monkey_patches(inference: Inference, modules: Iterable[Module]) -> MonkeyPatches:
+    """Scan a plugin's modules. This runs before the walk, which needs the result."""
+    monkey_patches, program = MonkeyPatches(), inference.program
     for module in modules:
         try:
             with program.budget.for_one_module():
                 for scope, statement in module.walk():
-                    for setting in _set_by(scope, statement):
-                        _record(grafts, inference, scope, setting)
+                    for assignment in _assignments_in(scope, statement):
+                        _record(monkey_patches, inference, scope, assignment)
         except SourceError:
-            continue  # the walk reads the same statements, and reports it
-    grafts.donors = {donor for donor in grafts.donors if not program.in_engine(donor)}
-    return grafts
+            continue  # The walk reads the same statements, and reports the error.
+    monkey_patches.mixin_sources = {
+        source for source in monkey_patches.mixin_sources if not program.in_engine(source)
+    }
+    return monkey_patches
 
 
-def _record(grafts: Grafts, inference: Inference, scope: Scope, setting: _Setting) -> None:
-    owner, name, value = setting
-    owners = options(evaluate(inference, scope, owner))
-    grafts.owners.setdefault(name, set()).update(map(_class_of, owners))
-    grafts.classes.setdefault(name, set()).update(o for o in owners if isinstance(o, Class))
-    found = inference.program.denote(scope, value) if value else None
+def _record(
+    monkey_patches: MonkeyPatches, inference: Inference, scope: Scope, assignment: _Assignment
+) -> None:
+    owner, name, value = assignment
+    owners = union_items(evaluate(inference, scope, owner))
+    monkey_patches.owners.setdefault(name, set()).update(map(_class_of, owners))
+    monkey_patches.classes.setdefault(name, set()).update(o for o in owners if isinstance(o, Class))
+    found = inference.program.resolve_expression(scope, value) if value else None
     if isinstance(found, Function) and isinstance(found.parent, Class):
-        grafts.donors.add(found.parent)
+        monkey_patches.mixin_sources.add(found.parent)
     elif isinstance(found, Class):
-        grafts.substitutes.setdefault(name, []).append(found)
+        monkey_patches.replacements.setdefault(name, []).append(found)
 
 
 def _class_of(value: Value) -> Class | None:
@@ -69,24 +86,25 @@ def _class_of(value: Value) -> Class | None:
     return cls if isinstance(cls, Class) else None
 
 
-def _set_by(scope: Scope, statement: Statement) -> Iterator[_Setting]:
-    """For `other.name = value`, and for a call in the manner of `setattr(other, "name", value)`."""
-    # What a method sets on `self` is a member of its class. Any other `self` is the engine's.
+def _assignments_in(scope: Scope, statement: Statement) -> Iterator[_Assignment]:
+    """Yield each `other.name = value`, and each call like `setattr(other, "name", value)`."""
+    # An assignment to a method's `self` defines a member of its class. In a plain function, `self`
+    # is an engine object.
     receivers = ("self", "cls") if isinstance(scope.parent, Class) else ()
     if "." in statement.targets:
         for target, _, value in assignments(statement.node):
-            if isinstance(target, cst.Attribute) and dotted(target.value) not in receivers:
+            if isinstance(target, cst.Attribute) and dotted_name(target.value) not in receivers:
                 yield target.value, target.attr.value, value
     if statement.keyword in ("", "return") and re.search(
         f"{_SETTER.pattern}|\\.register_", statement.text
     ):
         for call in calls(statement.node):
-            yield from _set_by_call(scope, call)
+            yield from _assignments_by_call(scope, call)
 
 
-def _set_by_call(scope: Scope, call: cst.Call) -> Iterator[_Setting]:
+def _assignments_by_call(scope: Scope, call: cst.Call) -> Iterator[_Assignment]:
     callee, given = call.func, [argument.value for argument in call.args]
-    if len(given) == 3 and _SETTER.search(dotted(callee) or ""):
+    if len(given) == 3 and _SETTER.search(dotted_name(callee) or ""):
         for name in _names(scope, given[1]):
             yield given[0], name, given[2]
     elif given and isinstance(callee, cst.Attribute) and callee.attr.value.startswith("register_"):
@@ -95,8 +113,8 @@ def _set_by_call(scope: Scope, call: cst.Call) -> Iterator[_Setting]:
 
 
 def _names(scope: Scope, node: cst.BaseExpression) -> Iterator[str]:
-    """A string, or those of the constant or the loop that a variable comes from."""
-    if name := string(node):
+    """Yield a string's value, or the strings in the constant or loop that binds a variable."""
+    if name := string_value(node):
         yield name
     elif isinstance(node, cst.Name):
         for binding in scope.lookup(node.value) or scope.module.lookup(node.value):
