@@ -1,1 +1,1 @@
-"""Tests on the sources of real releases. They need no engine, and fetch wheels once."""
+"""Tests of the check on the sources of real releases. They need no engine, and cache each wheel."""

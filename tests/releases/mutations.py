@@ -1,4 +1,4 @@
-"""Edits to a release's sources. They use `ast`, so that they share no code with the checker."""
+"""Edits that mutate a release's sources. They use `ast`, so they share no parser with the check."""
 
 import ast
 import copy
@@ -20,7 +20,7 @@ def with_module(release, module, text, path=None):
 
 
 def node_of(release, symbol):
-    """The class or function that the symbol names, or None for a module or a variable."""
+    """Return the class or function that a symbol names, or None for a module or a variable."""
     module, _, path = symbol.partition(":")
     node = parsed(release.sources[module].text)
     for name in path.split("."):
@@ -52,7 +52,7 @@ def renamed(release, symbol):
 
 
 def edited(release, symbols, edit):
-    """`edit` changes a copy of each symbol's node in place, or returns another node."""
+    """Apply `edit` to a copy of each symbol's node. It may change the node or return another."""
     nodes = {symbol: node_of(release, symbol) for symbol in symbols}
     for symbol in sorted(nodes, key=lambda symbol: -nodes[symbol].lineno):
         module, node = symbol.partition(":")[0], nodes[symbol]
@@ -65,7 +65,7 @@ def edited(release, symbols, edit):
 
 
 def reformatted(release, module):
-    """Without its comments, wrapping and quotes, and with comments that look like code."""
+    """Rewrite a module's comments, wrapping and quotes, and add comments that look like code."""
     code = ast.unparse(parsed(release.sources[module].text))
     code = re.sub(r"(?m)^( *)(?=(def|class) \w+\(.*\).*:$)", r"\n# def gone(:\n\1", code)
     return with_module(release, module, f"# it's (not closed\n{code}\n")

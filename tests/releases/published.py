@@ -1,4 +1,4 @@
-"""The published releases, through the product's own fetch and cache."""
+"""Fetches published releases through the product's own cache, and builds checkers for them."""
 
 import functools
 from dataclasses import replace
@@ -21,18 +21,18 @@ def our_code(engine):
     return projects.our_code(ENGINES[engine])
 
 
-class _Narrowed(Checker):
-    """Walks only the files in `paths`, which is quicker and can only find less."""
+class _PartialChecker(Checker):
+    """Walks only our files in `paths`. That is faster, and cannot add a finding."""
 
     paths: set
 
-    def _walk(self, part):
-        kept = tuple(m for m in part.modules if self._subject.sources[m].path in self.paths)
-        return super()._walk(replace(part, modules=kept))
+    def _walk(self, component):
+        kept = tuple(m for m in component.modules if self._project.sources[m].path in self.paths)
+        return super()._walk(replace(component, modules=kept))
 
 
 def checker(release, paths=None):
-    kind = Checker if paths is None else _Narrowed
+    kind = Checker if paths is None else _PartialChecker
     made = kind(ENGINES[release.engine], release, our_code(release.engine))
     made.paths = paths
     return made

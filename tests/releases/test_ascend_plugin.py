@@ -1,4 +1,4 @@
-"""vllm-ascend on its own vLLM release, where it replaces much of the engine and works."""
+"""Checks vllm-ascend, which replaces much of vLLM, against the release that it was made for."""
 
 import re
 from pathlib import Path

@@ -33,6 +33,8 @@ INVOKING = {Role.CALLS, Role.OVERRIDES, Role.WRAPS}
 
 @dataclass(frozen=True)
 class Target:
+    """An engine symbol to mutate, with its release and our uses of it."""
+
     release: Release
     symbol: str
     uses: list
@@ -63,7 +65,7 @@ class Target:
 
     @property
     def has_fallback(self):
-        """Whether it is read from a module or object whose `__getattr__` would answer for it."""
+        """Whether its module or class has a `__getattr__` that could supply a renamed symbol."""
         module, _, path = self.symbol.partition(":")
         owner, dot, _ = path.rpartition(".")
         if not path or self.has(Role.WRAPS):
@@ -88,7 +90,7 @@ class Target:
 
     @property
     def overrides(self):
-        """Our own methods that stand in its place."""
+        """The definitions of our methods that override the symbol."""
         return [
             ours
             for use in self.uses
@@ -99,7 +101,11 @@ class Target:
         ]
 
     def can_lose(self, name):
-        """Whether it is our overrides' last parameter, with a default, and we make no call."""
+        """Return whether our code still works if the engine drops the parameter.
+
+        That is so if it is the last parameter of our overrides, has a default there, and we neither
+        call nor wrap the method.
+        """
         ends = [(ours.args.args[-1].arg, bool(ours.args.defaults)) for ours in self.overrides]
         return set(ends) == {(name, True)} and not self.has(Role.CALLS, Role.WRAPS)
 
@@ -137,8 +143,10 @@ def last_name(symbol):
 
 @pytest.fixture
 def require_reported(pytestconfig):
+    """Return a function that requires a finding for each mutant."""
+
     def require(mutants, kinds, severity=Severity.BROKEN):
-        """A mutant is a label, the name that a finding must have, a release, and files at stake."""
+        """A mutant is a label, the name that a finding must have, a release, and files to walk."""
         chosen = itertools.islice(mutants, 0, None, pytestconfig.getoption("--one-mutant-in"))
         survivors, count = [], 0
         for label, name, release, paths in chosen:
@@ -165,7 +173,7 @@ def our_nodes(engine, path):
 
 
 def arguments_used(target):
-    """The target's parameters that our code names, and those that it reaches by position."""
+    """Return the target's parameters that our code names, and those that it passes by position."""
     node = target.node
     is_method = "." in target.symbol.partition(":")[2] and "staticmethod" not in decorators(node)
     slots = [argument.arg for argument in node.args.args[is_method:]]
@@ -193,7 +201,7 @@ def arguments_used(target):
 
 def test_every_rename_is_reported(targets, require_reported):
     def renamed_throughout(target):
-        """A base class may have a member of the same name, which a real rename includes."""
+        """Rename the member in its base classes too, as a real rename would."""
         release, name = mutations.renamed(target.release, target.symbol), last_name(target.symbol)
         module, _, path = target.symbol.partition(":")
         owner = node_of(release, f"{module}:{path.rpartition('.')[0]}") if "." in path else None
@@ -208,19 +216,19 @@ def test_every_rename_is_reported(targets, require_reported):
             release = mutations.renamed(release, inherited[0].symbol)
         return release
 
-    # Python itself gives these names their meaning; their parameters are mutated below.
-    free = [target for target in targets if not last_name(target.symbol).startswith("__")]
-    plain = (t for t in free if not (t.has_fallback or t.is_only_a_keyword))
+    # Special methods such as `__init__` cannot be renamed. Other tests mutate their parameters.
+    renamable = [target for target in targets if not last_name(target.symbol).startswith("__")]
+    plain = (t for t in renamable if not (t.has_fallback or t.is_only_a_keyword))
     require_reported((mutant(t, renamed_throughout(t)) for t in plain), GONE)
-    if fields := [target for target in free if target.is_only_a_keyword]:
+    if fields := [target for target in renamable if target.is_only_a_keyword]:
         # The finding is about the call, so it names the class.
         mutants = (
             (t.symbol, last_name(t.symbol.rpartition(".")[0]), renamed_throughout(t), t.paths)
             for t in fields
         )
         require_reported(mutants, {Kind.PARAMETER_REMOVED})
-    if veiled := [target for target in free if target.has_fallback]:
-        mutants = (mutant(target, renamed_throughout(target)) for target in veiled)
+    if dynamic := [target for target in renamable if target.has_fallback]:
+        mutants = (mutant(target, renamed_throughout(target)) for target in dynamic)
         require_reported(mutants, {Kind.DYNAMIC}, Severity.UNDECIDED)
 
 

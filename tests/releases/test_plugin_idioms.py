@@ -1,4 +1,4 @@
-"""Small plugins, written as real ones are, against a published release."""
+"""Checks small plugins that use the idioms of real ones against a published release."""
 
 import pytest
 

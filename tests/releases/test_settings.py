@@ -1,4 +1,4 @@
-"""The tables of settings, against the source of every tested release."""
+"""Compares our settings tables with the source of every tested release."""
 
 import functools
 

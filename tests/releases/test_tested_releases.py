@@ -1,3 +1,5 @@
+"""Every release in the matrix passes the check, and `diff` sees the hooks that were added."""
+
 import pytest
 
 from tests.releases.published import ENGINES, RUN, checker, fetched

@@ -1,3 +1,5 @@
+"""Checks Unified Cache Manager's wheel, whose known breaks are listed in upstream.toml."""
+
 import fnmatch
 import re
 from pathlib import Path

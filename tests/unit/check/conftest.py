@@ -1,8 +1,8 @@
 import pytest
 
-from tests.unit.check.synthetic import Bench
+from tests.unit.check.synthetic import Workspace
 
 
 @pytest.fixture
-def bench(tmp_path):
-    return Bench(tmp_path)
+def workspace(tmp_path):
+    return Workspace(tmp_path)

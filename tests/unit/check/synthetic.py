@@ -1,4 +1,4 @@
-"""A made-up engine called `motor`, and code of ours or a plugin's to check against it."""
+"""A made-up engine called `motor`, and the means to check our code or a plugin against it."""
 
 import textwrap
 import zipfile
@@ -13,6 +13,7 @@ from ucm_adapt.compat import matrix
 
 
 def write(root, files):
+    """Write files, given by relative path and indented text, under `root`. Return `root`."""
     for name, text in files.items():
         path = Path(root, name)
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -32,8 +33,11 @@ def write_wheel(path, files, name="motor", version="2.0"):
     return path
 
 
-class Bench:
-    """`engine` is the text of motor/core.py, or several files by their paths inside motor/."""
+class Workspace:
+    """Writes an engine and some code to a temporary directory, and runs the check on them.
+
+    Each `engine` argument is the text of motor/core.py, or a dict of files inside motor/.
+    """
 
     def __init__(self, directory):
         self._directory = directory
@@ -51,25 +55,27 @@ class Bench:
         files["matrix.toml"] = f'[motor]\ntested = ["1.0", "2.0"]\n{table}'
         write(root, files | {f"patches/{name}.py": text for name, text in (patches or {}).items()})
         motor = matrix.load(root / "matrix.toml")["motor"]
-        subject = projects.our_code(motor, extensions, root / "ucm_adapt")
-        return Checker(motor, self.release(engine, version), subject)
+        project = projects.our_code(motor, extensions, root / "ucm_adapt")
+        return Checker(motor, self.release(engine, version), project)
 
     def ours(self, *args, **options):
+        """Check code in strict mode, as our own adapter and patches are."""
         return self.checker(*args, **options).report()
 
     def plugin(self, engine, code, exclude=()):
+        """Check `code`, the text of addon.py or a dict of files, as someone else's plugin."""
         root = write(self._fresh(), code if isinstance(code, dict) else {"addon.py": code})
-        subject = projects.plugin(targets.open_plugin(str(root)), "motor", exclude)
+        project = projects.plugin(targets.open_plugin(str(root)), "motor", exclude)
         motor = matrix.Engine("motor", (Version("2.0"),), {}, {})
-        return Checker(motor, self.release(engine), subject).report()
+        return Checker(motor, self.release(engine), project).report()
 
     def _fresh(self):
         self._count += 1
         return self._directory / str(self._count)
 
 
-def summary(report):
-    """Each finding as `severity: kind: symbol`, without the module where that is motor.core."""
+def finding_lines(report):
+    """Return each finding as `severity: kind: symbol`, leaving out the module motor.core."""
     return [
         f"{f.severity.value}: {f.kind.value}: {f.symbol.removeprefix('motor.core:')}"
         for f in report.findings

@@ -1,3 +1,5 @@
+"""The `check` and `diff` commands, and the function that the start-up gate calls."""
+
 import json
 import os
 import subprocess
@@ -17,9 +19,9 @@ CORES = {"2.0": "def free(): ...", "3.0": "def free_all(): ...", "4.0": "def __g
 
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):
-    """Runs the command on the plugin `addon`, beside wheels such as `2.0.whl`."""
+    """Run a command on the plugin `addon`, in a directory with wheels such as `2.0.whl`."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(metadata, "version", lambda name: "0")  # we may not be installed
+    monkeypatch.setattr(metadata, "version", lambda name: "0")  # ucm-adapt may not be installed.
     write(tmp_path, {"matrix.toml": 'motor.tested = ["2.0"]', "bad.toml": "motor.tested = 2"})
     write(tmp_path, {"addon/__init__.py": "from motor.core import free\nfree()"})
     for version, core in CORES.items():

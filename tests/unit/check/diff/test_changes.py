@@ -1,3 +1,5 @@
+"""Finding the changes between two releases in what our code uses."""
+
 import pytest
 
 from ucm_adapt.check.diff.changes import compare
@@ -22,12 +24,12 @@ def free(blocks):
 """
 
 
-def comparison(bench, new):
-    return compare(bench.checker(OLD, ADAPTER, version="1.0"), bench.checker(new, ADAPTER))
+def comparison(workspace, new):
+    return compare(workspace.checker(OLD, ADAPTER, version="1.0"), workspace.checker(new, ADAPTER))
 
 
-def changes(bench, new):
-    return [(c.kind.value, c.symbol, *c.lines) for c in comparison(bench, new).changes]
+def changes(workspace, new):
+    return [(c.kind.value, c.symbol, *c.lines) for c in comparison(workspace, new).changes]
 
 
 @pytest.mark.parametrize(
@@ -39,12 +41,12 @@ def changes(bench, new):
         ("return 1", "return 2"),
     ],
 )
-def test_comments_formatting_and_what_we_do_not_use_are_no_change(bench, old, new):
-    assert changes(bench, OLD.replace(old, new)) == []
+def test_comments_formatting_and_what_we_do_not_use_are_no_change(workspace, old, new):
+    assert changes(workspace, OLD.replace(old, new)) == []
 
 
-def test_a_changed_body_is_shown_with_its_context(bench):
-    assert changes(bench, OLD.replace("release(", "evict(")) == [
+def test_a_changed_body_is_shown_with_its_context(workspace):
+    assert changes(workspace, OLD.replace("release(", "evict(")) == [
         (
             "body changed",
             "motor.core:free",
@@ -58,13 +60,13 @@ def test_a_changed_body_is_shown_with_its_context(bench):
 @pytest.mark.parametrize(
     ("old", "new"), [("        release", "        pass\n    release"), ("if b", "if not b")]
 )
-def test_indentation_and_operators_are_not_formatting(bench, old, new):
-    assert [change[0] for change in changes(bench, OLD.replace(old, new))] == ["body changed"]
+def test_indentation_and_operators_are_not_formatting(workspace, old, new):
+    assert [change[0] for change in changes(workspace, OLD.replace(old, new))] == ["body changed"]
 
 
-def test_signatures_removals_and_new_members_of_a_base_are_shown(bench):
+def test_signatures_removals_and_new_members_of_a_base_are_shown(workspace):
     new = OLD.replace("unused", "fresh").replace("def free", "def drop").replace("step):", "*a):")
-    assert changes(bench, new) == [
+    assert changes(workspace, new) == [
         ("removed", "motor.core:free", "-def free(blocks):"),
         (
             "signature changed",
@@ -76,24 +78,24 @@ def test_signatures_removals_and_new_members_of_a_base_are_shown(bench):
     ]
 
 
-def test_a_move_with_a_re_export_is_followed(bench):
+def test_a_move_with_a_re_export_is_followed(workspace):
     moved = {"core.py": "from .new import Base, free", "new.py": OLD.replace("release(", "evict(")}
-    found = [change[:2] for change in changes(bench, moved)]
+    found = [change[:2] for change in changes(workspace, moved)]
     assert found[-2:] == [("moved", "motor.new:free"), ("body changed", "motor.new:free")]
 
 
-def test_an_attribute_that_moved_with_its_class_is_not_new_as_well(bench):
+def test_an_attribute_that_moved_with_its_class_is_not_new_as_well(workspace):
     core = "class Request:\n    def __init__(self): self.salt = 0"
     ours = "from motor.core import Request\ndef salt(request: Request): return request.salt"
     moved = {"core.py": "from .new import Request", "new.py": core}
-    result = compare(bench.checker(core, ours, version="1.0"), bench.checker(moved, ours))
+    result = compare(workspace.checker(core, ours, version="1.0"), workspace.checker(moved, ours))
     assert [(change.kind.value, change.symbol) for change in result.changes] == [
         ("moved", "motor.new:Request"),
         ("moved", "motor.new:Request.salt"),
     ]
 
 
-def test_the_engines_code_cannot_escape_its_fence_or_drive_a_terminal(bench):
-    result = comparison(bench, OLD.replace("release(blocks)", "x = '''\n```\n\x1b[2J'''"))
+def test_the_engines_code_cannot_escape_its_fence_or_drive_a_terminal(workspace):
+    result = comparison(workspace, OLD.replace("release(blocks)", "x = '''\n```\n\x1b[2J'''"))
     assert "\n````diff\n" in render.comparison_as_markdown(result)
     assert "\x1b" not in render.comparison_as_text(result) + render.comparison_as_markdown(result)

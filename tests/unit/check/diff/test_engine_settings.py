@@ -1,4 +1,4 @@
-"""`diff` on made-up releases of the real engines, whose settings the real tables class."""
+"""Finding new settings in made-up releases of vLLM and SGLang, with our real settings tables."""
 
 import json
 
@@ -53,7 +53,7 @@ def added(release):
     return added
 
 
-def test_the_same_settings_are_no_news(added):
+def test_unchanged_settings_are_not_listed(added):
     assert added(vllm()) == {}
 
 

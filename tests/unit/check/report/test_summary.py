@@ -1,3 +1,5 @@
+"""The one-screen summary of a diff: its wording, its order and its size."""
+
 import textwrap
 
 import pytest
@@ -13,8 +15,8 @@ BASE = "class Base:\n    def hook(self): ...\n"
 SUBCLASS = "from motor.core import Base\nclass Mine(Base):\n    def hook(self): ...\n"
 
 
-def step(bench, old, new, ours):
-    return compare(bench.checker(old, ours, version="1.0"), bench.checker(new, ours))
+def step(workspace, old, new, ours):
+    return compare(workspace.checker(old, ours, version="1.0"), workspace.checker(new, ours))
 
 
 def entries(comparison):
@@ -36,12 +38,12 @@ def many(kind, count):
     ]
 
 
-def test_the_summary_goes_from_what_is_gone_to_changed_bodies(bench):
+def test_the_summary_goes_from_what_is_gone_to_changed_bodies(workspace):
     ours = SUBCLASS + "from motor.core import a, b, c, d\na(); b(); c(); d()"
     old = BASE + "def a(): ...\ndef b(): ...\ndef c(): ...\ndef d(): ..."
     core = with_members("def reset(self): pass\n")
     core += "from .new import c\ndef a(): return 1\ndef b(size=1): ..."
-    result = step(bench, old, {"core.py": core, "new.py": "def c(): ..."}, ours)
+    result = step(workspace, old, {"core.py": core, "new.py": "def c(): ..."}, ours)
     assert render.comparison_as_text(result, summary_only=True).splitlines() == [
         "motor 1.0 to 2.0: 5 changes in what is used",
         "",
@@ -85,13 +87,13 @@ def test_a_step_without_changes_is_one_line():
         ("class new:\n  'A state.'", "new: A state."),
     ],
 )
-def test_a_new_member_of_a_base_is_shown_with_its_default(bench, member, entry):
-    assert entries(step(bench, BASE, with_members(member), SUBCLASS)) == [entry]
+def test_a_new_member_of_a_base_is_shown_with_its_default(workspace, member, entry):
+    assert entries(step(workspace, BASE, with_members(member), SUBCLASS)) == [entry]
 
 
-def test_abstract_methods_lead_and_private_members_trail(bench):
+def test_abstract_methods_lead_and_private_members_trail(workspace):
     new = "def _a(self): ...\nb = 1\ndef c(self): self.d = 2\n@abstractmethod\ndef e(self): ..."
-    shown = entries(step(bench, BASE, with_members(new), SUBCLASS))
+    shown = entries(step(workspace, BASE, with_members(new), SUBCLASS))
     assert [entry.partition(":")[0] for entry in shown] == ["e", "c", "b", "d", "_a"]
 
 
@@ -105,8 +107,8 @@ def test_abstract_methods_lead_and_private_members_trail(bench):
         ("    def _run(self): self.new()", True),
     ],
 )
-def test_a_new_hook_is_listed_only_if_a_class_of_ours_inherits_it(bench, ours, is_listed):
-    result = step(bench, BASE, with_members("def new(self): ..."), SUBCLASS + ours)
+def test_a_new_hook_is_listed_only_if_a_class_of_ours_inherits_it(workspace, ours, is_listed):
+    result = step(workspace, BASE, with_members("def new(self): ..."), SUBCLASS + ours)
     assert [section.count for section in summarize(result)] == [1]
     assert entries(result) == ["new: does nothing"] * is_listed
 
@@ -124,8 +126,8 @@ def test_a_new_hook_is_listed_only_if_a_class_of_ours_inherits_it(bench, ours, i
         ("@cache\ndef f(a, b=1)", "now @cache"),
     ],
 )
-def test_a_changed_signature_says_what_differs(bench, new, said):
-    result = step(bench, "def f(a, b=1): ...", f"{new}: ...", "from motor.core import f\nf(0)")
+def test_a_changed_signature_says_what_differs(workspace, new, said):
+    result = step(workspace, "def f(a, b=1): ...", f"{new}: ...", "from motor.core import f\nf(0)")
     assert entries(result) == [f"f (we call): {said}"]
 
 
@@ -133,22 +135,22 @@ def test_a_changed_signature_says_what_differs(bench, new, said):
     ("annotation", "said"),
     [("str", "now str, was int"), (f"Annotated[int, '{'help ' * 20}']", "another annotation")],
 )
-def test_an_attributes_types_are_shown_if_they_are_short(bench, annotation, said):
+def test_an_attributes_types_are_shown_if_they_are_short(workspace, annotation, said):
     ours = "from motor.core import Pool\ndef size(pool: Pool): return pool.size"
-    result = step(bench, "class Pool: size: int", f"class Pool: size: {annotation}", ours)
+    result = step(workspace, "class Pool: size: int", f"class Pool: size: {annotation}", ours)
     assert entries(result) == [f"Pool.size (we read): {said}"]
 
 
-def test_a_record_that_we_construct_shows_its_new_field(bench):
+def test_a_record_that_we_construct_shows_its_new_field(workspace):
     old = "from dataclasses import dataclass\n@dataclass\nclass Step:\n    size: int\n"
-    result = step(bench, old, old + "    rank: int = 0", "from motor.core import Step\nStep(1)")
+    result = step(workspace, old, old + "    rank: int = 0", "from motor.core import Step\nStep(1)")
     assert entries(result) == ["Step (we call): adds rank=..."]
 
 
-def test_a_class_that_moved_stands_for_its_members(bench):
+def test_a_class_that_moved_stands_for_its_members(workspace):
     core = "class Request:\n    salt = 0\n    size = 0"
     ours = "from motor.core import Request\ndef key(r: Request): return r.salt, r.size"
-    result = step(bench, core, {"core.py": "from .new import Request", "new.py": core}, ours)
+    result = step(workspace, core, {"core.py": "from .new import Request", "new.py": core}, ours)
     assert entries(result) == ["Request (we read): now in motor.new, with 2 members"]
 
 

@@ -1,10 +1,10 @@
-"""A successor is offered only where it is a likely one."""
+"""A replacement for a missing symbol is suggested only if it is likely."""
 
 import pytest
 
 
-def hints(bench, engine, code):
-    (finding,) = bench.plugin(engine, code).findings
+def hints(workspace, engine, code):
+    (finding,) = workspace.plugin(engine, code).findings
     return [symbol.removeprefix("motor.") for symbol in finding.moved_to]
 
 
@@ -21,23 +21,23 @@ def hints(bench, engine, code):
         ("bind_kv_cache", ["init_kv_cache"], []),
     ],
 )
-def test_a_rename_keeps_the_words(bench, gone, members, expected):
+def test_a_rename_keeps_the_words(workspace, gone, members, expected):
     engine = "class A:\n" + "".join(f" {member}: int\n" for member in members)
-    found = hints(bench, engine, f"from motor.core import A\nA().{gone}")
+    found = hints(workspace, engine, f"from motor.core import A\nA().{gone}")
     assert found == [f"core:A.{name}" for name in expected]
 
 
-def test_an_attribute_moves_into_a_part_of_the_object_and_not_into_a_stranger(bench):
-    stranger = {"vendored.py": "class Tracker:\n mm_positions: list"}
+def test_an_attribute_is_suggested_in_a_fields_class_but_not_in_an_unrelated_one(workspace):
+    unrelated = {"vendored.py": "class Tracker:\n mm_positions: list"}
     code = "from motor.core import Request\nRequest().mm_positions"
-    assert hints(bench, {"core.py": "class Request:\n id: str", **stranger}, code) == []
+    assert hints(workspace, {"core.py": "class Request:\n id: str", **unrelated}, code) == []
     core = "class Inputs:\n mm_positions: list\nclass Request:\n inputs: Inputs"
-    assert hints(bench, {"core.py": core, **stranger}, code) == ["core:Inputs.mm_positions"]
+    assert hints(workspace, {"core.py": core, **unrelated}, code) == ["core:Inputs.mm_positions"]
 
 
-def test_of_several_namesakes_only_a_nearest_one_is_offered(bench):
+def test_of_several_modules_with_the_name_only_the_nearest_is_suggested(workspace):
     engine = {"models/a.py": "class Attention: ...", "models/b.py": "class Attention: ..."}
     code = "from motor.attention import Attention"
-    assert hints(bench, engine, code) == []
+    assert hints(workspace, engine, code) == []
     engine["layers/attention.py"] = "class Attention: ..."
-    assert hints(bench, engine, code) == ["layers.attention:Attention"]
+    assert hints(workspace, engine, code) == ["layers.attention:Attention"]

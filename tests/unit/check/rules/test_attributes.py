@@ -1,10 +1,10 @@
-"""Attributes, and how a value's class is followed to the place where one is read."""
+"""The rules for attributes, and the inference that finds each attribute's owner."""
 
 import textwrap
 
 import pytest
 
-from tests.unit.check.synthetic import summary
+from tests.unit.check.synthetic import finding_lines
 
 ENGINE = """
 from dataclasses import dataclass
@@ -89,48 +89,48 @@ def using(body):
         "Block(1).X",
     ],
 )
-def test_a_gone_field_is_found_through(bench, body):
-    assert summary(bench.ours(ENGINE, using(body.replace("X", "number")))) == []
-    assert summary(bench.ours(ENGINE, using(body))) == ["broken: field gone: Block.X"]
+def test_a_gone_field_is_found_through(workspace, body):
+    assert finding_lines(workspace.ours(ENGINE, using(body.replace("X", "number")))) == []
+    assert finding_lines(workspace.ours(ENGINE, using(body))) == ["broken: field gone: Block.X"]
 
 
-def test_self_attributes_carry_their_class(bench):
+def test_self_attributes_carry_their_class(workspace):
     adapter = """
     from motor.core import Pool
     class Mine(Pool):
         def _f(self): return self.null.gone, self._kept.lost, self.dropped
         def __init__(self, pool: Pool): self._kept = pool
     """
-    assert sorted(summary(bench.ours(ENGINE, adapter))) == [
+    assert sorted(finding_lines(workspace.ours(ENGINE, adapter))) == [
         "broken: attribute gone: Pool.dropped",
         "broken: attribute gone: Pool.lost",
         "broken: field gone: Block.gone",
     ]
 
 
-def test_narrowing_holds_only_inside_its_branch(bench):
+def test_narrowing_holds_only_inside_its_branch(workspace):
     narrowed = "if isinstance(pool.head, Pinned) and pool.head.count: pool.head.count\n"
-    assert bench.ours(ENGINE, using(narrowed)).fits
-    (finding,) = bench.ours(ENGINE, using(narrowed + "pool.head.count")).findings
+    assert workspace.ours(ENGINE, using(narrowed)).fits
+    (finding,) = workspace.ours(ENGINE, using(narrowed + "pool.head.count")).findings
     assert (finding.line, finding.moved_to) == (4, ("motor.core:Pinned.count",))
 
 
-def test_enum_members_are_attributes(bench):
-    report = bench.ours(ENGINE, using("Role.WORKER.name, Role.WORKERS"))
-    assert summary(report) == ["broken: attribute gone: Role.WORKERS"]
+def test_enum_members_are_attributes(workspace):
+    report = workspace.ours(ENGINE, using("Role.WORKER.name, Role.WORKERS"))
+    assert finding_lines(report) == ["broken: attribute gone: Role.WORKERS"]
     assert report.findings[0].moved_to == ("motor.core:Role.WORKER",)
 
 
-def test_reading_through_an_unannotated_value_is_undecided_until_we_annotate_it(bench):
-    report = bench.ours(ENGINE, using("pool.mystery.number"))
-    assert summary(report) == ["undecided: untyped value: Pool.mystery_source"]
-    assert bench.ours(ENGINE, using("block: Block = pool.mystery\nblock.number")).fits
+def test_reading_through_an_unannotated_value_is_undecided_until_we_annotate_it(workspace):
+    report = workspace.ours(ENGINE, using("pool.mystery.number"))
+    assert finding_lines(report) == ["undecided: untyped value: Pool.mystery_source"]
+    assert workspace.ours(ENGINE, using("block: Block = pool.mystery\nblock.number")).fits
 
 
-def test_an_attribute_that_becomes_any_does_not_silently_go_unchecked(bench):
+def test_an_attribute_that_becomes_any_does_not_silently_go_unchecked(workspace):
     engine = ENGINE.replace('Optional["Block"]', "Any").replace("Optional,", "Any,")
-    report = bench.ours(engine, using("pool.maybe.number"))
-    assert summary(report) == ["undecided: untyped value: Pool.maybe"]
+    report = workspace.ours(engine, using("pool.maybe.number"))
+    assert finding_lines(report) == ["undecided: untyped value: Pool.maybe"]
 
 
 @pytest.mark.parametrize(
@@ -143,9 +143,9 @@ def test_an_attribute_that_becomes_any_does_not_silently_go_unchecked(bench):
         ("class Pool(Pool): ...", "broken: attribute gone"),
     ],
 )
-def test_absence_is_certain_only_if_the_whole_class_is_known(bench, pool, expected):
-    report = bench.ours(pool, "from motor.core import Pool\ndef f(pool: Pool): pool.size")
-    assert summary(report) == [f"{expected}: Pool.size"]
+def test_absence_is_certain_only_if_the_whole_class_is_known(workspace, pool, expected):
+    report = workspace.ours(pool, "from motor.core import Pool\ndef f(pool: Pool): pool.size")
+    assert finding_lines(report) == [f"{expected}: Pool.size"]
 
 
 @pytest.mark.parametrize(
@@ -163,7 +163,7 @@ def test_absence_is_certain_only_if_the_whole_class_is_known(bench, pool, expect
         ("size: Callable[[], int]", "pool.size()", []),
     ],
 )
-def test_methods_and_values_are_told_apart(bench, member, use, expected):
+def test_methods_and_values_are_told_apart(workspace, member, use, expected):
     typing = "from typing import Callable\n"
     adapter = f"{typing}from motor.core import Pool\ndef f(pool: Pool): {use}"
-    assert summary(bench.ours(f"{typing}class Pool:\n {member}", adapter)) == expected
+    assert finding_lines(workspace.ours(f"{typing}class Pool:\n {member}", adapter)) == expected

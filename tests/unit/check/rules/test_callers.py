@@ -1,8 +1,8 @@
-"""Which of the engine's calls can reach our overrides and constructors."""
+"""An override or a constructor is broken only if a call in the engine can reach it."""
 
 import pytest
 
-from tests.unit.check.synthetic import summary
+from tests.unit.check.synthetic import finding_lines
 
 HOOKS = """
 import socket
@@ -16,7 +16,7 @@ class Owner:
 def make() -> Base | None: ...
 """
 OVERRIDE = "from motor.core import Base\nclass Mine(Base):\n def hook(self, a): ..."
-NAMESAKE = "class Stranger:\n def hook(self, a, new): ...\n"
+UNRELATED = "class Stranger:\n def hook(self, a, new): ...\n"
 
 
 @pytest.mark.parametrize(
@@ -25,16 +25,16 @@ NAMESAKE = "class Stranger:\n def hook(self, a, new): ...\n"
         ("def f(c: Base): c.hook(1, 2)", True),
         ("def f(o: Owner): o.base.hook(1, 2)", True),
         ("def f(c, new): c.hook(1, new)", True),
-        (NAMESAKE + "def f(c: Base): c.hook(1, new=2)", True),
+        (UNRELATED + "def f(c: Base): c.hook(1, new=2)", True),
         ("def f(c): c.hook(1, 2)", False),
         ("def f(c: Other, new): c.hook(1, new)", False),
         ("def f(c: socket.socket): c.hook(1, new=2)", False),
-        (NAMESAKE + "def f(c): c.hook(1, new=2)", False),
+        (UNRELATED + "def f(c): c.hook(1, new=2)", False),
         ("class Sibling(Base):\n def f(self): self.hook(1, 2), super().hook(1, 2)", False),
     ],
 )
-def test_a_call_counts_by_its_receiver_or_else_by_its_arguments_name(bench, caller, breaks):
-    found = summary(bench.ours(HOOKS + caller, OVERRIDE))
+def test_a_call_counts_by_its_receiver_or_else_by_its_arguments_name(workspace, caller, breaks):
+    found = finding_lines(workspace.ours(HOOKS + caller, OVERRIDE))
     assert found == (["broken: override mismatch: Base.hook"] if breaks else [])
 
 
@@ -64,13 +64,15 @@ def subclass(parameters):
         ("config, role", "Base(config, 1, extra=1)", False),
     ],
 )
-def test_a_constructor_takes_what_the_engines_factory_passes(bench, how, parameters, call, breaks):
-    found = summary(getattr(bench, how)(with_factory(call), subclass(parameters)))
+def test_a_constructor_takes_what_the_engines_factory_passes(
+    workspace, how, parameters, call, breaks
+):
+    found = finding_lines(getattr(workspace, how)(with_factory(call), subclass(parameters)))
     assert found == (["broken: override mismatch: Base.__init__"] if breaks else [])
 
 
-def test_a_constructor_is_free_unless_the_engine_calls_it(bench):
+def test_a_constructor_may_differ_unless_the_engine_calls_it(workspace):
     call, code = "chosen(config, 1, 2)", subclass("size")
-    assert not bench.plugin(with_factory(call), code).fits
-    assert bench.plugin(with_factory(call), f"{code}\nMine(1)").fits
-    assert bench.plugin(with_factory(call, "type[int]"), code).fits
+    assert not workspace.plugin(with_factory(call), code).fits
+    assert workspace.plugin(with_factory(call), f"{code}\nMine(1)").fits
+    assert workspace.plugin(with_factory(call, "type[int]"), code).fits

@@ -1,3 +1,5 @@
+"""The rules for calls: arguments, generated constructors and coroutines."""
+
 import inspect
 
 import libcst as cst
@@ -28,10 +30,10 @@ def kinds(report):
         ("front: bool = False", "[1]", ["parameter reordered"]),
     ],
 )
-def test_a_call_is_bound_to_the_signature(bench, parameters, arguments, expected):
+def test_a_call_is_bound_to_the_signature(workspace, parameters, arguments, expected):
     engine = f"class Pool:\n def free(self, {parameters}): ..."
     adapter = f"from motor.core import Pool\ndef f(p: Pool, blocks, force): p.free({arguments})"
-    assert kinds(bench.ours(engine, adapter)) == expected
+    assert kinds(workspace.ours(engine, adapter)) == expected
 
 
 @given(
@@ -101,18 +103,18 @@ class Tools:
         ("Tools.method(1)", ["parameter required"]),
     ],
 )
-def test_constructors_and_receivers(bench, call, expected):
+def test_constructors_and_receivers(workspace, call, expected):
     adapter = f"from motor.core import Bare, Pair, Spec, Tools\n{call}"
-    assert kinds(bench.ours(RECORDS, adapter)) == expected
+    assert kinds(workspace.ours(RECORDS, adapter)) == expected
 
 
-def test_super_init_is_a_call(bench):
+def test_super_init_is_a_call(workspace):
     adapter = """
     from motor.core import Base
     class Mine(Base):
         def __init__(self, config): super().__init__(config)
     """
-    report = bench.ours("class Base:\n def __init__(self, config, role): ...", adapter)
+    report = workspace.ours("class Base:\n def __init__(self, config, role): ...", adapter)
     assert kinds(report) == ["parameter required"]
 
 
@@ -120,9 +122,9 @@ def test_super_init_is_a_call(bench):
     ("use", "expected"),
     [("flush()", ["became async"]), ("await flush()", []), ("asyncio.create_task(flush())", [])],
 )
-def test_a_coroutine_function_has_to_be_awaited(bench, use, expected):
+def test_a_coroutine_function_has_to_be_awaited(workspace, use, expected):
     adapter = f"import asyncio\nfrom motor.core import flush\nasync def f(): {use}"
-    assert kinds(bench.ours("async def flush(): ...", adapter)) == expected
+    assert kinds(workspace.ours("async def flush(): ...", adapter)) == expected
 
 
 @pytest.mark.parametrize(
@@ -136,6 +138,6 @@ def test_a_coroutine_function_has_to_be_awaited(bench, use, expected):
         ("def inner(): yield", ["became async"]),
     ],
 )
-def test_only_a_yield_of_its_own_makes_it_a_generator(bench, body, expected):
-    report = bench.ours(f"async def flush():\n {body}", "from motor.core import flush\nflush()")
+def test_only_a_yield_of_its_own_makes_it_a_generator(workspace, body, expected):
+    report = workspace.ours(f"async def flush():\n {body}", "from motor.core import flush\nflush()")
     assert kinds(report) == expected

@@ -1,10 +1,10 @@
-"""Uses through syntax, which name no attribute."""
+"""The rule for syntax, such as a loop or a subscript, that needs a special method."""
 
 import textwrap
 
 import pytest
 
-from tests.unit.check.synthetic import summary
+from tests.unit.check.synthetic import finding_lines
 
 ENGINE = """
 import contextlib, enum, functools, torch
@@ -118,8 +118,8 @@ def using(body):
         ("with s.table: pass", "Step.table"),
     ],
 )
-def test_syntax_that_the_type_does_not_allow_is_broken(bench, how, body, symbol):
-    found = summary(getattr(bench, how)(ENGINE, using(body)))
+def test_syntax_that_the_type_does_not_allow_is_broken(workspace, how, body, symbol):
+    found = finding_lines(getattr(workspace, how)(ENGINE, using(body)))
     assert found == [f"broken: operation gone: {symbol}"]
 
 
@@ -144,8 +144,8 @@ def test_syntax_that_the_type_does_not_allow_is_broken(bench, how, body, symbol)
         "async with anything as c: await c",
     ],
 )
-def test_syntax_that_the_type_allows_is_no_finding(bench, body):
-    assert summary(bench.plugin(ENGINE, using(body))) == []
+def test_syntax_that_the_type_allows_is_no_finding(workspace, body):
+    assert finding_lines(workspace.plugin(ENGINE, using(body))) == []
 
 
 @pytest.mark.parametrize(
@@ -163,13 +163,13 @@ def test_syntax_that_the_type_allows_is_no_finding(bench, body):
         "dataclasses.replace(s.cached, X=[])",
     ],
 )
-def test_types_are_followed_through_syntax(bench, body):
-    assert summary(bench.ours(ENGINE, using(body.replace("X", "ids")))) == []
-    assert summary(bench.ours(ENGINE, using(body))) == ["broken: field gone: Cached.X"]
+def test_types_are_followed_through_syntax(workspace, body):
+    assert finding_lines(workspace.ours(ENGINE, using(body.replace("X", "ids")))) == []
+    assert finding_lines(workspace.ours(ENGINE, using(body))) == ["broken: field gone: Cached.X"]
 
 
-def test_a_typed_dicts_key_is_a_field(bench):
-    assert summary(bench.plugin(ENGINE, using("s.options['X']"))) == [
+def test_a_typed_dicts_key_is_a_field(workspace):
+    assert finding_lines(workspace.plugin(ENGINE, using("s.options['X']"))) == [
         "broken: attribute gone: Options.X"
     ]
 
@@ -183,6 +183,6 @@ def test_a_typed_dicts_key_is_a_field(bench):
         "if not hasattr(s.cached, 'ids'): list(s.cached)",
     ],
 )
-def test_guarded_syntax_is_a_note(bench, body):
-    report = bench.plugin(ENGINE, using(body))
+def test_guarded_syntax_is_a_note(workspace, body):
+    report = workspace.plugin(ENGINE, using(body))
     assert report.fits and len(report.findings) == 1

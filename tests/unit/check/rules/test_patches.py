@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.unit.check.synthetic import summary, write
+from tests.unit.check.synthetic import finding_lines, write
 from ucm_adapt.check import Verdict
 from ucm_adapt.check.source.environment import Extension
 from ucm_adapt.errors import MatrixError
@@ -26,8 +26,8 @@ def scheduler(method="def fail(self, why, blocks, retry=False) -> Result: ...", 
     return f"class Result:\n done: bool\nclass Scheduler:\n {field}: list\n {method}"
 
 
-def check(bench, engine, table=RANGE, **options):
-    return bench.ours(engine, patches={"recovery": PATCH}, table=table, **options)
+def check(workspace, engine, table=RANGE, **options):
+    return workspace.ours(engine, patches={"recovery": PATCH}, table=table, **options)
 
 
 @pytest.mark.parametrize(
@@ -40,18 +40,18 @@ def check(bench, engine, table=RANGE, **options):
         ("3.0", Verdict.FITS),
     ],
 )
-def test_the_matrix_decides_the_verdict(bench, version, verdict):
-    report = check(bench, scheduler(), version=version)
+def test_the_matrix_decides_the_verdict(workspace, version, verdict):
+    report = check(workspace, scheduler(), version=version)
     assert report.verdicts["recovery"] is verdict
     assert report.fits
 
 
-def test_a_tested_release_can_be_broken_in_one_module(bench):
-    assert check(bench, "").verdicts == {"adapter": Verdict.TESTED, "recovery": Verdict.BROKEN}
+def test_a_tested_release_can_be_broken_in_one_module(workspace):
+    assert check(workspace, "").verdicts == {"adapter": Verdict.TESTED, "recovery": Verdict.BROKEN}
 
 
-def test_a_release_below_the_range_is_refused(bench):
-    report = check(bench, scheduler(), version="0.9")
+def test_a_release_below_the_range_is_refused(workspace):
+    report = check(workspace, scheduler(), version="0.9")
     assert report.is_broken
     assert "older than 1.0" in report.refusal
 
@@ -75,8 +75,8 @@ def test_a_release_below_the_range_is_refused(bench):
         (scheduler().replace("done", "over"), "attribute gone: Result.done"),
     ],
 )
-def test_a_patch_is_checked_against_its_target(bench, engine, expected):
-    assert summary(check(bench, engine)) == [f"broken: {expected}"]
+def test_a_patch_is_checked_against_its_target(workspace, engine, expected):
+    assert finding_lines(check(workspace, engine)) == [f"broken: {expected}"]
 
 
 @pytest.mark.parametrize(
@@ -89,13 +89,13 @@ def test_a_patch_is_checked_against_its_target(bench, engine, expected):
         (f'{RANGE}\nvariants.blocks = ">=1"', r"variants\.blocks: no function, class or"),
     ],
 )
-def test_a_matrix_that_disagrees_with_the_code_is_an_error(bench, table, message):
+def test_a_matrix_that_disagrees_with_the_code_is_an_error(workspace, table, message):
     with pytest.raises(MatrixError, match=message):
-        check(bench, scheduler(), table)
+        check(workspace, scheduler(), table)
 
 
-def test_a_file_that_patches_only_another_engine_needs_no_entry(bench):
-    assert bench.ours("", patches={"recovery": PATCH.replace("motor.core", "other.core")}).fits
+def test_a_file_that_patches_only_another_engine_needs_no_entry(workspace):
+    assert workspace.ours("", patches={"recovery": PATCH.replace("motor.core", "other.core")}).fits
 
 
 VARIANTS = """
@@ -113,30 +113,30 @@ chosen = variant("motor", before, after)
 """
 
 
-def test_a_variant_and_its_imports_are_checked_only_within_its_range(bench):
+def test_a_variant_and_its_imports_are_checked_only_within_its_range(workspace):
     table = 'variants = {before = "<2", after = ">=2"}'
-    assert summary(bench.ours("", VARIANTS, table=table)) == ["broken: name gone: modern"]
-    older = bench.ours("", VARIANTS, table=table, version="1.0")
-    assert summary(older) == ["broken: name gone: Old", "broken: name gone: legacy"]
+    assert finding_lines(workspace.ours("", VARIANTS, table=table)) == ["broken: name gone: modern"]
+    older = workspace.ours("", VARIANTS, table=table, version="1.0")
+    assert finding_lines(older) == ["broken: name gone: Old", "broken: name gone: legacy"]
 
 
 @pytest.mark.parametrize("ranges", ['before = "<2", after = ">2"', 'before = "<=2", after = ">=2"'])
-def test_a_gap_or_an_overlap_between_variants_is_a_finding(bench, ranges):
-    report = bench.ours("Old = legacy = modern = 1", VARIANTS, table=f"variants = {{{ranges}}}")
-    assert summary(report) == ["broken: no single variant: motor"]
+def test_a_gap_or_an_overlap_between_variants_is_a_finding(workspace, ranges):
+    report = workspace.ours("Old = legacy = modern = 1", VARIANTS, table=f"variants = {{{ranges}}}")
+    assert finding_lines(report) == ["broken: no single variant: motor"]
 
 
-def test_another_packages_module_is_checked_with_what_it_imports(bench, tmp_path):
+def test_another_packages_module_is_checked_with_what_it_imports(workspace, tmp_path):
     ranges = 'RANGES = {"motor": {"recover": ">=2"}}\nfrom . import tools\n'
     files = {"__init__.py": "", "fix.py": PATCH + ranges, "tools.py": "from motor.core import tool"}
     extensions = [Extension("theirs", "extra.fix", write(tmp_path / "extra", files))]
-    fitting = bench.ours(f"{scheduler()}\ntool = 1", extensions=extensions)
+    fitting = workspace.ours(f"{scheduler()}\ntool = 1", extensions=extensions)
     assert fitting.verdicts["theirs"] is Verdict.FITS
-    (finding,) = bench.ours(scheduler(), extensions=extensions).findings
+    (finding,) = workspace.ours(scheduler(), extensions=extensions).findings
     assert finding.path == "extra/tools.py"
 
 
-def test_ranges_that_cannot_be_read_are_an_error(bench, tmp_path):
+def test_ranges_that_cannot_be_read_are_an_error(workspace, tmp_path):
     package = write(tmp_path / "extra", {"__init__.py": "RANGES = compute()"})
     with pytest.raises(MatrixError, match="literal RANGES"):
-        bench.ours("", extensions=[Extension("theirs", "extra", package)])
+        workspace.ours("", extensions=[Extension("theirs", "extra", package)])

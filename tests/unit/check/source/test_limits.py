@@ -1,4 +1,4 @@
-"""A source that is huge, endless, deep or no text gets an answer, and never a crash."""
+"""A source that is huge, endless, deeply nested or not text gets an answer, and never a crash."""
 
 import os
 import subprocess
@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from tests.unit.check.synthetic import summary, write, write_wheel
+from tests.unit.check.synthetic import finding_lines, write, write_wheel
 from ucm_adapt.check import limits, projects
 from ucm_adapt.check.checker import Checker
 from ucm_adapt.check.errors import TargetError
@@ -38,13 +38,13 @@ DEEP = {
 }
 
 
-def check(bench, root):
-    subject = projects.plugin(targets.open_plugin(str(root)), "motor")
-    return Checker(matrix.Engine("motor", (), {}, {}), bench.release(ENGINE), subject).report()
+def check(workspace, root):
+    project = projects.plugin(targets.open_plugin(str(root)), "motor")
+    return Checker(matrix.Engine("motor", (), {}, {}), workspace.release(ENGINE), project).report()
 
 
 def test_a_chain_of_50_000_attributes_is_undecided(tmp_path):
-    """In a process of its own, since the failure is a segmentation fault."""
+    """This runs in a subprocess, because the failure would be a segmentation fault."""
     write(tmp_path, {"vllm/__init__.py": "", "addon/a.py": "import vllm\nvllm" + ".a" * 50_000})
     release = matrix.load()["vllm"].tested[-1]
     arguments = ["check", tmp_path, f"--release={release}", "--plugin", tmp_path / "addon"]
@@ -55,16 +55,18 @@ def test_a_chain_of_50_000_attributes_is_undecided(tmp_path):
 
 
 @pytest.mark.parametrize("nested", DEEP.values(), ids=DEEP)
-def test_each_kind_of_nesting_is_read_below_the_limit_and_refused_above(bench, nested):
+def test_each_kind_of_nesting_is_read_below_the_limit_and_refused_above(workspace, nested):
     depth = limits.EXPRESSION_DEPTH
-    report = bench.plugin(ENGINE, f"{HEAD}{nested(depth - 20)}\n{nested(depth + 20)}\nPool.gone")
+    report = workspace.plugin(
+        ENGINE, f"{HEAD}{nested(depth - 20)}\n{nested(depth + 20)}\nPool.gone"
+    )
     assert [(f.line, f.severity) for f in report.findings] == [(3, "undecided"), (4, "broken")]
     assert f"over {depth} levels" in report.findings[0].detail
 
 
-def test_a_long_flat_statement_is_not_deep(bench):
+def test_a_long_flat_statement_is_not_deep(workspace):
     entries = ", ".join(f"'{i}': a.b({i}, -1)" for i in range(1000))
-    assert bench.plugin(ENGINE, f"{HEAD}x = {{{entries}}}\nf'{'word. ' * 1000}'").findings == []
+    assert workspace.plugin(ENGINE, f"{HEAD}x = {{{entries}}}\nf'{'word. ' * 1000}'").findings == []
 
 
 @pytest.mark.parametrize(
@@ -83,9 +85,9 @@ def test_a_long_flat_statement_is_not_deep(bench):
     ],
     ids=lambda value: value[:30],
 )
-def test_a_source_past_a_limit_is_undecided_and_says_why(bench, source, reason):
-    report = bench.plugin(ENGINE, HEAD + source)
-    assert summary(report) == UNREADABLE and reason in report.findings[0].detail
+def test_a_source_past_a_limit_is_undecided_and_says_why(workspace, source, reason):
+    report = workspace.plugin(ENGINE, HEAD + source)
+    assert finding_lines(report) == UNREADABLE and reason in report.findings[0].detail
 
 
 @pytest.mark.parametrize(
@@ -98,20 +100,22 @@ def test_a_source_past_a_limit_is_undecided_and_says_why(bench, source, reason):
         b"# coding: unicode_escape\nx = '\\ud800'",
     ],
 )
-def test_a_source_that_is_no_text_is_undecided(bench, tmp_path, data):
+def test_a_source_that_is_no_text_is_undecided(workspace, tmp_path, data):
     (write(tmp_path / "addon", {"a.py": HEAD}) / "b.py").write_bytes(data)
-    assert summary(check(bench, tmp_path / "addon")) == UNREADABLE
+    assert finding_lines(check(workspace, tmp_path / "addon")) == UNREADABLE
 
 
-def test_a_value_that_doubles_with_each_line_is_dropped(bench):
-    report = bench.plugin(ENGINE, HEAD + "a = Pool()\n" + "a = (a, a)\n" * 100 + "[a]\nPool.gone")
-    assert summary(report) == ["broken: attribute gone: Pool.gone"]
+def test_a_value_that_doubles_with_each_line_is_dropped(workspace):
+    report = workspace.plugin(
+        ENGINE, HEAD + "a = Pool()\n" + "a = (a, a)\n" * 100 + "[a]\nPool.gone"
+    )
+    assert finding_lines(report) == ["broken: attribute gone: Pool.gone"]
 
 
-def test_inference_that_would_take_exponential_time_stops_at_the_limit(bench, monkeypatch):
+def test_inference_that_would_take_exponential_time_stops_at_the_limit(workspace, monkeypatch):
     monkeypatch.setattr(limits, "MODULE_STEPS", 5000)
     aliases = "".join(f"A{i + 1} = tuple[{f'A{i}, ' * 20}]\n" for i in range(8))
-    report = bench.plugin(ENGINE, {"a.py": f"A0 = int\n{aliases}x: A8", "b.py": HEAD})
+    report = workspace.plugin(ENGINE, {"a.py": f"A0 = int\n{aliases}x: A8", "b.py": HEAD})
     assert report.verdicts == {"a": "undecided", "b": "fits"}
     assert "over 5,000 steps" in report.findings[0].detail
 
@@ -124,10 +128,10 @@ def test_inference_that_would_take_exponential_time_stops_at_the_limit(bench, mo
         (lambda path: path.symlink_to(path), "symbolic links"),
     ],
 )
-def test_a_file_that_never_ends_is_refused(bench, tmp_path, make, reason):
+def test_a_file_that_never_ends_is_refused(workspace, tmp_path, make, reason):
     make(write(tmp_path / "addon", {"a.py": HEAD}) / "b.py")
     with pytest.raises(TargetError, match=rf"cannot read b\.py: .*{reason}"):
-        check(bench, tmp_path / "addon")
+        check(workspace, tmp_path / "addon")
 
 
 def test_a_device_is_no_target():
@@ -142,22 +146,20 @@ def test_metadata_that_never_ends_is_refused(tmp_path):
         targets.open_release(str(tmp_path), ["motor"])
 
 
-def test_a_directory_that_links_to_itself_is_read_once(bench, tmp_path):
+def test_a_directory_that_links_to_itself_is_read_once(workspace, tmp_path):
     (write(tmp_path / "addon", {"a.py": HEAD}) / "again").symlink_to(".")
-    assert check(bench, tmp_path / "addon").verdicts == {"a": "fits"}
+    assert check(workspace, tmp_path / "addon").verdicts == {"a": "fits"}
 
 
-def test_a_wheels_member_is_unpacked_only_up_to_the_limit(bench, tmp_path):
+def test_a_wheels_member_is_unpacked_only_up_to_the_limit(workspace, tmp_path):
     wheel = write_wheel(tmp_path / "addon.whl", {}, "addon")
     with zipfile.ZipFile(wheel, "a", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("a.py", "#" * 2 * limits.FILE_BYTES)
     assert len(targets.open_plugin(str(wheel))["a"].data) == limits.FILE_BYTES + 1
-    assert summary(check(bench, wheel)) == UNREADABLE
+    assert finding_lines(check(workspace, wheel)) == UNREADABLE
 
 
-@pytest.mark.parametrize(
-    ("limit", "reason"), [("MOST_FILES", "files"), ("MOST_BYTES", "of Python")]
-)
+@pytest.mark.parametrize(("limit", "reason"), [("MAX_FILES", "files"), ("MAX_BYTES", "of Python")])
 def test_too_much_in_all_is_refused(tmp_path, monkeypatch, limit, reason):
     files = {f"{name}.py": HEAD for name in "abc"}
     monkeypatch.setattr(limits, limit, 2)

@@ -1,3 +1,5 @@
+"""Cutting a file into statements, and parsing each on demand."""
+
 import argparse
 import ast
 import dataclasses

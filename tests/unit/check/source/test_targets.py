@@ -1,4 +1,4 @@
-"""Finding a release. pip is real, and is given a directory of wheels in place of an index."""
+"""Opening a release or a plugin. The real pip runs, with a directory of wheels as its index."""
 
 import os
 import sys
@@ -53,7 +53,7 @@ def test_the_cache_knows_a_version_however_it_is_spelled(index, spelling):
 
 @pytest.fixture
 def run_pip(index, tmp_path, monkeypatch):
-    """Leaves no pip to be found, and returns a script that runs the real one."""
+    """Hide every pip from the check, and return the text of a script that runs the real one."""
     pip = [sys.executable, "-m", "pip"]
     script = f"import os, sys\nos.execv({pip[0]!r}, {pip!r} + sys.argv[1:])"
     write_wheel(index / "motor-2.0-py3-none-any.whl", FILES)

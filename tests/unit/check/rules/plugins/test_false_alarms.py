@@ -1,8 +1,8 @@
-"""What looks like a break in a plugin, and is none. Each case has a twin that is one."""
+"""Plugin code that looks broken and is not. Each case is paired with one that really is."""
 
 import pytest
 
-from tests.unit.check.synthetic import summary
+from tests.unit.check.synthetic import finding_lines
 
 ENGINE = """
 import abc, logging, torch
@@ -63,10 +63,10 @@ HEAD = "import inspect, motor\nfrom motor import core\nfrom motor.core import *\
 GONE = "from motor.core import gone"
 
 
-def verdict(bench, code):
-    """`note` or `broken`, whichever is worst, or None without a finding."""
+def worst_severity(workspace, code):
+    """Return the most severe of `broken`, `undecided` and `note`, or None without a finding."""
     files = code if isinstance(code, dict) else {"addon.py": HEAD + code}
-    found = {finding.severity.value for finding in bench.plugin(ENGINE, files).findings}
+    found = {finding.severity.value for finding in workspace.plugin(ENGINE, files).findings}
     return next((s for s in ("broken", "undecided", "note") if s in found), None)
 
 
@@ -85,10 +85,10 @@ def verdict(bench, code):
         "if is_old(): r.positions\ndef is_old() -> bool: return hasattr(Request, 'NAME')",
     ],
 )
-def test_a_feature_test_that_fails_guards_all_behind_it(bench, body):
+def test_a_feature_test_that_fails_guards_all_behind_it(workspace, body):
     code = f"def f(r: Request):\n {body}"
-    assert verdict(bench, code.replace("NAME", "hashes")) == "note"
-    assert verdict(bench, code.replace("NAME", "features")) == "broken"
+    assert worst_severity(workspace, code.replace("NAME", "hashes")) == "note"
+    assert worst_severity(workspace, code.replace("NAME", "features")) == "broken"
 
 
 @pytest.mark.parametrize(
@@ -98,9 +98,9 @@ def test_a_feature_test_that_fails_guards_all_behind_it(bench, body):
         "def f(r: Request): return r.features if hasattr(r, 'NAME') else r.old",
     ],
 )
-def test_a_feature_test_that_succeeds_guards_its_fallback(bench, code):
-    assert verdict(bench, code.replace("NAME", "size")) == "note"
-    assert verdict(bench, code.replace("NAME", "absent")) == "broken"
+def test_a_feature_test_that_succeeds_guards_its_fallback(workspace, code):
+    assert worst_severity(workspace, code.replace("NAME", "size")) == "note"
+    assert worst_severity(workspace, code.replace("NAME", "absent")) == "broken"
 
 
 @pytest.mark.parametrize(
@@ -112,9 +112,9 @@ def test_a_feature_test_that_succeeds_guards_its_fallback(bench, code):
         " r.positions",
     ],
 )
-def test_a_failed_import_guards_what_depends_on_it(bench, code):
-    assert verdict(bench, code.replace("NAME", "Legacy")) == "note"
-    assert verdict(bench, code.replace("NAME", "Step")) == "broken"
+def test_a_failed_import_guards_what_depends_on_it(workspace, code):
+    assert worst_severity(workspace, code.replace("NAME", "Legacy")) == "note"
+    assert worst_severity(workspace, code.replace("NAME", "Step")) == "broken"
 
 
 @pytest.mark.parametrize(
@@ -126,11 +126,15 @@ def test_a_failed_import_guards_what_depends_on_it(bench, code):
         "takes(pad, 'mode')",
     ],
 )
-def test_reflection_on_the_engine_is_a_guard(bench, test):
+def test_reflection_on_the_engine_is_a_guard(workspace, test):
     code = "PARAMETERS = inspect.signature(pad).parameters\ndef takes(f, name) -> bool: ...\n"
-    assert verdict(bench, f"{code}def f(): return pad(1, 2, mode=1) if {test} else 0") == "note"
     assert (
-        verdict(bench, f"{code}def f(x): return pad(1, 2, mode=1) if 'a' in x else 0") == "broken"
+        worst_severity(workspace, f"{code}def f(): return pad(1, 2, mode=1) if {test} else 0")
+        == "note"
+    )
+    assert (
+        worst_severity(workspace, f"{code}def f(x): return pad(1, 2, mode=1) if 'a' in x else 0")
+        == "broken"
     )
 
 
@@ -155,28 +159,30 @@ def test_reflection_on_the_engine_is_a_guard(bench, test):
         "if motor_version_is('V'):\n class Mine(Runner):\n  def prepare(self): ...",
     ],
 )
-def test_code_for_another_version_is_a_note_and_code_for_this_one_is_checked(bench, code):
+def test_code_for_another_version_is_a_note_and_code_for_this_one_is_checked(workspace, code):
     def on(version):
-        return verdict(bench, code.replace("'V", f"'{version}").replace("=V", f"={version}"))
+        return worst_severity(
+            workspace, code.replace("'V", f"'{version}").replace("=V", f"={version}")
+        )
 
     assert (on("1.0"), on("2.0")) == ("note", "broken")
 
 
 @pytest.mark.parametrize("decorator", ["require_torch_version('<1')", "retry('<1')", "cache"])
-def test_other_decorators_guard_nothing(bench, decorator):
-    assert verdict(bench, f"@{decorator}\ndef f(): {GONE}") == "broken"
+def test_other_decorators_guard_nothing(workspace, decorator):
+    assert worst_severity(workspace, f"@{decorator}\ndef f(): {GONE}") == "broken"
 
 
-def test_a_list_that_this_release_may_fill_guards_nothing(bench):
+def test_a_list_that_this_release_may_fill_guards_nothing(workspace):
     code = "def f(r: Request):\n old = []\n if motor_version_is('1'): old.append(1)\n"
-    assert verdict(bench, f"{code} old.append(2)\n if old: r.old") == "broken"
+    assert worst_severity(workspace, f"{code} old.append(2)\n if old: r.old") == "broken"
 
 
-def test_a_module_that_only_another_version_imports_is_a_note(bench):
+def test_a_module_that_only_another_version_imports_is_a_note(workspace):
     gated = "if motor_version_is('1.0'): import addon.old\n"
     files = {"addon/__init__.py": gated, "addon/old.py": GONE}
-    assert verdict(bench, files) == "note"
-    assert verdict(bench, files | {"addon/main.py": "from addon import old"}) == "broken"
+    assert worst_severity(workspace, files) == "note"
+    assert worst_severity(workspace, files | {"addon/main.py": "from addon import old"}) == "broken"
 
 
 @pytest.mark.parametrize(
@@ -202,32 +208,35 @@ def test_a_module_that_only_another_version_imports_is_a_note(bench):
         ),
     ],
 )
-def test_an_object_may_have_more_than_its_declared_type(bench, code, name, expected):
-    assert verdict(bench, code.replace("X", name)) == expected
-    assert verdict(bench, code.replace("X", "nowhere")) in ("broken", "undecided")
+def test_an_object_may_have_more_than_its_declared_type(workspace, code, name, expected):
+    assert worst_severity(workspace, code.replace("X", name)) == expected
+    assert worst_severity(workspace, code.replace("X", "nowhere")) in ("broken", "undecided")
 
 
 @pytest.mark.parametrize("test", ["if type(r) is Own", "is_own = isinstance(r, Own)\n if is_own"])
-def test_a_test_of_the_type_says_what_an_object_is(bench, test):
+def test_a_test_of_the_type_says_what_an_object_is(workspace, test):
     code = f"class Own: a = 1\ndef f(r: Request):\n {test}: "
-    assert verdict(bench, code + "r.a") is None
-    assert verdict(bench, code + "pass\n else: r.a") == "broken"
+    assert worst_severity(workspace, code + "r.a") is None
+    assert worst_severity(workspace, code + "pass\n else: r.a") == "broken"
 
 
-def test_a_copy_of_an_older_class_is_no_stand_in(bench):
+def test_a_copy_of_an_older_class_is_not_a_duck_type(workspace):
     copy = "class Request:\n old = 1\n def size(self): ..."
     use = HEAD + "def f(r: Request): r.old"
-    assert verdict(bench, {"copy.py": copy, "addon.py": use}) == "broken"
+    assert worst_severity(workspace, {"copy.py": copy, "addon.py": use}) == "broken"
 
 
-def test_an_annotation_stands_where_a_call_agrees_with_it(bench):
+def test_an_annotation_is_trusted_if_any_call_agrees_with_it(workspace):
     code = "def f(r: Request): r.req_id\ndef g(s: Step): f(s.new[0]), f(s.running[0])"
-    assert verdict(bench, code) == "broken"
+    assert worst_severity(workspace, code) == "broken"
 
 
-def test_a_torch_module_has_torchs_members_and_its_registered_buffers(bench):
-    assert verdict(bench, "def f(layer: Layer): layer.table, layer.named_parameters()") is None
-    assert verdict(bench, "def f(layer: Layer): layer.nowhere") == "undecided"
+def test_a_torch_module_has_torchs_members_and_its_registered_buffers(workspace):
+    assert (
+        worst_severity(workspace, "def f(layer: Layer): layer.table, layer.named_parameters()")
+        is None
+    )
+    assert worst_severity(workspace, "def f(layer: Layer): layer.nowhere") == "undecided"
 
 
 @pytest.mark.parametrize(
@@ -248,25 +257,25 @@ def test_a_torch_module_has_torchs_members_and_its_registered_buffers(bench):
         ),
     ],
 )
-def test_what_the_plugin_provides_itself_is_no_break(bench, use, provision, expected):
-    assert verdict(bench, f"{use}\n{provision}") == expected
-    assert verdict(bench, use) == "broken"
+def test_what_the_plugin_provides_itself_is_no_break(workspace, use, provision, expected):
+    assert worst_severity(workspace, f"{use}\n{provision}") == expected
+    assert worst_severity(workspace, use) == "broken"
 
 
-def test_a_type_variable_is_what_the_subclass_puts_in_its_place(bench):
+def test_a_type_variable_is_what_the_subclass_puts_in_its_place(workspace):
     code = "class Own(Metadata):\n def __init__(self, mask): ...\n"
     code += "class Mine(Builder[Own]):\n def build(self): self.kind(mask=1)"
-    assert verdict(bench, code) is None
-    assert verdict(bench, code.replace("[Own]", "")) == "broken"
+    assert worst_severity(workspace, code) is None
+    assert worst_severity(workspace, code.replace("[Own]", "")) == "broken"
 
 
-def test_a_class_that_takes_the_name_of_its_base_is_what_the_module_exports(bench):
+def test_a_class_that_takes_the_name_of_its_base_is_what_the_module_exports(workspace):
     engine = {
         "base.py": "class Layer:\n def __init__(self, a): ...\n def run(self): ...",
         "core.py": "from motor.base import Layer\nclass Layer(Layer):\n def __init__(self, b): ...",
     }
-    assert bench.plugin(engine, "from motor.core import Layer\nLayer(b=1).run()").findings == []
-    assert not bench.plugin(engine, "from motor.core import Layer\nLayer(a=1)").fits
+    assert workspace.plugin(engine, "from motor.core import Layer\nLayer(b=1).run()").findings == []
+    assert not workspace.plugin(engine, "from motor.core import Layer\nLayer(a=1)").fits
 
 
 @pytest.mark.parametrize(
@@ -277,10 +286,10 @@ def test_a_class_that_takes_the_name_of_its_base_is_what_the_module_exports(benc
         ("def prepare(self, size):\n  ", "  raise NotImplementedError"),
     ],
 )
-def test_an_override_is_free_where_no_engine_call_reaches_it(bench, override, provision):
+def test_an_override_may_differ_where_no_engine_call_reaches_it(workspace, override, provision):
     code = f"class Mine(Runner):\n {override}"
-    assert verdict(bench, f"{code}\n{provision}") == "note"
-    assert verdict(bench, code if code.endswith("...") else f"{code}pass") == "broken"
+    assert worst_severity(workspace, f"{code}\n{provision}") == "note"
+    assert worst_severity(workspace, code if code.endswith("...") else f"{code}pass") == "broken"
 
 
 @pytest.mark.parametrize(
@@ -291,44 +300,47 @@ def test_an_override_is_free_where_no_engine_call_reaches_it(bench, override, pr
         "def load(self): ...\nclass Outer(Runner):\n def load(self, dummy=0): Mine(1).load()",
     ],
 )
-def test_an_override_that_the_engine_still_reaches_is_broken(bench, code):
-    assert verdict(bench, f"class Mine(Runner):\n {code}") == "broken"
+def test_an_override_that_the_engine_still_reaches_is_broken(workspace, code):
+    assert worst_severity(workspace, f"class Mine(Runner):\n {code}") == "broken"
 
 
 @pytest.mark.parametrize(("annotation", "fits"), [("Config", True), ("Config | None", False)])
-def test_a_default_for_what_the_engine_always_passes_is_for_older_ones(bench, annotation, fits):
+def test_a_default_for_what_the_engine_always_passes_is_for_older_ones(workspace, annotation, fits):
     engine = f"class Config: ...\nclass Base:\n def __init__(self, config: {annotation}): ..."
     code = "from motor.core import Base\nclass Mine(Base):\n def __init__(self, config=None):\n"
     code += "  if config is not None: super().__init__(config)\n  else: super().__init__()"
-    assert bench.plugin(engine, code).fits is fits
+    assert workspace.plugin(engine, code).fits is fits
 
 
-def test_a_call_behind_a_flag_reaches_only_a_class_that_sets_the_flag(bench):
+def test_a_call_behind_a_flag_reaches_only_a_class_that_sets_the_flag(workspace):
     engine = "class Base:\n towers = False\n def wrap(self, a, prefix=''): ...\n"
     engine += "def f(b: Base, on):\n if on and b.towers: b.wrap(1, prefix='x')"
     code = "from motor.core import Base\nclass Mine(Base):\n def wrap(self, a): ...\n"
-    assert bench.plugin(engine, code).fits
-    assert not bench.plugin(engine, code + " towers = True").fits
+    assert workspace.plugin(engine, code).fits
+    assert not workspace.plugin(engine, code + " towers = True").fits
 
 
-def test_a_static_override_is_free_where_the_plugin_takes_over_its_caller(bench):
+def test_a_static_override_may_differ_where_the_plugin_takes_over_its_caller(workspace):
     engine = "class Backend:\n @staticmethod\n def shape(a, dtype=None): ...\n"
     engine += "class Runner:\n def run(self, b: type[Backend]): b.shape(1, dtype=2)"
     code = "from motor.core import *\nclass Mine(Backend):\n @staticmethod\n def shape(a): ...\n"
-    assert bench.plugin(engine, code + "class Own(Runner):\n def go(self, b): b.shape(1)").fits
-    assert not bench.plugin(engine, code + "def go(b): b.shape(1)").fits
+    assert workspace.plugin(engine, code + "class Own(Runner):\n def go(self, b): b.shape(1)").fits
+    assert not workspace.plugin(engine, code + "def go(b): b.shape(1)").fits
 
 
-def test_a_static_method_that_the_engines_own_subclass_lacks_is_not_required(bench):
-    assert verdict(bench, "class Mine(Recurrent): ...") == "note"
-    assert verdict(bench, "class Mine(Backend):\n @staticmethod\n def impl(): ...") == "broken"
+def test_a_static_method_that_the_engines_own_subclass_lacks_is_not_required(workspace):
+    assert worst_severity(workspace, "class Mine(Recurrent): ...") == "note"
+    assert (
+        worst_severity(workspace, "class Mine(Backend):\n @staticmethod\n def impl(): ...")
+        == "broken"
+    )
 
 
-def test_one_argument_named_like_another_parameter_is_no_reordering(bench):
-    assert verdict(bench, "def f(other, routed): pad(other.hidden, routed)") == "note"
-    assert verdict(bench, "def f(hidden, shared): pad(hidden, shared)") == "broken"
+def test_one_argument_named_like_another_parameter_is_no_reordering(workspace):
+    assert worst_severity(workspace, "def f(other, routed): pad(other.hidden, routed)") == "note"
+    assert worst_severity(workspace, "def f(hidden, shared): pad(hidden, shared)") == "broken"
 
 
-def test_our_own_code_is_held_to_all_that_it_says(bench):
+def test_our_own_code_gets_no_suppressions(workspace):
     code = "from motor.core import Request\ndef f(r: Request): getattr(r, 'a', None) and r.b"
-    assert summary(bench.ours(ENGINE, code)) == ["broken: attribute gone: Request.b"]
+    assert finding_lines(workspace.ours(ENGINE, code)) == ["broken: attribute gone: Request.b"]

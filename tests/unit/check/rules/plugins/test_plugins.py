@@ -1,8 +1,8 @@
-"""Someone else's code is held to what would fail when it runs."""
+"""A third-party plugin is broken only by what would fail when it runs."""
 
 import pytest
 
-from tests.unit.check.synthetic import summary
+from tests.unit.check.synthetic import finding_lines
 from ucm_adapt.check import Verdict
 from ucm_adapt.check.errors import TargetError
 
@@ -48,8 +48,8 @@ def severities(report):
         (f"try: import motor.old\nexcept ImportError: {GONE}", ["note", "broken"]),
     ],
 )
-def test_a_guarded_import_is_a_note(bench, code, expected):
-    report = bench.plugin(ENGINE, code)
+def test_a_guarded_import_is_a_note(workspace, code, expected):
+    report = workspace.plugin(ENGINE, code)
     assert severities(report) == expected
     assert report.verdicts == {"addon": Verdict.BROKEN if "broken" in expected else Verdict.FITS}
 
@@ -74,40 +74,46 @@ def test_a_guarded_import_is_a_note(bench, code, expected):
         ("Metadata.register(list)", []),
     ],
 )
-def test_an_absent_attribute_is_a_break_unless_the_plugin_provides_for_it(bench, body, expected):
+def test_an_absent_attribute_is_a_break_unless_the_plugin_provides_for_it(
+    workspace, body, expected
+):
     code = f"from motor.core import Metadata, Runner\ndef f(m: Metadata):\n {body}"
-    assert severities(bench.plugin(ENGINE, code)) == expected
+    assert severities(workspace.plugin(ENGINE, code)) == expected
 
 
-def test_a_class_that_only_donates_methods_is_not_judged_by_its_bases(bench):
-    donor = "from motor.core import Runner\nclass Copy(Runner):\n def step(self): self.batch\n"
-    assert len(bench.plugin(ENGINE, donor).findings) == 2
-    assert bench.plugin(ENGINE, donor + "def apply(real): real.step = Copy.step").findings == []
+def test_a_class_whose_methods_are_copied_is_not_judged_by_its_bases(workspace):
+    source = "from motor.core import Runner\nclass Copy(Runner):\n def step(self): self.batch\n"
+    assert len(workspace.plugin(ENGINE, source).findings) == 2
+    assert (
+        workspace.plugin(ENGINE, source + "def apply(real): real.step = Copy.step").findings == []
+    )
 
 
-def test_unannotated_parameters_of_an_override_have_the_bases_types(bench):
+def test_unannotated_parameters_of_an_override_have_the_bases_types(workspace):
     engine = "class Request: ...\nclass Base:\n def hook(self, request: Request): ..."
     code = "from motor.core import Base\nclass Mine(Base):\n def hook(self, request): request.id"
-    assert summary(bench.plugin(engine, code)) == ["broken: attribute gone: Request.id"]
+    assert finding_lines(workspace.plugin(engine, code)) == ["broken: attribute gone: Request.id"]
 
 
-def test_only_modules_that_use_the_engine_get_a_verdict(bench):
+def test_only_modules_that_use_the_engine_get_a_verdict(workspace):
     files = {
         "addon/__init__.py": "from addon import fast\nfast.go()",
         "addon/fast.so": "",
         "addon/old/a.py": GONE,
         "addon/b.py": "import motor",
     }
-    assert bench.plugin(ENGINE, files).verdicts == {"addon.b": "fits", "addon.old.a": "broken"}
-    assert bench.plugin(ENGINE, files, ["addon/old/*"]).verdicts == {"addon.b": "fits"}
+    assert workspace.plugin(ENGINE, files).verdicts == {"addon.b": "fits", "addon.old.a": "broken"}
+    assert workspace.plugin(ENGINE, files, ["addon/old/*"]).verdicts == {"addon.b": "fits"}
     with pytest.raises(TargetError, match="matches none"):
-        bench.plugin(ENGINE, files, ["addon/odl/*"])
+        workspace.plugin(ENGINE, files, ["addon/odl/*"])
 
 
-def test_a_plugin_that_cannot_be_parsed_is_undecided(bench):
-    assert summary(bench.plugin(ENGINE, "print 'x'")) == ["undecided: unreadable source: motor"]
+def test_a_plugin_that_cannot_be_parsed_is_undecided(workspace):
+    assert finding_lines(workspace.plugin(ENGINE, "print 'x'")) == [
+        "undecided: unreadable source: motor"
+    ]
 
 
-def test_a_plugin_that_never_uses_the_engine_is_an_error(bench):
+def test_a_plugin_that_never_uses_the_engine_is_an_error(workspace):
     with pytest.raises(TargetError, match="does not use motor"):
-        bench.plugin(ENGINE, "import os")
+        workspace.plugin(ENGINE, "import os")
