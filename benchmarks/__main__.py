@@ -13,7 +13,7 @@ from benchmarks.results import table
 from ucm_adapt.errors import UcmError
 
 PARTS = {"store": store, "engine": engine, "mount": mount, "scale": scale}
-# It runs in the environment of SGLang, so `nox` starts it apart.
+# This part needs SGLang's environment and the others vLLM's, so nox starts it separately.
 SGLANG = {"sglang": hicache}
 
 
@@ -38,7 +38,8 @@ def _parser() -> argparse.ArgumentParser:
 def _run(arguments: list[str]) -> None:
     args = _parser().parse_args(arguments)
     command = f"nox -s bench -- {shlex.join(arguments)}"
-    if args.part == "sparse":  # it has a page of its own
+    # This part writes docs/sparse.md itself.
+    if args.part == "sparse":
         sparse.run(args, command)
         return
     with tempfile.TemporaryDirectory(prefix="ucm-bench-", dir=args.directory) as scratch:
@@ -49,10 +50,10 @@ def _run(arguments: list[str]) -> None:
 
 
 def main() -> None:
+    every_part = [[name] for name in (*PARTS, "sparse")]
+    invocations = [sys.argv[1:]] if sys.argv[1:] else every_part
     try:
-        for arguments in (
-            [sys.argv[1:]] if sys.argv[1:] else [[name] for name in (*PARTS, "sparse")]
-        ):
+        for arguments in invocations:
             _run(arguments)
     except UcmError as error:
         sys.exit(f"bench: {error}")

@@ -16,7 +16,7 @@ COMMAND = "import sys; from ucm_adapt.cli import main; sys.exit(main())"
 
 
 def measure(arguments: list[str]) -> tuple[float, float, int]:
-    """Seconds, peak resident megabytes, and the exit status."""
+    """Runs the check once, and returns its seconds, peak resident megabytes and exit status."""
     started = time.perf_counter()
     command = [sys.executable, "-c", COMMAND, "check", *arguments]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:

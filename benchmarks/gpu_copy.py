@@ -1,7 +1,7 @@
 """Times each copy path on a real GPU, beside torch's pinned copy of the same bytes.
 
-A block has a page in each of 64 layers. Blocks move between scattered slots and the Cache stage,
-so that the disk plays no part.
+A block has a page in each of 64 layers. Blocks move between scattered slots and the memory tier,
+so no disk is involved.
 """
 
 import argparse
@@ -13,17 +13,25 @@ from ucm_adapt.devices import copy_paths
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.tools.doctor.devices import copy_checks
 
-TOTAL = 1 << 30
-PAGES = (8 << 10, 64 << 10)  # a 70B model's at TP 8, and an 8B model's on one GPU
-TARGET = 0.9  # of torch's pinned copy, for `auto`
+TOTAL_BYTES = 1 << 30
+# The page sizes of a 70B model at a tensor-parallel size of 8, and of an 8B model on one GPU.
+PAGE_BYTES = (8 << 10, 64 << 10)
+# The share of the speed of torch's pinned copy that `cuda_copy: auto` has to reach.
+TARGET = 0.9
+# Rows are printed as they are measured, in case the driver hangs. This also runs offline, from a
+# build without its dependencies, so it does not use `ucm_adapt.tables`.
 ROW = "{:>6}  {:<14}{:>6}{:>7}{:>6}{:>7}  {}"
 
 
 def measure(device: torch.device, page_bytes: int) -> bool:
-    """Returns whether every path works, and on an accelerator whether `auto` meets the target."""
-    kv, page = copy_checks.new_kv(device, page_bytes, TOTAL), f"{page_bytes >> 10} KiB"
-    limit = copy_checks.pinned_bandwidth(kv)
-    print(ROW.format(page, "torch, pinned", f"{limit.save:.1f}", "", f"{limit.load:.1f}", "", ""))
+    """Returns whether every path works and, on an accelerator, whether `auto` meets the target."""
+    kv, page = copy_checks.new_kv(device, page_bytes, TOTAL_BYTES), f"{page_bytes >> 10} KiB"
+    baseline = copy_checks.pinned_bandwidth(kv)
+    print(
+        ROW.format(
+            page, "torch, pinned", f"{baseline.save:.1f}", "", f"{baseline.load:.1f}", "", ""
+        )
+    )
     passed = True
     for path in copy_paths(device):
         try:
@@ -33,7 +41,7 @@ def measure(device: torch.device, page_bytes: int) -> bool:
             passed = False
             print(f"{page:>6}  {path:<14}{error}")
             continue
-        save, load = speed.save / limit.save, speed.load / limit.load
+        save, load = speed.save / baseline.save, speed.load / baseline.load
         if path == "auto" and device.type != "cpu":
             passed &= min(save, load) >= TARGET
             note += f"; {'meets' if min(save, load) >= TARGET else 'MISSES'} the target of {TARGET}"
@@ -54,7 +62,7 @@ def main() -> int:
         parser.error("torch finds no accelerator")
     print(f"{name}, in GB/s and as a share of torch's pinned copy")
     print(ROW.format("page", "path", "save", "", "load", "", ""))
-    passed = [measure(device, page_bytes) for page_bytes in PAGES]
+    passed = [measure(device, page_bytes) for page_bytes in PAGE_BYTES]
     return 0 if all(passed) else 1
 
 

@@ -1,4 +1,4 @@
-"""Real SGLang loading a stored prefix, from our backend and from its own `file` backend."""
+"""A real SGLang server loading a stored prefix, from our backend and from its `file` backend."""
 
 from __future__ import annotations
 
@@ -11,17 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.results import Row, at_least
-from benchmarks.sampling import Turns
+from benchmarks.sampling import Samples
 from tests.cpu_engines.sglang_server import Server
 from ucm_adapt.cli.arguments import count
 from ucm_adapt.tools.bench.workload import BenchError
 
-PAGE = 64
-# As much KV as an 8B model has, 128 KiB a token, for little compute.
-SIZES = {"num_hidden_layers": 16, "num_attention_heads": 8, "num_key_value_heads": 8}
-SIZES |= {"head_dim": 128, "max_position_embeddings": 4096}
+PAGE_TOKENS = 64
+# This model has as much KV as an 8B model, 128 KiB a token, but needs little compute.
+MODEL_SIZES = {"num_hidden_layers": 16, "num_attention_heads": 8, "num_key_value_heads": 8}
+MODEL_SIZES |= {"head_dim": 128, "max_position_embeddings": 4096}
 TOKEN_BYTES = 16 * 2 * 8 * 128 * 4
-# Times SGLang's own step from storage to its host pool, which is all that a backend decides.
+# This code runs in the server. It times SGLang's step from storage to its host pool, which is the
+# only part of a hit that depends on the backend.
 STOPWATCH = """\
 import sys, time, wrapt
 
@@ -39,26 +40,33 @@ def install(module):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rounds", type=count, default=7)
-    parser.add_argument("--pages", type=count, default=32, help=f"of {PAGE} tokens, in the prefix")
+    parser.add_argument(
+        "--pages", type=count, default=32, help=f"of {PAGE_TOKENS} tokens, in the prefix"
+    )
 
 
-class Contest:
-    """One server, whose backend is changed between turns."""
+class BackendComparison:
+    """Loads one prompt in one server, whose storage backend is switched for each sample."""
 
     def __init__(self, server: Server, scratch: Path, prompt: list[int]) -> None:
         self._server, self._scratch, self._prompt = server, scratch, prompt
 
     def fill(self, name: str) -> None:
+        """Has the backend `name` store the prompt."""
         self._attach(name)
         self._server.ask(self._prompt, 1)
         self._detach()
 
     def load(self, name: str, cold: bool, **settings: Any) -> float:
-        """Returns GB/s."""
+        """Returns the GB/s of one load. The files are in the page cache unless `cold` is set."""
         self._attach(name, **settings)
         for path in (self._scratch / name).rglob("*"):
-            if path.is_file():
-                _evict(path) if cold else path.read_bytes()
+            if not path.is_file():
+                continue
+            if cold:
+                _evict(path)
+            else:
+                path.read_bytes()
         *_, stored = self._server.ask(self._prompt, 1)
         if stored != len(self._prompt) - 1:
             raise BenchError(f"{name} gave {stored} of {len(self._prompt) - 1} tokens")
@@ -89,36 +97,36 @@ def _evict(path: Path) -> None:
 def measure(args: argparse.Namespace, scratch: Path) -> Iterator[Row]:
     from tests.cpu_engines.models import make_model, prompt
 
-    model = make_model(scratch / "model", **SIZES)
+    model = make_model(scratch / "model", **MODEL_SIZES)
     (scratch / "ucm").mkdir()
     (scratch / "sitecustomize.py").write_text(STOPWATCH)
     env = {"PYTHONPATH": str(scratch), "UC_LOGGER_LEVEL": "info"}
     env["SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"] = str(scratch / "file")
     flags = ("--enable-hierarchical-cache", "--context-length", 4096)
-    with Server(model, *flags, directory=scratch, block_tokens=PAGE, env=env) as server:
-        contest = Contest(server, scratch, prompt(args.pages * PAGE + 1))
-        contest.fill("ucm")
-        contest.fill("file")
-        turns = Turns().play(
+    with Server(model, *flags, directory=scratch, block_tokens=PAGE_TOKENS, env=env) as server:
+        comparison = BackendComparison(server, scratch, prompt(args.pages * PAGE_TOKENS + 1))
+        comparison.fill("ucm")
+        comparison.fill("file")
+        samples = Samples().collect(
             {
-                "ours, cold": lambda: contest.load("ucm", cold=True),
-                "file, cold": lambda: contest.load("file", cold=True),
-                "ours, warm": lambda: contest.load("ucm", cold=False, io_direct=False),
-                "file, warm": lambda: contest.load("file", cold=False),
-                "ours, direct": lambda: contest.load("ucm", cold=False),
+                "ours, cold": lambda: comparison.load("ucm", cold=True),
+                "file, cold": lambda: comparison.load("file", cold=True),
+                "ours, warm": lambda: comparison.load("ucm", cold=False, io_direct=False),
+                "file, warm": lambda: comparison.load("file", cold=False),
+                "ours, direct": lambda: comparison.load("ucm", cold=False),
             },
             args.rounds,
         )
-    for work, ours, theirs, target in (
+    for source, ours, file_backend, target in (
         ("from the disk", "ours, cold", "file, cold", at_least(1.5)),
         ("from the page cache, with `io_direct: false`", "ours, warm", "file, warm", at_least(1.5)),
         ("past the page cache, which `file` reads", "ours, direct", "file, warm", None),
     ):
         yield Row(
-            f"Load a prefix {work}",
+            f"Load a prefix {source}",
             "GB/s",
-            turns.median(ours),
+            samples.median(ours),
             "`file`",
-            turns.median(theirs),
+            samples.median(file_backend),
             target,
         )

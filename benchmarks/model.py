@@ -1,4 +1,4 @@
-"""A real model, and its real KV. Imports are late, since they take seconds."""
+"""Provides a real model and its real KV. Its imports take seconds, so they are made on use."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ from ucm_adapt.tools.bench.workload import BenchError
 
 BLOCK_TOKENS = 32
 
-# Prose that never changes, so that runs can be compared.
+# The text never changes, so that runs can be compared.
 _TEXT = Path(__file__).parents[1] / "LICENSE"
 
 
 def download() -> str:
+    """Returns the directory of the demo's model, which is downloaded on first use."""
     from huggingface_hub import snapshot_download
 
     from tests.cpu_engines.demo import MODEL
@@ -21,7 +22,10 @@ def download() -> str:
 
 
 def bf16_kv_blocks(tokens: int) -> tuple[list[bytes], int]:
-    """Blocks with one part for each layer, in FlashAttention's layout, and the size of a part."""
+    """Returns the KV of `tokens` tokens as blocks, and the size in bytes of a block's part.
+
+    A block has one part for each layer, in FlashAttention's layout.
+    """
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -33,7 +37,7 @@ def bf16_kv_blocks(tokens: int) -> tuple[list[bytes], int]:
     model = AutoModelForCausalLM.from_pretrained(directory, dtype=torch.bfloat16)
     with torch.inference_mode():
         cache = model.model(ids, use_cache=True).past_key_values
-    # Layers, heads, tokens, and then K beside V.
+    # The dimensions are layers, heads, tokens, and channels, with K's channels before V's.
     kv = torch.cat([torch.cat([layer.keys, layer.values], dim=-1) for layer in cache.layers])
     blocks = [
         block.contiguous().view(torch.uint8).numpy().tobytes()

@@ -1,4 +1,4 @@
-"""Builds the environment of the peers and the plot, which are no dependencies of ours."""
+"""Builds a separate Python environment for the peers, which are not dependencies of ours."""
 
 from __future__ import annotations
 
@@ -21,13 +21,14 @@ ROOT = Path(__file__).parents[1]
 UPSTREAM = tomllib.loads((ROOT / "tests/releases/upstream.toml").read_text())["plugin"]
 
 _HOME = ROOT / ".nox" / "peers"
-_PYTHON = "3.12"  # the only one that upstream has a wheel for
+# Upstream publishes a wheel only for this version.
+_PYTHON = "3.12"
 _PACKAGES = ("numpy", "wrapt", "pyyaml", "patchelf")
 
 
 @functools.cache
 def python() -> Path:
-    """The environment's interpreter."""
+    """Returns the environment's interpreter, and builds the environment if it is out of date."""
     stamp, recipe = _HOME / ".recipe", f"{_HOME} {UPSTREAM} {_PACKAGES}"
     if not stamp.exists() or stamp.read_text() != recipe:
         print(f"Preparing {_HOME.relative_to(ROOT)}", file=sys.stderr, flush=True)
@@ -49,7 +50,10 @@ def _create() -> None:
 
 @functools.cache
 def python_with_vllm_file_io() -> Path:
-    """From the release that we run in. The module links torch and CUDA, but uses neither."""
+    """Copies the installed vLLM's file I/O module into the environment, and returns its Python.
+
+    The module is linked with torch and CUDA but uses neither, so those links are removed.
+    """
     interpreter = python()
     original = str(metadata.distribution("vllm").locate_file("vllm/fs_io_C.abi3.so"))
     copy = str(shutil.copy(original, _HOME / "lib" / f"python{_PYTHON}" / "site-packages"))

@@ -1,6 +1,7 @@
-"""A trace through real Cache stages, driven as vLLM drives them: policy.py TRACE CAPACITY...
+"""Sends a trace through real memory tiers, as vLLM would: policy.py TRACE CAPACITY...
 
-`ucm-adapt replay` runs a policy alone. This adds what surrounds it in a server.
+`ucm-adapt replay` runs an eviction policy alone. This script adds what surrounds the policy in a
+server: several ranks, the engine's own prefix cache, a hybrid model's states, and files.
 """
 
 import argparse
@@ -14,7 +15,7 @@ from pathlib import Path
 from ucm_adapt.store import Memory, Partition, Store, StoreConfig, Use
 from ucm_adapt.tools.replay.reader import ID_BYTES, read_chains
 
-PAGE = 4096
+BLOCK_BYTES = 4096
 MEMORY = Memory.from_buffer(bytearray(8), [8])
 ATTENTION, STATES = Partition(bytes(16), 0), Partition(bytes(16), 1)
 SETUPS = {
@@ -26,7 +27,8 @@ SETUPS = {
 }
 
 
-def found(stores, partition, hashes):
+def found_on_every_rank(stores, partition, hashes):
+    """Returns, for each hash, whether every rank's store has the block."""
     tasks = [store.lookup(partition, hashes, timeout=60) for store in stores]
     for task in tasks:
         task.wait()
@@ -36,52 +38,60 @@ def found(stores, partition, hashes):
     ]
 
 
-def leading(flags):
+def count_leading_true(flags):
     return [*flags, False].index(False)
 
 
 def run(chains, policy, capacity, ranks=1, engine_share=0.0, states=False, files=False):
-    """The share of block uses that memory serves, and microseconds of the caller's for each."""
-    engine = OrderedDict()
-    hits = spent = 0
+    """Returns the share of block uses that hit in memory, and the caller's microseconds for each.
+
+    `engine_share` is the size of the engine's prefix cache, as a share of `capacity`. With
+    `states`, a hit has to end at a stored state, and a state is saved at the end of each prompt.
+    """
+    prefix_cache = OrderedDict()
+    hits = caller_s = 0
     with ExitStack() as stack:
         config = StoreConfig(
             [stack.enter_context(tempfile.TemporaryDirectory())] if files else (),
             store_pipeline="Cache|Posix" if files else "Cache",
             cache_policy=policy,
-            cache_buffer_capacity_gb=capacity * PAGE / 2**30,
+            cache_buffer_capacity_gb=capacity * BLOCK_BYTES / 2**30,
             io_direct=False,
         )
         stores = [stack.enter_context(Store(config)) for _ in range(ranks)]
         for chain in chains:
-            local = leading(block in engine for block in chain)
-            end = local + leading(found(stores, ATTENTION, chain[local:]))
+            local = count_leading_true(block in prefix_cache for block in chain)
+            end = local + count_leading_true(found_on_every_rank(stores, ATTENTION, chain[local:]))
             if states:
-                kept = found(stores, STATES, chain[:end])
-                end = max((i + 1 for i in range(end) if kept[i]), default=0)
+                has_state = found_on_every_rank(stores, STATES, chain[:end])
+                end = max((i + 1 for i in range(end) if has_state[i]), default=0)
             hits += end - local
-            moves = [(Store.load, ATTENTION, local, end), (Store.dump, ATTENTION, end, len(chain))]
+            transfers = [
+                (Store.load, ATTENTION, local, end),
+                (Store.dump, ATTENTION, end, len(chain)),
+            ]
             if states:
-                moves.insert(1, (Store.load, STATES, max(end - 1, 0), end))
-                moves.append((Store.dump, STATES, max(len(chain) - 1, end), len(chain)))
+                transfers.insert(1, (Store.load, STATES, max(end - 1, 0), end))
+                transfers.append((Store.dump, STATES, max(len(chain) - 1, end), len(chain)))
             now = time.time_ns()
             for store in stores:
                 store.touch(ATTENTION, chain[:local], Use(now))
-            for move, group, first, last in moves:
+            for transfer, group, first, last in transfers:
                 began = time.thread_time()
                 arguments = group, chain[first:last], MEMORY, [0] * (last - first)
-                tasks = [move(store, *arguments, use=Use(now, first)) for store in stores]
-                spent += time.thread_time() - began
+                tasks = [transfer(store, *arguments, use=Use(now, first)) for store in stores]
+                caller_s += time.thread_time() - began
                 for task in tasks:
                     task.wait()
+            # The prefix cache is an LRU that evicts a prompt's last block first, as vLLM's does.
             for block in reversed(chain):
-                engine[block] = engine.pop(block, None)
-            while len(engine) > engine_share * capacity:
-                engine.popitem(last=False)
+                prefix_cache[block] = prefix_cache.pop(block, None)
+            while len(prefix_cache) > engine_share * capacity:
+                prefix_cache.popitem(last=False)
         if files:
             hits = stores[0].stats()["cache"].loaded_blocks
     uses = sum(map(len, chains))
-    return hits / uses, spent / uses / ranks * 1e6
+    return hits / uses, caller_s / uses / ranks * 1e6
 
 
 def main():

@@ -1,4 +1,4 @@
-"""A benchmark's rows, their targets, and the table that shows them."""
+"""A benchmark's results, their targets, and the table that shows them."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from ucm_adapt import tables
 
 
 class Target(NamedTuple):
+    """A bound on a ratio: a minimum if `is_floor` is set, and otherwise a maximum."""
+
     bound: float
     is_floor: bool
 
@@ -27,12 +29,15 @@ def at_most(bound: float) -> Target:
 
 @dataclass(frozen=True)
 class Row:
-    """The target bounds `measured / reference`. A row without one is for information."""
+    """One result: our `measured` value, and the `reference` value of what `baseline` names.
+
+    The target bounds `measured / reference`. A row without a target is only for information.
+    """
 
     work: str
     unit: str
     measured: float
-    beside: str
+    baseline: str
     reference: float
     target: Target | None
 
@@ -42,18 +47,18 @@ class Row:
 
     @property
     def margin(self) -> float | None:
-        """At least 1 if the target is met, whichever way it points."""
+        """The factor by which the target is beaten: 1 or more meets a minimum or a maximum."""
         if self.target is None:
             return None
-        share = self.ratio / self.target.bound
-        return share if self.target.is_floor else 1 / max(share, 1e-3)
+        relative = self.ratio / self.target.bound
+        return relative if self.target.is_floor else 1 / max(relative, 1e-3)
 
     def cells(self) -> list[str]:
         verdict = "" if self.margin is None else "yes" if self.margin >= 1 else "**no**"
         return [
             self.work,
             f"{_number(self.measured)} {self.unit}",
-            f"{self.beside}: {_number(self.reference)} {self.unit}",
+            f"{self.baseline}: {_number(self.reference)} {self.unit}",
             f"{self.ratio:.3f}",
             str(self.target or ""),
             verdict,

@@ -1,4 +1,4 @@
-"""The connector in real vLLM, beside its OffloadingConnector and beside no connector."""
+"""Our connector in real vLLM, beside vLLM's OffloadingConnector and beside no connector."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from benchmarks.engine import servers
 from benchmarks.results import Row
 from ucm_adapt.cli.arguments import count
 
-WORKS = ("hits", "misses", "steps")
+CASES = ("hits", "misses", "steps")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--only", choices=WORKS, nargs="+", default=WORKS)
+    parser.add_argument("--only", choices=CASES, nargs="+", default=CASES)
     parser.add_argument("--rounds", type=count, default=7, help="of hits, and of misses")
     parser.add_argument("--hit-tokens", type=count, default=768, help="in a prompt that hits")
     parser.add_argument("--miss-tokens", type=count, default=128, help="in a prompt that misses")
@@ -33,6 +33,7 @@ def measure(args: argparse.Namespace, scratch: Path) -> Iterator[Row]:
                 with launcher.start(servers.PLAIN) as plain:
                     yield from servers.misses(ours, plain, args.miss_tokens, args.rounds)
     if "steps" in args.only:
-        from benchmarks.engine import steps  # it imports vLLM
+        # This import is late because it imports vLLM, which takes seconds.
+        from benchmarks.engine import steps
 
         yield from steps.measure(scratch, args.running, args.steps)

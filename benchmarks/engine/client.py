@@ -1,4 +1,4 @@
-"""Times requests to a server, and checks that each hit or missed as it was meant to."""
+"""Times requests to a server, and checks that each one hit or missed as intended."""
 
 from __future__ import annotations
 
@@ -10,29 +10,31 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.cpu_engines.server import Server
 from ucm_adapt.tools.bench.workload import BenchError, seconds
 
-# Lets the last request's saves end, so that they are not charged to another server's turn.
+# This pause lets the last request's saves finish, so that they do not slow the next sample.
 _SETTLE_S = 0.2
 _RESET_TIMEOUT_S = 60
 
 
 class Client:
+    """A client of one server. `name` says which connector the server has."""
+
     def __init__(self, name: str, server: Server) -> None:
         self.name = name
         self._server = server
 
     def miss(self, prompt: Sequence[int]) -> float:
-        """Seconds to the first token."""
+        """Returns the seconds to the first token of a prompt that is not cached."""
         time.sleep(_SETTLE_S)
         return self._complete(prompt, new_tokens=1, cached=0)
 
     def hit(self, prompt: Sequence[int]) -> float:
-        """The same, when all but the last token has to come from the connector."""
+        """Returns the seconds to the first token, with all but one token from the connector."""
         self._empty_prefix_cache()
         time.sleep(_SETTLE_S)
         return self._complete(prompt, new_tokens=1, cached=len(prompt) - 1)
 
-    def run_of_misses(self, prompts: Sequence[Sequence[int]], new_tokens: int) -> float:
-        """Seconds to answer them all, when they are sent at once."""
+    def concurrent_misses(self, prompts: Sequence[Sequence[int]], new_tokens: int) -> float:
+        """Sends uncached prompts all at once, and returns the seconds until all are answered."""
         time.sleep(_SETTLE_S)
         with ThreadPoolExecutor(len(prompts)) as pool:
             return seconds(
@@ -58,7 +60,7 @@ class Client:
         return chunks[0][0] - started
 
     def _empty_prefix_cache(self) -> None:
-        """The engine refuses while a save holds blocks."""
+        """Resets vLLM's prefix cache, and retries, since vLLM refuses while a save pins blocks."""
         deadline = time.monotonic() + _RESET_TIMEOUT_S
         while time.monotonic() < deadline:
             with self._server.post("/reset_prefix_cache", {}) as response:

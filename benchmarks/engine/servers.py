@@ -1,4 +1,4 @@
-"""Hits and misses through `vllm serve`. Two servers are up at a time, and take turns."""
+"""Times hits and misses through `vllm serve`. Two servers run at once, and alternate."""
 
 from __future__ import annotations
 
@@ -15,13 +15,14 @@ from benchmarks import model
 from benchmarks.engine.client import Client
 from benchmarks.model import BLOCK_TOKENS
 from benchmarks.results import Row, at_least, at_most
-from benchmarks.sampling import Turns
+from benchmarks.sampling import Samples
 from tests.cpu_engines.server import Server, connector
 from ucm_adapt.sizes import GIB
 
 OURS, OFFLOADING, PLAIN = "ucm-adapt", "OffloadingConnector", "no connector"
 
-# A memory tier holds less than two of these prompts, so one that waits its turn is on disk only.
+# A memory tier holds fewer than two prompts. So by the time that one of the three is sent again, it
+# has been evicted, and has to be loaded from files.
 HIT_PROMPTS = 3
 TIER_PROMPTS = 1.5
 CONCURRENT_MISSES = 4
@@ -29,13 +30,16 @@ NEW_TOKENS = 8
 
 
 class Launcher:
+    """Starts vLLM servers that differ only in their connector."""
+
     def __init__(self, scratch: Path, hit_tokens: int, miss_tokens: int) -> None:
         self._scratch = scratch
         self._engine_id = str(uuid.uuid4())
         self._model = model.download()
         self._max_tokens = max(hit_tokens, miss_tokens) + 2 * BLOCK_TOKENS
         config = json.loads(Path(self._model, "config.json").read_text())
-        head_bytes = 4 * config["hidden_size"] // config["num_attention_heads"]  # in float32
+        # A value in float32 takes 4 bytes.
+        head_bytes = 4 * config["hidden_size"] // config["num_attention_heads"]
         token_bytes = 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * head_bytes
         self._tier_bytes = int(TIER_PROMPTS * hit_tokens * token_bytes)
 
@@ -46,7 +50,8 @@ class Launcher:
         env = {
             "ENABLE_UCM_PATCH": str(int(name == OURS)),
             "UC_LOGGER_LEVEL": "info",
-            "VLLM_SERVER_DEV_MODE": "1",  # for /reset_prefix_cache
+            # This variable turns on the route /reset_prefix_cache.
+            "VLLM_SERVER_DEV_MODE": "1",
         }
         server = Server(
             self._model,
@@ -60,10 +65,12 @@ class Launcher:
         try:
             with server:
                 client = Client(name, server)
-                client.run_of_misses([_prompt(BLOCK_TOKENS + 1)], 2)  # a first request is slow
+                # A server's first request is slow, so it is not timed.
+                client.concurrent_misses([_prompt(BLOCK_TOKENS + 1)], 2)
                 yield client
         finally:
-            if name == OFFLOADING:  # a server that is terminated leaves its memory tier behind
+            # OffloadingConnector leaves its shared memory behind when its server is terminated.
+            if name == OFFLOADING:
                 for region in Path("/dev/shm").glob(f"vllm_offload_{self._engine_id}*"):
                     region.unlink()
 
@@ -88,29 +95,34 @@ class Launcher:
 
 
 def hits(ours: Client, peer: Client, tokens: int, rounds: int) -> Iterator[Row]:
-    # Whole blocks and one token more leave both connectors the same to compute.
+    """Compares the time to the first token of a hit with that of OffloadingConnector."""
+    # With whole blocks and one more token, both connectors leave exactly one token to compute.
     stored = tokens - tokens % BLOCK_TOKENS
     prompts = [_prompt(stored + 1) for _ in range(HIT_PROMPTS)]
     for prompt in prompts:
         ours.miss(prompt)
         peer.miss(prompt)
-    tiers = {"files": Turns(), "memory": Turns()}
+    tiers = {"files": Samples(), "memory": Samples()}
     for prompt in prompts * rounds:
-        for turns in tiers.values():  # the first hit brings the prompt into memory
-            turns.play({client.name: partial(client.hit, prompt) for client in (ours, peer)})
-    for tier, turns in tiers.items():
+        # The first hit comes from files, and brings the prompt into memory for the second.
+        for samples in tiers.values():
+            samples.collect({client.name: partial(client.hit, prompt) for client in (ours, peer)})
+    for tier, samples in tiers.items():
         work = f"First token, a hit of {stored} tokens in {tier}"
-        our_ms, peer_ms = (1e3 * turns.median(client.name) for client in (ours, peer))
+        our_ms, peer_ms = (1e3 * samples.median(client.name) for client in (ours, peer))
         yield Row(work, "ms", our_ms, peer.name, peer_ms, at_most(1))
 
 
 def misses(ours: Client, plain: Client, tokens: int, rounds: int) -> Iterator[Row]:
-    clients, alone, together = (ours, plain), Turns(), Turns()
+    """Compares the throughput and the first token of misses with those of no connector."""
+    clients, alone, together = (ours, plain), Samples(), Samples()
     for _ in range(rounds):
         for prompt in (_prompt(tokens), _prompt(tokens)):
-            alone.play({client.name: partial(client.miss, prompt) for client in clients})
+            alone.collect({client.name: partial(client.miss, prompt) for client in clients})
         prompts = [_prompt(tokens) for _ in range(CONCURRENT_MISSES)]
-        together.play({c.name: partial(c.run_of_misses, prompts, NEW_TOKENS) for c in clients})
+        together.collect(
+            {c.name: partial(c.concurrent_misses, prompts, NEW_TOKENS) for c in clients}
+        )
 
     total = CONCURRENT_MISSES * (tokens + NEW_TOKENS)
     our_rate, plain_rate = (total / together.median(client.name) for client in clients)

@@ -1,4 +1,4 @@
-"""Time in the connector's hooks in each step of vLLM's real scheduler, while requests decode."""
+"""Times the connector's hooks in each step of vLLM's real scheduler, while requests decode."""
 
 from __future__ import annotations
 
@@ -27,15 +27,16 @@ _WARM_UP_STEPS = 2 * BLOCK
 
 
 class Stopwatch:
-    """Adds up the time in every hook that we define, on one half of the connector."""
+    """Adds up the time spent in all of our hooks, on the scheduler side or the worker side."""
 
-    def __init__(self, half: UCMConnector) -> None:
+    def __init__(self, connector: UCMConnector) -> None:
         self._seconds = 0.0
         for name, member in vars(UCMConnector).items():
             if inspect.isfunction(member) and not name.startswith("_"):
-                setattr(half, name, self._timed(getattr(half, name)))
+                setattr(connector, name, self._timed(getattr(connector, name)))
 
     def lap_us(self) -> float:
+        """Returns the microseconds that were spent since the last call."""
         seconds, self._seconds = self._seconds, 0.0
         return seconds * 1e6
 
@@ -51,7 +52,8 @@ class Stopwatch:
 
 def measure(scratch: Path, running: int, steps: int) -> Iterator[Row]:
     print("Starting vLLM for its scheduler", file=sys.stderr)
-    logger.setLevel("WARNING")  # a line for each arrival, which is not timed
+    # Otherwise a line would be logged for each request that arrives, which is not timed.
+    logger.setLevel("WARNING")
     store = scratch / "steps"
     store.mkdir()
     template = Template.boot(make_model(scratch / "tiny"), _BLOCKS, kv_cache_memory_bytes=256 << 20)
@@ -65,7 +67,7 @@ def measure(scratch: Path, running: int, steps: int) -> Iterator[Row]:
     )
     with contextlib.closing(engine):
         scheduler, worker = map(Stopwatch, (engine.scheduler.connector, engine.ranks[0].connector))
-        # Staggered lengths, so that blocks fill in every step.
+        # The prompts differ in length, so that some request completes a block in every step.
         for number in range(running):
             engine.add(prompt(BLOCK + number % BLOCK, number), 2 * _WARM_UP_STEPS + steps)
         engine.await_lookups()

@@ -1,4 +1,4 @@
-"""Time and peak memory as the store, a prompt and the queue grow tenfold."""
+"""Measures time and peak memory as the store, a prompt and the queue grow tenfold."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ from ucm_adapt.tools.bench.workload import BenchError
 
 GROWTH = 10
 SPARE_MB = 256
-# A scan would take ten times as long. This leaves room for the noise of a few milliseconds.
+# Start-up must not depend on the size of the store. Scanning it would take ten times as long, and a
+# factor of 2 leaves room for a few milliseconds of noise.
 START_UP_GROWTH = 2
 
 
@@ -52,6 +53,7 @@ def measure(args: argparse.Namespace, scratch: Path) -> Iterator[Row]:
 def _compare(
     work: str, runs: list[partial[Cost]], rounds: int, time_growth: float
 ) -> Iterator[Row]:
+    """Yields the rows that compare two runs: one at a tenth of the size, and one at full size."""
     print(work, file=sys.stderr)
     samples = [[_in_new_process(run) for run in runs] for _ in range(rounds)]
     small, large = (
@@ -61,11 +63,11 @@ def _compare(
     yield Row(f"{work}: time", "ms", large.ms, tenth, small.ms, at_most(time_growth))
     yield Row(f"{work}: added memory", "MB", large.added_mb, tenth, small.added_mb, at_most(GROWTH))
     allowed = cases.TIER_BYTES / 1e6 + SPARE_MB
-    beside = f"the tier and {SPARE_MB} MB"
-    yield Row(f"{work}: peak memory", "MB", large.peak_mb, beside, allowed, at_most(1))
+    baseline = f"the tier and {SPARE_MB} MB"
+    yield Row(f"{work}: peak memory", "MB", large.peak_mb, baseline, allowed, at_most(1))
 
 
 def _in_new_process(run: Callable[[], Cost]) -> Cost:
-    """A process has only one peak."""
+    """Runs a case in a new process, because the kernel keeps one peak of memory per process."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(run).result()

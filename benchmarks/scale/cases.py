@@ -1,4 +1,4 @@
-"""The work that grows. It goes through the real planner and store, with no engine."""
+"""The workloads that `scale` grows. They use the real planner and store, but no engine."""
 
 from __future__ import annotations
 
@@ -22,25 +22,30 @@ from ucm_adapt.vllm.planner.planner import Launch, Offer, Planner
 from ucm_adapt.vllm.planner.request_state import Inputs
 
 BLOCK = 16
-TIER_BYTES = 16 << 20  # less than the long prompt, which therefore has to pass through it
+# The memory tier is smaller than the long prompt's KV, so that KV has to stream through it.
+TIER_BYTES = 16 << 20
 
-_WHERE = Partition(bytes(16))
+_PARTITION = Partition(bytes(16))
 _BLOCK_BYTES = 4096
 _SHARED_TOKENS = _OWN_TOKENS = 512
-_KNOWN = [bytes([n]) * 32 for n in range(64)]
-_LINKS_PER_FILE = 30_000  # within every common file system's limit
+_REAL_HASHES = [bytes([n]) * 32 for n in range(64)]
+# This is within the limit on hard links of every common file system.
+_LINKS_PER_FILE = 30_000
 _AMPLE_CAPACITY_GB = 1000
 _BACKGROUND_S = 2
 
 
 class Cost(NamedTuple):
+    """The time that a case took, and the resident memory that it added and reached."""
+
     ms: float
     added_mb: float
-    peak_mb: float  # of the whole process, less the stand-in for the engine's KV
+    # The peak of the whole process, minus the memory that stands in for the engine's KV cache.
+    peak_mb: float
 
 
 class _Meter:
-    """Counts memory from its creation, and time from `start`."""
+    """Measures memory from its creation onwards, and time from the last call of `start`."""
 
     def __init__(self, kv_bytes: int = 0) -> None:
         self._kv_mb = kv_bytes / 1e6
@@ -58,7 +63,9 @@ class _Meter:
         return Cost(self._ms, peak - self._before_mb, peak - self._kv_mb)
 
 
-class _EndlessPool:
+class _UnlimitedBlockPool:
+    """A stand-in for vLLM's block pool, which never runs out of blocks."""
+
     def size(self) -> int:
         return 1 << 30
 
@@ -90,14 +97,14 @@ def long_prompt(scratch: Path, length: int) -> Cost:
         planner.run("miss", 0, 0, length)
         planner.finish("miss", len(tokens))
         (save,) = planner.plan({}).saves
-        finish(store.dump(_WHERE, save.run.hashes, kv.memory, save.run.block_ids), blocks)
+        finish(store.dump(_PARTITION, save.run.hashes, kv.memory, save.run.block_ids), blocks)
         planner.absorb(Report(copied=[save.id], saved=[(save.id, blocks)]))
 
         planner.arrive("hit", Inputs(tokens), may_load=True)
         _await_offer(planner, "hit", len(tokens), expected=blocks * BLOCK)
         planner.load("hit", Offer(blocks * BLOCK))
         (run,) = planner.plan({}).loads[0].runs
-        finish(store.load(_WHERE, run.hashes, kv.memory, run.block_ids), blocks)
+        finish(store.load(_PARTITION, run.hashes, kv.memory, run.block_ids), blocks)
         meter.stop()
         return meter.cost()
 
@@ -106,11 +113,11 @@ def long_queue(scratch: Path, requests: int) -> Cost:
     """Requests with a stored prefix arrive at once, and are then answered one in each step."""
     shared, blocks = _tokens(_SHARED_TOKENS), _SHARED_TOKENS // BLOCK
     prompts = {str(number): shared + _tokens(_OWN_TOKENS) for number in range(requests)}
-    chain, kv = Chain(_WHERE.namespace, BLOCK), _kv(blocks)
+    chain, kv = Chain(_PARTITION.namespace, BLOCK), _kv(blocks)
     chain.extend(shared, blocks)
     meter = _Meter(len(kv.buffer))
     with _open(Path(tempfile.mkdtemp(dir=scratch))) as store:
-        finish(store.dump(_WHERE, chain.hashes, kv.memory, kv.slots), blocks)
+        finish(store.dump(_PARTITION, chain.hashes, kv.memory, kv.slots), blocks)
         planner = _planner(store)
         meter.start()
         for request_id, tokens in prompts.items():
@@ -124,16 +131,17 @@ def long_queue(scratch: Path, requests: int) -> Cost:
 
 
 def start_up(root: Path, limited: bool) -> Cost:
-    """From opening a full store to its first hit."""
-    kv, faults = _kv(len(_KNOWN)), Faults()
+    """Measures from the opening of a full store to its first hit. `limited` sets a capacity."""
+    kv, faults = _kv(len(_REAL_HASHES)), Faults()
     meter = _Meter(len(kv.buffer))
     with _open(root, faults, _AMPLE_CAPACITY_GB if limited else 0) as store:
-        finish(store.lookup(_WHERE, _KNOWN, prefix=True), len(_KNOWN))
-        finish(store.load(_WHERE, _KNOWN[:1], kv.memory, [0]), 1)
+        finish(store.lookup(_PARTITION, _REAL_HASHES, prefix=True), len(_REAL_HASHES))
+        finish(store.load(_PARTITION, _REAL_HASHES[:1], kv.memory, [0]), 1)
         meter.stop()
         if limited:
-            # A write makes it measure its usage, and the memory for that is counted.
-            finish(store.dump(_WHERE, [os.urandom(32)], kv.memory, [0]), 1)
+            # A write makes the store measure its disk usage, and the memory for that is counted
+            # too.
+            finish(store.dump(_PARTITION, [os.urandom(32)], kv.memory, [0]), 1)
             time.sleep(_BACKGROUND_S)
             if faults.calls("list") < 2:
                 raise BenchError("the store did not measure its usage")
@@ -143,18 +151,18 @@ def start_up(root: Path, limited: bool) -> Cost:
 
 
 def fill(scratch: Path, blocks: int) -> Path:
-    """A store with a few real blocks. The rest are links, which cost the disk only their names."""
-    root, kv = Path(tempfile.mkdtemp(dir=scratch)), _kv(len(_KNOWN))
+    """Creates a store of `blocks` files. A few are real blocks, and the rest are hard links."""
+    root, kv = Path(tempfile.mkdtemp(dir=scratch)), _kv(len(_REAL_HASHES))
     with _open(root) as store:
-        finish(store.dump(_WHERE, _KNOWN, kv.memory, kv.slots), len(_KNOWN))
-    namespace, fans = root / TOP / _WHERE.namespace.hex(), 16**3
-    for fan in range(min(fans, blocks)):
-        (namespace / f"{fan:03x}").mkdir(exist_ok=True)
+        finish(store.dump(_PARTITION, _REAL_HASHES, kv.memory, kv.slots), len(_REAL_HASHES))
+    namespace, fan_outs = root / TOP / _PARTITION.namespace.hex(), 16**3
+    for fan_out in range(min(fan_outs, blocks)):
+        (namespace / f"{fan_out:03x}").mkdir(exist_ok=True)
     for number in range(blocks):
         if number % _LINKS_PER_FILE == 0:
             original = root / f"original-{number}"
             original.write_bytes(bytes(2 * _BLOCK_BYTES))
-        name = f"{number * min(fans, blocks) // blocks:03x}{random.getrandbits(244):061x}"
+        name = f"{number * min(fan_outs, blocks) // blocks:03x}{random.getrandbits(244):061x}"
         os.link(original, f"{namespace}/{name[:3]}/{name}.0.0")
     return root
 
@@ -164,13 +172,16 @@ def _open(root: Path, faults: Faults | None = None, capacity_gb: float = 0) -> S
         [str(root)],
         cache_buffer_capacity_gb=TIER_BYTES / GIB,
         posix_capacity_gb=capacity_gb,
-        lookup_timeout_ms=30_000,  # a lookup that gave up would look cheap
+        # The deadline is long, because a lookup that timed out would look fast.
+        lookup_timeout_ms=30_000,
     )
     return Store(config, faults=faults)
 
 
 def _planner(store: Store) -> Planner:
-    return Planner(store, _EndlessPool(), _WHERE.namespace, Groups([Group(0, BLOCK)]), Launch())
+    return Planner(
+        store, _UnlimitedBlockPool(), _PARTITION.namespace, Groups([Group(0, BLOCK)]), Launch()
+    )
 
 
 def _await_offer(planner: Planner, request_id: str, tokens: int, expected: int) -> None:

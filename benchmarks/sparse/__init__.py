@@ -1,4 +1,4 @@
-"""What sparse attention costs in answers, and saves in time. docs/sparse.md has the method."""
+"""Measures what sparse attention costs in quality and saves in time. See docs/sparse.md."""
 
 from __future__ import annotations
 
@@ -25,7 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, command: str) -> None:
-    """Imports are late, since they take seconds."""
+    """Measures the answers, the time or both, and rewrites the page's tables and plot."""
+    # These imports take seconds, which the other parts of the benchmark should not pay.
     import torch
 
     from benchmarks.sparse import passages, quality, timing
@@ -33,21 +34,21 @@ def run(args: argparse.Namespace, command: str) -> None:
     ratios = [TARGET_RATIO] if args.tuning else RATIOS
     for name in [args.only] if args.only else ["answers", "time"]:
         if name == "answers":
-            stretches = passages.TUNING if args.tuning else passages.REPORTED
-            part, figures = quality, quality.measure(stretches, ratios)
+            excerpts = passages.TUNING if args.tuning else passages.REPORTED
+            part, measured = quality, quality.measure(excerpts, ratios)
         else:
             cpu = torch.device("cpu")
-            part, figures = timing, timing.measure(timing.SHAPES["cpu"], cpu, ratios)
-        table, targets = part.table(figures), results.table(part.targets(figures, TARGET_RATIO))
+            part, measured = timing, timing.measure(timing.SHAPES["cpu"], cpu, ratios)
+        table, targets = part.table(measured), results.table(part.targets(measured, TARGET_RATIO))
         print(f"\n{table}\n\nAt sparse_ratio {TARGET_RATIO}:\n\n{targets}\n", flush=True)
         if not (args.print_only or args.tuning):
             where = f"{page.machine()} and torch {metadata.version('torch')}"
             page.replace(_PAGE, name, f"{table}\n\n`{command}` on {where}.")
-            _plot(part.curves(figures))
+            _plot(part.curves(measured))
 
 
 def _plot(curves: dict[str, dict[tuple[str, float], float]]) -> None:
-    """It shows the other part too, so the points are kept beside it."""
+    """Redraws the plot. The points are kept in a JSON file, since a run may measure only some."""
     data = _PAGE.with_suffix(".json")
     panels = json.loads(data.read_text()) if data.exists() else {}
     for title, points in curves.items():

@@ -1,4 +1,7 @@
-"""Two ways to spend the same budget without looking at the query. Both keep the two windows."""
+"""Two baselines that choose as many blocks as a method does, without looking at the query.
+
+Like every method, they keep the blocks of the initial and the local window.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,8 @@ from ucm_adapt.sparse.method import Method
 
 
 class LatestBlocks(Method):
+    """Chooses the most recent blocks."""
+
     def summarise(self, keys: Tensor) -> tuple[Tensor]:
         return (keys.new_zeros(len(keys)),)
 
@@ -18,11 +23,13 @@ class LatestBlocks(Method):
 
 
 class RandomBlocks(LatestBlocks):
+    """Chooses blocks at random."""
+
     def __init__(self) -> None:
-        self._chance = torch.Generator().manual_seed(0)
+        self._generator = torch.Generator().manual_seed(0)
 
     def score(self, query: Tensor, *summary: Tensor) -> Tensor:
-        return torch.rand(summary[0].shape, generator=self._chance)[:, None, None]
+        return torch.rand(summary[0].shape, generator=self._generator)[:, None, None]
 
 
 BASELINES = {"Latest blocks": LatestBlocks, "Random blocks": RandomBlocks}

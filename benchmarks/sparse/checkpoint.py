@@ -1,4 +1,4 @@
-"""Keeps each passage's samples on disk, so that a run that is stopped can go on from there."""
+"""Caches each passage's samples on disk, so that an interrupted run can resume."""
 
 from __future__ import annotations
 
@@ -15,8 +15,11 @@ _HOME = ROOT / ".nox" / "sparse"
 _CODE = (ROOT / "benchmarks" / "sparse", ROOT / "ucm_adapt" / "sparse")
 
 
-def once(inputs: object, measure: Callable[[], Any]) -> Any:
-    """The result is JSON. It is used again only for the same inputs, code and libraries."""
+def cached(inputs: object, measure: Callable[[], Any]) -> Any:
+    """Returns the result of `measure`, which must be JSON data, from the cache if possible.
+
+    A result is reused only for the same inputs, source code and library versions.
+    """
     code = [path.read_text() for folder in _CODE for path in sorted(folder.glob("*.py"))]
     libraries = [metadata.version(name) for name in ("torch", "transformers")]
     digest = hashlib.sha256(repr((inputs, code, libraries)).encode()).hexdigest()

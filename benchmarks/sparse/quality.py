@@ -1,4 +1,4 @@
-"""How far each way of choosing blocks takes the answers from dense attention's."""
+"""Measures how far each method's answers are from those of dense attention."""
 
 from __future__ import annotations
 
@@ -27,27 +27,35 @@ from ucm_adapt.tools.bench.workload import BenchError
 
 @dataclass
 class Score:
-    """A sample for each token that continues a passage, and for each pass key."""
+    """The samples of one method at one ratio.
+
+    `agreed` and `divergences` have a sample for each token that continues a passage.
+    """
 
     agreed: list[bool] = field(default_factory=list)
     divergences: list[float] = field(default_factory=list)
-    found: list[tuple[float, bool]] = field(default_factory=list)  # after the key's depth
+    # For each pass key, its depth and whether it was found.
+    found: list[tuple[float, bool]] = field(default_factory=list)
 
-    def add(self, probe: passages.Probe, own: Tensor, dense: Tensor) -> None:
-        """Both have log-probabilities: [steps, vocabulary]."""
+    def add(self, probe: passages.Probe, logprobs: Tensor, dense: Tensor) -> None:
+        """Adds a probe's samples. Both tensors are log-probabilities of [steps, vocabulary]."""
         if probe.depth is None:
-            self.agreed += (own.argmax(dim=1) == dense.argmax(dim=1)).tolist()
-            self.divergences += (dense.exp() * (dense - own)).sum(dim=1).tolist()
-        else:  # with true inputs, this holds exactly when greedy decoding would give the key
+            self.agreed += (logprobs.argmax(dim=1) == dense.argmax(dim=1)).tolist()
+            self.divergences += (dense.exp() * (dense - logprobs)).sum(dim=1).tolist()
+        else:
+            # With teacher forcing, every digit is the most likely token exactly when greedy
+            # decoding would give the key.
             digits = slice(-passages.KEY_DIGITS, None)
             self.found.append(
-                (probe.depth, own[digits].argmax(1).tolist() == probe.decoded[digits])
+                (probe.depth, logprobs[digits].argmax(1).tolist() == probe.decoded[digits])
             )
 
     def found_at(self, depth: float | None = None) -> int:
+        """Returns how many pass keys were found at `depth`, or at any depth."""
         return sum(is_found for at, is_found in self.found if depth in (at, None))
 
     def kept_of(self, dense: Score) -> int:
+        """Returns how many of the pass keys that dense attention found were found here too."""
         return sum(
             ours[1] and theirs[1] for ours, theirs in zip(self.found, dense.found, strict=True)
         )
@@ -68,34 +76,34 @@ def _selector(name: str, ratio: float, keys: Sequence[Tensor]) -> Selector:
 def _samples(
     model: PreTrainedModel, passage: passages.Passage, sparse: Sequence[tuple[str, float]]
 ) -> list[dict[str, list]]:
-    """The fields of each contender's score, with dense attention's first."""
-    contenders = [None, *(functools.partial(_selector, *each) for each in sparse)]
+    """Returns the fields of a `Score` for dense attention, and then for each of `sparse`."""
+    factories = [None, *(functools.partial(_selector, *each) for each in sparse)]
     kv, expected = passages.prefill(model, passage)
-    results = Decoding(passage, kv, contenders).run(model)
+    results = Decoding(passage, kv, factories).run(model)
     if not torch.allclose(results[0][0], expected, atol=0.01):
         raise BenchError("the evaluation's dense attention differs from transformers'")
-    scores = [Score() for _ in contenders]
+    scores = [Score() for _ in factories]
     for probe, answers in zip(passage.probes, results, strict=True):
-        for score, own in zip(scores, answers, strict=True):
-            score.add(probe, own, answers[0])
+        for score, logprobs in zip(scores, answers, strict=True):
+            score.add(probe, logprobs, answers[0])
     return [vars(score) for score in scores]
 
 
 @torch.inference_mode()
-def measure(stretches: Sequence[tuple[str, int]], ratios: Sequence[float]) -> Scores:
-    """By method and ratio, with dense attention first."""
+def measure(excerpts: Sequence[tuple[str, int]], ratios: Sequence[float]) -> Scores:
+    """Returns the score of each method and ratio, with dense attention's first."""
     directory = weights.download()
     tokenizer = AutoTokenizer.from_pretrained(directory)
     model = AutoModelForCausalLM.from_pretrained(directory, dtype=torch.float32)
     sparse = [(name, ratio) for ratio in ratios for name in (*METHODS, *BASELINES)]
     scores = {each: Score() for each in (DENSE, *sparse)}
-    for number, stretch in enumerate(stretches, 1):
-        print(f"passage {number} of {len(stretches)}", file=sys.stderr)
-        passage = passages.passage(tokenizer, *stretch)
+    for number, excerpt in enumerate(excerpts, 1):
+        print(f"passage {number} of {len(excerpts)}", file=sys.stderr)
+        passage = passages.passage(tokenizer, *excerpt)
         work = functools.partial(_samples, model, passage, sparse)
-        samples = checkpoint.once((directory, passage, sparse), work)
-        for score, own in zip(scores.values(), samples, strict=True):
-            for name, values in own.items():
+        samples = checkpoint.cached((directory, passage, sparse), work)
+        for score, fields in zip(scores.values(), samples, strict=True):
+            for name, values in fields.items():
                 getattr(score, name).extend(values)
     return scores
 
@@ -131,10 +139,10 @@ def targets(scores: Scores, ratio: float) -> list[Row]:
     to_beat = max(score.found_at() for score in baselines) + 1
     rows = []
     for name in METHODS:
-        own = scores[name, ratio]
+        score = scores[name, ratio]
         rows += [
-            Row(f"{name}, KL", "nats", own.divergence, "best baseline", lowest, at_most(1)),
-            Row(name, "keys", own.found_at(), "one more than a baseline", to_beat, at_least(1)),
+            Row(f"{name}, KL", "nats", score.divergence, "best baseline", lowest, at_most(1)),
+            Row(name, "keys", score.found_at(), "one more than a baseline", to_beat, at_least(1)),
         ]
     best = max(scores[name, ratio].kept_of(dense) for name in METHODS)
     return [*rows, Row("The best method", "keys", best, "dense", dense.found_at(), at_least(0.9))]

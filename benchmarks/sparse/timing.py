@@ -28,28 +28,36 @@ DENSE = ("Dense", 1.0)
 
 
 class Shape(NamedTuple):
+    """The sizes of the batch and of the model's attention."""
+
     requests: int
     layers: int
     heads: int
     kv_heads: int
     channels: int
     tokens: int = 8000
-    steps: int = 3 * BLOCK  # whole blocks, since each new block brings a retrieval
+    # The steps span whole blocks, because a method selects again whenever a block is completed.
+    steps: int = 3 * BLOCK
 
 
 SHAPES = {"cpu": Shape(1, 30, 9, 3, 64), "cuda": Shape(32, 32, 32, 8, 128)}
 
 
 class Times(NamedTuple):
-    """Mean seconds for a step, over all layers."""
+    """The mean seconds of one decode step, over all layers."""
 
     selection: float
-    gathering: float  # attention that first copies the table's blocks together
-    in_place: float  # attention over as many tokens, already in one run: a paged kernel at best
-    first_selection: float  # once for a request, since it summarises the whole prompt
+    # Attention that first gathers the selected blocks into a contiguous buffer.
+    gathering: float
+    # Attention over as many tokens that are already contiguous: the best case of a paged kernel.
+    in_place: float
+    # The selection of a request's first step, which also summarises the whole prompt.
+    first_selection: float
 
 
-class _Bench:
+class _DecodeStep:
+    """Random KV caches and queries, on which decode steps are timed."""
+
     def __init__(self, shape: Shape, device: torch.device) -> None:
         self._shape, self._device = shape, device
         like = {"device": device, "dtype": torch.bfloat16 if device.type == "cuda" else None}
@@ -61,6 +69,7 @@ class _Bench:
         self._query = torch.randn(shape.requests, shape.heads, shape.channels, **like)
 
     def step(self, selector: Selector | None, number: int) -> tuple[float, float, float]:
+        """Returns the seconds of selection, of gathering attention, and of attention in place."""
         # Requests differ in length, so that they do not all retrieve in the same step.
         lengths = [self._shape.tokens + number + i for i in range(self._shape.requests)]
         on_device = torch.tensor(lengths, dtype=torch.int32, device=self._device)
@@ -88,7 +97,7 @@ class _Bench:
         return torch.nn.functional.scaled_dot_product_attention(grouped, *kv.chunk(2, dim=-1))
 
     def _clock(self) -> float:
-        """On a CPU, this thread's own time, which other work on the machine does not add to."""
+        """Returns the time. On a CPU it is this thread's own, which other work does not inflate."""
         if self._device.type == "cpu":
             return time.thread_time()
         torch.cuda.synchronize(self._device)
@@ -99,11 +108,11 @@ class _Bench:
 def measure(
     shape: Shape, device: torch.device, ratios: Sequence[float]
 ) -> dict[tuple[str, float], Times]:
-    """By method and ratio, with dense attention first. They take turns at every step."""
+    """Returns the times of each method and ratio, dense first. They alternate at every step."""
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    bench = _Bench(shape, device)
-    keys = [cache.transpose(1, 2)[..., : shape.channels] for cache in bench.caches]
+    decode = _DecodeStep(shape, device)
+    keys = [cache.transpose(1, 2)[..., : shape.channels] for cache in decode.caches]
     selectors: dict[tuple[str, float], Selector | None] = {DENSE: None}
     for name in METHODS:
         for ratio in ratios:
@@ -115,7 +124,7 @@ def measure(
     for number in range(shape.steps + 1):
         order.rotate()
         for each in order:
-            samples[each].append(bench.step(selectors[each], number))
+            samples[each].append(decode.step(selectors[each], number))
     return {
         each: Times(*torch.tensor(samples[each][1:]).mean(dim=0).tolist(), samples[each][0][0])
         for each in selectors
@@ -143,7 +152,7 @@ def curves(times: dict[tuple[str, float], Times]) -> dict[str, dict[tuple[str, f
 
 
 def targets(times: dict[tuple[str, float], Times], ratio: float) -> list[Row]:
-    """In place, which is the harder of the two."""
+    """Compares with attention in place, where selection weighs more and the target is harder."""
     dense = times[DENSE].in_place * 1e3
     own = {name: times[name, ratio].selection + times[name, ratio].in_place for name in METHODS}
     return [Row(name, "ms", own[name] * 1e3, "dense", dense, at_most(0.5)) for name in METHODS]

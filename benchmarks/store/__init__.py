@@ -1,4 +1,4 @@
-"""The store beside upstream's, vLLM's file I/O, fio and memcpy."""
+"""Our store beside upstream's store, vLLM's file I/O, fio and memcpy."""
 
 from __future__ import annotations
 
@@ -19,7 +19,9 @@ FRAGMENTS = 64
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--disk-size", type=size, default="64M", help="of one dump or cold load")
     parser.add_argument("--memory-size", type=size, default="256M", help="of one load from Cache")
-    parser.add_argument("--rounds", type=count, default=3, help="dumps; other work has more turns")
+    parser.add_argument(
+        "--rounds", type=count, default=3, help="of dumps; other operations run more"
+    )
     parser.add_argument("--kv-tokens", type=count, default=512, help="of real KV, for Compress")
 
 
@@ -30,7 +32,7 @@ def measure(args: argparse.Namespace, scratch: Path) -> Iterator[Row]:
         yield memory.cache_load(workload, 5 * args.rounds)
         yield memory.checksum(workload, 5 * args.rounds)
     yield from memory.compress(args.kv_tokens, args.rounds)
-    # The disk comes last, since it can stay busy for a while after it has been written to.
+    # The disk is measured last, because it can stay busy for a while after it has been written to.
     yield from disk.lookup(scratch / "lookup", 15 * args.rounds)
     for block_size in BLOCK_SIZES:
         workload = Workload.within(args.disk_size, block_size, FRAGMENTS)

@@ -1,4 +1,7 @@
-"""Our store and the peers behind one face. Each method checks its result, and returns seconds."""
+"""Drives our store and the peers through one interface: `dump`, `load` and `lookup`.
+
+Each of those methods checks its result, and returns the seconds that the operation took.
+"""
 
 from __future__ import annotations
 
@@ -14,10 +17,12 @@ from ucm_adapt.tools.bench.workload import BenchError, Pages, Workload, finish, 
 
 PEERS = ("upstream, psync", "upstream, aio", "vLLM")
 
-_WHERE = Partition(bytes(16))
+_PARTITION = Partition(bytes(16))
 
 
-class Ours:
+class OurStore:
+    """Our store, in this process."""
+
     def __init__(self, pipeline: str, root: Path | None, workload: Workload) -> None:
         self.source, self.target = Pages.random(workload), Pages(workload)
         if root is not None:
@@ -33,25 +38,25 @@ class Ours:
     def dump(self, keys: Sequence[bytes]) -> float:
         kv = self.source
         return seconds(
-            lambda: finish(self._store.dump(_WHERE, keys, kv.memory, kv.slots), len(keys))
+            lambda: finish(self._store.dump(_PARTITION, keys, kv.memory, kv.slots), len(keys))
         )
 
     def load(self, keys: Sequence[bytes]) -> float:
         kv = self.target
         return kv.time_fill(
             self.source,
-            lambda: finish(self._store.load(_WHERE, keys, kv.memory, kv.slots), len(keys)),
+            lambda: finish(self._store.load(_PARTITION, keys, kv.memory, kv.slots), len(keys)),
         )
 
     def lookup(self, keys: Sequence[bytes]) -> float:
-        return seconds(lambda: finish(self._store.lookup(_WHERE, keys, prefix=True), len(keys)))
+        return seconds(lambda: finish(self._store.lookup(_PARTITION, keys, prefix=True), len(keys)))
 
     def close(self) -> None:
         self._store.close(drain=0)
 
 
-class Peer:
-    """It runs in a process of its own, which does the timing and sleeps between turns."""
+class PeerStore:
+    """A peer's store, in a `peer_process` that does the timing and is idle between calls."""
 
     def __init__(self, name: str, root: Path, workload: Workload) -> None:
         root.mkdir(parents=True)
@@ -68,27 +73,28 @@ class Peer:
                 stderr=log,
                 text=True,
             )
-        self._answer()
+        self._read_seconds()
 
     def dump(self, keys: Sequence[bytes]) -> float:
-        return self._ask("dump", keys)
+        return self._call("dump", keys)
 
     def load(self, keys: Sequence[bytes]) -> float:
-        return self._ask("load", keys)
+        return self._call("load", keys)
 
     def lookup(self, keys: Sequence[bytes]) -> float:
-        return self._ask("lookup", keys)
+        return self._call("lookup", keys)
 
     def close(self) -> None:
         self._process.kill()
         self._process.wait()
 
-    def _ask(self, method: str, keys: Sequence[bytes]) -> float:
-        request = [method, [key[:16].hex() for key in keys]]  # upstream's keys have 16 bytes
+    def _call(self, method: str, keys: Sequence[bytes]) -> float:
+        # Upstream's keys are 16 bytes long.
+        request = [method, [key[:16].hex() for key in keys]]
         print(json.dumps(request), file=self._process.stdin, flush=True)
-        return self._answer()
+        return self._read_seconds()
 
-    def _answer(self) -> float:
+    def _read_seconds(self) -> float:
         assert self._process.stdout is not None
         if line := self._process.stdout.readline():
             return float(line)

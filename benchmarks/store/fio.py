@@ -1,4 +1,4 @@
-"""The disk's limit: fio with direct I/O, on one file for each block."""
+"""Measures the disk's limit with fio, using direct I/O on one file for each block."""
 
 from __future__ import annotations
 
@@ -15,12 +15,14 @@ from ucm_adapt.tools.bench.workload import BenchError
 
 
 class Mode(NamedTuple):
+    """fio's `ioengine`, `numjobs` and `iodepth`."""
+
     engine: str
     jobs: int
     depth: int = 1
 
 
-# A write that makes a file longer is synchronous whatever the engine.
+# libaio is not tried for writes, because a write that extends a file is always synchronous.
 WRITES = {"fio, 4 jobs": Mode("psync", 4), "fio, 16 jobs": Mode("psync", 16)}
 READS = WRITES | {"fio, libaio": Mode("libaio", 1, 32)}
 
@@ -31,13 +33,13 @@ def require() -> None:
 
 
 def write(scratch: Path, files: int, file_size: int, mode: Mode) -> float:
-    """The seconds to create and write new files."""
+    """Returns the seconds that fio takes to create and write new files."""
     directory = Path(tempfile.mkdtemp(dir=scratch))
     return _run(directory, files, file_size, mode, "write", "--create_on_open=1")
 
 
 def read(scratch: Path, paths: Sequence[Path], mode: Mode) -> float:
-    """The seconds to read these very files, through links that have the names fio expects."""
+    """Returns the seconds that fio takes to read `paths`, through links named as fio expects."""
     jobs = math.gcd(mode.jobs, len(paths))
     with tempfile.TemporaryDirectory(dir=scratch) as links:
         for index, path in enumerate(paths):

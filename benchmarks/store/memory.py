@@ -1,4 +1,4 @@
-"""The work that touches no disk: loads from `Cache`, the checksum and the codec."""
+"""Measures what needs no disk: loads from the memory tier, the checksum and the codec."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks import model
 from benchmarks.results import Row, at_least
-from benchmarks.sampling import Turns
-from benchmarks.store.drivers import Ours
+from benchmarks.sampling import Samples
+from benchmarks.store.drivers import OurStore
 from ucm_adapt.store import StoreConfig, _native
 from ucm_adapt.tools.bench.workload import Workload, seconds
 
@@ -25,30 +25,32 @@ _CODEC_REPEATS = 10
 
 
 def cache_load(workload: Workload, rounds: int) -> Row:
+    """Compares a load from the memory tier with a memcpy on the same number of threads."""
     work, threads = f"Load from Cache, {workload.block_label}", StoreConfig.cache_stream_number
     print(work, file=sys.stderr)
     keys = [os.urandom(32) for _ in range(workload.blocks)]
     with (
-        contextlib.closing(Ours("Cache", None, workload)) as ours,
+        contextlib.closing(OurStore("Cache", None, workload)) as ours,
         ThreadPoolExecutor(threads) as pool,
     ):
 
-        def copy_share(thread: int) -> None:
+        def copy_slice(thread: int) -> None:
             start, end = (workload.size * n // threads for n in (thread, thread + 1))
             ctypes.memmove(ours.target.address + start, ours.source.address + start, end - start)
 
         def memcpy() -> float:
             return ours.target.time_fill(
-                ours.source, lambda: list(pool.map(copy_share, range(threads)))
+                ours.source, lambda: list(pool.map(copy_slice, range(threads)))
             )
 
         ours.dump(keys)
-        turns = Turns().play({"ours": lambda: ours.load(keys), "memcpy": memcpy}, rounds)
-    speed, limit = (workload.size / turns.median(name) / 1e9 for name in ("ours", "memcpy"))
+        samples = Samples().collect({"ours": lambda: ours.load(keys), "memcpy": memcpy}, rounds)
+    speed, limit = (workload.size / samples.median(name) / 1e9 for name in ("ours", "memcpy"))
     return Row(work, "GB/s", speed, f"memcpy, {threads} threads", limit, at_least(0.9))
 
 
 def checksum(workload: Workload, rounds: int) -> Row:
+    """Compares the checksum with its target, which is lowered on a machine with a slow memcpy."""
     block_size = workload.block_size
     data, target = os.urandom(block_size), ctypes.create_string_buffer(block_size)
     repeats = _BYTES_PER_SAMPLE // block_size
@@ -57,22 +59,23 @@ def checksum(workload: Workload, rounds: int) -> Row:
         for _ in range(repeats):
             ctypes.memmove(target, data, block_size)
 
-    contenders = {
+    measurements = {
         "ours": lambda: _native.time_checksum(data, repeats),
         "memcpy": lambda: seconds(copy) / repeats,
     }
-    turns = Turns().play(contenders, rounds)
-    speed, copied = (block_size / turns.median(name) / 1e9 for name in contenders)
-    floor, beside = min((CHECKSUM_GB_PER_S, "the floor"), (copied / 2, "half of memcpy"))
+    samples = Samples().collect(measurements, rounds)
+    speed, copied = (block_size / samples.median(name) / 1e9 for name in measurements)
+    floor, baseline = min((CHECKSUM_GB_PER_S, "the floor"), (copied / 2, "half of memcpy"))
     work = f"Checksum on one core, {workload.block_label}"
-    return Row(work, "GB/s", speed, beside, floor, at_least(1))
+    return Row(work, "GB/s", speed, baseline, floor, at_least(1))
 
 
 def compress(tokens: int, rounds: int) -> Iterator[Row]:
+    """Measures the codec's ratio and speeds on a real model's KV."""
     print("Compress", file=sys.stderr)
     blocks, part_size = model.bf16_kv_blocks(tokens)
-    samples = [_native.time_codec(block, part_size, 2, _CODEC_REPEATS) for block in blocks * rounds]
-    file_sizes, encodes, decodes = zip(*samples, strict=True)
+    timings = [_native.time_codec(block, part_size, 2, _CODEC_REPEATS) for block in blocks * rounds]
+    file_sizes, encodes, decodes = zip(*timings, strict=True)
     size, stored = len(blocks[0]), statistics.mean(file_sizes)
     encode, decode = (size / statistics.median(times) / 1e9 for times in (encodes, decodes))
     yield Row(

@@ -1,6 +1,10 @@
-"""Drives one peer in the peers' environment: peer_process.py NAME ROOT BLOCK_SIZE FRAGMENTS BLOCKS
+"""Runs one peer, in the peers' environment: peer_process.py NAME ROOT BLOCK_SIZE FRAGMENTS BLOCKS
 
-Each line of input is a JSON list of a method's name and keys, and the answer is its seconds.
+Each line of standard input is a JSON list of a method's name and its keys. The reply is a line with
+the seconds that the method took.
+
+In every peer's class, KV is an array that is indexed by block, fragment and byte. A method prepares
+its arguments, and returns a function that does the work to be timed.
 """
 
 from __future__ import annotations
@@ -23,12 +27,15 @@ import numpy as np
 Array = Any
 Work = Callable[[], object]
 
-# A peer that takes only whole blocks moves this much at a time, so that copies overlap its I/O.
+# Some peers take only contiguous blocks, so the fragments are copied through a staging buffer. That
+# is done in batches of this size, so that the copies overlap the peer's I/O.
 BATCH_BYTES = 4 << 20
-VLLM_THREADS = 16  # its file tier's default, for each direction
+# The default of vLLM's file tier, for each direction.
+VLLM_THREADS = 16
 
 
 def aligned(*shape: int) -> Array:
+    """Returns a page-aligned array of zeros, whose pages have already been touched."""
     pages = np.frombuffer(mmap.mmap(-1, int(np.prod(shape)), flags=mmap.MAP_PRIVATE), np.uint8)
     pages[:] = 0
     return pages.reshape(shape)
@@ -40,11 +47,7 @@ def batches(staging: Array) -> list[slice]:
 
 
 class Upstream:
-    """Its default engine, which does one read or write for each fragment.
-
-    Here and below, KV is indexed by block, fragment and byte. A method prepares its arguments,
-    and returns the work to time.
-    """
+    """Upstream's Posix store with its default I/O engine, which moves each fragment separately."""
 
     engine = "psync"
 
@@ -77,7 +80,8 @@ class Upstream:
 
     def lookup(self, keys: list[bytes]) -> Callable[[], int]:
         ids = np.frombuffer(b"".join(keys), np.uint8)
-        return lambda: self.store.LookupOnPrefix(ids) + 1  # it gives the last hit's index
+        # `LookupOnPrefix` returns the index of the last hit.
+        return lambda: self.store.LookupOnPrefix(ids) + 1
 
     @staticmethod
     def describe(keys: list[bytes], kv: Array) -> tuple[Array, Array, Array]:
@@ -88,7 +92,7 @@ class Upstream:
 
 
 class UpstreamAio(Upstream):
-    """Its asynchronous engine, on whole blocks, as it runs below its own `Cache` stage."""
+    """Upstream's asynchronous I/O engine on whole blocks, as it runs below its Cache stage."""
 
     engine = "aio"
 
@@ -124,7 +128,7 @@ class UpstreamAio(Upstream):
 
 
 class Vllm:
-    """The native module of its file tier, which takes whole blocks."""
+    """The native module of vLLM's file tier, which takes whole blocks."""
 
     def __init__(self, root: str, staging: Array) -> None:
         import fs_io_C
@@ -164,7 +168,7 @@ PEERS = {"upstream, psync": Upstream, "upstream, aio": UpstreamAio, "vLLM": Vllm
 
 
 def serve(name: str, root: str, block_size: int, fragments: int, blocks: int) -> None:
-    # Upstream logs to standard output, so the answers get a descriptor of their own.
+    # Upstream logs to standard output, so the replies get a descriptor of their own.
     answer = functools.partial(print, file=os.fdopen(os.dup(1), "w"), flush=True)
     os.dup2(2, 1)
     size = block_size // fragments
