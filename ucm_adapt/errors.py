@@ -2,7 +2,7 @@
 
 
 class UcmError(Exception):
-    """The base of every error below."""
+    """The base class of every error that ucm-adapt raises for a user to read."""
 
 
 class ConfigError(UcmError):
@@ -18,4 +18,4 @@ class MatrixError(UcmError):
 
 
 class CompatibilityError(UcmError):
-    """The installed engine, or something beside it, does not fit our patches."""
+    """The installed engine, or a package that is installed with it, does not fit our patches."""

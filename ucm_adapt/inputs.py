@@ -1,4 +1,4 @@
-"""Opens the files that users name. Any of them may be a pipe or a device, and may never end."""
+"""Reads the files that users name, within limits, since one may be a pipe or an endless device."""
 
 from __future__ import annotations
 
@@ -18,28 +18,34 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-# The most that a Kubernetes ConfigMap can hold.
+# The limit for a file of settings is the most that a Kubernetes ConfigMap can hold.
 MAX_SETTINGS_BYTES = 1 << 20
-STANDARD_INPUT = 0
+STANDARD_INPUT = 0  # The descriptor, which the functions below accept in place of a path.
 
-_WRITER_PATIENCE_MS = 2000
-# The TOML parser goes through every part of a dotted name again for each key beneath it.
+# How long a named pipe may go without a writer.
+_WRITER_TIMEOUT_MS = 2000
+# For each key, the TOML parser walks every part of its table's dotted name again. Its time is
+# therefore quadratic, and TOML needs tighter limits.
 _MAX_TOML_BYTES = 64 << 10
-_MAX_TOML_DOTS = 200  # in a line
+_MAX_TOML_DOTS = 200  # In one line.
 _SCHEME = re.compile(r"\s*([A-Za-z][A-Za-z0-9+.-]{0,30})://")
 
 
 def url_scheme(text: str) -> str | None:
-    """`s3` for `s3://bucket/kv`. Messages name this alone, since a URL can hold a password."""
+    """Return "s3" for "s3://bucket/kv", or None if the text is not a URL.
+
+    Messages show only the scheme, because the rest of a URL can hold a password.
+    """
     found = _SCHEME.match(text)
     return found[1].lower() if found else None
 
 
 @contextlib.contextmanager
 def open_input(path: str | os.PathLike[str] | int) -> Iterator[io.BufferedReader]:
-    """Raises OSError as `open` does, and also for a named pipe that gets no writer.
+    """Open a file for reading. A descriptor, such as `STANDARD_INPUT`, is left open afterwards.
 
-    A descriptor, such as `STANDARD_INPUT`, is left open.
+    Raises `OSError` as `open` does. It also raises for a named pipe that gets no writer, on which
+    `open` would wait for ever.
     """
 
     def without_waiting(name: str, flags: int) -> int:
@@ -51,14 +57,15 @@ def open_input(path: str | os.PathLike[str] | int) -> Iterator[io.BufferedReader
         if stat.S_ISFIFO(os.fstat(file.fileno()).st_mode):
             poller = select.poll()
             poller.register(file, select.POLLIN)
-            # A read waits for a writer that is slow, and ends at once if there is none.
-            if not poller.poll(_WRITER_PATIENCE_MS) and not file.peek(1):
+            # If the poll times out, `peek` tells the two causes apart. It waits for a writer that
+            # is only slow, and returns nothing at once if no writer has the pipe open.
+            if not poller.poll(_WRITER_TIMEOUT_MS) and not file.peek(1):
                 raise OSError(errno.EPIPE, "it is a pipe, and nothing writes to it")
         yield file
 
 
 def read_settings(path: str | os.PathLike[str] | int) -> bytes:
-    """The whole of a small file. Raises OSError, with the reason in its `strerror`."""
+    """Read a whole file of settings. Raises `OSError`, with the reason in its `strerror`."""
     with open_input(path) as file:
         data = file.read(MAX_SETTINGS_BYTES + 1)
     if len(data) > MAX_SETTINGS_BYTES:
@@ -67,7 +74,8 @@ def read_settings(path: str | os.PathLike[str] | int) -> bytes:
 
 
 def is_deeper(value: object, levels: int) -> bool:
-    """Whether the lists and mappings of a JSON value are nested more than so many levels."""
+    """Whether a JSON value has more than `levels` levels of lists and mappings. `[[1]]` has 2."""
+    # This goes level by level and not by recursion, which a deep value would overflow.
     inner = [value]
     for _ in range(levels):
         inner = [
@@ -81,7 +89,7 @@ def is_deeper(value: object, levels: int) -> bool:
 
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """Raises OSError if the file cannot be read, and ValueError if it is no TOML for us."""
+    """Raises `OSError` if the file is unreadable, and `ValueError` if invalid or past a limit."""
     if len(data := read_settings(path)) > _MAX_TOML_BYTES:
         raise ValueError(f"it is larger than TOML's limit of {_MAX_TOML_BYTES >> 10} KiB")
     text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()

@@ -1,6 +1,7 @@
-"""What makes two KV blocks the same. docs/format.md is the specification.
+"""Computes the keys of KV blocks: a server's namespace, and a request's chain of hashes.
 
-A change to any hash here turns users' stores cold, so the tests pin them.
+docs/format.md is the specification. A change to any hash here would turn every block that users
+have stored into a miss, so the tests fix their values.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ SCHEME = b"ucm-adapt keys 1"
 
 
 def digest(*fields: bytes) -> bytes:
-    """SHA-256 over length-prefixed fields, so that no two lists of fields run together."""
+    """SHA-256 over length-prefixed fields, so that ("ab", "c") differs from ("a", "bc")."""
     return hashlib.sha256(b"".join([_length(len(field)) + field for field in fields])).digest()
 
 
@@ -26,31 +27,35 @@ def _length(size: int) -> bytes:
 
 @dataclass(frozen=True)
 class Namespace:
-    """Everything about a server that shapes its KV. Servers share blocks if their fields match."""
+    """The hash of everything about a server that affects its KV. Equal ids share their blocks."""
 
-    id: bytes
-    manifest: str
+    id: bytes  # 16 bytes.
+    manifest: str  # The text of manifest.json, which lists the fields that were hashed.
 
     @classmethod
     def of(cls, fields: Mapping[str, Any], **notes: object) -> Namespace:
-        """`fields` are JSON values. `notes` go in the manifest, but do not affect the id."""
+        """Hash `fields`, which are JSON values. `notes` go in the manifest, but not in the id."""
         canonical = json.dumps(fields, sort_keys=True, separators=(",", ":"))
         manifest = json.dumps({**notes, "fields": json.loads(canonical)}, indent=2)
         return cls(digest(SCHEME, canonical.encode())[:16], manifest + "\n")
 
 
 class Medium(NamedTuple):
-    """An input, such as an image, that stands behind a run of placeholder tokens."""
+    """A multimodal input, such as an image, for which the prompt has placeholder tokens."""
 
-    offset: int
-    length: int
-    content: bytes  # whatever tells it from any other
+    offset: int  # The index of the first placeholder token.
+    length: int  # The number of placeholder tokens.
+    content: bytes  # Bytes that tell this input from any other, such as its hash.
 
 
 class Chain:
-    """One request's block hashes. Each covers its own tokens and everything before them.
+    """One request's block hashes. Each covers its block's tokens and everything before them.
 
-    With `lookahead`, it also covers that many tokens after them, as a draft model's KV does.
+    `block_tokens` is the hash block size, which the attribute `unit` holds. The first hash also
+    covers the namespace, the request's `salt` and the digests of its LoRA `adapter`.
+
+    A draft model's KV depends on the tokens that follow a block. With `lookahead`, each hash covers
+    that many of them too: with blocks of 16 and a lookahead of 2, the first covers tokens 0 to 17.
     """
 
     def __init__(
@@ -69,7 +74,9 @@ class Chain:
         self._lookahead = lookahead
         salted = (salt or "").encode("utf-8", "surrogatepass")
         self._last = digest(SCHEME, namespace, salted, *adapter)
-        self._media: dict[int, bytes] = {}  # further fields, for the first block that sees each
+        # Each medium is an extra field in the first hash that covers one of its tokens. This maps
+        # the index of that hash to its extra fields, already length-prefixed.
+        self._media: dict[int, bytes] = {}
         for offset, length, content in media:
             block = max(offset - lookahead, 0) // block_tokens
             field = struct.pack("<QQ", offset, length) + content
@@ -77,25 +84,39 @@ class Chain:
 
     @property
     def tokens(self) -> int:
-        """How many have been hashed."""
+        """The number of tokens in the blocks that have been hashed so far."""
         return len(self.hashes) * self.unit
 
     def extend(self, tokens: Sequence[int], blocks: int) -> None:
-        """Hash up to `blocks` whole blocks. `tokens` are all of the request's, from its first."""
+        """Grow the chain to `blocks` hashes, or to as many as `tokens` has whole blocks for.
+
+        `tokens` are all of the request's tokens, including those that are already hashed.
+        """
         size, first = self.unit, len(self.hashes)
         end = min(blocks, (len(tokens) - self._lookahead) // size)
         if first >= end:
             return
-        fresh = tokens[first * size : end * size + self._lookahead]
-        data, width = struct.pack(f"<{len(fresh)}q", *fresh), 8 * (size + self._lookahead)
-        # The bytes that `digest` would hash, without a call and a list for every block.
-        last, before, between = self._last, _length(32), _length(width)
+        new_tokens = tokens[first * size : end * size + self._lookahead]
+        data = struct.pack(f"<{len(new_tokens)}q", *new_tokens)
+        width = 8 * (size + self._lookahead)  # The bytes of `data` that one hash covers.
+        # Each hash is `digest(last, tokens, *media)`. That is written out here because this loop
+        # runs on the engine's scheduler, where a call and a list for every block would add up.
+        last, hash_prefix, tokens_prefix = self._last, _length(32), _length(width)
         for block, at in enumerate(range(0, 8 * size * (end - first), 8 * size), first):
-            fields = (before, last, between, data[at : at + width], self._media.get(block, b""))
-            self.hashes.append(last := hashlib.sha256(b"".join(fields)).digest())
+            media = self._media.get(block, b"")
+            fields = (hash_prefix, last, tokens_prefix, data[at : at + width], media)
+            last = hashlib.sha256(b"".join(fields)).digest()
+            self.hashes.append(last)
         self._last = last
 
     def of(self, block_tokens: int, first: int, end: int) -> list[bytes]:
-        """The hashes so far of some blocks of a multiple of our size: each is its last link's."""
-        links = block_tokens // self.unit
-        return self.hashes[(first + 1) * links - 1 : end * links : links]
+        """The hashes of blocks `first` to `end - 1` of a cache group with larger blocks.
+
+        `block_tokens` is a multiple of the hash block size, and a block takes the hash at which it
+        ends. With a hash block size of 16, blocks of 48 tokens have `hashes[2]`, `hashes[5]` and so
+        on. Blocks that have not been hashed yet are left out.
+        """
+        hashes_per_block = block_tokens // self.unit
+        return self.hashes[
+            (first + 1) * hashes_per_block - 1 : end * hashes_per_block : hashes_per_block
+        ]

@@ -1,4 +1,8 @@
-"""The `ucm_adapt` logger."""
+"""The `ucm_adapt` logger.
+
+Messages can quote text that a client chose, such as a request's id. So every message is made into
+one printable line of limited length, whichever handler writes it.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ from ucm_adapt.errors import ConfigError
 
 logger = logging.getLogger("ucm_adapt")
 
-_LONGEST_MESSAGE = 8192
+_MAX_MESSAGE_LENGTH = 8192
 _LEVEL_VARIABLES = ("UCM_LOG_LEVEL", "UC_LOGGER_LEVEL")
 _LEVELS = {
     "debug": logging.DEBUG,
@@ -32,20 +36,26 @@ def printable(text: str) -> str:
 
 
 def _make_one_line(record: logging.LogRecord) -> bool:
-    """A filter on the logger, so that it acts before any handler that the host has set."""
+    """Rewrite a record as one printable line, and never drop it.
+
+    This is a filter on the logger and not a formatter, so that it also acts when the engine or the
+    application has installed handlers of its own.
+    """
     try:
         original = message = record.getMessage()
     except (TypeError, ValueError):
-        return True  # the handler reports a faulty format, and our caller goes on
-    # A handler would write these after the message, on lines of their own.
+        return True  # The handler will report the faulty format, without raising to our caller.
+    # A handler would write a traceback or a stack on further lines, so they join the message here.
     if record.exc_info and record.exc_info[1] is not None:
         message += "\n" + "".join(traceback.format_exception(record.exc_info[1])).rstrip()
     if record.stack_info:
         message += "\n" + record.stack_info
     record.exc_info = record.exc_text = record.stack_info = None
-    # The end of a line has the figures, and a client chooses how long its request's id is.
-    if len(message) > _LONGEST_MESSAGE:
-        message = f"{message[: _LONGEST_MESSAGE // 2]} ... {message[-_LONGEST_MESSAGE // 2 :]}"
+    # A long message loses its middle. The long part is usually a request's id, which a client
+    # chooses, and the numbers that matter come after it.
+    if len(message) > _MAX_MESSAGE_LENGTH:
+        half = _MAX_MESSAGE_LENGTH // 2
+        message = f"{message[:half]} ... {message[-half:]}"
     if (message := printable(message)) != original:
         record.msg, record.args = message, ()
     return True
@@ -55,7 +65,7 @@ logger.addFilter(_make_one_line)
 
 
 class _Handler(logging.Handler):
-    """Writes to whatever `sys.stderr` is now: engines replace it to add their process prefix."""
+    """Looks up `sys.stderr` for each record, since engines replace it to add a process's prefix."""
 
     def emit(self, record: logging.LogRecord) -> None:
         stamp = time.strftime("%m-%d %H:%M:%S", time.localtime(record.created))
@@ -67,7 +77,7 @@ class _Handler(logging.Handler):
 
 
 def configure() -> None:
-    """Take the level from the environment, and log to stderr unless the host set a handler."""
+    """Set the level from the environment, and log to stderr unless a handler is installed."""
     for variable in _LEVEL_VARIABLES:
         if name := os.environ.get(variable, "").strip():
             if name.lower() not in _LEVELS:
@@ -76,34 +86,35 @@ def configure() -> None:
             break
     else:
         logger.setLevel(logger.level or logging.INFO)
-    # A logging configuration turns off the loggers that exist and that it does not name, and
-    # whether ours exists by then depends on the engine's release and on how it starts a process.
+    # `logging.config.dictConfig` disables every existing logger that its configuration does not
+    # name. Whether ours exists by then depends on the engine's release and on how it starts a
+    # process.
     logger.disabled = False
     if not logger.hasHandlers():
         use_stderr()
 
 
 def use_stderr() -> None:
-    """Pass over the root logger's handlers, which would not name us."""
+    """Log to stderr with our own prefix, and not through the root logger's handlers."""
     if not logger.handlers:
         logger.addHandler(_Handler())
         logger.propagate = False
 
 
 class ThrottledWarning:
-    """One kind of warning, logged at most once an interval with the number held back."""
+    """Logs one kind of warning at most once an interval, with a count of those it suppressed."""
 
     def __init__(self, interval_s: float = 10.0) -> None:
         self._interval_s = interval_s
         self._quiet_until = 0.0
-        self._held_back = 0
+        self._suppressed = 0
 
     def __call__(self, message: str) -> None:
         now = time.monotonic()
         if now < self._quiet_until:
-            self._held_back += 1
+            self._suppressed += 1
             return
-        more = f" (and {self._held_back} more since the last warning)" if self._held_back else ""
+        more = f" (and {self._suppressed} more since the last warning)" if self._suppressed else ""
         logger.warning("%s%s", message, more)
         self._quiet_until = now + self._interval_s
-        self._held_back = 0
+        self._suppressed = 0

@@ -1,10 +1,12 @@
-"""What a request asks of us in `kv_transfer_params`, which any client can set to anything.
+"""Reads a request's `kv_transfer_params`, by which it opts out of the cache or joins a handoff.
 
-It can only make its own request do less, or wait for a time that the server sets. The engine has
-accepted the request by now, so a bad value is logged and not refused. Where we cannot tell what
-the client meant, the request is not saved, since a save cannot be taken back.
+Any client can set these to anything, so three rules hold:
 
-This runs on the engine's scheduler, so its time does not depend on the size of what was sent.
+- A value can only make its own request load or save less, or wait for a time that the server sets.
+- A bad value is logged and not refused, because the engine has already accepted the request. If we
+  cannot tell what the client meant, the request is not saved, since a save cannot be taken back.
+- The time taken does not depend on the size of what was sent, because this code runs on the
+  engine's scheduler.
 """
 
 from __future__ import annotations
@@ -15,61 +17,78 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 LOAD, SAVE, LAST_BLOCK = "ucm_load", "ucm_save", "ucm_last_block"
-# A client that was written for LMCache, or for vLLM's own offloading, opts out with these.
+# A client that was written for LMCache, or for vLLM's own offloading, opts out with these keys.
 _SKIP_SAVE = "lmcache.skip_save"
 _MAX_SAVED, _MAX_LOADED, _TIERS = "max_offload_tokens", "max_load_tokens", "kv_load_tiers"
-# LMCache keeps apart the KV of requests whose tags differ. Our keys do not cover them.
+# LMCache keeps apart the KV of requests whose tags differ. Our block hashes do not cover tags, so a
+# request with a tag bypasses the cache.
 _TAG = "lmcache.tag."
 
-MAX_KEYS = 256  # the connectors that send the most have about twenty
-_SHOWN_CHARACTERS = 40
+MAX_KEYS = 256  # The connectors that send the most keys send about twenty.
+_MAX_TEXT_LENGTH = 40  # Only this much of a client's text is looked at.
 _HASH = re.compile("[0-9a-f]{64}")
 
 Warn = Callable[[str], None]
 
 
 class Params(NamedTuple):
+    """What one request allows and asks for."""
+
     load: bool = True
     save: bool = True
-    do_remote_decode: bool = False  # another server will decode it
-    last_block: bytes | None = None  # that the server which prefilled it has named
-    max_saved_tokens: int = sys.maxsize  # from the prompt's start; `save` is false if it is 0
-    max_loaded_tokens: int = sys.maxsize  # after the engine's own hit; likewise for `load`
+    # This server is the request's producer: it prefills, and another server decodes.
+    do_remote_decode: bool = False
+    # On a consumer, the hash of the last block that the producer has saved or is saving.
+    last_block: bytes | None = None
+    # Counted from the start of the prompt. If it is 0, `save` is false.
+    max_saved_tokens: int = sys.maxsize
+    # Counted from the end of the local hit. If it is 0, `load` is false.
+    max_loaded_tokens: int = sys.maxsize
 
 
 NO_PARAMS = Params()
 
 
 def read_params(given: object, warn: Warn) -> Params:
+    """Read `kv_transfer_params`, of any type. `warn` is called for each value that is bad."""
     if not isinstance(given, dict):
         return NO_PARAMS
     keys_allow_load, keys_allow_save = _allowed_by_keys(given, warn)
-    max_loaded, max_saved = _limit(given, _MAX_LOADED, warn), _limit(given, _MAX_SAVED, warn)
-    load = [keys_allow_load, _allows(given, LOAD, warn), max_loaded, _reads_storage(given, warn)]
-    save = [keys_allow_save, _allows(given, SAVE, warn), max_saved, not given.get(_SKIP_SAVE)]
+    max_loaded, max_saved = (
+        _read_limit(given, _MAX_LOADED, warn),
+        _read_limit(given, _MAX_SAVED, warn),
+    )
+    load = [
+        keys_allow_load,
+        _read_switch(given, LOAD, warn),
+        max_loaded,
+        _allows_storage(given, warn),
+    ]
+    save = [keys_allow_save, _read_switch(given, SAVE, warn), max_saved, not given.get(_SKIP_SAVE)]
     do_remote_decode = given.get("do_remote_decode") is True
     return Params(
-        all(load), all(save), do_remote_decode, _last_block(given, warn), max_saved, max_loaded
+        all(load), all(save), do_remote_decode, _read_last_block(given, warn), max_saved, max_loaded
     )
 
 
 def _allowed_by_keys(given: dict[Any, Any], warn: Warn) -> tuple[bool, bool]:
-    """Whether the keys that we do not read leave the request free to load, and to save."""
+    """Whether the request may load, and whether it may save, judging by its keys' names alone."""
     if len(given) > MAX_KEYS:
         warn(
             f"kv_transfer_params has {len(given)} keys, and we look through at most {MAX_KEYS}, "
             "so the request is not saved"
         )
         return True, False
-    starts = [key[:_SHOWN_CHARACTERS] for key in given if isinstance(key, str)]
-    for key in starts:
+    names = [key[:_MAX_TEXT_LENGTH] for key in given if isinstance(key, str)]
+    for key in names:
         if key.startswith(_TAG):
             warn(
                 f"kv_transfer_params has LMCache's tag {key!r:.40}, so the request bypasses the "
                 "cache; cache_salt keeps requests apart"
             )
             return False, False
-    for key in starts:
+    # A misspelling of one of our keys, such as "ucm_safe", was probably meant as an opt-out.
+    for key in names:
         if key.strip().lower().startswith("ucm") and key not in (LOAD, SAVE, LAST_BLOCK):
             warn(
                 f"kv_transfer_params has the unknown key {key!r:.40}, so the request is not "
@@ -79,14 +98,15 @@ def _allowed_by_keys(given: dict[Any, Any], warn: Warn) -> tuple[bool, bool]:
     return True, True
 
 
-def _allows(given: dict[Any, Any], key: str, warn: Warn) -> bool:
-    """Whoever sets one of these at all means to opt out."""
+def _read_switch(given: dict[Any, Any], key: str, warn: Warn) -> bool:
+    """Read a switch that is on by default. Whoever sets it means to opt out, so junk is false."""
     if not isinstance(value := given.get(key), (bool, type(None))):
         warn(f"{key} in kv_transfer_params must be true or false, and counts as false")
     return value is None or value is True
 
 
-def _limit(given: dict[Any, Any], key: str, warn: Warn) -> int:
+def _read_limit(given: dict[Any, Any], key: str, warn: Warn) -> int:
+    """Read a limit in tokens. A missing limit is `sys.maxsize`, and a bad one is 0."""
     tokens = given.get(key)
     if tokens is None:
         return sys.maxsize
@@ -96,8 +116,8 @@ def _limit(given: dict[Any, Any], key: str, warn: Warn) -> int:
     return 0
 
 
-def _reads_storage(given: dict[Any, Any], warn: Warn) -> bool:
-    """Whether storage is among the tiers that the request will load from."""
+def _allows_storage(given: dict[Any, Any], warn: Warn) -> bool:
+    """Whether vLLM's `kv_load_tiers`, if the request has it, allows loads from storage."""
     tiers = given.get(_TIERS)
     if tiers is None:
         return True
@@ -110,18 +130,19 @@ def _reads_storage(given: dict[Any, Any], warn: Warn) -> bool:
 
 
 def _medium(tier: object) -> str | None:
-    """None for what is not a tier. One that names no medium takes in storage."""
+    """A tier's medium, or None if the tier is invalid. A tier without a medium includes storage."""
     if not isinstance(tier, dict):
         return None
     if (medium := tier.get("medium")) is None:
         return "STORAGE"
-    name = medium[:_SHOWN_CHARACTERS].upper() if isinstance(medium, str) else None
+    name = medium[:_MAX_TEXT_LENGTH].upper() if isinstance(medium, str) else None
     return name if name in ("CPU", "STORAGE") else None
 
 
-def _last_block(given: dict[Any, Any], warn: Warn) -> bytes | None:
+def _read_last_block(given: dict[Any, Any], warn: Warn) -> bytes | None:
     if isinstance(name := given.get(LAST_BLOCK), str) and _HASH.fullmatch(name):
-        # That flag is the promise of a connector beside us, such as NIXL, to bring the KV itself.
+        # `do_remote_prefill` means that another connector, such as NIXL, will bring the KV. There
+        # is then no need to wait for the store to have it.
         return None if given.get("do_remote_prefill") else bytes.fromhex(name)
     if name is not None:
         warn(f"{LAST_BLOCK} in kv_transfer_params is not a block's hash, so nothing is waited for")

@@ -1,8 +1,8 @@
-"""Builds the package, runs the GPU tests and the copy benchmark, and prints a table. Offline.
+"""Builds the package, runs the GPU tests and the copy benchmark, and prints a table.
 
-It needs torch, transformers and pytest, and for the build scikit-build-core, nanobind, CMake and a
-C++ compiler, with nvcc for the copy kernel. Nothing is installed outside a temporary directory.
-Other arguments go to pytest.
+It needs torch, transformers and pytest. The build needs scikit-build-core, nanobind, CMake and a
+C++ compiler, with nvcc for the copy kernel. It uses no network, and installs nothing outside a
+temporary directory. Other arguments go to pytest.
 """
 
 import argparse
@@ -20,12 +20,14 @@ ROW = "{:42}{:>7}{:>7}{:>9}{:>9}"
 
 
 class Steps:
+    """Runs the steps, and collects a row of the table for each."""
+
     def __init__(self, directory):
         self.rows, self.passed = [], True
         self._directory = directory
 
     def run(self, name, *arguments, **variables):
-        """One run of Python, from the directory that has the built package."""
+        """Run Python in the directory that has the built package. Returns whether it passed."""
         print(f"== {name}", flush=True)
         report, started = self._directory / "report.xml", time.monotonic()
         report.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""What the store must do on every device, real or stand-in, by every copy path."""
+"""Conformance tests: what the store must do on every device, real or stand-in, by every path."""
 
 import random
 
@@ -10,6 +10,7 @@ from ucm_adapt.store import Fragment, Memory, Outcome, Partition, Store, StoreCo
 PARTITION = Partition(bytes(16))
 SLOTS = 6
 HASHES = [bytes([block]) * 32 for block in range(SLOTS)]
+# Each layout lists a block's parts, and each part lists its fragments' sizes.
 LAYOUTS = {
     "ragged": [[4096, 1, 77], [320, 9000, 16]],
     "many": [[48] * 1500],
@@ -18,7 +19,10 @@ LAYOUTS = {
 
 
 class Slots:
-    """Each fragment is an array over the slots, as a layer is, with a gap after every slot."""
+    """A KV cache on the device. Each fragment is an array over the slots, as a layer's tensor is.
+
+    A gap of 16 bytes follows every slot, so that a copy which overruns is noticed.
+    """
 
     def __init__(self, new_buffer, device, layout):
         self.offsets, self.size = [], 0
@@ -35,7 +39,7 @@ class Slots:
         self.memory = Memory(parts, SLOTS, self.buffer, device)
 
     def image(self, blocks, parts=slice(None)):
-        """The buffer's bytes when slot i holds `blocks[i]`, or nothing where that is None."""
+        """The expected bytes if slot i holds block `blocks[i]`. None means an empty slot."""
         image = bytearray(self.size)
         for slot, block in enumerate(blocks):
             for part in self.offsets[parts] if block is not None else ():
@@ -46,7 +50,7 @@ class Slots:
 
 
 def stored(store, new_buffer, device, layout):
-    """Dumps blocks that are still being computed, and returns empty slots of the same layout."""
+    """Dump blocks whose compute is still queued. Returns empty slots of the same layout."""
     source, target = Slots(new_buffer, device, layout), Slots(new_buffer, device, layout)
     store.prepare(source.memory)
     source.buffer.compute(source.image(range(SLOTS)))
@@ -65,9 +69,10 @@ def load(store, target, slots, **options):
 
 
 class Conformance:
-    """Needs the fixtures `device` and `new_buffer`, which makes zeroed memory on it.
+    """A subclass supplies the fixtures `device` and `new_buffer`.
 
-    A buffer has `address`, `stream`, `read()` and `compute(bytes)`, which queues a write.
+    `new_buffer(size)` makes zeroed memory on the device. A buffer has `address`, `stream`, `read()`
+    and `compute(bytes)`, which queues a write on the stream as a model's kernel would.
     """
 
     @pytest.fixture(params=["Posix", "Cache|Posix"])

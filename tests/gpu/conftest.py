@@ -1,3 +1,5 @@
+"""Chooses the device, and runs each test that takes a `path` on every copy path that it has."""
+
 import pytest
 import torch
 

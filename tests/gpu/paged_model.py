@@ -1,4 +1,4 @@
-"""A random-weight model of transformers', whose attention reads and writes paged KV tensors."""
+"""A small transformers model with random weights, whose attention uses paged KV tensors."""
 
 import math
 
@@ -10,7 +10,8 @@ from ucm_adapt.store import Memory
 from ucm_adapt.vllm.transfer.layout import Page, View, layer_layout
 
 LAYERS, BLOCKS, KV_HEADS, BLOCK, CHANNELS, VOCABULARY = 3, 64, 2, 16, 64, 256
-# The orders in which vLLM can lay out layers, blocks, heads, tokens (N) and channels.
+# The orders in which vLLM can lay out layers (L), blocks (B), heads (H), tokens (N) and
+# channels (C).
 ORDERS = ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"]
 LAYOUTS = [*ORDERS, "a tensor for each layer", "K apart from V"]
 
@@ -30,7 +31,7 @@ def random_model(device, dtype):
 
 
 def _empty(order, channels, like):
-    """[layers, blocks, heads, tokens, channels], with NaN wherever nothing has been written."""
+    """A tensor of NaN, indexed [layer, block, head, token, channel] and laid out in `order`."""
     sizes = dict(zip("LBHNC", (LAYERS, BLOCKS, KV_HEADS, BLOCK, channels), strict=True))
     physical = like.new_full([sizes[axis] for axis in order], math.nan)
     return physical.permute([order.index(axis) for axis in "LBHNC"])
@@ -56,12 +57,12 @@ class PagedRequest:
         self.selector = None
 
     def memory(self, device):
-        """The fragments are those that the vLLM adapter would find."""
+        """This KV cache as a `Memory`, with the fragments that vLLM's adapter finds."""
         parts = [[f for piece in layer for f in _fragments(piece)] for layer in self.layers]
         return Memory(parts, BLOCKS, self.tensors, device, self.tensors[0].element_size())
 
     def run(self, tokens):
-        """Computes the tokens after those that it has. Returns their logits."""
+        """Append the tokens to the request, and return their logits."""
         AttentionInterface.register("paged", self._attend)
         self._model.set_attn_implementation("paged")
         device = self._table.device

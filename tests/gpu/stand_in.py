@@ -14,7 +14,7 @@ STORE = Path(__file__).parents[2] / "store"
 
 @functools.cache
 def driver():
-    """Loaded under the real driver's name, so that the store finds it."""
+    """Build the stand-in, and load it under the real driver's name so that the store finds it."""
     (header,) = (f for f in metadata.files("nvidia-cuda-runtime") if f.name == "cuda.h")
     with tempfile.TemporaryDirectory() as scratch:
         library = Path(scratch, "libcuda.so.1")
@@ -34,7 +34,10 @@ def driver():
 
 
 def each_call():
-    """Every function that the store asks the driver for. Collecting tests builds nothing."""
+    """Every function that the store asks the driver for.
+
+    The names are read from the source, so that collecting tests does not build the stand-in.
+    """
     source = (STORE / "src/devices/cuda/driver.cc").read_text()
     return [
         "cuGetProcAddress",
@@ -43,14 +46,19 @@ def each_call():
 
 
 def says_so(call, warnings):
-    """Whether a broken call is in the warnings, unless it was not made, or only tidies up."""
-    tidies = re.search("Destroy|Free|Release|Un(load|map|register)|Pop|GetErrorName", call)
+    """Whether the warnings name a driver call that was made to fail.
+
+    A call that was never made, or that only frees something, needs no warning.
+    """
+    only_frees = re.search("Destroy|Free|Release|Un(load|map|register)|Pop|GetErrorName", call)
     named = "the CUDA driver has no" if call == "cuGetProcAddress" else f"{call} failed"
     unused = driver().StandInCalls(call.encode()) == 0
-    return bool(tidies) or unused or any(named in warning for warning in warnings)
+    return bool(only_frees) or unused or any(named in warning for warning in warnings)
 
 
 class StandInBuffer:
+    """The buffer that `Conformance` asks for, in the stand-in's device memory."""
+
     stream = 0
 
     def __init__(self, size):

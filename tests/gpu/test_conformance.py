@@ -1,3 +1,5 @@
+"""The conformance tests, on torch's tensors and by every copy path."""
+
 import pytest
 import torch
 
@@ -5,10 +7,12 @@ from tests.gpu.conformance import Conformance
 from ucm_adapt.devices import current_stream, open_device
 from ucm_adapt.store import StoreConfig
 
-_BUSY_CYCLES = 200_000_000  # about a tenth of a second
+_BUSY_CYCLES = 200_000_000  # This keeps a GPU busy for about a tenth of a second.
 
 
 class TensorBuffer:
+    """The buffer that `Conformance` asks for, in a torch tensor."""
+
     def __init__(self, tensor):
         self._tensor = tensor
         self.address = tensor.data_ptr()

@@ -1,4 +1,4 @@
-"""A model's KV goes through paged tensors, the store's files and back, to the very same logits."""
+"""A model's KV goes from paged tensors to the store's files and back, and gives equal logits."""
 
 import random
 
@@ -13,7 +13,7 @@ from ucm_adapt.sparse.config import Budget, SparseConfig
 from ucm_adapt.sparse.selector import Selector
 from ucm_adapt.store import Partition, Store, StoreConfig
 
-STORED = 24  # blocks
+STORED = 24  # The number of blocks in the prefix that is stored.
 TOKENS = random.Random(0).choices(range(VOCABULARY), k=STORED * BLOCK + 5 + BLOCK)
 PREFIX, REST, DECODED = TOKENS[: STORED * BLOCK], TOKENS[STORED * BLOCK : -BLOCK], TOKENS[-BLOCK:]
 HASHES = [bytes([block]) * 32 for block in range(STORED)]
@@ -35,7 +35,10 @@ def config(store, path):
 
 
 def transfer(move, request, config):
-    """Each has a store of its own, as after a restart. Only its fence waits for the compute."""
+    """Dump or load the request's prefix through a new store, as after a restart.
+
+    Nothing here synchronises the device, so a dump relies on its fence to wait for the compute.
+    """
     memory = request.memory(open_device(request.tensors, config))
     with Store(config) as store:
         store.prepare(memory)
@@ -48,7 +51,8 @@ def transfer(move, request, config):
     return request
 
 
-def go_on(request, sparse_method=None):
+def finish(request, sparse_method=None):
+    """Prefill the rest of the prompt and then decode. Returns all the logits."""
     if sparse_method:
         request.selector = Selector(
             method.load(SparseConfig(sparse_method)), Budget(), request.keys
@@ -61,24 +65,24 @@ def go_on(request, sparse_method=None):
 def test_loaded_kv_gives_equal_logits(model, config, layout):
     computed = transfer(Store.dump, PagedRequest(model, layout), config)
     loaded = transfer(Store.load, PagedRequest(model, layout), config)
-    assert go_on(loaded).equal(go_on(computed))
+    assert finish(loaded).equal(finish(computed))
 
 
 @pytest.mark.parametrize("name", ["ESA", "GSAOnDevice", "KVStarMultiStep"])
 def test_a_sparse_method_chooses_the_same_blocks_from_loaded_kv(model, config, name):
     computed = transfer(Store.dump, PagedRequest(model, "LBNHC"), config)
     loaded, dense = (transfer(Store.load, PagedRequest(model, "LBNHC"), config) for _ in range(2))
-    logits = go_on(loaded, name)
-    assert logits.equal(go_on(computed, name))
-    assert not logits.equal(go_on(dense))
+    logits = finish(loaded, name)
+    assert logits.equal(finish(computed, name))
+    assert not logits.equal(finish(dense))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32], ids=str)
-def test_logits_are_transformers_own_and_not_once_a_block_is_zeroed(model, config, store):
+def test_logits_match_transformers_until_a_stored_block_is_zeroed(model, config, store):
     expected = model(torch.tensor([TOKENS], device=model.device)).logits[0, len(PREFIX) :]
 
     def is_right():
-        logits = go_on(transfer(Store.load, PagedRequest(model, "LBHNC"), config))
+        logits = finish(transfer(Store.load, PagedRequest(model, "LBHNC"), config))
         return logits.allclose(expected, atol=1e-3)
 
     transfer(Store.dump, PagedRequest(model, "LBHNC"), config)

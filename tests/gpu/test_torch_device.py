@@ -1,4 +1,4 @@
-"""What is particular to the portable device."""
+"""The `torch` copy path, beyond what the conformance tests cover."""
 
 import dataclasses
 import gc
@@ -16,7 +16,7 @@ from ucm_adapt.devices.torch_pages import Storages
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.store import Fragment, Memory, Outcome, Partition, Store, StoreConfig, Use
 
-WHERE, HASH = Partition(bytes(16)), bytes(32)
+PARTITION, HASH = Partition(bytes(16)), bytes(32)
 CONFIG = StoreConfig([], store_pipeline="Cache", cache_buffer_capacity_gb=0.1)
 
 
@@ -25,6 +25,8 @@ def noise(size, device):
 
 
 class TwoSlots:
+    """A KV cache of two slots. A block is saved from the first, and loaded into the second."""
+
     def __init__(self, store, accelerator, size=4096, **options):
         self.store, self.kv = store, noise(2 * size, accelerator).view(2, size)
         device = TorchDevice([self.kv], **options)
@@ -37,7 +39,7 @@ class TwoSlots:
         return self._start(self.store.load, 1)
 
     def _start(self, move, slot):
-        return move(WHERE, [HASH], self.memory, [slot], stream=current_stream(self.kv.device))
+        return move(PARTITION, [HASH], self.memory, [slot], stream=current_stream(self.kv.device))
 
 
 def outcome(task):
@@ -57,12 +59,12 @@ def test_a_block_that_lies_in_several_gaps_of_the_memory_tier_comes_back_whole(a
     with Store(config) as store:
         small, large = (TwoSlots(store, accelerator, each) for each in (size, 5 * size + 12))
         store.prepare(small.memory)
-        store.cache_changes()  # the first call starts the record
+        store.cache_changes()  # The first call starts the record.
         hashes = [bytes([number + 1]) * 32 for number in range(count)]
         # Every other block is used again, so no two of those that are evicted are neighbours.
         for move, slot, some in ((store.dump, 0, hashes), (store.load, 1, hashes[::2])):
             for one in some:
-                task = move(WHERE, [one], small.memory, [slot], use=Use.now())
+                task = move(PARTITION, [one], small.memory, [slot], use=Use.now())
                 assert outcome(task) is Outcome.OK
         store.cache_changes()
         assert (outcome(large.save()), outcome(large.load())) == (Outcome.OK, Outcome.OK)
@@ -78,20 +80,20 @@ def test_pages_of_any_size_and_spacing_move_and_nothing_else_does(accelerator, s
     tensors.sort(key=torch.Tensor.data_ptr)
     unit = rng.choice([1, 2, 256, 258, 512])
     size, step = unit * rng.randint(1, 4), unit * rng.randint(4, 6)
-    places = [
+    pages = [
         (tensor, at)
         for tensor, first in zip(tensors, rng.choices([0, 1, 4], k=3), strict=True)
         for at in sorted(rng.sample(range(first, (1 << 16) - size, step), rng.randint(1, 5)))
     ]
-    addresses = [tensor.data_ptr() + at for tensor, at in places]
-    staged = noise(len(places) * size + 4, accelerator)[rng.choice([1, 4]) :][: len(places) * size]
+    addresses = [tensor.data_ptr() + at for tensor, at in pages]
+    staged = noise(len(pages) * size + 4, accelerator)[rng.choice([1, 4]) :][: len(pages) * size]
     storages = Storages([tensor[8:].view(torch.float16) for tensor in tensors])
 
     storages.copy(False, addresses, size, staged)
-    assert staged.equal(torch.cat([tensor[at : at + size] for tensor, at in places]))
+    assert staged.equal(torch.cat([tensor[at : at + size] for tensor, at in pages]))
     before = torch.cat(tensors)
     storages.copy(True, addresses, size, staged.bitwise_not_())
-    assert staged.equal(torch.cat([tensor[at : at + size] for tensor, at in places]))
+    assert staged.equal(torch.cat([tensor[at : at + size] for tensor, at in pages]))
     assert (torch.cat(tensors) != before).sum() == len(staged)
 
 
@@ -102,10 +104,10 @@ def test_a_block_larger_than_the_staging_buffer_moves_into_inference_tensors(sto
     assert slots.kv[0].equal(slots.kv[1])
 
 
-def test_memory_outside_its_tensors_fails_a_transfer_by_name(store, accelerator):
-    slots, stranger = TwoSlots(store, accelerator), noise(64, accelerator)
-    parts = [[Fragment(stranger.data_ptr(), 32, 32)]]
-    slots.memory = Memory(parts, 2, stranger, slots.memory.device)
+def test_memory_outside_the_devices_tensors_fails_a_transfer_with_that_cause(store, accelerator):
+    slots, outside = TwoSlots(store, accelerator), noise(64, accelerator)
+    parts = [[Fragment(outside.data_ptr(), 32, 32)]]
+    slots.memory = Memory(parts, 2, outside, slots.memory.device)
     task = slots.save()
     assert outcome(task) is Outcome.FAILED
     assert "in none of the device's tensors" in task.error()
@@ -144,7 +146,7 @@ def test_the_self_test_catches_wrong_bytes(accelerator, monkeypatch):
         TorchDevice([noise(8, accelerator)])
 
 
-def test_its_threads_end_with_it(accelerator):
+def test_a_devices_threads_end_when_it_is_collected(accelerator):
     gc.collect()
     before = set(threading.enumerate())
     device = TorchDevice([noise(8, accelerator)], streams=3)

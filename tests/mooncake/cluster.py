@@ -1,4 +1,4 @@
-"""A real `mooncake_master` and storage node, from the makers' wheel."""
+"""A real `mooncake_master` and storage node, from Mooncake's wheel."""
 
 import importlib.util
 import os
@@ -18,10 +18,10 @@ def unused_port():
 
 
 class Daemon:
-    """Has started once it listens, and can be started again after it is killed."""
+    """One of Mooncake's programs. `start` waits until it listens, and works again after `kill`."""
 
     def __init__(self, program, host, port, flags, directory):
-        # Without importing the package, which would install its signal handlers here.
+        # The package is located but not imported, since it would install signal handlers here.
         if not (package := importlib.util.find_spec("mooncake")):
             raise RuntimeError("these tests need the dependency group `mooncake` of pyproject.toml")
         self._command = [Path(package.origin).with_name(program)]
@@ -36,7 +36,7 @@ class Daemon:
         until(self._listens)
 
     def freeze(self):
-        """Returns once every thread has stopped, which on a busy machine takes a while."""
+        """Send SIGSTOP, and wait until every thread has stopped, which can take a while."""
         self.process.send_signal(signal.SIGSTOP)
         os.waitpid(self.process.pid, os.WUNTRACED)
 
@@ -52,7 +52,7 @@ class Daemon:
 
 
 class Cluster:
-    """A context manager, which starts nothing by itself. `flags` are the master's."""
+    """A master, with `flags`, and one storage node. Leaving the context kills what was started."""
 
     def __init__(self, directory, host="127.0.0.1", **flags):
         port, node_port = unused_port(), unused_port()
@@ -71,7 +71,7 @@ class Cluster:
         return self
 
     def client(self, code):
-        """Starts Python code that has Mooncake's own client as `store`, and pipes to talk on."""
+        """Run Python code in a child process, in which `store` is Mooncake's own client."""
         arguments = ("127.0.0.1", "P2PHANDSHAKE", 0, 1 << 24, "tcp", "", self.address)
         preamble = (
             "from mooncake.store import MooncakeDistributedStore\n"

@@ -1,1 +1,1 @@
-"""The connector on a real mount that is slow or hangs: `nox -s mounts`. It needs FUSE."""
+"""The connector on a real FUSE mount that is slow, hangs or goes. `nox -s mounts` runs this."""

@@ -1,4 +1,4 @@
-"""A FUSE view of a directory that can dawdle or hang on every operation, or cache its lookups."""
+"""A FUSE view of a directory that can delay or hang every operation, or cache its lookups."""
 
 import contextlib
 import multiprocessing
@@ -12,7 +12,7 @@ _STAT = ("st_mode", "st_size", "st_nlink", "st_uid", "st_gid")
 _STATFS = ("f_bsize", "f_frsize", "f_blocks", "f_bfree", "f_bavail", "f_namemax")
 
 
-def _serve(source, point, delay_s, remembers_s):
+def _serve(source, point, delay_s, cache_s):
     import mfusepy
 
     def operation(call):
@@ -46,24 +46,24 @@ def _serve(source, point, delay_s, remembers_s):
     }
     members = {name: operation(call) for name, call in calls.items()} | {"use_ns": True}
     view = type("View", (mfusepy.Operations,), members)()
-    timeouts = dict.fromkeys(("attr_timeout", "entry_timeout", "negative_timeout"), remembers_s)
+    timeouts = dict.fromkeys(("attr_timeout", "entry_timeout", "negative_timeout"), cache_s)
     mfusepy.FUSE(view, point, foreground=True, direct_io=True, **timeouts)
 
 
 class Mount:
-    """A context manager. `delay` holds every operation for that long, until it is lowered."""
+    """A context manager that mounts a view of `source` at `point`."""
 
-    def __init__(self, source, point, remembers_s=0):
-        """The kernel answers from what it has seen, "not found" too, for `remembers_s`."""
+    def __init__(self, source, point, cache_s=0):
+        """The kernel caches attributes and lookups, including "not found", for `cache_s`."""
         spawn = multiprocessing.get_context("spawn")
         self.point = point
         self._delay_s = spawn.RawValue("d", 0)
-        arguments = (str(source), str(point), self._delay_s, remembers_s)
+        arguments = (str(source), str(point), self._delay_s, cache_s)
         self._server = spawn.Process(target=_serve, args=arguments)
 
     def __enter__(self):
         self.point.mkdir(exist_ok=True)
-        beneath = self.point.stat().st_dev  # which may be another mount
+        beneath = self.point.stat().st_dev  # What lies beneath may be another mount.
         self._server.start()
         while self.point.stat().st_dev == beneath:
             if not self._server.is_alive():
@@ -81,10 +81,11 @@ class Mount:
                 self.unmount(lazily=True)
 
     def unmount(self, lazily=False):
-        """A plain unmount fails for the moment that a call on the mount lasts."""
+        """Unmount, with retries, since a plain unmount fails while any call is in progress."""
         command = ["fusermount3", "-uz" if lazily else "-u", self.point]
         until(lambda: subprocess.run(command, check=False).returncode == 0, seconds=10)
         self._is_mounted = False
 
     def delay(self, seconds):
+        """Hold every operation for this long. A lower value releases those that are waiting."""
         self._delay_s.value = seconds

@@ -1,4 +1,4 @@
-"""Two hosts' views of one directory, each of which remembers "not found", as NFS clients do."""
+"""Two hosts mount one directory, and each caches "not found", as NFS clients do."""
 
 import pytest
 
@@ -18,7 +18,7 @@ def views(store, tmp_path):
 
 
 @pytest.mark.parametrize("unknown", ["file", "directory"])
-def test_the_decoder_is_not_fooled_by_what_its_mount_remembers(start, store, views, unknown):
+def test_a_consumer_finds_blocks_that_its_mount_has_cached_as_missing(start, store, views, unknown):
     producer = start(kv_transfer=ucm(views[0]) | {"kv_role": "kv_producer"})
     config = ucm(views[1], handoff_timeout_ms=FOR_EVER) | {"kv_role": "kv_consumer"}
     consumer = start(kv_transfer=config)
@@ -28,7 +28,7 @@ def test_the_decoder_is_not_fooled_by_what_its_mount_remembers(start, store, vie
         assert not (views[1] / path.relative_to(store)).exists()
 
     producer.answer(PROMPT[: 2 * BLOCK])
-    assert consumer.answer(PROMPT).given == 0, "a plain lookup is fooled"
+    assert consumer.answer(PROMPT).given == 0, "a plain lookup believes the cached answer"
 
     job = consumer.add(PROMPT, 3, params=prefill_unwritten(producer, PROMPT))
     assert is_kept_waiting(consumer, job)

@@ -1,3 +1,5 @@
+"""An idle vLLM server notices that its mount has gone, and reports it in its metrics."""
+
 import functools
 
 import pytest
@@ -13,14 +15,14 @@ def forget():
 
 @pytest.fixture
 def launch(launch, monkeypatch):
-    """With worker processes, and the route that pauses."""
+    """Launch with worker processes, and with vLLM's development routes, which include /pause."""
     monkeypatch.setenv("VLLM_SERVER_DEV_MODE", "1")
     return functools.partial(launch, ranks=2)
 
 
 class TestLostMount(LostMount):
     def go_on(self, server, mount):
-        """A paused engine takes no step even for us."""
+        """Pause the engine, which then takes no step at all, and unmount."""
         server.post("/pause", {}).close()
         mount.unmount()
         assert shows(server, state=2, health=0)

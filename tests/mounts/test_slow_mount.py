@@ -1,4 +1,4 @@
-"""How long these take is in `nox -s bench -- mount`."""
+"""Requests go on while a mount is slow or hangs. `nox -s bench -- mount` measures the delays."""
 
 import math
 

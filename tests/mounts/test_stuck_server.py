@@ -1,3 +1,5 @@
+"""The stuck-mount scenario, on a real vLLM server."""
+
 import pytest
 
 from tests.scenarios.stuck_mount import StuckMount

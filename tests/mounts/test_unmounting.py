@@ -1,4 +1,4 @@
-"""A mount that goes from under a running store, and comes back."""
+"""A mount goes from under a running store and comes back. Nothing lands on the disk beneath."""
 
 import math
 import os
@@ -50,13 +50,13 @@ def becomes(store, state):
     return until(lambda: store.health().state is state, seconds=10)
 
 
-def under(directory):
+def files_under(directory):
     return list(directory.rglob("*"))
 
 
 @pytest.fixture
 def mount(store, tmp_path):
-    with Mount(store, tmp_path / "a mount") as mount:  # the table of mounts escapes the blank
+    with Mount(store, tmp_path / "a mount") as mount:  # /proc's mountinfo escapes the space.
         yield mount
 
 
@@ -70,7 +70,7 @@ def test_storage_is_given_up_until_the_mount_is_back(mount, store, tmp_path, laz
         assert becomes(opened, State.STALLED)
         assert opened.health().detail == f"cannot reach {mount.point}: its mount has gone"
         assert save(opened, 3) == {Outcome.DROPPED}
-        assert not under(mount.point)
+        assert not files_under(mount.point)
 
         with Mount(store, tmp_path / "takes the device number"), Mount(store, mount.point):
             assert mount.point.stat().st_dev != device
@@ -94,7 +94,7 @@ def test_no_probe_is_needed_to_keep_writes_off_the_disk_beneath(store, tmp_path,
         mount.unmount()
         assert save(opened, 1) == {Outcome.FAILED}
         assert opened.health().state is State.FAILING
-    assert under(point) == [point / "kv"]
+    assert files_under(point) == [point / "kv"]
 
 
 @pytest.mark.parametrize("operation", ["mkdir", "open", "write", "rename"])
@@ -106,16 +106,16 @@ def test_a_write_that_is_under_way_does_not_land_beneath(mount, operation):
         mount.unmount(lazily=True)
         faults.heal()
         task.wait()
-    assert not under(mount.point)
+    assert not files_under(mount.point)
 
 
-def test_one_of_several_directories_is_enough(mount, store, tmp_path):
+def test_losing_one_of_several_directories_stalls_the_storage(mount, store, tmp_path):
     (local := tmp_path / "local").mkdir()
     with open_store(local, mount.point) as opened:
         mount.unmount()
         save(opened, *range(16))
         assert becomes(opened, State.STALLED) and str(mount.point) in opened.health().detail
-        assert not under(mount.point)
+        assert not files_under(mount.point)
 
 
 def test_a_mount_beneath_ours_is_not_taken_for_it(mount, store, tmp_path):
@@ -124,16 +124,16 @@ def test_a_mount_beneath_ours_is_not_taken_for_it(mount, store, tmp_path):
         ours.unmount()
         assert Outcome.OK not in save(opened, 1)
         assert becomes(opened, State.STALLED)
-    assert not under(store)
+    assert not files_under(store)
 
 
-def test_a_mount_that_was_stuck_from_the_start_is_still_missed(mount):
+def test_a_mount_that_was_stuck_from_the_start_is_still_noticed_when_it_goes(mount):
     mount.delay(math.inf)
     health = HealthConfig(enabled=False, health_check_timeout_s=0.2)
     with open_store(mount.point, health=health) as opened:
         mount.unmount(lazily=True)
         assert save(opened, 1) == {Outcome.FAILED}
-    assert not under(mount.point)
+    assert not files_under(mount.point)
 
 
 def test_small_files_stay_off_the_disk_beneath(mount, caplog):
@@ -148,7 +148,7 @@ def test_small_files_stay_off_the_disk_beneath(mount, caplog):
         loop(opened, 10)
     until(lambda: "cannot save what the cache policy has learned" in caplog.text, seconds=10)
     assert "manifest" in caplog.text and "its mount has gone" in caplog.text
-    assert not under(mount.point)
+    assert not files_under(mount.point)
 
 
 def test_the_policys_own_directory_is_watched_too(mount, caplog):
@@ -157,18 +157,18 @@ def test_the_policys_own_directory_is_watched_too(mount, caplog):
         mount.unmount()
         loop(opened, 10)
     until(lambda: "its mount has gone" in caplog.text, seconds=10)
-    assert not under(mount.point)
+    assert not files_under(mount.point)
 
 
 def test_files_beneath_are_not_expired(store, tmp_path):
     (point := tmp_path / "mount").mkdir()
     with open_store(point) as earlier:
         save(earlier, 1)
-    (block,) = (path for path in under(point) if path.is_file())
+    (block,) = (path for path in files_under(point) if path.is_file())
     os.utime(block, (0, 0))
     with Mount(store, point) as mount, open_store(point, max_age_hours=1e-4):
         mount.unmount()
-        time.sleep(2.5)  # a sweep comes each second
+        time.sleep(2.5)  # The store sweeps for expired blocks once a second.
     assert block.exists()
 
 
@@ -184,7 +184,7 @@ def test_a_directory_that_is_made_again_on_the_same_mount_is_used(mount):
 
 @pytest.mark.parametrize("how", ["-t tmpfs none", "--bind ."])
 def test_the_kernels_own_mounts_go_and_come_back(store, tmp_path, how):
-    """A bind mount has the device number of the disk beneath."""
+    """A bind mount is the hard case, since it has the device number of the disk beneath."""
     (point := tmp_path / "mount").mkdir()
     program = f"from {__name__} import go_and_come_back as run; run({how!r}, {str(point)!r})"
     private = ["unshare", "--user", "--map-root-user", "--mount"]
@@ -192,7 +192,7 @@ def test_the_kernels_own_mounts_go_and_come_back(store, tmp_path, how):
     subprocess.run(
         [*private, sys.executable, "-c", program], cwd=store, env=os.environ | paths, check=True
     )
-    assert not under(point)
+    assert not files_under(point)
 
 
 def go_and_come_back(how, point):

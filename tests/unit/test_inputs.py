@@ -1,4 +1,4 @@
-"""Files that are too large, too deep, endless or broken get a message, from every command."""
+"""Every command gives a message for a file that is too large, too deep, endless or broken."""
 
 import json
 import os
@@ -20,6 +20,7 @@ REQUEST = '{"input_length": 512, "hash_ids": [1]}\n'
 
 
 def aliases(levels, form="[{}]"):
+    """YAML in which each level has nine aliases of the level before."""
     lines = ["a0: &a0 {x: 1}"]
     lines += [
         f"a{n}: &a{n} " + form.format(", ".join([f"*a{n - 1}"] * 9)) for n in range(1, levels + 1)
@@ -33,7 +34,7 @@ def in_scratch(tmp_path, monkeypatch):
 
 
 def refusal(*arguments):
-    """In a process of its own, whose memory and processor time are limited."""
+    """Run a command that must fail, with limited memory and processor time. Returns its stderr."""
 
     def limit():
         resource.setrlimit(resource.RLIMIT_AS, (500 << 20, 500 << 20))
@@ -115,7 +116,7 @@ def test_a_pipe_is_read_if_it_has_a_writer_and_refused_if_not(monkeypatch, capsy
     assert read_file("pipe").store.storage_backends == ("/kv",)
     writer.join()
 
-    monkeypatch.setattr(inputs, "_WRITER_PATIENCE_MS", 1)
+    monkeypatch.setattr(inputs, "_WRITER_TIMEOUT_MS", 1)
     for command in (["config", "pipe"], ["replay", "pipe", "--capacity", "1"]):
         assert main(command) == 2
         assert "nothing writes to it" in capsys.readouterr().err

@@ -1,3 +1,5 @@
+"""The hashes that identify namespaces and blocks."""
+
 import hashlib
 import json
 
@@ -16,7 +18,7 @@ def hashes(tokens, salt=None, namespace=NAMESPACE):
 
 
 def test_keys_are_those_of_the_specification():
-    """Spelt out from docs/format.md. If this changes, every stored block goes cold."""
+    """This follows docs/format.md alone. If it has to change, every stored block becomes a miss."""
 
     def sha(*fields):
         return hashlib.sha256(b"".join(len(f).to_bytes(8, "little") + f for f in fields)).digest()
@@ -45,7 +47,7 @@ def test_a_chain_can_grow_a_block_at_a_time():
     assert chain.hashes == hashes(range(12))
 
 
-def test_any_salt_is_kept_apart():
+def test_different_salts_give_different_hashes():
     salts = [None, "a", "a\0", "\ud800", "\ud801"]
     assert len({hashes(range(4), salt)[0] for salt in salts}) == len(salts)
 
@@ -76,7 +78,7 @@ def test_adapters_images_and_lookahead_are_those_of_the_specification():
     assert chain.hashes == [first, second]
 
 
-def test_a_larger_block_has_the_hash_of_its_last_link():
+def test_a_larger_block_has_the_hash_at_which_it_ends():
     chain = Chain(NAMESPACE, 4)
     chain.extend(range(28), 7)
     assert chain.of(8, 1, 9) == [chain.hashes[3], chain.hashes[5]]

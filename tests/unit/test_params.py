@@ -1,4 +1,4 @@
-"""What a request's `kv_transfer_params` allow, whoever they were written for."""
+"""What a request's `kv_transfer_params` allow, in our own keys and in other connectors'."""
 
 import pytest
 
@@ -53,27 +53,29 @@ def test_limits_are_read_in_tokens():
         ({"lmcache.tag.user": "ann"}, False, False, "cache_salt"),
     ],
 )
-def test_what_we_cannot_follow_warns_and_does_less(given, loads, saves, named):
+def test_a_bad_value_warns_and_turns_loads_or_saves_off(given, loads, saves, named):
     params, (warning,) = read(given)
     assert (params.load, params.save) == (loads, saves) and named in warning
 
 
-class Unwalkable(dict):
+class NotIterable(dict):
+    """Fails the test if anything iterates over it."""
+
     def __iter__(self):
-        raise AssertionError("the keys were gone through")
+        raise AssertionError("the keys were iterated over")
 
     keys = items = values = __iter__
 
 
-def test_too_many_keys_are_not_gone_through():
+def test_too_many_keys_are_not_iterated_over():
     keys = dict.fromkeys(map(str, range(MAX_KEYS)))
     assert read(keys) == (NO_PARAMS, [])
-    params, (warning,) = read(Unwalkable(keys | {"ucm_load": False}))
+    params, (warning,) = read(NotIterable(keys | {"ucm_load": False}))
     assert not (params.load or params.save) and f"at most {MAX_KEYS}" in warning
 
 
 class Huge(str):
-    """Stands for megabytes, of which only a slice may be worked on."""
+    """Stands for megabytes of text. Working on more than a slice of it fails the test."""
 
     def lower(self):
         raise AssertionError("the whole text was read")
@@ -82,7 +84,7 @@ class Huge(str):
 
 
 class LongList(list):
-    __iter__ = Unwalkable.__iter__
+    __iter__ = NotIterable.__iter__
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,8 @@
-"""A YAML file or an inline mapping as one kind of tree, in which every value knows its place."""
+"""Turns a YAML or JSON file, or an inline mapping, into a tree of `Node`s.
+
+The rest of the package reads only this tree, so a setting means the same wherever it was written,
+and every error can say where the value came from.
+"""
 
 from __future__ import annotations
 
@@ -14,20 +18,25 @@ from ucm_adapt.config import syntax
 from ucm_adapt.errors import ConfigError
 from ucm_adapt.log import printable
 
-_LONGEST_SHOWN = 200
+_MAX_SHOWN_LENGTH = 200
 
 
 @dataclass(frozen=True)
 class Node:
-    """Scalars stay text, so that `true`, `"true"` and JSON's `true` are all read one way."""
+    """A value of the configuration, and where the user wrote it.
 
-    where: str
+    A scalar stays text until its key's parser reads it. So `true` and `"true"` mean the same, and
+    `cache_namespace: 010` does not turn into the number 8.
+    """
+
+    where: str  # "ucm.yaml:5" in a file, or "kv_connector_extra_config.timeout_ms" inline.
     value: str | list[Node] | dict[str, Node] | None
 
     def error(self, problem: str) -> ConfigError:
         return _error(self.where, problem)
 
     def describe(self) -> str:
+        """The value as an error message shows it."""
         if isinstance(self.value, str):
             return json.dumps(shorten(self.value), ensure_ascii=False)
         if self.value is None:
@@ -36,11 +45,12 @@ class Node:
 
 
 def shorten(text: str) -> str:
-    """As much of a user's text as a message should repeat."""
-    return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}..."
+    """Cut a user's text down to what a message should repeat."""
+    return text if len(text) <= _MAX_SHOWN_LENGTH else f"{text[:_MAX_SHOWN_LENGTH]}..."
 
 
 def from_value(value: object, where: str) -> Node:
+    """Build the tree of a Python value, which errors will call `where`."""
     return _Builder().from_value(value, where, 0)
 
 
@@ -51,20 +61,21 @@ def from_file(path: str | os.PathLike[str]) -> Node:
     except OSError as error:
         if scheme := inputs.url_scheme(name):
             raise _error(f"{scheme}://...", "expected a file's path, not a URL") from None
-        is_astray = isinstance(error, FileNotFoundError) and not os.path.isabs(path)
-        place = f" (looked in {os.getcwd()})" if is_astray else ""
-        raise _error(shorten(name), f"cannot read the file: {error.strerror}{place}") from None
+        hint = ""
+        if isinstance(error, FileNotFoundError) and not os.path.isabs(path):
+            hint = f" (looked in {os.getcwd()})"
+        raise _error(shorten(name), f"cannot read the file: {error.strerror}{hint}") from None
 
 
 def from_bytes(data: bytes, name: str) -> Node:
-    """YAML or JSON, in whichever encoding their libraries take."""
+    """Parse YAML or JSON. The `yaml` and `json` libraries each work out the encoding."""
     try:
         documents = syntax.compose(data, name)
     except syntax.YamlError as not_yaml:
-        # YAML gives each value a line, but a little valid JSON is not YAML: a key with its colon
-        # on the next line, for one.
+        # The YAML parser goes first even for JSON, because it gives line numbers. But some valid
+        # JSON is not YAML, such as a key whose colon is on the next line.
         try:
-            return from_value(json.loads(data, object_pairs_hook=_unrepeated), name)
+            return from_value(json.loads(data, object_pairs_hook=_dict_of_unique_keys), name)
         except (ValueError, RecursionError):
             raise not_yaml from None
 
@@ -78,19 +89,23 @@ def from_bytes(data: bytes, name: str) -> Node:
     return roots[0]
 
 
-def _unrepeated(pairs: list[tuple[str, object]]) -> dict[str, object]:
+def _dict_of_unique_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
     if len(entries := dict(pairs)) < len(pairs):
         raise ValueError("a key is repeated")
     return entries
 
 
 def _error(where: str, problem: str) -> ConfigError:
-    """An engine logs our errors with its own handlers, which escape nothing."""
+    """Escape control characters here, because an engine logs our errors without escaping them."""
     return ConfigError(printable(f"{where}: {problem}"))
 
 
 class _Builder:
-    """Counts what it builds, since a few aliases can stand for any number of values."""
+    """Builds one tree, and stops at the limits on its depth, values and text.
+
+    A small file can pass the parser's limits and still be huge, because of YAML's aliases: nine
+    levels of nine aliases each expand to 9**9 values.
+    """
 
     def __init__(self) -> None:
         self._values = self._characters = 0
@@ -111,7 +126,7 @@ class _Builder:
         return Node(where, None if value is None else self._text(value, where))
 
     def from_yaml(self, node: yaml.Node, name: str, line: int, depth: int) -> Node:
-        """A value in a mapping is placed on its key's line."""
+        """Convert a node of the file `name`. `line` counts from 0, and is the key's if any."""
         where = f"{name}:{line + 1}"
         self._count(where, depth)
         if not node.tag.startswith("tag:yaml.org,2002:"):
@@ -124,7 +139,7 @@ class _Builder:
             items = [self.from_yaml(v, name, v.start_mark.line, depth + 1) for v in node.value]
             return Node(where, items)
 
-        merged: dict[str, Node] = {}
+        merged: dict[str, Node] = {}  # The entries from "<<", which the mapping's own override.
         entries: dict[str, Node] = {}
         for key, value in node.value:
             entry = self.from_yaml(value, name, key.start_mark.line, depth + 1)
@@ -154,12 +169,13 @@ class _Builder:
         if self._characters > inputs.MAX_SETTINGS_BYTES:
             limit = f"the limit of {inputs.MAX_SETTINGS_BYTES >> 20} MiB"
             raise _error(where, f"there is more text than {limit}, counting each alias's")
-        # JSON writes some characters as two escapes, which YAML leaves apart.
+        # JSON escapes a character above U+FFFF, such as an emoji, as a pair of surrogates. PyYAML
+        # leaves them as two characters, and this round trip joins them.
         return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
 
 
 def _merge(entry: Node, merged: dict[str, Node]) -> None:
-    """The first mapping that has a key gives its value."""
+    """Apply YAML's merge key `<<`. If several merged mappings have a key, the first one wins."""
     for source in entry.value if isinstance(entry.value, list) else [entry]:
         if not isinstance(source.value, dict):
             raise entry.error(f"<< needs a mapping, not {source.describe()}")

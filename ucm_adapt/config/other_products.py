@@ -1,6 +1,7 @@
-"""Other products' keys, which people bring with them, and what does the same here.
+"""The keys of other KV caches, such as LMCache, with advice for a user who brings them along.
 
-None of them is accepted, since their units and defaults differ from ours.
+None of these keys is accepted, since their units and defaults differ from ours. The error for such
+a key names the setting that does the same job here.
 """
 
 from __future__ import annotations
@@ -8,10 +9,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 
-class Foreign(NamedTuple):
+class OtherKey(NamedTuple):
+    """Another product's key: whose it is, and what the user should do in its place."""
+
     product: str
     advice: str
-    ours: str | None = None  # the key that `advice` names, if it needs a stage
+    ours: str | None = None  # Our key that replaces it, so that the error can name its stage.
 
 
 _PRODUCTS = {
@@ -23,20 +26,22 @@ _PRODUCTS = {
 }
 
 
-def _use(ours: str, how: str = "", **keys: str) -> dict[str, Foreign]:
-    return _say(f'use "{ours}"{how}', ours, **keys)
+def _replaced_by(ours: str, how: str = "", **keys: str) -> dict[str, OtherKey]:
+    """The entries for keys that our key `ours` replaces. `how` is appended to the advice."""
+    return _advise(f'use "{ours}"{how}', ours, **keys)
 
 
-def _say(advice: str, ours: str | None = None, **keys: str) -> dict[str, Foreign]:
+def _advise(advice: str, ours: str | None = None, **keys: str) -> dict[str, OtherKey]:
+    """The entries for keys that share one piece of advice. Each keyword lists a product's keys."""
     return {
-        key: Foreign(_PRODUCTS[product], advice, ours)
+        key: OtherKey(_PRODUCTS[product], advice, ours)
         for product, names in keys.items()
         for key in names.split()
     }
 
 
 KEYS = {
-    **_use(
+    **_replaced_by(
         "storage_backends",
         lmcache="local_disk gds_path",
         vllm="shared_storage_path disk_path root_dir hf3fs_storage_path secondary_tiers",
@@ -44,7 +49,7 @@ KEYS = {
         mooncake="ssd_offload_path root_fs_dir storage_root_dir",
         flexkv="ssd_cache_dir remote_cache_path gds_cache_dir",
     ),
-    **_use(
+    **_replaced_by(
         "posix_capacity_gb",
         ", in GiB or with a unit",
         lmcache="max_local_disk_size",
@@ -52,7 +57,7 @@ KEYS = {
         hicache="max_size min_free_space file_size",
         flexkv="ssd_cache_gb num_ssd_blocks num_remote_blocks",
     ),
-    **_use(
+    **_replaced_by(
         "cache_buffer_capacity_gb",
         ", for each worker, in GiB or with a unit",
         lmcache="max_local_cpu_size reserve_local_cpu_size l1_size_gb",
@@ -60,7 +65,7 @@ KEYS = {
         hicache="hicache_size hicache_ratio",
         flexkv="cpu_cache_gb",
     ),
-    **_use(
+    **_replaced_by(
         "store_pipeline",
         ", which names the tiers: Cache is host memory, and Posix is files",
         lmcache="local_cpu store_location retrieve_locations storage_plugins",
@@ -68,44 +73,46 @@ KEYS = {
         mooncake="enable_ssd_offload enable_offload",
         flexkv="enable_cpu enable_ssd enable_remote",
     ),
-    **_use("store_pipeline", ", in which Compress is lossless", lmcache="remote_serde"),
-    **_say(
+    **_replaced_by("store_pipeline", ", in which Compress is lossless", lmcache="remote_serde"),
+    **_advise(
         'use "storage_backends" for a mount, or "master_server_address" with a "store_pipeline" '
         "that has Mooncake",
         lmcache="remote_url remote_storage_plugins",
     ),
-    **_use(
+    **_replaced_by(
         "master_server_address",
         mooncake="master_server_addr master_server master_server_entry mooncake_master_server_addr",
     ),
-    **_use("metadata_server", mooncake="metadata_conn_string"),
-    **_use("protocol", vllm="mooncake_protocol"),
-    **_use("device_name", mooncake="rdma_devices"),
-    **_use("global_segment_size_gb", mooncake="segment_size"),
-    **_use("cache_policy", vllm="eviction_policy cache_policy_module_path"),
-    **_use("io_direct", lmcache="use_odirect", hicache="use_direct_io"),
-    **_use("io_direct", ", which means the opposite", vllm="use_page_cache"),
-    **_use("io_buffer_mb", lmcache="gds_buffer_size cufile_buffer_size", vllm="disk_buffer_slots"),
-    **_use(
+    **_replaced_by("metadata_server", mooncake="metadata_conn_string"),
+    **_replaced_by("protocol", vllm="mooncake_protocol"),
+    **_replaced_by("device_name", mooncake="rdma_devices"),
+    **_replaced_by("global_segment_size_gb", mooncake="segment_size"),
+    **_replaced_by("cache_policy", vllm="eviction_policy cache_policy_module_path"),
+    **_replaced_by("io_direct", lmcache="use_odirect", hicache="use_direct_io"),
+    **_replaced_by("io_direct", ", which means the opposite", vllm="use_page_cache"),
+    **_replaced_by(
+        "io_buffer_mb", lmcache="gds_buffer_size cufile_buffer_size", vllm="disk_buffer_slots"
+    ),
+    **_replaced_by(
         "posix_data_trans_concurrency",
         lmcache="disk_io_threads",
         vllm="n_read_threads n_write_threads threads_per_gpu hf3fs_client_numjobs",
         hicache="numjobs",
     ),
-    **_use(
+    **_replaced_by(
         "timeout_ms",
         ", in milliseconds",
         lmcache="blocking_timeout_secs",
         vllm="transfer_timeout_s",
         mooncake="transfer_timeout",
     ),
-    **_use("lookup_timeout_ms", ", in milliseconds", vllm="lookup_timeout_s"),
-    **_use(
+    **_replaced_by("lookup_timeout_ms", ", in milliseconds", vllm="lookup_timeout_s"),
+    **_replaced_by(
         "cache_namespace", vllm="cache_prefix", hicache="extra_backend_tag", mooncake="tenant_id"
     ),
-    **_use("enable_record_traces", flexkv="enable_trace"),
-    **_use("trace_directory", flexkv="trace_file_path"),
-    **_say(
+    **_replaced_by("enable_record_traces", flexkv="enable_trace"),
+    **_replaced_by("trace_directory", flexkv="trace_file_path"),
+    **_advise(
         "blocks have the engine's size, so remove it, and set vLLM's --block-size or SGLang's "
         "--page-size",
         lmcache="chunk_size",
@@ -113,28 +120,28 @@ KEYS = {
         hicache="page_size",
         flexkv="tokens_per_block",
     ),
-    **_say(
+    **_advise(
         "every whole block is saved, those of generated tokens too, so remove it",
         lmcache="save_decode_cache save_unfull_chunk discard_partial_chunks skip_last_n_tokens",
         vllm="offload_prompt_only store_threshold store_trigger lazy_offload",
     ),
-    **_say(
+    **_advise(
         "lookups and loads always run beside other requests, so remove it",
         lmcache="enable_async_loading",
         vllm="load_async lookup_async",
     ),
-    **_say(
+    **_advise(
         "blocks are always named by SHA-256, so remove it", lmcache="pre_caching_hash_algorithm"
     ),
-    **_say(
+    **_advise(
         "eviction needs no tuning, so remove it", hicache="eviction_ratio", flexkv="evict_ratio"
     ),
-    **_say(
+    **_advise(
         "it works only in SGLang's --hicache-storage-backend-extra-config, so remove it here",
         hicache="""prefetch_threshold prefetch_timeout_base prefetch_timeout_per_ki_token
         prefetch_timeout_max hicache_storage_pass_prefix_keys tp_lcm_size""",
     ),
-    **_say(
+    **_advise(
         "nothing here corresponds to it, so remove it",
         lmcache="""enable_blending enable_p2p enable_pd enable_controller lmcache_instance_id
         numa_mode use_gds gds_backend min_retrieve_tokens local_cpu_use_hugepages extra_config
@@ -149,8 +156,12 @@ KEYS = {
 }
 
 
-def find(key: str) -> Foreign | None:
-    """A key may come as its product's variable or flag, or with its product's prefix."""
+def find(key: str) -> OtherKey | None:
+    """Look a key up under any of its spellings.
+
+    For example, `local_disk` may come as `LMCACHE_LOCAL_DISK`, `lmcache.local_disk` or
+    `--local-disk`.
+    """
     name = key.lower().replace("-", "_").lstrip("_")
     for prefix in ("", "lmcache.", "lmcache_", "flexkv_", "mooncake_"):
         if found := KEYS.get(name.removeprefix(prefix)):

@@ -1,4 +1,4 @@
-"""Directories as people name them, in a setting or on a command line."""
+"""Parses the directories in a setting or on a command line, and rejects URLs and addresses."""
 
 from __future__ import annotations
 
@@ -12,10 +12,11 @@ from ucm_adapt.inputs import url_scheme
 
 MAX_DIRECTORIES = 256
 
-# As in "10.0.0.1:/export", "nas.example.com:/export" and "master:50051".
+# A server's address, such as "10.0.0.1:/export", "nas.example.com:/export" or "master:50051".
 _ADDRESS = re.compile(r"[\w-]+(?:\.[\w-]+)+:/[^:]*|[\w.-]+:[0-9]{2,5}")
 _MOONCAKE = 'set store_pipeline: "Mooncake" and give master_server_address'
-_INSTEAD = {
+# What to do in place of a URL, by its scheme.
+_ADVICE_BY_SCHEME = {
     "file": "write the path without file://",
     **dict.fromkeys(
         ("mooncake", "mooncakestore", "etcd", "k8s"), f"for a Mooncake cluster, {_MOONCAKE}"
@@ -29,18 +30,18 @@ _MOUNT = "mount that storage, and give the directory that it is mounted on"
 
 
 class NotADirectoryNameError(ConfigError):
-    """The message goes after the name of the setting or argument."""
+    """A URL or an address was given. The catcher puts the setting's name before the message."""
 
 
 def require_local(text: str) -> None:
-    """A URL would pass for a relative path, and be reported as missing, or even be created."""
+    """Reject a URL, which as a relative path would be reported as missing, or even be created."""
     if scheme := url_scheme(text):
-        advice = _INSTEAD.get(scheme, f"{_MOUNT}; or for a Mooncake cluster, {_MOONCAKE}")
+        advice = _ADVICE_BY_SCHEME.get(scheme, f"{_MOUNT}; or for a Mooncake cluster, {_MOONCAKE}")
         raise NotADirectoryNameError(f"takes a directory, not a URL ({scheme}://...): {advice}")
 
 
 def split(text: str) -> list[str]:
-    """The paths that `text` joins by ":"."""
+    """Split "/mnt/a:/mnt/b" into its paths. Rejects a URL or an address, which has a colon too."""
     parts = text.split(":", MAX_DIRECTORIES)
     for part, following in itertools.pairwise(parts):
         require_local(f"{part}:{following}")
@@ -51,7 +52,11 @@ def split(text: str) -> list[str]:
 
 
 def from_arguments(arguments: Iterable[str], name: str = "DIR") -> list[str]:
-    """Each argument is a directory, or else a list as `storage_backends` takes it."""
+    """The directories that command-line arguments name. Errors call the arguments `name`.
+
+    An argument that exists is one directory, even if it has a colon. Any other is split on ":", as
+    `storage_backends` is.
+    """
     paths: list[str] = []
     for text in arguments:
         try:

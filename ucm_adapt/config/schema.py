@@ -54,13 +54,13 @@ class Unsupported:
 Section = dict[str, "Honoured | Unsupported | Section"]
 
 
-def _honoured(config_class: type) -> Section:
+def honoured_section(config_class: type) -> Section:
     """The rules for the settings that a dataclass declares."""
     types = typing.get_type_hints(config_class)
     section: Section = {}
     for key, spec in setting_specs(config_class).items():
         if dataclasses.is_dataclass(types[key]):
-            section[key] = _honoured(types[key])
+            section[key] = honoured_section(types[key])
         else:
             section[key] = Honoured(parser_for(key, types[key], spec), spec.may_be_empty)
     return section
@@ -84,10 +84,10 @@ _INTERNAL = "it tunes upstream's internals"
 _NO_METRICS = "the metrics are a fixed set"
 _NOT_PROVIDED = "upstream's special-purpose connectors are not provided"
 
-_STORE_SETTINGS = _honoured(StoreConfig)
+_STORE_SETTINGS = honoured_section(StoreConfig)
 
 # The keys of `store_health`.
-HEALTH: Section = _honoured(HealthConfig)
+HEALTH: Section = honoured_section(HealthConfig)
 
 # The keys of `ucm_connector_config` that belong to the Mooncake stage.
 MOONCAKE: Section = {
@@ -163,7 +163,7 @@ CONNECTOR: Section = {
 
 # The keys at the top level.
 TOP: Section = {
-    **_honoured(Settings),
+    **honoured_section(Settings),
     "ucm_sparse_config": Honoured(anything),  # `ucm_adapt.config.sparse` parses the value.
     "use_request_async_load": Unsupported(
         boolean, "whole-block loads are asynchronous", harmless_value=True

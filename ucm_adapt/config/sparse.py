@@ -1,4 +1,4 @@
-"""`ucm_sparse_config`: its first key names a method, whose settings are beneath it."""
+"""Reads `ucm_sparse_config`. Its first key names a method, and holds that method's settings."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from ucm_adapt.sparse.config import BUILT_IN, Budget, SparseConfig, default_budg
 
 KEY = "ucm_sparse_config"
 
+# The settings that every method has.
 BUDGET: Section = {
     "sparse_ratio": Honoured(number(0, 1)),
     "init_window_sz": Honoured(integer()),
@@ -21,6 +22,7 @@ BUDGET: Section = {
     "min_blocks": Honoured(integer()),
     "retrieval_stride": Honoured(integer(1)),
 }
+# The further settings of a built-in method, by the method's name.
 OPTIONS: dict[str, Section] = {
     "KVStarMultiStep": {
         "blk_repre_dim_prune_ratio": Honoured(number(0.01, 1)),
@@ -34,17 +36,18 @@ def read(
     read_section: Callable[[dict[str, Node], Section, str], dict[str, Any]],
     warn: Callable[[Node, str, str], None],
 ) -> SparseConfig:
+    """Read the value of `ucm_sparse_config`, with the resolver's `read_section` and `warn`."""
     if not isinstance(node.value, dict):
         raise node.error(f'{KEY} needs a method, as in "ESA: {{}}", not {node.describe()}')
     (method, settings), *others = node.value.items()
     _require_known(method, settings)
-    for other, place in others:
-        warn(place, other, f"the first key of {KEY} picks the method")
+    for other, other_settings in others:
+        warn(other_settings, other, f"the first key of {KEY} picks the method")
     entries = {} if settings.value is None else settings.value
     if not isinstance(entries, dict):
         raise settings.error(f'{method} needs "key: value" entries, not {settings.describe()}')
 
-    # Another package's method checks its own settings, when a worker builds it.
+    # Another package's method gets its settings as text, and checks them when a worker builds it.
     own = OPTIONS.get(method, {}) if method in BUILT_IN else dict.fromkeys(entries, Honoured(text))
     values = read_section(entries, {**own, **BUDGET}, f"in {method}")
     budget = {f.name: values.pop(f.name) for f in dataclasses.fields(Budget) if f.name in values}

@@ -1,4 +1,8 @@
-"""PyYAML's parser, with our limits, and with tabs allowed where YAML and JSON allow them."""
+"""Parses YAML with PyYAML, which also decodes the bytes.
+
+Two things are added to PyYAML's loader: limits on a file's size and depth, and tabs wherever the
+YAML and JSON specifications allow them, as in JSON that is indented with tabs.
+"""
 
 from __future__ import annotations
 
@@ -15,9 +19,11 @@ MAX_VALUES = 20_000
 TOO_DEEP = f"the values are nested too deeply: the limit is {MAX_DEPTH} levels"
 TOO_MANY = f"there are more values than the limit of {MAX_VALUES:,}"
 
-# Directives are no values, but take as long. An entry has a key, a value and their punctuation.
+# Tokens are limited too, because a directive such as %TAG takes time to parse but is not a value.
+# An entry of a mapping has up to five tokens: its key, its value and their punctuation.
 _MAX_TOKENS = 5 * MAX_VALUES
 _BLANKS = re.compile("[ \t\ufeff]*")
+# Text that is pasted from a web page can have no-break spaces in its indents or after its colons.
 _NO_BREAK_SPACE = re.compile("^[ -]*\u00a0|^[^#\n]*:\u00a0", re.MULTILINE)
 
 
@@ -26,7 +32,7 @@ class YamlError(ConfigError):
 
 
 def compose(data: bytes, name: str) -> list[yaml.Node]:
-    """The root of each document. Aliases are not expanded: they share their anchor's node."""
+    """Parse the root node of each document. An alias is not expanded: it is its anchor's node."""
     try:
         return _Loader(data, name).documents()
     except yaml.reader.ReaderError as error:
@@ -35,7 +41,7 @@ def compose(data: bytes, name: str) -> list[yaml.Node]:
 
 
 class _Loader(yaml.SafeLoader):
-    """Stops at a limit as soon as it is passed, since the parser is slow on a large file."""
+    """A loader that checks the limits as it goes, since PyYAML is slow on a large file."""
 
     def __init__(self, data: bytes, name: str) -> None:
         self._name = name
@@ -44,10 +50,14 @@ class _Loader(yaml.SafeLoader):
 
     def documents(self) -> list[yaml.Node]:
         try:
-            return [root for _ in iter(self.check_node, False) if (root := self.get_node())]
+            roots = []
+            while self.check_node():
+                if root := self.get_node():
+                    roots.append(root)
+            return roots
         except yaml.MarkedYAMLError as error:
-            raise self._explained(error) from None
-        except (ValueError, OverflowError):  # as for "\UFFFFFFFF", which is no character
+            raise self._explain(error) from None
+        except (ValueError, OverflowError):  # An example is the escape "\UFFFFFFFF".
             raise self._invalid(self.line, "an escape or a number is out of range") from None
 
     def check_printable(self, data: str) -> None:
@@ -64,7 +74,8 @@ class _Loader(yaml.SafeLoader):
         if self._depth > MAX_DEPTH:
             raise ConfigError(f"{self._name}:{self.line + 1}: {TOO_DEEP}")
         is_key = isinstance(parent, yaml.MappingNode) and index is None
-        self._values += not is_key
+        if not is_key:
+            self._values += 1
         if self._values > MAX_VALUES:
             raise ConfigError(f"{self._name}:{self.line + 1}: {TOO_MANY}")
         self._depth += 1
@@ -73,7 +84,7 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def scan_to_next_token(self) -> None:
-        """PyYAML stops at every tab, but only one that indents a block is wrong."""
+        """Skip tabs too. PyYAML rejects every tab, but YAML forbids only one that indents."""
         super().scan_to_next_token()
         while self.peek() in "\t\ufeff" and (blanks := _BLANKS.match(self.buffer, self.pointer)):
             could_indent = not self.flow_level and self.allow_simple_key and self.indent >= 0
@@ -82,8 +93,8 @@ class _Loader(yaml.SafeLoader):
             self.forward(len(blanks[0]))
             super().scan_to_next_token()
 
-    def _explained(self, error: yaml.MarkedYAMLError) -> YamlError:
-        """The parser's complaint, unless a character that cannot be seen is the likelier cause."""
+    def _explain(self, error: yaml.MarkedYAMLError) -> YamlError:
+        """Report PyYAML's error, or a no-break space, which is invisible and the likelier cause."""
         if pasted := _NO_BREAK_SPACE.search(self.buffer):
             line = self.buffer.count("\n", 0, pasted.start())
             return self._invalid(line, "it has a no-break space, where a plain one is needed")

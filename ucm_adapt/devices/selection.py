@@ -1,4 +1,4 @@
-"""Goes down the copy paths, from NVIDIA's driver to torch's own operations, until one works."""
+"""Chooses a copy path: those of NVIDIA's driver if they work, and otherwise torch's operations."""
 
 from __future__ import annotations
 
@@ -14,22 +14,23 @@ from ucm_adapt.store.options import CUDA_COPIES
 
 
 def is_nvidia(device: torch.device) -> bool:
-    """torch calls an AMD GPU `cuda` too."""
+    """Whether the device is an NVIDIA GPU. torch gives an AMD GPU the type `cuda` too."""
     return bool(device.type == "cuda" and torch.version.hip is None)
 
 
 def copy_paths(device: torch.device) -> tuple[str, ...]:
-    """The values of `cuda_copy` that can apply there. It does not touch the device."""
+    """The values of `cuda_copy` that suit this kind of device. The device is not initialised."""
     return CUDA_COPIES if is_nvidia(device) else ("auto", "torch")
 
 
 def open_device(
     tensors: Sequence[torch.Tensor], config: StoreConfig, page_bytes: int = 0
 ) -> Device:
-    """For memories within `tensors`, which lie on one device. Call it while that is idle.
+    """Open the device on which all `tensors` lie, for a `Memory` within those tensors.
 
-    With the size of a typical page, `auto` prefers the quicker of the driver's paths. Raises
-    `UnsupportedError` if no path passes its self-test, or if a forced one does not.
+    This runs a self-test, so call it while the device is idle. It raises `UnsupportedError` if no
+    copy path passes, or if the one that `cuda_copy` forces does not. If `page_bytes` gives the size
+    of a typical page, `auto` times the driver's paths on that size and prefers the quickest.
     """
     device, path = tensors[0].device, config.cuda_copy
     streams, timeout = config.cache_stream_number, config.copy_timeout_ms / 1000

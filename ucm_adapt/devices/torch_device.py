@@ -1,4 +1,8 @@
-"""A device for any accelerator that torch has, whose copies are torch's own operations."""
+"""The `torch` copy path: a device that copies with torch's own operations, on any accelerator.
+
+The native `PortableDevice` queues the copies, batches them and watches their deadlines. This module
+supplies its threads: one for each copy stream, and one that opens fences.
+"""
 
 from __future__ import annotations
 
@@ -13,26 +17,28 @@ from collections.abc import Sequence
 import torch
 
 from ucm_adapt.devices.torch_pages import Storages
-from ucm_adapt.devices.torch_stream import STAGING_BYTES, Lane, wait_for
+from ucm_adapt.devices.torch_stream import STAGING_BYTES, CopyStream, wait_for
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.store import Device, _native
 
-_START_UP_S = 30
-_STOP_S = 1.0
+_SELF_TEST_TIMEOUT_S = 30
+_STOP_TIMEOUT_S = 1.0
 
-_Marks = queue.SimpleQueue[tuple["torch.Event", _native.ManualFence] | None]
+# Each item is a fence, with the event after which it opens. None tells the thread to end.
+_FenceQueue = queue.SimpleQueue[tuple["torch.Event", _native.ManualFence] | None]
 
 
 def current_stream(device: torch.device) -> int:
-    """The `stream` to give a transfer, so that it follows what this thread has queued there."""
+    """The handle to pass as a transfer's `stream`, so that it waits for this thread's kernels."""
     return int(torch.cuda.current_stream(device).cuda_stream) if device.type == "cuda" else 0
 
 
 class TorchDevice(Device):
-    """Reaches the storages of `tensors` on side streams, through pinned staging buffers.
+    """Copies to and from the memory of `tensors` on side streams, through pinned staging buffers.
 
-    Only `cuda` streams have handles: elsewhere a transfer follows the current stream of the thread
-    that starts it. The device runs a self-test, and raises `UnsupportedError` if that fails.
+    Only a `cuda` stream has a handle. On any other accelerator, a transfer waits for the current
+    stream of the thread that starts it. The constructor runs a self-test, and raises
+    `UnsupportedError` if that fails.
     """
 
     def __init__(
@@ -41,28 +47,28 @@ class TorchDevice(Device):
         self._device = tensors[0].device
         storages = Storages(tensors)
         self._torch = torch.get_device_module(storages.device)
-        self._marks: _Marks = queue.SimpleQueue()
+        self._pending_fences: _FenceQueue = queue.SimpleQueue()
         native = _native.PortableDevice(str(self._device), "torch", streams, timeout)
         super().__init__(native)
 
-        # The threads hold no reference to this object, whose end stops them.
+        # The threads must not reference this object, because its finalizer is what stops them.
         closed = threading.Event()
         started: list[concurrent.futures.Future[None]] = [
             concurrent.futures.Future() for _ in range(streams)
         ]
         jobs = [functools.partial(_serve, native, storages, closed, each) for each in started]
-        jobs.append(functools.partial(_open_fences, self._marks, closed))
+        jobs.append(functools.partial(_open_fences, self._pending_fences, closed))
         threads = [threading.Thread(target=job, name="ucm-torch", daemon=True) for job in jobs]
         for thread in threads:
             thread.start()
-        stop = weakref.finalize(self, _stop, native, self._marks, closed, threads)
+        stop = weakref.finalize(self, _stop, native, self._pending_fences, closed, threads)
         try:
-            for lane in concurrent.futures.as_completed(started, _START_UP_S):
-                lane.result()
+            for self_test in concurrent.futures.as_completed(started, _SELF_TEST_TIMEOUT_S):
+                self_test.result()
         except (concurrent.futures.TimeoutError, RuntimeError) as error:
             stop()
             late = isinstance(error, concurrent.futures.TimeoutError)
-            cause = f"it did not end within {_START_UP_S} s" if late else error
+            cause = f"it did not end within {_SELF_TEST_TIMEOUT_S} s" if late else error
             raise UnsupportedError(
                 f"cannot use {self._device}: the self-test of torch copies failed: {cause}"
             ) from error
@@ -75,8 +81,8 @@ class TorchDevice(Device):
             if event.query():
                 fence.open("")
             else:
-                self._marks.put((event, fence))
-        except RuntimeError as error:  # it costs the transfer, and not the engine's step
+                self._pending_fences.put((event, fence))
+        except RuntimeError as error:  # This fails the transfer, and not the engine's step.
             fence.open(f"cannot follow the engine's stream: {error}")
         return fence
 
@@ -96,20 +102,23 @@ def _serve(
     closed: threading.Event,
     started: concurrent.futures.Future[None],
 ) -> None:
+    """The thread of one copy stream. It tests the stream, and then copies until the close."""
+    # KV tensors that the engine made in inference mode can be written only in that mode.
     with torch.inference_mode():
         try:
-            lane = Lane(storages, closed)
-            lane.self_test()
+            copy_stream = CopyStream(storages, closed)
+            copy_stream.self_test()
         except Exception as error:  # noqa: BLE001 - the constructor raises it
             started.set_exception(error)
             return
         started.set_result(None)
-        native.serve(lane.staging_address, STAGING_BYTES, lane.try_copy)
+        native.serve(copy_stream.staging_address, STAGING_BYTES, copy_stream.try_copy)
 
 
-def _open_fences(marks: _Marks, closed: threading.Event) -> None:
-    while (mark := marks.get()) is not None:
-        event, fence = mark
+def _open_fences(pending_fences: _FenceQueue, closed: threading.Event) -> None:
+    """The thread that opens each fence once its event has happened."""
+    while (item := pending_fences.get()) is not None:
+        event, fence = item
         try:
             fence.open("" if wait_for(event, closed.is_set) else "the device is closed")
         except RuntimeError as error:
@@ -118,20 +127,25 @@ def _open_fences(marks: _Marks, closed: threading.Event) -> None:
 
 def _stop(
     native: _native.PortableDevice,
-    marks: _Marks,
+    pending_fences: _FenceQueue,
     closed: threading.Event,
     threads: Sequence[threading.Thread],
 ) -> None:
-    """Also runs at exit: a thread that took the GIL in native code after that would abort."""
+    """Stop the device's threads, when the device is collected or the interpreter exits.
+
+    A thread that asks for the GIL from native code after the interpreter has exited aborts the
+    process, so no thread may be left where it could do that.
+    """
     native.close()
-    marks.put(None)
-    _join(threads, _STOP_S)
+    pending_fences.put(None)
+    _join(threads, _STOP_TIMEOUT_S)
     closed.set()
-    _join(threads, _STOP_S / 4)  # time for those that still poll to park
+    # A thread that still polls for a copy now sees `closed`. Give it time to block for good.
+    _join(threads, _STOP_TIMEOUT_S / 4)
 
 
 def _join(threads: Sequence[threading.Thread], seconds: float) -> None:
-    until = time.monotonic() + seconds
+    deadline = time.monotonic() + seconds
     for thread in threads:
         if thread is not threading.current_thread():
-            thread.join(max(until - time.monotonic(), 0))
+            thread.join(max(deadline - time.monotonic(), 0))

@@ -1,4 +1,4 @@
-"""Turns the store's addresses back into tensors, and moves many pages by one indexed copy."""
+"""Maps the store's raw addresses back to tensors, and moves many pages in one indexed copy."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ from collections.abc import Sequence
 
 import torch
 
-# With shorter rows, their indices would be a large part of the traffic.
-_SHORTEST_ROW = 256
-_WORD = 4  # bytes that an indexed copy moves at a time, where they are aligned
+# Each row needs an 8-byte index, so with shorter rows the indices would be much of the traffic.
+_MIN_ROW_BYTES = 256
+# Aligned rows are copied as int32, which moves four bytes for each element in place of one.
+_WORD = 4
 
 
 class Storages:
-    """The memory behind some tensors, as bytes. It keeps that memory alive."""
+    """The `torch.UntypedStorage`s behind some tensors, as byte tensors that keep them alive."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         by_start: dict[int, torch.Tensor] = {}
@@ -31,17 +32,21 @@ class Storages:
     def copy(
         self, to_engine: bool, addresses: Sequence[int], size: int, staged: torch.Tensor
     ) -> None:
-        """Between `size` bytes at each of the rising `addresses`, and `staged`, back to back."""
+        """Copy between `staged` and pages of `size` bytes at the `addresses`, which must rise.
+
+        In `staged`, the pages lie back to back.
+        """
         first = 0
         while first < len(addresses):
-            start, flat = self._holding(addresses[first], size)
+            start, flat = self._storage_at(addresses[first], size)
             end = bisect.bisect_right(addresses, start + len(flat) - size, first)
             offsets = [address - start for address in addresses[first:end]]
             _copy_pages(to_engine, flat, offsets, size, staged[first * size : end * size])
             first = end
 
-    def _holding(self, address: int, size: int) -> tuple[int, torch.Tensor]:
-        # Storages can overlap, so the nearest one is not always the one.
+    def _storage_at(self, address: int, size: int) -> tuple[int, torch.Tensor]:
+        """The start and the bytes of a storage that holds the whole page."""
+        # Storages can overlap, so the one that starts nearest below the page may end too soon.
         for index in reversed(range(bisect.bisect_right(self._starts, address))):
             if address + size <= self._starts[index] + len(self._bytes[index]):
                 return self._starts[index], self._bytes[index]
@@ -51,14 +56,20 @@ class Storages:
 def _copy_pages(
     to_engine: bool, flat: torch.Tensor, offsets: Sequence[int], size: int, staged: torch.Tensor
 ) -> None:
-    """Pages of 8 KiB that start at multiples of 4 KiB are pairs of rows, in rows of 4 KiB."""
+    """Copy between `staged` and the pages at `offsets` in the byte tensor `flat`.
+
+    An indexed copy moves rows of a matrix, so `flat` is viewed as the longest rows that tile every
+    page. Pages of 8 KiB at offsets 0 and 12 KiB give rows of 4 KiB, and the indices 0, 1, 3 and 4.
+    If the rows would be too short, each page is copied on its own.
+    """
     first = offsets[0]
     row = math.gcd(size, *(offset - first for offset in offsets))
-    if len(offsets) == 1 or row < min(size, _SHORTEST_ROW):
+    if len(offsets) == 1 or row < min(size, _MIN_ROW_BYTES):
         for offset, page in zip(offsets, staged.split(size), strict=True):
-            pair = flat[offset : offset + size], page
-            target, source = pair if to_engine else pair[::-1]
-            target.copy_(source)
+            if to_engine:
+                flat[offset : offset + size].copy_(page)
+            else:
+                page.copy_(flat[offset : offset + size])
         return
 
     rows, staged = flat[first : offsets[-1] + size].view(-1, row), staged.view(-1, row)

@@ -1,4 +1,13 @@
-"""The block store, independent of any engine. docs/store.md is its manual."""
+"""The block store, which needs no engine. docs/store.md is its manual.
+
+The work is done in C++, in store/ at the top of the repository, and `_native` is its binding. The
+modules of this package fall into three groups:
+
+- The API: `store`, `task`, `memory`, `device`, `options`, `stats` and `placement`.
+- What opening a store needs: `host_memory`, `policy_state` and `mooncake`.
+- The files beside the blocks: `names`, `mounts`, `markers`, `manifests` and `field_labels`, over
+  `storage_calls` and `atomic_files`.
+"""
 
 from ucm_adapt.store._native import Faults
 from ucm_adapt.store.device import Device

@@ -1,4 +1,4 @@
-"""Where the caller's KV memory lives."""
+"""The device that holds the caller's KV memory."""
 
 from __future__ import annotations
 
@@ -9,11 +9,14 @@ from ucm_adapt.store.options import DRIVER_COPIES
 
 
 class Device:
+    """Copies blocks between the caller's memory and the store's buffers in host memory."""
+
     def __init__(self, native: _native.Device) -> None:
         self.native = native
 
     @classmethod
     def host(cls) -> Device:
+        """The device for KV in host memory, which copies with `memcpy`."""
         return cls(_native.host_device())
 
     @classmethod
@@ -26,10 +29,14 @@ class Device:
         timeout: float = 5.0,
         page_bytes: int = 0,
     ) -> Device:
-        """An NVIDIA GPU, as torch numbers them. Runs a self-test, so call it while that is idle.
+        """Open the NVIDIA GPU that torch calls `cuda:ordinal`, through the CUDA driver.
 
-        A copy that takes over `timeout` seconds stalls. With the size of a typical page, `auto`
-        prefers the quicker path. `ucm_adapt.devices.open_device` can also fall back on torch.
+        This runs a self-test of the copy paths, so call it while the GPU is idle. It raises
+        `UnsupportedError` if the GPU cannot be used, whereas `ucm_adapt.devices.open_device` would
+        fall back on torch's copies.
+
+        A copy counts as stalled after `timeout` seconds. If `page_bytes` gives the size of a
+        typical page, `copy="auto"` times the paths on that size and prefers the quickest.
         """
         if copy not in DRIVER_COPIES:
             raise ValueError(f"copy must be one of {', '.join(DRIVER_COPIES)}, not {copy!r}")
@@ -46,16 +53,19 @@ class Device:
 
     @property
     def pinned_bytes(self) -> int:
-        """Of the buffers that stores have prepared for the driver's copies."""
+        """The bytes of stores' buffers that are page-locked for this device's copies."""
         return self.native.pinning()[0]
 
     @property
     def pageable_bytes(self) -> int:
-        """The rest of those buffers, which could not be pinned."""
+        """The bytes of stores' buffers that could not be page-locked, and so copy more slowly."""
         return self.native.pinning()[1]
 
     def record_fence(self, stream: int) -> _native.Fence:
-        """The point that the work on the stream with that handle has been queued up to."""
+        """Return a fence that opens when the work now queued on a stream has finished.
+
+        `stream` is a CUDA stream's handle. This is the equivalent of `cudaEventRecord`.
+        """
         return self.native.mark(stream)
 
     def __str__(self) -> str:

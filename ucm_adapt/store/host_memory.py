@@ -1,4 +1,4 @@
-"""How much host memory the Cache stage may take, and how much Mooncake is lent."""
+"""Decides how much host memory a rank takes for the memory tier, and lends to Mooncake."""
 
 from __future__ import annotations
 
@@ -8,52 +8,64 @@ from ucm_adapt.log import logger
 from ucm_adapt.sizes import GIB
 from ucm_adapt.store.options import StoreConfig
 
-DEFAULT_SHARE = 1 / 4  # of the limit, for all ranks together
-DEFAULT_MOST = 16 * GIB  # for one rank: pinning takes time at every start
+# By default, the ranks of a host together take this share of the memory limit.
+DEFAULT_SHARE = 1 / 4
+# The default for one rank is capped, since pinning the memory takes time at every start.
+DEFAULT_MAX_BYTES = 16 * GIB
+# A configured size is lowered if the ranks together would take more than this share of the limit.
 SAFE_SHARE = 4 / 5
 
 
 def cache_bytes(config: StoreConfig, ranks: int, root: Path = Path("/")) -> int:
-    """The size of one rank's cache, where `ranks` processes, or one for each GPU, have one."""
-    return _share("cache_buffer_capacity_gb", config.cache_buffer_capacity_gb, ranks, 0, root)
+    """The size of one rank's memory tier, if `ranks` processes on this host each have one.
+
+    With a limit of 64 GiB and 2 ranks, the default is 8 GiB. Tests replace `root`, under which
+    /proc, /sys and /dev are read.
+    """
+    return _rank_bytes("cache_buffer_capacity_gb", config.cache_buffer_capacity_gb, ranks, 0, root)
 
 
 def lent_bytes(config: StoreConfig, ranks: int, cache: int, root: Path = Path("/")) -> int:
-    """What one rank lends to Mooncake, beside a cache of that size."""
+    """The bytes that one rank lends to Mooncake, if its memory tier already takes `cache` bytes."""
     if not config.uses_mooncake:
         return 0
-    return _share("global_segment_size_gb", config.global_segment_size_gb, ranks, cache, root)
+    return _rank_bytes("global_segment_size_gb", config.global_segment_size_gb, ranks, cache, root)
 
 
-def _share(key: str, gib: float | None, ranks: int, taken: int, root: Path) -> int:
+def _rank_bytes(key: str, configured_gib: float | None, ranks: int, taken: int, root: Path) -> int:
+    """The bytes for the setting `key`, for a rank that has already taken `taken` bytes."""
     limit = memory_limit(root)
-    most = max(int(limit * SAFE_SHARE / ranks) - taken, 0)
-    if gib is None:
+    allowed = max(int(limit * SAFE_SHARE / ranks) - taken, 0)
+    if configured_gib is None:
+        # Other servers may run on this host's other GPUs, so each GPU counts as a rank.
         gpus = len(list(root.glob("dev/nvidia[0-9]*")))
-        return min(int(limit * DEFAULT_SHARE / max(ranks, gpus)), DEFAULT_MOST, most)
-    if gib * GIB > most:
+        return min(int(limit * DEFAULT_SHARE / max(ranks, gpus)), DEFAULT_MAX_BYTES, allowed)
+    if configured_gib * GIB > allowed:
         logger.warning(
             "%s is lowered from %g to %.1f: %d ranks share %.1f GiB",
-            *(key, gib, most / GIB, ranks, limit / GIB),
+            *(key, configured_gib, allowed / GIB, ranks, limit / GIB),
         )
-    return min(int(gib * GIB), most)
+    return min(int(configured_gib * GIB), allowed)
 
 
 def memory_limit(root: Path = Path("/")) -> int:
-    """The machine's memory, or the lowest limit of our control groups, of either version."""
-    total = next(
-        line for line in _lines(root / "proc/meminfo") if line.startswith("MemTotal:")
-    ).split()[1]
-    limits = [int(total) * 1024]
+    """The least of the machine's memory and the limits of this process's cgroups, in bytes."""
+    total = next(line for line in _lines(root / "proc/meminfo") if line.startswith("MemTotal:"))
+    limits = [int(total.split()[1]) * 1024]
+    # A line is "2:memory:/docker/abc" in cgroup v1. In v2 it names no controller: "0::/pod/abc".
     for line in _lines(root / "proc/self/cgroup"):
         _, controllers, group = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
+        if not controllers:
+            mount, name = root / "sys/fs/cgroup", "memory.max"
+        elif "memory" in controllers.split(","):
+            mount, name = root / "sys/fs/cgroup/memory", "memory.limit_in_bytes"
+        else:
             continue
-        mount = root / "sys/fs/cgroup" / ("memory" if controllers else "")
-        name = "memory.limit_in_bytes" if controllers else "memory.max"
-        # In a container the group's own files may be at the mount's top.
-        for each in (Path(group.lstrip("/")), *Path(group.lstrip("/")).parents):
-            limits += [int(value) for value in _lines(mount / each / name) if value.isdigit()]
+        # Every ancestor's limit applies too. And in a container, the files of the process's own
+        # group may lie at the top of the mount and not under the group's path.
+        own = Path(group.lstrip("/"))
+        for cgroup in (own, *own.parents):
+            limits += [int(value) for value in _lines(mount / cgroup / name) if value.isdigit()]
     return min(limits)
 
 

@@ -12,7 +12,7 @@ from ucm_adapt.store.device import Device
 
 
 class Fragment(NamedTuple):
-    """`size` bytes of every slot; those of slot i start at `address + i * stride`."""
+    """A contiguous piece of every slot. Slot i has `size` bytes at `address + i * stride`."""
 
     address: int
     size: int
@@ -20,11 +20,14 @@ class Fragment(NamedTuple):
 
 
 class Memory:
-    """Equal slots, in host memory unless a device is given, each of which holds one block.
+    """An array of equal slots, each of which holds one block. A slot is an engine's block id.
 
-    A block has parts, typically layers, and a part has fragments of any sizes. `owner` is
-    whatever keeps the addresses valid; it is held until no copy can touch them. `element_size`
-    only guides compression.
+    A block consists of parts, typically one for each layer, and a part consists of fragments of any
+    sizes. A layer that keeps K and V in two tensors is one part with two fragments.
+
+    `owner` is any object that keeps the addresses valid, such as the tensors. It is referenced
+    until no copy can touch them. The memory is on the host unless `device` says otherwise.
+    `element_size` is the size of the KV's data type in bytes, and only guides compression.
     """
 
     def __init__(
@@ -42,11 +45,15 @@ class Memory:
 
     @classmethod
     def from_buffer(cls, buffer: Any, part_sizes: Sequence[int], element_size: int = 2) -> Memory:
-        """Slots that lie back to back in a writable buffer, such as a bytearray or an array."""
+        """Describe slots that lie back to back in a writable buffer, such as a `bytearray`.
+
+        A buffer of 900 bytes with `part_sizes=[100, 200]` has three slots.
+        """
         size, slot_size = memoryview(buffer).nbytes, sum(part_sizes)
         if min(part_sizes, default=0) <= 0 or size == 0 or size % slot_size:
             raise ValueError(f"{size} bytes do not divide into slots of parts {list(part_sizes)}")
-        view = (ctypes.c_char * size).from_buffer(buffer)  # also stops the buffer from resizing
+        # The view gives the address, and stops the buffer from being resized while it exists.
+        view = (ctypes.c_char * size).from_buffer(buffer)
         starts = itertools.accumulate(part_sizes, initial=ctypes.addressof(view))
         parts = [[Fragment(at, n, slot_size)] for at, n in zip(starts, part_sizes, strict=False)]
         return cls(parts, size // slot_size, view, element_size=element_size)

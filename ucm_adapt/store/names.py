@@ -1,4 +1,8 @@
-"""The names of the store's files and directories. docs/format.md is the specification."""
+"""The names of the store's files and directories, and safe ways to list and open them.
+
+docs/format.md is the specification, and store/src/format/names.h has the same names for C++.
+Other processes may remove any file at any time, and a stranger's file may have one of our names.
+"""
 
 from __future__ import annotations
 
@@ -9,20 +13,22 @@ import stat
 from pathlib import Path
 from typing import BinaryIO
 
+# A block's path is ROOT/TOP/NAMESPACE/FAN/BLOCK.
 TOP = "ucm-adapt-v1"
 MANIFEST = "manifest.json"
 POLICY_STATE = "lessons"
 NAMESPACE = re.compile(r"[0-9a-f]{32}")
-FAN = re.compile(r"[0-9a-f]{3}")
+FAN = re.compile(r"[0-9a-f]{3}")  # A fan-out directory: the first three digits of a hash.
 _NUMBER = r"(0|[1-9][0-9]{0,8})"
-BLOCK = re.compile(rf"([0-9a-f]{{64}})\.{_NUMBER}\.{_NUMBER}")
+BLOCK = re.compile(rf"([0-9a-f]{{64}})\.{_NUMBER}\.{_NUMBER}")  # HASH.GROUP.SHARD
 TEMPORARY = re.compile(r"\.tmp-[0-9a-f]{32}")
-# A temporary file's age: far longer than any write, and than the skew between hosts' clocks.
+# A temporary file of this age has lost its writer. An hour is far longer than any write takes, and
+# than the skew between hosts' clocks.
 ABANDONED_AFTER_NS = 3600 * 10**9
 
 
 def directories(parent: Path, name: re.Pattern[str]) -> list[Path]:
-    """Those of ours in `parent`, which may have been removed meanwhile. A link is never ours."""
+    """The directories in `parent` whose names match. A symbolic link is never one of ours."""
     return sorted(
         Path(entry.path)
         for entry in entries(parent)
@@ -31,6 +37,7 @@ def directories(parent: Path, name: re.Pattern[str]) -> list[Path]:
 
 
 def entries(directory: Path) -> list[os.DirEntry[str]]:
+    """The entries of a directory, or none if the directory has been removed."""
     try:
         return list(os.scandir(directory))
     except OSError as error:
@@ -40,7 +47,7 @@ def entries(directory: Path) -> list[os.DirEntry[str]]:
 
 
 def open_regular(path: str | Path) -> BinaryIO:
-    """Follows no link, and waits for no pipe, that has one of our names."""
+    """Open a regular file. A link is not followed and a pipe is not waited for: both raise."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
         os.close(descriptor)
@@ -49,5 +56,5 @@ def open_regular(path: str | Path) -> BinaryIO:
 
 
 def is_gone(error: OSError) -> bool:
-    """NFS calls a file that was removed stale."""
+    """Whether the error means that the file was removed, which NFS can report as ESTALE."""
     return error.errno in (errno.ENOENT, errno.ESTALE)

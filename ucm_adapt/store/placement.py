@@ -1,4 +1,4 @@
-"""Where the threads and buffers of every store in this process go."""
+"""Binds the threads and buffers of every store in this process to CPUs and a NUMA node."""
 
 from __future__ import annotations
 
@@ -8,7 +8,11 @@ from ucm_adapt.store import _native
 
 
 def place_threads(cpus: Collection[int]) -> None:
-    """Confine store threads, running and later ones. With no CPUs, later ones are left alone."""
+    """Confine the stores' threads to `cpus`: those that are running, and those that start later.
+
+    If `cpus` is empty, threads that start later are not confined. Raises `OSError` if the kernel
+    refuses.
+    """
     try:
         _native.place_threads(list(cpus))
     except RuntimeError as error:
@@ -16,7 +20,7 @@ def place_threads(cpus: Collection[int]) -> None:
 
 
 def place_buffers(node: int | None) -> None:
-    """Prefer a NUMA node for the buffers that stores set up from now on."""
+    """Prefer a NUMA node for the buffers that stores allocate from now on. None prefers no node."""
     try:
         _native.place_buffers(node)
     except RuntimeError as error:

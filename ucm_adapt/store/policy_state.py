@@ -1,4 +1,4 @@
-"""Keeps what the learned policy knows in a file, on a thread that nothing waits for."""
+"""Keeps the state of the learned cache policy in a file, so that it outlasts a restart."""
 
 from __future__ import annotations
 
@@ -8,39 +8,48 @@ from pathlib import Path
 from ucm_adapt.log import logger
 from ucm_adapt.store import _native, atomic_files, names
 
-# An engine is often killed with no time to close its store.
+# The state is saved periodically, because an engine is often killed before it can close its store.
 SAVE_EVERY_S = 60.0
-_LARGEST_FILE = 1 << 20
+_MAX_FILE_BYTES = 1 << 20
 
 
-class Keeper:
-    """Does nothing without both `lessons` and a `root`. Of several writers, the last one wins."""
+class PolicyStateFile:
+    """Restores and saves the policy state on a background thread, which no request waits for.
 
-    def __init__(self, lessons: _native.Lessons | None, root: str | None) -> None:
-        self._lessons = lessons
+    It does nothing if `state` or `root` is None. All the workers of a namespace write the same
+    file, and the last writer wins.
+    """
+
+    def __init__(self, state: _native.Lessons | None, root: str | None) -> None:
+        self._state = state
         self._root = root
+        # This reference keeps saves off the disk beneath `root` if its mount goes.
         self._mount = None if root is None else atomic_files.watch_mount(root)
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
 
-    def begin(self, namespace: bytes) -> None:
-        """The first namespace in use has the file. A later one serves the same clients."""
-        if self._thread is None and self._lessons is not None and self._root is not None:
-            arguments = (self._lessons, self._root, namespace)
+    def start(self, namespace: bytes) -> None:
+        """Start the thread, with the file in this namespace's directory. Later calls do nothing.
+
+        A server that moves to another namespace still has the same clients, so its state remains
+        valid and stays in the first file.
+        """
+        if self._thread is None and self._state is not None and self._root is not None:
+            arguments = (self._state, self._root, namespace)
             self._thread = threading.Thread(
-                target=self._run, args=arguments, name="ucm-lessons", daemon=True
+                target=self._run, args=arguments, name="ucm-policy-state", daemon=True
             )
             self._thread.start()
 
     def close(self, timeout: float) -> None:
-        """Saves once more, and waits that long for it."""
+        """Have the thread save once more and end. Wait for that for at most `timeout` seconds."""
         self._closing.set()
         if self._thread is not None and timeout > 0:
             self._thread.join(timeout)
 
-    def _run(self, lessons: _native.Lessons, root: str, namespace: bytes) -> None:
+    def _run(self, state: _native.Lessons, root: str, namespace: bytes) -> None:
         path = Path(root, names.TOP, namespace.hex(), names.POLICY_STATE)
-        if problem := _restore(lessons, path):
+        if problem := _restore(state, path):
             logger.warning(
                 "the cache policy starts afresh, since it cannot use %s: %s", path, problem
             )
@@ -48,7 +57,7 @@ class Keeper:
         while not closing:
             closing = self._closing.wait(SAVE_EVERY_S)
             try:
-                if snapshot := lessons.take_snapshot():
+                if snapshot := state.take_snapshot():
                     atomic_files.publish(root, path, snapshot)
                     failing = False
             except OSError as error:
@@ -58,17 +67,17 @@ class Keeper:
                         "cache_policy_directory names another place",
                         *(root, error.strerror),
                     )
-                failing = True
+                failing = True  # Only the first failure in a row is logged.
 
 
-def _restore(lessons: _native.Lessons, path: Path) -> str | None:
-    """Returns what is wrong with the file, if there is one."""
+def _restore(state: _native.Lessons, path: Path) -> str | None:
+    """Load the file into `state`. Returns why it is unusable, or None if it loaded or is absent."""
     try:
         with names.open_regular(path) as file:
-            snapshot = file.read(_LARGEST_FILE)
+            snapshot = file.read(_MAX_FILE_BYTES)
     except OSError as error:
         return None if names.is_gone(error) else error.strerror
-    if not lessons.restore(snapshot):
+    if not state.restore(snapshot):
         return "it is damaged, or of another format"
     logger.info("the cache policy goes on from %s", path)
     return None

@@ -1,19 +1,27 @@
-"""What one stage of a store has done."""
+"""The counters of one stage of a store."""
 
 from typing import NamedTuple
 
 
 class StageStats(NamedTuple):
-    """Totals since the store was opened, and three gauges. Bytes moved are KV, before encoding."""
+    """Totals since the store was opened, followed by three gauges.
 
-    lookup_blocks: int = 0  # asked of this stage, which is not asked what an earlier one has
+    Loaded and dumped bytes count the KV itself, without headers and before compression.
+    """
+
+    # The blocks that this stage was asked for. It is not asked for those that an earlier stage has.
+    lookup_blocks: int = 0
     lookup_hits: int = 0
-    loaded_blocks: int = 0  # that this stage held; one loaded part by part counts with its first
+    # The blocks that this stage served. A block that is loaded part by part counts once, when its
+    # first part is loaded.
+    loaded_blocks: int = 0
     loaded_bytes: int = 0
-    dumped_blocks: int = 0  # stored here; a shared stage skips those that it already has
+    # The blocks that this stage stored. A shared stage does not count those that it already had.
+    dumped_blocks: int = 0
     dumped_bytes: int = 0
     damaged_blocks: int = 0
-    errors: int = 0  # operations that storage failed
-    used_bytes: int = 0  # 0 if unknown; for a directory, the estimate that enforces its capacity
-    capacity_bytes: int = 0  # 0 if unknown or unlimited
-    stalled: int = 0  # 1 if it was given up when its health was last checked
+    errors: int = 0  # The operations for which storage reported an error.
+    # 0 if unknown. For the Posix stage, this is the estimate by which eviction keeps the capacity.
+    used_bytes: int = 0
+    capacity_bytes: int = 0  # 0 if unknown or unlimited.
+    stalled: int = 0  # 1 if the stage was `State.STALLED` when its health was last checked.

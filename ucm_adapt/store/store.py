@@ -1,4 +1,4 @@
-"""The Python face of the native store."""
+"""`Store`, which wraps the native store, and the types of its arguments and results."""
 
 from __future__ import annotations
 
@@ -16,15 +16,16 @@ from ucm_adapt.log import logger
 from ucm_adapt.store import _native, host_memory, mooncake, mounts
 from ucm_adapt.store.memory import Memory
 from ucm_adapt.store.options import StoreConfig
-from ucm_adapt.store.policy_state import Keeper
+from ucm_adapt.store.policy_state import PolicyStateFile
 from ucm_adapt.store.stats import StageStats
 from ucm_adapt.store.task import Task
 
+# The longest that `close` waits for the last save of the policy state.
 _LAST_SAVE_S = 0.5
 
 
 class Partition(NamedTuple):
-    """A block's address, less its 32-byte hash. The namespace has 16 bytes."""
+    """A namespace (16 bytes), a cache group and a shard. With a hash, it addresses one block."""
 
     namespace: bytes
     group: int = 0
@@ -32,10 +33,11 @@ class Partition(NamedTuple):
 
 
 class Use(NamedTuple):
-    """When a run of a chain's blocks was used, and how far along the chain it starts.
+    """When a batch of blocks was used, and the index of its first block in their chain.
 
-    Eviction takes the oldest use first, and within one use the deepest block. So give every
-    transfer of one request the same time.
+    Eviction removes the blocks of the oldest use first. Within one use it removes the deepest block
+    first, since a block is useless without those before it. So give all the transfers of a request
+    the same time: if it loads 10 blocks with `Use(t)`, it saves the next ones with `Use(t, 10)`.
     """
 
     time_ns: int
@@ -47,14 +49,16 @@ class Use(NamedTuple):
 
 
 class State(enum.IntEnum):
-    """The values are those of `ucm::Health::State`."""
+    """The state of a store's storage. The values are those of the C++ `ucm::Health::State`."""
 
     OK = 0
-    FAILING = 1  # storage answers, but with errors
-    STALLED = 2  # storage is given up for now: its work is dropped until probes succeed
+    FAILING = 1  # Storage answers, but with errors.
+    STALLED = 2  # The circuit breaker is open: work for storage is dropped until a probe succeeds.
 
 
 class Health(NamedTuple):
+    """The state of a store's storage, with the cause in `detail` if the state is not `OK`."""
+
     state: State
     detail: str
 
@@ -62,9 +66,12 @@ class Health(NamedTuple):
 class Store:
     """Looks up, loads and dumps batches of blocks on its own threads.
 
-    Use a store from one thread at a time, and not across a fork. Once it is open, only `close`
-    waits. Timeouts are in seconds, and default to the configuration's. On a GPU, a transfer's
-    copies follow the work that is already queued on the CUDA `stream` with that handle.
+    Use a store from one thread at a time, and not across a fork. Once the store is open, no method
+    but `close` waits for storage: a lookup or a transfer returns a `Task` at once.
+
+    Timeouts are in seconds, and default to those of the configuration. On a GPU, `stream` is the
+    handle of a CUDA stream, and a transfer's copies wait for the work that is already queued on it.
+    A task that is given a `tag` is also returned by `finished`.
     """
 
     def __init__(
@@ -75,13 +82,16 @@ class Store:
         ranks: int = 1,
         hybrid: bool = False,
     ) -> None:
-        """`ranks` is the number of processes on this host that have a store like this one.
+        """Open the store. Raises `ConfigError` if a directory is missing or a stage cannot start.
 
-        A `hybrid` model's hit needs a state, or blocks of several cache groups.
+        `ranks` is the number of processes on this host that open such a store, and so divide its
+        memory. `hybrid` says that a hit needs a recurrent state, or blocks of several cache groups.
         """
         mounts.require_directories(config)
         if hybrid and config.uses_learned_policy and not config.is_shared:
-            # Nothing asks for a state that has gone, so the policy would never see its mistakes.
+            # The policy learns from loads of blocks that it has evicted. With no stage behind the
+            # memory tier, an evicted state ends the hit and is never loaded, so the policy would
+            # not see its mistakes.
             logger.warning(
                 "cache_policy is lru: on a hybrid model, learned needs a stage after Cache"
             )
@@ -90,21 +100,26 @@ class Store:
         self.cache_bytes = host_memory.cache_bytes(config, ranks) if config.has_memory_tier else 0
         self.lent_bytes = host_memory.lent_bytes(config, ranks, self.cache_bytes)
         roots = [os.fsencode(root) for root in config.storage_backends]
-        lessons = _native.Lessons() if config.uses_learned_policy else None
+        policy_state = _native.Lessons() if config.uses_learned_policy else None
         try:
             agents = mooncake.connect(config, self.lent_bytes) if config.uses_mooncake else None
-            self._native = _native.Store(config, roots, self.cache_bytes, faults, agents, lessons)
+            self._native = _native.Store(
+                config, roots, self.cache_bytes, faults, agents, policy_state
+            )
         except RuntimeError as error:
             raise ConfigError(
                 f"cannot start the pipeline {config.store_pipeline}: {error}"
             ) from None
-        self._keeper = Keeper(lessons, config.policy_state_root)
-        weakref.finalize(self, self._keeper.close, 0)
-        self._open: list[Task] = []
-        self._prune_at = 0
+        self._policy_file = PolicyStateFile(policy_state, config.policy_state_root)
+        weakref.finalize(self, self._policy_file.close, 0)
+        self._tasks: list[Task] = []
+        self._prune_at = 0  # The length of `_tasks` at which `_track` next drops finished tasks.
 
     def prepare(self, memory: Memory) -> None:
-        """Set up buffers now, not in the first transfer: pinning them stalls a GPU for a moment."""
+        """Allocate the buffers for this memory's blocks now, and not in the first transfer.
+
+        Call this at start-up, because pinning the buffers stalls a GPU for a moment.
+        """
         try:
             self._native.prepare(memory.native)
         except (MemoryError, RuntimeError) as error:
@@ -126,7 +141,7 @@ class Store:
     ) -> Task:
         """Find the blocks that are in every partition. With `prefix`, stop at the first miss.
 
-        A network mount remembers "not found" for a while. With `fresh`, its server is asked again.
+        An NFS client caches "not found" for up to a minute. `fresh` makes it ask its server again.
         """
         if isinstance(partitions, Partition):
             partitions = [partitions]
@@ -148,7 +163,7 @@ class Store:
         timeout: float | None = None,
         tag: object = None,
     ) -> Task:
-        """Copy block `hashes[i]`, once verified, to `slots[i]`: all of it, or a range of parts."""
+        """Verify each block `hashes[i]`, and copy it to `slots[i]`, whole or only its `parts`."""
         if parts is None:
             parts = range(len(memory.part_sizes))
         if parts.step != 1 or min(parts.start, parts.stop) < 0:
@@ -164,7 +179,7 @@ class Store:
             memory.device.record_fence(stream),
             (parts.start, parts.stop),
         )
-        self._keeper.begin(partition[0])
+        self._policy_file.start(partition[0])
         return self._track(task, memory, tag)
 
     def dump(
@@ -179,19 +194,19 @@ class Store:
         timeout: float | None = None,
         tag: object = None,
     ) -> Task:
-        """Store `slots[i]` as block `hashes[i]`. Leave the slots alone until they are released."""
+        """Save `slots[i]` as block `hashes[i]`. Do not change the slots until `Task.released`."""
         seconds = self._transfer_timeout(timeout)
         after = memory.device.record_fence(stream)
         task = self._native.dump(
             partition, hashes, memory.native, slots, use or Use.now(), seconds, after
         )
-        self._keeper.begin(partition[0])
+        self._policy_file.start(partition[0])
         return self._track(task, memory, tag)
 
     def touch(self, partition: Partition, hashes: Sequence[bytes], use: Use | None = None) -> None:
         """Record a use that moved no bytes, such as a hit in the engine's own cache."""
         self._native.touch(partition, hashes, use or Use.now())
-        self._keeper.begin(partition[0])
+        self._policy_file.start(partition[0])
 
     def prefetch(
         self,
@@ -202,42 +217,49 @@ class Store:
         use: Use | None = None,
         tag: object = None,
     ) -> Task:
-        """Load blocks of this memory's shape into the Cache stage alone."""
+        """Read blocks into the memory tier. `memory` only gives their sizes, and is not written."""
         seconds = self._transfer_timeout(None)
         task = self._native.prefetch(partition, hashes, memory.native, use or Use.now(), seconds)
         return self._track(task, memory, tag)
 
     def cache_changes(self) -> list[tuple[int, bytes, bool]]:
-        """The group and hash of each block that has entered (True) or left the Cache stage."""
+        """The blocks that have entered or left the memory tier since the last call.
+
+        Each item is `(group, hash, has_entered)`. The first call starts the record.
+        """
         return self._native.cache_changes()
 
     def clear_cache(self) -> None:
+        """Empty the memory tier. The stages behind it keep their blocks."""
         self._native.clear_cache()
 
     def finished(self) -> list[Task]:
         """The tasks with a `tag` that are done. Each is returned once."""
         self._log_notices()
-        done: list[Task] = []
-        tasks, self._open = self._open, []
-        for task in tasks:
-            (done if task.done() else self._open).append(task)
-        return [task for task in done if task.tag is not None]
+        running, finished = [], []
+        for task in self._tasks:
+            if not task.done():
+                running.append(task)
+            elif task.tag is not None:
+                finished.append(task)
+        self._tasks = running
+        return finished
 
     def health(self) -> Health:
         state, detail = self._native.health()
         return Health(State(state), detail)
 
     def stats(self) -> dict[str, StageStats]:
-        """For each stage, by its name in lower case. Any thread may ask, even after `close`."""
+        """Each stage's counters, by its lower-case name. Any thread may ask, even after `close`."""
         return {stage: StageStats(*counts) for stage, counts in self._native.stats().items()}
 
     def close(self, drain: float | None = None) -> None:
-        """Give unfinished tasks `drain` seconds, or their own deadlines, and cancel the rest."""
+        """Let tasks run for `drain` seconds, or to their deadlines if None. Cancel what is left."""
         self._log_notices()
         seconds = math.inf if drain is None else drain
-        self._keeper.close(0)  # it writes while the tasks drain
+        self._policy_file.close(0)  # The last save then overlaps with the drain.
         self._native.close(seconds)
-        self._keeper.close(min(seconds, _LAST_SAVE_S))
+        self._policy_file.close(min(seconds, _LAST_SAVE_S))
 
     def __enter__(self) -> Store:
         return self
@@ -249,14 +271,17 @@ class Store:
         return self.config.timeout_ms / 1000 if timeout is None else timeout
 
     def _track(self, native: _native.Task, memory: Memory | None, tag: object) -> Task:
-        """Hold the task, and so its memory, even if the caller forgets both."""
+        """Keep a reference to the task, and so to its memory, even if the caller drops both."""
         self._log_notices()
-        if len(self._open) >= self._prune_at:
-            self._open = [t for t in self._open if t.tag is not None or not t.done()]
-            self._prune_at = 2 * len(self._open) + 16
-        self._open.append(Task(native, memory, tag))
-        return self._open[-1]
+        # A caller may never call `finished`. Pruning whenever the list has doubled bounds it, at a
+        # constant cost for each task.
+        if len(self._tasks) >= self._prune_at:
+            self._tasks = [t for t in self._tasks if t.tag is not None or not t.done()]
+            self._prune_at = 2 * len(self._tasks) + 16
+        self._tasks.append(Task(native, memory, tag))
+        return self._tasks[-1]
 
     def _log_notices(self) -> None:
+        """Log the warnings that native threads have queued, since they never call into Python."""
         for notice in self._native.take_notices():
             logger.warning("%s", notice)

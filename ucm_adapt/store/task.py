@@ -1,4 +1,4 @@
-"""One batch of blocks on its way through the store."""
+"""`Task`, the handle of one lookup or transfer, and the outcomes of its blocks."""
 
 from __future__ import annotations
 
@@ -13,24 +13,27 @@ _SIGNAL_CHECK_S = 0.2
 
 
 class Outcome(enum.IntEnum):
-    """What became of one block. The values are those of `ucm::Outcome`."""
+    """What became of one block. The values are those of the C++ `ucm::Outcome`."""
 
     PENDING = 0
-    OK = 1  # present, loaded or stored
-    MISSING = 2  # not stored
-    DAMAGED = 3  # failed verification, and was removed
-    FAILED = 4  # storage reported an error
-    EXPIRED = 5  # the deadline passed
-    DROPPED = 6  # never tried: a queue was full, or storage was not answering
+    OK = 1  # The block was found, loaded or stored.
+    MISSING = 2  # The store does not have the block.
+    DAMAGED = 3  # The block failed verification, and was removed.
+    FAILED = 4  # Storage reported an error, or a copy on the device failed or stalled.
+    EXPIRED = 5  # The task's deadline passed first.
+    DROPPED = 6  # The block was not tried, because a queue was full or storage was not answering.
     CANCELLED = 7
 
 
 class Task:
-    """Only `wait` blocks. A task is done by its deadline, whatever storage or the device does."""
+    """A batch of blocks that the store is working on, with an outcome for each.
+
+    A task is done by its deadline, whatever storage or the device does. Only `wait` blocks.
+    """
 
     def __init__(self, native: _native.Task, memory: Memory | None, tag: object) -> None:
         self._native = native
-        self._memory = memory  # kept valid for as long as the task may use it
+        self._memory = memory  # This reference keeps the memory valid while the task may use it.
         self.tag = tag
 
     def done(self) -> bool:
@@ -38,21 +41,24 @@ class Task:
         return self._native.done()
 
     def released(self) -> bool:
-        """Whether the slots are the caller's again. A dump gets here before it is written."""
+        """Whether the store will never touch the slots again, so that the caller may reuse them.
+
+        A dump is released once its blocks are copied out, which is before they are written.
+        """
         return self._native.released()
 
     def stalled(self) -> list[int]:
-        """The blocks, by index, whose copy on an accelerator has run past `copy_timeout_ms`.
+        """The indices of the blocks whose copy on an accelerator has run past `copy_timeout_ms`.
 
-        They have failed, and the task can be done, but the copy may yet touch their slots.
+        These blocks have failed and the task may be done, but the copy can still touch their slots.
         """
         return self._native.stalled()
 
     def wait(self, timeout: float | None = None) -> bool:
         """Wait until the task is done, or for `timeout` seconds. Returns `done()`."""
-        until = time.monotonic() + (math.inf if timeout is None else timeout)
-        # In slices, since Python handles Ctrl-C only between native calls.
-        while (left := until - time.monotonic()) > _SIGNAL_CHECK_S:
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        # Python handles Ctrl-C only between native calls, so a long wait is split into short ones.
+        while (left := deadline - time.monotonic()) > _SIGNAL_CHECK_S:
             if self._native.wait(_SIGNAL_CHECK_S):
                 return True
         return self._native.wait(max(left, 0))
@@ -68,19 +74,19 @@ class Task:
         return self._native.outcomes().count(outcome)
 
     def counts(self) -> dict[Outcome, int]:
-        """How many blocks have each outcome that occurs."""
+        """The number of blocks with each outcome. An outcome that no block has is left out."""
         codes = self._native.outcomes()
         return {Outcome(code): codes.count(code) for code in sorted(set(codes))}
 
     def prefix(self) -> int:
-        """How many blocks at the start are `OK`."""
+        """The number of leading blocks that are `OK`: 2 for `[OK, OK, MISSING, OK]`."""
         codes = self._native.outcomes()
         return len(codes) - len(codes.lstrip(bytes([Outcome.OK])))
 
     def error(self) -> str:
-        """Why the first damaged, failed or dropped block was so; empty if there is none."""
+        """The cause for the first damaged, failed or dropped block, or an empty text if none."""
         return self._native.error()
 
     def elapsed(self) -> float:
-        """Seconds from submission until the task was done, or until now."""
+        """The seconds from submission until the task was done, or until now if it is not."""
         return self._native.elapsed()

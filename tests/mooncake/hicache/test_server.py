@@ -1,3 +1,5 @@
+"""Real SGLang servers share blocks through Mooncake."""
+
 from tests.cpu_engines.models import make_model
 from tests.cpu_engines.sglang_server import backend
 from tests.mooncake.cluster import Cluster

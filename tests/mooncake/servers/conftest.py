@@ -1,3 +1,5 @@
+"""These tests use the fixtures of the vLLM suite."""
+
 from tests.engines.conftest import (  # noqa: F401
     kind,
     our_log,

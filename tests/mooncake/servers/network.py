@@ -16,7 +16,7 @@ def _check(result):
 
 
 @contextlib.contextmanager
-def _returning():
+def _restoring_namespace():
     with open(_OWN) as home:
         try:
             yield
@@ -25,11 +25,11 @@ def _returning():
 
 
 class Host:
-    """Its namespace has no name, and ends with its last process once this is closed."""
+    """A network namespace. It has no name, so after `close` it ends with its last process."""
 
     def __init__(self, address):
         self.address = address
-        with _returning():
+        with _restoring_namespace():
             _check(_libc.unshare(_CLONE_NEWNET))
             self._namespace = os.open(_OWN, os.O_RDONLY)
         self.path = f"/proc/{os.getpid()}/fd/{self._namespace}"
@@ -37,8 +37,8 @@ class Host:
 
     @contextlib.contextmanager
     def entered(self):
-        """The sockets and processes that this thread makes meanwhile are this host's."""
-        with _returning():
+        """Within this context, the sockets and processes that the thread makes are this host's."""
+        with _restoring_namespace():
             _check(_libc.setns(self._namespace, _CLONE_NEWNET))
             yield
 
@@ -53,7 +53,7 @@ class Host:
 
 @contextlib.contextmanager
 def hosts(count):
-    """The first has the bridge."""
+    """Yield `count` hosts that can reach each other. The first one has the bridge."""
     with contextlib.ExitStack() as made:
         every = [
             made.enter_context(contextlib.closing(Host(f"10.77.0.{n + 1}"))) for n in range(count)

@@ -1,4 +1,4 @@
-"""The release's scheduler and both halves of our connector, on a real Mooncake cluster."""
+"""vLLM's scheduler and both sides of our connector, on a real Mooncake cluster."""
 
 import contextlib
 import signal
@@ -40,7 +40,7 @@ def stopped(daemon):
 
 
 def hand_over(cluster, producer, consumer, tokens):
-    """The consumer is asked before a block is written. Returns the tokens that it computed."""
+    """Send the consumer a request before any block is written. Returns the tokens computed."""
     with stopped(cluster.node):
         prefill = producer.add(tokens)
         producer.run_until(prefill.request.is_finished)

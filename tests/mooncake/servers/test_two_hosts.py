@@ -1,4 +1,4 @@
-"""Two servers with no directory and no loopback in common. One pair of starts serves all."""
+"""Two vLLM servers that share no directory and no loopback. All the tests use the same pair."""
 
 import contextlib
 import itertools
@@ -27,6 +27,8 @@ prompts = (prompt(BLOCKS * BLOCK + 5, seed) for seed in itertools.count())
 
 
 class Machine:
+    """A vLLM server in a network namespace of its own."""
+
     def __init__(self, host, model, server):
         self.host, self.server, self._model = host, server, model
 
@@ -39,7 +41,7 @@ class Machine:
             return complete(self.server, tokens, headers=headers)
 
     def loads(self, tokens):
-        """The blocks that were loaded for a request, whose answer is that of an uncached run."""
+        """Send a request, check its answer, and return the number of blocks that were loaded."""
         name = uuid.uuid4().hex
         answer, self.hits = self.ask(tokens, {"X-Request-Id": name})
         assert answer.matches(reference(self._model, tokens, 4))
@@ -63,7 +65,7 @@ def cluster(hosts, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def machines(hosts, cluster, model, tmp_path_factory):
-    """They lend no memory, so that every block is on the storage node."""
+    """The two servers. They lend no memory, so that every block is on the storage node."""
     settings = {"master_server_address": cluster.address, "global_segment_size_gb": 0}
     flags = ("--block_size", BLOCK, "--no-enable-prefix-caching")
     machines = []

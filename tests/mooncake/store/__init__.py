@@ -1,1 +1,1 @@
-"""Stores on a cluster on loopback, with no engine."""
+"""Stores on a Mooncake cluster on the loopback interface, with no engine."""

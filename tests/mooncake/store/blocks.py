@@ -1,4 +1,4 @@
-"""Blocks whose bytes follow from their numbers, and a store's calls on them."""
+"""Blocks whose bytes follow from their numbers, and functions that save and load them."""
 
 import hashlib
 import random
@@ -10,13 +10,13 @@ SIZE = sum(PARTS)
 PARTITION = Partition(bytes(range(16)), group=1, shard=2)
 
 
-def name(block):
+def hash_of(block):
     return hashlib.sha256(b"%d" % block).digest()
 
 
 def key(block):
-    """As docs/format.md gives it."""
-    return f"ucm-adapt-v1/{PARTITION.namespace.hex()}/{name(block).hex()}.1.2"
+    """The block's key in Mooncake, as docs/format.md specifies it."""
+    return f"ucm-adapt-v1/{PARTITION.namespace.hex()}/{hash_of(block).hex()}.1.2"
 
 
 def content(block):
@@ -24,14 +24,14 @@ def content(block):
 
 
 def lookup(store, blocks):
-    task = store.lookup(PARTITION, list(map(name, blocks)), timeout=30)
+    task = store.lookup(PARTITION, list(map(hash_of, blocks)), timeout=30)
     task.wait()
     return task.outcomes()
 
 
 def dump(store, blocks):
     memory = Memory.from_buffer(bytearray(b"".join(map(content, blocks))), PARTS)
-    task = store.dump(PARTITION, list(map(name, blocks)), memory, range(len(blocks)))
+    task = store.dump(PARTITION, list(map(hash_of, blocks)), memory, range(len(blocks)))
     task.wait()
     return task
 
@@ -39,12 +39,12 @@ def dump(store, blocks):
 def start_load(store, blocks, **options):
     target = bytearray(len(blocks) * SIZE)
     memory = Memory.from_buffer(target, PARTS)
-    hashes = list(map(name, blocks))
+    hashes = list(map(hash_of, blocks))
     return store.load(PARTITION, hashes, memory, range(len(blocks)), **options), target
 
 
 def load(store, blocks, **options):
-    """Checks that each slot has its block if that loaded, and is untouched otherwise."""
+    """Load, and check that each slot holds its block if that loaded and is otherwise untouched."""
     task, target = start_load(store, blocks, **options)
     task.wait()
     loaded = zip(blocks, task.outcomes(), strict=True)
@@ -52,6 +52,6 @@ def load(store, blocks, **options):
     return task
 
 
-def passes(writer, reader, block):
+def round_trips(writer, reader, block):
     """Whether a block that one store saves now is a hit for the other."""
     return dump(writer, [block]).prefix() == 1 and load(reader, [block]).prefix() == 1

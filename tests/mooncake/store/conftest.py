@@ -1,3 +1,5 @@
+"""Each test gets a cluster of its own, which the test starts, and a way to open stores on it."""
+
 import contextlib
 
 import pytest
@@ -10,7 +12,7 @@ from ucm_adapt.store import State, Store
 
 @pytest.fixture
 def master_flags():
-    """A test can parametrize this."""
+    """Extra flags for the master, which a test sets by parametrizing this fixture."""
     return {}
 
 

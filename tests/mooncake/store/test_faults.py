@@ -6,21 +6,21 @@ import time
 
 import pytest
 
-from tests.mooncake.store.blocks import SIZE, dump, key, load, lookup, passes, start_load
+from tests.mooncake.store.blocks import SIZE, dump, key, load, lookup, round_trips, start_load
 from tests.waiting import until
 from ucm_adapt.store import Outcome, State
 
 OK, MISSING, FAILED = Outcome.OK, Outcome.MISSING, Outcome.FAILED
-IMPATIENT = {"health_check_timeout_s": 1, "health_check_interval_s": 0.1}
+SHORT_TIMEOUTS = {"health_check_timeout_s": 1, "health_check_interval_s": 0.1}
 
 
 def await_hits(writer, reader):
     fresh = itertools.count(1000)
-    until(lambda: passes(writer, reader, next(fresh)))
+    until(lambda: round_trips(writer, reader, next(fresh)))
 
 
 def test_a_master_that_is_down_at_the_start_means_a_degraded_start(cluster, open_store, caplog):
-    store = open_store(healthy=False, store_health=IMPATIENT, global_segment_size_gb=0.05)
+    store = open_store(healthy=False, store_health=SHORT_TIMEOUTS, global_segment_size_gb=0.05)
     assert f"Mooncake at {cluster.address} is not answering" in caplog.text
     assert store.health().state is State.STALLED
     task, _ = start_load(store, [0])
@@ -33,7 +33,7 @@ def test_a_master_that_is_down_at_the_start_means_a_degraded_start(cluster, open
 def test_hits_return_with_a_master_that_was_killed(cluster, open_store, probes):
     cluster.start()
     store = open_store(store_health={"enabled": probes})
-    assert passes(store, store, 0)
+    assert round_trips(store, store, 0)
     cluster.master.kill()
     assert load(store, [0]).prefix() == 0
     until(lambda: store.health().state is State.STALLED)
@@ -53,8 +53,8 @@ def test_lent_memory_returns_with_a_master_that_was_killed(cluster, open_store):
 
 def test_a_master_that_hangs_is_given_up_and_keeps_its_blocks(cluster, open_store):
     cluster.start()
-    store = open_store(store_health=IMPATIENT)
-    assert passes(store, store, 0)
+    store = open_store(store_health=SHORT_TIMEOUTS)
+    assert round_trips(store, store, 0)
     cluster.master.freeze()
     assert load(store, [0], timeout=600).outcomes() == [FAILED]
     assert store.health().state is State.STALLED
@@ -65,17 +65,17 @@ def test_a_master_that_hangs_is_given_up_and_keeps_its_blocks(cluster, open_stor
 def test_hits_return_with_a_storage_node_that_was_killed(cluster, open_store):
     cluster.start()
     store = open_store()
-    assert passes(store, store, 0)
+    assert round_trips(store, store, 0)
     cluster.node.kill()
     assert load(store, [0]).error() == "a Mooncake storage node cannot be reached"
     assert store.health().state is State.FAILING
     cluster.node.start()
-    until(lambda: passes(store, store, 0))
+    until(lambda: round_trips(store, store, 0))
 
 
 def test_a_read_from_a_node_that_hangs_ends_and_never_lands(cluster, open_store):
     cluster.start()
-    store = open_store(store_health=IMPATIENT)
+    store = open_store(store_health=SHORT_TIMEOUTS)
     assert dump(store, [0, 1]).prefix() == 2
     cluster.node.freeze()
     (late, target), (patient, _) = start_load(store, [0], timeout=0.2), start_load(store, [1])
@@ -89,13 +89,13 @@ def test_a_read_from_a_node_that_hangs_ends_and_never_lands(cluster, open_store)
 def test_closing_does_not_wait_for_a_call_that_hangs(cluster, open_store):
     cluster.start()
     store = open_store(store_health={"health_check_timeout_s": 3600})
-    assert passes(store, store, 0)
+    assert round_trips(store, store, 0)
     cluster.master.freeze()
     task, _ = start_load(store, [0], timeout=3600)
     assert not task.wait(0.2)
     started = time.monotonic()
     store.close(drain=0)
-    assert time.monotonic() - started < 10  # Mooncake itself would give up after 30
+    assert time.monotonic() - started < 10  # Mooncake itself would give up after 30 s.
     assert task.outcomes() == [Outcome.CANCELLED]
 
 
@@ -103,7 +103,7 @@ def test_closing_does_not_wait_for_a_call_that_hangs(cluster, open_store):
 def test_a_lease_that_ends_during_a_read_is_a_miss(cluster, open_store):
     cluster.start()
     store = open_store()
-    assert passes(store, store, 0)
+    assert round_trips(store, store, 0)
     cluster.node.freeze()
     task, target = start_load(store, [0])
     assert not task.wait(1.5)
@@ -123,7 +123,7 @@ def test_a_block_whose_writer_died_during_the_put_is_a_miss_until_rewritten(clus
         writer.kill()
     assert "another writer has an unfinished put" in dump(store, [0]).error()
     assert lookup(store, [0]) == load(store, [0]).outcomes() == [MISSING]
-    until(lambda: passes(store, store, 0))
+    until(lambda: round_trips(store, store, 0))
 
 
 def test_damaged_values_are_misses_and_are_replaced(cluster, open_store):
@@ -138,8 +138,8 @@ bad = [good[0][:9000] + bytes([good[0][9000] ^ 1]) + good[0][9001:], good[1][:-4
 for key, value in zip(keys, bad):
     assert store.remove(key, force=True) == 0 and store.put(key, value) == 0
 """
-    with cluster.client(damage) as vandal:
-        assert vandal.wait() == 0
+    with cluster.client(damage) as client:
+        assert client.wait() == 0
     assert load(store, range(6)).outcomes() == [Outcome.DAMAGED] * 5 + [OK]
     assert lookup(store, range(6)) == [MISSING] * 5 + [OK]
     assert store.stats()["mooncake"].damaged_blocks == 5
@@ -149,9 +149,9 @@ for key, value in zip(keys, bad):
 def test_files_serve_while_the_master_is_down_and_then_refill_mooncake(cluster, open_store, caplog):
     cluster.start()
     store = open_store("Mooncake|Posix")
-    assert passes(store, store, 0)
+    assert round_trips(store, store, 0)
     cluster.master.kill()
-    assert load(store, [0]).prefix() == 1 and passes(store, store, 1)
+    assert load(store, [0]).prefix() == 1 and round_trips(store, store, 1)
     until(lambda: store.health().state is State.FAILING)
     assert lookup(store, [0, 1, 2]) == [OK, OK, MISSING]
     assert "is not answering; requests go on with the other stage" in caplog.text

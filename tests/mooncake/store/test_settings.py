@@ -1,3 +1,5 @@
+"""The Mooncake stage's settings, and the errors when its package is missing."""
+
 import json
 import sys
 
@@ -9,7 +11,7 @@ from ucm_adapt.errors import ConfigError
 from ucm_adapt.store import Store, StoreConfig, host_memory
 from ucm_adapt.store.options import MOONCAKE_KEYS
 
-LEAST = {"store_pipeline": "Mooncake", "master_server_address": "127.0.0.1:50051"}
+MINIMAL = {"store_pipeline": "Mooncake", "master_server_address": "127.0.0.1:50051"}
 UPSTREAM = """\
 ucm_connectors:
   - ucm_connector_name: "UcmPipelineStore"
@@ -58,18 +60,18 @@ def test_upstreams_keys_resolve_to_settings_that_read_back_the_same(tmp_path, ca
 )
 def test_a_bad_value_stops_the_start_and_names_its_key(key, value):
     with pytest.raises(ConfigError, match=f"{key} must be"):
-        read_mapping(LEAST | {key: value})
+        read_mapping(MINIMAL | {key: value})
 
 
 def test_a_segments_size_may_have_a_unit():
-    with_unit, in_gib = (LEAST | {"global_segment_size_gb": size} for size in ("4GB", 4))
-    assert read_mapping(with_unit) == read_mapping(in_gib) != read_mapping(LEAST)
+    with_unit, in_gib = (MINIMAL | {"global_segment_size_gb": size} for size in ("4GB", 4))
+    assert read_mapping(with_unit) == read_mapping(in_gib) != read_mapping(MINIMAL)
 
 
 def test_the_stage_and_its_master_each_need_the_other():
     with pytest.raises(ConfigError, match="master_server_address is missing"):
         read_mapping({"store_pipeline": "Mooncake"})
-    (warning,) = read_mapping(LEAST | {"store_pipeline": "Cache"}).warnings
+    (warning,) = read_mapping(MINIMAL | {"store_pipeline": "Cache"}).warnings
     assert warning.endswith("the pipeline Cache has no Mooncake stage")
 
 
@@ -81,13 +83,13 @@ def test_an_empty_value_leaves_the_default(empty):
 
 
 def test_a_pipeline_is_shared_unless_it_is_memory_alone():
-    assert read_mapping(LEAST).store.is_shared and StoreConfig(["kv"]).is_shared
+    assert read_mapping(MINIMAL).store.is_shared and StoreConfig(["kv"]).is_shared
     assert not StoreConfig([], store_pipeline="Cache").is_shared
 
 
 def test_what_is_lent_leaves_room_for_the_cache(monkeypatch, caplog):
     monkeypatch.setattr(host_memory, "memory_limit", lambda root: 100 << 30)
-    config = read_mapping(LEAST | {"global_segment_size_gb": 30}).store
+    config = read_mapping(MINIMAL | {"global_segment_size_gb": 30}).store
     assert host_memory.lent_bytes(config, ranks=2, cache=10 << 30) == 30 << 30
     assert host_memory.lent_bytes(config, ranks=4, cache=10 << 30) == 10 << 30
     assert "global_segment_size_gb is lowered from 30 to 10.0" in caplog.text
@@ -105,4 +107,4 @@ def test_a_package_that_does_not_load_stops_the_start(tmp_path, monkeypatch, cau
     (tmp_path / "mooncake.py").write_text(f"raise ImportError({cause!r})")
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     with pytest.raises(ConfigError, match=f"{cause}.*{remedy}"):
-        Store(read_mapping(LEAST).store)
+        Store(read_mapping(MINIMAL).store)

@@ -1,4 +1,4 @@
-"""While nothing goes wrong. The stage's conformance is tested in store/tests."""
+"""Sharing blocks through a healthy cluster. store/tests has the stage's conformance tests."""
 
 import os
 import signal
@@ -18,11 +18,11 @@ from tests.mooncake.store.blocks import (
     PARTS,
     SIZE,
     dump,
+    hash_of,
     key,
     load,
     lookup,
-    name,
-    passes,
+    round_trips,
 )
 from tests.waiting import until
 from ucm_adapt.store import Device, Memory, Outcome, StageStats, Store
@@ -32,7 +32,7 @@ METADATA_PORT = unused_port()
 
 
 def agents_of(pid):
-    """The ids of that process's agents, the one that lends nothing first."""
+    """The process ids of a process's agents. Those that lend no memory come first."""
     found = []
     for children in Path(f"/proc/{pid}/task").glob("*/children"):
         for child in children.read_text().split():
@@ -53,7 +53,7 @@ def has_ended(pid):
 def test_stores_share_blocks_through_mooncake_alone(cluster, open_store, pipeline):
     cluster.start()
     writer, reader = open_store(pipeline), open_store(pipeline)
-    blocks = range(300)  # more than a batch, and than the buffers hold
+    blocks = range(300)  # This is more than a batch, and more than the buffers hold.
     assert dump(writer, blocks).outcomes() == dump(writer, blocks).outcomes() == [OK] * 300
     assert lookup(reader, range(1000)) == [OK] * 300 + [MISSING] * 700
     assert load(reader, range(301)).outcomes() == [OK] * 300 + [MISSING]
@@ -72,12 +72,12 @@ def test_a_value_is_the_blocks_file(cluster, open_store, tmp_path):
 def test_a_block_larger_than_the_buffers_moves_after_smaller_ones(cluster, open_store):
     cluster.start()
     store = open_store(io_buffer_mb=1)
-    assert passes(store, store, 0)
-    size = 20 << 20  # more than one of Mooncake's slices, too
+    assert round_trips(store, store, 0)
+    size = 20 << 20  # This is also more than one of Mooncake's slices.
     data = bytearray(os.urandom(size) + bytes(size))
     memory = Memory.from_buffer(data, [size])
     for move, slot in ((store.dump, 0), (store.load, 1)):
-        task = move(PARTITION, [name(1)], memory, [slot])
+        task = move(PARTITION, [hash_of(1)], memory, [slot])
         assert task.wait() and task.outcomes() == [OK], task.error()
     assert data[:size] == data[size:]
 
@@ -96,7 +96,8 @@ def test_a_gpus_blocks_round_trip(cluster, open_store):
     "master_flags",
     [
         {
-            "client_ttl": 600,  # so that only a farewell tells the master of the loss
+            # With a long TTL, the master learns of the loss only from the agent's clean exit.
+            "client_ttl": 600,
             "enable_http_metadata_server": True,
             "http_metadata_server_host": "127.0.0.1",
             "http_metadata_server_port": METADATA_PORT,
@@ -118,7 +119,7 @@ def test_lent_memory_comes_and_goes_with_its_store(cluster, open_store, caplog):
     other = open_store()
     assert "no node lends memory" in dump(other, [0]).error()
     lender = open_store(global_segment_size_gb=0.05)
-    until(lambda: passes(other, other, 0))
+    until(lambda: round_trips(other, other, 0))
     with Store(lender.config.for_lookups()) as scheduler:
         assert scheduler.lent_bytes == 0
         until(lambda: lookup(scheduler, [0]) == [OK])
@@ -128,7 +129,7 @@ def test_lent_memory_comes_and_goes_with_its_store(cluster, open_store, caplog):
         os.kill(caller, signal.SIGKILL)
     until(lambda: load(lender, [0]).prefix() == 1)
     os.kill(holder, signal.SIGKILL)
-    until(lambda: passes(lender, other, 1))
+    until(lambda: round_trips(lender, other, 1))
     assert "the process that lends memory to Mooncake died" in caplog.text
 
     agents = agents_of(os.getpid())
@@ -137,7 +138,7 @@ def test_lent_memory_comes_and_goes_with_its_store(cluster, open_store, caplog):
     until(lambda: all(map(has_ended, agents)), 10)
 
 
-def test_the_host_process_never_meets_mooncake_and_leaves_no_agent(cluster):
+def test_the_host_process_never_loads_mooncake_and_leaves_no_agent(cluster):
     cluster.master.start()
     code = f"""
 from ucm_adapt.store import Memory, Store, StoreConfig

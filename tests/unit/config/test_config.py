@@ -1,3 +1,5 @@
+"""Reading upstream's YAML and inline settings, with their warnings and errors."""
+
 import json
 import re
 from pathlib import Path
@@ -80,7 +82,7 @@ def test_text_stays_text():
         assert read(f"{YAML}cache_namespace: {name}\n").cache_namespace == name
 
 
-def test_upstreams_usual_pipeline_starts_with_a_warning_for_each_idle_key():
+def test_upstreams_usual_pipeline_starts_with_a_warning_for_each_unsupported_key():
     settings = read(
         YAML.replace("UcmNfsStore", "UcmPipelineStore")
         + '      store_pipeline: "Cache|Posix"\n      share_buffer_enable: true\n'

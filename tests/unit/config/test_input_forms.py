@@ -1,4 +1,4 @@
-"""Settings, sizes and directories in the forms that people already have them in."""
+"""Settings, sizes and directories are accepted in the forms in which people already have them."""
 
 import json
 import os
@@ -21,6 +21,7 @@ UPSTREAM = {"ucm_connector_name": "UcmPipelineStore", "ucm_connector_config": OU
 
 
 def multi(*children):
+    """A --kv-transfer-config with a MultiConnector over the children."""
     extra = {"connectors": list(children)}
     return {**VLLM, "kv_connector": "MultiConnector", "kv_connector_extra_config": extra}
 
@@ -44,7 +45,7 @@ def run(capsys):
 
 @pytest.fixture
 def stdin():
-    """Replaces the descriptor, as a shell's pipe does."""
+    """A function that puts a text on descriptor 0, as a shell's pipe does."""
     original = os.dup(0)
 
     def give(text):
@@ -60,6 +61,7 @@ def stdin():
 
 
 def error_of(**settings):
+    """The message with which these settings are refused."""
     with pytest.raises(ConfigError) as caught:
         read_mapping({"storage_backends": "kv", **settings})
     return str(caught.value)
@@ -98,7 +100,7 @@ def test_yaml_may_have_tabs_wherever_they_do_not_indent():
 
 
 @pytest.mark.parametrize(
-    ("held", "pipeline"),
+    ("content", "pipeline"),
     [
         (OURS, "Cache|Posix"),
         ({"UCM_CONFIG_FILE": "inner.yaml"}, "Cache|Posix"),
@@ -117,12 +119,12 @@ def test_yaml_may_have_tabs_wherever_they_do_not_indent():
     ids=range(13),
 )
 def test_config_takes_each_form_from_a_file_inline_and_from_stdin(
-    run, stdin, caplog, held, pipeline
+    run, stdin, caplog, content, pipeline
 ):
     Path("inner.yaml").write_text(yaml.safe_dump(OURS))
-    Path("held.yaml").write_text(yaml.safe_dump(held))
-    stdin(json.dumps(held, indent="\t"))
-    for source in ("held.yaml", json.dumps(held), "-"):
+    Path("config.yaml").write_text(yaml.safe_dump(content))
+    stdin(json.dumps(content, indent="\t"))
+    for source in ("config.yaml", json.dumps(content), "-"):
         printed = json.loads(run("config", source))
         assert read_mapping(printed) == read_mapping(OURS | {"store_pipeline": pipeline})
     assert not caplog.text
@@ -135,7 +137,7 @@ def test_config_reads_as_sglang_would_on_request(run):
 
 
 @pytest.mark.parametrize(
-    ("held", "message"),
+    ("content", "message"),
     [
         (NIXL, 'kv_connector is "NixlConnector"; ours is "UCMConnector"'),
         (multi(NIXL), 'kv_connector is "MultiConnector"; ours is'),
@@ -149,8 +151,8 @@ def test_config_reads_as_sglang_would_on_request(run):
     ],
     ids=range(9),
 )
-def test_a_launch_that_would_not_reach_our_settings_is_an_error(run, held, message):
-    assert message in run("config", json.dumps(held), status=2)
+def test_a_launch_that_would_not_reach_our_settings_is_an_error(run, content, message):
+    assert message in run("config", json.dumps(content), status=2)
 
 
 @pytest.mark.parametrize("transfer", [VLLM, multi(NIXL, VLLM)], ids=["alone", "multi"])
@@ -166,8 +168,8 @@ def test_a_config_file_whose_offloading_would_replace_us_is_an_error(run, transf
 
 
 def test_what_vllm_may_refuse_is_warned_about(run, caplog):
-    held = {"kv_rol" if key == "kv_role" else key: value for key, value in VLLM.items()}
-    run("config", json.dumps(held))
+    content = {"kv_rol" if key == "kv_role" else key: value for key, value in VLLM.items()}
+    run("config", json.dumps(content))
     assert '"kv_rol" is no field' in caplog.text and "kv_role is missing" in caplog.text
 
 
@@ -205,7 +207,7 @@ def test_a_size_means_the_same_in_every_setting_and_flag(text):
 
 
 @pytest.mark.parametrize("text", ["1,5G", "-1G", "G", "5 GG", "5Gx", "nan", "5i", "9E", "1e999G"])
-def test_what_is_no_size_is_refused(text):
+def test_text_that_is_not_a_size_is_refused(text):
     assert "a size such as 500Gi" in error_of(posix_capacity_gb=text)
 
 
@@ -255,17 +257,17 @@ def test_bench_measures_each_directory_of_a_list(run):
     ],
 )
 def test_a_url_is_never_taken_for_a_directory(run, url, advice):
-    said = [error_of(storage_backends=value) for value in (url, f"/kv:{url}", ["/kv", url])]
-    said += [run(*command, url, status=2) for command in (["store", "ls"], ["bench"])]
-    assert all("storage_backends" in each for each in said)
+    errors = [error_of(storage_backends=value) for value in (url, f"/kv:{url}", ["/kv", url])]
+    errors += [run(*command, url, status=2) for command in (["store", "ls"], ["bench"])]
+    assert all("storage_backends" in each for each in errors)
     for key in ("trace_directory", "cache_policy_directory"):
-        said.append(error_of(**{key: url}))
-        assert f"{key} takes a directory, not a URL" in said[-1]
-    assert all(advice in each and "secret" not in each for each in said)
+        errors.append(error_of(**{key: url}))
+        assert f"{key} takes a directory, not a URL" in errors[-1]
+    assert all(advice in each and "secret" not in each for each in errors)
     assert "not a URL" in run("config", url, status=2)
 
 
-def test_nor_is_a_servers_address():
+def test_a_servers_address_is_never_taken_for_a_directory():
     assert "mount that storage" in error_of(storage_backends="10.0.0.1:/export/kv")
     assert "master_server_address" in error_of(storage_backends="master:50051")
     Path("kv.old").mkdir()
@@ -295,7 +297,7 @@ def test_another_products_key_leads_to_ours(theirs, ours):
     assert ours in error_of(**{theirs: 1})
 
 
-def test_a_whole_file_of_another_product_is_answered_at_once():
+def test_a_whole_file_of_another_product_gets_one_error_for_all_its_keys():
     lines = error_of(chunk_size=256, local_disk="/kv", max_local_disk_size=5).splitlines()
     assert len(lines) == 3 and all("LMCache" in line for line in lines)
 
@@ -304,12 +306,18 @@ def test_advice_never_leads_to_a_key_that_has_no_effect():
     from ucm_adapt.config import other_products
 
     rules = schema.TOP | schema.STORE
-    idle = {key for key, rule in rules.items() if isinstance(rule, schema.Unsupported)}
+    unsupported = {key for key, rule in rules.items() if isinstance(rule, schema.Unsupported)}
     assert not other_products.KEYS.keys() & rules.keys()
-    assert {each.ours for each in other_products.KEYS.values()} - {None} <= rules.keys() - idle
-    for key in [*other_products.KEYS, *(key[:-1] for key in idle), *(f"{key}s" for key in idle)]:
+    assert {each.ours for each in other_products.KEYS.values()} - {
+        None
+    } <= rules.keys() - unsupported
+    for key in [
+        *other_products.KEYS,
+        *(key[:-1] for key in unsupported),
+        *(f"{key}s" for key in unsupported),
+    ]:
         advice = error_of(**{key: 1}).partition("; ")[2]
-        assert not idle & set(re.findall(r"\w+", advice)), key
+        assert not unsupported & set(re.findall(r"\w+", advice)), key
     with pytest.raises(ConfigError, match=r'with a store_pipeline such as "Cache\|Posix"'):
         read_mapping(OURS | {"max_local_cpu_size": 5}, pipeline="Posix")
 

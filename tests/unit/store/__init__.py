@@ -1,0 +1,1 @@
+"""The Python API of the store, which needs no engine."""

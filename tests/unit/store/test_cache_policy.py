@@ -19,13 +19,13 @@ CHAINS = [[hashlib.sha256(b"%d %d" % (c, b)).digest() for b in range(4)] for c i
 
 
 def config(directory, **changes):
-    """Room for two thirds of the chains."""
+    """A memory tier of 80 pages of 4 KiB, which holds two thirds of the 120 blocks in `CHAINS`."""
     settings = {"cache_policy_directory": str(directory), **changes}
     return StoreConfig((), store_pipeline="Cache", cache_buffer_capacity_gb=80 / 2**18, **settings)
 
 
 def loop(store, rounds):
-    """Returns the blocks that hit."""
+    """Request every chain in turn, `rounds` times, as an engine would. Returns the blocks hit."""
     hits = 0
     for chain in CHAINS * rounds:
         found, now = store.lookup(PARTITION, chain, prefix=True), time.time_ns()
@@ -41,7 +41,7 @@ def path(tmp_path):
     return tmp_path / "ucm-adapt-v1" / PARTITION.namespace.hex() / "lessons"
 
 
-def test_lru_loses_a_loop_and_saves_nothing(tmp_path):
+def test_lru_never_hits_on_a_loop_and_saves_no_state(tmp_path):
     with Store(config(tmp_path, cache_policy="lru")) as store:
         assert loop(store, 40) == 0
     assert not list(tmp_path.iterdir())
@@ -67,13 +67,13 @@ def test_what_was_learned_outlasts_a_restart(tmp_path, path, caplog):
         assert loop(store, 5) > 150
 
 
-@pytest.mark.parametrize("plant", [lambda path: path.write_bytes(b"\xff" * 17440), os.mkfifo])
-def test_a_bad_file_is_named_and_replaced_with_no_need_of_a_close(
-    tmp_path, path, caplog, monkeypatch, plant
+@pytest.mark.parametrize("create", [lambda path: path.write_bytes(b"\xff" * 17440), os.mkfifo])
+def test_a_bad_file_is_named_and_replaced_without_a_close(
+    tmp_path, path, caplog, monkeypatch, create
 ):
     monkeypatch.setattr(policy_state, "SAVE_EVERY_S", 0.01)
     path.parent.mkdir(parents=True)
-    plant(path)
+    create(path)
     with Store(config(tmp_path)) as store:
         assert loop(store, 40) > 500
         until(lambda: path.is_file() and path.read_bytes().startswith(b"UCMLESSONS 1"))
@@ -81,11 +81,11 @@ def test_a_bad_file_is_named_and_replaced_with_no_need_of_a_close(
 
 
 def test_a_stuck_mount_holds_up_neither_requests_nor_the_close(tmp_path, monkeypatch):
-    mended = threading.Event()
-    monkeypatch.setattr(policy_state, "_restore", lambda *_: mended.wait() and None)
+    unstuck = threading.Event()
+    monkeypatch.setattr(policy_state, "_restore", lambda *_: unstuck.wait() and None)
     with Store(config(tmp_path)) as store:
         assert loop(store, 40) > 500
-    mended.set()
+    unstuck.set()
 
 
 def test_a_save_that_fails_is_reported(tmp_path, caplog):

@@ -1,6 +1,6 @@
-"""Several processes write, read and are killed on one directory, against a simple model.
+"""Several processes save, load and are killed on one directory, and are checked against a model.
 
-The model: a block's bytes follow from its number. A load returns those bytes or touches nothing,
+In the model, a block's bytes follow from its number. A load returns those bytes or touches nothing,
 and a block whose dump was acknowledged stays loadable unless its file is tampered with.
 """
 
@@ -24,52 +24,53 @@ SIZE = sum(PARTS)
 BLOCKS = 4000
 BATCH = 6
 PARTITION = Partition(bytes(16))
+# The indices of each client's counters.
 WRONG_BYTES, LOST, DAMAGED, HITS = range(4)
 
 
-def name(block):
+def hash_of(block):
     return hashlib.sha256(b"%d" % block).digest()
 
 
 @functools.cache
 def content(block):
+    """Random bytes below 16, so that the Compress stage can shrink them."""
     return random.Random(block).randbytes(SIZE).translate(bytes(range(16)) * 16)
 
 
-def load(store, blocks, acknowledged, tally, timeout=None):
-    promised = [acknowledged[block] for block in blocks]
+def load(store, blocks, acknowledged, counters, timeout=None):
+    was_acknowledged = [acknowledged[block] for block in blocks]
     target = bytearray(len(blocks) * SIZE)
     memory = Memory.from_buffer(target, PARTS)
     task = store.load(
-        PARTITION, list(map(name, blocks)), memory, range(len(blocks)), timeout=timeout
+        PARTITION, list(map(hash_of, blocks)), memory, range(len(blocks)), timeout=timeout
     )
     task.wait()
     for slot, (block, outcome) in enumerate(zip(blocks, task.outcomes(), strict=True)):
         # A copy that was running at the deadline finishes, though the block counts as expired.
         allowed = {Outcome.OK: [content(block)], Outcome.EXPIRED: [content(block), bytes(SIZE)]}
-        tally[WRONG_BYTES] += target[slot * SIZE :][:SIZE] not in allowed.get(
-            outcome, [bytes(SIZE)]
-        )
-        tally[LOST] += promised[slot] and outcome not in allowed
-        tally[DAMAGED] += outcome is Outcome.DAMAGED
-        tally[HITS] += outcome is Outcome.OK
+        loaded = target[slot * SIZE :][:SIZE]
+        counters[WRONG_BYTES] += loaded not in allowed.get(outcome, [bytes(SIZE)])
+        counters[LOST] += was_acknowledged[slot] and outcome not in allowed
+        counters[DAMAGED] += outcome is Outcome.DAMAGED
+        counters[HITS] += outcome is Outcome.OK
 
 
-def client(root, seed, front, acknowledged, tally):
+def client(root, seed, newest, acknowledged, counters):
     rng, faults = random.Random(seed), Faults()
-    faults.inject("rename", delay_ms=2)  # so that kills often fall between the two phases
+    faults.inject("rename", delay_ms=2)  # Kills then often fall between a write and its rename.
     pipeline = ("Posix", "Cache|Posix", "Compress|Posix")[seed % 3]
     options = {"store_pipeline": pipeline, "cache_buffer_capacity_gb": 0.0002}
     store = Store(StoreConfig([root], io_direct=seed % 2 == 0, **options), faults=faults)
     while True:
-        # Everyone works near a moving front, so that they collide on blocks that are new.
-        blocks = [max(0, front.value - rng.randrange(30)) for _ in range(BATCH)]
+        # All the clients work just behind the newest block, so that they collide on new blocks.
+        blocks = [max(0, newest.value - rng.randrange(30)) for _ in range(BATCH)]
         if rng.random() < 0.5:
-            load(store, blocks, acknowledged, tally, rng.choice([None, None, 0.0005]))
+            load(store, blocks, acknowledged, counters, rng.choice([None, None, 0.0005]))
             continue
-        front.value = min(front.value + 1, BLOCKS - 1)
+        newest.value = min(newest.value + 1, BLOCKS - 1)
         memory = Memory.from_buffer(bytearray(b"".join(map(content, blocks))), PARTS)
-        task = store.dump(PARTITION, list(map(name, blocks)), memory, range(BATCH))
+        task = store.dump(PARTITION, list(map(hash_of, blocks)), memory, range(BATCH))
         task.wait()
         for block, outcome in zip(blocks, task.outcomes(), strict=True):
             acknowledged[block] |= outcome is Outcome.OK
@@ -78,13 +79,13 @@ def client(root, seed, front, acknowledged, tally):
 @pytest.mark.parametrize("tampering", [False, True])
 def test_no_load_returns_wrong_bytes_while_clients_are_killed(tmp_path, tampering):
     rng, spawn = random.Random(tampering), multiprocessing.get_context("spawn")
-    # Without locks, which a killed client would take with it.
-    front, acknowledged = spawn.RawValue("i", 0), spawn.RawArray("b", BLOCKS)
-    tallies, clients = [], collections.deque()
+    # The shared values have no locks, since a killed client would never release one.
+    newest, acknowledged = spawn.RawValue("i", 0), spawn.RawArray("b", BLOCKS)
+    all_counters, clients = [], collections.deque()
 
     def add_client():
-        tallies.append(spawn.RawArray("q", 4))
-        arguments = (tmp_path, len(tallies), front, acknowledged, tallies[-1])
+        all_counters.append(spawn.RawArray("q", 4))
+        arguments = (tmp_path, len(all_counters), newest, acknowledged, all_counters[-1])
         clients.append(spawn.Process(target=client, args=arguments, daemon=True))
         clients[-1].start()
 
@@ -97,11 +98,11 @@ def test_no_load_returns_wrong_bytes_while_clients_are_killed(tmp_path, tamperin
     try:
         for _ in range(12):
             add_client()
-            while tallies[-1][HITS] < 30:
+            while all_counters[-1][HITS] < 30:
                 assert clients[-1].is_alive()
                 time.sleep(rng.random() / 100)
-                if tampering and front.value:
-                    victim = name(max(0, front.value - rng.randrange(30))).hex()
+                if tampering and newest.value:
+                    victim = hash_of(max(0, newest.value - rng.randrange(30))).hex()
                     for path in tmp_path.glob(f"*/*/{victim[:3]}/{victim}.*"):
                         with contextlib.suppress(FileNotFoundError, IndexError):
                             rng.choice([flip_a_byte, truncate, zero_the_file, os.unlink])(path)
@@ -111,13 +112,13 @@ def test_no_load_returns_wrong_bytes_while_clients_are_killed(tmp_path, tamperin
         while clients:
             kill_oldest()
 
-    tallies.append([0] * 4)
+    all_counters.append([0] * 4)
     with Store(StoreConfig([tmp_path])) as store:
-        for block in range(front.value + 1):
-            load(store, [block], acknowledged, tallies[-1])
-    total = [sum(column) for column in zip(*tallies, strict=True)]
+        for block in range(newest.value + 1):
+            load(store, [block], acknowledged, all_counters[-1])
+    total = [sum(column) for column in zip(*all_counters, strict=True)]
     assert total[WRONG_BYTES] == 0
-    assert tallies[-1][HITS] == len(block_files(tmp_path)) > 0
+    assert all_counters[-1][HITS] == len(block_files(tmp_path)) > 0
     if tampering:
         assert total[DAMAGED] > 0
     else:

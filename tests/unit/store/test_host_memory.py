@@ -1,3 +1,5 @@
+"""The size of the memory tier, on machines that are faked with files."""
+
 import pytest
 
 from ucm_adapt.store import StoreConfig

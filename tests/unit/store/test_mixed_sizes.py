@@ -13,7 +13,7 @@ pytestmark = pytest.mark.parametrize("policy", ["lru", "learned"])
 
 
 class Tier:
-    """A block is named by its size and a number, which also give its bytes."""
+    """A memory tier whose blocks are identified by a size and a number, which give their bytes."""
 
     def __init__(self, policy, capacity, sizes):
         settings = {"cache_policy": policy, "cache_buffer_capacity_gb": capacity / 2**30}
@@ -29,10 +29,10 @@ class Tier:
 
     def save(self, size, number):
         self._slots[size][:] = random.Random(number).randbytes(size)
-        assert self._move(self.store.dump, size, number) is Outcome.OK
+        assert self._transfer(self.store.dump, size, number) is Outcome.OK
 
     def holds(self, size, number):
-        if self._move(self.store.load, size, number) is Outcome.MISSING:
+        if self._transfer(self.store.load, size, number) is Outcome.MISSING:
             return False
         assert self._slots[size] == random.Random(number).randbytes(size)
         return True
@@ -41,7 +41,7 @@ class Tier:
         """The number of blocks that have left since the last call."""
         return sum(not entered for _, _, entered in self.store.cache_changes())
 
-    def _move(self, transfer, size, number):
+    def _transfer(self, transfer, size, number):
         hashes = [hashlib.sha256(b"%d" % number).digest()]
         task = transfer(
             Partition(bytes(16), size), hashes, self._memories[size], [0], use=Use.now()
@@ -65,13 +65,13 @@ def test_a_large_block_evicts_only_its_own_size_of_small_ones(policy):
 
 @pytest.mark.parametrize("kibs", [(12, 16), (4, 20, 84), (68, 100), (7, 65, 150)])
 def test_any_mix_keeps_the_tier_full_and_every_block_whole(policy, kibs):
-    sizes, chance = [kib * KIB for kib in kibs], random.Random(0)
+    sizes, rng = [kib * KIB for kib in kibs], random.Random(0)
     capacity = 24 * max(sizes)
     tier, saved, has_filled = Tier(policy, capacity, sizes), [], False
     for number in range(300):
-        saved.append((chance.choice(sizes), number))
+        saved.append((rng.choice(sizes), number))
         tier.save(*saved[-1])
-        tier.holds(*chance.choice(saved[-50:]))
+        tier.holds(*rng.choice(saved[-50:]))
         if has_filled := has_filled or tier.evicted():
             assert tier.store.stats()["cache"].used_bytes > 0.88 * capacity
     assert has_filled

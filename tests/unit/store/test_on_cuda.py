@@ -1,4 +1,4 @@
-"""The store on the stand-in CUDA driver. store/tests/devices/cuda has the driver's failures."""
+"""The store on the stand-in CUDA driver. store/tests/devices/cuda tests the driver's failures."""
 
 import gc
 import weakref

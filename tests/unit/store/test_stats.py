@@ -1,3 +1,5 @@
+"""The counters that `Store.stats` reports for each stage."""
+
 import errno
 import threading
 import time
@@ -67,7 +69,7 @@ def test_another_thread_sees_a_capped_directory_fill(tmp_path):
     assert (seen[0].used_bytes, seen[0].capacity_bytes) == (3 * 12288, config.capacity_bytes)
 
 
-def test_an_idle_memory_tier_lets_go_of_expired_blocks():
+def test_an_idle_memory_tier_frees_expired_blocks():
     with Store(StoreConfig((), store_pipeline="Cache", max_age_hours=0.05 / 3600)) as store:
         dump(store).wait()
         assert until(lambda: store.health() and not store.stats()["cache"].used_bytes, seconds=5)

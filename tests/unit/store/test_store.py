@@ -1,4 +1,4 @@
-"""The Python API. The store's own behaviour is tested in store/tests."""
+"""The store's Python API and file format. The stages are tested in C++, in store/tests."""
 
 import errno
 import gc
@@ -69,7 +69,7 @@ def test_the_manuals_example_runs(tmp_path):
 
 
 def test_a_file_is_what_the_specification_says(store, tmp_path):
-    """Spelt out from docs/format.md. If this changes, stored blocks need a migration."""
+    """This follows docs/format.md alone. If it has to change, stored blocks need a migration."""
     dump(store).wait()
     first, second = DATA[:100], DATA[100:5100]
     header = struct.pack("<IHHIII16s32s", 4096, 1, 1, 2, 1, 2, PARTITION.namespace, HASHES[0])
@@ -135,7 +135,7 @@ def test_tagged_tasks_are_reported_once(store, faults):
     assert slow.wait() and store.finished() == [slow] and store.finished() == []
 
 
-def test_a_forgotten_dump_is_still_written(tmp_path, faults):
+def test_a_dump_is_written_even_if_its_task_and_memory_are_dropped(tmp_path, faults):
     faults.inject("stat", delay_ms=20)
     with Store(StoreConfig([tmp_path]), faults=faults) as store:
         dump(store)
@@ -190,7 +190,7 @@ def test_a_missing_directory_is_an_error(tmp_path):
         Store(StoreConfig([tmp_path / "gone"]))
 
 
-def test_a_silent_mount_starts_degraded(tmp_path, monkeypatch, caplog):
+def test_a_mount_that_does_not_answer_gives_a_degraded_start(tmp_path, monkeypatch, caplog):
     answer = threading.Event()
     health = HealthConfig(health_check_timeout_s=0.05)
     config = StoreConfig([tmp_path], store_pipeline="Posix", store_health=health)

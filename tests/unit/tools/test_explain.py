@@ -8,7 +8,7 @@ from ucm_adapt.cli import main
 from ucm_adapt.compat.settings.table import Key, Treatment, table_of
 from ucm_adapt.keys import Namespace
 from ucm_adapt.store import manifests, names
-from ucm_adapt.store.field_labels import name_of
+from ucm_adapt.store.field_labels import label_of
 
 
 def rank(**changes):
@@ -111,7 +111,7 @@ def test_every_setting_that_the_table_keys_is_named_by_its_flag(engine):
     assert keyed
     for setting in keyed:
         within = setting.replace("AttentionConfig", "--attention-config")
-        assert name_of(f"settings.{setting}", engine) in {table.flag(setting), within} - {setting}
+        assert label_of(f"settings.{setting}", engine) in {table.flag(setting), within} - {setting}
 
 
 def test_sglangs_parallel_size_is_named_once(reasons):
