@@ -104,7 +104,7 @@ class StaticCondition:
 class UnionValue:
     """One of several values. Build it with `union`, and read it with `union_items`."""
 
-    union_items: tuple[Value, ...]
+    items: tuple[Value, ...]
 
 
 Value = (
@@ -131,7 +131,7 @@ _MAX_PARTS = 64
 
 def union_items(value: Value) -> tuple[Value, ...]:
     """Return the members of a union, or else the value alone."""
-    return value.union_items if isinstance(value, UnionValue) else (value,)
+    return value.items if isinstance(value, UnionValue) else (value,)
 
 
 def union(values: Iterable[Value]) -> Value:
