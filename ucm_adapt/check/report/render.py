@@ -12,6 +12,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from ucm_adapt import tables
 from ucm_adapt.check.findings import Change, Comparison, Finding, Report, Verdict
 from ucm_adapt.check.report.summary import Section, summarize
 from ucm_adapt.log import printable
@@ -22,12 +23,7 @@ _SETTINGS = "Each new setting and value"
 
 
 def as_text(reports: Sequence[Report]) -> str:
-    sections = []
-    for rows in _tables(reports):
-        cells = [[printable(cell) for cell in row] for row in rows]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
-        sections.append("\n".join(lines))
+    sections = [tables.plain(rows) for rows in _verdict_tables(reports)]
     sections += filter(None, map(findings_text, reports))
     return "\n\n".join(sections)
 
@@ -43,7 +39,7 @@ def findings_text(report: Report) -> str:
 
 
 def as_markdown(reports: Sequence[Report]) -> str:
-    sections = [_markdown_table(rows) for rows in _tables(reports)]
+    sections = [_markdown_table(rows) for rows in _verdict_tables(reports)]
     for report in reports:
         if report.findings or report.refusal:
             sections.append(f"### {_escaped(f'{report.engine} {report.release}')}")
@@ -113,16 +109,17 @@ def _escaped(text: str) -> str:
 
 
 def _markdown_table(rows: Sequence[Sequence[str]]) -> str:
+    """Return a table whose cells are fully escaped, unlike those of `tables.markdown`."""
     header, *body = (f"| {' | '.join(map(_escaped, row))} |" for row in rows)
     return "\n".join([header, "|" + "---|" * len(rows[0]), *body])
 
 
-def _tables(reports: Sequence[Report]) -> list[list[list[str]]]:
+def _verdict_tables(reports: Sequence[Report]) -> list[list[list[str]]]:
     """Return each engine's table of verdicts by release and module.
 
     Whichever of the two is more numerous runs down the page.
     """
-    tables = []
+    by_engine = []
     for engine in dict.fromkeys(report.engine for report in reports):
         own = [report for report in reports if report.engine == engine]
         modules = list(dict.fromkeys(name for report in own for name in report.verdicts))
@@ -130,8 +127,8 @@ def _tables(reports: Sequence[Report]) -> list[list[list[str]]]:
         rows += ([report.release, *(_cell(report, name) for name in modules)] for report in own)
         if len(modules) > len(own):
             rows = [list(column) for column in zip(*rows, strict=True)]
-        tables.append(rows)
-    return tables
+        by_engine.append(rows)
+    return by_engine
 
 
 def _cell(report: Report, module: str) -> str:
