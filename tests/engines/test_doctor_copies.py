@@ -138,7 +138,7 @@ def test_a_crash_is_a_finding_that_names_its_step(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(
         "import os, wrapt\n"
         "@wrapt.when_imported('ucm_adapt.tools.doctor.devices.copy_checks')\n"
-        "def crash(copies):\n"
+        "def crash(copy_checks):\n"
         "    copy_checks.CopyPath.check_behind_compute = lambda _: os.kill(os.getpid(), 11)\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
