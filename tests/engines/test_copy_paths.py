@@ -25,7 +25,7 @@ def on_stand_in(monkeypatch):
             driver().StandInAdopt(storage.data_ptr(), storage.nbytes())
         return open_device(tensors, *arguments)
 
-    monkeypatch.setattr("ucm_adapt.vllm.worker.side.open_device", adopt_and_open)
+    monkeypatch.setattr("ucm_adapt.vllm.worker.kv_cache.open_device", adopt_and_open)
     monkeypatch.setattr("ucm_adapt.devices.selection.is_nvidia", lambda device: True)
     driver().StandInReset(13000)
     yield driver()

@@ -158,7 +158,7 @@ def test_shutdown_does_not_wait_for_a_stuck_mount(start):
     engine.add(PROMPT)
     engine.run_until(lambda: rank.faults.calls("stat"))
     rank.connector.shutdown()
-    assert all(task.count(Outcome.CANCELLED) for task in rank.transfers._saves.values())
+    assert all(task.count(Outcome.CANCELLED) for task in rank.transfers._saves.tasks())
 
 
 def test_a_full_disk_drops_saves_and_still_serves_hits(start, caplog):

@@ -15,7 +15,7 @@ from tests.engines.harness import BLOCK, patches, ucm
 from tests.engines.oracle import Work, prompt
 from ucm_adapt.store import Outcome
 from ucm_adapt.vllm.connector import UCMConnector
-from ucm_adapt.vllm.transfer.shards import Shares
+from ucm_adapt.vllm.transfer.shards import ShardedStore
 from ucm_adapt.vllm.worker import specs
 from ucm_adapt.vllm.worker.side import WorkerSide
 
@@ -101,7 +101,9 @@ def test_a_pass_reads_ahead_in_the_order_of_the_last(layerwise, monkeypatch):
     engine = layerwise(store_pipeline="Posix")
     run_as(rank := engine.ranks[0], (2, 1, 0))
     engine.answer(PROMPT)
-    with mock.patch.object(Shares, "load", autospec=True, side_effect=Shares.load) as load:
+    with mock.patch.object(
+        ShardedStore, "load", autospec=True, side_effect=ShardedStore.load
+    ) as load:
         engine.answer(PROMPT)
     assert [call.args[3].start for call in load.call_args_list] == [2, 1, 0]
     assert rank.transfers.load_counts == {Outcome.OK: 12}

@@ -215,7 +215,7 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         return results
 
     def get_block_ids_with_load_errors(self) -> set[int]:
-        return self._worker.take_bad_blocks()
+        return self._worker.take_invalid_blocks()
 
     def build_connector_worker_meta(self) -> UCMWorkerMetadata | None:
         report = self._worker.transfers.take_report()
@@ -234,7 +234,7 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         """Pins keep a save's blocks safe, so the forward pass need not wait."""
 
     def unregister_kv_caches(self) -> None:
-        self._worker.transfers.let_go_of_memory()
+        self._worker.before_sleep()
 
 
 def __getattr__(name: str) -> object:

@@ -1,4 +1,4 @@
-"""Loads that run inside a forward pass, a few layers ahead of it."""
+"""Layerwise loads, which run during a forward pass and stay a few layers ahead of it."""
 
 from __future__ import annotations
 
@@ -7,113 +7,127 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ucm_adapt.store import Outcome, Task
-from ucm_adapt.vllm.messages import BlockRun, Load
-from ucm_adapt.vllm.transfer.shards import Shares
+from ucm_adapt.store import Outcome
+from ucm_adapt.vllm.messages import Load
+from ucm_adapt.vllm.transfer.shards import ShardedStore
+from ucm_adapt.vllm.transfer.tasks import LoadTask
 
-# Enough to keep storage busy. All layers of a long prompt at once would overfill its queues.
+# How many layers are loaded at a time. That is enough to keep storage busy, whereas all the layers
+# of a long prompt at once would overfill the store's queues.
 LAYERS_AHEAD = 4
 _HEALTH_CHECK_S = 0.05
+# These outcomes mean that storage is too slow, and not that a block is missing or damaged.
 _SLOW = {Outcome.EXPIRED, Outcome.DROPPED}
 
 
-class Piece(NamedTuple):
-    load: Load
-    run: BlockRun
-    task: Task
-
-
-class _Stretch(NamedTuple):
-    """What is loaded, and waited for, in one go: a layer of a group, or all of them."""
+class _LayerRange(NamedTuple):
+    """The layers of one cache group that are loaded, and waited for, together."""
 
     group: int
-    parts: range | None
+    parts: range | None  # One layer's part of the shard's memory, or None for all its layers.
 
 
-class LayeredPass:
-    """One pass waits for no longer than `timeout_ms` in all, or until storage is given up."""
+class LayerwisePass:
+    """The layerwise loads of one forward pass.
+
+    The pass waits for at most `timeout_ms` over all its layers, and stops waiting sooner if the
+    health check finds that storage has stalled. A load that is not done by then fails.
+    """
 
     def __init__(
         self,
-        shares: Shares,
+        shards: ShardedStore,
         order: Sequence[str],
         loads: Sequence[Load],
-        watch_health: Callable[[], None],
+        check_health: Callable[[], None],
     ) -> None:
         """`order` has the rank's layers as they are expected to run. It only guides read-ahead."""
         self.loads = loads
-        self.pieces: list[Piece] = []  # those that have ended
-        self.late = False
-        self.asked: list[str] = []  # the layers, in the order in which they first ran
-        self._shares = shares
-        self._watch_health = watch_health
-        self._patience = shares.store.config.timeout_ms / 1000
-        self._failed: set[str] = set()
-        self._runs = [(load, run) for load in loads for run in shares.own(load)]
-        # The Cache stage reads whole blocks. If they do not fit, it would do so for each layer.
-        size = sum(len(run.hashes) * shares.block_bytes(run) for _, run in self._runs)
-        whole = 0 < shares.store.cache_bytes < 2 * size
-        self._stretches = {
-            layer: _Stretch(group, None if whole else range(part, part + 1))
-            for group, share in shares.by_group.items()
-            for part, layer in enumerate(share.layers)
+        self.finished_tasks: list[LoadTask] = []
+        self.timed_out = False  # Whether a load has failed because storage was too slow.
+        self.observed_order: list[str] = []  # The layers, as they first called their hooks.
+        self._shards = shards
+        self._check_health = check_health
+        self._seconds_left = shards.store.config.timeout_ms / 1000
+        self._failed_requests: set[str] = set()
+        self._runs = [(load, run) for load in loads for run in shards.local_runs(load)]
+        whole_blocks = self._would_thrash_memory_tier()
+        self._ranges = {
+            layer: _LayerRange(group, None if whole_blocks else range(part, part + 1))
+            for group, shard in shards.by_group.items()
+            for part, layer in enumerate(shard.layers)
         }
-        self._unasked = list(order)
-        self._unstarted = deque(dict.fromkeys(self._stretches[layer] for layer in order))
-        self._started: dict[_Stretch, list[Piece]] = {}
+        self._pending_layers = list(order)  # They have yet to call their hooks.
+        self._unstarted = deque(dict.fromkeys(self._ranges[layer] for layer in order))
+        self._started: dict[_LayerRange, list[LoadTask]] = {}
         self.read_ahead()
 
     def read_ahead(self) -> None:
+        """Starts to load the next layers, until `LAYERS_AHEAD` are under way."""
         while self._unstarted and len(self._started) < LAYERS_AHEAD:
             self._start(self._unstarted.popleft())
 
     def wait_for(self, layer: str) -> None:
-        """Returns once all that the layer reads is loaded, or its loads have failed."""
-        if layer in self._unasked:
-            self._unasked.remove(layer)
-            self.asked.append(layer)
-        if layer in self._stretches:
-            self._finish(self._stretches[layer])
+        """Returns once all the KV that the layer reads has been loaded, or has failed to load."""
+        if layer in self._pending_layers:
+            self._pending_layers.remove(layer)
+            self.observed_order.append(layer)
+        if layer in self._ranges:
+            self._finish(self._ranges[layer])
             return
-        # It reads another layer's KV, and we are not told which. Such layers usually run last.
-        for stretch in [*self._started, *self._unstarted]:
-            self._finish(stretch)
+        # This layer reads another layer's KV, and vLLM does not say whose, so wait for every layer.
+        # That costs little, because such layers usually run last.
+        for layers in [*self._started, *self._unstarted]:
+            self._finish(layers)
             self.read_ahead()
 
     def end(self) -> list[str]:
-        """Stops every load. Returns the layers that ran without asking for theirs."""
-        self._patience = 0
+        """Stops every load, and returns the layers that have run without calling their hooks."""
+        self._seconds_left = 0
         self._unstarted.clear()
-        for stretch in list(self._started):
-            self._finish(stretch)
-        return self._unasked
+        for layers in list(self._started):
+            self._finish(layers)
+        return self._pending_layers
 
-    def _start(self, stretch: _Stretch) -> None:
-        self._started[stretch] = [
-            Piece(load, run, self._shares.load(load, run, stretch.parts))
+    def _would_thrash_memory_tier(self) -> bool:
+        """Whether the loads need over half of the memory tier, and so must not go layer by layer.
+
+        The memory tier reads whole blocks from storage even if one layer is asked for. If they did
+        not stay in it, it would read them all again for each layer.
+        """
+        size = sum(len(run.hashes) * self._shards.block_bytes(run) for _, run in self._runs)
+        return 0 < self._shards.store.cache_bytes < 2 * size
+
+    def _start(self, layers: _LayerRange) -> None:
+        self._started[layers] = [
+            LoadTask(load, run, self._shards.load(load, run, layers.parts))
             for load, run in self._runs
-            if run.group == stretch.group and load.request_id not in self._failed
+            if run.group == layers.group and load.request_id not in self._failed_requests
         ]
 
-    def _finish(self, stretch: _Stretch) -> None:
-        if stretch in self._unstarted:
-            self._unstarted.remove(stretch)
-            self._start(stretch)
-        for piece in self._started.pop(stretch, ()):
-            self._wait(piece)
+    def _finish(self, layers: _LayerRange) -> None:
+        """Waits for the layers' loads, and first starts them if read-ahead has not."""
+        if layers in self._unstarted:
+            self._unstarted.remove(layers)
+            self._start(layers)
+        for load_task in self._started.pop(layers, ()):
+            self._wait(load_task)
 
-    def _wait(self, piece: Piece) -> None:
-        task, began = piece.task, time.monotonic()
-        patience = 0 if piece.load.request_id in self._failed else self._patience
-        while (left := began + patience - time.monotonic()) > 0:
+    def _wait(self, load_task: LoadTask) -> None:
+        load, run, task = load_task
+        began = time.monotonic()
+        # If one of a request's layers has failed, the others are of no use and not worth a wait.
+        timeout = 0 if load.request_id in self._failed_requests else self._seconds_left
+        while (left := began + timeout - time.monotonic()) > 0:
             if task.wait(min(left, _HEALTH_CHECK_S)):
                 break
-            self._watch_health()
+            self._check_health()  # If storage has stalled, this ends the task.
         if not task.done():
             task.cancel()
-            task.wait()
-        self._patience -= time.monotonic() - began
-        self.pieces.append(piece)
-        if task.prefix() < len(piece.run.hashes):
-            self._failed.add(piece.load.request_id)
-            self.late |= self._patience <= 0 or not _SLOW.isdisjoint(task.counts())
+            task.wait()  # A copy that is already running must end before the layer runs.
+        self._seconds_left -= time.monotonic() - began
+        self.finished_tasks.append(load_task)
+        if task.prefix() < len(run.hashes):
+            self._failed_requests.add(load.request_id)
+            if self._seconds_left <= 0 or not _SLOW.isdisjoint(task.counts()):
+                self.timed_out = True

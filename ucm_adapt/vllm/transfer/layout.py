@@ -1,4 +1,9 @@
-"""Where a block's bytes lie in the engine's tensors, worked out from their shapes and strides."""
+"""Finds a block's bytes in the engine's tensors, from the tensors' shapes and strides.
+
+The result is a list of fragments, each of them a contiguous run of bytes. Block `b` has its run at
+`address + b * stride`. A page whose bytes are contiguous is one fragment. If the heads are the
+outermost axis, there is a fragment for each head.
+"""
 
 from __future__ import annotations
 
@@ -13,26 +18,26 @@ from ucm_adapt.store import Fragment
 
 @dataclass(frozen=True)
 class Page:
-    """One layer's share of a block, as the engine declares it."""
+    """What one attention layer holds for one block, as the engine declares it."""
 
     heads: int
     tokens: int
-    size: int  # in bytes
+    size: int  # In bytes.
 
 
 @dataclass(frozen=True)
 class StatePage:
     """One layer's recurrent state, as the engine declares it."""
 
-    tokens: int
-    contents: str  # the shapes and types
-    size: int  # in bytes
-    padded_size: int
+    tokens: int  # The block size of the state's cache group.
+    contents: str  # The dtypes and shapes of the state's tensors, as text.
+    size: int  # In bytes.
+    padded_size: int  # With the padding that makes the page as large as the other groups' pages.
 
 
 @dataclass(frozen=True)
 class View:
-    """A layer's tensor. Strides count elements."""
+    """Describes one of a layer's tensors, without torch. As in torch, strides count elements."""
 
     layer: str
     address: int
@@ -44,21 +49,28 @@ class View:
 
 @dataclass(frozen=True)
 class LayerLayout:
+    """Where one layer's page lies, and what its bytes mean."""
+
     fragments: list[Fragment]
-    # Equal for two layers exactly when their stored bytes mean the same, whatever the pool's size.
+    # This goes into the namespace. It is equal for two layers exactly when their stored bytes mean
+    # the same, whatever the pool's size. It has the axes in memory order, outermost first:
+    # "bfloat16 N16 H3 C128" is 16 tokens, each with 3 heads of 128 channels.
     description: str
 
 
 def layer_layout(view: View, page: Page, blocks: int) -> LayerLayout:
-    """Read a `[blocks, heads, tokens, channels]` view in any physical order, or refuse it.
+    """Reads a `[blocks, heads, tokens, channels]` view in any physical order, or refuses it.
 
-    The view's blocks are the kernel's, several of which may make up one of the scheduler's.
+    `blocks` and `page` are in the scheduler's blocks, but the view is in the attention kernel's,
+    which can be smaller. A page of 48 tokens is then, for example, 3 kernel blocks of 16.
     """
     refuse = functools.partial(_refusal, view)
-    if len(view.shape) == 3 and page.heads == 1:  # MLA, on older releases
+    if len(view.shape) == 3 and page.heads == 1:  # Older releases give MLA no axis for heads.
         (count, *rest_of_shape), (step, *rest_of_strides) = view.shape, view.strides
         view = replace(view, shape=(count, 1, *rest_of_shape), strides=(step, 0, *rest_of_strides))
-    elif len(view.shape) == 4 and page.heads == view.shape[2] == 1:  # MLA, on Ascend
+    elif (
+        len(view.shape) == 4 and page.heads == view.shape[2] == 1
+    ):  # Ascend has MLA's tokens first.
         view = _with_heads_first(view)
     if len(view.shape) != 4 or 0 in view.shape:
         raise refuse("expected [blocks, heads, tokens, channels]")
@@ -69,13 +81,15 @@ def layer_layout(view: View, page: Page, blocks: int) -> LayerLayout:
     if split * heads * tokens * channels * view.element_size != page.size:
         raise refuse(f"expected {page.size} bytes a block")
 
+    # The axes within a page are S (its kernel blocks), H (heads), N (tokens) and C (channels).
     steps = [stride * view.element_size for stride in view.strides]
     axes = _by_step(zip(steps, (split, heads, tokens, channels), "SHNC", strict=True))
     if _overlaps(_by_step([*axes, (steps[0] * split, blocks, "B")]), view.element_size):
         raise refuse("its elements overlap")
     order = " ".join(f"{name}{count}" for _, count, name in reversed(axes))
 
-    # The innermost axes make one contiguous run; each combination of the others is a fragment.
+    # The innermost axes merge into one contiguous run of bytes. Each combination of indices on the
+    # remaining axes is a fragment of that length.
     run = view.element_size
     while axes and axes[0][0] == run:
         run *= axes.pop(0)[1]
@@ -85,9 +99,9 @@ def layer_layout(view: View, page: Page, blocks: int) -> LayerLayout:
 
 
 def paired_layout(views: Sequence[View], page: Page, blocks: int) -> LayerLayout:
-    """Read vllm-ascend's K and V, or MLA's latent and rotary channels, as a tensor each.
+    """Reads a layer of vllm-ascend that has two tensors: K and V, or MLA's latent and rotary parts.
 
-    Each is `[blocks, tokens, heads, channels]`, or has its heads first.
+    Each tensor is `[blocks, tokens, heads, channels]`, or has its heads first.
     """
     layouts = []
     for view in views:
@@ -105,7 +119,7 @@ def paired_layout(views: Sequence[View], page: Page, blocks: int) -> LayerLayout
 
 
 def state_layout(views: Sequence[View], page: StatePage, blocks: int) -> LayerLayout:
-    """Read a state that is one tensor of bytes, or a tensor for each of its pieces."""
+    """Reads a state that is one tensor of bytes, or several tensors with their own dtypes."""
     fragments = []
     for view in views:
         if not view.shape or view.shape[0] != blocks:
@@ -125,12 +139,13 @@ def state_layout(views: Sequence[View], page: StatePage, blocks: int) -> LayerLa
 
 
 def describe(layers: Sequence[LayerLayout]) -> list[str]:
-    """The layers' descriptions in order, with each run of equal ones written once."""
+    """Lists the layers' descriptions, and counts repeats: ["32 x bfloat16 N16 H8 C256"]."""
     runs = itertools.groupby(layer.description for layer in layers)
     return [f"{len(list(run))} x {description}" for description, run in runs]
 
 
 def _with_heads_first(view: View) -> View:
+    """Turns `[blocks, tokens, heads, channels]` into `[blocks, heads, tokens, channels]`."""
     shape, strides = ((b, h, n, c) for b, n, h, c in (view.shape, view.strides))
     return replace(view, shape=shape, strides=strides)
 
@@ -143,15 +158,16 @@ def _refusal(view: View, reason: str) -> UnsupportedError:
     )
 
 
-_Axis = tuple[int, int, str]  # step in bytes, count, name
+_Axis = tuple[int, int, str]  # The stride in bytes, the length and the name.
 
 
 def _by_step(axes: Iterable[_Axis]) -> list[_Axis]:
-    """Innermost first. An axis of one has an arbitrary stride, so it is left out."""
+    """Sorts the axes innermost first, and drops those of length 1, whose strides mean nothing."""
     return sorted(axis for axis in axes if axis[1] > 1)
 
 
 def _overlaps(axes: Sequence[_Axis], element_size: int) -> bool:
+    """Whether an axis has a stride smaller than the extent of the axes inside it."""
     extent = element_size
     for step, count, _ in axes:
         if step < extent:

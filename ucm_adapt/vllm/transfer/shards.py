@@ -1,4 +1,4 @@
-"""A rank's part of each cache group, and the store's calls on it."""
+"""A rank's shard of each cache group, and the store's calls on those shards."""
 
 from __future__ import annotations
 
@@ -10,33 +10,46 @@ from ucm_adapt.vllm.messages import BlockRun, Hint, Load, LoraKey, Save
 
 
 @dataclass(frozen=True)
-class Share:
+class Shard:
+    """The portion of one cache group's blocks that this rank holds.
+
+    Ranks with equal KV, as under MLA, have the same `index`, and divide its saves among them. With
+    4 such ranks, the one whose `writer_index` is 1 writes the saves with ids 1, 5, 9 and so on.
+    """
+
     memory: Memory
-    layers: tuple[str, ...]  # one for each of the memory's parts
-    shard: int
-    # Ranks with equal tensors take turns to write them.
-    turn: int = 0
-    turns: int = 1
+    layers: tuple[str, ...]  # The name of the layer for each of the memory's parts.
+    index: int  # The shard's number in the store.
+    writer_index: int = 0
+    writers: int = 1
 
 
-class Shares:
-    """Work that was planned for other weights than this rank has expires unstarted."""
+class ShardedStore:
+    """The store as one rank uses it: it turns a plan's block runs into calls on the rank's shards.
 
-    def __init__(self, store: Store, shares: Mapping[int, Share], rank: int) -> None:
+    A load or a save that was planned for other weights than the rank now has is given a timeout of
+    0. It then expires without copying anything, and is reported like any other failure.
+    """
+
+    def __init__(self, store: Store, shards: Mapping[int, Shard], rank: int) -> None:
         self.store = store
-        self.by_group = shares
+        # With pipeline parallelism, a rank can have no layer of a group, and so no shard of it.
+        self.by_group = shards
         self.rank = rank
-        self.adapters: dict[int, bytes] = {}  # the digest of each, as it was last read
-        self.namespace = b""
-        self.outdated: bytes | None = None  # a namespace
-        self.stream = 0  # has the engine's compute, which may still be writing to blocks
+        self.lora_digests: dict[int, bytes] = {}  # Of each LoRA adapter as last read, by its id.
+        self.namespace = b""  # That of the current plan.
+        self.outdated_namespace: bytes | None = None  # It stands for weights that were replaced.
+        # The engine's compute stream. A copy waits for its kernels, which may still use the blocks.
+        self.stream = 0
 
-    def own(self, load: Load) -> list[BlockRun]:
+    def local_runs(self, load: Load) -> list[BlockRun]:
+        """Returns the load's runs in the groups of which this rank has a shard."""
         return [run for run in load.runs if run.group in self.by_group]
 
     def load(
         self, load: Load, run: BlockRun, parts: range | None = None, tag: object = None
     ) -> Task:
+        """Starts to load one of the local runs. `parts` chooses layers, and None means all."""
         return self.store.load(
             self._partition(run),
             run.hashes,
@@ -49,15 +62,15 @@ class Shares:
             tag=tag,
         )
 
-    def dump(self, save: Save) -> Task | None:
-        """None if it is other ranks' work."""
-        run, share = save.run, self.by_group.get(save.run.group)
-        if share is None or save.id % share.turns != share.turn:
+    def save(self, save: Save) -> Task | None:
+        """Starts a save, or returns None if other ranks write all of it."""
+        run, shard = save.run, self.by_group.get(save.run.group)
+        if shard is None or save.id % shard.writers != shard.writer_index:
             return None
         return self.store.dump(
             self._partition(run),
             run.hashes,
-            share.memory,
+            shard.memory,
             run.block_ids,
             stream=self.stream,
             timeout=self._timeout(save.adapter),
@@ -66,22 +79,27 @@ class Shares:
         )
 
     def touch(self, run: BlockRun) -> None:
+        """Marks the run's blocks as recently used, so that they are evicted later."""
         if run.group in self.by_group:
             self.store.touch(self._partition(run), run.hashes, run.use)
 
     def prefetch(self, hint: Hint) -> Task | None:
-        run, share = hint.run, self.by_group.get(hint.run.group)
-        if share is None:
+        """Starts a prefetch, or returns None if this rank has no shard of the group."""
+        run, shard = hint.run, self.by_group.get(hint.run.group)
+        if shard is None:
             return None
         partition = self._partition(run)
-        return self.store.prefetch(partition, run.hashes, share.memory, use=run.use, tag=hint)
+        return self.store.prefetch(partition, run.hashes, shard.memory, use=run.use, tag=hint)
 
     def block_bytes(self, run: BlockRun) -> int:
+        """The size of this rank's shard of one block in the run's group."""
         return sum(self.by_group[run.group].memory.part_sizes)
 
     def _partition(self, run: BlockRun) -> Partition:
-        return Partition(self.namespace, run.group, self.by_group[run.group].shard)
+        return Partition(self.namespace, run.group, self.by_group[run.group].index)
 
-    def _timeout(self, adapter: LoraKey | None) -> float | None:
-        replaced = adapter and self.adapters.get(adapter.id) != adapter.digests[self.rank]
-        return 0 if replaced or self.namespace == self.outdated else None
+    def _timeout(self, lora: LoraKey | None) -> float | None:
+        """Returns 0 if the work was planned for other weights, or None for the store's default."""
+        if lora is not None and self.lora_digests.get(lora.id) != lora.digests[self.rank]:
+            return 0
+        return 0 if self.namespace == self.outdated_namespace else None

@@ -1,4 +1,4 @@
-"""Each cache group's layers and their pages, as vLLM declares them to a worker."""
+"""Reads vLLM's `KVCacheSpec`s, which declare each cache group's layers and their pages."""
 
 from __future__ import annotations
 
@@ -19,11 +19,15 @@ _ASCEND_KINDS = ("FullAttentionSpec", "SlidingWindowSpec", "AscendMLAAttentionSp
 
 
 def layers_by_group(kv_cache_config: KVCacheConfig) -> list[dict[str, KVCacheSpec]]:
-    """A pipeline stage can have no layer of a group."""
+    """Returns each cache group's specs by layer, or refuses a kind of layer that we cannot cache.
+
+    A group is empty if this pipeline stage has none of its layers.
+    """
     return variant("vllm", groups_by_spec, groups_by_manager)(kv_cache_config)
 
 
 def groups_by_spec(kv_cache_config: KVCacheConfig) -> list[dict[str, KVCacheSpec]]:
+    """In these releases a group has one spec, which can wrap a spec for each layer."""
     from vllm.v1.kv_cache_interface import (
         FullAttentionSpec,
         SlidingWindowSpec,
@@ -43,6 +47,7 @@ def groups_by_spec(kv_cache_config: KVCacheConfig) -> list[dict[str, KVCacheSpec
 
 
 def groups_by_manager(kv_cache_config: KVCacheConfig) -> list[dict[str, KVCacheSpec]]:
+    """In these releases a group has a spec for each layer, and says whether it can be cached."""
     groups = []
     for group in kv_cache_config.kv_cache_groups:
         for name, spec in group.kv_cache_specs.items():
@@ -54,24 +59,28 @@ def groups_by_manager(kv_cache_config: KVCacheConfig) -> list[dict[str, KVCacheS
 
 
 def page(spec: KVCacheSpec) -> Page | StatePage:
+    """Describes the bytes that one layer holds for one block."""
     return _state_page(spec) if is_state(spec) else _attention_page(spec)
 
 
 def is_state(spec: KVCacheSpec) -> bool:
+    """Whether the layer keeps a recurrent state in place of keys and values."""
     return isinstance(spec, MambaSpec)
 
 
 def is_replicated(spec: KVCacheSpec) -> bool:
-    """Whether every tensor-parallel rank has the same bytes. MLA's heads share one latent."""
+    """Whether all tensor-parallel ranks have equal KV, as under MLA, whose heads share a latent."""
     return isinstance(spec, MLAAttentionSpec)
 
 
 def _require_kind(layer: str, spec: KVCacheSpec, *attention: type) -> None:
+    """Refuses a layer unless its spec is one of the `attention` classes, MLA or Mamba."""
     require_no_indexer(layer)
-    # Subclasses (sinks, ring buffers, hidden states) each change what a block means.
+    # The class has to match exactly, because subclasses (for sinks, ring buffers or hidden states)
+    # change what a block means.
     kind = type(spec)
-    is_ascends = kind.__module__.startswith("vllm_ascend.") and kind.__name__ in _ASCEND_KINDS
-    if kind not in (*attention, MLAAttentionSpec, MambaSpec) and not is_ascends:
+    is_ascend = kind.__module__.startswith("vllm_ascend.") and kind.__name__ in _ASCEND_KINDS
+    if kind not in (*attention, MLAAttentionSpec, MambaSpec) and not is_ascend:
         raise refusal(f"a model with {kind.__name__} layers ({layer})")
 
 
@@ -80,7 +89,7 @@ def _attention_page(spec: AttentionSpec) -> Page:
 
 
 def _state_page(spec: MambaSpec) -> StatePage:
-    pieces = list(zip(spec.shapes, spec.dtypes, strict=True))
-    contents = " and ".join(f"{dtype} {tuple(shape)}" for shape, dtype in pieces)
-    size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in pieces)
+    tensors = list(zip(spec.shapes, spec.dtypes, strict=True))
+    contents = " and ".join(f"{dtype} {tuple(shape)}" for shape, dtype in tensors)
+    size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in tensors)
     return StatePage(spec.block_size, contents.replace("torch.", ""), size, spec.page_size_bytes)

@@ -18,45 +18,56 @@ if TYPE_CHECKING:
 
 
 class GroupMemory(NamedTuple):
+    """One cache group's memory, and the layout of the layer for each of the memory's parts."""
+
     memory: Memory
     layers: dict[str, layout.LayerLayout]
 
 
 class Tensors:
+    """Each layer's KV tensors. A layer has one, or a K and a V, or several for a state."""
+
     def __init__(self, by_layer: Mapping[str, torch.Tensor | Sequence[torch.Tensor]]) -> None:
-        self._tensors = {name: _pieces(name, tensor) for name, tensor in by_layer.items()}
-        self.device = _one_device(self.pieces)
+        self._tensors = {name: _as_list(name, kv) for name, kv in by_layer.items()}
+        self.device = _one_device(self.flat)
         self._views = {
-            name: [_view(name, piece) for piece in pieces] for name, pieces in self._tensors.items()
+            name: [_view(name, tensor) for tensor in tensors]
+            for name, tensors in self._tensors.items()
         }
 
     @property
-    def pieces(self) -> list[torch.Tensor]:
-        return [piece for pieces in self._tensors.values() for piece in pieces]
+    def flat(self) -> list[torch.Tensor]:
+        """The tensors of all the layers."""
+        return [tensor for tensors in self._tensors.values() for tensor in tensors]
 
     def memories(
         self, groups: Sequence[Mapping[str, KVCacheSpec]], blocks: int, device: Device
     ) -> dict[int, GroupMemory]:
-        """Groups can lie in the same bytes, since a block belongs to one of them at a time."""
+        """Returns a memory for each cache group that has layers on this rank, by the group's index.
+
+        The memories of different groups can overlap, since vLLM gives a block id to only one group
+        at a time.
+        """
         grouped = {name for group in groups for name in group}
         if missing := grouped - self._views.keys():
             raise UnsupportedError(f"vLLM gave no KV tensor for {min(missing)}")
         addresses = {self._views[name][0].address for name in grouped}
-        if strangers := [
-            n for n, views in self._views.items() if views[0].address not in addresses
-        ]:
-            raise refusal(f"a model with KV outside its cache groups ({strangers[0]})")
+        for name, views in self._views.items():
+            if views[0].address not in addresses:
+                raise refusal(f"a model with KV outside its cache groups ({name})")
         return {i: self._memory(group, blocks, device) for i, group in enumerate(groups) if group}
 
     def zero(self, layers: Sequence[str], block_ids: Sequence[int]) -> None:
-        """For layers whose first axis counts the scheduler's blocks, as a state's does."""
+        """Clears blocks. The layers' first axis must be the block id, as it is for a state."""
         index = torch.tensor(block_ids).to(self.device, non_blocking=True)
-        for piece in (piece for layer in layers for piece in self._tensors[layer]):
-            piece.index_fill_(0, index, 0)
+        for layer in layers:
+            for tensor in self._tensors[layer]:
+                tensor.index_fill_(0, index, 0)
 
     def _memory(self, group: Mapping[str, KVCacheSpec], blocks: int, device: Device) -> GroupMemory:
-        # A layer that shares another's KV has a name here, but no bytes of its own. A group lists
-        # the two in any order, but vLLM registers the owner first.
+        # A layer that reads another layer's KV is registered with that layer's tensor. The tensor
+        # is stored once, under the name of the layer that writes it. A group can list the two
+        # layers in either order, but vLLM registers the writing layer first.
         addresses = {name: views[0].address for name, views in self._views.items() if name in group}
         owners = {address: name for name, address in reversed(addresses.items())}
         layers = {
@@ -68,8 +79,8 @@ class Tensors:
         return GroupMemory(Memory(parts, blocks, self._tensors, device, element_size), layers)
 
 
-def _one_device(pieces: Sequence[torch.Tensor]) -> torch.device:
-    devices = {piece.device for piece in pieces}
+def _one_device(tensors: Sequence[torch.Tensor]) -> torch.device:
+    devices = {tensor.device for tensor in tensors}
     device, *others = devices
     if others or device.type == "meta":
         raise UnsupportedError(
@@ -93,12 +104,12 @@ def _layout(
     return layout.layer_layout(views[0], page, blocks)
 
 
-def _pieces(layer: str, kv: torch.Tensor | Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    pieces: list[torch.Tensor] = list(kv) if isinstance(kv, (list, tuple)) else [kv]
-    if not pieces or not all(isinstance(piece, torch.Tensor) for piece in pieces):
+def _as_list(layer: str, kv: torch.Tensor | Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    tensors: list[torch.Tensor] = list(kv) if isinstance(kv, (list, tuple)) else [kv]
+    if not tensors or not all(isinstance(tensor, torch.Tensor) for tensor in tensors):
         raise UnsupportedError(f"the KV of {layer} is a {type(kv).__name__}, not a tensor")
-    # On Ascend, MLA without rotary channels has an empty second piece.
-    return [pieces[0], *(piece for piece in pieces[1:] if piece.numel())]
+    # On Ascend, MLA without rotary channels has an empty second tensor, which is left out.
+    return [tensors[0], *(tensor for tensor in tensors[1:] if tensor.numel())]
 
 
 def _view(layer: str, tensor: torch.Tensor) -> layout.View:

@@ -1,0 +1,106 @@
+"""The KV cache that vLLM has registered with one worker, divided into the rank's shards."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from ucm_adapt.devices import current_stream, open_device
+from ucm_adapt.store import Store
+from ucm_adapt.vllm.messages import Load
+from ucm_adapt.vllm.transfer.shards import Shard
+from ucm_adapt.vllm.worker import specs
+from ucm_adapt.vllm.worker.tensors import GroupMemory, Tensors
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.kv_cache_interface import KVCacheSpec
+
+# The layer classes that wait for a layerwise load. vLLM gives the first two a hook, and
+# patches/hybrid_mamba.py the others.
+_CLASSES_WITH_HOOK = {
+    "Attention",
+    "MLAAttention",
+    "MambaMixer2",
+    "ShortConv",
+    "QwenGatedDeltaNetAttention",
+}
+
+
+class RegisteredKVCache:
+    """One rank's KV tensors, the device that copies them, and a `Shard` for each cache group."""
+
+    def __init__(
+        self,
+        config: VllmConfig,
+        groups: Sequence[Mapping[str, KVCacheSpec]],
+        blocks: int,
+        kv_caches: Mapping[str, torch.Tensor],
+        store: Store,
+        rank: int,
+    ) -> None:
+        """`groups` has each cache group's layers by name, and `blocks` is the size of the pool."""
+        self._config = config
+        self._groups = groups
+        self._tensors = Tensors(kv_caches)
+        page_sizes = [specs.page(spec).size for group in groups for spec in group.values()]
+        self.device = open_device(self._tensors.flat, store.config, min(page_sizes, default=0))
+        memories = self._tensors.memories(groups, blocks, self.device)
+        self.layouts = [layer for group in memories.values() for layer in group.layers.values()]
+        self.shards = {
+            group: self._shard(group, memory, rank, is_shared=store.config.is_shared)
+            for group, memory in memories.items()
+        }
+
+    def compute_stream(self) -> int:
+        """Returns the handle of the stream on which vLLM is launching its kernels."""
+        return current_stream(self._tensors.device)
+
+    def layers_in_build_order(self) -> list[str]:
+        """Returns the layers as the model built them, which is usually their running order."""
+        built = {name: index for index, name in enumerate(self._model_layers())}
+        return sorted(self._layer_names(), key=lambda name: built.get(name, len(built)))
+
+    def layer_without_hook(self) -> str | None:
+        """Returns a layer that would not wait for a layerwise load, if there is any."""
+        layers = self._model_layers()
+        for name in self._layer_names():
+            classes = type(layers.get(name)).__mro__
+            if _CLASSES_WITH_HOOK.isdisjoint(each.__name__ for each in classes):
+                return name
+        return None
+
+    def zero_states(self, load: Load) -> None:
+        """Clears the state blocks that a layerwise load is about to fill.
+
+        If the load fails, the forward pass still reads them. vLLM does not clear them itself, so
+        they can hold bytes of another dtype, which may read as NaN. A NaN could then reach a kernel
+        that uses its values as indices, as expert routing does.
+        """
+        for run in load.runs:
+            if any(map(specs.is_state, self._groups[run.group].values())):
+                self._tensors.zero(self.shards[run.group].layers, run.block_ids)
+
+    def _shard(self, group: int, memory: GroupMemory, rank: int, *, is_shared: bool) -> Shard:
+        """Each rank has a shard of its own, unless the tensor-parallel ranks have equal KV.
+
+        Those ranks then use the shard of the first of them. With 4 tensor-parallel ranks and 2
+        pipeline stages, ranks 0 to 3 use shard 0, and ranks 4 to 7 use shard 4.
+        """
+        layers = tuple(memory.layers)
+        if not all(map(specs.is_replicated, self._groups[group].values())):
+            return Shard(memory.memory, layers, rank)
+        tp_size = self._config.parallel_config.tensor_parallel_size
+        tp_rank = rank % tp_size
+        if not is_shared:
+            # With no storage, a rank can load only what it has saved to its own memory tier.
+            return Shard(memory.memory, layers, rank - tp_rank)
+        return Shard(memory.memory, layers, rank - tp_rank, writer_index=tp_rank, writers=tp_size)
+
+    def _layer_names(self) -> list[str]:
+        return [name for shard in self.shards.values() for name in shard.layers]
+
+    def _model_layers(self) -> dict[str, object]:
+        return dict(self._config.compilation_config.static_forward_context)
