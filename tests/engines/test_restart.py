@@ -61,7 +61,7 @@ def files(model, directory, runner):
 @pytest.fixture(scope="class")
 def server(model, directory, runner, files):
     env = {"PYTHONHASHSEED": "2", "VLLM_SERVER_DEV_MODE": "1", **runner}
-    with upstream_server(model, directory, **env) as restarted:
+    with upstream_server(model, directory, "--enable-prompt-tokens-details", **env) as restarted:
         yield restarted
 
 
@@ -77,6 +77,15 @@ class TestAfterARestart(restart.AfterARestart):
 
     def test_a_prompt_of_whole_blocks_hits_them_all(self, server, model):
         assert correct_hits(server, model, WHOLE) == Hits(total=2, hbm=0, external=2)
+
+    def test_a_client_sees_a_hit_as_cached_tokens(self, server):
+        def cached_tokens(tokens):
+            with server.post("/v1/completions", {"prompt": tokens, "max_tokens": 1}) as stream:
+                return json.load(stream)["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+        assert cached_tokens(PLAIN) == 3 * BLOCK
+        assert cached_tokens(WHOLE) == 2 * BLOCK - 1, "the last token is always computed"
+        assert cached_tokens(prompt(BLOCK // 2, seed=12)) == 0
 
     def test_a_chats_next_turn_hits_the_generated_tokens(self, server, model):
         turn = CHAT + reference(model, CHAT, 4).tokens + prompt(9)

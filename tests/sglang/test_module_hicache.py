@@ -81,7 +81,7 @@ def server(model, directory, files):
     place = directory / "adapter"
     shutil.copytree(directory / "adapter1", place, dirs_exist_ok=True)
     flags = (*lora(one=place, moved=directory / "adapter0"), "--enable-metrics")
-    flags += ("--context-length", 1000)
+    flags += ("--context-length", 1000, "--enable-cache-report")
     with serve_with(model, directory, *upstreams_line(directory / "store"), *flags) as second:
         yield second
 
@@ -115,6 +115,19 @@ class TestAfterARestart(restart.AfterARestart):
         server.flush()
         assert hit(server, model, restart.PLAIN, extra_key="ucm:bypass") == 0
         assert hit(server, model, KEPT_BACK, extra_key="ucm:bypass") == 0
+
+    def test_a_client_sees_a_hit_as_cached_tokens_of_the_storage_tier(self, server):
+        def cached_tokens():
+            body = {"model": "default", "prompt": restart.PLAIN, "max_tokens": 1}
+            with server.post("/v1/completions", body | {"return_cached_tokens_details": True}) as r:
+                response = json.load(r)
+            tiers = response["sglext"]["cached_tokens_details"]
+            total = response["usage"]["prompt_tokens_details"]["cached_tokens"]
+            return total, tiers["device"], tiers["host"], tiers["storage"]
+
+        server.flush()
+        assert cached_tokens() == (3 * BLOCK, 0, 0, 3 * BLOCK)
+        assert cached_tokens() == (3 * BLOCK, 3 * BLOCK, 0, 0), "now it is a local hit"
 
     def test_metrics_count_what_the_engine_got(self, server, model):
         names = ["ucm_hit_tokens_total", "total_prefix_query_tokens_total", "load_blocks_total"]
