@@ -30,8 +30,8 @@ EXPECTED = {
     (REFUSED, "KV of the type `fp8_ds_mla`"): {"DeepseekV4ForCausalLM": "fp8_ds_mla"},
     (REFUSED, "A diffusion model"): {"DiffusionGemmaForBlockDiffusion": "a diffusion model"},
     (REFUSED, "An encoder-decoder model"): {"WhisperForConditionalGeneration": "encoder-decoder"},
-    (REFUSED, "A prompt that attends both ways"): {"HrmTextForCausalLM": "attends both ways"},
-    (COULD_NOT_RUN, "vLLM has it only on a GPU's kernels"): {
+    (REFUSED, "Bidirectional attention over the prompt"): {"HrmTextForCausalLM": "attends both ways"},
+    (COULD_NOT_RUN, "vLLM implements it only with GPU kernels"): {
         "Dots3NoteForCausalLM": "failed to be inspected",
         "ErgoForCausalLM": "needs DeepGEMM",
         "FlintForCausalLM": "'flashinfer'",
@@ -40,7 +40,7 @@ EXPECTED = {
         "MiniMaxM3SparseForConditionalGeneration": "'cutlass'",
         "MuseSparkForConditionalGeneration": "'flashinfer'",
     },
-    (COULD_NOT_RUN, "vLLM expects other settings or weights than transformers saves"): {
+    (COULD_NOT_RUN, "vLLM expects settings or weights that transformers does not save"): {
         "CohereAsrForConditionalGeneration": "'transf_decoder'",
         "CohereAsrV2ForConditionalGeneration": "has no processor_config.json",
         "Ernie4_5_VLMoeForConditionalGeneration": "'embed_dim'",

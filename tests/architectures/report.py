@@ -21,8 +21,8 @@ def write(architectures):
         sys.exit(f"{DOC.name} is as it was, since these failed or were not tried: {unsettled}")
     releases = " and ".join(f"{name} {metadata.version(name)}" for name in ("vLLM", "transformers"))
     introduction = (
-        f"{releases} have {len(found)} architectures in common. `ForCausalLM` is left off their "
-        "names here, and a star stands for `ForConditionalGeneration`."
+        f"{releases} have {len(found)} architectures in common. The lists below omit the suffix "
+        "`ForCausalLM`, and write a star for the suffix `ForConditionalGeneration`."
     )
     paragraphs = [
         textwrap.fill(introduction, _WIDTH),
@@ -39,7 +39,10 @@ def _matches(found):
     gap = max(gap for each in matched.values() for gap in each["gaps"].values())
     zeroed = min(gap for each in matched.values() for gap in each["zeroed_gaps"].values())
     yield f"### Matched: {len(matched)}"
-    yield f"The largest gap after a hit was {gap:.1e}, and the smallest on zeros was {zeroed:.1e}."
+    yield (
+        f"The largest gap after a hit was {gap:.1e}. "
+        f"The smallest gap with zeroed KV was {zeroed:.1e}."
+    )
     yield textwrap.fill(_listed(matched), _WIDTH)
 
 
