@@ -30,7 +30,9 @@ EXPECTED = {
     (REFUSED, "KV of the type `fp8_ds_mla`"): {"DeepseekV4ForCausalLM": "fp8_ds_mla"},
     (REFUSED, "A diffusion model"): {"DiffusionGemmaForBlockDiffusion": "a diffusion model"},
     (REFUSED, "An encoder-decoder model"): {"WhisperForConditionalGeneration": "encoder-decoder"},
-    (REFUSED, "Bidirectional attention over the prompt"): {"HrmTextForCausalLM": "attends both ways"},
+    (REFUSED, "Bidirectional attention over the prompt"): {
+        "HrmTextForCausalLM": "attends both ways"
+    },
     (COULD_NOT_RUN, "vLLM implements it only with GPU kernels"): {
         "Dots3NoteForCausalLM": "failed to be inspected",
         "ErgoForCausalLM": "needs DeepGEMM",
