@@ -1,4 +1,8 @@
-"""Gives SGLang our backend by name, and page hashes that tell apart all that has other KV."""
+"""Gives SGLang our backend by name, and tells the backend what HiCache's interface leaves out.
+
+A backend sees only page hashes and host memory. These patches show it the requests and the weight
+updates, through `ucm_adapt.sglang.events`, and make the hashes differ wherever the KV does.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +11,8 @@ from collections.abc import Awaitable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from ucm_adapt.compat.patch import Call, patch
-from ucm_adapt.sglang import events as live
-from ucm_adapt.sglang.scheduler import request_keys
-from ucm_adapt.sglang.scheduler import request_params as opt_outs
+from ucm_adapt.sglang import events
+from ucm_adapt.sglang.scheduler import request_keys, request_params
 from ucm_adapt.sglang.storage import settings
 
 if TYPE_CHECKING:
@@ -28,7 +31,7 @@ if TYPE_CHECKING:
 
 @patch("sglang.srt.server_args:ServerArgs.add_cli_args")
 def offer_name(wrapped: Call[None], parser: argparse.ArgumentParser) -> None:
-    """Accept `--hicache-storage-backend ucm`; SGLang's list of backends is closed."""
+    """Accept `--hicache-storage-backend ucm`, which is not in SGLang's fixed list of backends."""
     wrapped()
     for action in parser._actions:
         if action.dest == "hicache_storage_backend" and action.choices is not None:
@@ -37,7 +40,7 @@ def offer_name(wrapped: Call[None], parser: argparse.ArgumentParser) -> None:
 
 @patch("sglang.srt.server_args:ServerArgs.from_cli_args")
 def imply_hierarchy(wrapped: Call[object], args: argparse.Namespace) -> object:
-    """Turn HiCache on for our backend; without it, SGLang would take the name and store nothing."""
+    """Turn HiCache on for our backend, or SGLang would accept the name and store nothing."""
     if getattr(args, "hicache_storage_backend", None) == settings.NAME:
         args.enable_hierarchical_cache = True
     return wrapped()
@@ -45,7 +48,7 @@ def imply_hierarchy(wrapped: Call[object], args: argparse.Namespace) -> object:
 
 @patch("sglang.srt.model_executor.model_runner:ModelRunner.load_model")
 def refuse_before_weights(wrapped: Call[None]) -> None:
-    """End a launch that we would refuse now; SGLang builds its backend last, minutes later."""
+    """Refuse a launch before its weights load. SGLang builds the backend last, minutes later."""
     from ucm_adapt.sglang.startup import preflight
 
     preflight.require_sound_launch()
@@ -54,9 +57,9 @@ def refuse_before_weights(wrapped: Call[None]) -> None:
 
 @patch("sglang.srt.model_loader.loader:_initialize_model")
 def watch_loading(wrapped: Call[torch.nn.Module]) -> torch.nn.Module:
-    """Sample the checkpoint as it is read; some kernels later take weights out of our reach.
+    """Sample the checkpoint as it is read, since some kernels later hide weights from us.
 
-    It does so whatever the launch names, since our backend can be attached to a running server.
+    This happens whichever backend the launch names, as ours can be attached to a running server.
     """
     from ucm_adapt.model import loading
 
@@ -70,30 +73,33 @@ def attach_by_name(
     storage_backend: str,
     storage_backend_extra_config: dict[str, Any] | None,
 ) -> None:
-    """Build us as a dynamic backend, for our name or for upstream's module, which is not there."""
+    """Build our backend when the launch names `ucm`, or upstream's module, which is not installed.
+
+    SGLang can build a backend that it does not know only as a `dynamic` one.
+    """
     extra = storage_backend_extra_config or {}
     is_upstreams = extra.get("module_path") == settings.UPSTREAM_MODULE
     if storage_backend == settings.NAME or (storage_backend == "dynamic" and is_upstreams):
         wrapped(storage_backend="dynamic", storage_backend_extra_config=extra | settings.DYNAMIC)
-        self.storage_backend_type = storage_backend  # which a change of policy has to repeat
+        # A later request to change a HiCache policy has to give the name that is recorded here.
+        self.storage_backend_type = storage_backend
     else:
         wrapped()
 
 
 @patch("sglang.srt.managers.scheduler:Scheduler._add_request_to_queue")
 def stamp_request(wrapped: Call[None], req: Req) -> None:
-    """Key a request by its adapter's weights, and mark one whose tokens do not decide its KV."""
-    for backend in live.backends:
-        return backend.admission.admit(req, wrapped)
-    return wrapped()
+    """Key a request by its LoRA adapter's weights, and mark it if it has to bypass the store."""
+    events.request_arrived(req, wrapped)
 
 
 @patch("sglang.srt.managers.scheduler:Scheduler.init_request_dispatcher")
 def refuse_without_backend(wrapped: Call[None], self: Scheduler) -> None:
-    """End a launch that names our backend, if SGLang has chosen a tree that does not build it."""
+    """Refuse a launch that names our backend, if SGLang has built a radix tree without it."""
     from ucm_adapt.sglang.startup import preflight
 
-    preflight.require_backend(self)
+    if not events.has_backend():
+        preflight.refuse_if_named(self)
     return wrapped()
 
 
@@ -101,60 +107,61 @@ def refuse_without_backend(wrapped: Call[None], self: Scheduler) -> None:
 async def note_opt_outs(wrapped: Call[Awaitable[object]]) -> object:
     """Read a request's `kv_transfer_params`, which SGLang is about to drop."""
     body = await wrapped()
-    opt_outs.note(body)
+    request_params.read_body(body)
     return body
 
 
 @patch("sglang.srt.managers.tokenizer_manager:TokenizerManager._create_tokenized_object")
 def pass_on_opt_outs(wrapped: Call[TokenizedGenerateReqInput]) -> TokenizedGenerateReqInput:
-    """Send them to the scheduler with each of the request's prompts."""
+    """Send a request's `kv_transfer_params` to the scheduler with each of its prompts."""
     tokenized = wrapped()
-    opt_outs.attach(tokenized.sampling_params)
+    request_params.attach(tokenized.sampling_params)
     return tokenized
 
 
 @patch("sglang.srt.managers.scheduler:Scheduler._prefetch_kvcache")
 def hold_back_loads(wrapped: Call[object], self: Scheduler, req: Req) -> object:
-    """Load nothing for a request that has opted out, or whose output needs every token's pass."""
-    if all(backend.admission.may_load(req) for backend in live.backends):
+    """Load nothing for a request that has opted out, or that needs every token computed."""
+    if events.may_load(req):
         return wrapped()
-    req.init_next_round_input(self.tree_cache, cow_mamba=False)  # the metrics count its local hit
+    # The skipped method also matches the request in the radix tree. Our metrics need that hit.
+    req.init_next_round_input(self.tree_cache, cow_mamba=False)
     return None
 
 
 @patch("sglang.srt.mem_cache.unified_radix_cache:UnifiedRadixCache.write_backup_storage")
 def keep_back_pages(wrapped: Call[None], self: UnifiedRadixCache, node_id: int) -> None:
-    """Save no page of a marked request; a backend is not told whose pages it gets."""
-    if not (
-        live.backends and request_keys.bypasses(self.tree_core.prefetch_anchor_info(node_id)[0])
-    ):
-        wrapped()
+    """Save no page of a request that bypasses the store. A backend cannot tell whose a page is."""
+    if events.has_backend():
+        extra_key = self.tree_core.prefetch_anchor_info(node_id)[0]
+        if request_keys.bypasses(extra_key):
+            return
+    wrapped()
 
 
 @patch("sglang.srt.mem_cache.unified_radix_cache:UnifiedRadixCache.write_backup_storage")
-def offer_heads(wrapped: Call[None], self: UnifiedRadixCache, node_id: int) -> None:
-    """With a node, save whatever the store has lost of the pages before it."""
-    from ucm_adapt.sglang.scheduler.prefix_repair import head_of
+def repair_prefix(wrapped: Call[None], self: UnifiedRadixCache, node_id: int) -> None:
+    """When a node is saved, also save the pages before it that the store has lost."""
+    from ucm_adapt.sglang.scheduler.prefix_repair import repairable_ancestors
 
     queued = len(self.ongoing_backup)
     wrapped()
     if len(self.ongoing_backup) > queued:
-        for backend in live.backends:
-            backend.heads.offer(self, head_of(self, node_id))
+        events.save_queued(self, lambda: repairable_ancestors(self, node_id))
 
 
 @patch("sglang.srt.mem_cache.hiradix_cache:HiRadixCache.write_backup_storage")
 def keep_back_plain_pages(wrapped: Call[None], node: TreeNode) -> None:
-    """The same for the tree that an older release gives a model with one kind of cache."""
-    if not (live.backends and request_keys.bypasses(node.key.extra_key)):
+    """Do as `keep_back_pages` in `HiRadixCache`, an older release's tree for non-hybrid models."""
+    if not (events.has_backend() and request_keys.bypasses(node.key.extra_key)):
         wrapped()
 
 
 @patch("sglang.srt.mem_cache.hiradix_cache:HiRadixCache.write_backup_storage")
-def offer_plain_heads(wrapped: Call[None], self: HiRadixCache, node: TreeNode) -> None:
-    """What `offer_heads` does, for that tree."""
+def repair_plain_prefix(wrapped: Call[None], self: HiRadixCache, node: TreeNode) -> None:
+    """Do as `repair_prefix` in `HiRadixCache`."""
 
-    def head() -> Iterator[TreeNode]:
+    def repairable_ancestors() -> Iterator[TreeNode]:
         busy = {each.id for each in self.ongoing_backup.values()}
         parent: TreeNode = node.parent
         while parent is not self.root_node:
@@ -166,26 +173,29 @@ def offer_plain_heads(wrapped: Call[None], self: HiRadixCache, node: TreeNode) -
     queued = len(self.ongoing_backup)
     wrapped()
     if len(self.ongoing_backup) > queued:
-        for backend in live.backends:
-            backend.heads.offer(self, head())
+        events.save_queued(self, repairable_ancestors)
 
 
 @patch("sglang.srt.mem_cache.utils:get_native_hash")
 def seed_page_hashes(
     wrapped: Call[object], token_ids: object, prior_digest: bytes | None
 ) -> object:
-    """Start a chain from its salt and extra key; older releases hash the tokens alone."""
+    """Start a chain of page hashes from the salt and `extra_key`, which older releases omit."""
     from sglang.srt.mem_cache.radix_cache import RadixKey
 
-    if live.backends and prior_digest is None and isinstance(token_ids, RadixKey):
+    if events.has_backend() and prior_digest is None and isinstance(token_ids, RadixKey):
         return wrapped(prior_digest=request_keys.seed(token_ids))
     return wrapped()
 
 
 @patch("sglang.srt.managers.scheduler:Scheduler._prefetch_kvcache")
 def salt_first_prefetch(wrapped: Call[None], self: Scheduler, req: Req) -> None:
-    """Lend the root a request's salt; SGLang takes it from the last match, even from the root."""
-    if not live.backends:
+    """Look up a request with no local hit under its own salt and `extra_key`.
+
+    SGLang takes both from the last node that the request matched. With no match that node is the
+    root, which has neither, so the root is given the request's for the length of the call.
+    """
+    if not events.has_backend():
         return wrapped()
     tree: RadixCache = self.tree_cache
     key = tree.root_node.key
@@ -201,9 +211,8 @@ def salt_first_prefetch(wrapped: Call[None], self: Scheduler, req: Req) -> None:
     "SchedulerWeightUpdaterManager._observe_weight_load"
 )
 def notice_new_weights(wrapped: Call[object]) -> object:
-    """Stop sharing before any kind of weight update; SGLang does not tell its backend."""
-    for backend in live.backends:
-        backend.sharing.end()
+    """Bypass the store from any kind of weight update on. SGLang does not tell its backend."""
+    events.weights_will_change()
     return wrapped()
 
 
@@ -212,12 +221,11 @@ def notice_new_weights(wrapped: Call[object]) -> object:
     "SchedulerWeightUpdaterManager.resume_memory_occupation"
 )
 def recheck_resumed_weights(wrapped: Call[object], self: SchedulerWeightUpdaterManager) -> object:
-    """Stop sharing if released weights come back as garbage, as they do without a backup."""
+    """Bypass the store if released weights come back changed, as they do without a backup."""
     were_released = "weights" in self.offload_tags
     answer = wrapped()
     if were_released and "weights" not in self.offload_tags:
-        for backend in live.backends:
-            backend.sharing.recheck()
+        events.weights_resumed()
     return answer
 
 
@@ -226,8 +234,7 @@ def recheck_resumed_weights(wrapped: Call[object], self: SchedulerWeightUpdaterM
     "SchedulerWeightUpdaterManager.check_weights"
 )
 def notice_reset_weights(wrapped: Call[object], recv_req: CheckWeightsReqInput) -> object:
-    """Stop sharing before `/weights_checker` fills the weights with random numbers."""
+    """Bypass the store once `/weights_checker` fills the weights with random numbers."""
     if recv_req.action == "reset_tensors":
-        for backend in live.backends:
-            backend.sharing.end()
+        events.weights_will_change()
     return wrapped()

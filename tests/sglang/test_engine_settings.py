@@ -23,10 +23,9 @@ from tests.waiting import until
 from ucm_adapt.compat.settings import launch
 from ucm_adapt.compat.settings.table import Entry, table_of
 from ucm_adapt.errors import UnsupportedError
-from ucm_adapt.sglang.namespace.fingerprint import require_plain_attention
 from ucm_adapt.sglang.runtime import engine_settings
-from ucm_adapt.sglang.startup import support
-from ucm_adapt.sglang.startup import unused_backend as presence
+from ucm_adapt.sglang.startup import support, unused_backend
+from ucm_adapt.sglang.startup.model_support import require_plain_attention
 from ucm_adapt.sglang.storage.pages import KV
 
 TABLE = table_of("sglang")
@@ -91,7 +90,7 @@ def test_what_other_code_is_said_to_refuse_is_refused(entry):
         get_parallel().override(pp_size=1, attn_cp_size=1, attn_tp_size=1),  # there are no ranks
         pytest.raises(UnsupportedError, match=named),
     ):
-        presence.require_by_flags()
+        unused_backend.require_hicache_flags()
         require_plain_attention([entry.value or ""])
         scheduler = SimpleNamespace(
             server_args=ServerArgs(model_path="dummy", **flags),

@@ -16,7 +16,8 @@ from tests.sglang.launching import serve
 from tests.sglang.test_refusals import log_of_failed
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.model import loading
-from ucm_adapt.sglang.namespace import fingerprint as built
+from ucm_adapt.sglang.namespace.fingerprint import fingerprint_weights
+from ucm_adapt.sglang.startup import model_support
 
 LONG_ROPE = {
     "rope_type": "longrope",
@@ -39,9 +40,9 @@ def test_gemmas_copy_of_dynamic_rope_is_refused_where_it_rescales():
     dynamic = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 1e4}
     config = transformers.LlamaConfig(max_position_embeddings=128, rope_parameters=dynamic)
     layer = Gemma3RotaryEmbedding(config)
-    built.require_fixed_scales(layer, SimpleNamespace(context_len=128))
+    model_support.require_fixed_scales(layer, SimpleNamespace(context_len=128))
     with pytest.raises(UnsupportedError, match=r"dynamic RoPE.* --context-length 128 or less"):
-        built.require_fixed_scales(layer, SimpleNamespace(context_len=129))
+        model_support.require_fixed_scales(layer, SimpleNamespace(context_len=129))
 
 
 def test_attention_that_goes_by_a_requests_length_is_refused():
@@ -49,7 +50,7 @@ def test_attention_that_goes_by_a_requests_length_is_refused():
 
     def is_refused(name):
         with contextlib.suppress(UnsupportedError):
-            return bool(built.require_plain_attention([name]))
+            return bool(model_support.require_plain_attention([name]))
         return True
 
     refused = set(filter(is_refused, ATTENTION_BACKENDS))
@@ -59,14 +60,14 @@ def test_attention_that_goes_by_a_requests_length_is_refused():
 
 def test_paged_experts_are_refused():
     layer = torch.nn.Linear(4, 4)
-    before = built.fingerprint(layer)
+    before = fingerprint_weights(layer)
     layer.quant_method = object()
-    assert built.fingerprint(layer) == before
+    assert fingerprint_weights(layer) == before
     # A stand-in, since older releases have no such class, and the real one needs a GPU.
     home = {"__module__": "sglang.srt.layers.moe.paged_experts.method"}
     layer.quant_method = type("PagedExpertsMoEMethod", (), home)()
     with pytest.raises(UnsupportedError, match="--enable-paged-experts"):
-        built.fingerprint(layer)
+        fingerprint_weights(layer)
 
 
 def test_a_watched_model_still_shows_its_own_loading_method():
@@ -103,11 +104,11 @@ def test_weights_that_an_offloader_keeps_in_shared_memory_are_read_there():
     def fingerprint(weight):
         with offloaded("shm_cpu", weight) as layer:
             assert layer.weight.is_meta
-            return built.fingerprint(layer)
+            return fingerprint_weights(layer)
 
     assert fingerprint(1) == fingerprint(1) != fingerprint(2)
 
 
 def test_an_offloader_that_drops_the_weights_is_refused():
     with offloaded("meta", 1) as layer, pytest.raises(UnsupportedError, match="offload-mode meta"):
-        built.fingerprint(layer)
+        fingerprint_weights(layer)

@@ -212,7 +212,7 @@ def test_an_embedding_has_to_come_from_the_last_token(pooling, attention, refuse
     from sglang.srt.layers.pooler import Pooler, PoolingType
     from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 
-    from ucm_adapt.sglang.scheduler.outputs import require_output_of_last_token
+    from ucm_adapt.sglang.startup.model_support import require_output_of_last_token
 
     model = torch.nn.Sequential(
         RadixAttention(1, 8, 1.0, 1, 0, attn_type=AttentionType[attention]),

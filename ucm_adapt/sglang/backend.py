@@ -1,4 +1,9 @@
-"""The HiCache storage backend."""
+"""The HiCache storage backend: the class through which SGLang looks up, loads and saves pages.
+
+SGLang's `_v1` calls concern the pool of attention KV. Its `_v2` calls concern the other pools, such
+as the Mamba states of a hybrid model. Both name pages by their place in a host pool, so the store
+reads and writes HiCache's own memory.
+"""
 
 from __future__ import annotations
 
@@ -22,26 +27,31 @@ from ucm_adapt.call_stack import enclosing
 from ucm_adapt.compat.matrix import variant
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.log import ThrottledWarning, logger
-from ucm_adapt.sglang import events as live
-from ucm_adapt.sglang import hits
+from ucm_adapt.sglang import events, hits
+from ucm_adapt.sglang.runtime.operations import current_operation
 from ucm_adapt.sglang.runtime.pools import name_of
 from ucm_adapt.sglang.scheduler.admission import Admission
-from ucm_adapt.sglang.scheduler.bypass_guard import Sharing
-from ucm_adapt.sglang.scheduler.prefix_repair import Heads
+from ucm_adapt.sglang.scheduler.bypass_guard import BypassGuard
+from ucm_adapt.sglang.scheduler.prefix_repair import PrefixRepair
 from ucm_adapt.sglang.startup.rank import Rank
 from ucm_adapt.sglang.storage.pages import KV
 
 if TYPE_CHECKING:
     import torch
 
-_CLOSE_S = 2.0
+_CLOSE_TIMEOUT_S = 2.0
 _BY_ADDRESS = "ucm-adapt moves pages by address, through the _v1 and _v2 calls"
 
 
 class UnifiedCacheStore(HiCacheStorage):
-    """SGLang calls it from its storage threads, which an exception would end. So none escapes."""
+    """One rank's backend. SGLang builds it in the scheduler's process.
+
+    SGLang calls the lookups, loads and saves on its storage threads. An exception would end such a
+    thread, and requests would then hang, so these methods report every failure as a miss.
+    """
 
     def __init__(self, storage_config: HiCacheStorageConfig, kwargs: object = None) -> None:
+        # SGLang passes a backend neither the model nor all of the host pools.
         scheduler: Scheduler | None = enclosing(Scheduler)
         controller: HiCacheController | None = enclosing(HiCacheController)
         if scheduler is None or controller is None:
@@ -49,18 +59,20 @@ class UnifiedCacheStore(HiCacheStorage):
         self._controller = controller
         self._rank = Rank(scheduler, controller, storage_config)
         self._pages = self._rank.pages
-        self.sharing = Sharing(scheduler, controller, self._rank.weights)
+        self.bypass_guard = BypassGuard(scheduler, controller, self._rank.weights)
         self.admission = Admission(scheduler, self._rank)
-        self.heads = Heads(controller)
+        self.prefix_repair = PrefixRepair(controller)
         self._warn = ThrottledWarning()
-        # SGLang reads this next. Without it, it would copy every page once more.
+        # SGLang reads this key as soon as the backend is built. Without the key, SGLang would copy
+        # every page into a tensor of its own instead of passing us the page's place in the pool.
         storage_config.extra_config["interface_v1"] = 1
-        live.backends.add(self)
+        events.backend_opened(self)
 
     def batch_exists(
         self, keys: list[str], extra_info: HiCacheStorageExtraInfo | None = None
     ) -> int:
-        return sum(self._each(keys, lambda: self._pages.find(KV, keys, prefix=True)))
+        """Returns how many pages at the start of `keys` are stored."""
+        return sum(self._guarded(keys, lambda: self._pages.lookup(KV, keys, prefix=True)))
 
     def batch_get_v1(
         self,
@@ -84,28 +96,33 @@ class UnifiedCacheStore(HiCacheStorage):
         pool_transfers: list[PoolTransfer] | None = None,
         extra_info: HiCacheStorageExtraInfo | None = None,
     ) -> PoolTransferResult:
+        """Returns where a hit can end, given that it needs the KV and every pool that is named."""
         keys = keys[: self.batch_exists(keys)]
         ends, furthest = set(range(1, len(keys) + 1)), {KV: len(keys)}
         for transfer in pool_transfers or ():
-            own = self._ends(transfer, keys)
-            furthest[transfer.name] = max(own, default=0)
-            ends &= own
+            pool_ends = self._ends(transfer, keys)
+            furthest[transfer.name] = max(pool_ends, default=0)
+            ends &= pool_ends
         return _result(sorted(ends), furthest)
 
     def batch_get_v2(
         self, transfers: list[PoolTransfer], extra_info: HiCacheStorageExtraInfo | None = None
     ) -> dict[str, list[bool]]:
         return {
-            one.name: self._load(name_of(one.name), one.keys or [], one.host_indices, extra_info)
-            for one in transfers
+            each.name: self._load(
+                name_of(each.name), each.keys or [], each.host_indices, extra_info
+            )
+            for each in transfers
         }
 
     def batch_set_v2(
         self, transfers: list[PoolTransfer], extra_info: HiCacheStorageExtraInfo | None = None
     ) -> dict[str, list[bool]]:
         return {
-            one.name: self._save(name_of(one.name), one.keys or [], one.host_indices, extra_info)
-            for one in transfers
+            each.name: self._save(
+                name_of(each.name), each.keys or [], each.host_indices, extra_info
+            )
+            for each in transfers
         }
 
     def exists(self, key: str) -> bool:
@@ -124,66 +141,85 @@ class UnifiedCacheStore(HiCacheStorage):
         raise UnsupportedError(_BY_ADDRESS)
 
     def clear(self) -> None:
-        """Other servers share the store, so this one looks away instead of deleting."""
+        """Moves to a private namespace instead of deleting pages, which other servers may use."""
         self._rank.go_private()
         logger.warning(
             "this server shares no pages from now on; `ucm-adapt store prune` deletes them"
         )
 
     def close(self) -> None:
-        live.backends.discard(self)
-        self._rank.close(_CLOSE_S)
+        events.backend_closed(self)
+        self._rank.close(_CLOSE_TIMEOUT_S)
 
     def _ends(self, transfer: PoolTransfer, keys: list[str]) -> Set[int]:
+        """Returns the lengths, in pages, at which the pool of `transfer` lets a hit end."""
         pool, trails = name_of(transfer.name), transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES
         needed = max(1, len(transfer.keys or ())) if trails else None
         return hits.ends(
-            self._each(keys, lambda: self._pages.find_ends(pool, keys, needed)), needed
+            self._guarded(keys, lambda: self._pages.lookup_extra_pool(pool, keys, needed)), needed
         )
 
     def _load(
-        self, pool: str, keys: list[str], rows: torch.Tensor, info: HiCacheStorageExtraInfo | None
+        self,
+        pool: str,
+        keys: list[str],
+        host_indices: torch.Tensor,
+        extra_info: HiCacheStorageExtraInfo | None,
     ) -> list[bool]:
-        return self._each(keys, lambda: self._pages.load(pool, keys, rows.tolist(), _before(info)))
+        def load() -> list[bool]:
+            return self._pages.load(pool, keys, host_indices.tolist(), _prefix_keys(extra_info))
+
+        return self._guarded(keys, load)
 
     def _save(
-        self, pool: str, keys: list[str], rows: torch.Tensor, info: HiCacheStorageExtraInfo | None
+        self,
+        pool: str,
+        keys: list[str],
+        host_indices: torch.Tensor,
+        extra_info: HiCacheStorageExtraInfo | None,
     ) -> list[bool]:
         def save() -> list[bool]:
-            # SGLang does not pass us the operation that it is working on.
-            operation: StorageOperation | None = enclosing(StorageOperation, "operation")
-            if operation is not None and self.heads.is_offer(operation.id):
-                if not self._is_behind():
-                    self._pages.save_lost(pool, keys, rows.tolist())
+            operation: StorageOperation | None = current_operation()
+            if operation is not None and self.prefix_repair.is_repair(operation.id):
+                if not self._has_save_backlog():
+                    self._pages.save_missing(pool, keys, host_indices.tolist())
                 return [True] * len(keys)
-            if self._is_behind():
-                self._pages.drop(len(keys))
+            if self._has_save_backlog():
+                self._pages.count_dropped(len(keys))
                 return [False] * len(keys)
-            return self._pages.save(pool, keys, rows.tolist(), _before(info))
+            return self._pages.save(pool, keys, host_indices.tolist(), _prefix_keys(extra_info))
 
-        # Of a page that is kept back on purpose, SGLang would log a failure.
-        return self._each(keys, save, bypassed=True)
+        # A page that bypasses the store is reported as saved, or SGLang would log a failure.
+        return self._guarded(keys, save, if_bypassed=True)
 
-    def _is_behind(self) -> bool:
-        """A page that waits to be saved cannot be evicted, and loads need half of the pool."""
-        waiting = [each for each in list(self._controller.backup_queue.queue) if each is not None]
-        # An offer is nearly always answered by a lookup, however long its head is.
-        rows = sum(len(each.host_indices) for each in waiting if not self.heads.is_offer(each.id))
+    def _has_save_backlog(self) -> bool:
+        """Whether the pages that wait to be saved fill more than half of the host pool.
+
+        SGLang cannot evict such a page, and loads need the other half of the pool.
+        """
+        queued = [each for each in list(self._controller.backup_queue.queue) if each is not None]
+        # Repairs do not count. However long its prefix, a repair nearly always takes one lookup.
+        saves = [each for each in queued if not self.prefix_repair.is_repair(each.id)]
+        waiting_tokens = sum(len(each.host_indices) for each in saves)
         pool = self._pages.pools[KV]
-        return 2 * rows > pool.memory.slots * pool.rows
+        return 2 * waiting_tokens > pool.memory.slots * pool.page_size
 
-    def _each(
-        self, keys: Sequence[str], call: Callable[[], list[bool]], bypassed: bool = False
+    def _guarded(
+        self, keys: Sequence[str], call: Callable[[], list[bool]], if_bypassed: bool = False
     ) -> list[bool]:
+        """Runs `call`, which returns a result for each key, unless the store is to be bypassed."""
         try:
-            return call() if keys and self.sharing.allows() else [bypassed] * len(keys)
-        except Exception:  # noqa: BLE001 (a miss costs a recompute, and a dead thread a hang)
+            if keys and self.bypass_guard.allows():
+                return call()
+            return [if_bypassed] * len(keys)
+        except Exception:  # noqa: BLE001 (a miss only costs a recompute; a dead thread, a hang)
             self._warn(f"{threading.current_thread().name}: {traceback.format_exc()}")
             return [False] * len(keys)
 
 
-def _before(info: HiCacheStorageExtraInfo | None) -> Sequence[str]:
-    return (info and info.prefix_keys) or ()
+def _prefix_keys(extra_info: HiCacheStorageExtraInfo | None) -> Sequence[str]:
+    """Returns the hashes of the prompt's earlier pages, if SGLang has passed them."""
+    return (extra_info and extra_info.prefix_keys) or ()
 
 
 def reports_longest_hit(ends: list[int], furthest: dict[str, int]) -> PoolTransferResult:
@@ -194,4 +230,5 @@ def reports_every_hit(ends: list[int], furthest: dict[str, int]) -> PoolTransfer
     return PoolTransferResult(max(ends, default=0), furthest, ends)
 
 
+# Newer releases take every length at which a hit can end, and older ones only the longest.
 _result = variant("sglang", reports_longest_hit, reports_every_hit)

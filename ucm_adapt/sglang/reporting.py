@@ -1,4 +1,7 @@
-"""Exports metrics and ends traces' lines, on a thread of its own: SGLang has no hook for either."""
+"""Exports the metrics, and completes the lines of a trace.
+
+SGLang calls a backend neither at each step nor when a request ends, so a thread polls for both.
+"""
 
 from __future__ import annotations
 
@@ -22,16 +25,23 @@ _INTERVAL_S = 0.5
 
 
 class _Traced(NamedTuple):
+    """A request whose line in the trace still lacks the length of its output."""
+
     line: Line
     request: weakref.ref[Req]
-    output: Sized  # which outlives the request
+    output: Sized  # the request's `output_ids`, which we can read after the request is freed
 
 
 class Reporter:
+    """Owns the polling thread of one rank."""
+
     def __init__(
         self, pages: Pages, settings: Settings, labels: Sequence[object] | None, traces: bool
     ) -> None:
-        """`labels` has a value for each of `LABELS`, if the server has a `/metrics`."""
+        """`labels` has a value for each of `LABELS`, or is None if the server has no `/metrics`.
+
+        `traces` says whether this rank is the one that records traces, if the settings ask for any.
+        """
         self._pages = pages
         self._labels = labels or ()
         self._exporter = Exporter(LABELS) if labels and settings.enable_metrics else None
@@ -44,6 +54,7 @@ class Reporter:
         self._thread.start()
 
     def trace(self, request: Req) -> None:
+        """Starts the request's line in the trace, if one is being recorded."""
         if self._recorder is not None:
             salt = ascii((request.extra_key, request.cache_salt))
             chain = Chain(self._pages.namespace, BLOCK_TOKENS, salt)
@@ -60,12 +71,12 @@ class Reporter:
         closing = False
         while not closing:
             closing = self._closing.wait(_INTERVAL_S)
-            # Taken even for nobody, or its samples would pile up.
+            # The snapshot is taken even without an exporter, or its samples would pile up.
             if (snapshot := self._pages.take_snapshot()) and self._exporter:
                 self._exporter.export(snapshot, self._labels)
-            self._end_lines()
+            self._complete_trace_lines()
 
-    def _end_lines(self) -> None:
+    def _complete_trace_lines(self) -> None:
         for _ in range(len(self._traced)):
             traced = self._traced.popleft()
             request = traced.request()

@@ -1,4 +1,4 @@
-"""The fields of an SGLang server's namespace that do not shape KV."""
+"""Says which fields of an SGLang server's namespace do not shape KV."""
 
 from __future__ import annotations
 
@@ -10,25 +10,36 @@ import torch
 
 from ucm_adapt.model.length_scaling import has_dynamic_rope
 from ucm_adapt.namespace.equivalence import Normalizer, normalize_model_config
+from ucm_adapt.namespace.fields import Fields
 
 # SGLang copies --context-length into the model's configuration, under this name.
 _LENGTH = "context_len"
-# Layers that models share. They get their sizes as arguments, and mean other things by that name.
+# These packages hold the layers that all models share. Such layers get their sizes as arguments,
+# and where their source says `context_len`, it does not mean the configuration's entry.
 _SHARED_LAYERS = ("torch.", "sglang.srt.layers.", "sglang.srt.lora.")
 
 
 def normalizer_for(model: torch.nn.Module) -> Normalizer:
-    """LongRoPE needs no care here: the length is then a field of its own as well."""
-    harmless = () if has_dynamic_rope(model) or _may_read_length(model) else (_LENGTH,)
-    return lambda fields: {
-        **fields,
-        "model_config": normalize_model_config(fields.get("model_config"), *harmless),
-    }
+    """Returns the normalizer for `model`, which drops --context-length if the model ignores it.
+
+    LongRoPE needs no care here, because its namespace also has the length in `max_model_len`.
+    """
+    ignored = () if has_dynamic_rope(model) or _may_read_length(model) else (_LENGTH,)
+
+    def normalize(fields: Fields) -> Fields:
+        model_config = normalize_model_config(fields.get("model_config"), *ignored)
+        return {**fields, "model_config": model_config}
+
+    return normalize
 
 
 def _may_read_length(model: torch.nn.Module) -> bool:
-    """A few models, such as Grok and MiMo-V2, build RoPE from it. Their source shows which."""
-    names = {kind.__module__ for layer in model.modules() for kind in type(layer).__mro__[:-1]}
+    """Whether the model's own source code mentions the context length.
+
+    A few models, such as Grok and MiMo-V2, build their RoPE from that length.
+    """
+    classes = {kind for layer in model.modules() for kind in type(layer).__mro__}
+    names = {kind.__module__ for kind in classes if kind is not object}
     try:
         sources = [
             inspect.getsource(sys.modules[name])

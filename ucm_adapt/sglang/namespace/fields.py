@@ -5,14 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from ucm_adapt.compat.matrix import installed_release
-from ucm_adapt.keys import digest
 from ucm_adapt.model.configs import portable
 from ucm_adapt.model.fingerprint import log_fingerprint_sources
 from ucm_adapt.namespace.fields import base_fields
-from ucm_adapt.sglang.namespace import fingerprint as built
+from ucm_adapt.sglang.namespace.fingerprint import fingerprint_rank
 from ucm_adapt.sglang.runtime import engine_settings, pools
 
 if TYPE_CHECKING:
@@ -20,29 +17,15 @@ if TYPE_CHECKING:
     from transformers import PretrainedConfig
 
 
-def fingerprint(scheduler: Scheduler) -> str:
-    """Of this rank's weights, and of the KV scales that a separate file can give."""
-    from sglang.srt.layers.radix_attention import RadixAttention
-
-    model: torch.nn.Module = scheduler.tp_worker.model_runner.model
-    scales = [
-        (layer.k_scale, layer.v_scale)
-        for layer in model.modules()
-        if isinstance(layer, RadixAttention)
-    ]
-    return digest(built.fingerprint(model).encode(), repr(_numbers(scales)).encode()).hex()
-
-
 def rank_fields(scheduler: Scheduler, hosts: Mapping[str, pools.HostPool]) -> dict[str, Any]:
+    """Returns what one rank contributes: its weights, attention backends and KV layout."""
     runner = scheduler.tp_worker.model_runner
     backends = [runner.prefill_attention_backend_str, runner.decode_attention_backend_str]
-    built.require_plain_attention(backends)
-    built.require_fixed_scales(runner.model, scheduler.model_config)
     log_fingerprint_sources(runner.model)
     return {
-        "weights": fingerprint(scheduler),
+        "weights": fingerprint_rank(scheduler),
         "attention_backends": backends,
-        # Its 8-bit kinds are all stored as bytes.
+        # Every 8-bit KV type is held as bytes, so the layout does not tell the types apart.
         "kv_cache_dtype": str(runner.kv_cache_dtype),
         "kv_layout": {name: pools.describe(name, host) for name, host in hosts.items()},
     }
@@ -55,11 +38,15 @@ def server_fields(
     ranks: Sequence[Mapping[str, Any]],
     user_text: str,
 ) -> dict[str, Any]:
+    """Returns all the fields.
+
+    `ranks` has every rank's `rank_fields`, and `user_text` is the setting `cache_namespace`.
+    """
     model = scheduler.model_config
     release = installed_release("sglang")
     config: PretrainedConfig = model.hf_config
     fields = base_fields(
-        # SGLang changes its pools between releases that differ only in the third number.
+        # The whole release counts, since SGLang changes its pools even in patch releases.
         engine=f"sglang {release.base_version}",
         cache_namespace=user_text,
         block_tokens=page_tokens,
@@ -71,10 +58,3 @@ def server_fields(
     )
     fields["attention_ranks"] = attention_ranks
     return fields | engine_settings.namespace_fields(ranks)
-
-
-def _numbers(value: Any) -> object:
-    """A tensor's text has its device in it."""
-    if isinstance(value, (list, tuple)):
-        return [_numbers(item) for item in value]
-    return value.tolist() if isinstance(value, torch.Tensor) else value

@@ -1,4 +1,4 @@
-"""What only the model that SGLang has built can show: where its weights are, and how it scales."""
+"""Takes the fingerprint of a rank's weights, wherever SGLang keeps them."""
 
 from __future__ import annotations
 
@@ -9,16 +9,29 @@ import torch
 
 from ucm_adapt.compat.matrix import variant
 from ucm_adapt.errors import UnsupportedError
-from ucm_adapt.model import length_scaling
+from ucm_adapt.keys import digest
 from ucm_adapt.model.fingerprint import fingerprint_model
-from ucm_adapt.model.length_scaling import Rescaling
 
 if TYPE_CHECKING:
-    from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.managers.scheduler import Scheduler
 
 
-def fingerprint(model: torch.nn.Module) -> str:
-    if any(map(_pages_its_experts, model.modules())):
+def fingerprint_rank(scheduler: Scheduler) -> str:
+    """Returns a hash of this rank's weights and KV scales. A separate file can give the scales."""
+    from sglang.srt.layers.radix_attention import RadixAttention
+
+    model: torch.nn.Module = scheduler.tp_worker.model_runner.model
+    scales = [
+        (layer.k_scale, layer.v_scale)
+        for layer in model.modules()
+        if isinstance(layer, RadixAttention)
+    ]
+    return digest(fingerprint_weights(model).encode(), repr(_as_numbers(scales)).encode()).hex()
+
+
+def fingerprint_weights(model: torch.nn.Module) -> str:
+    """Returns a hash of the weights, including those that SGLang has offloaded."""
+    if any(map(_has_paged_experts, model.modules())):
         raise UnsupportedError(
             "ucm-adapt cannot cache --enable-paged-experts, whose parameters hold only the experts "
             "in use: start without it, or with another storage backend"
@@ -26,36 +39,23 @@ def fingerprint(model: torch.nn.Module) -> str:
     return fingerprint_model(model, real_values=dict(_offloaded()))
 
 
-def require_fixed_scales(model: torch.nn.Module, config: ModelConfig) -> None:
-    """It reads only the layers, so it can run before they have weights."""
-    from sglang.srt.layers.rotary_embedding.rope_variant import Phi3LongRoPEScaledRotaryEmbedding
-
-    # One position beyond the trained length gives its whole batch the long factors.
-    own = [
-        Rescaling("LongRoPE", layer.original_max_position_embeddings)
-        for layer in model.modules()
-        if isinstance(layer, Phi3LongRoPEScaledRotaryEmbedding)
-    ]
-    length_scaling.require_fixed_scales(model, config.context_len, "--context-length", own)
+def _as_numbers(value: Any) -> object:
+    """Replaces tensors by their numbers, as a tensor's `repr` names its device too."""
+    if isinstance(value, (list, tuple)):
+        return [_as_numbers(item) for item in value]
+    return value.tolist() if isinstance(value, torch.Tensor) else value
 
 
-def require_plain_attention(backends: list[str]) -> None:
-    """These scale attention, or turn from dense to sparse, by the length of the whole request."""
-    for backend in backends:
-        if backend.startswith(("dual_chunk", "minicpm")):
-            raise UnsupportedError(
-                f"ucm-adapt cannot cache a model that runs with the attention backend {backend}, "
-                "which makes a prefix's KV depend on the length of its request: serve this model "
-                "with another storage backend"
-            )
-
-
-def _pages_its_experts(layer: torch.nn.Module) -> bool:
+def _has_paged_experts(layer: torch.nn.Module) -> bool:
     return ".paged_experts." in type(getattr(layer, "quant_method", None)).__module__
 
 
 def _offloaded() -> Iterator[tuple[int, Callable[[], torch.Tensor]]]:
-    """Two of --offload-mode's kinds leave a parameter on the meta device, with no bytes."""
+    """Yields the `id` of each offloaded parameter, with a function that returns its real values.
+
+    With --offload-mode shm_cpu or sharded_gpu, the model keeps only a placeholder on the meta
+    device, which has no bytes to sample.
+    """
     for parameter in _offloaded_parameters():
         if parameter._param.is_meta:
             if hasattr(parameter, "shm_cpu_data"):

@@ -1,4 +1,7 @@
-"""What the table of SGLang's settings refuses of a launch, and what it adds to the namespace."""
+"""Judges a launch by `compat/settings/sglang.toml`, the table of SGLang's settings.
+
+The table says of each setting whether it is harmless, belongs in the namespace, or is refused.
+"""
 
 from __future__ import annotations
 
@@ -16,27 +19,29 @@ from ucm_adapt.sglang.storage.pages import KV
 
 
 def refused() -> list[str]:
+    """Returns the flags of this launch that the table refuses."""
     return _outcome().refused
 
 
 def namespace_fields(ranks: Sequence[Mapping[str, Any]]) -> dict[str, object]:
-    """Empty for most launches. What the other fields show is left out, to keep their ids."""
+    """Returns the fields for the settings that shape KV. Most launches have none."""
     outcome = _outcome()
     if is_first():
         outcome.warn()
     keyed = outcome.keyed[Key.NAMESPACE]
+    # Where the layout already shows this setting, a second field would only change existing ids.
     if all(rank["kv_layout"][KV]["format"] == "hnd" for rank in ranks):
         keyed.pop("SGLANG_USE_HND_KVCACHE", None)
     return {"settings": portable(keyed)} if keyed else {}
 
 
 def _outcome() -> Outcome:
-    """Of the flags as SGLang has resolved them, which can differ from what was typed."""
+    """Judges the flags as SGLang has resolved them, which can differ from what the user typed."""
     context = runtime_context.get_context()
-    record = type(context.server_args)
-    defaults = defaults_of(record)
+    server_args_type = type(context.server_args)
+    defaults = defaults_of(server_args_type)
     settings = []
-    for name, group in namespace_of(record).items():
+    for name, group in namespace_of(server_args_type).items():
         value = context.config_leaf(name)
         settings.append(Setting(name, group, value, is_default(value, defaults.get(name))))
     return judge("sglang", settings)

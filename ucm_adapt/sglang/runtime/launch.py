@@ -1,4 +1,10 @@
-"""The flags that we read. Newer releases build `ServerArgs` out of groups, at run time."""
+"""Reads the flags of the launch that the adapter needs.
+
+Older releases list every flag as a field of `ServerArgs`. Newer ones declare the flags in groups,
+such as `Parallel` and `Memory`, and build `ServerArgs` out of the groups at run time. So each
+reader here has two variants. They annotate an object with the class that declares its flags, which
+lets `ucm-adapt check` verify every flag against a release's source.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +19,9 @@ if TYPE_CHECKING:
 
 
 class Launch(NamedTuple):
-    replicas: int
+    """Flags that are read from `ServerArgs`, as the user gave them."""
+
+    replicas: int  # --dp-size
     hosts: int
     decode_context_ranks: int
     disaggregation_mode: str
@@ -29,10 +37,17 @@ class Launch(NamedTuple):
 def lists_flags(scheduler: Scheduler) -> Launch:
     flags = scheduler.server_args
     return Launch(
-        *(flags.dp_size, flags.nnodes, flags.dcp_size, flags.disaggregation_mode),
-        *(flags.kv_events_config, flags.enable_metrics, flags.served_model_name),
-        *(flags.forward_hooks, flags.kt_weight_path, flags.elastic_ep_backend),
-        flags.load_format,
+        replicas=flags.dp_size,
+        hosts=flags.nnodes,
+        decode_context_ranks=flags.dcp_size,
+        disaggregation_mode=flags.disaggregation_mode,
+        kv_events_config=flags.kv_events_config,
+        has_metrics=flags.enable_metrics,
+        served_model_name=flags.served_model_name,
+        forward_hooks=flags.forward_hooks,
+        kt_weight_path=flags.kt_weight_path,
+        elastic_ep_backend=flags.elastic_ep_backend,
+        load_format=flags.load_format,
     )
 
 
@@ -52,15 +67,25 @@ def groups_flags(scheduler: Scheduler) -> Launch:
     experts: ExecMoe = flags
     model: Model = flags
     return Launch(
-        *(parallel.dp_size, parallel.nnodes, parallel.dcp_size, disaggregation.disaggregation_mode),
-        *(observing.kv_events_config, observing.enable_metrics, serving.served_model_name),
-        *(observing.forward_hooks, experts.kt_weight_path, experts.elastic_ep_backend),
-        model.load_format,
+        replicas=parallel.dp_size,
+        hosts=parallel.nnodes,
+        decode_context_ranks=parallel.dcp_size,
+        disaggregation_mode=disaggregation.disaggregation_mode,
+        kv_events_config=observing.kv_events_config,
+        has_metrics=observing.enable_metrics,
+        served_model_name=serving.served_model_name,
+        forward_hooks=observing.forward_hooks,
+        kt_weight_path=experts.kt_weight_path,
+        elastic_ep_backend=experts.elastic_ep_backend,
+        load_format=model.load_format,
     )
 
 
 class Resolved(NamedTuple):
-    """What SGLang has made of the flags. In newer releases, `ServerArgs` has them only as typed."""
+    """Flags that SGLang may change or fill in, with the values that it has settled on.
+
+    In newer releases `ServerArgs` keeps what the user typed, so these come from `runtime_context`.
+    """
 
     has_hicache: bool
     storage_backend: str | None
@@ -70,7 +95,7 @@ class Resolved(NamedTuple):
     kv_cache_dtype: str
     pipeline_ranks: int
     prefill_context_ranks: int
-    attention_ranks: int
+    attention_ranks: int  # the tensor-parallel ranks that serve the same requests
 
 
 def resolves_listed_flags() -> Resolved:
@@ -82,11 +107,15 @@ def resolves_listed_flags() -> Resolved:
     model: ServerArgs = runtime_context.get_model()
     parallel: ServerArgs = runtime_context.get_parallel()
     return Resolved(
-        *(memory.enable_hierarchical_cache, memory.hicache_storage_backend),
-        memory.hicache_storage_backend_extra_config,
-        disaggregation.disaggregation_decode_enable_offload_kvcache,
-        *(device.device, model.kv_cache_dtype, parallel.pp_size, parallel.attn_cp_size),
-        runtime_context.get_parallel().attn_tp_size,
+        has_hicache=memory.enable_hierarchical_cache,
+        storage_backend=memory.hicache_storage_backend,
+        extra_config=memory.hicache_storage_backend_extra_config,
+        offloads_decoded_pages=disaggregation.disaggregation_decode_enable_offload_kvcache,
+        device=device.device,
+        kv_cache_dtype=model.kv_cache_dtype,
+        pipeline_ranks=parallel.pp_size,
+        prefill_context_ranks=parallel.attn_cp_size,
+        attention_ranks=runtime_context.get_parallel().attn_tp_size,
     )
 
 
@@ -103,22 +132,26 @@ def resolves_grouped_flags() -> Resolved:
     model: Model = runtime_context.get_model()
     parallel: Parallel = runtime_context.get_parallel()
     return Resolved(
-        *(memory.enable_hierarchical_cache, memory.hicache_storage_backend),
-        memory.hicache_storage_backend_extra_config,
-        disaggregation.disaggregation_decode_enable_offload_kvcache,
-        *(device.device, model.kv_cache_dtype, parallel.pp_size, parallel.attn_cp_size),
-        parallel.attn_tp_size,
+        has_hicache=memory.enable_hierarchical_cache,
+        storage_backend=memory.hicache_storage_backend,
+        extra_config=memory.hicache_storage_backend_extra_config,
+        offloads_decoded_pages=disaggregation.disaggregation_decode_enable_offload_kvcache,
+        device=device.device,
+        kv_cache_dtype=model.kv_cache_dtype,
+        pipeline_ranks=parallel.pp_size,
+        prefill_context_ranks=parallel.attn_cp_size,
+        attention_ranks=parallel.attn_tp_size,
     )
 
 
 class Features(NamedTuple):
-    """More of what SGLang has resolved: its choice of a cache, and what requests may ask for."""
+    """Resolved flags that decide which cache SGLang builds, and what requests may ask for."""
 
     no_radix_cache: bool
     lmcache: bool
     flexkv: bool
-    tree: str | None
-    diffusion: str | None
+    tree: str | None  # --radix-cache-backend
+    diffusion: str | None  # --dllm-algorithm
     deterministic: bool
     multi_item_scoring: bool
     routed_experts: bool
@@ -133,13 +166,18 @@ def lists_features() -> Features:
     groups: Any = runtime_context.get_exec()
     diffusion: ServerArgs = groups.dllm
     determinism: ServerArgs = groups.deterministic
-    has: ServerArgs = groups.features
+    feature_flags: ServerArgs = groups.features
     return Features(
-        *(memory.disable_radix_cache, memory.enable_lmcache, memory.enable_flexkv),
-        *(memory.radix_cache_backend, diffusion.dllm_algorithm),
-        *(determinism.enable_deterministic_inference, has.enable_mis),
-        *(has.enable_return_routed_experts, has.enable_return_indexer_topk),
-        has.return_hidden_states_mode,
+        no_radix_cache=memory.disable_radix_cache,
+        lmcache=memory.enable_lmcache,
+        flexkv=memory.enable_flexkv,
+        tree=memory.radix_cache_backend,
+        diffusion=diffusion.dllm_algorithm,
+        deterministic=determinism.enable_deterministic_inference,
+        multi_item_scoring=feature_flags.enable_mis,
+        routed_experts=feature_flags.enable_return_routed_experts,
+        indexer_topk=feature_flags.enable_return_indexer_topk,
+        hidden_states=feature_flags.return_hidden_states_mode,
     )
 
 
@@ -151,13 +189,18 @@ def groups_features() -> Features:
     groups: Any = runtime_context.get_exec()
     diffusion: ExecDllm = groups.dllm
     determinism: ExecDeterministic = groups.deterministic
-    has: ExecFeatures = groups.features
+    feature_flags: ExecFeatures = groups.features
     return Features(
-        *(memory.disable_radix_cache, memory.enable_lmcache, memory.enable_flexkv),
-        *(memory.radix_cache_backend, diffusion.dllm_algorithm),
-        *(determinism.enable_deterministic_inference, has.enable_mis),
-        *(has.enable_return_routed_experts, has.enable_return_indexer_topk),
-        has.return_hidden_states_mode,
+        no_radix_cache=memory.disable_radix_cache,
+        lmcache=memory.enable_lmcache,
+        flexkv=memory.enable_flexkv,
+        tree=memory.radix_cache_backend,
+        diffusion=diffusion.dllm_algorithm,
+        deterministic=determinism.enable_deterministic_inference,
+        multi_item_scoring=feature_flags.enable_mis,
+        routed_experts=feature_flags.enable_return_routed_experts,
+        indexer_topk=feature_flags.enable_return_indexer_topk,
+        hidden_states=feature_flags.return_hidden_states_mode,
     )
 
 
@@ -203,7 +246,7 @@ def may_loop_layers(scheduler: Scheduler) -> bool:
 
 
 def tokenizer_workers_load_no_plugins() -> bool:
-    """With several workers, each is a new process, in which our patches are not applied."""
+    """With several tokenizer workers, each is a new process that does not apply our patches."""
     flags: Any = runtime_context.get_serving()
     return bool(flags.tokenizer_worker_num > 1)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import torch
 
 from ucm_adapt.compat.matrix import variant
-from ucm_adapt.sglang.startup.support import refusal
+from ucm_adapt.sglang.runtime.refusals import refusal
 from ucm_adapt.sglang.storage.pages import KV, Pool
 from ucm_adapt.store import Fragment, Memory
 
@@ -19,17 +19,17 @@ if TYPE_CHECKING:
 
     HostPool: TypeAlias = MHATokenToKVPoolHost | MLATokenToKVPoolHost | MambaPoolHost
 
-# A pool's place here is its group in the store.
-_KNOWN = (KV, "mamba")
-# Others spread a page over ranks, or move pages about.
-_CLASSES = (
+# The kinds of pool that we can cache. A kind's index here is its cache group in the store.
+_POOL_NAMES = (KV, "mamba")
+# The classes that we can cache. Others spread a page over several ranks, or move pages in memory.
+_POOL_CLASSES = (
     *("MHATokenToKVPoolHost", "AsymmetricMHATokenToKVPoolHost"),
     *("MLATokenToKVPoolHost", "MambaPoolHost"),
 )
 
 
 def name_of(pool: object) -> str:
-    """SGLang names pools with an enumeration of strings, or with plain ones."""
+    """Returns a pool's name, which SGLang gives either as a member of an enum or as a string."""
     return str(getattr(pool, "value", pool))
 
 
@@ -49,35 +49,45 @@ _entries_of = variant("sglang", has_one_pool_module, has_a_pool_package)
 
 
 def host_pools(controller: HiCacheController) -> dict[str, HostPool]:
+    """Returns the controller's host pools by name, and refuses those that we cannot cache."""
     host: Any = controller.mem_pool_host  # one pool, or a group of them
     entries = _entries_of(host)
     pools = {name_of(entry.name): entry.host_pool for entry in entries} if entries else {KV: host}
-    if unknown := [name for name in pools if name not in _KNOWN]:
+    if unknown := [name for name in pools if name not in _POOL_NAMES]:
         raise refusal(f"a model with a cache pool of the kind {unknown[0]}")
-    if unknown := [type(p).__name__ for p in pools.values() if type(p).__name__ not in _CLASSES]:
+    classes = [type(pool).__name__ for pool in pools.values()]
+    if unknown := [name for name in classes if name not in _POOL_CLASSES]:
         raise refusal(f"the host pool {unknown[0]}")
     return pools
 
 
 def open_pool(name: str, host: HostPool, shard: int) -> Pool:
+    """Describes a host pool's memory to the store.
+
+    A page lies in one or more fragments, such as one for each layer's keys and one for its values.
+    Pages 0 and 1 give each fragment's address and stride, and the last page confirms them.
+    """
     pages = host.size // host.page_size
-    first, second, last = (_pieces(name, host, page) for page in (0, 1, pages - 1))
+    first, second, last = (_page_fragments(name, host, page) for page in (0, 1, pages - 1))
     fragments = [
         Fragment(address, size, following - address)
         for (address, size), (following, _) in zip(first, second, strict=True)
     ]
     if last != [(f.address + (pages - 1) * f.stride, f.size) for f in fragments]:
         raise refusal(f"the {name} pool, whose pages are unevenly spaced in {host.layout}")
-    # Or a page would come back with something missing, such as its scales.
+    # If the fragments do not cover a page, a load would leave part of it out, such as its scales.
     if sum(fragment.size for fragment in fragments) < host.page_size * host.size_per_token:
         raise refusal(f"the {name} pool, which gives no address for part of a page")
     memory = Memory([fragments], pages, host, element_size=host.dtype.itemsize)
-    return Pool(memory, host.page_size, _KNOWN.index(name), shard)
+    return Pool(memory, host.page_size, _POOL_NAMES.index(name), shard)
 
 
 def describe(name: str, host: HostPool) -> dict[str, Any]:
-    """All that decides what a page's bytes mean, and nothing that depends on the pool's size."""
-    sizes = [size for _, size in _pieces(name, host, 0)]
+    """Returns the pool's layout for the namespace.
+
+    That is all that decides what a page's bytes mean, and nothing that depends on the pool's size.
+    """
+    sizes = [size for _, size in _page_fragments(name, host, 0)]
     types = {key: str(value) for key, value in vars(host).items() if isinstance(value, torch.dtype)}
     return {
         "class": type(host).__name__,
@@ -100,10 +110,12 @@ def tags_its_format(host: HostPool) -> object:
 _format = variant("sglang", has_one_format, tags_its_format)
 
 
-def _pieces(name: str, host: HostPool, page: int) -> list[tuple[int, int]]:
-    rows = torch.arange(page * host.page_size, (page + 1) * host.page_size)
+def _page_fragments(name: str, host: HostPool, page: int) -> list[tuple[int, int]]:
+    """Returns the address and size of each fragment of a page."""
+    host_indices = torch.arange(page * host.page_size, (page + 1) * host.page_size)
     try:
-        addresses, sizes = host.get_page_buffer_meta(rows)
+        addresses, sizes = host.get_page_buffer_meta(host_indices)
     except (NotImplementedError, ValueError) as error:
         raise refusal(f"the {name} pool in --hicache-mem-layout {host.layout} ({error})") from None
-    return [(int(at), int(size)) for at, size in zip(addresses, sizes, strict=True) if size]
+    fragments = zip(addresses, sizes, strict=True)
+    return [(int(address), int(size)) for address, size in fragments if size]

@@ -1,4 +1,4 @@
-"""Start-up steps that all of a server's ranks take together."""
+"""Tells a rank its place among the server's ranks, and runs start-up steps on all of them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,11 @@ _Result = TypeVar("_Result")
 
 
 def gather(step: Callable[[], _Result]) -> list[_Result]:
-    """Every rank's result. If one rank raises, all do: otherwise the rest would wait for ever."""
+    """Runs `step` on this rank, and returns the results of all the ranks, in their order.
+
+    This is a collective call. If `step` raises on one rank, every rank raises, since the others
+    would otherwise wait for that rank for ever.
+    """
     group = get_world_group().cpu_group
     answers: list[Any] = [None] * torch.distributed.get_world_size(group)
     try:
@@ -35,6 +39,7 @@ def gather(step: Callable[[], _Result]) -> list[_Result]:
 
 
 def is_first() -> bool:
+    """Whether this is rank 0, which logs for all the ranks and chooses their namespace."""
     return bool(get_world_group().rank_in_group == 0)
 
 
@@ -44,7 +49,9 @@ def leads_attention() -> bool:
 
 
 def on_this_host(scheduler: Scheduler) -> int:
+    """Returns how many of the server's ranks share this host, and so its memory."""
     launch = launch_of(scheduler)
-    # Without data-parallel attention, each replica is a world of its own.
+    # Without data-parallel attention, each replica has a process group of its own, so `world_size`
+    # counts the ranks of one replica only.
     replicas = 1 if is_dp_attention_enabled() else launch.replicas
     return max(1, int(replicas * get_world_group().world_size // launch.hosts))

@@ -1,4 +1,4 @@
-"""What happens to a request as it joins the scheduler's queue."""
+"""Decides, as a request joins the scheduler's queue, whether it may load and be saved."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 from ucm_adapt.compat.matrix import variant
-from ucm_adapt.sglang.scheduler import outputs, request_keys
-from ucm_adapt.sglang.scheduler import request_params as opt_outs
+from ucm_adapt.sglang.scheduler import outputs, request_keys, request_params
 from ucm_adapt.sglang.startup.rank import Rank
 
 if TYPE_CHECKING:
@@ -19,33 +18,38 @@ if TYPE_CHECKING:
 
 
 class Admission:
+    """Sees every request once, on the scheduler's thread. It needs the patches."""
+
     def __init__(self, scheduler: Scheduler, rank: Rank) -> None:
         self._scheduler = scheduler
         self._rank = rank
         self._admitted: WeakSet[Req] = WeakSet()
         self._not_loading: WeakSet[Req] = WeakSet()
-        self._streaming: WeakSet[Session] = WeakSet()
+        self._streaming_sessions: WeakSet[Session] = WeakSet()
         store = rank.pages.store.config
-        self._evicts = any(
+        self._store_evicts = any(
             (store.has_memory_tier, store.uses_mooncake, store.capacity_bytes, store.max_age_hours)
         )
 
     def admit(self, request: Req, enqueue: Callable[[], None]) -> None:
-        """SGLang queues a request again after it retracts it."""
-        self._note_streaming(request)
-        if request in self._admitted:
+        """Keys `request`, calls `enqueue` to queue it, and counts it in the metrics and trace."""
+        self._note_streaming_turn(request)
+        if request in self._admitted:  # SGLang queues a request again after it has retracted it
             enqueue()
             return
         self._admitted.add(request)
-        loads, saves = opt_outs.allowed(request)
+        loads, saves = request_params.allowed(request)
         loads = loads and not outputs.needs_every_token(request)
         if not loads:
             self._not_loading.add(request)
-        # SGLang saves all that enters its tree under a shared key. So a request that is not to be
-        # saved either stays out of the tree, or takes a key under which it can load nothing.
-        stays_out = not saves and loads and request.session is None and _keep_out(request)
-        request_keys.stamp(self._scheduler, request, self._rank.secret, not (saves or stays_out))
-        if self._evicts:  # eviction has to know a page's depth, and the pages before it
+        # SGLang saves whatever enters its radix tree. So a request that must not be saved either
+        # stays out of the tree, or gets a bypass key, under which it cannot load either.
+        needs_bypass_key = not saves
+        if not saves and loads and request.session is None:
+            needs_bypass_key = not _keep_out(request)
+        request_keys.stamp(self._scheduler, request, self._rank.secret, needs_bypass_key)
+        if self._store_evicts:
+            # Eviction has to know a page's depth in its prompt, and the pages before it.
             tree: UnifiedRadixCache = self._scheduler.tree_cache
             tree.hicache_storage_pass_prefix_keys = True
         enqueue()
@@ -56,17 +60,20 @@ class Admission:
     def may_load(self, request: Req) -> bool:
         return request not in self._not_loading
 
-    def _note_streaming(self, request: Req) -> None:
-        """Once a streaming session holds KV, SGLang's own look for more ends its scheduler."""
+    def _note_streaming_turn(self, request: Req) -> None:
+        """Lets only the first turn of a streaming session load.
+
+        Once such a session holds KV, a prefetch for a later turn crashes SGLang's scheduler.
+        """
         session: Session | None = request.session
         if session is not None and session.streaming:
-            if session in self._streaming:
+            if session in self._streaming_sessions:
                 self._not_loading.add(request)
-            self._streaming.add(session)
+            self._streaming_sessions.add(session)
 
 
 def cannot_skip_tree_insert(request: Req) -> bool:
-    """A prefill in chunks would never advance if its request were kept out of the tree."""
+    """In these releases, a chunked prefill never advances if its request is not in the tree."""
     return False
 
 
@@ -83,6 +90,7 @@ def counts_prefix(request: Req) -> int:
     return int(request.prefix_len + request.host_hit_length)
 
 
-# Keeps a request's KV out of SGLang's tree, if the release allows it, and says whether it did.
+# Keeps a request's KV out of the radix tree if the release allows that, and says whether it did.
 _keep_out = variant("sglang", cannot_skip_tree_insert, skips_tree_insert)
+# Returns the request's local hit: its tokens that SGLang has on the device or in the host pool.
 _local_tokens = variant("sglang", lists_prefix, counts_prefix)

@@ -1,6 +1,8 @@
-"""Puts into a request's `extra_key` what tells its KV from another's with the same tokens.
+"""Adds to a request's `extra_key` whatever shapes its KV besides its tokens.
 
-SGLang keeps a radix tree for each `extra_key` and salt, and starts their page hashes from both.
+SGLang keeps a separate radix tree for each pair of `extra_key` and salt, and starts the chain of
+page hashes from that pair. So a digest of a LoRA adapter's weights in the key keeps the adapter's
+pages apart. A request whose KV we cannot key gets a bypass mark, and its pages are never saved.
 """
 
 from __future__ import annotations
@@ -18,58 +20,73 @@ if TYPE_CHECKING:
     from sglang.srt.mem_cache.radix_cache import RadixKey
     from sglang.srt.session.session_controller import Session
 
-_OURS = "ucm:"
-BYPASS = f"{_OURS}bypass"
+_PREFIX = "ucm:"
+BYPASS = f"{_PREFIX}bypass"
 
-_digests: WeakKeyDictionary[LoRAAdapter, str] = WeakKeyDictionary()
+_adapter_digests: WeakKeyDictionary[LoRAAdapter, str] = WeakKeyDictionary()
+# The `extra_key` and salt of each session's first turn.
 _first_keys: WeakKeyDictionary[Session, tuple[str, str | None]] = WeakKeyDictionary()
-_bypassing: WeakSet[Session] = WeakSet()
+_bypassing_sessions: WeakSet[Session] = WeakSet()
 
 
 def stamp(scheduler: Scheduler, request: Req, secret: str, opts_out: bool = False) -> None:
-    """Once for each request. A key that a client made to look like ours bypasses the store.
+    """Rewrites `request.extra_key`. Call this exactly once for each request.
 
-    The `secret` keeps a request that bypasses from what a server with no patches has saved.
+    A request bypasses the store if it `opts_out`, and also if its client has put our prefix in the
+    key, which could imitate an adapter's digest. The bypass mark ends with this server's `secret`.
+    A server without the patches saves pages under any key, and the secret keeps a request that
+    bypasses the store from finding those pages.
     """
     key: str = request.extra_key or ""
-    bypasses = opts_out or _OURS in key or _goes_beyond_its_tokens(request)
+    bypasses = opts_out or _PREFIX in key or _has_unkeyed_inputs(request)
     if request.lora_id is not None:
-        # An adapter's id is random, or comes from its name and path: never from its weights.
+        # SGLang has put the adapter's id in the key. That id is random, or comes from the adapter's
+        # name and path, so it is replaced by a digest of the adapter's weights.
         adapter = scheduler.tp_worker.model_runner.lora_manager.loras.get(request.lora_id)
         before, found, after = key.rpartition(request.lora_id)
         if adapter is not None and found:
-            key = f"{before}{after}{_OURS}adapter:{_digest(adapter)}"
+            key = f"{before}{after}{_PREFIX}adapter:{_adapter_digest(adapter)}"
         else:
             bypasses = True
     if request.session is not None:
         bypasses = _session_bypasses(request.session, (key, request.cache_salt), bypasses)
-    if key := key + f"{BYPASS}:{secret}" * bypasses:
+    if bypasses:
+        key += f"{BYPASS}:{secret}"
+    if key:
         request.extra_key = key
 
 
 def bypasses(extra_key: str | None) -> bool:
-    """Such pages are never saved, so nothing is ever found under their hashes."""
+    """Whether the key has the bypass mark. Such pages are never saved, and so never found."""
     return BYPASS in (extra_key or "")
 
 
 def seed(key: RadixKey) -> bytes | None:
-    """Where a chain of page hashes starts, for a release that would start them all alike."""
+    """Returns the hash that a chain starts from, for releases that hash the tokens alone.
+
+    A request with neither a salt nor an `extra_key` has no seed, and keeps SGLang's own hashes.
+    """
     parts = key.extra_key, key.cache_salt
     return None if parts == (None, None) else digest(b"sglang seed", ascii(parts).encode())
 
 
 def _session_bypasses(session: Session, key: tuple[str, str | None], turn_bypasses: bool) -> bool:
-    """A turn has the tokens of those before it, so once one has bypassed, the rest do too.
+    """Whether this turn of a session bypasses the store.
 
-    A streaming session also keeps their KV, whatever adapter or key each of them had.
+    A turn contains the tokens of the earlier turns, so once one turn has bypassed the store, all
+    later turns do. A streaming session also keeps the earlier turns' KV, whatever adapter or key
+    they had. So it bypasses the store from the first turn whose `key` differs from its first.
     """
     if turn_bypasses or (_first_keys.setdefault(session, key) != key and session.streaming):
-        _bypassing.add(session)
-    return session in _bypassing
+        _bypassing_sessions.add(session)
+    return session in _bypassing_sessions
 
 
-def _goes_beyond_its_tokens(request: Req) -> bool:
-    """An image's tokens hold only 30 bits of its hash, and the other inputs have no tokens."""
+def _has_unkeyed_inputs(request: Req) -> bool:
+    """Whether the request has an input that shapes its KV, and that its tokens do not identify.
+
+    An image's placeholder tokens hold only 30 bits of its hash, and other inputs have no tokens.
+    """
     inputs = (
         request.multimodal_inputs,
         request.input_embeds,
@@ -80,13 +97,13 @@ def _goes_beyond_its_tokens(request: Req) -> bool:
     return any(each is not None for each in inputs)
 
 
-def _digest(adapter: LoRAAdapter) -> str:
-    if adapter not in _digests:
+def _adapter_digest(adapter: LoRAAdapter) -> str:
+    if adapter not in _adapter_digests:
         tables = [layer.weights for layer in adapter.layers]
         tables += [adapter.embedding_layers, adapter.added_tokens_embeddings]
         fields = [repr(adapter.scaling).encode()]
         for index, table in enumerate(tables):
             for name, tensor in sorted(table.items()):
                 fields += [f"{index} {name}".encode(), digest_tensor(tensor)]
-        _digests[adapter] = digest(*fields).hex()
-    return _digests[adapter]
+        _adapter_digests[adapter] = digest(*fields).hex()
+    return _adapter_digests[adapter]

@@ -1,4 +1,7 @@
-"""Stops a launch that names our backend, if SGLang would never build it or never call it."""
+"""Refuses a launch that names our backend if SGLang would never build it, or never call it.
+
+Such a server would otherwise start normally and store nothing, without any sign of that.
+"""
 
 from __future__ import annotations
 
@@ -12,42 +15,45 @@ from ucm_adapt.sglang.runtime.launch import features, resolved
 if TYPE_CHECKING:
     from sglang.srt.managers.scheduler import Scheduler
 
-_OURS = "ucm-adapt's --hicache-storage-backend"
+_OUR_FLAG = "ucm-adapt's --hicache-storage-backend"
 _REMOVE_EITHER = "remove that or --hicache-storage-backend"
 _CPP_TREE = "SGLANG_EXPERIMENTAL_CPP_RADIX_TREE"
 
 
-def require_by_flags() -> None:
-    """Before the weights load. SGLang refuses a few of these itself, on some releases."""
-    flags, has = resolved(), features()
-    others = {
-        "--enable-lmcache": has.lmcache,
-        "--enable-flexkv": has.flexkv,
-        "--radix-cache-backend flexkv": has.tree == "flexkv",
+def require_hicache_flags() -> None:
+    """Refuses, before the weights load, flags that turn HiCache off or replace it.
+
+    Some releases refuse a few of these themselves.
+    """
+    flags, enabled = resolved(), features()
+    other_caches = {
+        "--enable-lmcache": enabled.lmcache,
+        "--enable-flexkv": enabled.flexkv,
+        "--radix-cache-backend flexkv": enabled.tree == "flexkv",
     }
-    for flag, is_set in others.items():
+    for flag, is_set in other_caches.items():
         if is_set:
             raise _no_effect(f"{flag} puts another cache in its place; {_REMOVE_EITHER}")
     if not (flags.has_hicache or flags.offloads_decoded_pages):
-        if has.diffusion:
+        if enabled.diffusion:
             raise _no_effect(f"SGLang turns HiCache off for --dllm-algorithm; {_REMOVE_EITHER}")
         raise _no_effect("it needs --enable-hierarchical-cache")
-    if has.no_radix_cache and flags.has_hicache:
+    if enabled.no_radix_cache and flags.has_hicache:
         raise _without_radix_cache()
 
 
 def require_enabled_tree() -> None:
-    """As the backend is built. SGLang can give HiCache to a tree that keeps nothing."""
+    """Refuses, as the backend is built, a radix tree that has HiCache but keeps nothing."""
     from sglang.srt.mem_cache.base_prefix_cache import BasePrefixCache
 
     tree = enclosing(BasePrefixCache)
-    # An older release's plain tree builds its backend before it has this attribute.
+    # An older release's `HiRadixCache` builds its backend before it has set `disable`.
     if getattr(tree, "disable", False) or features().no_radix_cache:
         raise _without_radix_cache()
 
 
-def absence(scheduler: Scheduler) -> UnsupportedError:
-    """For a scheduler that has its tree, and has not built the backend that the launch names."""
+def not_built_error(scheduler: Scheduler) -> UnsupportedError:
+    """Returns the error for a scheduler that has built its radix tree without our backend."""
     if scheduler.disable_radix_cache:
         return _without_radix_cache()
     cause = "for this model; remove --hicache-storage-backend"
@@ -60,14 +66,14 @@ def absence(scheduler: Scheduler) -> UnsupportedError:
 
 
 def _without_radix_cache() -> UnsupportedError:
-    has = features()
+    enabled = features()
     cause = "by --disable-radix-cache, or for this model or --model-impl"
-    if has.multi_item_scoring:
+    if enabled.multi_item_scoring:
         cause = "by --enable-mis"
-    elif has.deterministic:
+    elif enabled.deterministic:
         cause = "by --enable-deterministic-inference with this --attention-backend"
     return _no_effect(f"it needs SGLang's radix cache, which has been turned off {cause}")
 
 
 def _no_effect(reason: str) -> UnsupportedError:
-    return UnsupportedError(f"{_OURS} has no effect: {reason}")
+    return UnsupportedError(f"{_OUR_FLAG} has no effect: {reason}")

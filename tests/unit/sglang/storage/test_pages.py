@@ -66,7 +66,7 @@ def test_only_the_pages_that_other_servers_would_miss_are_saved_again(tmp_path, 
         pages.save(KV, KEYS, rows(0, 1, 2, 3))
         files = {path: path.read_bytes() for path in block_files(tmp_path)}
         next(path for path in files if path.name.startswith(KEYS[2])).unlink()
-        pages.save_lost(KV, KEYS, rows(0, 1, 2, 3))
+        pages.save_missing(KV, KEYS, rows(0, 1, 2, 3))
         assert {path: path.read_bytes() for path in files} == files
         assert store.stats()["cache"].dumped_blocks == len(KEYS) + 1
 
@@ -74,13 +74,13 @@ def test_only_the_pages_that_other_servers_would_miss_are_saved_again(tmp_path, 
 def test_a_pipeline_with_no_memory_tier_moves_to_another_namespace(pages):
     pages.save(KV, KEYS, rows(0, 1, 2, 3))
     pages.move_to(bytes([1] * 16))
-    assert pages.find(KV, KEYS, prefix=False) == [False] * 4
+    assert pages.lookup(KV, KEYS, prefix=False) == [False] * 4
 
 
 def test_a_prefix_ends_at_the_first_gap(pages):
     pages.save(KV, KEYS[::2], rows(0, 1))
-    assert pages.find(KV, KEYS, prefix=True) == [True, False, False, False]
-    assert pages.find(KV, KEYS, prefix=False) == [True, False, True, False]
+    assert pages.lookup(KV, KEYS, prefix=True) == [True, False, False, False]
+    assert pages.lookup(KV, KEYS, prefix=False) == [True, False, True, False]
 
 
 def test_a_late_lookup_keeps_its_prefix_and_has_reached_the_last_state(tmp_path, host, faults):
@@ -92,8 +92,8 @@ def test_a_late_lookup_keeps_its_prefix_and_has_reached_the_last_state(tmp_path,
         pages.save(KV, keys, rows(*[0] * len(keys)))
         store.clear_cache()
         faults.inject("stat", delay_ms=10)
-        assert 0 < max(hits.ends(pages.find_ends(KV, keys, None), None)) < len(keys)
-        assert max(hits.ends(pages.find_ends(KV, keys, 2), 2)) == len(keys)
+        assert 0 < max(hits.ends(pages.lookup_extra_pool(KV, keys, None), None)) < len(keys)
+        assert max(hits.ends(pages.lookup_extra_pool(KV, keys, 2), 2)) == len(keys)
 
 
 @pytest.mark.parametrize("bad", [[1, 2, 3, 4], [0, 1, 2, 7], [0, 1, 2], rows(0, 1)])
@@ -127,7 +127,7 @@ def test_a_later_piece_of_a_prompt_leaves_its_start_the_newest(pages, tmp_path):
         Pages(other, pages.namespace, pages.pools, 0, lambda: False).save(KV, KEYS[:2], rows(0, 1))
     for path in block_files(tmp_path):
         os.utime(path, (1, 1))
-    pages.save(KV, KEYS[2:], rows(2, 3), before=KEYS[:2])
+    pages.save(KV, KEYS[2:], rows(2, 3), prefix_keys=KEYS[:2])
 
     def newest_first():
         return sorted(block_files(tmp_path), key=lambda path: -path.stat().st_mtime_ns)

@@ -1,0 +1,44 @@
+"""Warns of a launch that works, but not as its operator may expect."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from sglang.srt.environ import envs
+
+from ucm_adapt.compat.activation import is_active
+from ucm_adapt.sglang.runtime.launch import has_unpatched_tokenizers
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.cache_controller import HiCacheController
+    from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
+
+# Each page is a file, so pages of fewer tokens than this make storage slow.
+_SMALL_PAGE = 16
+
+
+def launch_warnings(controller: HiCacheController, config: HiCacheStorageConfig) -> list[str]:
+    warnings = []
+    if not is_active("sglang"):
+        warnings.append(
+            "without ENABLE_UCM_PATCH=1, no request can opt out of the store: SGLang drops "
+            'kv_transfer_params, and "extra_key": "ucm:bypass" is a key like any other'
+        )
+    elif envs.SGLANG_RUST_SERVER.get():
+        warnings.append(
+            "with SGLANG_RUST_SERVER, kv_transfer_params cannot opt a request out of the store: "
+            "that server drops it"
+        )
+    elif has_unpatched_tokenizers():
+        warnings.append(
+            "with --tokenizer-worker-num above 1, kv_transfer_params cannot opt a request out of "
+            'the store on this SGLang release: use "extra_key": "ucm:bypass"'
+        )
+    if config.tp_lcm_size:
+        warnings.append("tp_lcm_size has no effect: only servers of one --tp-size share pages")
+    if controller.page_size < _SMALL_PAGE:
+        warnings.append(
+            f"--page-size {controller.page_size} makes every block that small, and storage slow: "
+            "use 64 or more if the model allows it"
+        )
+    return warnings
