@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from ucm_adapt.compat.patch import Call, patch
 from ucm_adapt.vllm import events
-from ucm_adapt.vllm.planner.pool import NO_BLOCK
+from ucm_adapt.vllm.planner.pool import NULL_BLOCK
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
@@ -73,7 +73,7 @@ def hybrid_invalid_blocks(
             continue
         tables = self.kv_cache_manager.get_block_ids(request.request_id)
         own = set().union(*tables)
-        if (len(tables) > 1 or NO_BLOCK in own) and not own.isdisjoint(invalid_block_ids):
+        if (len(tables) > 1 or NULL_BLOCK in own) and not own.isdisjoint(invalid_block_ids):
             request.num_computed_tokens = 0
             self.failed_recving_kv_req_ids.add(request.request_id)
             unclaimed -= own

@@ -18,8 +18,9 @@ from ucm_adapt.store.names import TOP
 from ucm_adapt.tools.bench.workload import BenchError, Pages, Workload, finish
 from ucm_adapt.vllm.messages import Report
 from ucm_adapt.vllm.planner.groups import Group, Groups
-from ucm_adapt.vllm.planner.planner import Launch, Offer, Planner
-from ucm_adapt.vllm.planner.request_state import Inputs
+from ucm_adapt.vllm.planner.planner import Match, Planner
+from ucm_adapt.vllm.planner.options import PlannerOptions
+from ucm_adapt.vllm.planner.inputs import Inputs
 
 BLOCK = 16
 # The memory tier is smaller than the long prompt's KV, so that KV has to stream through it.
@@ -66,13 +67,13 @@ class _Meter:
 class _UnlimitedBlockPool:
     """A stand-in for vLLM's block pool, which never runs out of blocks."""
 
-    def size(self) -> int:
+    def num_blocks(self) -> int:
         return 1 << 30
 
-    def free(self) -> int:
+    def num_free_blocks(self) -> int:
         return self.size()
 
-    def table(self, request_id: str, group: int, first: int, end: int | None = None) -> list[int]:
+    def block_table(self, request_id: str, group: int, first: int, end: int | None = None) -> list[int]:
         return list(range(first, end or first))
 
     def pin(self, block_ids: Sequence[int]) -> None:
@@ -91,19 +92,19 @@ def long_prompt(scratch: Path, length: int) -> Cost:
         store.prepare(kv.memory)
         planner = _planner(store)
         meter.start()
-        planner.arrive("miss", Inputs(tokens), may_load=True)
-        _await_offer(planner, "miss", len(tokens), expected=0)
-        planner.place("miss")
-        planner.run("miss", 0, 0, length)
-        planner.finish("miss", len(tokens))
-        (save,) = planner.plan({}).saves
+        planner.add_request("miss", Inputs(tokens), may_load=True)
+        _await_match(planner, "miss", len(tokens), expected=0)
+        planner.on_allocated("miss")
+        planner.on_scheduled("miss", 0, 0, length)
+        planner.on_finished("miss", len(tokens))
+        (save,) = planner.build_plan({}).saves
         finish(store.dump(_PARTITION, save.run.hashes, kv.memory, save.run.block_ids), blocks)
-        planner.absorb(Report(copied=[save.id], saved=[(save.id, blocks)]))
+        planner.apply_report(Report(copied=[save.id], saved=[(save.id, blocks)]))
 
-        planner.arrive("hit", Inputs(tokens), may_load=True)
-        _await_offer(planner, "hit", len(tokens), expected=blocks * BLOCK)
-        planner.load("hit", Offer(blocks * BLOCK))
-        (run,) = planner.plan({}).loads[0].runs
+        planner.add_request("hit", Inputs(tokens), may_load=True)
+        _await_match(planner, "hit", len(tokens), expected=blocks * BLOCK)
+        planner.start_load("hit", Match(blocks * BLOCK))
+        (run,) = planner.build_plan({}).loads[0].runs
         finish(store.load(_PARTITION, run.hashes, kv.memory, run.block_ids), blocks)
         meter.stop()
         return meter.cost()
@@ -121,11 +122,11 @@ def long_queue(scratch: Path, requests: int) -> Cost:
         planner = _planner(store)
         meter.start()
         for request_id, tokens in prompts.items():
-            planner.arrive(request_id, Inputs(tokens), may_load=True)
+            planner.add_request(request_id, Inputs(tokens), may_load=True)
         for request_id, tokens in prompts.items():
-            _await_offer(planner, request_id, len(tokens), expected=_SHARED_TOKENS)
-            planner.plan({})
-            planner.finish(request_id, 0)
+            _await_match(planner, request_id, len(tokens), expected=_SHARED_TOKENS)
+            planner.build_plan({})
+            planner.on_finished(request_id, 0)
         meter.stop()
         return meter.cost()
 
@@ -179,16 +180,14 @@ def _open(root: Path, faults: Faults | None = None, capacity_gb: float = 0) -> S
 
 
 def _planner(store: Store) -> Planner:
-    return Planner(
-        store, _UnlimitedBlockPool(), _PARTITION.namespace, Groups([Group(0, BLOCK)]), Launch()
-    )
+    return Planner(store, _EndlessPool(), _PARTITION.namespace, Groups([Group(0, BLOCK)]), PlannerOptions())
 
 
-def _await_offer(planner: Planner, request_id: str, tokens: int, expected: int) -> None:
-    while (offered := planner.offer(request_id, tokens, 0)) is None:
+def _await_match(planner: Planner, request_id: str, tokens: int, expected: int) -> None:
+    while (matched := planner.match(request_id, tokens, 0)) is None:
         time.sleep(1e-4)
-    if offered.tokens != expected:
-        raise BenchError(f"request {request_id} got {offered.tokens} tokens, not {expected}")
+    if matched.tokens != expected:
+        raise BenchError(f"request {request_id} got {matched.tokens} tokens, not {expected}")
 
 
 def _tokens(count: int) -> list[int]:

@@ -236,9 +236,11 @@ class Engine:
 
     def await_lookups(self):
         """Otherwise a request can overtake one whose lookup is slower."""
-        for request in self.scheduler.connector._scheduler.planner._requests.values():
-            assert request.search is None or request.search.finish(patience=60)
-            assert all(check.task.wait(60) for check in request.head_checks)
+        planner = self.scheduler.connector._scheduler.planner
+        for request in planner._requests.values():
+            assert request.lookup.current is None or request.lookup.current.poll(timeout=60)
+        for checks in planner._prefix_repair._unanswered.values():
+            assert all(check.task.wait(60) for check in checks)
 
     def abort(self, job):
         self.scheduler.finish_requests(job.request.request_id, RequestStatus.FINISHED_ABORTED)

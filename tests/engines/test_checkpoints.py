@@ -35,7 +35,7 @@ def test_each_prompt_of_a_batch_has_its_state_saved(start, caplog, span, tokens,
 def test_a_server_warns_when_its_attention_blocks_have_no_state(start, caplog, monkeypatch, tokens):
     monkeypatch.setattr("ucm_adapt.vllm.scheduler.checkpoints.of_step", lambda step: {})
     monkeypatch.setattr(
-        "ucm_adapt.vllm.scheduler.block_pool.EnginePool.is_cached", lambda *_: False
+        "ucm_adapt.vllm.scheduler.block_pool.VllmBlockPool.is_cached", lambda *_: False
     )
     start().answer(tokens)
     assert NEVER_HITS in caplog.text

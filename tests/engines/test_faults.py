@@ -218,7 +218,7 @@ def test_slow_storage_drops_saves_rather_than_hold_up_requests(start, store):
     engine.run_until(lambda: all(job.request.is_finished() for job in jobs))
     assert engine.used_blocks <= 30
     assert rank.transfers.save_counts[Outcome.CANCELLED] > 0
-    assert engine.scheduler.connector._scheduler.planner.saves.dropped > 0
+    assert engine.scheduler.connector._scheduler.planner.saves.dropped_blocks > 0
     engine.heal()
     engine.drain()
     assert start().answer(prompts[-1]).given == 30 * BLOCK

@@ -11,7 +11,7 @@ from tests.block_files import block_files, files_of
 from tests.engines.harness import BLOCK
 from tests.engines.oracle import prompt
 from ucm_adapt.cli import main
-from ucm_adapt.vllm.planner.prefix_repair import Heads
+from ucm_adapt.vllm.planner.prefix_repair import PrefixRepair
 
 SYSTEM = prompt(10 * BLOCK)
 
@@ -101,8 +101,8 @@ def test_a_head_that_is_there_costs_a_few_lookups_once_and_no_save(start):
 def test_a_chain_is_scanned_at_most_once_and_only_with_both_tiers(start, store_pipeline, scans):
     engine = start(store_pipeline=store_pipeline)
     engine.answer([*SYSTEM, 1])
-    scan = Heads._tokens_in_memory
-    with mock.patch.object(Heads, "_tokens_in_memory", autospec=True, side_effect=scan) as counted:
+    scan = PrefixRepair._tokens_in_memory
+    with mock.patch.object(PrefixRepair, "_tokens_in_memory", autospec=True, side_effect=scan) as counted:
         engine.answer([*SYSTEM, 2], 4 * BLOCK, params={"max_offload_tokens": len(SYSTEM)})
     assert counted.call_count == scans
 

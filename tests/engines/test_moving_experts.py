@@ -85,10 +85,10 @@ def test_moved_experts_keep_the_namespace_and_changed_weights_leave_it(model_of,
         planner = llm.llm_engine.engine_core.engine_core.scheduler.connector._scheduler.planner
 
         def namespace_after_a_request():
-            assert planner.weights_in_doubt
+            assert planner._must_recheck_weights
             generate(llm, PROMPT, 2)
             settle(llm)
-            assert not planner.weights_in_doubt
+            assert not planner._must_recheck_weights
             return planner.namespace
 
         shared = planner.namespace

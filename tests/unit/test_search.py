@@ -6,8 +6,9 @@ import pytest
 
 from ucm_adapt.keys import Chain
 from ucm_adapt.store import Faults, Memory, Partition, Store, StoreConfig
-from ucm_adapt.vllm.planner.groups import Group, Groups, Keeps
-from ucm_adapt.vllm.planner.lookup import Search, Shelves
+from ucm_adapt.vllm.planner.groups import Group, Groups, GroupKind
+from ucm_adapt.vllm.planner.prefix_lookup import PrefixLookup
+from ucm_adapt.vllm.planner.tiers import Tiers
 
 NAMESPACE, BLOCK, BLOCKS = bytes(16), 16, 128
 SHARDS = ((0, 0), (1, 1))
@@ -18,15 +19,15 @@ STAT_MS, TIMEOUT_MS, THREADS = 10, 500, 2
 
 
 def full(index):
-    return Group(index, BLOCK, Keeps.ALL, SHARDS)
+    return Group(index, BLOCK, GroupKind.FULL_ATTENTION, SHARDS)
 
 
 def window(index, blocks):
-    return Group(index, BLOCK, Keeps.WINDOW, SHARDS, lambda tokens: tokens - blocks * BLOCK)
+    return Group(index, BLOCK, GroupKind.SLIDING_WINDOW, SHARDS, lambda tokens: tokens - blocks * BLOCK)
 
 
 def state(index):
-    return Group(index, BLOCK, Keeps.STATE, SHARDS, lambda tokens: tokens - 1)
+    return Group(index, BLOCK, GroupKind.RECURRENT, SHARDS, lambda tokens: tokens - 1)
 
 
 class SlowStorage:
@@ -46,16 +47,16 @@ class SlowStorage:
                     Partition(NAMESPACE, group.index, shard), hashes, MEMORY, [0] * len(hashes)
                 )
 
-    def search(self, *groups, in_memory=(), **fault):
+    def look_up(self, *groups, in_memory=(), **fault):
         self.faults.inject("stat", **fault or {"delay_ms": STAT_MS})
-        shelves = Shelves(self.store, Groups(groups))
+        tiers = Tiers(self.store, Groups(groups))
         for rank, _ in SHARDS:
-            shelves.residents.update(
+            tiers.memory_index.update(
                 rank, [(g.index, self.chain.hashes[b], True) for g, b in in_memory]
             )
-        search = Search(shelves, self.chain, len(TOKENS))
-        assert search.finish(patience=60) and search.problem
-        return search
+        lookup = PrefixLookup(tiers, self.chain, len(TOKENS))
+        assert lookup.poll(timeout=60) and lookup.error
+        return lookup
 
     def _open(self, faults, **settings):
         config = StoreConfig([self._directory], io_direct=False, store_pipeline="Posix", **settings)
@@ -78,36 +79,36 @@ def storage(store):
 def test_a_late_lookup_serves_all_that_it_found(storage, groups):
     for group in groups:
         storage.save(group)
-    search = storage.search(*groups)
-    assert 0 < search.hit == search.reach < BLOCKS * BLOCK
+    lookup = storage.look_up(*groups)
+    assert 0 < lookup.hit == lookup.full_attention_hit < BLOCKS * BLOCK
 
 
-def test_a_late_lookup_goes_back_to_the_last_state_within_its_reach(storage):
+def test_a_late_lookup_goes_back_to_the_last_state_within_what_it_found(storage):
     storage.save(full(0))
     storage.save(state(1), [1, BLOCKS - 1])
-    assert storage.search(full(0), state(1), delay_ms=STAT_MS).hit == 2 * BLOCK
+    assert storage.look_up(full(0), state(1), delay_ms=STAT_MS).hit == 2 * BLOCK
 
 
-def test_a_late_search_for_a_state_has_tried_the_nearest_first(storage):
+def test_a_late_lookup_for_a_state_has_tried_the_nearest_first(storage):
     storage.save(state(0), [0, BLOCKS - 20])
-    assert storage.search(state(0), delay_ms=2 * STAT_MS).hit == (BLOCKS - 19) * BLOCK
+    assert storage.look_up(state(0), delay_ms=2 * STAT_MS).hit == (BLOCKS - 19) * BLOCK
 
 
 def test_a_window_that_is_too_wide_to_look_through_serves_its_start(storage):
     storage.save(wide := window(0, BLOCKS))
-    assert 0 < storage.search(wide).hit < BLOCKS * BLOCK
+    assert 0 < storage.look_up(wide).hit < BLOCKS * BLOCK
 
 
 def test_more_groups_than_threads_all_get_their_turn(storage):
     groups = [full(index) for index in range(THREADS + 1)]
     for group in groups:
         storage.save(group)
-    assert storage.search(*groups, delay_ms=STAT_MS // 2).hit > 0
+    assert storage.look_up(*groups, delay_ms=STAT_MS // 2).hit > 0
 
 
 @pytest.mark.parametrize("fault", [{"hang": True}, {"error": errno.EIO}])
 def test_what_is_in_memory_is_served_without_asking_silent_storage_again(storage, fault):
     groups = full(0), window(1, 2)
     in_memory = [(groups[0], block) for block in range(40)] + [(groups[1], 8), (groups[1], 9)]
-    assert storage.search(*groups, in_memory=in_memory, **fault).hit == 10 * BLOCK
+    assert storage.look_up(*groups, in_memory=in_memory, **fault).hit == 10 * BLOCK
     assert storage.faults.calls("stat") == 1

@@ -1,6 +1,11 @@
 """The vLLM adapter. This package works as a `kv_connector_module_path`.
 
-The connector is imported on first use, so that its engine-free parts can be used without vLLM.
+                    Touches vLLM's objects    Imports no engine
+    Scheduler side  scheduler/                planner/
+    Worker side     worker/                   transfer/
+
+`connector.py` is the entry point, and the two sides talk through `messages.py`. The connector is
+imported on first use, so that `planner` and `transfer` can be used without vLLM.
 """
 
 
@@ -8,7 +13,7 @@ def __getattr__(name: str) -> object:
     if name == "UCMConnector":
         from ucm_adapt import gate, log
 
-        # With nothing patched, this is the first that we hear of the start.
+        # Without ENABLE_UCM_PATCH=1, this is the first of our code that runs at a start.
         log.configure()
         gate.require_fit("vllm")
 

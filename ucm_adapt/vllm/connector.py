@@ -1,4 +1,8 @@
-"""vLLM's connector interface. Each hook only hands over to the scheduler's or the worker's half."""
+"""Implements vLLM's KV connector interface.
+
+vLLM builds one connector in its scheduler and one in each worker. Each hook only passes the call on
+to `SchedulerSide` or to `WorkerSide`. docs/architecture.md follows one request through them.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +39,8 @@ if TYPE_CHECKING:
     from vllm.v1.outputs import KVConnectorOutput
     from vllm.v1.request import Request
 
-# vLLM has stepped until our saves were written, unless it is being torn down by force.
+# How long a shutdown waits for writes. There are seldom any, since an idle engine keeps stepping
+# until our saves have ended.
 _DRAIN_S = 1.0
 _UNPATCHED = (
     "without ENABLE_UCM_PATCH=1, a change of weights can go unnoticed, requests with an adapter "
@@ -44,19 +49,22 @@ _UNPATCHED = (
 
 
 class UCMConnector(KVConnectorBase_V1, SupportsHMA):
+    """The class that `--kv-transfer-config` names. `SupportsHMA` lets it serve hybrid models."""
+
     def __init__(
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         log.configure()
         if role is KVConnectorRole.WORKER:
-            # Before anything can be refused: a rank that raised would leave the others waiting.
+            # This is a collective call, so it comes before any refusal: a rank that raised first
+            # would leave the others waiting in it.
             hosts.ranks_sharing_memory(vllm_config.parallel_config)
         support.require_supported_launch(vllm_config, kv_cache_config)
         outputs.require_supported_routing(vllm_config)
         settings = read_mapping(vllm_config.kv_transfer_config.kv_connector_extra_config)
         self._layerwise = settings.use_layerwise
-        self._restores: list[deferrals.Restore] = []  # for the end of this step's scheduling
+        self._restores: list[deferrals.Restore] = []  # to call once this step is scheduled
         self._sparse = SparseAttention(vllm_config, settings.sparse)
         if role is KVConnectorRole.SCHEDULER:
             self._scheduler = SchedulerSide(vllm_config, settings)
@@ -88,16 +96,16 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         return PromMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
 
     def get_kv_connector_stats(self) -> Stats | None:
-        """The workers' figures come in their reports, so only the scheduler has any."""
-        figures = self._scheduler.take_figures() if self.role is KVConnectorRole.SCHEDULER else None
-        return stats_of(figures) if figures else None
+        """Only the scheduler has stats to give, since the workers' metrics come in their reports."""
+        if self.role is not KVConnectorRole.SCHEDULER:
+            return None
+        snapshot = self._scheduler.take_metrics()
+        return stats_of(snapshot) if snapshot else None
 
     def shutdown(self) -> None:
         self._sparse.close()
         if self.role is KVConnectorRole.SCHEDULER:
-            events.remove_scheduler(self._scheduler)
-            self._scheduler.idle_steps.close()
-            self._scheduler.tracing.close(_DRAIN_S)
+            self._scheduler.close(_DRAIN_S)
         else:
             events.remove_worker(self._worker)
         if self._store is not None:
@@ -115,7 +123,8 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
 
     @property
     def supports_transfer_polling(self) -> bool:
-        # Polled results can come with another step's, and a failed pass has to come with its own.
+        # A polled result can reach the scheduler with another step's output. But the failure of a
+        # layerwise load has to come with the output of the very pass that it spoiled.
         return not self._layerwise
 
     # The scheduler's hooks.
@@ -123,44 +132,45 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
     def set_xfer_handshake_metadata_pp_aware(
         self, metadata: dict[tuple[int, int], Handshake]
     ) -> None:
-        self._scheduler.shake_hands(list(metadata.values()))
+        self._scheduler.on_handshake(list(metadata.values()))
         self._sparse.start_scheduler(self._scheduler.engine)
 
     def on_new_request(self, request: Request) -> None:
-        self._scheduler.arrive(request)
+        self._scheduler.on_new_request(request)
 
     def may_load_async(self, request: Request) -> bool:
-        return self._scheduler.uncovered_input(request) is None and outputs.may_load(request)
+        return self._scheduler.bypass_reason(request) is None and outputs.may_load(request)
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        offer = self._scheduler.offer(request, num_computed_tokens)
-        deferrals.note_answer(request, is_deferred=offer is None)
-        if offer is None:
+        match = self._scheduler.match(request, num_computed_tokens)
+        deferrals.note_answer(request, is_deferred=match is None)
+        if match is None:
             if restore := deferrals.lift_hit_limit(request):
                 self._restores.append(restore)
             return None, False
-        return offer.tokens, offer.tokens > 0 and not offer.layerwise
+        return match.tokens, match.tokens > 0 and not match.layerwise
 
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
-        self._scheduler.place(request, num_external_tokens)
+        self._scheduler.on_allocated(request, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> UCMConnectorMetadata:
         while self._restores:
             self._restores.pop()()
         return UCMConnectorMetadata(
-            self._scheduler.plan(scheduler_output),
+            self._scheduler.build_plan(scheduler_output),
             sparse_requests=self._sparse.scheduled_requests(scheduler_output),
         )
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
-        self._scheduler.parked.end_loads(connector_output.finished_recving or ())
-        envelope: UCMWorkerMetadata | None = connector_output.kv_connector_worker_meta
-        if envelope is not None:
-            self._scheduler.absorb(envelope.report)
+        if connector_output.finished_recving:
+            self._scheduler.on_loads_ended(connector_output.finished_recving)
+        metadata: UCMWorkerMetadata | None = connector_output.kv_connector_worker_meta
+        if metadata is not None:
+            self._scheduler.apply_report(metadata.report)
 
     def request_finished(
         self, request: Request, block_ids: list[int]
@@ -170,22 +180,16 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
     def request_finished_all_groups(
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
-        return False, self._scheduler.finish(request)  # saves hold their own pins
+        # False lets vLLM free the request's blocks now: each save has pinned those that it needs.
+        return False, self._scheduler.on_finished(request)
 
     def has_pending_push_work(self) -> bool:
-        """A pause waits for this, after which vLLM may lend the KV cache's memory out."""
-        scheduler = self._scheduler
-        is_busy = scheduler.planner.saves.busy or scheduler.parked.loading
-        if is_busy:
-            return True
-        scheduler.idle_steps.send_stats_if_paused()
-        return scheduler.idle_steps.wants_step
+        """True keeps an idle engine stepping, and keeps a pause from unmapping the KV cache."""
+        return self._scheduler.wants_step()
 
     def has_pending_block_frees(self) -> bool:
-        """Asked when a running request finds no free block. True spares another a preemption."""
-        saves = self._scheduler.planner.saves
-        saves.make_room()
-        return saves.holds_spare_blocks
+        """vLLM asks when a running request finds no free block. On True it waits, not preempts."""
+        return self._scheduler.will_free_blocks()
 
     def reset_cache(self) -> bool:
         self._scheduler.planner.reset()
@@ -202,9 +206,9 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         return self._worker.handshake()
 
     def start_load_kv(self, forward_context: ForwardContext, **kwargs: Any) -> None:
-        """Starts saves too: theirs are blocks of earlier steps, and this runs in empty steps."""
-        envelope: UCMConnectorMetadata = self._get_connector_metadata()
-        self._worker.start(envelope.plan)
+        """Starts the saves too, since they are of earlier steps and only this runs in every step."""
+        metadata: UCMConnectorMetadata = self._get_connector_metadata()
+        self._worker.start(metadata.plan)
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str] | None]:
         return None, self._worker.poll(finished_req_ids) or None
@@ -227,7 +231,7 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
     def save_kv_layer(
         self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: object, **kwargs: Any
     ) -> None:
-        """Blocks are saved whole, once their step is known to be sound. This only reads on."""
+        """Saves nothing, since blocks are saved whole in a later step. It lets a load read on."""
         self._worker.layer_is_done()
 
     def wait_for_save(self) -> None:
@@ -238,5 +242,6 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
 
 
 def __getattr__(name: str) -> object:
+    """Explains the error if `--kv-offloading-size` makes vLLM seek its own connector here."""
     other_connectors.refuse_as_replacement(name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,4 +1,8 @@
-"""What the scheduler's half of the connector and the workers' halves tell each other."""
+"""What the scheduler side and the worker sides tell each other.
+
+In each step the scheduler sends one `Plan` to every worker, and each worker may answer with a
+`Report`. Neither has any of vLLM's types, but for the LoRA requests that it passes on unread.
+"""
 
 from __future__ import annotations
 
@@ -10,16 +14,16 @@ from ucm_adapt.store import Use
 
 
 class BlockRun(NamedTuple):
-    """Some of a request's blocks in one cache group. `use.depth` is the first one's position."""
+    """Some of a request's blocks in one cache group, in the order of their positions."""
 
     group: int
-    hashes: list[bytes]
-    block_ids: list[int]
-    use: Use
+    hashes: list[bytes]  # by which the store knows them
+    block_ids: list[int]  # where they are in the KV cache; empty in a `Hint`
+    use: Use  # for eviction; `use.depth` is the first block's position in the request
 
 
 class LoraKey(NamedTuple):
-    """The LoRA weights that a request's hashes stand for, as each rank found them."""
+    """The LoRA weights that a request's hashes stand for: an adapter's digest on each rank."""
 
     id: int
     digests: tuple[bytes, ...]
@@ -27,15 +31,19 @@ class LoraKey(NamedTuple):
 
 @dataclass
 class Load:
+    """Asks the workers to fill a request's blocks. It has a run for each group with any to load."""
+
     request_id: str
     runs: list[BlockRun]
     adapter: LoraKey | None = None
-    layerwise: bool = False  # during the request's first forward pass, not before it
-    all_or_nothing: bool = False
+    layerwise: bool = False  # it runs during the request's first forward pass, not before it
+    all_or_nothing: bool = False  # the blocks before a failed one are of no use, as on a hybrid
 
 
 @dataclass
 class Save:
+    """Asks the workers to store some blocks, which stay pinned until all report them as copied."""
+
     id: int
     run: BlockRun
     adapter: LoraKey | None = None
@@ -43,7 +51,7 @@ class Save:
 
 @dataclass
 class Hint:
-    """Blocks that have been used, or soon will be."""
+    """Names stored blocks that have just been used, or soon will be. No answer is expected."""
 
     request_id: str
     run: BlockRun
@@ -51,41 +59,49 @@ class Hint:
 
 @dataclass
 class Plan:
-    """One step's work, the same for every rank."""
+    """One step's work, which is the same for every rank."""
 
     namespace: bytes
     loads: list[Load]
     saves: list[Save]
-    cancelled_saves: list[int]
-    touches: list[Hint]
-    prefetches: list[Hint]
-    adapters_to_hash: list[Any]  # the engine's own requests for them
-    recheck_weights: bool
-    clear_cache: bool
+    cancelled_saves: list[int]  # by id
+    touches: list[Hint]  # blocks to mark as recently used
+    prefetches: list[Hint]  # blocks to read into the memory tier
+    adapters_to_hash: list[Any]  # vLLM's `LoRARequest` for each LoRA adapter whose digest we need
+    recheck_weights: bool  # whether to fingerprint the weights again
+    clear_cache: bool  # whether to empty the memory tier
 
 
-# For each group in which a load fell short, the position of its first block that is not there.
 Shortfall = dict[int, int]
+"""For each group in which a load failed, the position of the first block that it did not bring."""
 
 
 @dataclass
 class Report:
-    """What has happened since the last report. An entry stands once for each rank that says so."""
+    """What has happened on the workers since their last report.
 
-    loaded: list[tuple[str, Shortfall]] = field(default_factory=list)  # by request id
-    copied: list[int] = field(default_factory=list)  # saves that no longer need their blocks
-    saved: list[tuple[int, int]] = field(default_factory=list)  # save id, leading stored blocks
+    The reports of all ranks are added up, so an entry appears once for each rank that makes it.
+    """
+
+    # The request id of each load that has ended. Its shortfall is empty if it succeeded.
+    loaded: list[tuple[str, Shortfall]] = field(default_factory=list)
+    # The id of each save that no longer reads the KV cache, so that its blocks can be unpinned.
+    copied: list[int] = field(default_factory=list)
+    # The id of each save that has ended, and how many of its leading blocks were stored.
+    saved: list[tuple[int, int]] = field(default_factory=list)
     # A rank, and the group and hash of each block that entered (True) or left its memory tier.
     cache_changes: list[tuple[int, list[tuple[int, bytes, bool]]]] = field(default_factory=list)
-    # A rank, an adapter's id, and its digest, which is empty if it could not be read.
+    # A rank, a LoRA adapter's id, and its digest, which is empty if the rank could not read it.
     adapters: list[tuple[int, int, bytes]] = field(default_factory=list)
     # A rank, and whether it can now load layer by layer.
     layerwise: list[tuple[int, bool]] = field(default_factory=list)
-    outdated: list[bytes] = field(default_factory=list)  # namespaces whose weights are gone
-    figures: list[Snapshot] = field(default_factory=list)
-    # A request whose load has ended, and the blocks that a stalled copy of it may yet write to.
+    # Each namespace that stands for weights which the worker no longer has.
+    outdated: list[bytes] = field(default_factory=list)
+    metrics: list[Snapshot] = field(default_factory=list)
+    # A request whose load has ended, and the blocks that a stalled copy may still write to.
     stalled: list[tuple[str, list[int]]] = field(default_factory=list)
-    stall_ended: list[list[int]] = field(default_factory=list)  # the same blocks, once it cannot
+    # The same lists of blocks, once that copy has ended.
+    stall_ended: list[list[int]] = field(default_factory=list)
 
     def __add__(self, other: Report) -> Report:
         return Report(*(entries + vars(other)[name] for name, entries in vars(self).items()))

@@ -1,4 +1,4 @@
-"""Our messages, in the envelopes that vLLM carries between its processes."""
+"""Wraps our messages in the metadata classes that vLLM carries between its processes."""
 
 from __future__ import annotations
 
@@ -17,29 +17,35 @@ from ucm_adapt.vllm.sparse.messages import ScheduledRequest
 
 @dataclass
 class Handshake(KVConnectorHandshakeMetadata):
+    """What a worker tells the scheduler at start-up, once it has its model and its KV cache."""
+
     rank: int
-    shards: dict[int, int]  # by group, for those in which it has layers
+    shards: dict[int, int]  # the shard that it reads, for each group in which it has layers
     hookless: str | None  # a layer that would not wait for a layerwise load
-    lookahead: int  # the later tokens on which its KV depends
+    lookahead: int  # how many later tokens a token's KV depends on, as a draft model's does
     fields: dict[str, Any]  # this rank's part of the namespace
     marks: dict[str, str]  # files that the scheduler has to be able to see
 
 
 @dataclass
 class ChildHandshakes(KVConnectorHandshakeMetadata):
-    """One for each child of a `MultiConnector`, where vLLM has no such envelope."""
+    """The handshake of each child of a `MultiConnector`, for releases that would send only one."""
 
     children: list[KVConnectorHandshakeMetadata | None]
 
 
 @dataclass
 class UCMConnectorMetadata(KVConnectorMetadata):
+    """From the scheduler to every worker, in each step."""
+
     plan: Plan
     sparse_requests: dict[str, ScheduledRequest] = field(default_factory=dict)
 
 
 @dataclass
 class UCMWorkerMetadata(KVConnectorWorkerMetadata):
+    """From a worker to the scheduler. vLLM joins those of all ranks with `aggregate`."""
+
     report: Report
 
     def aggregate(self, other: UCMWorkerMetadata) -> UCMWorkerMetadata:

@@ -1,1 +1,9 @@
-"""Decides what to look up, load and save. It imports no engine, so it is tested without one."""
+"""Decides what to look up, load and save. It imports no engine, so it is tested without one.
+
+Start with `planner.py`. `Planner` hears what vLLM does with each request, and passes that on to
+the one class that owns each part of the request's state:
+
+    Lookups (lookups.py)    how much of the prompt is stored
+    Loads (loads.py)        which blocks the workers fill, and who waits for whom
+    Saves (saves.py)        which blocks are pinned, saved and unpinned
+"""

@@ -1,4 +1,8 @@
-"""A model's cache groups: what each keeps of the past, and so what a hit needs from it."""
+"""A model's KV cache groups, and the blocks that a hit needs from each.
+
+vLLM puts layers that keep the same kind of cache in one group, and gives a request one block table
+for each group. A model with full attention in every layer has a single group.
+"""
 
 from __future__ import annotations
 
@@ -7,42 +11,58 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from ucm_adapt.hits import StoredBlocks
 
-class Keeps(enum.Enum):
-    ALL = enum.auto()  # full attention and MLA
-    WINDOW = enum.auto()  # the latest tokens
-    STATE = enum.auto()  # one block, which sums up every token to its end
+
+class GroupKind(enum.Enum):
+    """What a group's layers keep of the tokens that came before."""
+
+    FULL_ATTENTION = enum.auto()  # the KV of every token; MLA is of this kind too
+    SLIDING_WINDOW = enum.auto()  # the KV of the latest tokens
+    RECURRENT = enum.auto()  # a Mamba-family state: one block, which sums up all earlier tokens
 
 
 @dataclass(frozen=True, eq=False)
 class Group:
+    """One of vLLM's KV cache groups."""
+
     index: int
     block_tokens: int
-    keeps: Keeps = Keeps.ALL
-    # For each rank that has layers of this group, the shard that it reads.
+    kind: GroupKind = GroupKind.FULL_ATTENTION
+    # A (rank, shard) pair for each rank that has layers of this group.
     shards: tuple[tuple[int, int], ...] = ((0, 0),)
-    # How many leading tokens the engine can do without, once it has computed so many.
-    skipped: Callable[[int], int] = lambda tokens: 0
+    # vLLM's `get_num_skipped_tokens`: of so many computed tokens, how many it no longer needs.
+    skipped_tokens: Callable[[int], int] = lambda tokens: 0
 
-    def needed(self, tokens: int) -> range:
-        """The blocks that let a request go on from `tokens`."""
-        first = max(self.skipped(tokens), 0) // self.block_tokens
+    def needed_blocks(self, tokens: int) -> range:
+        """The positions of the blocks that a request needs in order to resume after `tokens`.
+
+        With blocks of 16 and 64 tokens, full attention needs blocks 0 to 3, a window of 32 tokens
+        needs blocks 2 and 3, and a recurrent group needs block 3 alone.
+        """
+        first = max(self.skipped_tokens(tokens), 0) // self.block_tokens
         return range(first, -(-tokens // self.block_tokens))
 
 
 class Groups:
-    """A *fleeting* group lets go of a request's older blocks while the request still runs."""
+    """All of a model's groups, in vLLM's order.
+
+    A *windowed* group is a sliding-window group or a recurrent one. vLLM frees such a group's
+    older blocks while the request still runs, and a hit needs only the blocks just before its end.
+    """
 
     def __init__(self, groups: Sequence[Group]) -> None:
         self._groups = tuple(groups)
-        self.lasting = [group for group in groups if group.keeps is Keeps.ALL]
-        self.fleeting = [group for group in groups if group.keeps is not Keeps.ALL]
-        self.states = [group for group in groups if group.keeps is Keeps.STATE]
-        sizes = [group.block_tokens for group in groups]
-        self.unit = math.gcd(*sizes)  # the tokens of one link of a chain
-        self.span = math.lcm(*sizes)  # the tokens between places where a hit can end
-        # Only then can a request keep the part of a load that came before a failure.
-        self.is_plain = len(groups) == 1 and not self.fleeting
+        self.full_attention = [group for group in groups if group.kind is GroupKind.FULL_ATTENTION]
+        self.windowed = [group for group in groups if group.kind is not GroupKind.FULL_ATTENTION]
+        self.recurrent = [group for group in groups if group.kind is GroupKind.RECURRENT]
+        # With block sizes of 32 and 48, a hash is taken every 16 tokens, so that each block of
+        # either group has one, and a hit can end every 96 tokens, where both groups end a block.
+        block_sizes = [group.block_tokens for group in groups]
+        self.hash_block_size = math.gcd(*block_sizes)
+        self.alignment = math.lcm(*block_sizes)
+        # Only on such a model can a request keep the part of a load that came before a failure.
+        self.is_single_full_attention = len(groups) == 1 and not self.windowed
 
     def __iter__(self) -> Iterator[Group]:
         return iter(self._groups)
@@ -50,7 +70,22 @@ class Groups:
     def __getitem__(self, index: int) -> Group:
         return self._groups[index]
 
+    def align_down(self, tokens: int) -> int:
+        """The last position, up to `tokens`, at which a hit can end."""
+        return tokens // self.alignment * self.alignment
+
+    def boundaries(self, tokens: int) -> range:
+        """Every position, up to `tokens`, at which a hit can end. The furthest comes first."""
+        return range(self.align_down(tokens), 0, -self.alignment)
+
     def longest_hit(self, prompt_tokens: int, lookahead: int) -> int:
-        """For this very prompt. A state cannot be wound back to leave a token to compute."""
-        usable = prompt_tokens - max(lookahead, bool(self.fleeting))
-        return usable // self.span * self.span
+        """The most tokens that a later request with this very prompt could load.
+
+        vLLM has to compute at least one token of a prompt. Attention can compute its last token
+        again, but a state cannot be wound back, so a windowed model's hit has to end earlier.
+        """
+        return self.align_down(prompt_tokens - max(lookahead, 1 if self.windowed else 0))
+
+    def new_windowed_blocks(self) -> StoredBlocks[Group]:
+        """An empty record of the blocks that the windowed groups have stored for one prompt."""
+        return StoredBlocks({group: group.needed_blocks for group in self.windowed})

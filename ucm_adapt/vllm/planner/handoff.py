@@ -1,43 +1,49 @@
-"""A prompt's way from the server that prefills it to the one that decodes it, through the store.
+"""Hands a prompt from the server that prefills it to the one that decodes it, through the store.
 
-The first answers before its saves are written, and names the last block that is on its way. The
-second looks the prompt up until it hits that far, since blocks are written in no order.
+The producer answers before its saves are written, and names in its answer the last block that is
+on its way. The consumer gets that name with the request. Blocks are written in no order, so the
+consumer repeats its lookup until the hit reaches the named block.
 """
 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from ucm_adapt.keys import Chain
-from ucm_adapt.vllm.planner.coverage import Coverage
-from ucm_adapt.vllm.planner.groups import Group, Groups
+from ucm_adapt.vllm.planner.groups import Groups
+from ucm_adapt.vllm.planner.saved_windows import SavedWindows
 
+# The pause between a consumer's lookups doubles from the first of these to the second.
 _FIRST_PAUSE_S = 0.002
 _LONGEST_PAUSE_S = 0.05
 
 
-class Promise:
-    """The prefill server's side. It names nothing that will not come, as far as it can know."""
+class ProducerState:
+    """A request that another server will decode."""
 
     def __init__(self, groups: Groups, prompt_tokens: int, lookahead: int) -> None:
-        self.reach = groups.longest_hit(prompt_tokens, lookahead)
+        self.longest_hit = groups.longest_hit(prompt_tokens, lookahead)
         self._groups = groups
-        self._coverage = Coverage(groups)
 
-    def note(self, group: Group, positions: Iterable[int]) -> None:
-        """These are stored, or on their way."""
-        self._coverage.note(group, positions)
+    def last_block(
+        self, chain: Chain, saved: Sequence[int], windows: SavedWindows
+    ) -> bytes | None:
+        """The hash to name: the end of the longest hit for which every block is on its way.
 
-    def last_block(self, chain: Chain, saved: Sequence[int]) -> bytes | None:
-        groups, span = self._groups, self._groups.span
-        reach = min([self.reach, *(saved[g.index] * g.block_tokens for g in groups.lasting)])
-        end = self._coverage.last_boundary(reach)
-        return chain.of(span, end // span - 1, end // span)[0] if end else None
+        `saved` has, for each group, the number of leading blocks that are stored or being saved.
+        """
+        groups = self._groups
+        saved_tokens = (saved[group.index] * group.block_tokens for group in groups.full_attention)
+        end = windows.last_boundary(min([self.longest_hit, *saved_tokens]))
+        if not end:
+            return None
+        position = end // groups.alignment - 1
+        return chain.of(groups.alignment, position, position + 1)[0]
 
 
-class Wait:
-    """The decode server's side: when to look again for a hit of `tokens`, and when to give up."""
+class ConsumerState:
+    """A request that waits, for at most `timeout` seconds, until its hit reaches `tokens`."""
 
     def __init__(self, tokens: int, timeout: float) -> None:
         self.tokens = tokens
@@ -45,8 +51,9 @@ class Wait:
         self.deadline = self.started + timeout
         self._pause = _FIRST_PAUSE_S
 
-    def is_due(self, last_look: float) -> bool:
-        if time.monotonic() < min(last_look + self._pause, self.deadline):
+    def should_look_again(self, last_lookup_started: float) -> bool:
+        """Whether the pause is over. If it is, the next pause will be longer."""
+        if time.monotonic() < min(last_lookup_started + self._pause, self.deadline):
             return False
         self._pause = min(2 * self._pause, _LONGEST_PAUSE_S)
         return True

@@ -1,7 +1,8 @@
-"""Requests that compute on top of a layerwise load before we know that it was sound.
+"""Keeps the blocks of a layerwise load from other requests until the load is known to be good.
 
-The engine puts their blocks in its prefix cache as soon as it schedules them. Nobody is let at
-those blocks until the load has ended, so a failure spoils one request and no other.
+A layerwise load runs inside the request's first forward pass. vLLM puts the request's blocks in
+its prefix cache as soon as it schedules that pass, before anything is loaded. Other requests are
+kept off those blocks until the pass ends, so a failed load spoils one request and no other.
 """
 
 from __future__ import annotations
@@ -11,76 +12,89 @@ from dataclasses import dataclass, field
 
 from ucm_adapt.vllm.messages import Load
 from ucm_adapt.vllm.planner.groups import Groups
-from ucm_adapt.vllm.planner.pool import NO_BLOCK, Pool
+from ucm_adapt.vllm.planner.pool import NULL_BLOCK, BlockPool
 
 
 @dataclass
-class _Suspect:
+class _GuardedLoad:
+    """A layerwise load whose pass has not ended, or has failed and is still being cleaned up."""
+
     load: Load
-    start: int  # the tokens before the load
-    first_span: list[int]
-    steps: int = 0  # that were scheduled, and have not ended
-    block_ids: set[int] = field(default_factory=set)  # all that it has had after `start`
-    failed: bool = False
+    start: int  # the position of the first token that it loads
+    first_tokens: list[int]  # from `start` to the next boundary, to recognise the same prefix by
+    steps_in_flight: int = 0
+    block_ids: set[int] = field(default_factory=set)  # all that the request has had after `start`
+    has_failed: bool = False
 
 
-class Unverified:
-    def __init__(self, pool: Pool, groups: Groups) -> None:
+class LayerwiseGuard:
+    """Follows each layerwise load from its plan to the output of its pass."""
+
+    def __init__(self, pool: BlockPool, groups: Groups) -> None:
         self._pool = pool
         self._groups = groups
-        self._suspects: dict[str, _Suspect] = {}
+        self._loads: dict[str, _GuardedLoad] = {}  # by request id
 
     def __bool__(self) -> bool:
-        return bool(self._suspects)
+        """Whether any load is guarded. If none is, the other methods have nothing to do."""
+        return bool(self._loads)
 
     def add(self, load: Load, tokens: Sequence[int], start: int) -> None:
-        first_span = list(tokens[start : start + self._groups.span])
-        self._suspects[load.request_id] = _Suspect(load, start, first_span)
+        self._loads[load.request_id] = _GuardedLoad(load, start, self._tokens_at(tokens, start))
 
     def add_blocks(self, request_id: str, block_ids: Iterable[int]) -> None:
-        """Blocks outside the request's table, which the engine caches all the same."""
-        if (suspect := self._suspects.get(request_id)) is not None:
-            suspect.block_ids.update(block_ids)
+        """Guards blocks outside the request's table, which vLLM puts in its prefix cache too."""
+        if (guarded := self._loads.get(request_id)) is not None:
+            guarded.block_ids.update(block_ids)
 
-    def hold_up(self, request_id: str, tokens: Sequence[int], local_tokens: int) -> bool:
-        """Whether a waiting request is a suspect, or its local hit may have a suspect's blocks."""
-        return request_id in self._suspects or any(
-            local_tokens > suspect.start
-            and list(tokens[suspect.start : suspect.start + self._groups.span])
-            == suspect.first_span
-            for suspect in self._suspects.values()
-            if not suspect.failed
+    def must_wait(self, request_id: str, tokens: Sequence[int], local_hit: int) -> bool:
+        """Whether a waiting request is guarded itself, or its local hit may have guarded blocks."""
+        return request_id in self._loads or any(
+            local_hit > guarded.start
+            and self._tokens_at(tokens, guarded.start) == guarded.first_tokens
+            for guarded in self._loads.values()
+            if not guarded.has_failed
         )
 
     def begin_step(self, scheduled: Mapping[str, int]) -> None:
-        for request_id, suspect in list(self._suspects.items()):
+        for request_id, guarded in list(self._loads.items()):
             if request_id in scheduled:
-                suspect.steps += 1
+                guarded.steps_in_flight += 1
                 for group in self._groups:
-                    first = suspect.start // group.block_tokens
-                    suspect.block_ids.update(self._pool.table(request_id, group.index, first))
-            # Only now, since a model runner has to see a request gone before it sees it again.
-            elif suspect.failed and not suspect.steps:
-                del self._suspects[request_id]
+                    first = guarded.start // group.block_tokens
+                    guarded.block_ids.update(self._pool.block_table(request_id, group.index, first))
+            elif guarded.has_failed and not guarded.steps_in_flight:
+                # The request may be scheduled again only after a step without it, since vLLM's
+                # model runner has to see a request gone before it can take it back.
+                del self._loads[request_id]
 
-    def end_step(self, scheduled: Mapping[str, int], bad_blocks: set[int]) -> list[str]:
-        """The step's requests whose results are wrong. Takes their blocks out of `bad_blocks`."""
-        spoiled = []
-        for request_id in self._suspects.keys() & scheduled.keys():
-            suspect = self._suspects[request_id]
-            suspect.steps -= 1
-            if not suspect.failed:
-                loaded = {block_id for run in suspect.load.runs for block_id in run.block_ids}
-                suspect.failed = not bad_blocks.isdisjoint(loaded)
-                bad_blocks -= loaded
-            if suspect.failed:
-                spoiled.append(request_id)
+    def end_step(self, scheduled: Mapping[str, int], invalid_blocks: set[int]) -> list[str]:
+        """Returns the step's requests whose output is wrong, because their load has failed.
+
+        The blocks of guarded loads are taken out of `invalid_blocks`.
+        """
+        failed = []
+        for request_id in self._loads.keys() & scheduled.keys():
+            guarded = self._loads[request_id]
+            guarded.steps_in_flight -= 1
+            if not guarded.has_failed:
+                loaded = {block_id for run in guarded.load.runs for block_id in run.block_ids}
+                guarded.has_failed = not invalid_blocks.isdisjoint(loaded)
+                invalid_blocks -= loaded
+            if guarded.has_failed:
+                failed.append(request_id)
             else:
-                del self._suspects[request_id]
-        return spoiled
+                del self._loads[request_id]
+        return failed
 
-    def disown(self, request_id: str) -> None:
-        """Call this once a spoiled request has lost its blocks, which can cache more of them."""
-        suspect = self._suspects[request_id]
-        self._pool.forget(suspect.block_ids - {NO_BLOCK})
-        suspect.block_ids.clear()
+    def evict_blocks(self, request_id: str) -> None:
+        """Takes a failed request's blocks out of vLLM's prefix cache.
+
+        Call this after the request has been preempted, since freeing blocks can cache more of them.
+        """
+        guarded = self._loads[request_id]
+        self._pool.evict(guarded.block_ids - {NULL_BLOCK})
+        guarded.block_ids.clear()
+
+    def _tokens_at(self, tokens: Sequence[int], start: int) -> list[int]:
+        return list(tokens[start : start + self._groups.alignment])

@@ -1,4 +1,8 @@
-"""The scheduler's view of the LoRA adapters' weights, from the workers' reports."""
+"""Knows which weights each LoRA adapter's id stands for, from the workers' reports.
+
+vLLM knows an adapter by a name and an id, and both can come to mean other weights. Our block hashes
+cover a digest of the weights instead, which each worker takes of what it has really read.
+"""
 
 from __future__ import annotations
 
@@ -7,66 +11,68 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ucm_adapt.vllm.messages import LoraKey
-from ucm_adapt.vllm.planner.request_state import Adapter
+from ucm_adapt.vllm.planner.inputs import LoraAdapter
 
 
-class Edition(NamedTuple):
-    """The weights that an adapter's id stood for at some time, whether or not we knew them."""
+class LoraVersion(NamedTuple):
+    """The weights that an adapter's id stood for at some time, even if their digest was unknown."""
 
     id: int
-    revision: int  # how many times the weights behind that id had been replaced by then
+    revision: int  # it goes up whenever a rank reports other weights for the id
 
 
 class LoraKeys:
-    """It can be a step behind, so workers check the key of each transfer for themselves."""
+    """Can be a step behind the workers, so they check each transfer's key again themselves."""
 
     def __init__(self, ranks: int) -> None:
         self._ranks = ranks
-        self._digests: dict[int, dict[int, bytes]] = {}  # by id and rank
-        self._to_hash: dict[int, Any] = {}
+        self._digests: dict[int, dict[int, bytes]] = {}  # by id, and then by rank
+        self._to_hash: dict[int, Any] = {}  # vLLM's `LoRARequest`, by id
         self._revisions: Counter[int] = Counter()  # by id
-        # Since the engine's prefix cache was last reset:
-        self._ids: dict[str, set[int]] = {}  # by name
-        self._history: dict[int, set[tuple[int, bytes]]] = {}  # each rank's digests, by id
+        # What vLLM's prefix cache may have seen since it was last reset: the ids that each name has
+        # had, and the (rank, digest) pairs that each id has had.
+        self._ids_by_name: dict[str, set[int]] = {}
+        self._digests_seen: dict[int, set[tuple[int, bytes]]] = {}
 
-    def note_use(self, adapter: Adapter) -> None:
-        """For every request, since one that bypasses us still fills the engine's prefix cache."""
-        self._ids.setdefault(adapter.name, set()).add(adapter.id)
+    def note_use(self, adapter: LoraAdapter) -> None:
+        """Call this for every request, since one that bypasses us still fills the prefix cache."""
+        self._ids_by_name.setdefault(adapter.name, set()).add(adapter.id)
 
-    def ask(self, adapter: Adapter) -> None:
-        """Have the workers say what they would use for the adapter."""
+    def request_digest(self, adapter: LoraAdapter) -> None:
+        """Has the next plan ask the workers which weights they would use for the adapter."""
         self._to_hash[adapter.id] = adapter.source
 
-    def take_asks(self) -> list[Any]:
-        asks, self._to_hash = list(self._to_hash.values()), {}
-        return asks
+    def take_digest_requests(self) -> list[Any]:
+        requests, self._to_hash = list(self._to_hash.values()), {}
+        return requests
 
-    def key(self, adapter: Adapter) -> LoraKey | None:
-        """None until every rank has answered."""
+    def key(self, adapter: LoraAdapter) -> LoraKey | None:
+        """Returns None until every rank has reported a digest."""
         digests = self._digests.get(adapter.id, {})
         if len(digests) < self._ranks:
             return None
         return LoraKey(adapter.id, tuple(digests[rank] for rank in range(self._ranks)))
 
     def update(self, answers: Iterable[tuple[int, int, bytes]]) -> set[int]:
-        """Returns the adapters that could not be read."""
+        """Takes in `Report.adapters`, and returns the ids that some rank could not read."""
         unreadable = set()
         for rank, adapter_id, digest in answers:
             digests = self._digests.setdefault(adapter_id, {})
-            self._revisions[adapter_id] += digests.get(rank, digest) != digest
-            digests[rank] = digest
+            if digests.get(rank, digest) != digest:
+                self._revisions[adapter_id] += 1
             if digest:
-                self._history.setdefault(adapter_id, set()).add((rank, digest))
+                digests[rank] = digest
+                self._digests_seen.setdefault(adapter_id, set()).add((rank, digest))
             else:
-                del self._digests[adapter_id][rank]
+                digests.pop(rank, None)
                 unreadable.add(adapter_id)
         return unreadable
 
-    def edition(self, adapter: Adapter) -> Edition:
-        return Edition(adapter.id, self._revisions[adapter.id])
+    def version(self, adapter: LoraAdapter) -> LoraVersion:
+        return LoraVersion(adapter.id, self._revisions[adapter.id])
 
-    def still_has(self, adapter: Adapter, earlier: Edition) -> bool:
-        """Whether the adapter's weights are known to be those of an earlier edition."""
+    def has_weights_of(self, adapter: LoraAdapter, earlier: LoraVersion) -> bool:
+        """Whether the adapter is known to have the same weights as an earlier version."""
         if earlier.revision != self._revisions[earlier.id]:
             return False
         if earlier.id == adapter.id:
@@ -74,13 +80,15 @@ class LoraKeys:
         is_hashed = self.key(adapter) is not None
         return is_hashed and self._digests[adapter.id] == self._digests.get(earlier.id)
 
-    def is_ambiguous(self, adapter: Adapter) -> bool:
-        """Whether the engine's prefix cache may have KV of other weights under this name."""
-        histories = (self._history.get(each, ()) for each in self._ids.get(adapter.name, ()))
-        return len(set().union(*histories)) > self._ranks
+    def is_ambiguous(self, adapter: LoraAdapter) -> bool:
+        """Whether vLLM's prefix cache may hold KV of other weights under the adapter's name."""
+        ids = self._ids_by_name.get(adapter.name, ())
+        seen = set().union(*(self._digests_seen.get(each, ()) for each in ids))
+        return len(seen) > self._ranks  # one set of weights has one digest on each rank
 
-    def engine_cache_was_reset(self, waiting: Iterable[Adapter]) -> None:
-        self._ids.clear()
-        self._history = {each: set(digests.items()) for each, digests in self._digests.items()}
+    def on_prefix_cache_reset(self, waiting: Iterable[LoraAdapter]) -> None:
+        """Forgets the past. `waiting` are the adapters of the requests that vLLM still has."""
+        self._ids_by_name.clear()
+        self._digests_seen = {each: set(ranks.items()) for each, ranks in self._digests.items()}
         for adapter in waiting:
             self.note_use(adapter)

@@ -1,4 +1,4 @@
-"""The scheduler's view of the workers' host-memory tiers, from their reports."""
+"""The scheduler's index of the blocks in the workers' memory tiers."""
 
 from __future__ import annotations
 
@@ -7,24 +7,31 @@ from collections.abc import Iterable
 from ucm_adapt.vllm.planner.groups import Groups
 
 
-class Residents:
-    """It can be a step behind, which costs a recompute at worst."""
+class MemoryIndex:
+    """Is built from the workers' reports, so that a lookup need not ask the workers.
+
+    The index can be a step behind. A block that has just left a memory tier is then loaded from
+    storage, or at worst computed again.
+    """
 
     def __init__(self, groups: Groups) -> None:
-        # A bit for each rank.
-        self._all = [sum(1 << rank for rank, _ in group.shards) for group in groups]
-        self._holders: list[dict[bytes, int]] = [{} for _ in groups]
+        # For each group. A set of ranks is a bit mask: ranks 0 and 2 are 0b101.
+        self._all_ranks = [sum(1 << rank for rank, _ in group.shards) for group in groups]
+        self._ranks_by_hash: list[dict[bytes, int]] = [{} for _ in groups]
 
     def has(self, group: int, block: bytes) -> bool:
-        """Whether every rank that needs the block has it."""
-        return self._holders[group].get(block) == self._all[group]
+        """Whether every rank that needs the block with this hash has it in memory."""
+        return self._ranks_by_hash[group].get(block) == self._all_ranks[group]
 
     def clear(self) -> None:
-        for holders in self._holders:
-            holders.clear()
+        for ranks_by_hash in self._ranks_by_hash:
+            ranks_by_hash.clear()
 
     def update(self, rank: int, changes: Iterable[tuple[int, bytes, bool]]) -> None:
+        """Each change is a group, a block's hash, and whether the block entered or left."""
+        bit = 1 << rank
         for group, block, entered in changes:
-            others = self._holders[group].pop(block, 0) & ~(1 << rank)
-            if holders := others | entered << rank:
-                self._holders[group][block] = holders
+            ranks = self._ranks_by_hash[group].pop(block, 0)
+            ranks = ranks | bit if entered else ranks & ~bit
+            if ranks:
+                self._ranks_by_hash[group][block] = ranks

@@ -1,4 +1,4 @@
-"""What the planner has to know of how the engine was started."""
+"""What the planner has to know about how the engine was started."""
 
 from __future__ import annotations
 
@@ -6,27 +6,34 @@ from dataclasses import dataclass
 
 from ucm_adapt.vllm.planner.groups import Groups
 
+# A recurrent group has a block to resume from, a block to work in, and a block for a checkpoint.
+_BLOCKS_OF_A_STATE = 3
+
 
 @dataclass(frozen=True)
-class Launch:
-    ranks: int = 1
-    engine_shares_blocks: bool = True
+class PlannerOptions:
+    """The launch's flags and our settings, in the planner's terms."""
+
+    ranks: int = 1  # the workers that each get every plan
+    has_prefix_cache: bool = True  # vLLM's own, through which requests share loaded blocks
     may_save: bool = True
     may_prefetch: bool = False
     layerwise: bool = False
-    draft_tokens: int = 0  # in each step of speculative decoding
-    lookahead: int = 0  # the later tokens on which a token's KV depends
+    draft_tokens: int = 0  # the tokens that speculative decoding drafts in each step
+    lookahead: int = 0  # how many later tokens a token's KV depends on, as a draft model's does
     has_memory_tier: bool = True
-    names_last_block: bool = False  # for a request that another server will decode
-    only_prefills: bool = False  # so every request is one of those
+    # Whether this server tells a decode server which block to wait for. See handoff.py.
+    names_last_block: bool = False
+    only_prefills: bool = False  # then another server decodes every request
     handoff_timeout: float = 0  # the seconds that a request may wait for a block that was named
-    keeps_states_inside_blocks: bool = False  # with --prefix-match-unit
+    keeps_states_inside_blocks: bool = False  # as vLLM does with --prefix-match-unit
 
     def blocks_for(self, groups: Groups, tokens: int) -> int:
-        """At most. A state has a block to go on from, one to work in and one for a checkpoint."""
-        return sum(
-            3 + self.draft_tokens
-            if group in groups.states
-            else -(-(tokens + self.draft_tokens) // group.block_tokens)
-            for group in groups
-        )
+        """The most blocks that a request of so many tokens can need, over all groups."""
+        blocks = 0
+        for group in groups:
+            if group in groups.recurrent:
+                blocks += _BLOCKS_OF_A_STATE + self.draft_tokens
+            else:
+                blocks += -(-(tokens + self.draft_tokens) // group.block_tokens)
+        return blocks

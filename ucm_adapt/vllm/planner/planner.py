@@ -1,213 +1,253 @@
-"""The scheduler's half without the engine: follows requests, and plans each step's transfers."""
+"""Follows each request through vLLM's scheduler, and plans each step's loads and saves.
+
+The scheduler side calls these methods, in this order, for a request that hits:
+
+    add_request     The request has arrived, and its lookup starts.
+    match           vLLM asks how many tokens we can load. It asks in each step until we know.
+    on_allocated    vLLM has allocated the request's blocks.
+    start_load      vLLM has taken our match, so the next plan has the load.
+    on_scheduled    A step computes some of its tokens, and those of earlier steps are saved.
+    on_finished     The rest is saved, before vLLM frees the request's blocks.
+
+Each step ends with `build_plan`, and the workers' answers come back through `apply_report`.
+"""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from ucm_adapt.keys import Chain
 from ucm_adapt.metrics import Metrics
 from ucm_adapt.params import NO_PARAMS, Params
 from ucm_adapt.store import Store
-from ucm_adapt.vllm.messages import Hint, Plan, Report
-from ucm_adapt.vllm.planner.coverage import Coverage
+from ucm_adapt.vllm.messages import Hint, LoraKey, Plan, Report, Shortfall
 from ucm_adapt.vllm.planner.groups import Groups
-from ucm_adapt.vllm.planner.handoff import Promise
-from ucm_adapt.vllm.planner.layerwise_guard import Unverified
+from ucm_adapt.vllm.planner.handoff import ProducerState
+from ucm_adapt.vllm.planner.inputs import Checkpoint, Inputs
+from ucm_adapt.vllm.planner.layerwise_guard import LayerwiseGuard
 from ucm_adapt.vllm.planner.loads import Loads
-from ucm_adapt.vllm.planner.lookup import Shelves
+from ucm_adapt.vllm.planner.lookups import Lookups
 from ucm_adapt.vllm.planner.lora_keys import LoraKeys
-from ucm_adapt.vllm.planner.options import Launch
-from ucm_adapt.vllm.planner.pool import Pool
-from ucm_adapt.vllm.planner.prefetches import PREFETCH_AHEAD, Prefetches
-from ucm_adapt.vllm.planner.prefix_repair import Heads
+from ucm_adapt.vllm.planner.options import PlannerOptions
+from ucm_adapt.vllm.planner.pool import BlockPool
+from ucm_adapt.vllm.planner.prefetches import Prefetches
+from ucm_adapt.vllm.planner.prefix_repair import PrefixRepair
 from ucm_adapt.vllm.planner.quarantine import Quarantine
-from ucm_adapt.vllm.planner.request_state import Checkpoint, Inputs, Tracked
-from ucm_adapt.vllm.planner.save_schedule import GENERATED_TOKENS_PER_SAVE, Pace
+from ucm_adapt.vllm.planner.request_state import (
+    LookupState,
+    RequestState,
+    RequestStatus,
+    SaveState,
+)
+from ucm_adapt.vllm.planner.save_schedule import SaveSchedule
+from ucm_adapt.vllm.planner.saved_windows import SavedWindows
 from ucm_adapt.vllm.planner.saves import Saves
+from ucm_adapt.vllm.planner.state_boundary import shared_prefix_boundary
+from ucm_adapt.vllm.planner.tiers import Tiers
 
-__all__ = ["GENERATED_TOKENS_PER_SAVE", "PREFETCH_AHEAD", "Launch", "Offer", "Planner"]
+
+class Match(NamedTuple):
+    """Our answer to vLLM's `get_num_new_matched_tokens`."""
+
+    tokens: int = 0  # how many we can load after the local hit
+    layerwise: bool = False  # whether they load during the first forward pass, or before it
+    shared_prefix_boundary: int = 0  # where vLLM should keep a state; see state_boundary.py
 
 
-class Offer(NamedTuple):
-    tokens: int = 0  # that we can load after the engine's own hit
-    layerwise: bool = False
-    # Where this prompt parts from a stored one, if there is no state to resume from there.
-    junction: int = 0
+class _Arrival(NamedTuple):
+    """The arguments of `add_request`, for a request whose LoRA adapter has no digest yet."""
+
+    inputs: Inputs
+    may_load: bool
+    params: Params
 
 
 class Planner:
-    """A request that has not arrived here bypasses the cache, and is offered nothing."""
+    """The owner of each `RequestState`. A request that was never added bypasses the cache."""
 
     def __init__(
         self,
         store: Store | None,
-        pool: Pool,
+        pool: BlockPool,
         namespace: bytes,
         groups: Groups,
-        launch: Launch,
-        tally: Metrics | None = None,
+        options: PlannerOptions,
+        metrics: Metrics | None = None,
     ) -> None:
+        """`store` is only for lookups, and is None if the pipeline has no shared stage."""
         self.namespace = namespace
-        self.tally = Metrics() if tally is None else tally
-        self.saves = Saves(pool, launch.ranks, launch.draft_tokens > 0, self.tally)
-        self._quarantine = Quarantine(pool, launch.ranks)
-        self._pace = Pace(self.saves, groups, launch.lookahead)
-        self.unverified = Unverified(pool, groups)
-        # The running requests that `run` has to hear of in every step, not only with new blocks.
-        self.watched = self._pace.watched
-        self.weights_in_doubt = False
-        self.has_saved_local_hits = False  # in this namespace
+        self.metrics = Metrics() if metrics is None else metrics
+        self.saves = Saves(pool, options.ranks, options.draft_tokens > 0, self.metrics)
+        self.lora_keys = LoraKeys(options.ranks)
+        self.layerwise_guard = LayerwiseGuard(pool, groups)
+        # Whether a request in this namespace has run on KV that it neither computed nor loaded.
+        self.has_saved_local_hits = False
+
         self._pool = pool
         self._groups = groups
-        self._launch = launch
-        self._shelves = Shelves(store, groups, launch.has_memory_tier)
-        self._loads = Loads(
-            self._shelves, pool, launch.engine_shares_blocks, self.saves.saved_lately, self.tally
-        )
-        self._heads = Heads(self._shelves)
-        self._prefetches = Prefetches(self._loads)
-        self.adapters = LoraKeys(launch.ranks)
-        self._requests: dict[str, Tracked] = {}
-        self._unkeyed: dict[str, tuple[Inputs, bool, Params]] = {}  # until adapters are hashed
-        self._unplaced: dict[str, int] = {}  # the tokens of requests that lack only blocks
-        self._whole_block_ranks: set[int] = set()
-        self._touches: list[Hint] = []
-        self._clear_cache = False
+        self._options = options
+        self._tiers = Tiers(store, groups, options.has_memory_tier)
+        self._lookups = Lookups(self._tiers, self.saves, self.metrics)
+        self._prefetches = Prefetches(self._lookups, groups)
+        self._loads = Loads(groups, pool, options.has_prefix_cache, self.metrics)
+        self._quarantine = Quarantine(pool, options.ranks)
+        self._save_schedule = SaveSchedule(self.saves, groups, options.lookahead)
+        self._prefix_repair = PrefixRepair(self._tiers, self.saves)
 
-    def arrive(
+        self._requests: dict[str, RequestState] = {}
+        self._awaiting_lora: dict[str, _Arrival] = {}
+        self._awaiting_blocks: dict[str, int] = {}  # the length of each, in tokens
+        self._ranks_without_layerwise: set[int] = set()
+        # These three go in the next plan.
+        self._touches: list[Hint] = []
+        self._must_clear_memory = False
+        self._must_recheck_weights = False
+
+    @property
+    def active_requests(self) -> Set[str]:
+        """The requests that need `on_scheduled` in every step, even one that adds no block."""
+        return self._save_schedule.active_requests
+
+    # One request's way.
+
+    def add_request(
         self, request_id: str, inputs: Inputs, may_load: bool, params: Params = NO_PARAMS
     ) -> None:
-        launch, key = self._launch, None
-        if inputs.adapter is not None and (key := self.adapters.key(inputs.adapter)) is None:
-            self.adapters.ask(inputs.adapter)
-            self._unkeyed[request_id] = inputs, may_load, params
-            return
-        chain = Chain(
-            self.namespace,
-            self._groups.unit,
-            inputs.salt,
-            adapter=key.digests if key else (),
-            media=inputs.media,
-            lookahead=launch.lookahead,
-        )
-        saved = [0 for _ in self._groups]
-        inputs = inputs.saved_up_to(params.max_saved_tokens)
-        request = Tracked(request_id, inputs, chain, may_load and params.load, saved, key)
-        request.params, request.may_save = params, launch.may_save and params.save
-        request.coverage = Coverage(self._groups) if self._groups.fleeting else None
+        """Starts the request's lookup, or first has the workers hash its LoRA adapter."""
+        lora_key = None
+        if inputs.adapter is not None:
+            lora_key = self.lora_keys.key(inputs.adapter)
+            if lora_key is None:
+                self.lora_keys.request_digest(inputs.adapter)
+                self._awaiting_lora[request_id] = _Arrival(inputs, may_load, params)
+                return
+        request = self._new_request(request_id, inputs, may_load, params, lora_key)
         self._requests[request_id] = request
-        hands_over = launch.names_last_block and (params.do_remote_decode or launch.only_prefills)
-        if hands_over and request.may_save and not self.saves.failing:
-            request.promise = Promise(self._groups, len(inputs.tokens), launch.lookahead)
-        if params.last_block and launch.handoff_timeout and request.may_load:
-            self._loads.expect(request, params.last_block, launch.handoff_timeout)
-        self._loads.look_up(request)
-        # A request that hands over has looked in storage itself.
-        if request.may_save and request.promise is None:
-            self._heads.arrive(request)
-        if launch.may_prefetch:
-            self._prefetches.queue(request_id)
+        if params.last_block and self._options.handoff_timeout and request.lookup.may_load:
+            self._lookups.expect_handoff(request, params.last_block, self._options.handoff_timeout)
+        self._lookups.start(request)
+        # A producer's lookup ignores the memory tiers, so it has asked storage about every block.
+        if request.save.may_save and request.save.producer is None:
+            self._prefix_repair.add(request)
+        if self._options.may_prefetch:
+            self._prefetches.add(request_id)
 
-    def offer(self, request_id: str, all_tokens: int, local_tokens: int) -> Offer | None:
-        """None means that we have to be asked again."""
-        offer: Offer | None = None if request_id in self._unkeyed else Offer()
+    def match(self, request_id: str, all_tokens: int, local_hit: int) -> Match | None:
+        """What we can load for a waiting request. None makes vLLM ask again in its next step."""
+        match: Match | None
         if (request := self._requests.get(request_id)) is not None:
-            self.preempt(request_id)  # a request that is running would not be asked about
-            offer = self._offer(request, local_tokens)
-        if offer is None:
-            self._prefetches.skip(request_id)
+            # vLLM asks only about waiting requests, and can do so before it tells of a preemption.
+            self.on_preempted(request_id)
+            request.local_hit = local_hit
+            match = self._match(request)
         else:
-            self._unplaced[request_id] = all_tokens
-        return offer
+            match = None if request_id in self._awaiting_lora else Match()
+        if match is None:
+            self._prefetches.skip_in_this_step(request_id)
+        else:
+            self._awaiting_blocks[request_id] = all_tokens
+        return match
 
-    def place(self, request_id: str) -> None:
-        """The engine has found blocks for the request."""
-        self._unplaced.pop(request_id, None)
-        self._prefetches.drop(request_id)
+    def on_allocated(self, request_id: str) -> None:
+        """vLLM has allocated blocks for the request."""
+        self._awaiting_blocks.pop(request_id, None)
+        self._prefetches.remove(request_id)
 
-    def load(self, request_id: str, offer: Offer) -> None:
-        """The engine has taken the offer."""
+    def start_load(self, request_id: str, match: Match) -> None:
+        """vLLM has taken our match, so the next plan loads it into the request's blocks."""
         request = self._requests[request_id]
-        load = self._loads.start(request, offer.tokens, offer.layerwise)
-        if offer.layerwise:
-            self.unverified.add(load, request.inputs.tokens, request.local_tokens)
+        request.status, request.used_at_ns = RequestStatus.LOADING, time.time_ns()
+        load = self._loads.start(request, match.tokens, match.layerwise)
+        if match.layerwise:
+            self.layerwise_guard.add(load, request.inputs.tokens, request.local_hit)
+        # The adapter's files may have changed since the workers last hashed it.
         if request.inputs.adapter is not None:
-            self.adapters.ask(request.inputs.adapter)
+            self.lora_keys.request_digest(request.inputs.adapter)
 
     def give_up_load(self, request_id: str) -> None:
-        """The engine has dropped what we loaded for the request, which now computes it."""
+        """vLLM has dropped what we loaded for the request, which now computes it."""
         if (request := self._requests.get(request_id)) is not None:
-            request.load_failed = True
+            self._loads.give_up(request)
 
     def limit_saves(self, request_id: str, tokens: int) -> bool:
-        """Save none of the request's KV from there on. Returns whether we might have."""
+        """Saves none of the request's KV from `tokens` on. Returns whether it saves at all."""
         if (request := self._requests.get(request_id)) is not None:
-            request.inputs = request.inputs.saved_up_to(tokens)
-            return request.may_save
-        if request_id in self._unkeyed:
-            inputs, may_load, params = self._unkeyed[request_id]
-            self._unkeyed[request_id] = inputs.saved_up_to(tokens), may_load, params
-        return request_id in self._unkeyed
+            request.inputs = request.inputs.with_save_limit(tokens)
+            return request.save.may_save
+        if (arrival := self._awaiting_lora.get(request_id)) is not None:
+            inputs = arrival.inputs.with_save_limit(tokens)
+            self._awaiting_lora[request_id] = arrival._replace(inputs=inputs)
+            return True
+        return False
 
-    def run(
+    def on_scheduled(
         self,
         request_id: str,
-        settled: int,
+        committed: int,
         start: int,
         end: int,
         checkpoints: Sequence[Checkpoint] = (),
     ) -> None:
-        """This step computes the request's tokens from `start` to `end`, which may be none.
+        """This step computes the request's tokens from `start` to `end`, which may be equal.
 
-        `settled` leaves out what earlier steps are still computing.
+        `committed` is `start`, less the tokens that earlier steps are still computing.
         """
         if checkpoints:
-            self.unverified.add_blocks(request_id, (each.block_id for each in checkpoints))
+            self.layerwise_guard.add_blocks(request_id, (each.block_id for each in checkpoints))
+        if (request := self._requests.get(request_id)) is None:
+            return
+        is_first_step = request.status is not RequestStatus.RUNNING
+        if is_first_step:
+            self._start_running(request, start, end)
+        if request.status is RequestStatus.RUNNING and request.save.may_save:
+            self._prefix_repair.check(request, end)
+            if self._prefix_repair.repair(request, is_first_step) or is_first_step:
+                self._save_schedule.activate(request)
+            self._save_schedule.pin_checkpoints(request, start, checkpoints)
+            self._save_schedule.on_step(request, committed, start, end)
+
+    def on_preempted(self, request_id: str) -> None:
+        """The request has lost its blocks. It can load what it has saved when it resumes."""
         request = self._requests.get(request_id)
-        is_first_step = request is not None and not request.running
-        if request is not None and is_first_step:
-            request = self._begin(request, start, end)
-        if request is not None and request.may_save:
-            self._heads.check(request, end)
-            if self._heads.mend(request, is_first_step):
-                self.watched.add(request_id)
-            self._pace.hold_checkpoints(request, start, checkpoints)
-            self._pace.step(request, settled, start, end)
+        if request is not None and request.status is RequestStatus.RUNNING:
+            request.status = RequestStatus.WAITING
+            request.preemptions += 1
+            self._save_schedule.stop(request)
+            self._lookups.restart(request)
 
-    def preempt(self, request_id: str) -> None:
-        """The request has lost its blocks. What it saved can be loaded when it resumes."""
-        if (request := self._requests.get(request_id)) is not None and request.running:
-            self._stop(request)
-            request.preemptions, request.rechecked = request.preemptions + 1, None
-            self._loads.look_up(request)
+    def on_finished(self, request_id: str, committed: int) -> bytes | None:
+        """Call this before vLLM frees the request's blocks.
 
-    def finish(self, request_id: str, settled: int) -> bytes | None:
-        """Call this before the engine frees its blocks. Returns the one to name, if any."""
-        self.place(request_id)
-        self._unkeyed.pop(request_id, None)
-        if (request := self._requests.pop(request_id, None)) is None:
+        Returns the hash of the block that a decode server should wait for, if there is one.
+        """
+        self._awaiting_blocks.pop(request_id, None)
+        self._awaiting_lora.pop(request_id, None)
+        if (request := self._requests.get(request_id)) is None:
             return None
-        last_block = None
-        if request.running and request.may_save:
-            self._heads.mend(request)
-            self._pace.finish(request, settled)
-            if request.promise is not None and not self.saves.failing:
-                last_block = request.promise.last_block(request.chain, request.saved)
-        self._stop(request)
+        last_block, save = None, request.save
+        if request.status is RequestStatus.RUNNING and save.may_save:
+            self._prefix_repair.repair(request)
+            self._save_schedule.on_finished(request, committed)
+            if save.producer is not None and not self.saves.is_failing:
+                last_block = save.producer.last_block(request.chain, save.next_block, save.windows)
+        self._remove(request)
         return last_block
 
-    def plan(self, scheduled: Mapping[str, int]) -> Plan:
-        if self._unplaced and not self._fits(max(self._unplaced.values())):
-            self.saves.make_room()
-        if self.unverified:
-            self.unverified.begin_step(scheduled)
+    # Each step.
+
+    def build_plan(self, scheduled: Mapping[str, int]) -> Plan:
+        """The workers' part of the step. `scheduled` is vLLM's `num_scheduled_tokens`."""
+        if self._awaiting_blocks and not self._fits(max(self._awaiting_blocks.values())):
+            self.saves.cancel_slow()
+        if self.layerwise_guard:
+            self.layerwise_guard.begin_step(scheduled)
         saves, cancelled_saves = self.saves.take()
         loads = self._loads.take()
-        self._quarantine.watch(loads)
-        # In a step with nothing to do, the engine may be asleep, and its weights unmapped.
-        recheck = self.weights_in_doubt and bool(scheduled or loads)
+        self._quarantine.on_loads_planned(loads)
+        # In a step with nothing to do, the engine may be asleep and its weights unmapped.
+        recheck_weights = self._must_recheck_weights and bool(scheduled or loads)
         plan = Plan(
             namespace=self.namespace,
             loads=loads,
@@ -215,126 +255,193 @@ class Planner:
             cancelled_saves=cancelled_saves,
             touches=self._touches,
             prefetches=self._prefetches.take(self._requests),
-            adapters_to_hash=self.adapters.take_asks(),
-            recheck_weights=recheck,
-            clear_cache=self._clear_cache,
+            adapters_to_hash=self.lora_keys.take_digest_requests(),
+            recheck_weights=recheck_weights,
+            clear_cache=self._must_clear_memory,
         )
-        self._touches, self._clear_cache = [], False
-        self.weights_in_doubt &= not recheck
+        self._touches, self._must_clear_memory = [], False
+        if recheck_weights:
+            self._must_recheck_weights = False
         return plan
 
-    def absorb(self, report: Report) -> None:
-        self._quarantine.absorb(report)
+    def apply_report(self, report: Report) -> None:
+        """Takes in what the workers have done since their last report."""
+        self._quarantine.apply_report(report)
         for request_id, shortfall in report.loaded:
             if (request := self._requests.get(request_id)) is not None:
-                self._loads.report(request, shortfall)
-                if request.load is not None:
-                    self._unplaced[request_id] = len(request.inputs.tokens)
+                self._on_loaded(request, shortfall)
         for save_id in report.copied:
-            self.saves.copied(save_id)
+            self.saves.on_copied(save_id)
         for save_id, stored in report.saved:
-            self.saves.finished(save_id, stored)
+            self.saves.on_written(save_id, stored)
         for rank, changes in report.cache_changes:
-            self._shelves.residents.update(rank, changes)
-        for rank, able in report.layerwise:
-            (self._whole_block_ranks.discard if able else self._whole_block_ranks.add)(rank)
-        for figures in report.figures:
-            self.tally.merge(figures)
+            self._tiers.memory_index.update(rank, changes)
+        for rank, can_load_layerwise in report.layerwise:
+            if can_load_layerwise:
+                self._ranks_without_layerwise.discard(rank)
+            else:
+                self._ranks_without_layerwise.add(rank)
+        for snapshot in report.metrics:
+            self.metrics.merge(snapshot)
         if report.adapters:
-            self._learn_adapters(report)
+            self._on_lora_digests(report.adapters)
+
+    # The whole engine.
 
     def pins(self) -> list[int]:
+        """A block id for every pin that we hold in vLLM's pool."""
         return self.saves.pins(self._requests.values()) + self._quarantine.pins()
 
+    def recheck_weights(self) -> None:
+        """Has the workers fingerprint their weights again, before they next load or compute."""
+        self._must_recheck_weights = True
+
     def reset(self) -> None:
-        """Drop pending saves and the workers' memory tiers. Files are shared, and stay."""
+        """Drops the pending saves and the workers' memory tiers. Files are shared, and stay."""
         self.saves.cancel_all()
-        self._shelves.residents.clear()
-        self._clear_cache = True
-        self.weights_in_doubt = True  # a reset usually follows an update
+        self._clear_memory_tiers()
+        self.recheck_weights()  # a reset usually follows an update of the weights
 
     def move_to(self, namespace: bytes) -> None:
+        """Leaves the namespace, since it stands for weights that the workers no longer have."""
         self.namespace, self.has_saved_local_hits = namespace, False
-        self._shelves.residents.clear()
-        self._clear_cache = True
-        self._rekey(lambda request: True)
+        self._clear_memory_tiers()
+        self._rehash(lambda request: True)
 
-    def _offer(self, request: Tracked, local_tokens: int) -> Offer | None:
-        tokens = self._loads.offer(request, local_tokens)
-        if tokens is None:
+    def _new_request(
+        self,
+        request_id: str,
+        inputs: Inputs,
+        may_load: bool,
+        params: Params,
+        lora_key: LoraKey | None,
+    ) -> RequestState:
+        groups, options = self._groups, self._options
+        chain = Chain(
+            self.namespace,
+            groups.hash_block_size,
+            inputs.salt,
+            adapter=lora_key.digests if lora_key else (),
+            media=inputs.media,
+            lookahead=options.lookahead,
+        )
+        may_save = options.may_save and params.save
+        producer = None
+        is_handed_over = options.names_last_block and (params.hands_over or options.only_prefills)
+        # While storage loses our saves, a consumer would wait in vain for any block that we named.
+        if is_handed_over and may_save and not self.saves.is_failing:
+            producer = ProducerState(groups, len(inputs.tokens), options.lookahead)
+        return RequestState(
+            request_id,
+            inputs.with_save_limit(params.max_saved_tokens),
+            params,
+            chain,
+            lora_key,
+            LookupState(may_load and params.load),
+            SaveState(may_save, [0 for _ in groups], SavedWindows(groups), producer),
+        )
+
+    def _match(self, request: RequestState) -> Match | None:
+        if (hit := self._lookups.final_hit(request)) is None:
             return None
-        end, search = local_tokens + tokens, request.search
-        # With one token left to compute, there is nothing to overlap the load with.
-        partial = tokens > 0 and end + 1 < len(request.inputs.tokens)
-        layerwise = partial and self._launch.layerwise and not self._whole_block_ranks
-        # vLLM forgets to count the block for a state that is loaded in the same step, and
-        # crashes if the pool then runs out.
-        if layerwise and self._groups.states:
-            layerwise = self._fits(len(request.inputs.tokens))
-        junction = search.reach if search and self._groups.states and search.reach > end else 0
-        # Of a prompt that ends on a boundary, the engine would keep only the last state.
-        if request.promise is not None and self._groups.states and request.promise.reach > end:
-            ends_on_one = len(request.inputs.tokens) % self._groups.span == 0
-            junction = request.promise.reach if ends_on_one else junction
-        # The engine would keep its only state inside a block, where no key of ours ends.
-        if self._launch.keeps_states_inside_blocks and request.may_save and not junction:
-            longest = self._groups.longest_hit(len(request.inputs.tokens), self._launch.lookahead)
-            junction = longest if longest > end else 0
-        # The part of its prompt that a request lets us save is no good without a state at its end.
-        limit = request.params.max_saved_tokens // self._groups.span * self._groups.span
-        if self._groups.states and request.may_save and end < limit < len(request.inputs.tokens):
-            junction = limit
-        return Offer(tokens, layerwise, junction)
+        if (tokens := self._loads.loadable_tokens(request, hit)) is None:
+            return None
+        end = request.local_hit + tokens
+        return Match(
+            tokens,
+            layerwise=tokens > 0 and self._can_load_layerwise(request, end),
+            shared_prefix_boundary=shared_prefix_boundary(
+                request, end, self._groups, self._options
+            ),
+        )
 
-    def _begin(self, request: Tracked, start: int, end: int) -> Tracked | None:
-        """Returns None for a request that will save nothing."""
-        has_loaded = request.load is not None
-        if request.load is None:
+    def _can_load_layerwise(self, request: RequestState, end: int) -> bool:
+        if not self._options.layerwise or self._ranks_without_layerwise:
+            return False
+        tokens = len(request.inputs.tokens)
+        if end + 1 >= tokens:  # with one token left to compute, there is nothing to overlap with
+            return False
+        # vLLM forgets to count the block for a state that is loaded in the same step, and crashes
+        # if the pool then runs out.
+        return not self._groups.recurrent or self._fits(tokens)
+
+    def _on_loaded(self, request: RequestState, shortfall: Shortfall) -> None:
+        """One rank's load has ended."""
+        if shortfall:
+            self._loads.on_shortfall(request, shortfall)
+            for group, position in shortfall.items():
+                self.saves.rewind_to(request, group, position)
+        if request.status is RequestStatus.LOADING:  # it needs blocks for the rest of its prompt
+            self._awaiting_blocks[request.id] = len(request.inputs.tokens)
+
+    def _start_running(self, request: RequestState, start: int, end: int) -> None:
+        has_loaded = request.status is RequestStatus.LOADING
+        if has_loaded:
+            self._loads.add_working_states(request, end)
+        else:
             request.used_at_ns = time.time_ns()
-        elif request.load.layerwise:
-            self._loads.fill_running_states(request, request.load, end)
-        # A hit in the engine's own cache is a use, or the store would lose its hottest heads.
-        for group in self._groups if request.local_tokens else ():
-            run = request.run(group, group.needed(request.local_tokens), [], request.used_at_ns)
-            self._touches.append(Hint(request.id, run))
+        if request.local_hit:
+            self._touch_local_hit(request)
+        self._lookups.stop(request)
         self._loads.stop(request)
-        request.given, request.prefill = start, len(request.inputs.tokens)
-        # Tokens that we did not load come from the engine's cache, or from another connector's.
-        if request.local_tokens or (start and not has_loaded):
+        request.status = RequestStatus.RUNNING
+        request.cached_tokens, request.prefill_tokens = start, len(request.inputs.tokens)
+
+        # Cached tokens that we did not load come from vLLM's prefix cache or another connector.
+        if request.local_hit or (start and not has_loaded):
             self.has_saved_local_hits = True
             adapter = request.inputs.adapter
-            if adapter is not None and self.adapters.is_ambiguous(adapter):
-                del self._requests[request.id]
-                return None
-        if request.may_save:
-            self.watched.add(request.id)
-        return request
+            if adapter is not None and self.lora_keys.is_ambiguous(adapter):
+                self._remove(request)  # those tokens may be from other weights, so it saves nothing
 
-    def _stop(self, request: Tracked) -> None:
+    def _touch_local_hit(self, request: RequestState) -> None:
+        """Counts a hit in vLLM's cache as a use, or the store would evict the hottest prefixes."""
+        for group in self._groups:
+            positions = group.needed_blocks(request.local_hit)
+            run = request.block_run(group, positions, [], request.used_at_ns)
+            self._touches.append(Hint(request.id, run))
+
+    def _remove(self, request: RequestState) -> None:
+        """Stops following the request. Its saves that have started go on."""
+        del self._requests[request.id]
+        request.status = RequestStatus.FINISHED
+        self._prefetches.remove(request.id)
+        self._lookups.stop(request)
         self._loads.stop(request)
-        self.saves.let_go(request)
-        self.watched.discard(request.id)
-        request.given = None
+        self._save_schedule.stop(request)
+        self._prefix_repair.remove(request)
 
-    def _rekey(self, is_outdated: Callable[[Tracked], bool]) -> None:
-        """Waiting requests start afresh. The others have KV of the old weights, and bypass."""
+    def _clear_memory_tiers(self) -> None:
+        self._tiers.memory_index.clear()
+        self._must_clear_memory = True
+
+    def _rehash(self, is_outdated: Callable[[RequestState], bool]) -> None:
+        """Adds each outdated request again, with new hashes, if it has no KV yet.
+
+        A request that loads or runs has KV of the old weights, so it bypasses the cache from here.
+        """
         for request in list(filter(is_outdated, self._requests.values())):
-            has_kv = request.running or request.load is not None
-            self._stop(self._requests.pop(request.id))
-            self._prefetches.drop(request.id)
-            if not has_kv:
-                self.arrive(request.id, request.inputs, request.may_load, request.params)
+            was_waiting = request.status is RequestStatus.WAITING
+            self._remove(request)
+            if was_waiting:
+                may_load = request.lookup.may_load
+                self.add_request(request.id, request.inputs, may_load, request.params)
 
-    def _learn_adapters(self, report: Report) -> None:
-        unreadable = self.adapters.update(report.adapters)
-        key = self.adapters.key
-        self._rekey(lambda r: r.inputs.adapter is not None and key(r.inputs.adapter) != r.adapter)
-        for request_id, (inputs, may_load, params) in list(self._unkeyed.items()):
-            if inputs.adapter is not None and inputs.adapter.id in unreadable:
-                del self._unkeyed[request_id]
-            elif inputs.adapter is not None and key(inputs.adapter):
-                del self._unkeyed[request_id]
-                self.arrive(request_id, inputs, may_load, params)
+    def _on_lora_digests(self, digests: Sequence[tuple[int, int, bytes]]) -> None:
+        unreadable = self.lora_keys.update(digests)
+        self._rehash(self._has_outdated_lora_key)
+        for request_id, arrival in list(self._awaiting_lora.items()):
+            adapter = arrival.inputs.adapter
+            if adapter is None or adapter.id in unreadable:
+                del self._awaiting_lora[request_id]  # it bypasses the cache
+            elif self.lora_keys.key(adapter):
+                del self._awaiting_lora[request_id]
+                self.add_request(request_id, *arrival)
+
+    def _has_outdated_lora_key(self, request: RequestState) -> bool:
+        adapter = request.inputs.adapter
+        return adapter is not None and self.lora_keys.key(adapter) != request.lora_key
 
     def _fits(self, tokens: int) -> bool:
-        return self._launch.blocks_for(self._groups, tokens) <= self._pool.free()
+        """Whether the pool surely has the free blocks for a request of this length."""
+        return self._options.blocks_for(self._groups, tokens) <= self._pool.num_free_blocks()

@@ -1,25 +1,33 @@
-"""The engine's KV blocks, as the scheduler's half needs them."""
+"""What the planner needs of vLLM's block pool. `scheduler/block_pool.py` implements it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Protocol
 
-NO_BLOCK = 0  # in a block table, where a fleeting group has nothing
+# vLLM's null block, which stands in a block table where a windowed group has freed its block.
+NULL_BLOCK = 0
 
 
-class Pool(Protocol):
-    def size(self) -> int: ...
-    def free(self) -> int: ...
+class BlockPool(Protocol):
+    """The engine's KV blocks, named by their ids."""
 
-    def table(self, request_id: str, group: int, first: int, end: int | None = None) -> list[int]:
-        """Part of a request's block table, as it is now."""
+    def num_blocks(self) -> int: ...
+    def num_free_blocks(self) -> int: ...
+
+    def block_table(
+        self, request_id: str, group: int, first: int, end: int | None = None
+    ) -> list[int]:
+        """The ids at positions `first` to `end` of the request's block table, as it is now."""
 
     def is_cached(self, block_id: int, tokens: int) -> bool:
-        """Whether the engine would itself serve the block to a hit of that many tokens."""
+        """Whether vLLM's prefix cache would serve the block as the end of a hit of `tokens`."""
 
-    def pin(self, block_ids: Sequence[int]) -> None: ...
-    def unpin(self, block_ids: Sequence[int]) -> None: ...
+    def pin(self, block_ids: Sequence[int]) -> None:
+        """Takes a reference to each block, so that vLLM cannot give it to another request."""
 
-    def forget(self, block_ids: set[int]) -> None:
-        """Take the blocks out of the engine's prefix cache."""
+    def unpin(self, block_ids: Sequence[int]) -> None:
+        """Drops one reference to each block. A block with none left goes back to the free list."""
+
+    def evict(self, block_ids: set[int]) -> None:
+        """Takes the blocks out of vLLM's prefix cache."""

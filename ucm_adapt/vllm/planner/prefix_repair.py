@@ -1,92 +1,122 @@
-"""Makes sure that the blocks which a request saves do not lack the ones before them.
+"""Saves a request's prefix again if storage has lost it.
 
-A lookup takes a block in the workers' memory for stored, though its file may have been pruned,
-evicted or expired since. So a request that has new blocks to save asks storage about its head as
-well, once. Nothing waits for the answer: if it comes too late, it serves the next such request.
+A lookup takes a block in the workers' memory to be stored, though its file may since have been
+pruned, evicted or expired. Blocks that are saved after such a gap could never hit on another
+server. So a request that has new blocks to save also asks storage about its prefix, once. Nothing
+waits for the answer: one that comes too late is used by the next request with that prefix.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections import OrderedDict
+from typing import NamedTuple
 
-from ucm_adapt.store import Outcome
-from ucm_adapt.vllm.planner.groups import Group, Keeps
-from ucm_adapt.vllm.planner.lookup import Shelves
-from ucm_adapt.vllm.planner.request_state import HeadCheck, Tracked
+from ucm_adapt.store import Outcome, Task
+from ucm_adapt.vllm.planner.groups import Group, GroupKind
+from ucm_adapt.vllm.planner.request_state import RequestState
+from ucm_adapt.vllm.planner.saves import Saves
+from ucm_adapt.vllm.planner.tiers import Tiers
 
-# Of a longer head, we ask about its two ends and about this many blocks between them. Files are
-# removed from a chain's end, and a hole elsewhere is found as the sample moves from check to check.
+# Of a long prefix, a check asks about both ends and about this many blocks between them. Eviction
+# takes files from a prefix's end. A gap elsewhere is found as the sample shifts with each check.
 SAMPLED_BLOCKS = 32
 _REMEMBERED_CHECKS = 256
 
 
-class Heads:
-    def __init__(self, shelves: Shelves) -> None:
-        self._shelves = shelves
-        self._turns = itertools.count()
-        self._checks: OrderedDict[tuple[int, bytes], HeadCheck] = OrderedDict()  # by last block
+class _Check(NamedTuple):
+    """A lookup, in storage alone, of a sample of one group's prefix."""
 
-    def arrive(self, request: Tracked) -> None:
-        """Find out how much of the request a lookup has taken for stored without asking storage."""
-        if self._shelves.has_memory_tier and self._shelves.has_storage:
-            heads = ((each, self._tokens_in_memory(request, each)) for each in self._shelves.groups)
-            request.unchecked_heads = {group: tokens for group, tokens in heads if tokens}
+    group: Group
+    key: tuple[int, bytes]  # the group's index, and the hash of the prefix's last block
+    sample: list[int]  # the positions that were asked about
+    task: Task
+
+    def first_lost(self) -> int | None:
+        """The first position that may be lost. None if none is, or if storage could not say."""
+        found = self.task.prefix()
+        if found == len(self.sample) or self.task.outcomes()[found] is not Outcome.MISSING:
+            return None
+        return self.sample[found - 1] + 1 if found else self.sample[0]
+
+
+class PrefixRepair:
+    """Checks the prefixes that were found in memory, and rewinds saves to what storage lacks."""
+
+    def __init__(self, tiers: Tiers, saves: Saves) -> None:
+        self._tiers = tiers
+        self._saves = saves
+        self._sample_shifts = itertools.count()
+        self._checks: OrderedDict[tuple[int, bytes], _Check] = OrderedDict()  # by their keys
+        # By request id: each group's tokens in memory, until storage is asked about them, and then
+        # the checks that storage has yet to answer.
+        self._unchecked: dict[str, dict[Group, int]] = {}
+        self._unanswered: dict[str, list[_Check]] = {}
+
+    def add(self, request: RequestState) -> None:
+        """Notes how much of a new request is in memory, and so was not looked up in storage."""
+        if not (self._tiers.has_memory_tier and self._tiers.has_storage):
+            return
+        in_memory = {group: self._tokens_in_memory(request, group) for group in self._tiers.groups}
+        if prefixes := {group: tokens for group, tokens in in_memory.items() if tokens}:
+            self._unchecked[request.id] = prefixes
             self.check(request, len(request.inputs.tokens))
 
-    def check(self, request: Tracked, tokens: int) -> None:
-        """Ask about the request's head, if it has a block to save once it has so many tokens."""
-        heads, span = request.unchecked_heads, self._shelves.groups.span
-        if heads and min(tokens, request.inputs.exact) // span * span > max(heads.values()):
-            checks = (self._check(request, group, head) for group, head in heads.items())
-            request.head_checks = [check for check in checks if check is not None]
-            request.unchecked_heads = {}
+    def remove(self, request: RequestState) -> None:
+        self._unchecked.pop(request.id, None)
+        self._unanswered.pop(request.id, None)
 
-    def mend(self, request: Tracked, is_first_step: bool = False) -> bool:
-        """Have a running request save again what storage has lost. Returns whether there is any."""
-        if not request.head_checks:
+    def check(self, request: RequestState, tokens: int) -> None:
+        """Asks storage about the prefix, if at `tokens` the request has a block after it to save."""
+        if (prefixes := self._unchecked.get(request.id)) is None:
+            return
+        savable = self._tiers.groups.align_down(min(tokens, request.inputs.save_limit))
+        if savable > max(prefixes.values()):
+            del self._unchecked[request.id]
+            checks = (self._start_check(request, group, end) for group, end in prefixes.items())
+            self._unanswered[request.id] = [check for check in checks if check is not None]
+
+    def repair(self, request: RequestState, is_first_step: bool = False) -> bool:
+        """Has a running request save again what storage has lost. Returns whether it lost any."""
+        if not (checks := self._unanswered.get(request.id)):
             return False
         has_lost = False
-        for check in [each for each in request.head_checks if each.task.wait(0)]:
-            request.head_checks.remove(check)
+        for check in [each for each in checks if each.task.wait(0)]:
+            checks.remove(check)
             self._checks.pop(check.key, None)
-            group, first = check.group, _first_in_doubt(check)
-            # After the first step, a block may no longer have the state that its position says.
-            if first is not None and (is_first_step or group.keeps is not Keeps.STATE):
-                # The request was given nothing from before its window.
-                request.save_again(group.index, max(first, group.needed(request.given or 0).start))
+            group, first_lost = check.group, check.first_lost()
+            # After its first step, the request may have overwritten the state that it resumed from.
+            if first_lost is not None and (is_first_step or group.kind is not GroupKind.RECURRENT):
+                # The request has no blocks from before the window that it resumed with.
+                first_held = group.needed_blocks(request.cached_tokens).start
+                self._saves.rewind_to(request, group.index, max(first_lost, first_held))
                 has_lost = True
         return has_lost
 
-    def _tokens_in_memory(self, request: Tracked, group: Group) -> int:
-        """Where the last of the request's blocks in the workers' memory ends."""
-        size, has = group.block_tokens, self._shelves.residents.has
+    def _tokens_in_memory(self, request: RequestState, group: Group) -> int:
+        """Where the last of the request's blocks that is in the workers' memory ends."""
+        size, in_memory = group.block_tokens, self._tiers.memory_index.has
         hashes = request.chain.of(size, 0, request.chain.tokens // size)
-        ends = range(len(hashes), 0, -1)
-        return next((end for end in ends if has(group.index, hashes[end - 1])), 0) * size
+        for blocks in range(len(hashes), 0, -1):
+            if in_memory(group.index, hashes[blocks - 1]):
+                return blocks * size
+        return 0
 
-    def _check(self, request: Tracked, group: Group, tokens: int) -> HeadCheck | None:
-        """None where there is only memory."""
-        chain, blocks = request.chain, group.needed(tokens)
-        hashes = chain.of(group.block_tokens, 0, blocks.stop)
+    def _start_check(self, request: RequestState, group: Group, tokens: int) -> _Check | None:
+        chain, positions = request.chain, group.needed_blocks(tokens)
+        hashes = chain.of(group.block_tokens, 0, positions.stop)
         key = group.index, hashes[-1]
+        # An earlier check of this prefix is used if it still runs, or has found something lost.
         earlier = self._checks.get(key)
-        if earlier and not (earlier.task.wait(0) and _first_in_doubt(earlier) is None):
+        if earlier and (not earlier.task.wait(0) or earlier.first_lost() is not None):
             return earlier
-        stride = -(-len(blocks) // SAMPLED_BLOCKS)
-        sample = sorted({blocks[0], *blocks[next(self._turns) % stride :: stride], blocks[-1]})
-        task = self._shelves.look_up(chain.namespace, group, [hashes[i] for i in sample], True)
+        stride = -(-len(positions) // SAMPLED_BLOCKS)
+        shift = next(self._sample_shifts) % stride
+        sample = sorted({positions[0], *positions[shift::stride], positions[-1]})
+        task = self._tiers.look_up(chain.namespace, group, [hashes[i] for i in sample], prefix=True)
         if task is None:
             return None
-        self._checks[key] = check = HeadCheck(group, key, sample, task)
+        self._checks[key] = check = _Check(group, key, sample, task)
         if len(self._checks) > _REMEMBERED_CHECKS:
             self._checks.popitem(last=False)
         return check
-
-
-def _first_in_doubt(check: HeadCheck) -> int | None:
-    """None if nothing is missing, or if storage could not say."""
-    found = check.task.prefix()
-    if found == len(check.sample) or check.task.outcomes()[found] is not Outcome.MISSING:
-        return None
-    return check.sample[found - 1] + 1 if found else check.sample[0]

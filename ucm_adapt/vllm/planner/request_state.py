@@ -1,118 +1,112 @@
-"""What the scheduler's half knows about one request."""
+"""What the planner knows about one request.
+
+Each class here has one owner, and only the owner changes it. The others may read it.
+"""
 
 from __future__ import annotations
 
+import enum
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ucm_adapt.keys import Chain, Medium
-from ucm_adapt.params import NO_PARAMS, Params
-from ucm_adapt.store import Task, Use
+from ucm_adapt.keys import Chain
+from ucm_adapt.params import Params
+from ucm_adapt.store import Use
 from ucm_adapt.vllm.messages import BlockRun, Load, LoraKey
-from ucm_adapt.vllm.planner.coverage import Coverage
 from ucm_adapt.vllm.planner.groups import Group
-from ucm_adapt.vllm.planner.handoff import Promise, Wait
-from ucm_adapt.vllm.planner.lookup import Search
+from ucm_adapt.vllm.planner.handoff import ConsumerState, ProducerState
+from ucm_adapt.vllm.planner.inputs import Inputs
+from ucm_adapt.vllm.planner.prefix_lookup import PrefixLookup
+from ucm_adapt.vllm.planner.saved_windows import SavedWindows
 
 
-class Adapter(NamedTuple):
-    id: int
-    name: str  # by which the engine's own prefix cache knows it
-    source: Any  # what a worker needs in order to read it
+class RequestStatus(enum.Enum):
+    """How far a request has come. Only `Planner` changes it.
+
+    ```
+    WAITING --> LOADING --> RUNNING --> FINISHED
+       |                     ^   |
+       +------- a miss ------+   +--> WAITING, when it is preempted
+    ```
+    """
+
+    WAITING = enum.auto()  # it is in vLLM's queue, and its lookup runs or has answered
+    LOADING = enum.auto()  # a load has been planned for it, and its first step has yet to come
+    RUNNING = enum.auto()  # vLLM has scheduled it, and it can have blocks to save
+    FINISHED = enum.auto()  # the planner no longer follows it; any status can lead here
 
 
-class Inputs(NamedTuple):
-    """Everything that shapes a request's KV."""
+@dataclass
+class LookupState:
+    """How much of the request is stored. Its owner is `Lookups`."""
 
-    tokens: Sequence[int]  # the engine's own list, which grows
-    salt: str | None = None
-    media: Sequence[Medium] = ()
-    adapter: Adapter | None = None
-    exact: int = sys.maxsize  # the leading tokens whose KV may be saved
-
-    def saved_up_to(self, tokens: int) -> Inputs:
-        return self._replace(exact=min(self.exact, tokens))
+    may_load: bool
+    current: PrefixLookup | None = None  # the latest lookup, until the request runs
+    is_pending: bool = False  # until the latest lookup's result has been taken in
+    retried_miss: list[tuple[int, bytes]] | None = None  # a miss that was looked up a second time
+    consumer: ConsumerState | None = None  # while it waits for a prefill server's blocks
 
 
-class Checkpoint(NamedTuple):
-    """A block outside the request's table, in which a step leaves a state that it runs past."""
+@dataclass
+class LoadState:
+    """What the workers load for the request. Its owner is `Loads`."""
 
-    group: int
-    block_id: int
-    offset: int  # the step's tokens that come before that state
+    latest: Load | None = None  # kept while it runs, since a layerwise load is reported only then
+    has_failed: bool = False  # then the request computes the rest, and never loads again
+    leader: RequestState | None = None  # another request, which is loading the same prefix
 
 
-class Hold(NamedTuple):
-    """Pinned blocks, to be saved once they are computed."""
+class PinnedBlocks(NamedTuple):
+    """Blocks of one group that are pinned, and will be saved once they are computed."""
 
     group: Group
     positions: Sequence[int]
     block_ids: list[int]
 
 
-class HeadCheck(NamedTuple):
-    """A lookup in storage of blocks that were taken for stored because they are in memory."""
+@dataclass
+class SaveState:
+    """What has been saved of the request, and what is pinned for that. Its owner is `Saves`."""
 
-    group: Group
-    key: tuple[int, bytes]  # the group's index, and the hash of the head's last block
-    sample: list[int]  # the positions that were asked about
-    task: Task
+    may_save: bool
+    # For each group, the position of the first block that is neither stored nor pinned for a save.
+    next_block: list[int]
+    windows: SavedWindows
+    producer: ProducerState | None = None  # if another server will decode the request
+    pinned: list[PinnedBlocks] = field(default_factory=list)  # not yet part of a save
+    first_saved_token: int = sys.maxsize  # of the blocks that this very request has saved
+    # For each group in which storage lost part of a save, the position of the first lost block.
+    first_lost_block: dict[int, int] = field(default_factory=dict)
+    has_dropped_blocks: bool = False  # because too many blocks were pinned already
 
 
 @dataclass(eq=False)
-class Tracked:
+class RequestState:
+    """One request that uses the cache. Its owner is `Planner`."""
+
     id: str
     inputs: Inputs
+    params: Params
     chain: Chain
-    may_load: bool
-    saved: list[int]  # for each group, the leading blocks that are stored, or on their way
-    adapter: LoraKey | None = None
+    lora_key: LoraKey | None
+    lookup: LookupState
+    save: SaveState
+    load: LoadState = field(default_factory=LoadState)
 
-    search: Search | None = None
-    searching: bool = False  # until its answer has been taken
-    rechecked: list[tuple[int, bytes]] | None = None  # the miss that was looked up a second time
-
-    used_at_ns: int = 0  # when it last got blocks; all its transfers count as that one use
-    local_tokens: int = 0  # the engine's own hit
-    load: Load | None = None  # its own, until it runs
-    last_load: Load | None = None  # a layerwise one is reported after that
-    leader: Tracked | None = None  # the request that is loading its prefix
-    load_failed: bool = False
+    status: RequestStatus = RequestStatus.WAITING
     preemptions: int = 0
+    local_hit: int = 0  # the tokens that vLLM found in its own prefix cache
+    # When it last got blocks. For eviction, all its loads and saves count as one use at that time.
+    used_at_ns: int = 0
+    # These two are set at its first step, and again at the first step after a preemption.
+    cached_tokens: int = 0  # the tokens that it did not compute: the local hit and any load
+    prefill_tokens: int = 0  # the tokens that it had to get through before it could generate
 
-    # While it runs, in tokens.
-    given: int | None = None  # what it started with, and did not compute
-    prefill: int = 0  # what it had to get through before it could generate
-    next_save: int = 0  # when generated tokens are next due
-    holds: list[Hold] = field(default_factory=list)
-
-    params: Params = NO_PARAMS
-    may_save: bool = True
-    promise: Promise | None = None  # if another server will decode it
-    wait: Wait | None = None  # for the blocks of the server that prefilled it
-    coverage: Coverage | None = None  # on a model with a window or a state
-    saved_from: int = sys.maxsize  # the first token of the blocks that it has saved itself
-    # For each group, the leading tokens that were found in memory, until storage is asked for them.
-    unchecked_heads: dict[Group, int] = field(default_factory=dict)
-    head_checks: list[HeadCheck] = field(default_factory=list)  # that storage has yet to answer
-    lost_from: dict[int, int] = field(default_factory=dict)  # by group, where a save fell short
-
-    @property
-    def running(self) -> bool:
-        return self.given is not None
-
-    def note_stored(self, group: Group, positions: Sequence[int]) -> None:
-        """These blocks are stored, or on their way."""
-        for record in (self.coverage, self.promise):
-            if record is not None:
-                record.note(group, positions)
-
-    def save_again(self, group: int, block: int) -> None:
-        """The group's blocks from this one on cannot be counted on to be stored."""
-        self.saved[group] = min(self.saved[group], block)
-
-    def run(self, group: Group, blocks: range, block_ids: list[int], time_ns: int) -> BlockRun:
-        hashes = self.chain.of(group.block_tokens, blocks.start, blocks.stop)
-        return BlockRun(group.index, hashes, block_ids, Use(time_ns, blocks.start))
+    def block_run(
+        self, group: Group, positions: range, block_ids: list[int], time_ns: int
+    ) -> BlockRun:
+        """The request's blocks at these positions, as a message to the workers names them."""
+        hashes = self.chain.of(group.block_tokens, positions.start, positions.stop)
+        return BlockRun(group.index, hashes, block_ids, Use(time_ns, positions.start))

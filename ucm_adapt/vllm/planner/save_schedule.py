@@ -1,89 +1,144 @@
-"""Decides in which steps a running request saves, and how far its tokens are sure to be there."""
+"""Decides in which steps a running request saves, and up to which token.
+
+vLLM counts a token as computed as soon as it schedules it. The *committed* tokens leave out those
+of the steps that are still running, and only committed tokens are ever saved.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
 from ucm_adapt.log import ThrottledWarning
-from ucm_adapt.vllm.planner.coverage import Coverage
-from ucm_adapt.vllm.planner.groups import Groups
-from ucm_adapt.vllm.planner.request_state import Checkpoint, Tracked
+from ucm_adapt.vllm.planner.groups import Group, Groups
+from ucm_adapt.vllm.planner.inputs import Checkpoint
+from ucm_adapt.vllm.planner.request_state import RequestState
 from ucm_adapt.vllm.planner.saves import Saves
 
-# Generated tokens are saved this many at a time, and when their request ends. Nobody can ask
-# for them sooner, and a save for each block would be most of our time in a step.
+# Generated tokens are saved this many at a time, and when their request ends. No other request can
+# ask for them sooner, and a save for each block would be most of our time in a decode step.
 GENERATED_TOKENS_PER_SAVE = 256
 
 
-class Pace:
+class SaveSchedule:
+    """Saves a prompt's blocks as soon as it can, and generated blocks in batches."""
+
     def __init__(self, saves: Saves, groups: Groups, lookahead: int) -> None:
-        # The running requests that `step` has to hear of in every step, not only with new blocks.
-        self.watched: set[str] = set()
+        # The requests that have something to save soon. `on_step` has to be called for these in
+        # every step, and for the others only in the steps in which they get new blocks.
+        self.active_requests: set[str] = set()
+        self._next_save_at: dict[str, int] = {}  # by request id, in committed tokens
         self._saves = saves
         self._groups = groups
         self._lookahead = lookahead
+        self._tokens_per_save = min([GENERATED_TOKENS_PER_SAVE, *map(_lifetime, groups.windowed)])
         self._warn = ThrottledWarning()
-        # A fleeting group's blocks cannot wait for longer than the engine keeps them.
-        far = 1 << 30
-        kept = (far - group.skipped(far) - 2 * group.block_tokens for group in groups.fleeting)
-        self._save_every = min([GENERATED_TOKENS_PER_SAVE, *kept])
 
-    def hold_checkpoints(
-        self, request: Tracked, start: int, checkpoints: Iterable[Checkpoint]
+    def activate(self, request: RequestState) -> None:
+        """The request may have blocks to save, whether or not it gets new ones."""
+        self.active_requests.add(request.id)
+
+    def pin_checkpoints(
+        self, request: RequestState, start: int, checkpoints: Iterable[Checkpoint]
     ) -> None:
-        """Call this before `step`, in the step that writes them."""
-        for index, block_id, offset in checkpoints:
-            group, tokens = self._groups[index], start + offset
-            blocks, inside = divmod(tokens, group.block_tokens)
-            if not inside and tokens <= request.inputs.exact:  # no key ends inside a block
-                self._saves.hold_checkpoint(request, group, blocks - 1, block_id)
-                self.watched.add(request.id)
+        """Call this before `on_step`, in the step that starts at `start` and writes them."""
+        for group_index, block_id, offset in checkpoints:
+            group, tokens = self._groups[group_index], start + offset
+            blocks, remainder = divmod(tokens, group.block_tokens)
+            # We have no hash for a position inside a block.
+            if not remainder and tokens <= request.inputs.save_limit:
+                self._saves.pin_checkpoint(request, group, blocks - 1, block_id)
+                self.activate(request)
 
-    def step(self, request: Tracked, settled: int, start: int, end: int) -> None:
-        if settled < request.next_save and request.id not in self.watched:
+    def on_step(self, request: RequestState, committed: int, start: int, end: int) -> None:
+        """A step that computes the request's tokens from `start` to `end` has been scheduled."""
+        is_due = committed >= self._next_save_at.get(request.id, 0)
+        if not is_due and request.id not in self.active_requests:
             return
-        # A prefill step that starts inside a block and runs past it leaves an older state there,
-        # which some releases cache all the same.
-        for group in self._groups.states if start + 1 < request.prefill else ():
-            block, inside = divmod(start, group.block_tokens)
-            if inside and end > (block + 1) * group.block_tokens:
-                request.saved[group.index] = max(request.saved[group.index], block + 1)
-        self._save(request, settled, end, last_chance=False)
-        request.next_save = settled + self._save_every
-        prefill = min(request.prefill, request.inputs.exact) - self._lookahead
-        behind = any(request.saved[g.index] < prefill // g.block_tokens for g in self._groups)
-        (self.watched.add if behind or request.holds else self.watched.discard)(request.id)
+        if start + 1 < request.prefill_tokens:
+            self._skip_stale_states(request, start, end)
+        self._pin_and_save(request, committed, end, last_chance=False)
+        self._next_save_at[request.id] = committed + self._tokens_per_save
+        if request.save.pinned or self._has_unsaved_prompt(request):
+            self.active_requests.add(request.id)
+        else:
+            self.active_requests.discard(request.id)
 
-    def finish(self, request: Tracked, settled: int) -> None:
-        # Without the blocks that storage lost, those after them are no good. This is the one
-        # retry, and only if storage has taken a save since.
-        for group, block in () if self._saves.failing else request.lost_from.items():
-            request.save_again(group, block)
-        self._save(request, settled, settled, last_chance=True)
-        if request.coverage is not None and settled >= request.prefill:
-            self._warn_if_unreachable(request, request.coverage, settled)
+    def on_finished(self, request: RequestState, committed: int) -> None:
+        """Saves all that is left, before vLLM frees the request's blocks."""
+        # A block is useless without those before it, so what storage lost is saved once more. That
+        # is worth trying only if storage has taken a whole save since.
+        if not self._saves.is_failing:
+            for group, position in request.save.first_lost_block.items():
+                self._saves.rewind_to(request, group, position)
+        self._pin_and_save(request, committed, committed, last_chance=True)
+        if self._groups.windowed and committed >= request.prefill_tokens:
+            self._warn_if_it_cannot_hit(request, committed)
 
-    def _warn_if_unreachable(self, request: Tracked, coverage: Coverage, settled: int) -> None:
-        """A hit needs every group at one boundary, so an engine that hides one wastes the rest."""
-        prompt = min(request.prefill, request.inputs.exact)
-        reach = self._groups.longest_hit(prompt, self._lookahead)
-        if request.saved_from < reach and coverage.last_boundary(settled) <= request.saved_from:
+    def stop(self, request: RequestState) -> None:
+        """The request no longer runs."""
+        self._saves.unpin_unsaved(request)
+        self.active_requests.discard(request.id)
+        self._next_save_at.pop(request.id, None)
+
+    def _skip_stale_states(self, request: RequestState, start: int, end: int) -> None:
+        """Keeps us from saving a block that a prefill step enters in the middle and runs past.
+
+        With blocks of 16, a step from token 24 to token 40 leaves the state of token 24 in the
+        block that stands for token 32. Some releases put that block in their prefix cache anyway.
+        """
+        for group in self._groups.recurrent:
+            position, remainder = divmod(start, group.block_tokens)
+            if remainder and end > (position + 1) * group.block_tokens:
+                self._saves.skip_to(request, group.index, position + 1)
+
+    def _has_unsaved_prompt(self, request: RequestState) -> bool:
+        tokens = min(request.prefill_tokens, request.inputs.save_limit) - self._lookahead
+        next_block = request.save.next_block
+        return any(next_block[group.index] < tokens // group.block_tokens for group in self._groups)
+
+    def _pin_and_save(
+        self, request: RequestState, committed: int, scheduled: int, last_chance: bool
+    ) -> None:
+        limit = request.inputs.save_limit
+        # The cached tokens may belong to a load, or to another request's step, that has not ended.
+        # They are in the KV cache for certain once the request has computed a token after them.
+        if committed <= request.cached_tokens:
+            savable = 0
+        else:
+            savable = min(min(committed, len(request.inputs.tokens)) - self._lookahead, limit)
+        # vLLM frees a windowed group's blocks right after their step, so they are pinned as far as
+        # that step goes. They also come first when pins are short, since no hit can do without.
+        windowed_end = savable if last_chance else min(scheduled, limit)
+        for group in self._groups.windowed:
+            self._saves.pin(request, group, windowed_end, last_chance)
+        for group in self._groups.full_attention:
+            self._saves.pin(request, group, savable, last_chance)
+        self._saves.start(request, savable)
+
+    def _warn_if_it_cannot_hit(self, request: RequestState, committed: int) -> None:
+        """Warns if attention blocks were saved with no window or state at any boundary in them.
+
+        That is how it shows when a new release of vLLM keeps its states where we do not see them.
+        """
+        state = request.save
+        if state.has_dropped_blocks:  # that explains the gap, and has had a warning of its own
+            return
+        prompt = min(request.prefill_tokens, request.inputs.save_limit)
+        first, end = state.first_saved_token, self._groups.longest_hit(prompt, self._lookahead)
+        if first < end and state.windows.last_boundary(committed) <= first:
             self._warn(
-                f"what request_id: {request.id} saved can never hit: tokens {request.saved_from} "
-                f"to {reach} have no state or window saved at a block's end. If this goes on, "
+                f"what request_id: {request.id} saved can never hit: tokens {first} "
+                f"to {end} have no state or window saved at a block's end. If this goes on, "
                 "run ucm-adapt doctor --trial, and report what it finds"
             )
 
-    def _save(self, request: Tracked, settled: int, scheduled: int, last_chance: bool) -> None:
-        computed = min(settled, len(request.inputs.tokens)) - self._lookahead
-        # Given tokens may belong to a step or a load that is yet to finish. They are in memory
-        # for certain once the request has computed something on top of them.
-        if request.given is None or settled <= request.given:
-            computed = 0
-        computed, scheduled = (min(each, request.inputs.exact) for each in (computed, scheduled))
-        # A state is worth more than any one other block, so the fleeting groups come first.
-        for group in self._groups.fleeting:
-            self._saves.hold(request, group, computed if last_chance else scheduled, last_chance)
-        for group in self._groups.lasting:
-            self._saves.hold(request, group, computed, last_chance)
-        self._saves.start(request, computed)
+
+def _lifetime(group: Group) -> int:
+    """For how many generated tokens a windowed group's block can wait before vLLM frees it.
+
+    That is the window's length less two blocks, to allow for where in a block the window starts
+    and ends. It is negative for a recurrent group, which is therefore saved at every chance.
+    """
+    far_into_a_request = 1 << 30
+    window = far_into_a_request - group.skipped_tokens(far_into_a_request)
+    return window - 2 * group.block_tokens

@@ -1,4 +1,4 @@
-"""vLLM's cache manager, as the planner's pool and groups."""
+"""Presents vLLM's `KVCacheManager` as the planner's `Groups` and `BlockPool`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from vllm.v1.core.single_type_kv_cache_manager import (
 )
 
 from ucm_adapt.vllm.metadata import Handshake
-from ucm_adapt.vllm.planner.groups import Group, Groups, Keeps
+from ucm_adapt.vllm.planner.groups import Group, GroupKind, Groups
 from ucm_adapt.vllm.startup.support import refusal
 
 if TYPE_CHECKING:
@@ -22,23 +22,24 @@ if TYPE_CHECKING:
     from vllm.v1.core.kv_cache_utils import KVCacheBlock
     from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
 
-# Not their subclasses, each of which changes what a hit needs.
-_KEEPS = {
-    FullAttentionManager: Keeps.ALL,
-    SlidingWindowManager: Keeps.WINDOW,
-    MambaManager: Keeps.STATE,
+# Only these very classes are accepted, since each of their subclasses changes what a hit needs.
+_KINDS = {
+    FullAttentionManager: GroupKind.FULL_ATTENTION,
+    SlidingWindowManager: GroupKind.SLIDING_WINDOW,
+    MambaManager: GroupKind.RECURRENT,
 }
 
 
 def groups_of(cache: KVCacheManager, ranks: Sequence[Handshake]) -> Groups:
+    """The cache groups that vLLM has built. Raises `UnsupportedError` for an unknown kind."""
     groups = []
     manager: SingleTypeKVCacheManager
     for index, manager in enumerate(cache.coordinator.single_type_managers):
-        if (keeps := _KEEPS.get(type(manager))) is None:
+        if (kind := _KINDS.get(type(manager))) is None:
             raise refusal(f"a model with a cache group under {type(manager).__name__}")
         shards = tuple((rank.rank, rank.shards[index]) for rank in ranks if index in rank.shards)
         skipped = functools.partial(_skipped_tokens, manager)
-        groups.append(Group(index, manager.block_size, keeps, shards, skipped))
+        groups.append(Group(index, manager.block_size, kind, shards, skipped))
     if not groups:
         raise refusal("a model with no KV cache")
     return Groups(groups)
@@ -48,20 +49,20 @@ def _skipped_tokens(manager: SingleTypeKVCacheManager, tokens: int) -> int:
     return int(manager.get_num_skipped_tokens(tokens))
 
 
-class EnginePool:
-    """A pin is one more reference to a block, like a request's."""
+class VllmBlockPool:
+    """The planner's `BlockPool`. A pin is one more `ref_cnt` on a block, just as a request's is."""
 
     def __init__(self, cache: KVCacheManager) -> None:
         self._cache = cache
         self._pool: BlockPool = cache.block_pool
 
-    def size(self) -> int:
+    def num_blocks(self) -> int:
         return int(self._pool.num_gpu_blocks)
 
-    def free(self) -> int:
+    def num_free_blocks(self) -> int:
         return int(self._pool.get_num_free_blocks())
 
-    def table(self, request_id: str, group: int, first: int, end: int | None = None) -> list[int]:
+    def block_table(self, request_id: str, group: int, first: int, end: int | None = None) -> list[int]:
         blocks: list[KVCacheBlock] = self._cache.coordinator.get_blocks(request_id)[group]
         return [block.block_id for block in blocks[first:end]]
 
@@ -73,8 +74,8 @@ class EnginePool:
         self._pool.touch([self._pool.blocks[i] for i in block_ids])
 
     def unpin(self, block_ids: Sequence[int]) -> None:
-        # Tail first, as vLLM frees a request, so that its cache keeps the head longest.
+        # The last block is freed first, as vLLM does it, so that its cache keeps the prefix longest.
         self._pool.free_blocks([self._pool.blocks[i] for i in reversed(block_ids)])
 
-    def forget(self, block_ids: set[int]) -> None:
+    def evict(self, block_ids: set[int]) -> None:
         self._pool.evict_blocks(block_ids)

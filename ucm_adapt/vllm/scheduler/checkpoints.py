@@ -9,14 +9,14 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ucm_adapt.compat.matrix import variant
-from ucm_adapt.vllm.planner.request_state import Checkpoint
+from ucm_adapt.vllm.planner.inputs import Checkpoint
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
 
 
 def of_step(step: SchedulerOutput) -> dict[str, list[Checkpoint]]:
-    """By request id. vLLM frees these blocks when the step ends, unless they are pinned now."""
+    """The step's checkpoints, by request id. vLLM frees them when the step ends, unless pinned."""
     return _read(step)
 
 
@@ -25,7 +25,7 @@ def tables_hold_checkpoints(step: SchedulerOutput) -> dict[str, list[Checkpoint]
 
 
 def detaches_checkpoints(step: SchedulerOutput) -> dict[str, list[Checkpoint]]:
-    """Not from `boundary_state_offloads`: that can name a block which is another's by now."""
+    """`boundary_state_offloads` is no use here: it can name a block that has since been reused."""
     checkpoints: dict[str, list[Checkpoint]] = {}
     for group, by_request in (step.mamba_prefill_checkpoints or {}).items():
         for request_id, (offset, block_id) in by_request.items():

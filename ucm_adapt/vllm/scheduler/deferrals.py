@@ -1,8 +1,9 @@
-"""Makes vLLM heed our answer of "ask again later" for a request that it will not let load.
+"""Makes vLLM defer a request when `get_num_new_matched_tokens` answers None, "ask again later".
 
-Newer releases take any answer as a miss for a request whose load has failed, or that limits its
-hits, as for prompt log-probabilities. We may be deferring it so that another can go first, without
-which the engine hangs, or to keep it off unverified blocks. So that mark is lifted while we defer.
+Newer releases take any answer as a miss if the request's load has failed, or if the request limits
+its hits, as one for prompt log-probabilities does. But we also defer such a request for other
+reasons: to let another go first, without which the engine hangs, or to keep it off the blocks of a
+layerwise load. So while we defer it, we clear the field that makes vLLM ignore our answer.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 Restore = Callable[[], None]
 
+# The requests whose `has_failed_kv_load` we have cleared, and have to set again.
 _lifted: weakref.WeakSet[Request] = weakref.WeakSet()
 
 
@@ -34,7 +36,7 @@ def flags_failed_loads(request: Request, is_deferred: bool) -> None:
         request.has_failed_kv_load = True
 
 
-# Call it with every answer that we give for a request.
+# Call this with every answer that we give for a request.
 note_answer = variant("vllm", heeds_every_deferral, flags_failed_loads)
 
 
@@ -64,8 +66,8 @@ def ignores_deferral_with_hit_limit(request: Request) -> Restore | None:
     return restore
 
 
-# Call it when we defer a request. The limit also bounds the engine's own hit, so it has to be
-# restored before the engine looks at the request again, which is in the next step.
+# Call this when we defer a request, and call its result at the end of the step. The limit also
+# bounds vLLM's local hit, so it has to be back before vLLM looks at the request again.
 lift_hit_limit = variant(
     "vllm",
     heeds_deferral_despite_skip_flag,

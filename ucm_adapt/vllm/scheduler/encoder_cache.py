@@ -1,45 +1,48 @@
-"""Which weights computed each image's embeddings in vLLM's encoder cache.
+"""Records which weights computed each image's embeddings in vLLM's encoder cache.
 
-vLLM knows an entry by the image's hash and at most an adapter's name and path, and keeps it
-through a change of either's weights and through a reset of the prefix cache.
+vLLM knows an entry by the image's hash, and at most by a LoRA adapter's name and path. It keeps the
+entry when the model's or the adapter's weights change, and when the prefix cache is reset.
 """
 
 from __future__ import annotations
 
 from collections import OrderedDict
 
-from ucm_adapt.vllm.planner.lora_keys import Edition, LoraKeys
-from ucm_adapt.vllm.planner.request_state import Adapter
+from ucm_adapt.vllm.planner.lora_keys import LoraVersion, LoraKeys
+from ucm_adapt.vllm.planner.inputs import LoraAdapter
 
 _REMEMBERED_IMAGES = 65_536
 
 
-class EncoderCache:
-    """An entry that we have no record of is stale. `adapter` is None unless it tunes encoders."""
+class EncoderCacheRecord:
+    """An entry of which we have no record counts as stale.
 
-    def __init__(self, adapters: LoraKeys) -> None:
-        self._adapters = adapters
-        self._editions: OrderedDict[str, Edition | None] = OrderedDict()  # by identifier
+    In each method, `adapter` is the request's LoRA adapter if that changes the encoder, or None.
+    """
 
-    def add(self, identifier: str, adapter: Adapter | None) -> None:
-        """The engine is about to encode this image."""
-        self._editions[identifier] = None if adapter is None else self._adapters.edition(adapter)
-        self._editions.move_to_end(identifier)
-        if len(self._editions) > _REMEMBERED_IMAGES:
-            self._editions.popitem(last=False)
+    def __init__(self, lora_keys: LoraKeys) -> None:
+        self._lora_keys = lora_keys
+        self._versions: OrderedDict[str, LoraVersion | None] = OrderedDict()  # by identifier
+
+    def add(self, identifier: str, adapter: LoraAdapter | None) -> None:
+        """vLLM is about to encode this image."""
+        self._versions[identifier] = None if adapter is None else self._lora_keys.version(adapter)
+        self._versions.move_to_end(identifier)
+        if len(self._versions) > _REMEMBERED_IMAGES:
+            self._versions.popitem(last=False)
 
     def forget(self, identifier: str) -> None:
-        self._editions.pop(identifier, None)
+        self._versions.pop(identifier, None)
 
     def forget_all(self) -> None:
-        self._editions.clear()
+        self._versions.clear()
 
-    def is_current(self, identifier: str, adapter: Adapter | None) -> bool:
-        """Whether the entry is what the engine would compute now."""
-        if identifier not in self._editions:
+    def is_current(self, identifier: str, adapter: LoraAdapter | None) -> bool:
+        """Whether the entry is what vLLM would compute now."""
+        if identifier not in self._versions:
             return False
-        self._editions.move_to_end(identifier)
-        edition = self._editions[identifier]
-        if adapter is None or edition is None:
-            return adapter is None and edition is None
-        return self._adapters.still_has(adapter, edition)
+        self._versions.move_to_end(identifier)
+        version = self._versions[identifier]
+        if adapter is None or version is None:
+            return adapter is None and version is None
+        return self._lora_keys.has_weights_of(adapter, version)

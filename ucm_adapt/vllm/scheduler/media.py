@@ -1,4 +1,7 @@
-"""Images that this server neither prepares nor encodes, so that their hashes prove nothing."""
+"""Recognises images that this server does not preprocess, or does not encode, itself.
+
+The hash of such an image says nothing certain about its embeddings, so its request bypasses us.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +12,12 @@ if TYPE_CHECKING:
     from vllm.sampling_params import SamplingParams
     from vllm.v1.request import Request
 
-# In `extra_args`, which travel from the front end to the scheduler.
+# A key in `SamplingParams.extra_args`, which travel from the API server to the scheduler.
 _PREPARED_ELSEWHERE = "ucm_media_prepared_elsewhere"
 
 
 def mark_prepared_elsewhere(sampling: SamplingParams) -> None:
+    """Marks a request whose client has sent its images as tensors, with hashes of its choice."""
     sampling.extra_args = {**(sampling.extra_args or {}), _PREPARED_ELSEWHERE: True}
 
 
@@ -23,13 +27,13 @@ def are_prepared_elsewhere(request: Request) -> bool:
 
 
 def are_encoded_elsewhere(config: VllmConfig) -> bool:
-    """An encoder-cache connector's entries can be another server's, or outlast any weights."""
+    """Whether an encoder-cache connector brings embeddings, which may be from other weights."""
     transfer: ECTransferConfig | None = config.ec_transfer_config
     return transfer is not None and bool(transfer.is_ec_consumer)
 
 
-def uncovered(request: Request, config: VllmConfig) -> str | None:
-    """As `support.uncovered_input`."""
+def bypass_reason(request: Request, config: VllmConfig) -> str | None:
+    """Describes such an image for the log, if the request has one."""
     if request.mm_features and are_encoded_elsewhere(config):
         return "an image whose embeddings --ec-transfer-config can bring from elsewhere"
     if request.mm_features and are_prepared_elsewhere(request):

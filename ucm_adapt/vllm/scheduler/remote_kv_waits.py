@@ -1,4 +1,8 @@
-"""Requests that hold blocks for a load of ours, and do not run yet. vLLM cannot preempt these."""
+"""Follows the requests that vLLM holds in `WAITING_FOR_REMOTE_KVS` for a load of ours.
+
+Such a request has blocks but does not run, and vLLM cannot preempt it. When its load ends, vLLM
+promotes it to `WAITING` again, and it runs once it also has blocks for the rest of its prompt.
+"""
 
 from __future__ import annotations
 
@@ -8,75 +12,89 @@ from typing import TYPE_CHECKING
 
 from vllm.v1.request import RequestStatus
 
-from ucm_adapt.vllm.planner.pool import NO_BLOCK
+from ucm_adapt.vllm.planner.pool import NULL_BLOCK
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.request import Request
 
 
-class Parked:
+class RemoteKVWaits:
+    """Knows each such request from the start of its load until it is about to run."""
+
     def __init__(self, engine: Scheduler) -> None:
         self._engine = engine
-        self._loading: set[str] = set()
-        self._loaded_for: weakref.WeakSet[Request] = weakref.WeakSet()
+        self._requests: weakref.WeakSet[Request] = weakref.WeakSet()
+        self._still_loading: set[str] = set()  # by id, also for requests that have been aborted
 
     @property
-    def loading(self) -> bool:
-        """Whether a worker may yet write to the blocks of one."""
-        return bool(self._loading)
+    def has_pending_loads(self) -> bool:
+        """Whether a worker may still write to the blocks of one of these requests."""
+        return bool(self._still_loading)
 
     def add(self, request: Request) -> None:
-        self._loading.add(request.request_id)
-        self._loaded_for.add(request)
+        self._requests.add(request)
+        self._still_loading.add(request.request_id)
 
     def remove(self, request: Request) -> None:
-        """It is about to run."""
-        self._loaded_for.discard(request)
+        """The request is about to run."""
+        self._requests.discard(request)
+
+    def on_loads_ended(self, request_ids: Iterable[str]) -> None:
+        self._still_loading.difference_update(request_ids)
 
     def must_yield(self, request: Request) -> bool:
-        """Whether the request has to let another pass, lest an engine that is idle stay so.
+        """Whether the request has to let another go first, or an idle engine would hang.
 
-        vLLM stops at the first waiting request that does not fit. One whose load came to nothing
-        can need more than the other loads have left, and the room that vLLM still keeps for it
-        can shut out a new load. So its turn is after the former, and before the latter.
+        vLLM stops admitting at the first waiting request that does not fit. With nothing running,
+        no block is ever freed, so the waiting requests have to go in this order:
+
+        1. Those whose load has ended and that hold its blocks. They need the fewest new blocks.
+        2. Those whose load failed and that lost their blocks. They may fit only after group 1 ends.
+        3. New requests. They may fit only after group 2 runs, since vLLM reserves room for it.
+
+        vLLM asks us only about the requests of groups 2 and 3.
         """
-        if self._engine.running or not self._loaded_for:
+        if self._engine.running or not self._requests:
             return False
+        is_in_group_2 = request in self._requests
         other: Request
-        for other in self._loaded_for:
-            if not other.is_finished() and other.request_id not in self._loading:
-                is_promoted = other.status != RequestStatus.WAITING_FOR_REMOTE_KVS
-                holds_blocks = other.num_computed_tokens > 0 or not is_promoted
-                if holds_blocks == (request in self._loaded_for):
-                    return True
+        for other in self._requests:
+            if other.is_finished() or other.request_id in self._still_loading:
+                continue
+            is_promoted = other.status != RequestStatus.WAITING_FOR_REMOTE_KVS
+            other_is_in_group_1 = other.num_computed_tokens > 0 or not is_promoted
+            # Group 2 yields to group 1, and group 3 yields to group 2.
+            if other_is_in_group_1 == is_in_group_2:
+                return True
         return False
 
-    def end_loads(self, request_ids: Iterable[str]) -> None:
-        self._loading.difference_update(request_ids)
-
     def discard_load(self, request: Request) -> None:
-        """Have a request that waits for a load compute from nothing, in other blocks."""
+        """Makes a request that waits for a load compute from its first token, in other blocks."""
         if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
-            # vLLM frees the blocks of a load that failed, once it has ended.
+            # vLLM then takes the load for failed, and frees its blocks once it has ended.
             request.num_computed_tokens = 0
             self._engine.failed_recving_kv_req_ids.add(request.request_id)
 
-    def start_over(self) -> dict[str, list[int]]:
-        """Have each compute from nothing. Returns the blocks that each has yet to give back."""
-        engine, kept = self._engine, {}
+    def restart_all(self) -> dict[str, list[int]]:
+        """Makes every one of these requests compute from its first token.
+
+        Returns, by request id, the blocks that each still holds because a load may write to them.
+        """
+        engine, held = self._engine, {}
         request: Request
-        for request in self._loaded_for:
+        for request in self._requests:
             request_id = request.request_id
             if request_id not in engine.requests or request.status == RequestStatus.RUNNING:
                 continue
             if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
                 self.discard_load(request)
             elif request.num_computed_tokens and not request.is_finished():
+                # Its load has ended, so its blocks can be freed at once.
                 request.num_computed_tokens = 0
                 engine.kv_cache_manager.free(request)
-            elif request_id not in self._loading:
+            elif request_id not in self._still_loading:
                 continue
             tables = engine.kv_cache_manager.get_block_ids(request_id)
-            kept[request_id] = [block for table in tables for block in table if block != NO_BLOCK]
-        return kept
+            held[request_id] = [block for table in tables for block in table if block != NULL_BLOCK]
+        return held

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ucm_adapt.config import Settings
 from ucm_adapt.keys import Chain
 from ucm_adapt.traces import BLOCK_TOKENS, Line, open_recorder
-from ucm_adapt.vllm.planner.request_state import Inputs
+from ucm_adapt.vllm.planner.inputs import Inputs
 
 
 class Tracing:

@@ -37,7 +37,7 @@ class Reporter:
             self._meter.read_if_due()
         # The snapshot is taken even if it is not sent, or the metrics' samples would pile up.
         if (snapshot := self._metrics.take()) and self._meter is not None:
-            self.report.figures.append(snapshot)
+            self.report.metrics.append(snapshot)
         report, self.report = self.report, Report()
         return report
 
