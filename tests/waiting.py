@@ -10,3 +10,11 @@ def until(condition, seconds=60):
         assert time.monotonic() < deadline, f"still not so after {seconds} s"
         time.sleep(0.02)
     return result
+
+
+def wait_for_lookups(planner):
+    """Returns once storage has answered all that a vLLM planner has asked it."""
+    for request in planner._requests.values():
+        assert request.lookup.current is None or request.lookup.current.poll(timeout=60)
+    for checks in planner._prefix_repair._unanswered.values():
+        assert all(check.task.wait(60) for check in checks)

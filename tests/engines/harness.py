@@ -29,6 +29,7 @@ from tests.engines.oracle import Model, Sequence, Work
 from ucm_adapt.compat import matrix
 from ucm_adapt.compat.activation import activate, deactivate
 from ucm_adapt.compat.registry import PatchModule, modules_for
+from tests.waiting import wait_for_lookups
 from ucm_adapt.store import Faults, Store
 
 BLOCK = 16
@@ -236,11 +237,7 @@ class Engine:
 
     def await_lookups(self):
         """Otherwise a request can overtake one whose lookup is slower."""
-        planner = self.scheduler.connector._scheduler.planner
-        for request in planner._requests.values():
-            assert request.lookup.current is None or request.lookup.current.poll(timeout=60)
-        for checks in planner._prefix_repair._unanswered.values():
-            assert all(check.task.wait(60) for check in checks)
+        wait_for_lookups(self.scheduler.connector._scheduler.planner)
 
     def abort(self, job):
         self.scheduler.finish_requests(job.request.request_id, RequestStatus.FINISHED_ABORTED)
