@@ -1,4 +1,8 @@
-"""Lets upstream's launch line find our connector, and tells it what vLLM's API does not."""
+"""Lets upstream UCM's launch line find our connector, and reports what vLLM's API does not.
+
+The patches come in five sets: finding the connector, refusing a launch early, the handshakes of a
+`MultiConnector`, changes of weights and images' hashes, and resets and sleep.
+"""
 
 from __future__ import annotations
 
@@ -28,9 +32,10 @@ if TYPE_CHECKING:
     from vllm.v1.core.kv_cache_manager import KVCacheManager
     from vllm.v1.core.sched.scheduler import Scheduler
 
+# Added to an image's hash if that is the hash of a name. The scheduler then has its request bypass.
 _NAMED = "-named"
 _WHITE = (255, 255, 255)
-# vLLM's own calls that leave the weights alone. A readiness probe makes the first, over and over.
+# The RPCs of vLLM's own that leave the weights alone. A readiness probe keeps calling the first.
 _READ_ONLY_CALLS = (
     "has_incomplete_weight_update",
     "compute_weight_checksums",
@@ -42,7 +47,7 @@ _READ_ONLY_CALLS = (
 
 @patch("vllm.distributed.kv_transfer.kv_connector.factory:KVConnectorFactory.get_connector_class")
 def find_by_name(wrapped: Call[type], kv_transfer_config: KVTransferConfig) -> type:
-    """Resolve `UCMConnector`; vLLM does not know the name, and upstream's module is not there.
+    """Resolve the name `UCMConnector`, which vLLM does not know and upstream's module would.
 
     vLLM first asks while it parses its arguments, so a typo in the settings stops the start
     here, before any weights load.
@@ -65,7 +70,7 @@ def find_by_name(wrapped: Call[type], kv_transfer_config: KVTransferConfig) -> t
     "KVConnectorFactory.get_connector_class_by_name"
 )
 def find_for_stats(wrapped: Call[type], connector_name: str) -> type:
-    """The same where a MultiConnector looks up the class of a child's stats.
+    """Resolve that name also where a MultiConnector looks up the class of a child's stats.
 
     vllm-ascend registers our name for a wrapper that imports upstream's module.
     """
@@ -99,7 +104,7 @@ def refuse_flags_early(wrapped: Call[VllmConfig]) -> VllmConfig:
 
 @patch("vllm.model_executor.model_loader.base_loader:initialize_model")
 def refuse_before_weights(wrapped: Call[object], vllm_config: VllmConfig) -> object:
-    """The same for what only a worker can see: its own host, and the layers that it has built."""
+    """Refuse a launch for what only a worker can see: its host, and the layers it has built."""
     model = wrapped()
     if our_extra_configs(vllm_config.kv_transfer_config):
         from ucm_adapt.vllm.startup import preflight
@@ -112,7 +117,7 @@ def refuse_before_weights(wrapped: Call[object], vllm_config: VllmConfig) -> obj
 def watch_loading(
     wrapped: Call[torch.nn.Module], vllm_config: VllmConfig, model_config: ModelConfig | None
 ) -> torch.nn.Module:
-    """Sample the checkpoint as it is read; some kernels later take weights out of our reach."""
+    """Sample the weights as they are read, since some kernels later keep them out of our reach."""
     if not our_extra_configs(vllm_config.kv_transfer_config):
         return wrapped()
     from ucm_adapt.model import loading
@@ -128,7 +133,7 @@ def watch_loading(
     "MultiConnector.get_handshake_metadata"
 )
 def gather_child_handshakes(wrapped: Call[object], self: MultiConnector) -> object:
-    """Send every child's handshake; vLLM sends only the first, so we or NIXL would go without."""
+    """Send every child's handshake. vLLM sends only the first, so we or NIXL would get none."""
     from ucm_adapt.vllm.connector import UCMConnector
     from ucm_adapt.vllm.metadata import ChildHandshakes
 
@@ -144,7 +149,7 @@ def gather_child_handshakes(wrapped: Call[object], self: MultiConnector) -> obje
 def deliver_child_handshakes(
     wrapped: Call[None], self: MultiConnector, metadata: dict[tuple[int, int], object]
 ) -> None:
-    """Give each child its own workers' handshakes; vLLM gives them all the same ones."""
+    """Give each child its own workers' handshakes. vLLM gives all children the same ones."""
     from ucm_adapt.vllm.metadata import ChildHandshakes
 
     ranks = {rank: m for rank, m in metadata.items() if isinstance(m, ChildHandshakes)}
@@ -159,10 +164,10 @@ def deliver_child_handshakes(
 
 @patch("vllm.v1.worker.gpu_worker:Worker.reload_weights")
 def notice_weight_reload(wrapped: Call[None]) -> None:
-    """Leave the namespace when the weights are replaced; vLLM does not tell the connector.
+    """Leave the namespace when the weights are replaced, of which vLLM tells no connector.
 
-    The namespace names the weights found at start-up, so the old KV would hit under the new
-    weights, and the new KV would be served to every server that still has the old ones.
+    The namespace stands for the weights found at start-up. If we stayed, old KV would hit under the
+    new weights, and new KV would be served to every server that still has the old ones.
     """
     events.weights_replaced()
     return wrapped()
@@ -170,7 +175,7 @@ def notice_weight_reload(wrapped: Call[None]) -> None:
 
 @patch("vllm.v1.worker.gpu_worker:Worker.update_weights")
 def notice_weight_update(wrapped: Call[None]) -> None:
-    """The same for a live update, which can be too sparse to change the fingerprint."""
+    """Leave the namespace at a live update, which can be too small to change the fingerprint."""
     events.weights_replaced()
     return wrapped()
 
@@ -188,8 +193,8 @@ def recheck_weights_after_rpc(wrapped: Call[object], method: object) -> object:
 
 @patch("vllm.lora.worker_manager:WorkerLoRAManager._load_adapter")
 def hash_adapter(wrapped: Call[LoRAModel], self: WorkerLoRAManager) -> LoRAModel:
-    """Hash each adapter as it is read; vLLM knows it by a name, which can come to mean another."""
-    if not events.has_worker():  # they have joined by the time that vLLM reads any adapter
+    """Hash each LoRA adapter as it is read, since its name can come to mean other weights."""
+    if not events.has_worker():  # a worker side registers before vLLM reads any adapter
         return wrapped()
     from ucm_adapt.vllm.worker import lora
 
@@ -202,9 +207,10 @@ def hash_adapter(wrapped: Call[LoRAModel], self: WorkerLoRAManager) -> LoRAModel
 def mark_named_media(
     wrapped: Call[dict[str, list[str]]], self: ProcessorInputs
 ) -> dict[str, list[str]]:
-    """Keep an image's name from passing for its hash, which would outlive what it stood for.
+    """Mark the hash of each image that vLLM knows by a name, and not by its pixels.
 
-    vLLM can hash the name in place of the pixels: a client's `uuid`, or a request's number.
+    The name is a client's `uuid`, or the request's number. On another server, or after a restart,
+    the same name can mean another image, so no stored block may depend on it.
     """
     hashes = wrapped()
     for modality, names in (self.mm_uuid_items or {}).items():
@@ -223,7 +229,7 @@ def mark_rehashed_media(wrapped: Call[str], kwargs: dict[str, object]) -> str:
 
 @patch("vllm.entrypoints.scale_out.token_in_token_out.serving:ServingTokens.serve_tokens")
 async def mark_prepared_media(wrapped: Call[Awaitable[object]], request: GenerateRequest) -> object:
-    """The same where a client sends an image's tensors, and whatever hash it likes for them."""
+    """Mark a request whose client sends an image's tensors, with any hash that it likes."""
     if request.features is not None:
         media.mark_prepared_elsewhere(request.sampling_params)
     return await wrapped()
@@ -233,7 +239,7 @@ async def mark_prepared_media(wrapped: Call[Awaitable[object]], request: Generat
 def hash_background(wrapped: Call[MediaWithBytes], self: ImageMediaIO) -> MediaWithBytes:
     """Have an image's hash cover the colour that a request puts behind its transparent parts.
 
-    vLLM hashes the file's bytes, and makes no other use of them.
+    vLLM hashes only the file's bytes. It has no other use for them, so we can append the colour.
     """
     from vllm.multimodal.media.image import ImageMediaIO
 
@@ -252,7 +258,7 @@ def hash_background(wrapped: Call[MediaWithBytes], self: ImageMediaIO) -> MediaW
 
 @patch("vllm.v1.core.kv_cache_manager:KVCacheManager.reset_prefix_cache")
 def reset_past_saves(wrapped: Call[bool], self: KVCacheManager) -> bool:
-    """Reset the prefix cache while saves hold blocks; vLLM would refuse, or fail to sleep."""
+    """Let the prefix cache be reset while saves pin blocks. vLLM would refuse, or fail to sleep."""
     return events.reset_block_pool(self, wrapped)
 
 
@@ -262,8 +268,9 @@ def reset_past_loads(
 ) -> bool:
     """Have a forced reset, as in a pause or a sleep, restart the requests that wait for a load.
 
-    vLLM preempts only those that run, and then raises, which in a pause can end the engine.
-    Only here can we also see that a reset has emptied vLLM's offloaded blocks with the rest.
+    vLLM preempts only the running requests, and then raises because blocks are still in use, which
+    in a pause can end the engine. This is also the only place where we can see that a reset has
+    dropped the blocks that vLLM offloaded to host memory.
     """
     return events.reset_scheduler(
         self, wrapped, preempts=reset_running_requests, offloaded=reset_connector
@@ -272,6 +279,6 @@ def reset_past_loads(
 
 @patch("vllm.v1.worker.gpu_worker:Worker.sleep")
 def drain_before_sleep(wrapped: Call[None]) -> None:
-    """Stop our copies before the KV cache is unmapped; vLLM does not tell the connector."""
+    """Stop our copies before the KV cache is unmapped, of which vLLM tells no connector."""
     events.going_to_sleep()
     return wrapped()

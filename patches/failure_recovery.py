@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class _OutOfTurn:
-    """A queue as the scheduler's loop uses it, with one request moved to the front."""
+    """Stands in for a waiting queue in the scheduler's loop, with one request at its front."""
 
     def __init__(self, queue: RequestQueue, request: Request) -> None:
         self._queue = queue
@@ -36,10 +36,11 @@ class _OutOfTurn:
 
 @patch("vllm.v1.core.sched.scheduler:Scheduler._select_waiting_queue_for_scheduling")
 def stranded_loads(wrapped: Call[object], self: Scheduler) -> object:
-    """Serve requests that hold blocks for a load first, or the engine can hang for good.
+    """Admit the requests that hold loaded blocks first, or the engine can hang for good.
 
-    vLLM stops at the first waiting request that does not fit. If a later one overtook it during
-    its lookup, and loaded into the blocks that it needs, neither ever runs.
+    vLLM stops at the first waiting request that does not fit. Suppose that request B overtook
+    request A during A's lookup, and loaded into the blocks that A needs. A is then at the front and
+    never fits, and B never gets its turn to run and free them.
     """
     from vllm.v1.request import RequestStatus
 
@@ -61,8 +62,8 @@ def hybrid_invalid_blocks(
 ) -> set[str]:
     """Start a hybrid request again when its load fails.
 
-    vLLM keeps what came before the first bad block. With several cache groups it crashes, and
-    with a sliding window alone it goes on without the window that lay before that block.
+    vLLM resumes the request at its first invalid block. With several cache groups that crashes.
+    With a sliding window alone it gives a wrong answer: we loaded no window for that position.
     """
     from vllm.v1.request import RequestStatus
 
@@ -77,7 +78,7 @@ def hybrid_invalid_blocks(
             request.num_computed_tokens = 0
             self.failed_recving_kv_req_ids.add(request.request_id)
             unclaimed -= own
-    # The bad blocks of an aborted request are nobody's.
+    # vLLM deals with the remaining blocks, unless they belonged to requests that were aborted.
     for request in (*self.running, *self.skipped_waiting):
         tables = self.kv_cache_manager.get_block_ids(request.request_id)
         if not all(map(unclaimed.isdisjoint, tables)):
@@ -94,8 +95,8 @@ def spoiled_passes(
 ) -> object:
     """Throw away what was computed on a layerwise load that failed, and preempt its request.
 
-    vLLM winds the request back in place. That misses the steps in flight, the model runner's own
-    count, a state that cannot be wound back, and the blocks that its prefix cache has by then.
+    vLLM only lowers the request's `num_computed_tokens`. That leaves wrong the steps in flight, the
+    model runner's own count, any Mamba-family state, and the blocks already in its prefix cache.
     Newer releases preempt a plain model's request themselves, but still crash on a hybrid's.
     """
     if events.has_scheduler():
@@ -128,7 +129,7 @@ def spoiled_placeholders(
 ) -> object:
     """Have every pipeline stage forget a first token that `spoiled_passes` threw away.
 
-    On the V1 runner only the last stage does. The stages then disagree, and the engine hangs.
+    On the V1 runner only the last stage forgets it. The stages then disagree, and the engine hangs.
     """
     cached = scheduler_output.scheduled_cached_reqs
     for request_id in cached.resumed_req_ids:
@@ -139,10 +140,10 @@ def spoiled_placeholders(
 
 @patch("vllm.v1.engine.core:EngineCore.__init__")
 def startup_cleanup(wrapped: Call[None], self: EngineCore) -> None:
-    """Stop the workers if the start fails after theirs, as it does when we refuse a launch.
+    """Stop the workers if the engine fails to start after they have, as when we refuse a launch.
 
-    vLLM leaves them, with their GPU memory, until the process ends. That matters only for an
-    engine in the caller's process, which is also the only one that is built after plugins load.
+    vLLM leaves them, with their GPU memory, until the process ends. That matters only for an engine
+    in its caller's process. Only there is this patch applied before the constructor is called.
     """
     try:
         return wrapped()

@@ -23,10 +23,10 @@ def agreed_local_hit(
     block_hashes: list[bytes],
     max_cache_hit_length: int,
 ) -> object:
-    """Take the local hit that every group has.
+    """Limit the local hit to what every cache group has.
 
-    With any connector, vLLM takes the longest of any group, and trusts the connector to supply
-    the state there. On our miss, the request would go on from no state at all.
+    When it has a connector, vLLM takes the longest hit of any group, and trusts the connector to
+    supply the state at its end. If we miss, the request would go on with no state at all.
     """
     if not events.has_scheduler():
         return wrapped()
@@ -34,18 +34,18 @@ def agreed_local_hit(
     return blocks, (tokens,) * len(blocks)
 
 
-# Each of these runs inside a registered operator, so torch.compile leaves its wrapper alone.
+# Each target below runs inside a registered operator, so torch.compile leaves our wrapper alone.
 
 
 @patch("vllm.model_executor.layers.mamba.mamba_mixer2:MambaMixer2.conv_ssm_forward")
 def mamba2_hooks(wrapped: Call[object], self: MambaMixer2) -> object:
-    """Wait for a layerwise load, as attention does; vLLM would read the state before it came."""
+    """Make a Mamba-2 layer wait for a layerwise load, or it would read its state too early."""
     return events.run_layer(self.prefix, wrapped)
 
 
 @patch("vllm.model_executor.layers.mamba.short_conv:ShortConv.forward_cuda")
 def short_convolution_hooks(wrapped: Call[object], self: ShortConv) -> object:
-    """The same for a short convolution."""
+    """Make a short convolution wait for a layerwise load."""
     return events.run_layer(self.prefix, wrapped)
 
 
@@ -54,5 +54,5 @@ def short_convolution_hooks(wrapped: Call[object], self: ShortConv) -> object:
     "QwenGatedDeltaNetAttention._forward_core"
 )
 def gated_delta_hooks(wrapped: Call[object], self: QwenGatedDeltaNetAttention) -> object:
-    """The same for a gated delta rule. Only batches with nothing to prefill go round this."""
+    """Make a gated delta layer wait. Only a batch with no prefill, so no load, skips this call."""
     return events.run_layer(self.prefix, wrapped)

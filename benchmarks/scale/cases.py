@@ -18,9 +18,9 @@ from ucm_adapt.store.names import TOP
 from ucm_adapt.tools.bench.workload import BenchError, Pages, Workload, finish
 from ucm_adapt.vllm.messages import Report
 from ucm_adapt.vllm.planner.groups import Group, Groups
-from ucm_adapt.vllm.planner.planner import Match, Planner
-from ucm_adapt.vllm.planner.options import PlannerOptions
 from ucm_adapt.vllm.planner.inputs import Inputs
+from ucm_adapt.vllm.planner.options import PlannerOptions
+from ucm_adapt.vllm.planner.planner import Match, Planner
 
 BLOCK = 16
 # The memory tier is smaller than the long prompt's KV, so that KV has to stream through it.
@@ -73,7 +73,9 @@ class _UnlimitedBlockPool:
     def num_free_blocks(self) -> int:
         return self.size()
 
-    def block_table(self, request_id: str, group: int, first: int, end: int | None = None) -> list[int]:
+    def block_table(
+        self, request_id: str, group: int, first: int, end: int | None = None
+    ) -> list[int]:
         return list(range(first, end or first))
 
     def pin(self, block_ids: Sequence[int]) -> None:
@@ -180,7 +182,13 @@ def _open(root: Path, faults: Faults | None = None, capacity_gb: float = 0) -> S
 
 
 def _planner(store: Store) -> Planner:
-    return Planner(store, _EndlessPool(), _PARTITION.namespace, Groups([Group(0, BLOCK)]), PlannerOptions())
+    return Planner(
+        store,
+        _UnlimitedBlockPool(),
+        _PARTITION.namespace,
+        Groups([Group(0, BLOCK)]),
+        PlannerOptions(),
+    )
 
 
 def _await_match(planner: Planner, request_id: str, tokens: int, expected: int) -> None:

@@ -26,10 +26,10 @@ from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 
 from tests.cpu_engines.server import connector
 from tests.engines.oracle import Model, Sequence, Work
+from tests.waiting import wait_for_lookups
 from ucm_adapt.compat import matrix
 from ucm_adapt.compat.activation import activate, deactivate
 from ucm_adapt.compat.registry import PatchModule, modules_for
-from tests.waiting import wait_for_lookups
 from ucm_adapt.store import Faults, Store
 
 BLOCK = 16

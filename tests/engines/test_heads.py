@@ -102,7 +102,9 @@ def test_a_chain_is_scanned_at_most_once_and_only_with_both_tiers(start, store_p
     engine = start(store_pipeline=store_pipeline)
     engine.answer([*SYSTEM, 1])
     scan = PrefixRepair._tokens_in_memory
-    with mock.patch.object(PrefixRepair, "_tokens_in_memory", autospec=True, side_effect=scan) as counted:
+    with mock.patch.object(
+        PrefixRepair, "_tokens_in_memory", autospec=True, side_effect=scan
+    ) as counted:
         engine.answer([*SYSTEM, 2], 4 * BLOCK, params={"max_offload_tokens": len(SYSTEM)})
     assert counted.call_count == scans
 

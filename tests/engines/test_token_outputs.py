@@ -42,7 +42,9 @@ def test_a_request_that_skips_the_cache_is_deferred_and_keeps_its_limit(start, m
     engine.answer(PROMPT)
     job = engine.add(PROMPT, sampling={"prompt_logprobs": 0})
     with monkeypatch.context() as patch:
-        patch.setattr("ucm_adapt.vllm.scheduler.remote_kv_waits.RemoteKVWaits.must_yield", lambda *_: True)
+        patch.setattr(
+            "ucm_adapt.vllm.scheduler.remote_kv_waits.RemoteKVWaits.must_yield", lambda *_: True
+        )
         for _ in range(2):
             engine.step()
         assert not job.computed

@@ -1,15 +1,23 @@
-"""Where a hit can end, for a model that keeps state beside its KV."""
+"""Applies the rule of `ucm_adapt.hits` to one of HiCache's pools."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
+
+from ucm_adapt.hits import StoredBlocks
 
 
 def ends(stored: Sequence[bool], needed: int | None) -> set[int]:
-    """The lengths, in pages, whose last `needed` pages are all stored. None needs every page."""
-    found, run = set(), 0
-    for length, is_stored in enumerate(stored, 1):
-        run = run + 1 if is_stored else 0
-        if run >= min(needed or length, length):
-            found.add(length)
-    return found
+    """The lengths, in pages, at which this pool lets a hit end.
+
+    `stored` says for each page of the prompt whether the pool has it. A hit needs its last `needed`
+    pages, which is 1 for a Mamba-family state, or every page if that is None.
+    """
+
+    def needed_pages(end: int) -> range:
+        return range(0 if needed is None else max(end - needed, 0), end)
+
+    pages = StoredBlocks({"pool": needed_pages})
+    pages.add("pool", itertools.compress(itertools.count(), stored))
+    return set(pages.hit_ends(range(1, len(stored) + 1)))

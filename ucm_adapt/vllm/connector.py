@@ -96,7 +96,7 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         return PromMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
 
     def get_kv_connector_stats(self) -> Stats | None:
-        """Only the scheduler has stats to give, since the workers' metrics come in their reports."""
+        """Only the scheduler has stats, since the workers' metrics come in their reports."""
         if self.role is not KVConnectorRole.SCHEDULER:
             return None
         snapshot = self._scheduler.take_metrics()
@@ -188,7 +188,7 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.wants_step()
 
     def has_pending_block_frees(self) -> bool:
-        """vLLM asks when a running request finds no free block. On True it waits, not preempts."""
+        """vLLM asks when a running request finds no free block. On True, it preempts nobody."""
         return self._scheduler.will_free_blocks()
 
     def reset_cache(self) -> bool:
@@ -206,7 +206,7 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         return self._worker.handshake()
 
     def start_load_kv(self, forward_context: ForwardContext, **kwargs: Any) -> None:
-        """Starts the saves too, since they are of earlier steps and only this runs in every step."""
+        """Starts the saves too: they are of earlier steps, and this hook runs in empty steps."""
         metadata: UCMConnectorMetadata = self._get_connector_metadata()
         self._worker.start(metadata.plan)
 

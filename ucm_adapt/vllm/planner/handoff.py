@@ -26,9 +26,7 @@ class ProducerState:
         self.longest_hit = groups.longest_hit(prompt_tokens, lookahead)
         self._groups = groups
 
-    def last_block(
-        self, chain: Chain, saved: Sequence[int], windows: SavedWindows
-    ) -> bytes | None:
+    def last_block(self, chain: Chain, saved: Sequence[int], windows: SavedWindows) -> bytes | None:
         """The hash to name: the end of the longest hit for which every block is on its way.
 
         `saved` has, for each group, the number of leading blocks that are stored or being saved.

@@ -327,9 +327,14 @@ class Planner:
         )
         may_save = options.may_save and params.save
         producer = None
-        is_handed_over = options.names_last_block and (params.hands_over or options.only_prefills)
+        is_decoded_elsewhere = params.do_remote_decode or options.only_prefills
         # While storage loses our saves, a consumer would wait in vain for any block that we named.
-        if is_handed_over and may_save and not self.saves.is_failing:
+        if (
+            options.names_last_block
+            and is_decoded_elsewhere
+            and may_save
+            and not self.saves.is_failing
+        ):
             producer = ProducerState(groups, len(inputs.tokens), options.lookahead)
         return RequestState(
             request_id,

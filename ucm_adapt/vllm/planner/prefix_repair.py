@@ -67,7 +67,7 @@ class PrefixRepair:
         self._unanswered.pop(request.id, None)
 
     def check(self, request: RequestState, tokens: int) -> None:
-        """Asks storage about the prefix, if at `tokens` the request has a block after it to save."""
+        """Asks storage about the prefix, once `tokens` give the request a later block to save."""
         if (prefixes := self._unchecked.get(request.id)) is None:
             return
         savable = self._tiers.groups.align_down(min(tokens, request.inputs.save_limit))

@@ -62,7 +62,9 @@ class VllmBlockPool:
     def num_free_blocks(self) -> int:
         return int(self._pool.get_num_free_blocks())
 
-    def block_table(self, request_id: str, group: int, first: int, end: int | None = None) -> list[int]:
+    def block_table(
+        self, request_id: str, group: int, first: int, end: int | None = None
+    ) -> list[int]:
         blocks: list[KVCacheBlock] = self._cache.coordinator.get_blocks(request_id)[group]
         return [block.block_id for block in blocks[first:end]]
 
@@ -74,7 +76,7 @@ class VllmBlockPool:
         self._pool.touch([self._pool.blocks[i] for i in block_ids])
 
     def unpin(self, block_ids: Sequence[int]) -> None:
-        # The last block is freed first, as vLLM does it, so that its cache keeps the prefix longest.
+        # Like vLLM, we free the last block first, so that its cache keeps the prefix longest.
         self._pool.free_blocks([self._pool.blocks[i] for i in reversed(block_ids)])
 
     def evict(self, block_ids: set[int]) -> None:

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections import OrderedDict
 
-from ucm_adapt.vllm.planner.lora_keys import LoraVersion, LoraKeys
 from ucm_adapt.vllm.planner.inputs import LoraAdapter
+from ucm_adapt.vllm.planner.lora_keys import LoraKeys, LoraVersion
 
 _REMEMBERED_IMAGES = 65_536
 

@@ -74,7 +74,9 @@ class IdleSteps:
     def on_step(self) -> None:
         workers_can_change = self._workers_can_change or self._metrics.level(catalogue.STATE)
         longest = _LOW_MAX_INTERVAL_S if workers_can_change else _MAX_INTERVAL_S
-        self._interval = min(2 * self._interval, longest) if self._step_is_due else _FIRST_INTERVAL_S
+        self._interval = (
+            min(2 * self._interval, longest) if self._step_is_due else _FIRST_INTERVAL_S
+        )
         self._last_step, self._step_is_due = time.monotonic(), False
 
     def close(self) -> None:

@@ -107,8 +107,8 @@ class Provenance:
             self._record_hashes(tainted)
         for request_id in self._starting.keys() & scheduled.keys():
             request, (_, loaded) = requests[request_id], self._starting.pop(request_id)
-            if self._tainted_hashes and (token := self._first_tainted(request, loaded)) is not None:
-                self._taint(new, request, token, _INHERITED)
+            if self._tainted_hashes and (first := self._first_tainted(request, loaded)) is not None:
+                self._taint(new, request, first, _INHERITED)
         return new
 
     def on_finished(self, request: Request) -> None:

@@ -12,7 +12,9 @@ from ucm_adapt.store import Store
 class Reporting:
     """The metrics of one scheduler side. The planner adds its own and the workers' to `metrics`."""
 
-    def __init__(self, is_enabled: bool, store: Store | None, earlier_siblings: Sequence[Reporting]) -> None:
+    def __init__(
+        self, is_enabled: bool, store: Store | None, earlier_siblings: Sequence[Reporting]
+    ) -> None:
         """`earlier_siblings` belong to our connectors before this one in a MultiConnector.
 
         vLLM tells a MultiConnector's children apart only by their class. So siblings share their

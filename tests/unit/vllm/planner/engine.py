@@ -82,7 +82,9 @@ class Pool:
 
 class Engine:
     def __init__(self, directory, groups, pool_blocks=1000, **options):
-        config = StoreConfig([directory], io_direct=False, store_pipeline="Posix", lookup_timeout_ms=60_000)
+        config = StoreConfig(
+            [directory], io_direct=False, store_pipeline="Posix", lookup_timeout_ms=60_000
+        )
         self.faults = Faults()
         self._lookups, self._writes = Store(config, faults=self.faults), Store(config)
         self.groups, self.options = Groups(groups), PlannerOptions(**options)

@@ -7,7 +7,7 @@ TOKENS = prompt(6)
 
 
 def hand_over(engine, request_id="r", tokens=TOKENS):
-    engine.add(request_id, tokens, hands_over=True)
+    engine.add(request_id, tokens, do_remote_decode=True)
     engine.admit(request_id)
     engine.step(request_id, 0, len(tokens))
     return engine.planner.on_finished(request_id, len(tokens))

@@ -136,7 +136,7 @@ class TestWhereAStateIsKept:
 
     def test_where_a_decode_server_can_resume(self, start):
         engine = start(full(), state(1), names_last_block=True)
-        assert self.boundary(engine, prompt(6, extra=0), hands_over=True) == 5 * BLOCK
+        assert self.boundary(engine, prompt(6, extra=0), do_remote_decode=True) == 5 * BLOCK
 
     def test_at_the_last_block_if_vllm_would_keep_it_inside_one(self, start):
         engine = start(full(), state(1), keeps_states_inside_blocks=True)

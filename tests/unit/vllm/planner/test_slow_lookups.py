@@ -6,7 +6,7 @@ import pytest
 
 from ucm_adapt.keys import Chain
 from ucm_adapt.store import Faults, Memory, Partition, Store, StoreConfig
-from ucm_adapt.vllm.planner.groups import Group, Groups, GroupKind
+from ucm_adapt.vllm.planner.groups import Group, GroupKind, Groups
 from ucm_adapt.vllm.planner.prefix_lookup import PrefixLookup
 from ucm_adapt.vllm.planner.tiers import Tiers
 
@@ -23,7 +23,9 @@ def full(index):
 
 
 def window(index, blocks):
-    return Group(index, BLOCK, GroupKind.SLIDING_WINDOW, SHARDS, lambda tokens: tokens - blocks * BLOCK)
+    return Group(
+        index, BLOCK, GroupKind.SLIDING_WINDOW, SHARDS, lambda tokens: tokens - blocks * BLOCK
+    )
 
 
 def state(index):
