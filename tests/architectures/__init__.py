@@ -1,1 +1,4 @@
-"""The sweep over every decoder architecture. docs/architectures.md has its method and results."""
+"""Restarts vLLM on a tiny model of every decoder architecture, and checks the hits that follow.
+
+docs/architectures.md has the method and the results.
+"""

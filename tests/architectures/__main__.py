@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 
-# vLLM would set up every logger again at each start, which takes as long as the rest of it.
+# Otherwise vLLM configures every logger again at each start, which doubles the time of a start.
 os.environ["VLLM_CONFIGURE_LOGGING"] = "0"
 
 from tests.architectures import report, results
@@ -30,7 +30,7 @@ def main():
         parser.error(f"vLLM and transformers do not both have {', '.join(unknown)}")
     chosen = args.names or list(architectures())
     for name, result in results.read(chosen).items():
-        # At once, so that a run which is cut short leaves no older results to resume from.
+        # Delete old results before any trial, so that --resume never takes them for this run's.
         if not args.resume or judged(name, result).outcome == results.FAILED:
             results.file_of(name).unlink()
     if untried := [name for name in chosen if not results.file_of(name).exists()]:
@@ -49,6 +49,7 @@ def main():
 
 
 def _try(name):
+    """Try one architecture in an empty directory, then save and print the result."""
     directory = results.HOME / name
     if directory.exists():
         shutil.rmtree(directory)

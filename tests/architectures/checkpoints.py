@@ -12,12 +12,13 @@ from tests.architectures.listing import model_class
 from tests.architectures.overrides import PROCESSORS, RENAMINGS, SUBDIRECTORIES, TRANSPOSED_EXPERTS
 
 _MOST_WEIGHTS = 100_000_000
-# The special tokens that one processor or another asks its tokenizer for.
+# Every special token that some processor requires of its tokenizer, such as `image_token`.
 _ROLES = """image image_start image_end image_wrapper boi eoi eof audio audio_bos audio_eos video
     vision_bos vision_eos"""
 
 
 def make_checkpoint(architecture, directory):
+    """Write the weights, the configuration and a tokenizer or processor into `directory`."""
     build = model_class(architecture)
     config = tiny_config(architecture, build)
     with torch.device("meta"):
@@ -39,6 +40,7 @@ def make_checkpoint(architecture, directory):
 
 
 def _lay_out_for_vllm(architecture, file):
+    """Rename, transpose or move the saved weights where vLLM expects another form."""
     rename, weights = RENAMINGS.get(architecture, str), {}
     for name, weight in safetensors.torch.load(file.read_bytes()).items():
         transposed = architecture in TRANSPOSED_EXPERTS and ".experts." in name
@@ -56,6 +58,7 @@ def _tokenizer(**special_tokens):
 
 
 def _processor(model_type):
+    """A multimodal processor with default settings, around the tiny tokenizer."""
     config = transformers.CONFIG_MAPPING[model_type]
     special = {f"{role}_token": f"t{VOCABULARY - 1 - i}" for i, role in enumerate(_ROLES.split())}
     makers = {
@@ -71,12 +74,18 @@ def _processor(model_type):
 
 
 def _randomize(name, weight):
-    """A new model's weights are so small that its answer hardly depends on the context."""
-    if name.endswith("A_log"):  # a slow decay, so that a wrong state shows long afterwards
+    """Give a parameter larger random values.
+
+    transformers' initial weights are so small that the answer hardly depends on the context, so
+    wrong KV would go unnoticed.
+    """
+    if name.endswith("A_log"):
+        # The recurrent state decays slowly, so a wrong state still shows many tokens later.
         weight.uniform_(-7, -5)
     elif name.endswith("dt_bias"):
         weight.uniform_(-1, 0)
     elif weight.dim() > 1:
         weight.normal_(std=weight.shape[-1] ** -0.5)
-    elif weight.is_floating_point():  # a gate that starts at zero would hide its layer
+    elif weight.is_floating_point():
+        # A gate that stayed at zero would cancel its layer's output, and hide that layer's KV.
         weight.add_(torch.randn_like(weight), alpha=0.1)

@@ -1,4 +1,8 @@
-"""Shrinks an architecture's default configuration, by the names that settings have in common."""
+"""Shrinks an architecture's default configuration to that of a tiny model.
+
+Most architectures use the same names for their sizes, so one table of names serves them all.
+overrides.py has the exceptions.
+"""
 
 import copy
 import dataclasses
@@ -11,7 +15,7 @@ from tests.architectures.overrides import OVERRIDES
 
 VOCABULARY = 256
 CONTEXT = 1024
-# Every prompt is longer than a window, and the stored one is longer than the trained length.
+# Every prompt is longer than WINDOW, and the stored prompt is longer than TRAINED_LENGTH.
 WINDOW = 32
 TRAINED_LENGTH = 64
 LAYERS = 4
@@ -24,6 +28,7 @@ _DEPTHS = (
     "encoder_layers",
     "decoder_layers",
 )
+# In these two tables, each key is the largest value allowed for the settings named beside it.
 _LENGTHS = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
     CONTEXT: "max_position_embeddings n_positions model_max_length",
@@ -62,6 +67,7 @@ SIZES = dict.fromkeys(_DEPTHS, LAYERS) | {
 
 
 def tiny_config(architecture, model_class):
+    """The shrunk configuration, with the architecture's overrides applied."""
     has_sections = "mrope_section" in inspect.getsource(inspect.getmodule(model_class))
     settings = _shrunk(model_class.config_class(), has_sections)
     for path, value in OVERRIDES.get(architecture, {}).items():
@@ -74,7 +80,11 @@ def tiny_config(architecture, model_class):
 
 
 def _shrunk(config, has_sections):
-    """The configuration's settings. One that is off, or small already, is left as it is."""
+    """The shrunk settings, as keyword arguments for the configuration's class.
+
+    A setting that is turned off, or is already small, keeps its value. `has_sections` is true if
+    the model uses multimodal RoPE, whose `mrope_section` has to fit the new head size.
+    """
     defaults = config.to_dict()
     settings, depth = {}, next((defaults[name] for name in _DEPTHS if name in defaults), None)
     by_layer = {
@@ -116,7 +126,7 @@ def _shrunk(config, has_sections):
             for new, old in enumerate(kept)
             if old in own
         }
-    # The class derives the rest from these.
+    # Pass only the constructor's own fields. The class derives its other attributes from them.
     given = {
         "model_type",
         "per_layer_config",
@@ -127,16 +137,21 @@ def _shrunk(config, has_sections):
 
 
 def _smaller(name, value):
+    """One setting's value, capped by `SIZES`. A token id is moved into the tiny vocabulary."""
     if type(value) is not int:
         return value
     if name.endswith(("_id", "_token_index")) and value >= VOCABULARY:
-        # In the upper half of the vocabulary, which no prompt uses.
+        # Put special tokens in the upper half of the vocabulary, which no prompt uses.
         return VOCABULARY // 2 + zlib.crc32(name.encode()) % (VOCABULARY // 2)
     return min(value, SIZES.get(name, value))
 
 
 def _varied_layers(settings_by_layer):
-    """The first layer of every kind, and the last layer, made up to our depth with early ones."""
+    """The indices of the layers to keep.
+
+    They are the first layer of each kind and the last layer. If those are fewer than `LAYERS`, the
+    earliest other layers are added.
+    """
     kinds = [repr(kind) for kind in zip(*settings_by_layer, strict=True)]
     if not kinds:
         return range(LAYERS)
@@ -159,7 +174,7 @@ def _shrunk_rope(parameters):
 
 
 def _fit_rope_sections(settings):
-    """Multimodal RoPE splits a head's frequencies among time, height and width."""
+    """Divide a shrunk head's RoPE frequencies among time, height and width."""
     rope = settings["rope_parameters"]
     head = settings.get("qk_rope_head_dim") or settings.get("head_dim")
     head = head or settings["hidden_size"] // settings["num_attention_heads"]

@@ -1,6 +1,7 @@
-"""The architectures that are refused or cannot run here, and why. Any other has to match.
+"""The architectures that are refused or cannot run here, and why. All others have to match.
 
-Without this list, a fault that refused every launch, or broke the platform, would pass.
+Without this list, the sweep would still pass if a bug made us refuse every launch, or broke the CPU
+platform.
 """
 
 from typing import NamedTuple
@@ -9,11 +10,13 @@ from tests.architectures.results import COULD_NOT_RUN, FAILED, MATCHED, REFUSED
 
 
 class Verdict(NamedTuple):
+    """An architecture's final outcome, with the reason that the report gives for it."""
+
     outcome: str
     reason: str
 
 
-# By outcome and reason: the architectures, each with a part of its error's message.
+# Maps (outcome, reason) to {architecture: a substring that its error message must contain}.
 EXPECTED = {
     (REFUSED, "An indexer cache"): dict.fromkeys(
         [
@@ -64,6 +67,7 @@ EXPECTED = {
 
 
 def judged(architecture, result):
+    """Turn a result into a verdict. A refusal or an obstacle that is not listed is a failure."""
     outcome, message = result["outcome"], result["reason"]
     if outcome in (MATCHED, FAILED):
         return Verdict(outcome, message)

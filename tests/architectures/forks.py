@@ -1,4 +1,7 @@
-"""Runs a function in a forked process, which has our imports and none of an earlier engine."""
+"""Runs a function in a forked process.
+
+The child inherits the parent's imports, which saves time, but no state from an earlier engine.
+"""
 
 import os
 import pickle
@@ -13,15 +16,15 @@ _LIMIT_S = 900
 
 
 class Failure(Exception):
-    """The function raised, or its process died."""
+    """The function raised an exception, or its process died."""
 
 
 class Refusal(Failure):
-    """It raised our `UnsupportedError`."""
+    """The function raised ucm-adapt's `UnsupportedError`."""
 
 
 def forked(log, function, *arguments):
-    """The function's result. Its output is added to the file `log`."""
+    """Return the function's result, and append what it prints to the file `log`."""
     sys.stdout.flush()
     with tempfile.TemporaryFile() as channel:
         if not (child := os.fork()):

@@ -1,4 +1,4 @@
-"""The generating architectures that the registries of both vLLM and transformers have."""
+"""Lists the text-generating architectures that both vLLM and transformers register."""
 
 import functools
 
@@ -22,10 +22,10 @@ _OF_TRANSFORMERS = (
 
 @functools.cache
 def architectures():
-    """vLLM's name for each, and transformers' name. A few differ in case."""
+    """Map vLLM's name for each architecture to transformers' name. A few differ in letter case."""
     theirs = {name.lower(): name for table in _OF_TRANSFORMERS for name in table.values()}
     names = {name for table in _OF_VLLM for name in table if name.lower() in theirs}
-    # Where vLLM has both spellings, they are one architecture.
+    # If vLLM registers both spellings of an architecture, keep only transformers' spelling.
     names -= {n for n in names if theirs[n.lower()] != n and theirs[n.lower()] in names}
     return {name: theirs[name.lower()] for name in sorted(names)}
 

@@ -1,8 +1,9 @@
-"""What an architecture needs beyond the common shrinking. A dot leads into a nested section."""
+"""What individual architectures need beyond the shrinking that configs.py applies to all."""
 
 import re
 
-# Published configurations have these, which vLLM reads and transformers' defaults lack.
+# Published configurations have these settings. vLLM reads them, but transformers' defaults do not
+# include them.
 _BIASED_ROUTER = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 _CONVOLUTIONS = {
     "layer_types": ["conv", "full_attention"] * 2,
@@ -37,9 +38,12 @@ _GEMMA_VISION = {
 
 
 def _text(settings):
+    """The same settings, for the language model inside a multimodal configuration."""
     return {f"text_config.{name}": value for name, value in settings.items()}
 
 
+# Settings to put into the shrunk configuration. A dotted name, as in `vision_config.patch_size`,
+# refers to a nested configuration.
 OVERRIDES = {
     "AfmoeForCausalLM": {
         "score_func": "sigmoid",
@@ -166,7 +170,8 @@ OVERRIDES = {
         "text_config.num_shared_experts": 0,
         "out_hidden_size": 512,
     },
-    # vLLM has negative eigenvalues only on GPUs, and transformers saves Q, K and V as equal parts.
+    # vLLM supports negative eigenvalues only on GPUs. The key heads must equal the value heads in
+    # number, because transformers saves Q, K and V as three parts of equal size.
     "OlmoHybridForCausalLM": {"linear_allow_neg_eigval": False, "linear_num_key_heads": 4},
     "PhiMoEForCausalLM": {"attention_bias": True, "lm_head_bias": True},
     "QianfanOCRForConditionalGeneration": {
@@ -195,15 +200,17 @@ OVERRIDES = {
 }
 # vLLM fails to build Qwen3's audio tower when audio is off.
 _WITH_TOWERS = {"language_model_only": False, "skip_mm_profiling": True}
-# Arguments for the engine, with and without us. A few models insist on bfloat16.
+# Extra arguments for `LLM`, in the starts both with and without ucm-adapt. A few models run only
+# in bfloat16.
 LAUNCHES = {
     "ErgoForCausalLM": {"skip_tokenizer_init": True},
     "Inkling2ForConditionalGeneration": {"tokenizer_mode": "hf", "dtype": "bfloat16"},
     "InklingForCausalLM": {"tokenizer_mode": "hf", "dtype": "bfloat16"},
     "InklingForConditionalGeneration": {"tokenizer_mode": "hf", "dtype": "bfloat16"},
-    # The CPU's router has a second name for a weight, which vLLM's check takes for a missing one.
+    # On a CPU, the expert router has one weight under two names. vLLM's check for unloaded weights
+    # would report the second name as missing.
     "LagunaForCausalLM": {"model_loader_extra_config": {"enable_weights_track": False}},
-    # As our refusal of Llama 4's chunked attention advises.
+    # ucm-adapt refuses Llama 4's chunked attention without this option, and its error says so.
     "Llama4ForCausalLM": {"disable_hybrid_kv_cache_manager": True},
     "Llama4ForConditionalGeneration": {"disable_hybrid_kv_cache_manager": True},
     "MuseSparkForConditionalGeneration": {"dtype": "bfloat16"},
@@ -213,7 +220,8 @@ LAUNCHES = {
     "Qwen4ExpForConditionalGeneration": {"dtype": "bfloat16"},
     "Qwen4MoeForConditionalGeneration": {"dtype": "bfloat16"},
 }
-# vLLM reads these ones' processors even for text alone. Each has its processor's model type.
+# vLLM loads these architectures' processors even if prompts are only text. Each value is the model
+# type under which transformers registers the processor.
 PROCESSORS = {
     "AriaForConditionalGeneration": "aria",
     "Emu3ForConditionalGeneration": "emu3",
@@ -227,12 +235,15 @@ PROCESSORS = {
 
 
 def _in_thinker(name):
-    """A thinker is published as one part of a larger model."""
+    """Qwen Omni's "thinker" is published as part of a larger model, so its names have a prefix."""
     return f"thinker.{name}"
 
 
 def _in_half_layers(name):
-    """transformers joins each attention layer with the MLP after it, and saves them so."""
+    """Give attention and the MLP separate layer numbers, as the published checkpoint does.
+
+    transformers saves the two as one layer. So its `layers.1.mlp` becomes `layers.3.mixer`.
+    """
     for half, part, published in (
         (0, "self_attn", "mixer"),
         (0, "lambda_1", "attn_alpha"),
@@ -253,7 +264,7 @@ def _with_usual_norms(name):
     return name.replace("feedforward_layer_norm", "post_attention_layernorm")
 
 
-# From a weight's name as transformers saves it, to the one that vLLM reads.
+# Each function turns the name under which transformers saves a weight into the name vLLM reads.
 RENAMINGS = {
     "DoryForCausalLM": _in_half_layers,
     "OlmoHybridForCausalLM": _with_usual_norms,
@@ -261,7 +272,8 @@ RENAMINGS = {
     "Qwen2_5OmniThinkerForConditionalGeneration": _in_thinker,
     "Qwen3OmniMoeThinkerForConditionalGeneration": _in_thinker,
 }
-# Where vLLM looks for the weights, if not beside the configuration.
+# For these architectures, vLLM looks for the weights in a subdirectory of the model.
 SUBDIRECTORIES = {"Cosmos3EdgeForConditionalGeneration": "transformer"}
-# vLLM reads these ones' experts with their inputs first, and transformers saves them last.
+# For these architectures, vLLM expects an expert's matrix with the input dimension first, whereas
+# transformers saves it with the input dimension last.
 TRANSPOSED_EXPERTS = {"Qwen3VLMoeForConditionalGeneration"}

@@ -1,4 +1,4 @@
-"""Does once, before the forks, the slow work that every start of an engine would repeat."""
+"""Does slow start-up work once in the parent, so that the forked engines need not repeat it."""
 
 import dataclasses
 import gc
@@ -29,7 +29,7 @@ _MODULES = (
 def preload():
     for module in _MODULES:
         importlib.import_module(module)
-    # The interpreter translates a kernel at its first call.
+    # Triton's interpreter rewrites each kernel at its first call. Do that now, for every child.
     for each in gc.get_objects():
         if type(each) is interpreter.InterpretedFunction and "v1.worker" in each.fn.__module__:
             each.rewrite()
@@ -38,7 +38,11 @@ def preload():
 
 
 def _hasten_interpreter():
-    """Half of its time goes on overflow checks, and on patching Triton anew for each call."""
+    """Make Triton's interpreter about twice as fast.
+
+    It spends half of its time on overflow checks, and on patching `triton.language` again for every
+    kernel call. This turns the checks off, and patches once for each module of kernels.
+    """
     builder, patch, patched = interpreter.interpreter_builder, interpreter._patch_lang, set()
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 

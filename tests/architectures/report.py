@@ -14,6 +14,7 @@ _WIDTH = 120
 
 
 def write(architectures):
+    """Replace the page's "Results" section, unless an architecture has failed or has no result."""
     found = results.read(architectures)
     verdicts = {name: judged(name, result) for name, result in found.items()}
     settled = {name for name, verdict in verdicts.items() if verdict.outcome != results.FAILED}
@@ -58,5 +59,6 @@ def _by_reason(title, outcome, verdicts):
 
 
 def _listed(names):
+    """The names as one line of Markdown, with their common suffixes shortened."""
     short = (name.removesuffix("ForCausalLM") for name in names)
     return ", ".join(name.replace("ForConditionalGeneration", r"\*") for name in short)

@@ -17,7 +17,7 @@ def write(architecture, result):
 
 
 def read(architectures):
-    """The results that there are."""
+    """Map each architecture to its saved result. One that has no result is left out."""
     return {
         name: json.loads(file_of(name).read_text())
         for name in architectures

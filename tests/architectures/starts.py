@@ -1,4 +1,8 @@
-"""The three starts of an engine: with us on an empty store, without us, and with us again."""
+"""The three starts of vLLM that each architecture gets.
+
+`cold` has ucm-adapt and an empty store, `uncached` runs without ucm-adapt, and `restarted` has
+ucm-adapt and the store that `cold` filled.
+"""
 
 import json
 import os
@@ -16,7 +20,8 @@ from tests.cpu_engines.in_process import DEFAULTS, starting_here
 from tests.engines.harness import ucm
 from tests.engines.whole import settle
 
-# In whole blocks. Each prompt has a few tokens more, and the equal one is what is stored.
+# The whole blocks in each prompt, which also has 3 more tokens. The "equal" prompt is the one that
+# is stored.
 BLOCKS = {"longer": 6, "equal": 5, "shorter": 3}
 _ANSWER_TOKENS = 2
 _SETTINGS = {"cache_buffer_capacity_gb": 0.1}
@@ -25,11 +30,15 @@ _LAUNCH = {"max_model_len": CONTEXT, "max_logprobs": -1, "language_model_only": 
 
 @dataclass
 class Reply:
-    logprobs: torch.Tensor  # of the whole vocabulary, for each token of the answer
+    """What the engine made of one prompt."""
+
+    logprobs: torch.Tensor  # One row for each generated token, over the whole vocabulary.
     hit_tokens: int
 
 
 class _Engine:
+    """An in-process vLLM engine, which uses ucm-adapt only if it is given a store."""
+
     def __init__(self, model, launch, store=None):
         arguments = DEFAULTS | _LAUNCH | launch
         os.environ["ENABLE_UCM_PATCH"] = "1" if store else "0"
@@ -42,7 +51,10 @@ class _Engine:
         self.has_states = self._scheduler.kv_cache_config.has_mamba_layers
 
     def ask(self, name, count=_ANSWER_TOKENS):
-        """With vLLM's own cache and our memory tier empty, so that a hit comes from files."""
+        """Send the prompt that `BLOCKS` has under `name`.
+
+        vLLM's prefix cache and our memory tier are emptied first, so any hit comes from files.
+        """
         assert self._llm.reset_prefix_cache(reset_connector=bool(self._store))
         length = BLOCKS[name] * self.block_tokens + 3
         prompt = random.Random(0).choices(range(16, VOCABULARY // 2), k=length)
@@ -56,7 +68,7 @@ class _Engine:
             computed.append(step.total_num_scheduled_tokens)
             return step
 
-        # A hit is what the engine did not compute, so a load that failed does not count as one.
+        # Count as a hit only what the engine did not compute, so that a failed load is no hit.
         with mock.patch.object(self._scheduler, "schedule", counting):
             (output,) = self._llm.generate({"prompt_token_ids": prompt}, sampling, use_tqdm=False)
             settle(self._llm)
@@ -67,7 +79,7 @@ class _Engine:
 
 @starting_here()
 def uncached(model, launch):
-    """The size of a block, and the reply to each prompt."""
+    """Return the number of tokens in a block, and the reply to each prompt."""
     engine = _Engine(model, launch)
     replies = {name: engine.ask(name) for name in BLOCKS}
     if any(reply.logprobs.isnan().any() for reply in replies.values()):
@@ -77,18 +89,24 @@ def uncached(model, launch):
 
 @starting_here()
 def cold(model, launch, store):
+    """Store the "equal" prompt, and return the reply to it."""
     engine = _Engine(model, launch, store)
     reply = engine.ask("equal", 1)
-    if engine.has_states:  # a state is kept only where a prompt ends or parts from another
+    if engine.has_states:
+        # A state is saved only where a prompt ends or diverges from a stored prompt. Without this
+        # request, the shorter prompt would find no state after the restart.
         engine.ask("shorter", 1)
     return reply
 
 
 @starting_here()
 def restarted(model, launch, store):
-    """The reply to each prompt, and to the equal one with each cache group's KV zeroed in turn."""
+    """Return the reply to each prompt, and the replies on wrong KV.
+
+    The latter map each cache group to the reply to the "equal" prompt with that group's KV zeroed.
+    """
     engine = _Engine(model, launch, store)
-    # The longer prompt comes last, since it adds to the store.
+    # The longer prompt comes last, because it adds blocks to the store.
     replies = {name: engine.ask(name) for name in ("shorter", "equal", "longer")}
     groups = {}
     for path in block_files(store):
@@ -105,6 +123,6 @@ def restarted(model, launch, store):
 
 
 def namespaces(store):
-    """The fields of each namespace in the store, by its id."""
+    """Map the id of each namespace in the store to its fields."""
     manifests = store.glob("ucm-adapt-v1/*/*.json")
     return {path.parent.name: json.loads(path.read_text())["fields"] for path in manifests}

@@ -1,4 +1,4 @@
-"""Tries one architecture, and judges what its three starts gave."""
+"""Runs one architecture's three starts, and decides their outcome."""
 
 import re
 
@@ -10,12 +10,12 @@ from tests.architectures.forks import Failure, Refusal, forked
 from tests.architectures.overrides import LAUNCHES
 from tests.architectures.results import COULD_NOT_RUN, FAILED, MATCHED, REFUSED
 
-TOLERANCE = 1e-4  # of a log-probability
+TOLERANCE = 1e-4  # The largest difference in a log-probability that still counts as a match.
 _HIDDEN_WEIGHTS = r"\[ucm-adapt\] (.*outside state_dict.*)"
 
 
 def try_architecture(architecture, directory):
-    """Its result, as JSON values. The model, the store and the log are kept in `directory`."""
+    """Return the result as JSON values. The model, the store and the log stay in `directory`."""
     model, store, log = directory / "model", directory / "store", directory / "log"
     launch = LAUNCHES.get(architecture, {})
     store.mkdir()
@@ -28,7 +28,7 @@ def try_architecture(architecture, directory):
     except Refusal as refusal:
         return {"outcome": REFUSED, "reason": str(refusal)}
     except Failure as failure:
-        first = failure  # ours only if the engine runs without us
+        first = failure  # It is our failure only if the uncached start below succeeds.
     try:
         block_tokens, expected = forked(log, starts.uncached, model, launch)
     except Failure as failure:
@@ -50,18 +50,21 @@ def try_architecture(architecture, directory):
     faults = list(_faults(**figures))
     if any(reply.hit_tokens for reply in (first, *expected.values())):
         faults.append("a prompt that had to be computed was not")
-    # A needless find would change the id of a launch that was sound.
+    # Record any weights that were found outside `state_dict`. A false find would change the
+    # namespace id of a model that was already cached correctly.
     figures["hidden_weights"] = sorted(set(re.findall(_HIDDEN_WEIGHTS, log.read_text())))
     return {"outcome": FAILED if faults else MATCHED, "reason": "; ".join(faults), **figures}
 
 
 def _gap(reply, expected):
-    """The largest difference in a log-probability. It is NaN if either has a NaN."""
+    """The largest difference in a log-probability, or NaN if either reply has a NaN."""
     ours, theirs = reply.logprobs, expected.logprobs[: len(reply.logprobs)]
-    return torch.where(ours == theirs, 0, ours - theirs).abs().max().item()  # some can be -inf
+    # Both values can be -inf, and subtracting those would give NaN.
+    return torch.where(ours == theirs, 0, ours - theirs).abs().max().item()
 
 
 def _faults(block_tokens, hit_tokens, gaps, zeroed_gaps, namespaces):
+    """Yield a sentence for each way in which the results fall short of a match."""
     if len(namespaces) != 1:
         yield f"the two starts made {len(namespaces)} namespaces"
     for name, blocks in starts.BLOCKS.items():

@@ -1,4 +1,4 @@
-"""Random LoRA adapters in PEFT's format, and the models that they amount to."""
+"""Makes random LoRA adapters in PEFT's format, and models that have such an adapter merged in."""
 
 import json
 import shutil
@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 RANK = 8
 TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj")
-PROJECTOR = ("linear_1", "linear_2")  # between the vision model's tower and its text
+PROJECTOR = ("linear_1", "linear_2")  # The layers from the vision tower to the language model.
 
 
 def _key(weight_name, factor):
@@ -22,7 +22,7 @@ def _targets(weights, targets):
 
 
 def make_adapter(directory, model, seed, targets=TARGETS):
-    """By default, it changes the keys and values of every attention layer."""
+    """Write an adapter. With the default targets, it changes the KV of every attention layer."""
     weights, factors = load_file(Path(model, "model.safetensors")), {}
     generator = torch.Generator().manual_seed(seed)
     for name in _targets(weights, targets):
@@ -37,7 +37,7 @@ def make_adapter(directory, model, seed, targets=TARGETS):
 
 
 def merged(directory, model, adapter):
-    """A copy of the model with the adapter added in, for `models.reference`."""
+    """Write a copy of the model with the adapter merged in, which `models.reference` can run."""
     shutil.copytree(model, directory)
     weights = load_file(Path(model, "model.safetensors"))
     factors = load_file(Path(adapter, "adapter_model.safetensors"))

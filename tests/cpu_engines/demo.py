@@ -27,9 +27,11 @@ PROMPT = "Here is a harbour's log.\n\n{}\n\nWhat is this log about? Answer in on
 
 @dataclass
 class Run:
+    """What one server did with the long prompt."""
+
     first_token_s: float
     answer: str
-    blocks: int  # of the prompt
+    blocks: int  # The whole blocks in the prompt.
     loaded_blocks: int
     loaded_bytes: int
 
@@ -39,7 +41,7 @@ def say(text, end="\n"):
 
 
 def chat(server, prompt, max_tokens):
-    """The prompt's length, the seconds to the answer's first token, and its text."""
+    """Return the number of prompt tokens, the seconds to the first token, and the answer's text."""
     body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": max_tokens}
     body |= {"stream_options": {"include_usage": True}}
     started, first_token_s, pieces = time.perf_counter(), None, []
@@ -67,10 +69,12 @@ ENGINES = {"vllm": ("vLLM", vllm), "sglang": ("SGLang", sglang)}
 
 
 def serve_once(title, launch, model, directory):
+    """Start a server, send it the long prompt, and stop it once the prompt's blocks are saved."""
     say(f"{title} ", end="")
     settings = {"storage_backends": str(directory / "store")}
     with launch(model, settings, directory=directory, on_wait=lambda: say(".", end="")) as server:
-        # Both runs pay for a server's slow first request here, on a prompt under one block.
+        # A server's first request is slow. Send one that is shorter than a block, so that neither
+        # timing includes that cost and nothing is stored.
         server.post(
             "/v1/completions", {"prompt": "Hello", "max_tokens": 2, "temperature": 0}
         ).close()

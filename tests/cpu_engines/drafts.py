@@ -1,4 +1,4 @@
-"""Drafts for speculative decoding, as values of vLLM's `speculative_config`."""
+"""Settings for speculative decoding, as values for vLLM's `speculative_config`."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 3}
 
 
 def make_draft(directory, model):
-    """A random EAGLE head, with one attention layer and so with KV of its own."""
+    """Write a random EAGLE head. It has one attention layer, and therefore KV of its own."""
     target = transformers.AutoConfig.from_pretrained(model)
     shared = (
         *("vocab_size", "hidden_size", "intermediate_size", "head_dim", "initializer_range"),
@@ -23,7 +23,7 @@ def make_draft(directory, model):
     )
     torch.manual_seed(1)
     weights = transformers.LlamaModel(config).layers.state_dict(prefix="layers.")
-    del weights["layers.0.input_layernorm.weight"]  # EAGLE's first layer has none
+    del weights["layers.0.input_layernorm.weight"]  # EAGLE's first layer has no input norm.
     weights["fc.weight"] = 0.1 * torch.randn(config.hidden_size, 2 * config.hidden_size)
     config.save_pretrained(directory)
     save_file(weights, Path(directory, "model.safetensors"), {"format": "pt"})

@@ -1,4 +1,4 @@
-"""Builds the reusable environments: one for each engine release, over one shared torch."""
+"""Builds a reusable virtual environment for each engine release. They all share one torch."""
 
 from __future__ import annotations
 
@@ -22,15 +22,18 @@ PINS = load_toml(HERE / "pins.toml")
 PROJECT = load_toml(ROOT / "pyproject.toml")
 
 VARIABLES = {
-    # No GPU, and kernels that Triton interprets.
+    # Hide any GPU, and run Triton's kernels in its interpreter.
     "CUDA_VISIBLE_DEVICES": "",
     "TRITON_INTERPRET": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
-    "NUMBA_NUM_THREADS": "1",  # or it gives torch more, and a forked worker waits for them for ever
+    # Otherwise numba raises torch's thread count, and a forked worker then waits for ever for
+    # threads that the fork did not copy.
+    "NUMBA_NUM_THREADS": "1",
     "SGLANG_USE_CPU_ENGINE": "1",
-    "VLLM_CPU_SIM_MULTI_NUMA": "0",  # being set at all lets data-parallel ranks share a node
-    # Without these an engine reports usage, and probes a public address to learn its own.
+    # With any value, this lets several data-parallel ranks share one NUMA node.
+    "VLLM_CPU_SIM_MULTI_NUMA": "0",
+    # Without these, an engine reports its usage, and probes a public address to find its own IP.
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -44,7 +47,7 @@ VARIABLES = {
 
 
 def prepare(engine: str, release: str) -> Path:
-    """The release's environment, with this checkout installed as editable."""
+    """Build or update the release's environment, with this checkout installed as editable."""
     HOME.mkdir(parents=True, exist_ok=True)
     with (HOME / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -58,7 +61,7 @@ def _prepare(engine: str, release: str) -> Path:
     recipe = f"{tools} {PINS[engine]}"
     _once(env, "engine", recipe, lambda: _make_engine(env, engine, release))
 
-    # Python sources are used in place, so only their names matter here.
+    # An editable install reads Python files in place, so only their list of names forces a rebuild.
     native = [ROOT / "pyproject.toml", ROOT / "CMakeLists.txt", *(ROOT / "store").rglob("*.*")]
     modules = sorted(str(p) for d in ("ucm_adapt", "patches") for p in (ROOT / d).rglob("*.py"))
     state = _fingerprint(*native) + str(modules) + tools
@@ -68,14 +71,16 @@ def _prepare(engine: str, release: str) -> Path:
 
 
 def _make_shared() -> None:
+    """Create the environment with torch and the build tools, which all the others import from."""
     shared = HOME / "shared"
     _run(sys.executable, "-m", "venv", "--clear", shared)
-    # pip, since a CPU build of torch is usually offered through its settings, which uv ignores.
+    # Use pip here: a CPU build of torch is usually chosen in pip's settings, which uv ignores.
     tools = [PINS["torch"], "uv", *PROJECT["build-system"]["requires"], "cmake", "ninja"]
     _run(shared / "bin" / "pip", "install", "--quiet", "--no-compile", *tools)
 
 
 def _make_engine(env: Path, engine: str, release: str) -> None:
+    """Install the engine's wheel, with the dependencies that pins.toml chooses for a CPU."""
     pins = PINS[engine]
     _run(sys.executable, "-m", "venv", "--clear", "--without-pip", env)
     site = _site_packages(env)
@@ -94,15 +99,16 @@ def _make_engine(env: Path, engine: str, release: str) -> None:
     _install(env, "--no-deps", *bare, *held_back, *pins["added_without_dependencies"])
     _install(env, "--editable", HERE / pins.get("plugin", "plugin"))
 
-    # torchvision's compiled operators do not load beside a CPU torch, and only its Python half
-    # is needed. The file is a hard link into uv's cache, so replace it rather than write to it.
+    # torchvision's compiled operators do not load with a CPU torch, and the tests need only its
+    # Python code. So empty the file that registers the operators. That file is a hard link into
+    # uv's cache, so it has to be replaced instead of truncated.
     registrations = site / "torchvision" / "_meta_registrations.py"
     registrations.unlink()
     registrations.touch()
 
 
 def _build_editable() -> None:
-    """One editable wheel serves every environment, and rebuilds in seconds."""
+    """Build one editable wheel for all the environments. A rebuild takes only seconds."""
     shutil.rmtree(HOME / "wheel", ignore_errors=True)
     settings = {"build-dir": str(HOME / "build"), "build.verbose": "false"}
     hook = f"build_editable({str(HOME / 'wheel')!r}, {settings!r})"
@@ -116,7 +122,7 @@ def _install_project(env: Path) -> None:
 
 
 def _once(directory: Path, step: str, state: str, make: Callable[[], None]) -> None:
-    """Run a step unless it has already succeeded for this state."""
+    """Call `make`, unless the step has already succeeded with this same `state`."""
     stamp, digest = directory / f".{step}", hashlib.sha256(state.encode()).hexdigest()
     if not stamp.exists() or stamp.read_text() != digest:
         print(f"Preparing {directory.relative_to(ROOT)} ({step})", file=sys.stderr, flush=True)
@@ -139,7 +145,10 @@ def _install(env: Path, *arguments: str | Path) -> None:
 
 
 def _run(*command: str | Path, quiet: bool = False) -> None:
-    """Keeps standard output clear for the command that the environment was built for."""
+    """Run a build command, and send its output to standard error.
+
+    Standard output is kept free for the command that the environment is being built for.
+    """
     result = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=False)
     if result.returncode or not quiet:
         sys.stderr.write(result.stdout)

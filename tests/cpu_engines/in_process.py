@@ -1,4 +1,4 @@
-"""A real vLLM engine in this process. After the first, each one starts in seconds."""
+"""Starts a real vLLM engine in this process. After the first, each engine starts in seconds."""
 
 import contextlib
 import os
@@ -11,14 +11,18 @@ DEFAULTS = {
     "block_size": 16,
     "max_model_len": 1024,
     "max_num_seqs": 16,
-    "enable_prefix_caching": True,  # some releases leave it off for hybrid models
+    "enable_prefix_caching": True,  # Some releases leave it off for hybrid models.
 }
 
 
 @contextlib.contextmanager
 def starting_here():
-    """Spares a tiny engine what is most of its time: full collections, and a second Python."""
-    # The platform writes variables of its own, which must not reach later engines.
+    """Make vLLM start in this process, and skip what takes most of a tiny engine's start.
+
+    That is full garbage collections, and the subprocess in which vLLM inspects a model's class.
+    """
+    # `patch.dict` also undoes the variables that vLLM's platform sets, which later engines must
+    # not inherit.
     with (
         mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"),
         mock.patch("gc.collect"),
@@ -29,14 +33,14 @@ def starting_here():
 
 @contextlib.contextmanager
 def in_process(model, **llm_args):
-    """Yields a `vllm.LLM`. One at a time, since vLLM keeps its process groups in globals."""
+    """Yield a `vllm.LLM`. Only one can exist at a time, since vLLM's process groups are global."""
     with starting_here():
         from vllm import LLM
         from vllm.distributed import cleanup_dist_env_and_memory
         from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
 
         with contextlib.ExitStack() as stack:
-            # These two also cover an engine that failed half-way through its start.
+            # Register these first, so that they also clean up after a start that fails halfway.
             stack.callback(cleanup_dist_env_and_memory)
             stack.callback(ensure_kv_transfer_shutdown)
             llm = LLM(str(model), **DEFAULTS | llm_args)

@@ -16,7 +16,8 @@ import transformers
 from transformers.models.auto import configuration_auto, modeling_auto
 
 VOCABULARY = 256
-IMAGE_TOKEN = VOCABULARY - 1  # in a prompt of the vision model, stands for an image of 16 tokens
+# In a prompt for the vision model, this token stands for an image, which expands to 16 tokens.
+IMAGE_TOKEN = VOCABULARY - 1
 SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,
@@ -31,10 +32,11 @@ SIZES = {
 
 
 def _twice(*layer_types):
-    """Both halves of a pipeline get every type of layer."""
+    """Repeat the layers, so that each of two pipeline-parallel stages has every type of layer."""
     return {"layer_types": [*layer_types] * 2, "num_hidden_layers": 2 * len(layer_types)}
 
 
+# Maps each kind of test model to transformers' model type and the settings that differ from SIZES.
 KINDS = {
     "dense": ("qwen3", {}),
     "experts": (
@@ -47,7 +49,7 @@ KINDS = {
         {
             **_twice("sliding_attention", "full_attention"),
             "sliding_window": 64,
-            "architectures": ["MistralForCausalLM"],  # the name under which vLLM has it
+            "architectures": ["MistralForCausalLM"],  # vLLM registers it under this name.
         },
     ),
     "gated delta": (
@@ -121,11 +123,13 @@ KINDS = {
 
 @dataclass
 class Answer:
+    """The generated tokens, and the log-probability of each."""
+
     tokens: list[int]
     logprobs: list[float]
 
     def matches(self, other):
-        """A tiny model's greedy tokens can survive wrong KV; its log-probabilities cannot."""
+        """Compare log-probabilities too, since wrong KV can leave a tiny model's tokens equal."""
         return self.tokens == other.tokens and self.logprobs == pytest.approx(
             other.logprobs, abs=1e-4
         )
@@ -136,7 +140,11 @@ def prompt(length, seed=0):
 
 
 def _classes(model_type):
-    """Not through the Auto classes, where a vLLM in this process registers its own configs."""
+    """transformers' configuration class and model class for a model type.
+
+    The Auto classes are avoided, because a vLLM in this process registers its own configurations
+    with them.
+    """
     config = configuration_auto.CONFIG_MAPPING_NAMES[model_type]
     model = (
         modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
@@ -146,13 +154,15 @@ def _classes(model_type):
 
 
 def make_model(directory, kind="dense", **sizes):
+    """Write a model of one of the `KINDS`, with its tokenizer, and return its directory."""
     model_type, overrides = KINDS[kind]
     config_class, model_class = _classes(model_type)
     torch.manual_seed(0)
     settings = copy.deepcopy(overrides if kind == "vision" else SIZES | overrides | sizes)
     model = model_class(config_class(**settings))
     for name, parameter in model.named_parameters():
-        if name.endswith("A_log"):  # a slow decay, so that a wrong state shows long afterwards
+        if name.endswith("A_log"):
+            # The recurrent state decays slowly, so a wrong state still shows many tokens later.
             parameter.data.uniform_(-7, -5)
     model.save_pretrained(directory)
     if "architectures" in overrides:
@@ -168,7 +178,7 @@ def make_model(directory, kind="dense", **sizes):
 
 
 def _name_the_tower_as_published(file):
-    """transformers 5 drops a level from these names, which vLLM still expects."""
+    """Put `vision_model.` back into the tower's names: transformers 5 drops it, vLLM needs it."""
     weights = {
         re.sub(r"vision_tower\.(?!vision_model)", "vision_tower.vision_model.", name): weight
         for name, weight in safetensors.torch.load(file.read_bytes()).items()
@@ -197,7 +207,7 @@ def _load(directory):
 
 @torch.inference_mode()
 def reference(directory, prompt, count, image=None):
-    """The greedy answer, computed with no KV cache of any kind."""
+    """The greedy answer from transformers, computed without any KV cache."""
     answer, model, inputs = Answer([], []), _load(directory), {}
     if image is not None:
         at = prompt.index(IMAGE_TOKEN)
@@ -214,7 +224,10 @@ def reference(directory, prompt, count, image=None):
 
 @torch.inference_mode()
 def is_greedy_answer(directory, prompt, answer):
-    """As `answer.matches(reference(...))`, in one pass, and allowing either side of a near tie."""
+    """Whether `answer` is what greedy decoding gives, checked in one forward pass.
+
+    Unlike `answer.matches(reference(...))`, this accepts either token of a near tie.
+    """
     tokens = torch.tensor([prompt + answer.tokens[:-1]])
     scores = _load(directory)(tokens, use_cache=False).logits[0, len(prompt) - 1 :].log_softmax(-1)
     chosen = scores[range(len(scores)), answer.tokens].tolist()

@@ -1,4 +1,4 @@
-"""A real `vllm serve`."""
+"""Starts and queries a real `vllm serve`."""
 
 import json
 import re
@@ -14,12 +14,15 @@ UPSTREAM_MODULE = "ucm.integration.vllm.ucm_connector"
 
 
 class Hits(NamedTuple):
+    """The numbers of blocks in a request's log line: in all, hit locally, and hit in the store."""
+
     total: int
     hbm: int
     external: int
 
 
 def connector(extra_config, module_path=None):
+    """A value for `--kv-transfer-config`."""
     config = {
         "kv_connector": "UCMConnector",
         "kv_role": "kv_both",
@@ -29,6 +32,8 @@ def connector(extra_config, module_path=None):
 
 
 class Server(Serving):
+    """A vLLM server. If `kv_transfer_config` is None, it runs without any connector."""
+
     def __init__(self, model, kv_transfer_config, *flags, directory, env=(), on_wait=None):
         command = [Path(sys.executable).with_name("vllm"), "serve", model, "--enforce-eager"]
         command += ["--dtype", "float32", *flags]
@@ -39,10 +44,11 @@ class Server(Serving):
     def hits(self, response_id):
         numbers = r"\S*, total_blocks_num: (\d+), hit hbm: (\d+), hit external: (\d+)"
         lines = re.findall(f"request_id: {re.escape(response_id)}{numbers}", self.log)
-        return Hits(*map(int, lines[-1]))  # of the last child, under MultiConnector
+        # Under MultiConnector each child logs a line, and this takes the last child's.
+        return Hits(*map(int, lines[-1]))
 
     def ask(self, prompt, count, **fields):
-        """The greedy tokens, their log-probabilities, and the prompt's tokens from the store."""
+        """Return the greedy tokens, their log-probabilities, and how many tokens hit the store."""
         body = {"prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True}
         body |= {"logprobs": 0, "return_token_ids": True, **fields}
         with self.post("/v1/completions", body) as stream:

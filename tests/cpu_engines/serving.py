@@ -1,4 +1,4 @@
-"""A real engine's server on loopback, for the tests, the demo and the benchmarks."""
+"""Runs either engine's real server on loopback, for the tests, the demo and the benchmarks."""
 
 import contextlib
 import json
@@ -22,15 +22,18 @@ _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class StartError(Exception):
-    """The server did not come up. The message is its log."""
+    """The server did not start. The exception's message is the server's log."""
 
     def __init__(self, log, survivors):
         super().__init__(log)
-        self.survivors = survivors  # the command lines of its processes that did not end
+        self.survivors = survivors  # The command lines of the processes that did not exit.
 
 
 def _unused_port():
-    """Below those that the kernel deals out, one of which the engine could get meanwhile."""
+    """A free port below the kernel's ephemeral range.
+
+    An ephemeral port could be given to one of the engine's own sockets before the server binds it.
+    """
     while True:
         with contextlib.suppress(OSError), socket.socket() as unused:
             unused.bind(("127.0.0.1", port := 20_000 + secrets.randbelow(10_000)))
@@ -38,7 +41,10 @@ def _unused_port():
 
 
 class Serving:
-    """A context manager. `on_wait` is called twice a second while the server starts."""
+    """A server process, which runs for the length of a `with` block.
+
+    `on_wait` is called twice a second while the server starts.
+    """
 
     def __init__(self, command, directory, env=(), on_wait=None):
         port = _unused_port()
@@ -112,7 +118,7 @@ class Serving:
         return value
 
     def transferred(self, kind):
-        """The blocks and bytes of every "load" or "save" so far, summed over the ranks."""
+        """The blocks and bytes moved so far, over all ranks. `kind` is "load" or "save"."""
         lines = re.findall(rf"\[ucm-adapt\] {kind}.*, blocks: (\d+), bytes: (\d+), time", self.log)
         return sum(int(blocks) for blocks, _ in lines), sum(int(size) for _, size in lines)
 

@@ -1,4 +1,4 @@
-"""A real SGLang server."""
+"""Starts and queries a real SGLang server."""
 
 import importlib.util
 import json
@@ -27,13 +27,13 @@ _ON_A_CPU = (
 _VARIABLES = {
     "SGLANG_MAMBA_CONV_DTYPE": "float32",
     "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
-    # Each release compiles its own page hash under the same name.
+    # Every release compiles its page hash under the same name, so each needs its own directory.
     "TORCH_EXTENSIONS_DIR": str(Path(sys.prefix, "torch_extensions")),
 }
 
 
 def backend(settings, name="ucm"):
-    """The flags for a storage backend."""
+    """The launch flags that select a HiCache storage backend with these settings."""
     extra = ("--hicache-storage-backend-extra-config", json.dumps(settings, default=str))
     return ("--hicache-storage-backend", name, *extra)
 
@@ -43,13 +43,16 @@ def _model_files():
 
 
 def has_model(name):
-    """Whether the release registers that class."""
+    """Whether the installed release registers a model class of that name."""
     entry = re.compile(rf"^EntryClass = .*\b{name}\b", re.MULTILINE)
     return any(file.is_file() and entry.search(file.read_text()) for file in _model_files())
 
 
 def _models_but(model):
-    """SGLang imports all its hundreds of models unless told not to, which takes half a start."""
+    """The names of SGLang's model modules, except the one that `model` needs.
+
+    SGLang imports all its hundreds of models unless they are disabled, which takes half of a start.
+    """
     (architecture,) = json.loads(Path(model, "config.json").read_text())["architectures"]
     return ",".join(
         file.stem
@@ -59,6 +62,8 @@ def _models_but(model):
 
 
 class Server(Serving):
+    """An SGLang server on a CPU, whose page size is `block_tokens`."""
+
     def __init__(self, model, *flags, directory, block_tokens, env=(), on_wait=None):
         self.block_tokens = block_tokens
         command = [sys.executable, "-m", "sglang.launch_server", "--model-path", model]
@@ -67,13 +72,13 @@ class Server(Serving):
         super().__init__(command, directory, env, on_wait)
 
     def __exit__(self, kind, *_):
-        """SGLang's own way down takes seconds, and ends in SIGKILL too."""
+        """Kill the server at once. SGLang's own shutdown takes seconds, and ends in SIGKILL too."""
         if kind is not None:
             print(self.log[-8000:], file=sys.stderr)
         self.kill()
 
     def ask(self, prompt, count, **fields):
-        """The greedy tokens, their log-probabilities, and the prompt's tokens from the store."""
+        """Return the greedy tokens, their log-probabilities, and how many tokens hit the store."""
         sampling = {"temperature": 0, "max_new_tokens": count, "ignore_eos": True}
         body = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
         with self.post("/generate", body | fields) as stream:
@@ -82,10 +87,11 @@ class Server(Serving):
         return list(tokens), list(logprobs), stored_tokens(found)
 
     def command(self, route, method="POST", **body):
+        """Call one of SGLang's admin routes."""
         self.post(route, body, {"Authorization": f"Bearer {_ADMIN_KEY}"}, method).close()
 
     def flush(self):
-        """Empty SGLang's own tiers, which it refuses while it has anything under way."""
+        """Empty SGLang's own caches. SGLang refuses while it has work in progress, so retry."""
         deadline = time.monotonic() + 60
         while True:
             try:

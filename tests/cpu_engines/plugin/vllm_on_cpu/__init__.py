@@ -1,9 +1,10 @@
 """A vLLM platform that runs the official CUDA wheel on a CPU, with a GPU's KV layout.
 
-The scheduler, cache manager, model runner and connector code are the release's own. The runner's
-kernels run in Triton's interpreter, and layers and attention in plain torch.
+The scheduler, KV cache manager, model runner and connector code are the release's own. The model
+runner's kernels run in Triton's interpreter. Attention and the model's layers run in plain torch.
 """
 
 
 def platform():
+    """The entry point, which names the platform's class for vLLM."""
     return "vllm_on_cpu.platform_.TestPlatform"

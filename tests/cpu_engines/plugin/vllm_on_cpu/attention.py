@@ -16,17 +16,22 @@ FP8 = torch.float8_e4m3fn
 
 @dataclass
 class Metadata:
+    """The fields of FlashAttention's metadata that this backend and sparse attention use."""
+
     query_start_loc: torch.Tensor
     seq_lens: torch.Tensor
     block_table: torch.Tensor
     slot_mapping: torch.Tensor
     max_seq_len: int
-    # As FlashAttention 3's does, it holds for the lengths that it was made from, and no others.
+    # FlashAttention 3 computes this from `seq_lens`, and it is valid only for those lengths. Here
+    # it is `seq_lens` itself, so `forward` can catch code that changes one without the other.
     scheduler_metadata: torch.Tensor | None
 
 
 class Builder(AttentionMetadataBuilder):
-    def __init__(self, *args, **kwargs):  # abstract in the base class
+    """Builds the `Metadata` of one step."""
+
+    def __init__(self, *args, **kwargs):  # The base class declares it abstract.
         super().__init__(*args, **kwargs)
 
     def build(self, common_prefix_len, common_attn_metadata, fast_build=False):
@@ -42,6 +47,8 @@ class Builder(AttentionMetadataBuilder):
 
 
 class Attention(AttentionImpl):
+    """Causal attention over the paged KV cache, computed one request at a time."""
+
     def __init__(
         self,
         num_heads,
@@ -68,12 +75,12 @@ class Attention(AttentionImpl):
         real = slot_mapping >= 0
         slots = slot_mapping[real]
         rows = torch.cat([key, value], dim=-1)[: len(real)][real]
-        if kv_cache.dtype == torch.uint8:  # fp8, with scales of one
+        if kv_cache.dtype == torch.uint8:  # The cache is fp8, and every scale is 1.
             rows = rows.to(FP8).view(torch.uint8)
         kv_cache[slots // block_tokens, :, slots % block_tokens] = rows
 
     def forward(self, layer, query, key, value, kv_cache, metadata, output, *args, **kwargs):
-        if metadata is None:  # a profiling run
+        if metadata is None:  # vLLM passes no metadata in a profiling run.
             return output.zero_()
         planned = metadata.scheduler_metadata
         assert planned is None or planned is metadata.seq_lens, "scheduled for other lengths"
@@ -86,7 +93,7 @@ class Attention(AttentionImpl):
         return output
 
     def _attend(self, query, kv_cache, block_table, length):
-        """`query` holds the last tokens of a sequence of `length`."""
+        """Attend for one request of `length` tokens. `query` has only the last of those tokens."""
         first_query, window = length - len(query), self.window or length
         first_key = max(0, first_query - window + 1)
         blocks = block_table[: -(-length // kv_cache.shape[2])].long()
@@ -109,7 +116,7 @@ class Attention(AttentionImpl):
         return attended[0].transpose(0, 1)
 
     def _attend_by_scores(self, query, keys, values, distance, visible):
-        """The slower way, for the models that change the scores before the softmax."""
+        """Compute the scores explicitly, which is slower, for ALiBi, soft caps and sinks."""
         keys, values = (t.repeat_interleave(self.num_heads // len(t), 0) for t in (keys, values))
         scores = torch.einsum("qhc,hkc->hqk", query, keys).float() * self.scale
         if self.soft_cap:
@@ -117,12 +124,14 @@ class Attention(AttentionImpl):
         if self.alibi_slopes:
             scores -= torch.tensor(self.alibi_slopes)[:, None, None] * distance
         total = scores.masked_fill_(~visible, -torch.inf).logsumexp(-1, keepdim=True)
-        if self.sinks is not None:  # a sink takes a share of the attention, and has no value
+        if self.sinks is not None:  # A sink takes a share of the softmax, but adds no value.
             total = total.logaddexp(self.sinks.float()[:, None, None])
         return torch.einsum("hqk,hkc->qhc", (scores - total).exp().to(values), values)
 
 
 class TorchBackend(AttentionBackend):
+    """The attention backend that the test platform selects for every model without MLA."""
+
     forward_includes_kv_cache_update = False
     supported_dtypes: ClassVar = [torch.float32, torch.bfloat16, torch.float16]
     supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"]
@@ -147,7 +156,7 @@ class TorchBackend(AttentionBackend):
     def supports_sliding_window(cls):
         return True
 
-    # The oldest releases ask the backend for the layout. These are FlashAttention's answers.
+    # The oldest releases ask the backend for the KV layout. These two give FlashAttention's.
 
     @staticmethod
     def get_kv_cache_shape(num_blocks, block_size, num_kv_heads, head_size, *args, **kwargs):

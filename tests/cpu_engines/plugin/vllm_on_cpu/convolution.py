@@ -1,6 +1,7 @@
 """The causal convolution kernels that every recurrent layer calls, in plain torch.
 
-`states` is [blocks, channels, tokens], oldest token first, whichever way round it is stored.
+The states are indexed [blocks, channels, tokens], with the oldest token first, whatever their order
+in memory.
 """
 
 from itertools import pairwise
@@ -17,7 +18,7 @@ def _convolve(tokens, weight, bias, activation):
 def causal_conv1d_fn(
     x, weight, bias, *, conv_states, query_start_loc, cache_indices, has_initial_state, **options
 ):
-    """Prefill. `x` is [channels, tokens]."""
+    """The prefill kernel. `x` is [channels, tokens]."""
     if options.get("initial_state_idx") is not None:
         raise NotImplementedError('the test backend has no "all" Mamba cache mode')
     kept, output = weight.shape[1] - 1, torch.empty_like(x)
@@ -42,7 +43,10 @@ def causal_conv1d_update(
     query_start_loc=None,
     **options,
 ):
-    """Decode. `x` is [tokens, channels]. Draft tokens stay in the state until they are judged."""
+    """The decode kernel. `x` is [tokens, channels].
+
+    Draft tokens stay in the state until the next step says how many of them were accepted.
+    """
     kept, output = weight.shape[1] - 1, torch.empty_like(x)
     starts = range(len(x) + 1) if query_start_loc is None else query_start_loc.tolist()
     blocks = conv_state_indices.reshape(len(conv_state_indices), -1)[:, 0].tolist()

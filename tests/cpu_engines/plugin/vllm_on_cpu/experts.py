@@ -1,4 +1,4 @@
-"""What mixture-of-experts layers need and the CPU backend lacks, in plain torch."""
+"""Plain torch versions of what mixture-of-experts layers need and vLLM's CPU backend lacks."""
 
 import functools
 
@@ -16,7 +16,7 @@ def prepack(weight, packed, isa):
 def _activate(inner, activation):
     if activation == "relu2_no_mul":
         return inner.relu().square()
-    if activation == "swigluoai":  # gpt-oss's, whose gates and values alternate
+    if activation == "swigluoai":  # gpt-oss's activation, in which gates and values alternate.
         gate, value = inner[..., ::2].clamp(max=7), inner[..., 1::2].clamp(-7, 7)
         return gate * (1.702 * gate).sigmoid() * (value + 1)
     gate, value = inner.chunk(2, dim=-1)
@@ -36,7 +36,7 @@ def fused_moe(output, hidden, up, down, up_bias, down_bias, weights, chosen, *op
 
 
 def topk_softmax(weights, chosen, order, logits, renormalize, bias=None, padding=None):
-    """The bias takes part in the choice, and not in the weights."""
+    """Choose each token's experts. `bias` affects which are chosen, but not their weights."""
     scores = logits.float().softmax(-1)
     chosen.copy_((scores if bias is None else scores + bias).topk(chosen.shape[1]).indices)
     weights.copy_(scores.gather(1, chosen.long()))

@@ -1,7 +1,8 @@
-"""What vLLM's extensible KV cache needs of a GPU: virtual memory, and figures for free memory.
+"""Stands in for what vLLM's extensible KV cache needs of a GPU: virtual memory and memory sizes.
 
-The order of the start is the release's own: reserve, warm up on a few blocks, commit the final
-size, rebuild the views, and only then build the connector. Memory that is not committed faults.
+The engine starts in the release's own order. It reserves address space, warms up on a few blocks,
+commits the final size, rebuilds the tensor views, and only then builds the connector. Touching
+memory that is not committed causes a segmentation fault.
 """
 
 import contextlib
@@ -26,10 +27,10 @@ _libc.madvise.argtypes = _libc.mprotect.argtypes
 
 
 class HostDriver:
-    """The calls of vLLM's `VmmDriver`, on anonymous mappings."""
+    """Implements vLLM's `VmmDriver` with anonymous host mappings."""
 
     def __init__(self):
-        self._reservations = []  # kept for good, since tensors outlive their engine
+        self._reservations = []  # Never freed, because tensors can outlive their engine.
 
     def granularity(self, device_index):
         return mmap.PAGESIZE
@@ -48,7 +49,7 @@ class HostDriver:
         assert _libc.mprotect(address, size, 0) == 0
 
     def _needs_nothing(self, *args):
-        """Host pages come at their first use."""
+        """Do nothing, because the kernel provides host pages when they are first touched."""
 
     ensure_context = create = map = release = free_reserved = _needs_nothing
 
@@ -61,6 +62,8 @@ def _bytes_at(address, size, device_index):
 
 
 class HostTensor(ExtensibleTensor):
+    """An `ExtensibleTensor` in host memory. vLLM's class accepts only a CUDA device."""
+
     device = torch.device("cpu")
 
     def __init__(self, size, device, **options):
@@ -68,6 +71,8 @@ class HostTensor(ExtensibleTensor):
 
 
 class ExtensibleWorker(TestWorker):
+    """A test worker that allows the extensible KV cache, and warms up as a GPU worker does."""
+
     init_free_memory = requested_memory = FREE_BYTES
 
     def extensible_kv_cache_unsupported_reason(self):
@@ -86,18 +91,18 @@ def _resolve_as_on_cuda(config, resolve=VllmConfig._resolve_extensible_kv_cache)
 
 
 def _top_k_top_p(logits, k, p, **hints):
-    """Warm-up samples with them, and the CPU's kernel is not in the CUDA wheel."""
+    """Apply top-k and top-p in torch. Warm-up uses both, and the CUDA wheel has no CPU kernel."""
     return apply_top_k_top_p_pytorch(logits, k, p)
 
 
 def _two_thirds(kv_cache, *args, **kwargs):
-    """In place of a measurement: warm-up always leaves room for less than was reserved."""
+    """Stand in for measuring free memory: after warm-up, fewer blocks fit than were reserved."""
     return kv_cache.capacity_blocks * 2 // 3
 
 
 @contextlib.contextmanager
 def standing_in():
-    """For an engine in this process. Yields the arguments that it needs."""
+    """Install the stand-ins for an in-process engine, and yield the arguments that it needs."""
     cache, worker = "vllm.v1.worker.extensible_kv_cache", "vllm.v1.worker.gpu_worker"
     replacements = {
         "vllm.config.VllmConfig._resolve_extensible_kv_cache": _resolve_as_on_cuda,
@@ -106,7 +111,7 @@ def standing_in():
         f"{cache}.ExtensibleTensor": HostTensor,
         f"{cache}.device_memory_info": lambda device: (FREE_BYTES, FREE_BYTES),
         f"{worker}.measure_kv_cache_blocks": _two_thirds,
-        f"{worker}.kernel_warmup": lambda worker: None,  # it tunes CUDA kernels
+        f"{worker}.kernel_warmup": lambda worker: None,  # It only tunes CUDA kernels.
         "vllm.v1.worker.gpu.sample.sampler.apply_top_k_top_p": _top_k_top_p,
         "torch.accelerator.current_device_index": lambda: 0,
         "torch.accelerator.synchronize": lambda *device: None,

@@ -25,7 +25,7 @@ def _split(packed, value_heads, key_size, value_size):
 
 
 def _step(state, q, k, v, log_decay, beta):
-    """One token's output, and the state after it."""
+    """Return one token's output, and the state after that token."""
     q, k = (t.float().repeat_interleave(len(v) // len(t), dim=0)[:, None] for t in (q, k))
     state = state * log_decay.exp()[:, None, None]
     state = state + ((v - (state * k).sum(-1)) * beta[:, None])[..., None] * k
@@ -51,7 +51,7 @@ def fla_chunk_gated_delta_rule(*, q, k, v, g, beta, initial_state, cu_seqlens, *
 def fused_sigmoid_gating_delta_rule_update(
     *, A_log, a, b, dt_bias, q, k, v, initial_state, cu_seqlens, ssm_state_indices, **options
 ):
-    """Decode. Each draft token leaves its state in a block of its own."""
+    """The decode kernel. The state after each draft token goes into a separate block."""
     inputs = _unit(q[0]), _unit(k[0]), v[0], *_gates(a, b, A_log, dt_bias)
     output, accepted = torch.empty_like(v), options.get("num_accepted_tokens")
     for row, (start, stop) in enumerate(pairwise(cu_seqlens.tolist())):

@@ -12,7 +12,7 @@ from vllm_on_cpu import attention
 
 @dataclass
 class Metadata(attention.Metadata):
-    """Presents every token as a decode, so that all of them attend through the cache."""
+    """Reports every token as a decode token, so that all tokens attend through the KV cache."""
 
     num_actual_tokens: int
     num_decode_tokens: int
@@ -23,6 +23,8 @@ class Metadata(attention.Metadata):
 
 
 class Builder(attention.Builder):
+    """Builds the MLA `Metadata` of one step."""
+
     def build(self, common_prefix_len, common_attn_metadata, fast_build=False):
         paged = super().build(common_prefix_len, common_attn_metadata)
         tokens = common_attn_metadata.num_actual_tokens
@@ -30,6 +32,8 @@ class Builder(attention.Builder):
 
 
 class LatentAttention(MLAAttentionImpl):
+    """Causal attention in the latent space, computed one request at a time."""
+
     def __init__(self, *, scale, kv_lora_rank, **kwargs):
         self.scale, self.rank = scale, kv_lora_rank
 
@@ -40,7 +44,7 @@ class LatentAttention(MLAAttentionImpl):
         rows = torch.cat([latent, rotary.flatten(1)], dim=-1)[: len(real)][real]
         kv_cache[slots // block_tokens, slots % block_tokens] = rows
 
-    def forward_mha(self, *args, **kwargs):  # abstract in the oldest releases
+    def forward_mha(self, *args, **kwargs):  # The oldest releases declare it abstract.
         raise NotImplementedError("the test backend treats every token as a decode")
 
     def forward_mqa(self, query, kv_cache, metadata, layer):
@@ -57,6 +61,8 @@ class LatentAttention(MLAAttentionImpl):
 
 
 class LatentBackend(attention.TorchBackend):
+    """The attention backend that the test platform selects for a model with MLA."""
+
     @staticmethod
     def get_impl_cls():
         return LatentAttention
@@ -79,7 +85,7 @@ class LatentBackend(attention.TorchBackend):
 
 
 class SparseAttention(LatentAttention):
-    """Lets a model with an indexer be built, which is enough to see it refused."""
+    """Lets vLLM build a model with an indexer, so that a test can see ucm-adapt refuse it."""
 
     is_sparse = True
 
@@ -88,11 +94,13 @@ class SparseAttention(LatentAttention):
 
 
 class SparseBackend(LatentBackend):
+    """The attention backend that the test platform selects for MLA with an indexer."""
+
     @staticmethod
     def get_impl_cls():
         return SparseAttention
 
 
 def install():
-    # The layer builds a prefill kernel, which this backend never reaches.
+    # vLLM's MLA layer always builds a prefill backend, which is never called here.
     mla_attention.get_mla_prefill_backend = lambda config: lambda **sizes: None

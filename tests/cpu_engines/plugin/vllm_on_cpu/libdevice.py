@@ -1,11 +1,12 @@
-"""The functions of CUDA's libdevice that models' kernels call, which Triton's interpreter lacks."""
+"""Defines the CUDA libdevice functions that models' kernels call and Triton's interpreter lacks."""
 
 import triton.language as tl
 from triton.language.extra import libdevice
 
 
 def install():
-    # The interpreter replaces tl's functions while a kernel runs, so look them up at each call.
+    # The interpreter replaces the functions of `tl` while a kernel runs. The lambdas therefore
+    # look them up at each call.
     libdevice.exp = lambda x: tl.exp(x)
     libdevice.rsqrt = lambda x: tl.rsqrt(x)
     libdevice.log1p = lambda x: tl.log(1 + x)

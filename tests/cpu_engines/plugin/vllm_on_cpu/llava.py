@@ -1,16 +1,16 @@
-"""Lets the oldest releases run LLaVA beside a transformers that is newer than they are."""
+"""Lets the oldest vLLM releases run LLaVA with a transformers that is newer than they are."""
 
 import wrapt
 
 
 def _restore_names(module):
-    """vLLM imports these on its way to LLaVA, which does not use them."""
+    """Define two removed names. vLLM imports them along with LLaVA, which does not use them."""
     for name in ("PixtralRotaryEmbedding", "position_ids_in_meshgrid"):
         vars(module).setdefault(name, None)
 
 
 def _accept_text_alone(module):
-    """vLLM processes a prompt's text apart from its images."""
+    """Skip a check that text comes with its images, since vLLM processes the two separately."""
     module.LlavaProcessor.validate_inputs = lambda *args, **kwargs: None
 
 

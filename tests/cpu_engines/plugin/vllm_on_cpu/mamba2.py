@@ -7,7 +7,7 @@ from torch.nn.functional import softplus
 
 
 def _step(state, x, dt, a, b, c):
-    """One token's output, and the state after it. `dt` and `a` have one value for each head."""
+    """Return one token's output and the state after it. `dt` and `a` have a value for each head."""
     b, c = (t.repeat_interleave(len(x) // len(t), dim=0)[:, None] for t in (b, c))
     state = state * (dt * a).exp()[:, None, None] + (dt[:, None] * x)[..., None] * b
     return (state * c).sum(-1), state
@@ -16,7 +16,7 @@ def _step(state, x, dt, a, b, c):
 def mamba_chunk_scan_combined_varlen(
     x, dt, a, b, c, *, D, dt_bias, cu_seqlens, initial_states, out, state_dtype, **options
 ):
-    """Prefill. Returns the state after each sequence, or on request after each chunk."""
+    """The prefill kernel. It returns the state after each sequence, or if asked, each chunk."""
     if initial_states is None:
         initial_states = torch.zeros(len(cu_seqlens) - 1, *x.shape[1:], b.shape[-1])
     ends = options["cu_chunk_seqlens"] if options["return_intermediate_states"] else cu_seqlens
@@ -37,7 +37,7 @@ def mamba_chunk_scan_combined_varlen(
 def selective_state_update(
     states, x, dt, a, b, c, d, dt_bias, *, state_batch_indices, out, cu_seqlens, **options
 ):
-    """Decode. Each draft token leaves its state in a block of its own."""
+    """The decode kernel. The state after each draft token goes into a separate block."""
     dt, accepted = softplus(dt.float() + dt_bias)[..., 0], options["num_accepted_tokens"]
     starts = range(len(x) + 1) if cu_seqlens is None else cu_seqlens.tolist()
     for row, (start, stop) in enumerate(pairwise(starts)):

@@ -1,4 +1,4 @@
-"""What vLLM's own OffloadingConnector needs and a CPU lacks, so that benchmarks can run it."""
+"""Lets vLLM's own OffloadingConnector run on a CPU, so that the benchmarks can compare with it."""
 
 import contextlib
 import ctypes
@@ -24,9 +24,9 @@ def install():
     _custom_ops.swap_blocks_batch = copy_batch
     CPUOffloadingSpec.get_worker = get_worker_on_any_platform
 
-    # A copy is over when it returns, so streams and events have nothing to order.
+    # A CPU copy has finished when its call returns, so streams and events have nothing to do.
     platform = type(current_platform)
     platform.Stream = platform.current_stream = _StreamPlaceholder
     platform.stream = staticmethod(contextlib.nullcontext)
     _EventPlaceholder.query = lambda event: True
-    _EventPlaceholder.elapsed_time = lambda start, end: 1.0  # only its metrics use this
+    _EventPlaceholder.elapsed_time = lambda start, end: 1.0  # Only metrics use this time.

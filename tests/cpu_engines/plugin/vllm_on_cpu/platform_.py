@@ -1,3 +1,5 @@
+"""The platform class, which selects the test worker and the torch attention backends."""
+
 import os
 
 import torch
@@ -7,17 +9,20 @@ from vllm_on_cpu import llava
 
 KV_CACHE_BYTES = 512 << 20
 
-# These would select kernels that the CUDA wheel does not have.
+# If these CPU features were reported, vLLM would select kernels that the CUDA wheel does not have.
 torch.cpu._is_avx512_bf16_supported = lambda: False
 torch.cpu._is_amx_tile_supported = lambda: False
 
-llava.install()  # here, since vLLM also imports a model in a process that has no worker
+# This cannot wait for the worker, because vLLM also imports models in a process that has none.
+llava.install()
 
 
 class TestPlatform(CpuPlatform):
+    """vLLM's CPU platform, changed to keep the settings that a GPU would get."""
+
     @classmethod
     def import_kernels(cls):
-        """The wheel's compiled kernels need CUDA."""
+        """Import nothing, because the wheel's compiled kernels need CUDA."""
 
     def is_sleep_mode_available(self):
         return True
@@ -39,15 +44,16 @@ class TestPlatform(CpuPlatform):
         )
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "vllm_on_cpu.worker.TestWorker"
-        # Left alone, vLLM would take most of the machine's memory.
+        # By default, vLLM would take most of the machine's memory for its KV cache.
         cache.kv_cache_memory_bytes = cache.kv_cache_memory_bytes or KV_CACHE_BYTES
         cache.gpu_memory_utilization = 0.05
 
-        # Some releases default to "all" for Mamba2, which the torch kernels do not have.
+        # Some releases default to the mode "all" for Mamba2, which our torch kernels do not support.
         if getattr(cache, "mamba_cache_mode", None) == "all":
             cache.mamba_cache_mode = "align"
 
-        # The CPU platform overrides these; keep what a GPU would get.
+        # `CpuPlatform` overrides these settings. Note the values that a GPU would get, and
+        # restore them afterwards.
         kept = [
             (section, name, getattr(section, name))
             for section, name in (
@@ -61,7 +67,8 @@ class TestPlatform(CpuPlatform):
         block_size = cache.block_size
         start_method = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         if config.model_config is not None and config.model_config.use_mla:
-            cache.enable_prefix_caching = False  # or it refuses MLA beside recurrent layers
+            # Otherwise `CpuPlatform` refuses a model that has both MLA and recurrent layers.
+            cache.enable_prefix_caching = False
         super().check_and_update_config(config)
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = start_method
         for setting in kept:

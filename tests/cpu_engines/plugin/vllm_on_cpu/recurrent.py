@@ -1,7 +1,7 @@
-"""Sends recurrent layers down their GPU code paths, over torch kernels.
+"""Makes recurrent layers take their GPU code paths, with torch functions in place of the kernels.
 
-The methods on those paths are left as they are, and looked up at each call, since patches wrap
-them.
+The layers' methods on those paths are not replaced. They are looked up at each call, because
+ucm-adapt's patches wrap them.
 """
 
 import torch
@@ -44,20 +44,23 @@ def install():
     gdn.QwenGatedDeltaNetAttention.forward_cpu = _as_on_a_gpu
     gdn.QwenGatedDeltaNetAttention._warmup_prefill_kernels = _nothing
     mamba_mixer2.MambaMixer2._warmup_ssd_kernels = _nothing
-    mamba_utils._TEMPORAL_TILES = 1  # the interpreter runs a state copy's tiles one by one
-    # It only serves expert balancing, and refuses a model that has no experts.
+    # Copy a state as one tile, because Triton's interpreter runs the tiles one after another.
+    mamba_utils._TEMPORAL_TILES = 1
+    # This method is only for expert load balancing, and raises on a model that has no experts.
     qwen3_next.QwenNextMixtureOfExperts.set_moe_parameters = _nothing
 
 
 def export_checkpoints(config):
-    """Lets a prefill leave a state at a boundary that it passes, where a GPU's would.
+    """Let a prefill step save the state at a block boundary that it runs past, as on a GPU.
 
-    The scheduler then does not stop there. Mamba2 layers do this on any platform.
+    vLLM's scheduler then does not end the step at that boundary. Mamba2 layers already do this on
+    any platform.
     """
     for layer in config.compilation_config.static_forward_context.values():
         if hasattr(layer, "_forward_triton_prefill_with_checkpoints"):
             init_workspace_manager(torch.device("cpu"))
-            layer._checkpoint_alignment = 16  # a GPU's 64 would skip some of these small blocks
+            # A GPU's alignment of 64 tokens would skip some boundaries of the tests' small blocks.
+            layer._checkpoint_alignment = 16
             layer._max_num_batched_tokens = config.scheduler_config.max_num_batched_tokens
             layer._checkpoint_exporter = gdn.MambaPrefillCheckpointExporter(
                 state_len=layer.conv_kernel_size - 1

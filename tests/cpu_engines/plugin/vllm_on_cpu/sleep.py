@@ -1,4 +1,4 @@
-"""A stand-in for the allocator behind sleep mode: addresses stay, and the KV cache is lost."""
+"""Stands in for sleep mode's allocator. Tensors keep their addresses, but the KV cache is lost."""
 
 from unittest import mock
 
@@ -6,7 +6,7 @@ import torch
 
 
 class Allocator:
-    """Weights survive at every level, so a test need not load them again."""
+    """Overwrites the KV cache. Weights survive at any sleep level, so tests need no reload."""
 
     def __init__(self, layers):
         self._layers = layers
@@ -27,5 +27,9 @@ def standing_in(config):
 
 
 def steady_memory():
-    """The worker asserts that free memory did not shrink, which other processes can make it do."""
+    """Report a constant amount of free memory.
+
+    vLLM's worker asserts that free memory did not shrink while it went to sleep, and other
+    processes on the host can break that assertion.
+    """
     return mock.patch("torch.accelerator.get_memory_info", lambda *device: (0, 0))

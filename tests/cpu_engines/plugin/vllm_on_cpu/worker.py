@@ -1,3 +1,5 @@
+"""The worker class, which installs the torch kernels that a model needs before it is loaded."""
+
 import torch
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
@@ -5,12 +7,12 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_on_cpu import experts, libdevice, pipeline, sleep
 
-# That kernel fails in Triton's interpreter.
+# The Triton kernel for top-k and top-p fails in the interpreter, so use the torch version.
 topk_topp_sampler.HAS_TRITON = False
 
 libdevice.install()
 
-# Stand-ins for the compiled operators that one release or another reaches for.
+# Stand-ins for the compiled operators that some of the tested releases look up.
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
 torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1).view(-1)
 for bound_but_never_called in (
@@ -25,12 +27,14 @@ for bound_but_never_called in (
 
 
 class TestWorker(CPUWorker):
+    """vLLM's CPU worker, with stand-in kernels, no warm-up, and a GPU worker's sleep."""
+
     def load_model(self, *args, **kwargs):
         if self.parallel_config.is_moe_model:
             experts.install()
         has_states = self.model_config.is_hybrid or self.model_config.is_attention_free
         if has_states:
-            from vllm_on_cpu import recurrent  # slow to import
+            from vllm_on_cpu import recurrent  # It is slow to import, so only on demand.
 
             recurrent.install()
         if self.model_config.use_mla:
@@ -46,7 +50,7 @@ class TestWorker(CPUWorker):
     def init_device(self):
         transfer = self.vllm_config.kv_transfer_config
         if transfer is not None and transfer.kv_connector == "OffloadingConnector":
-            from vllm_on_cpu import offload  # written for the newest release only
+            from vllm_on_cpu import offload  # It works only on the newest release.
 
             offload.install()
         # The V1 runner's sampler would otherwise spend many seconds in torch.compile.
@@ -56,7 +60,7 @@ class TestWorker(CPUWorker):
         # There is nothing to compile, and a warm-up at the largest batch takes minutes.
         self.model_runner.warming_up_model = lambda: None
 
-    # The CPU worker ignores these two; take a GPU's path.
+    # vLLM's CPU worker ignores sleep and wake-up, so call the GPU worker's methods instead.
 
     def sleep(self, level=1):
         with sleep.standing_in(self.vllm_config), sleep.steady_memory():

@@ -1,4 +1,4 @@
-"""Stands in for SGLang's compiled kernels: each can be imported, and none can be called."""
+"""Stands in for SGLang's compiled kernels. Any name can be imported, but calling it raises."""
 
 
 def __getattr__(name):

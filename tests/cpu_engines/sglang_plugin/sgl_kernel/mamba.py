@@ -1,3 +1,3 @@
-"""SGLang imports these from a module of their own."""
+"""The same stand-ins, for the kernels that SGLang imports from `sgl_kernel.mamba`."""
 
 from sgl_kernel import __getattr__ as __getattr__

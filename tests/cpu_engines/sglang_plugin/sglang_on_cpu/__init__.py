@@ -7,7 +7,8 @@ import wrapt
 from sglang_on_cpu import convolution, host_copies, unpinned
 
 _SRT = "sglang.srt."
-# Modules that every hybrid or vision model imports look these up, whether or not it calls them.
+# Every hybrid or vision model imports modules that look these operators up, even if the model
+# never calls them.
 _OPERATORS = (
     *("fused_sigmoid_gating_delta_rule_update_cpu", "fused_gdn_gating_cpu"),
     "flash_attn_varlen_func",
@@ -15,7 +16,7 @@ _OPERATORS = (
 
 
 def install():
-    """SGLang calls this in each of its processes."""
+    """The plugin's entry point, which SGLang calls in each of its processes."""
     for name in _OPERATORS:
         setattr(torch.ops.sgl_kernel, name, getattr(sgl_kernel, name))
     for module, adapt in {
@@ -34,20 +35,26 @@ def install():
 
 
 def _register_nothing(common):
+    """Skip the registration of host pools with CUDA."""
     common._cuda_host_register = common._cuda_host_unregister = lambda *_, **__: None
 
 
 def _pin_nothing(base):
+    """Have host pools allocate ordinary memory, since pinned memory needs a GPU."""
     base.HostKVCache.pin_memory = property(lambda _: False, lambda *_: None)
 
 
 def _attend_to_latents(model):
-    """torch's attention reads even a prompt's own keys from the cache, which has only latents."""
+    """Make MLA always attend in the latent space, in prefill too.
+
+    SGLang's torch backend reads even a prompt's own keys from the KV cache, and for MLA that cache
+    holds only latents.
+    """
     model.DeepseekV2AttentionMLA.dispatch_attn_forward_method = lambda *_: (
         model.AttnForwardMethod.MLA
     )
 
 
 def _take_any_rope(factory):
-    """The CPU's own factory knows only scaled kinds."""
+    """Use the general RoPE factory, because SGLang's CPU factory supports only scaled kinds."""
     factory.get_rope_cpu = lambda *arguments: factory.get_rope(*arguments[:-1])

@@ -1,14 +1,15 @@
-"""The short convolution's kernels. A slot's state is its latest inputs."""
+"""The short convolution's kernels in plain torch. A request's state is its most recent inputs."""
 
 import torch
 
 
 def lend_to(model):
+    """Replace the kernels that the module `model` has imported."""
     model.causal_conv1d_fn, model.causal_conv1d_update = _prefill, _decode
 
 
 def _convolve(inputs, state, weight, bias):
-    """`inputs` has a row for each channel. Leaves the latest of them in `state`."""
+    """Convolve `inputs`, which is [channels, tokens], and leave its last tokens in `state`."""
     both = torch.cat([state.to(inputs.dtype), inputs], dim=1)
     state.copy_(both[:, -state.shape[1] :])
     outputs = torch.nn.functional.conv1d(both, weight[:, None], bias, groups=len(weight))

@@ -1,14 +1,19 @@
-"""The kernels that copy between device and host pools, under SGLang's names and keywords."""
+"""CPU versions of the kernels that copy between SGLang's device pools and host pools.
+
+They have SGLang's names and keyword arguments. In a name, `lf` is the layout `layer_first`, `pf` is
+`page_first` and `ph` is `page_head`, with the source first.
+"""
 
 import ctypes
 
 
 def lend_to(module):
+    """Put every `transfer_kv_*` function of this file into `module`."""
     vars(module).update({n: f for n, f in globals().items() if n.startswith("transfer_kv_")})
 
 
 def _scatter(layers, dst, src_indices, dst_indices, item_size, dst_layout_dim):
-    """From the addresses of a device pool's layers, to a host pool that has tokens outermost."""
+    """Copy tokens from the device layers at the addresses `layers` to a token-major host pool."""
     for source, target in zip(src_indices.tolist(), dst_indices.tolist(), strict=True):
         for layer, address in enumerate(layers.tolist()):
             at = dst.data_ptr() + target * dst_layout_dim + layer * item_size
@@ -19,7 +24,7 @@ def _by_page(indices, page_size):
     return indices // page_size, indices % page_size
 
 
-# layer_first
+# For a host pool in the layout layer_first.
 
 
 def transfer_kv_direct(src_layers, dst_layers, src_indices, dst_indices, page_size):
@@ -47,7 +52,7 @@ def transfer_kv_all_layer(src_k_layers, dst_k_layers, src_v_layers, dst_v_layers
     transfer_kv_all_layer_mla(src_v_layers, dst_v_layers, **rest)
 
 
-# page_first
+# For a host pool in the layout page_first.
 
 
 def transfer_kv_per_layer_mla_pf_lf(src, dst, src_indices, dst_indices, layer_id, **_):
@@ -75,7 +80,7 @@ def transfer_kv_mamba_lf_pf(src_ptrs, num_layers, **rest):
     _scatter(src_ptrs, **rest)
 
 
-# page_first_direct
+# For a host pool in the layout page_first_direct.
 
 
 def transfer_kv_per_layer_direct_pf_lf(
@@ -93,7 +98,7 @@ def transfer_kv_all_layer_direct_lf_pf(src_ptrs, dst_ptrs, src_indices, dst_indi
         dst_ptrs[which][pages, layer, places] = src[src_indices]
 
 
-# page_head
+# For a host pool in the layout page_head.
 
 
 def transfer_kv_per_layer_ph_lf(

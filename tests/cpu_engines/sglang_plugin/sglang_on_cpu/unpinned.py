@@ -1,4 +1,4 @@
-"""torch, for the modules that ask it for pinned memory on any device."""
+"""Ignores `pin_memory` in the SGLang modules that ask for pinned memory even on a CPU."""
 
 import torch
 import wrapt
@@ -9,11 +9,14 @@ def _unpinned(make):
 
 
 class _Torch(wrapt.ObjectProxy):
+    """The torch module, except that its tensor constructors ignore `pin_memory`."""
+
     tensor, empty, zeros = (
         staticmethod(_unpinned(make)) for make in (torch.tensor, torch.empty, torch.zeros)
     )
 
 
 def lend_to(module):
+    """Replace the name `torch` in `module`, and make `Tensor.pin_memory` do nothing."""
     module.torch = _Torch(torch)
     torch.Tensor.pin_memory = lambda tensor: tensor
