@@ -48,7 +48,7 @@ class TestPlatform(CpuPlatform):
         cache.kv_cache_memory_bytes = cache.kv_cache_memory_bytes or KV_CACHE_BYTES
         cache.gpu_memory_utilization = 0.05
 
-        # Some releases default to the mode "all" for Mamba2, which our torch kernels do not support.
+        # Some releases default to the mode "all" for Mamba2, which our torch kernels lack.
         if getattr(cache, "mamba_cache_mode", None) == "all":
             cache.mamba_cache_mode = "align"
 
