@@ -24,10 +24,10 @@ if TYPE_CHECKING:
 @patch("vllm.v1.worker.gpu_worker:Worker.execute_model")
 def follow_steps(wrapped: Call[object], scheduler_output: SchedulerOutput) -> object:
     """Report each step's start and end; vLLM may call a connector only after the forward pass."""
-    envelope: UCMConnectorMetadata | None = scheduler_output.kv_connector_metadata
-    if not events.has_workers() or envelope is None:
+    metadata: UCMConnectorMetadata | None = scheduler_output.kv_connector_metadata
+    if not events.has_workers() or metadata is None:
         return wrapped()
-    events.before_step(scheduler_output, envelope.sparse_requests)
+    events.before_step(scheduler_output, metadata.sparse_requests)
     output = wrapped()
     events.after_step()
     return output

@@ -76,7 +76,7 @@ class Rank:
     model: Model  # once there is a scheduler
 
     def __init__(self, template, config, tensors):
-        self.faults, self.tensors, self.hookless = Faults(), tensors, set()
+        self.faults, self.tensors, self.layers_without_hook = Faults(), tensors, set()
         with _with_faults("worker", self.faults):
             self.connector = KVConnectorFactory.create_connector(
                 config, KVConnectorRole.WORKER, template.worker_kv_config
@@ -102,7 +102,7 @@ class Rank:
         self.model.carry_states_over(work)
         self.glue.pre_forward(step)
         for layer in self.tensors:
-            hooked = layer not in self.hookless
+            hooked = layer not in self.layers_without_hook
             if hooked:
                 self.connector.wait_for_layer_load(layer)
             self.model.forward(layer, work)

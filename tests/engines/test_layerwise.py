@@ -150,7 +150,7 @@ def test_a_layer_that_shares_kv_waits_for_it_too(sharer, layerwise):
 def test_a_sharers_hook_does_not_pass_for_its_owners(sharer, layerwise, caplog):
     engine = layerwise()
     rank, forward = engine.ranks[0], engine.ranks[0].model.forward
-    rank.hookless.add(owner := next(iter(rank.tensors)))
+    rank.layers_without_hook.add(owner := next(iter(rank.tensors)))
     rank.model.forward = lambda *args: (forward(*args), rank.connector.wait_for_layer_load(sharer))
     assert engine.answer(PROMPT).request.num_preemptions == 1
     assert f"{owner} ran without its hook" in caplog.text
@@ -261,7 +261,7 @@ def test_a_read_error_does_not_turn_layerwise_loads_off(layerwise):
 def test_a_layer_that_runs_without_its_hook_is_caught(layerwise, caplog, layer):
     engine = layerwise()
     name = list(engine.ranks[0].tensors)[layer]
-    engine.ranks[0].hookless.add(name)
+    engine.ranks[0].layers_without_hook.add(name)
     assert engine.answer(PROMPT).request.num_preemptions == 1
     assert f"loading whole blocks from now on: {name} ran without its hook" in caplog.text
     assert [first_step(engine, PROMPT) for _ in range(2)] == [0, 0]

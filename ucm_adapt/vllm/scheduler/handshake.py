@@ -99,7 +99,7 @@ def _loads_layerwise(
         return False
     has_draft = any(rank.lookahead for rank in ranks)
     reasons = layerwise.obstacles(settings, has_states=bool(groups.recurrent), has_draft=has_draft)
-    if layers := [rank.hookless for rank in ranks if rank.hookless]:
+    if layers := [rank.layer_without_hook for rank in ranks if rank.layer_without_hook]:
         reasons.append(f"the layer {min(layers)} has no hook")
     if _keeps_states_inside_blocks(engine, groups):
         # vLLM then copies cached states to other blocks, which we could not evict after a failure.

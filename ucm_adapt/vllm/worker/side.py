@@ -85,7 +85,7 @@ class WorkerSide:
         return Handshake(
             rank=self._rank,
             shards={group: shard.index for group, shard in kv_cache.shards.items()},
-            hookless=kv_cache.layer_without_hook(),
+            layer_without_hook=kv_cache.layer_without_hook(),
             lookahead=self._identity.lookahead,
             fields=self._identity.fields,
             marks=markers.write_markers(self.store.config),
