@@ -33,19 +33,19 @@ std::tuple<size_t, double, double> TimeCodec(std::span<const std::byte> data, si
   const auto payload = std::span(image).subspan(file.offset(0), data.size());
   std::ranges::copy(data, payload.begin());
   size_t size = 0;
-  Clock::duration sealing{}, unsealing{};
+  Clock::duration encoding{}, decoding{};
   for (size_t round = 0; round < rounds; ++round) {
     const auto started = Clock::now();
-    size = file.Seal({}, image, element_size);
-    const auto sealed = Clock::now();
-    const Status status = file.Unseal({}, image, size, {0, file.parts()});
-    unsealing += Clock::now() - sealed;
-    sealing += sealed - started;
+    size = file.Encode({}, image, element_size);
+    const auto encoded = Clock::now();
+    const Status status = file.Decode({}, image, size, {0, file.parts()});
+    decoding += Clock::now() - encoded;
+    encoding += encoded - started;
     if (!status.ok() || !std::ranges::equal(data, payload)) {
       throw std::runtime_error("the block did not survive its codec");
     }
   }
-  return {size, PerRound(sealing, rounds), PerRound(unsealing, rounds)};
+  return {size, PerRound(encoding, rounds), PerRound(decoding, rounds)};
 }
 
 }  // namespace ucm

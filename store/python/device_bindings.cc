@@ -51,7 +51,7 @@ RunsBySize GroupBySize(const StagedRuns& staged) {
 // staging buffer and the engine's memory, and returns its error, or "" if there was none.
 void Serve(const PortableHandle& self, uintptr_t staging, size_t capacity, nb::callable copy) {
   nb::gil_scoped_release release;
-  const PlacedThread placed;
+  const ScopedAffinity affinity;
   pthread_setname_np(pthread_self(), "ucm-torch");
   auto* bytes = reinterpret_cast<std::byte*>(staging);
   while (const CopyBatch* batch = self.queue().Take()) {

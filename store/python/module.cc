@@ -45,8 +45,8 @@ struct AgentsHandle {
   std::shared_ptr<Agents> agents;
 };
 
-struct LessonsHandle {
-  std::shared_ptr<Lessons> lessons = std::make_shared<Lessons>();
+struct PolicyStateHandle {
+  std::shared_ptr<PolicyState> policy_state = std::make_shared<PolicyState>();
 };
 
 struct MountHandle {
@@ -139,21 +139,21 @@ void BindAgents(nb::module_& m) {
           "name"_a, "caller"_a, "lender"_a, "environment"_a, "probe_timeout"_a, "call_timeout"_a)
       .def(
           "await_start",
-          [](AgentsHandle& self, double patience) {
-            return self.agents->AwaitStart(Seconds(patience));
+          [](AgentsHandle& self, double timeout) {
+            return self.agents->AwaitStart(Seconds(timeout));
           },
           NoGil());
 }
 
-void BindLessons(nb::module_& m) {
-  nb::class_<LessonsHandle>(m, "Lessons")
+void BindPolicyState(nb::module_& m) {
+  nb::class_<PolicyStateHandle>(m, "Lessons")
       .def(nb::init<>())
       .def("restore",
-           [](LessonsHandle& self, const nb::bytes& bytes) {
-             return self.lessons->Restore({bytes.c_str(), bytes.size()});
+           [](PolicyStateHandle& self, const nb::bytes& bytes) {
+             return self.policy_state->Restore({bytes.c_str(), bytes.size()});
            })
-      .def("take_snapshot", [](LessonsHandle& self) {
-        const std::string bytes = self.lessons->TakeSnapshot();
+      .def("take_snapshot", [](PolicyStateHandle& self) {
+        const std::string bytes = self.policy_state->TakeSnapshot();
         return nb::bytes(bytes.data(), bytes.size());
       });
 }
@@ -172,7 +172,7 @@ void BindMount(nb::module_& m) {
         const int result = mount->Open();
         PyEval_RestoreThread(thread);
         if (result >= 0) return result;
-        PyErr_SetObject(PyExc_OSError, nb::make_tuple(-result, CauseOf(result)).ptr());
+        PyErr_SetObject(PyExc_OSError, nb::make_tuple(-result, ErrorText(result)).ptr());
         throw nb::python_error();
       });
 }
@@ -180,7 +180,7 @@ void BindMount(nb::module_& m) {
 // `config` is a StoreConfig.
 std::unique_ptr<Stage> NewPipeline(nb::handle config, const std::vector<nb::bytes>& roots,
                                    size_t cache_bytes, FaultsHandle* faults, AgentsHandle* mooncake,
-                                   LessonsHandle* lessons) {
+                                   PolicyStateHandle* policy_state) {
   const auto flag = [](nb::handle in, const char* key) { return nb::cast<bool>(in.attr(key)); };
   const auto count = [](nb::handle in, const char* key) { return nb::cast<size_t>(in.attr(key)); };
   const auto number = [](nb::handle in, const char* key) { return nb::cast<double>(in.attr(key)); };
@@ -229,7 +229,8 @@ std::unique_ptr<Stage> NewPipeline(nb::handle config, const std::vector<nb::byte
   if (!flag(config, "has_memory_tier")) return stage;
   return NewCacheStage(
       {cache_bytes, count(config, "cache_stream_number"), threads, queued, max_age},
-      std::move(stage), lessons ? NewLearnedPolicy(lessons->lessons) : NewLruPolicy());
+      std::move(stage),
+      policy_state ? NewLearnedPolicy(policy_state->policy_state) : NewLruPolicy());
 }
 
 Transfer ToTransfer(const PyPartition& partition, const std::vector<nb::bytes>& hashes,
@@ -244,9 +245,9 @@ void BindStore(nb::module_& m) {
           "__init__",
           [](StoreHandle* self, nb::handle config, const std::vector<nb::bytes>& roots,
              size_t cache_bytes, FaultsHandle* faults, AgentsHandle* mooncake,
-             LessonsHandle* lessons) {
-            new (self)
-                StoreHandle(NewPipeline(config, roots, cache_bytes, faults, mooncake, lessons));
+             PolicyStateHandle* policy_state) {
+            new (self) StoreHandle(
+                NewPipeline(config, roots, cache_bytes, faults, mooncake, policy_state));
           },
           "config"_a, "roots"_a, "cache_bytes"_a, "faults"_a.none(),
           "mooncake"_a.none() = nb::none(), "lessons"_a.none() = nb::none())
@@ -341,7 +342,7 @@ NB_MODULE(_native, m) {
   ucm::BindDevices(m);
   ucm::BindFaults(m);
   ucm::BindAgents(m);
-  ucm::BindLessons(m);
+  ucm::BindPolicyState(m);
   ucm::BindMount(m);
   ucm::BindStore(m);
   ucm::BindTools(m);

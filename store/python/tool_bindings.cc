@@ -39,7 +39,7 @@ std::pair<int, std::string> CheckBlock(const nb::bytes& file, const nb::bytes& n
   std::memcpy(address.hash.data(), hash.data(), hash.size());
   const std::span bytes(static_cast<const std::byte*>(file.data()), file.size());
   nb::gil_scoped_release release;
-  const Status status = Guarded([&] { return BlockFile::Check(address, bytes); });
+  const Status status = CatchAsStatus([&] { return BlockFile::Check(address, bytes); });
   return {static_cast<int>(status.outcome), status.error};
 }
 

@@ -108,9 +108,9 @@ inline Outcomes Await(const std::shared_ptr<Task>& task) {
   return task->Outcomes();
 }
 
-class Rig {
+class StoreFixture {
  public:
-  explicit Rig(const std::function<void(PosixOptions&)>& adjust = {}) {
+  explicit StoreFixture(const std::function<void(PosixOptions&)>& adjust = {}) {
     root = std::filesystem::temp_directory_path() / "ucm-test-XXXXXX";
     CHECK(mkdtemp(root.data()));
     options = {{root}, true, 4, 4, 1024, 1 << 20, {0ms, 50ms, 2, 8, 16, 10s, 0ms, 1s, 2, 60s},
@@ -120,7 +120,7 @@ class Rig {
     Reopen();
   }
 
-  ~Rig() {
+  ~StoreFixture() {
     faults->Heal();
     store.reset();
     std::error_code racing_with_late_writers;
@@ -142,7 +142,7 @@ class Rig {
   }
 
   // Block i moves from slot i of `source`, and to slot i of `target`.
-  Transfer Between(const Slots& slots, const std::vector<size_t>& blocks) const {
+  Transfer TransferOf(const Slots& slots, const std::vector<size_t>& blocks) const {
     Transfer transfer{partition, {}, slots.memory, blocks, slots.memory->all_parts()};
     transfer.use.time_ns = WallTimeNs();
     for (size_t block : blocks) transfer.hashes.push_back(HashOf(block));
@@ -151,16 +151,16 @@ class Rig {
 
   std::shared_ptr<Task> Dump(const std::vector<size_t>& blocks, Clock::duration timeout = 60s) {
     for (size_t block : blocks) source.Fill(block, block);
-    return store->Dump(Between(source, blocks), timeout);
+    return store->Dump(TransferOf(source, blocks), timeout);
   }
 
   std::shared_ptr<Task> Load(const std::vector<size_t>& blocks, Clock::duration timeout = 60s) {
-    return store->Load(Between(target, blocks), timeout);
+    return store->Load(TransferOf(target, blocks), timeout);
   }
 
   std::shared_ptr<Task> Lookup(const std::vector<size_t>& blocks, bool prefix = false,
                                Clock::duration timeout = 60s) {
-    return store->Lookup({{partition}, Between(source, blocks).hashes, prefix}, timeout);
+    return store->Lookup({{partition}, TransferOf(source, blocks).hashes, prefix}, timeout);
   }
 
   std::vector<std::filesystem::path> Files() const {

@@ -27,7 +27,7 @@ struct AgentOptions {
 class Agents : public Remote {
  public:
   // Returns what is still wrong after that long, or else nothing, once every agent has connected.
-  virtual std::string AwaitStart(Clock::duration patience) = 0;
+  virtual std::string AwaitStart(Clock::duration timeout) = 0;
 };
 
 std::shared_ptr<Agents> StartAgents(const AgentOptions& options);

@@ -54,7 +54,7 @@ inline constexpr int kUnmounted = -ENOMEDIUM;
 int64_t WallTimeNs();
 // Whether a result means that there is no such file. NFS calls one that was removed stale.
 bool IsGone(int64_t result);
-std::string CauseOf(int64_t result);
+std::string ErrorText(int64_t result);
 Status Failure(std::string_view action, const std::string& path, int64_t result);
 
 }  // namespace ucm

@@ -7,14 +7,14 @@
 namespace ucm {
 
 // While it lives, the thread that made it is a store thread.
-class PlacedThread {
+class ScopedAffinity {
  public:
-  PlacedThread();
-  PlacedThread(const PlacedThread&) = delete;
-  ~PlacedThread();
+  ScopedAffinity();
+  ScopedAffinity(const ScopedAffinity&) = delete;
+  ~ScopedAffinity();
 };
 
 // For whole pages that have not been touched yet.
-void PlacePages(std::span<std::byte> pages);
+void ApplyNumaPolicy(std::span<std::byte> pages);
 
 }  // namespace ucm

@@ -11,10 +11,10 @@
 
 namespace ucm {
 
-class Pages {
+class AnonymousMapping {
  public:
   // Throws std::bad_alloc.
-  explicit Pages(size_t size) {
+  explicit AnonymousMapping(size_t size) {
     void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE,
                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (start == MAP_FAILED) throw std::bad_alloc();
@@ -22,10 +22,10 @@ class Pages {
     madvise(start, size, MADV_HUGEPAGE);
     madvise(start, size, MADV_DONTFORK);
     bytes_ = {static_cast<std::byte*>(start), size};
-    PlacePages(bytes_);
+    ApplyNumaPolicy(bytes_);
   }
-  Pages(const Pages&) = delete;
-  ~Pages() { munmap(bytes_.data(), bytes_.size()); }
+  AnonymousMapping(const AnonymousMapping&) = delete;
+  ~AnonymousMapping() { munmap(bytes_.data(), bytes_.size()); }
 
   std::span<std::byte> bytes() const { return bytes_; }
 

@@ -50,12 +50,12 @@ Placement& Current() {
 
 pid_t ThisThread() { return static_cast<pid_t>(syscall(SYS_gettid)); }
 
-bool Confine(pid_t thread, const Mask& cpus) {
+bool SetAffinity(pid_t thread, const Mask& cpus) {
   return syscall(SYS_sched_setaffinity, thread, cpus.size() * sizeof(cpus[0]), cpus.data()) == 0;
 }
 
 // Preferred, since a strict policy would have the process killed when its node is full.
-bool Prefer(std::span<std::byte> pages, const Mask& nodes) {
+bool PreferNodes(std::span<std::byte> pages, const Mask& nodes) {
   const size_t bits = nodes.size() * kWordBits + 1;  // the kernel reads one fewer
   return syscall(SYS_mbind, pages.data(), pages.size(), MPOL_PREFERRED, nodes.data(), bits, 0) == 0;
 }
@@ -68,7 +68,7 @@ void PlaceThreads(const std::vector<unsigned>& cpus) {
   placement.cpus = ToMask(cpus);
   if (cpus.empty()) return;
   for (pid_t thread : placement.threads) {
-    if (!Confine(thread, placement.cpus)) {
+    if (!SetAffinity(thread, placement.cpus)) {
       throw std::system_error(errno, std::generic_category(), "sched_setaffinity");
     }
   }
@@ -76,8 +76,8 @@ void PlaceThreads(const std::vector<unsigned>& cpus) {
 
 void PlaceBuffers(std::optional<unsigned> node) {
   const Mask nodes = node ? ToMask({*node}) : Mask();
-  const Pages trial(1);
-  if (node && !Prefer(trial.bytes(), nodes)) {
+  const AnonymousMapping trial(1);
+  if (node && !PreferNodes(trial.bytes(), nodes)) {
     throw std::system_error(errno, std::generic_category(), "mbind");
   }
   Placement& placement = Current();
@@ -87,23 +87,23 @@ void PlaceBuffers(std::optional<unsigned> node) {
 
 // Here and in PlacePages, a call fails only once the cpuset has lost the place that was chosen.
 // What the kernel has left us is then the best place.
-PlacedThread::PlacedThread() {
+ScopedAffinity::ScopedAffinity() {
   Placement& placement = Current();
   std::lock_guard lock(placement.mutex);
   placement.threads.insert(ThisThread());
-  if (!placement.cpus.empty()) Confine(ThisThread(), placement.cpus);
+  if (!placement.cpus.empty()) SetAffinity(ThisThread(), placement.cpus);
 }
 
-PlacedThread::~PlacedThread() {
+ScopedAffinity::~ScopedAffinity() {
   Placement& placement = Current();
   std::lock_guard lock(placement.mutex);
   placement.threads.erase(ThisThread());
 }
 
-void PlacePages(std::span<std::byte> pages) {
+void ApplyNumaPolicy(std::span<std::byte> pages) {
   Placement& placement = Current();
   std::lock_guard lock(placement.mutex);
-  if (!placement.nodes.empty()) Prefer(pages, placement.nodes);
+  if (!placement.nodes.empty()) PreferNodes(pages, placement.nodes);
 }
 
 }  // namespace ucm

@@ -35,14 +35,14 @@ struct ThreadPool::State {
 
   std::mutex mutex;
   std::condition_variable work;
-  std::condition_variable rest;
+  std::condition_variable idle;
   std::deque<std::function<void()>> queue;
   std::vector<std::thread> threads;
   size_t busy = 0;
   bool stopped = false;
 
   void Serve() {
-    const PlacedThread placed;
+    const ScopedAffinity affinity;
     pthread_setname_np(pthread_self(), name.c_str());
     BlockSignals();
     // The same share of the CPU, but waking up does not preempt the engine. Only a hint.
@@ -59,7 +59,7 @@ struct ThreadPool::State {
       job();
       job = nullptr;
       lock.lock();
-      if (--busy == 0) rest.notify_all();
+      if (--busy == 0) idle.notify_all();
     }
   }
 };
@@ -98,7 +98,7 @@ void ThreadPool::Stop() {
   discarded.swap(s.queue);
   threads.swap(s.threads);
   s.work.notify_all();
-  const bool all_idle = s.rest.wait_for(lock, kStuckAfter, [&] { return s.busy == 0; });
+  const bool all_idle = s.idle.wait_for(lock, kStuckAfter, [&] { return s.busy == 0; });
   lock.unlock();
   for (std::thread& thread : threads) all_idle ? thread.join() : thread.detach();
 }

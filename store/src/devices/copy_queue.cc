@@ -38,76 +38,78 @@ const CopyBatch* CopyQueue::Take() {
     if (closed_) return nullptr;
     // The directions take turns, since the link carries both at once.
     if (!queued_[1 - turn_].empty()) turn_ = 1 - turn_;
-    Flight& flight = flights_.emplace_back(CopyBatch{static_cast<Device::Direction>(turn_)});
+    InFlightBatch& in_flight =
+        in_flight_.emplace_back(CopyBatch{static_cast<Device::Direction>(turn_)});
     ++running_;
     lock.unlock();
 
-    Fill(flight);
+    Fill(in_flight);
     lock.lock();
     if (HasWork()) work_.notify_one();
-    if (!flight.copies.empty() && Route(flight)) return &flight;
+    if (!in_flight.copies.empty() && Route(in_flight)) return &in_flight;
     lock.unlock();
-    End(flight, {Outcome::kFailed, kAllStalled});
+    End(in_flight, {Outcome::kFailed, kAllStalled});
   }
 }
 
-void CopyQueue::Fill(Flight& flight) {
-  Copies& queued = queued_[static_cast<size_t>(flight.direction)];
-  for (size_t bytes = 0; bytes < kBatchBytes && flight.runs.size() < kBatchRuns;) {
+void CopyQueue::Fill(InFlightBatch& in_flight) {
+  Copies& queued = queued_[static_cast<size_t>(in_flight.direction)];
+  for (size_t bytes = 0; bytes < kBatchBytes && in_flight.runs.size() < kBatchRuns;) {
     std::unique_lock lock(mutex_);
     if (queued.empty()) return;
     auto copy = std::move(queued.front());
     queued.pop_front();
     lock.unlock();
 
-    const size_t first = flight.runs.size();
-    if (!copy->Begin(flight.runs)) continue;
-    for (const Device::Run& run : std::span(flight.runs).subspan(first)) bytes += run.size;
-    flight.copies.push_back(std::move(copy));
+    const size_t first = in_flight.runs.size();
+    if (!copy->Begin(in_flight.runs)) continue;
+    for (const Device::Run& run : std::span(in_flight.runs).subspan(first)) bytes += run.size;
+    in_flight.copies.push_back(std::move(copy));
   }
 }
 
 // Gives the batch a path and a deadline, unless each path has stalled or has failed it.
-bool CopyQueue::Route(Flight& flight) {
+bool CopyQueue::Route(InFlightBatch& in_flight) {
   for (const bool last_resort : {false, true}) {
-    for (const size_t path : options_.rank_paths(flight)) {
-      if (stalled_[path] || flight.errors.contains(path)) continue;
+    for (const size_t path : options_.fallback_order(in_flight)) {
+      if (stalled_[path] || in_flight.errors.contains(path)) continue;
       if (last_resorts_.contains(path) != last_resort) continue;
-      flight.path = path;
-      flight.deadline = Clock::now() + options_.timeout;
+      in_flight.path = path;
+      in_flight.deadline = Clock::now() + options_.timeout;
       return true;
     }
   }
   return false;
 }
 
-std::list<CopyQueue::Flight>::iterator CopyQueue::Find(const CopyBatch& batch) {
-  return std::ranges::find_if(flights_, [&](const Flight& each) { return &each == &batch; });
+std::list<CopyQueue::InFlightBatch>::iterator CopyQueue::Find(const CopyBatch& batch) {
+  return std::ranges::find_if(in_flight_,
+                              [&](const InFlightBatch& each) { return &each == &batch; });
 }
 
 bool CopyQueue::Reroute(const CopyBatch& batch, const std::string& error) {
   std::lock_guard lock(mutex_);
-  Flight& flight = *Find(batch);
-  flight.errors[flight.path] = error;
-  return !flight.stalled && Route(flight);
+  InFlightBatch& in_flight = *Find(batch);
+  in_flight.errors[in_flight.path] = error;
+  return !in_flight.stalled && Route(in_flight);
 }
 
 void CopyQueue::End(const CopyBatch& batch, const Status& status) {
   std::unique_lock lock(mutex_);
-  const auto flight = Find(batch);
-  const std::string& name = options_.paths[flight->path];
-  if (!flight->stalled) {
+  const auto in_flight = Find(batch);
+  const std::string& name = options_.paths[in_flight->path];
+  if (!in_flight->stalled) {
     --running_;
-  } else if (--stalled_[flight->path] == 0) {
+  } else if (--stalled_[in_flight->path] == 0) {
     NoticeLocked("the late " + name + " copies have ended");
   }
-  for (const auto& [path, error] : flight->errors) {
+  for (const auto& [path, error] : in_flight->errors) {
     if (!status.ok() || !last_resorts_.insert(path).second) continue;
     NoticeLocked(error + "; " + name + " copies take the place of " + options_.paths[path] +
                  " copies");
   }
-  Copies copies = std::move(flight->copies);
-  flights_.erase(flight);
+  Copies copies = std::move(in_flight->copies);
+  in_flight_.erase(in_flight);
   if (HasWork()) work_.notify_one();
   lock.unlock();
   for (; !copies.empty(); copies.pop_front()) copies.front()->End(status);
@@ -140,13 +142,13 @@ std::vector<std::string> CopyQueue::TakeNotices() {
 
 // Looks now and then, which spares each batch a timer. It outlasts Close() while batches run.
 void CopyQueue::Watch() {
-  const PlacedThread placed;
+  const ScopedAffinity affinity;
   pthread_setname_np(pthread_self(), "ucm-watchdog");
   std::unique_lock lock(mutex_);
   while (!closed_ || running_ > 0) {
     closing_.wait_for(lock, closed_ ? Clock::duration(kRecheck) : options_.timeout / 8);
-    for (Flight& flight : flights_) {
-      if (!flight.stalled && flight.deadline <= Clock::now()) Stall(flight);
+    for (InFlightBatch& in_flight : in_flight_) {
+      if (!in_flight.stalled && in_flight.deadline <= Clock::now()) Stall(in_flight);
     }
     // With every path stalled, no thread may be free to fail the queued copies. A new one does it,
     // since destroying a copy can destroy its device, and that joins this thread.
@@ -155,14 +157,14 @@ void CopyQueue::Watch() {
   }
 }
 
-void CopyQueue::Stall(Flight& flight) {
-  const std::string late = "a " + options_.paths[flight.path] + " copy has not ended after " +
+void CopyQueue::Stall(InFlightBatch& in_flight) {
+  const std::string late = "a " + options_.paths[in_flight.path] + " copy has not ended after " +
                            InMilliseconds(options_.timeout) + " (copy_timeout_ms)";
-  flight.stalled = true;
+  in_flight.stalled = true;
   --running_;
-  for (const auto& copy : flight.copies) copy->Stall({Outcome::kFailed, late});
-  last_resorts_.insert(flight.path);
-  if (stalled_[flight.path]++ == 0) {
+  for (const auto& copy : in_flight.copies) copy->Stall({Outcome::kFailed, late});
+  last_resorts_.insert(in_flight.path);
+  if (stalled_[in_flight.path]++ == 0) {
     NoticeLocked(late + (Refusal() ? "; nothing is loaded or saved until it does"
                                    : "; copies take another path from now on"));
   }

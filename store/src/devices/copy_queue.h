@@ -37,7 +37,7 @@ class CopyQueue {
     size_t streams;                  // the batches that may run at once, not counting stalled ones
     Clock::duration timeout;
     // The paths for a batch, best first. It has to name them all.
-    std::function<std::span<const size_t>(const CopyBatch&)> rank_paths;
+    std::function<std::span<const size_t>(const CopyBatch&)> fallback_order;
   };
 
   // Throws std::runtime_error if it cannot start its thread.
@@ -62,19 +62,19 @@ class CopyQueue {
  private:
   using Copies = std::deque<std::unique_ptr<Device::Copy>>;
 
-  struct Flight : CopyBatch {
+  struct InFlightBatch : CopyBatch {
     Copies copies{};
     Clock::time_point deadline = Clock::time_point::max();
     bool stalled = false;
     std::map<size_t, std::string> errors{};  // by the path that gave each
   };
 
-  void Fill(Flight& flight);
-  bool Route(Flight& flight);
-  std::list<Flight>::iterator Find(const CopyBatch& batch);
+  void Fill(InFlightBatch& in_flight);
+  bool Route(InFlightBatch& in_flight);
+  std::list<InFlightBatch>::iterator Find(const CopyBatch& batch);
   void NoticeLocked(std::string notice);
   void Watch();
-  void Stall(Flight& flight);
+  void Stall(InFlightBatch& in_flight);
   std::optional<Status> Refusal() const;
   static void Refuse(std::array<Copies, 2> refused, Status status);
   bool HasWork() const;
@@ -84,7 +84,7 @@ class CopyQueue {
   std::condition_variable work_, closing_;
   std::array<Copies, 2> queued_;  // by direction
   size_t turn_ = 0;               // the direction that was served last
-  std::list<Flight> flights_;
+  std::list<InFlightBatch> in_flight_;
   size_t running_ = 0;
   std::vector<size_t> stalled_;  // by path
   std::set<size_t> last_resorts_;

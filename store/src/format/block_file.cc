@@ -84,8 +84,8 @@ BlockFile::BlockFile(const std::vector<size_t>& part_sizes)
   for (size_t size : part_sizes) offsets_.push_back(offsets_.back() + size);
 }
 
-size_t BlockFile::Seal(const Address& address, std::span<std::byte> image,
-                       size_t element_size) const {
+size_t BlockFile::Encode(const Address& address, std::span<std::byte> image,
+                         size_t element_size) const {
   std::ranges::fill(image.first(offset(0)), std::byte{0});
   size_t end = offset(0);
   for (size_t part = 0; part < parts(); ++part) {
@@ -116,7 +116,7 @@ std::pair<size_t, size_t> BlockFile::Locate(std::span<const std::byte> image,
   return {AlignDown(std::min<size_t>(first.offset, end)), AlignUp(end)};
 }
 
-Status BlockFile::Unseal(const Address& address, std::span<std::byte> image, size_t length,
+Status BlockFile::Decode(const Address& address, std::span<std::byte> image, size_t length,
                          PartRange range) const {
   if (Status status = CheckHeader(address, image, length); !status.ok()) return status;
 
@@ -166,7 +166,7 @@ Status BlockFile::Check(const Address& address, std::span<const std::byte> bytes
   const BlockFile file(sizes);
   std::vector<std::byte> image(std::max(file.size(), bytes.size()));
   std::ranges::copy(bytes, image.begin());
-  return file.Unseal(address, image, bytes.size(), {0, file.parts()});
+  return file.Decode(address, image, bytes.size(), {0, file.parts()});
 }
 
 }  // namespace ucm

@@ -31,7 +31,7 @@ class BlockFile {
 
   // Turns an image that has the parts at their offsets into the file, and returns its size.
   // Compresses the parts, as elements of that size, unless it is zero.
-  size_t Seal(const Address& address, std::span<std::byte> image, size_t element_size = 0) const;
+  size_t Encode(const Address& address, std::span<std::byte> image, size_t element_size = 0) const;
 
   // The pages that hold a range of parts, by a header that is in the image but not yet verified.
   std::pair<size_t, size_t> Locate(std::span<const std::byte> image, PartRange range) const;
@@ -39,7 +39,7 @@ class BlockFile {
   // Verifies the header and a range of parts among the `length` bytes that reading reached, and
   // leaves those parts uncompressed at their offsets. kDamaged means that the file is no use to
   // anyone, and kFailed that it is sound but not what we can load.
-  Status Unseal(const Address& address, std::span<std::byte> image, size_t length,
+  Status Decode(const Address& address, std::span<std::byte> image, size_t length,
                 PartRange range) const;
 
   // Verifies a whole file as Unseal() does, with the sizes of parts that its own header gives.

@@ -88,21 +88,21 @@ UCM_CRC_TARGET uint32_t AddByte(uint32_t crc, uint8_t byte) { return __crc32cb(c
 // The instruction takes three cycles but can start every cycle, so several lanes of the input
 // are summed side by side, and then joined.
 UCM_CRC_TARGET uint32_t Instruction(std::span<const std::byte> data) {
-  constexpr size_t kLane = 512;
-  static const Shift past_lane(kLane);
+  constexpr size_t kStreamBytes = 512;
+  static const Shift past_stream(kStreamBytes);
   uint64_t state = ~0u;
-  for (; data.size() >= 4 * kLane; data = data.subspan(4 * kLane)) {
+  for (; data.size() >= 4 * kStreamBytes; data = data.subspan(4 * kStreamBytes)) {
     uint64_t a = state, b = 0, c = 0, d = 0;
-    for (const std::byte* at = data.data(); at < data.data() + kLane; at += 8) {
+    for (const std::byte* at = data.data(); at < data.data() + kStreamBytes; at += 8) {
       // Four short streams confuse the CPU's prefetcher. This one runs through the next chunks.
       __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data.data()) +
-                                                       8 * kLane + 4 * (at - data.data())));
+                                                       8 * kStreamBytes + 4 * (at - data.data())));
       a = AddWord(a, Word(at));
-      b = AddWord(b, Word(at + kLane));
-      c = AddWord(c, Word(at + 2 * kLane));
-      d = AddWord(d, Word(at + 3 * kLane));
+      b = AddWord(b, Word(at + kStreamBytes));
+      c = AddWord(c, Word(at + 2 * kStreamBytes));
+      d = AddWord(d, Word(at + 3 * kStreamBytes));
     }
-    state = past_lane(past_lane(past_lane(a) ^ b) ^ c) ^ d;
+    state = past_stream(past_stream(past_stream(a) ^ b) ^ c) ^ d;
   }
   for (; data.size() >= 8; data = data.subspan(8)) state = AddWord(state, Word(data.data()));
   auto tail = static_cast<uint32_t>(state);

@@ -45,9 +45,9 @@ inline bool IsTemporary(std::string_view name) {
          IsHex(name.substr(kTemporaryPrefix.size()), 2 * kRandomBytes);
 }
 
-inline bool IsBlock(std::string_view name, std::string_view fan) {
+inline bool IsBlock(std::string_view name, std::string_view prefix) {
   constexpr size_t kDigits = 2 * sizeof(Hash);
-  if (!name.starts_with(fan) || !IsHex(name.substr(0, kDigits), kDigits)) return false;
+  if (!name.starts_with(prefix) || !IsHex(name.substr(0, kDigits), kDigits)) return false;
   const std::string_view numbers = name.substr(kDigits);
   return numbers.starts_with('.') && !numbers.ends_with('.') && numbers.find("..") == name.npos &&
          std::ranges::count(numbers, '.') == 2 &&

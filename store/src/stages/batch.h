@@ -46,7 +46,7 @@ void QueueBlocks(std::shared_ptr<Task> task, Transfer transfer, Queue queue) {
 
 // Running out of memory fails one block, not the engine.
 template <typename Work>
-Status Guarded(Work work) {
+Status CatchAsStatus(Work work) {
   try {
     return work();
   } catch (const std::exception& error) {

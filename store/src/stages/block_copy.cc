@@ -6,16 +6,16 @@ namespace ucm {
 namespace {
 
 // Replaces the runs from `first` on, which cover the bytes from `offset` on, by runs in the pieces.
-void Scatter(std::vector<Device::Run>& runs, size_t first, std::span<const Piece> pieces,
+void Scatter(std::vector<Device::Run>& runs, size_t first, std::span<const Segment> segments,
              size_t offset) {
-  const std::vector<Device::Run> whole(runs.begin() + first, runs.end());
+  const std::vector<Device::Run> contiguous(runs.begin() + first, runs.end());
   runs.resize(first);
-  PieceCursor cursor(pieces);
-  cursor.Advance(offset, [](Piece) {});
-  for (Device::Run run : whole) {
-    cursor.Advance(run.size, [&](Piece piece) {
-      runs.push_back({run.engine, piece.data(), piece.size()});
-      run.engine += piece.size();
+  SegmentCursor cursor(segments);
+  cursor.Advance(offset, [](Segment) {});
+  for (Device::Run run : contiguous) {
+    cursor.Advance(run.size, [&](Segment segment) {
+      runs.push_back({run.engine, segment.data(), segment.size()});
+      run.engine += segment.size();
     });
   }
 }
@@ -23,18 +23,18 @@ void Scatter(std::vector<Device::Run>& runs, size_t first, std::span<const Piece
 // Tells the task and the memory, so that neither is given back while the device can touch it.
 class BlockCopy final : public Device::Copy {
  public:
-  BlockCopy(Block block, HeldBytes bytes, std::function<Status()> then)
-      : block_(std::move(block)), bytes_(std::move(bytes)), then_(std::move(then)) {}
+  BlockCopy(Block block, BlockBuffer bytes, std::function<Status()> on_copied)
+      : block_(std::move(block)), bytes_(std::move(bytes)), on_copied_(std::move(on_copied)) {}
 
   bool Begin(std::vector<Device::Run>& runs) override {
     if (!task().BeginCopy(block_.index)) return false;
     const Transfer& transfer = block_.transfer();
     const size_t offset = memory().part_offset(transfer.parts.first);
     const size_t before = runs.size();
-    const Status status = Guarded([&] {
+    const Status status = CatchAsStatus([&] {
       const size_t slot = transfer.slots[block_.index];
-      memory().AppendRuns(slot, transfer.parts, bytes_.whole + offset, runs);
-      if (bytes_.pieces.size() > 1) Scatter(runs, before, bytes_.pieces, offset);
+      memory().AppendRuns(slot, transfer.parts, bytes_.data + offset, runs);
+      if (bytes_.segments.size() > 1) Scatter(runs, before, bytes_.segments, offset);
       return memory().BeginCopy();
     });
     if (status.ok()) {
@@ -57,7 +57,7 @@ class BlockCopy final : public Device::Copy {
     memory().EndCopy(state_ == State::kStalled);
     task().EndCopy(block_.index, status);
     if (state_ == State::kStalled || !status.ok()) return;
-    if (const Status next = Guarded(then_); !next.ok()) block_.Settle(next);
+    if (const Status next = CatchAsStatus(on_copied_); !next.ok()) block_.Settle(next);
   }
 
  private:
@@ -67,31 +67,33 @@ class BlockCopy final : public Device::Copy {
   Memory& memory() const { return *block_.transfer().memory; }
 
   const Block block_;
-  const HeldBytes bytes_;
-  const std::function<Status()> then_;
+  const BlockBuffer bytes_;
+  const std::function<Status()> on_copied_;
   State state_ = State::kQueued;
 };
 
 }  // namespace
 
-void StartCopy(const Block& block, Device::Direction direction, HeldBytes bytes,
-               std::function<Status()> then) {
+void StartCopy(const Block& block, Device::Direction direction, BlockBuffer bytes,
+               std::function<Status()> on_copied) {
   // Waiting for compute is not part of the copy, so the task can expire meanwhile.
   if (const auto& fence = block.transfer().after; fence && block.Pending()) {
     const Status ready = fence->Wait([&] { return block.Pending(); });
     if (!ready.ok()) return block.Settle(ready);
   }
   block.memory().device()->Submit(
-      direction, std::make_unique<BlockCopy>(block, std::move(bytes), std::move(then)));
+      direction, std::make_unique<BlockCopy>(block, std::move(bytes), std::move(on_copied)));
 }
 
-void Deliver(const Block& block, const Status& status, HeldBytes bytes, Counters* served) {
+void CompleteLoad(const Block& block, const Status& status, BlockBuffer bytes,
+                  Counters* hit_counters) {
   if (!status.ok() || block.transfer().slots.empty()) return block.Settle(status);
-  StartCopy(block, Device::Direction::kToEngine, std::move(bytes), [block, served] {
-    if (served) {
+  StartCopy(block, Device::Direction::kToEngine, std::move(bytes), [block, hit_counters] {
+    if (hit_counters) {
       const auto [first, end] = block.transfer().parts;
-      served->loaded_blocks += first == 0;
-      served->loaded_bytes += block.memory().part_offset(end) - block.memory().part_offset(first);
+      hit_counters->loaded_blocks += first == 0;
+      hit_counters->loaded_bytes +=
+          block.memory().part_offset(end) - block.memory().part_offset(first);
     }
     block.Settle({});
     return Status{};

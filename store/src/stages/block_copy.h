@@ -11,20 +11,21 @@ namespace ucm {
 struct Block;
 
 // A block's bytes in a stage's buffer. A copy that stalls can outlive everything else.
-struct HeldBytes {
+struct BlockBuffer {
   std::shared_ptr<void> stage;  // owns the buffer's pool, and so is released after it
   std::shared_ptr<const void> buffer;
-  std::byte* whole;                 // where the block's parts lie back to back, or would
-  std::span<const Piece> pieces{};  // where they lie instead, if in more than one place
+  std::byte* data;                      // where the block's parts lie back to back, or would
+  std::span<const Segment> segments{};  // where they lie instead, if in more than one place
 };
 
 // Waits for the engine's compute, and hands the copy to the device. If it succeeds in time, `then`
 // runs, on any thread. A failure of either settles the block.
-void StartCopy(const Block& block, Device::Direction direction, HeldBytes bytes,
-               std::function<Status()> then);
+void StartCopy(const Block& block, Device::Direction direction, BlockBuffer bytes,
+               std::function<Status()> on_copied);
 
 // Ends a load, by a copy if the status is good and it is no prefetch. `served` belongs to the stage
 // that held the block, unless that has counted it already.
-void Deliver(const Block& block, const Status& status, HeldBytes bytes, Counters* served);
+void CompleteLoad(const Block& block, const Status& status, BlockBuffer bytes,
+                  Counters* hit_counters);
 
 }  // namespace ucm

@@ -10,7 +10,7 @@ namespace {
 
 // Each piece costs a copy of its own, so none is smaller than a sixteenth of the smallest buffer.
 // To keep to that, a buffer's last piece can be up to two sixteenths larger than it needs.
-constexpr size_t kMostPiecesOfTheSmallest = 16;
+constexpr size_t kMaxSegmentsOfSmallestBuffer = 16;
 
 }  // namespace
 
@@ -20,7 +20,7 @@ void BufferPool::Prepare(size_t size, const std::shared_ptr<Device>& device) {
     arenas_.emplace_back(AlignUp(std::max(size, budget_)), adopt_);
     free_bytes_ += arenas_.back().pages->bytes().size();
   }
-  smallest_piece_ = std::min(smallest_piece_, AlignUp(size / kMostPiecesOfTheSmallest));
+  min_segment_size_ = std::min(min_segment_size_, AlignUp(size / kMaxSegmentsOfSmallestBuffer));
   if (std::ranges::count(devices_, device) == 0) devices_.push_back(device);
   for (Arena& arena : arenas_) {
     for (const auto& each : devices_) {
@@ -32,11 +32,11 @@ void BufferPool::Prepare(size_t size, const std::shared_ptr<Device>& device) {
 }
 
 template <typename Take>
-auto BufferPool::Await(Clock::duration patience, Take take) {
+auto BufferPool::Await(Clock::duration timeout, Take take) {
   std::unique_lock lock(mutex_);
   auto taken = take();
-  if (taken || patience == Clock::duration::zero()) return taken;
-  returned_.wait_for(lock, patience, [&] { return bool(taken = take()); });
+  if (taken || timeout == Clock::duration::zero()) return taken;
+  returned_.wait_for(lock, timeout, [&] { return bool(taken = take()); });
   return taken;
 }
 
@@ -46,12 +46,12 @@ BufferPool::Buffer BufferPool::Acquire(size_t size, const std::function<bool()>&
   return buffer;
 }
 
-BufferPool::Buffer BufferPool::TryAcquire(size_t size, Clock::duration patience) {
-  return Await(patience, [&] { return TryTake(AlignUp(size)); });
+BufferPool::Buffer BufferPool::TryAcquire(size_t size, Clock::duration timeout) {
+  return Await(timeout, [&] { return TryTake(AlignUp(size)); });
 }
 
-BufferPool::Scattered BufferPool::TryGather(size_t size, Clock::duration patience) {
-  return Await(patience, [&] { return TryTakePieces(AlignUp(size)); });
+BufferPool::ScatteredBuffer BufferPool::TryAcquireScattered(size_t size, Clock::duration timeout) {
+  return Await(timeout, [&] { return TryTakeSegments(AlignUp(size)); });
 }
 
 // The lowest address that fits, which is also the likeliest to be in the CPU's cache.
@@ -59,7 +59,7 @@ BufferPool::Buffer BufferPool::TryTake(size_t size) {
   for (Arena& arena : arenas_) {
     const Gap gap = std::ranges::find_if(arena.free, [&](auto g) { return g.second >= size; });
     if (gap == arena.free.end()) continue;
-    return Buffer(new Piece(Cut(arena, gap, size)), [this](const Piece* lent) {
+    return Buffer(new Segment(Cut(arena, gap, size)), [this](const Segment* lent) {
       Return({lent, 1});
       delete lent;
     });
@@ -67,9 +67,9 @@ BufferPool::Buffer BufferPool::TryTake(size_t size) {
   return nullptr;
 }
 
-BufferPool::Scattered BufferPool::TryTakePieces(size_t size) {
+BufferPool::ScatteredBuffer BufferPool::TryTakeSegments(size_t size) {
   if (free_bytes_ < size) return nullptr;
-  auto pieces = std::make_unique<Pieces>(Pieces{size, {}});
+  auto list = std::make_unique<SegmentList>(SegmentList{size, {}});
   size_t left = size;
   // First from a gap that has room for it all, and failing that from any.
   for (const size_t least : {size, size_t{0}}) {
@@ -77,19 +77,20 @@ BufferPool::Scattered BufferPool::TryTakePieces(size_t size) {
       while (left > 0) {
         const Gap gap = std::ranges::find_if(arena.free, [&](auto g) { return g.second >= least; });
         if (gap == arena.free.end()) break;
-        const size_t wanted = std::max(left, smallest_piece_), room = gap->second;
-        pieces->each.push_back(Cut(arena, gap, room < wanted + smallest_piece_ ? room : wanted));
-        left -= std::min(left, pieces->each.back().size());
+        const size_t wanted = std::max(left, min_segment_size_), room = gap->second;
+        list->segments.push_back(
+            Cut(arena, gap, room < wanted + min_segment_size_ ? room : wanted));
+        left -= std::min(left, list->segments.back().size());
       }
     }
   }
-  return Scattered(pieces.release(), [this](const Pieces* lent) {
-    Return(lent->each);
+  return ScatteredBuffer(list.release(), [this](const SegmentList* lent) {
+    Return(lent->segments);
     delete lent;
   });
 }
 
-Piece BufferPool::Cut(Arena& arena, Gap gap, size_t size) {
+Segment BufferPool::Cut(Arena& arena, Gap gap, size_t size) {
   const auto [offset, room] = *gap;
   arena.free.erase(gap);
   if (room > size) arena.free.emplace(offset + size, room - size);
@@ -97,15 +98,15 @@ Piece BufferPool::Cut(Arena& arena, Gap gap, size_t size) {
   return arena.pages->bytes().subspan(offset, size);
 }
 
-void BufferPool::Return(std::span<const Piece> pieces) {
+void BufferPool::Return(std::span<const Segment> segments) {
   std::lock_guard lock(mutex_);
-  for (const Piece piece : pieces) {
+  for (const Segment segment : segments) {
     Arena& arena = *std::ranges::find_if(arenas_, [&](const Arena& each) {
-      const Piece all = each.pages->bytes();
-      return all.data() <= piece.data() && piece.data() < all.data() + all.size();
+      const Segment all = each.pages->bytes();
+      return all.data() <= segment.data() && segment.data() < all.data() + all.size();
     });
-    const size_t offset = piece.data() - arena.pages->bytes().data();
-    size_t size = piece.size();
+    const size_t offset = segment.data() - arena.pages->bytes().data();
+    size_t size = segment.size();
     free_bytes_ += size;
     if (auto after = arena.free.extract(offset + size)) size += after.mapped();
     const auto next = arena.free.lower_bound(offset);

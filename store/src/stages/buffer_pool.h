@@ -24,11 +24,11 @@ class BufferPool {
   using Buffer = std::shared_ptr<const std::span<std::byte>>;
 
   // Room for `size` bytes that need not be contiguous. Its last piece may have some to spare.
-  struct Pieces {
+  struct SegmentList {
     size_t size;
-    std::vector<Piece> each;
+    std::vector<Segment> segments;
   };
-  using Scattered = std::shared_ptr<const Pieces>;
+  using ScatteredBuffer = std::shared_ptr<const SegmentList>;
 
   // Is given new memory before anything else has it, and may throw.
   using Adopt = std::function<void(std::span<std::byte>)>;
@@ -43,17 +43,18 @@ class BufferPool {
   // Waits for room for as long as the buffer is `wanted`, and then returns null.
   Buffer Acquire(size_t size, const std::function<bool()>& wanted);
   // Null if there is no room within `patience`.
-  Buffer TryAcquire(size_t size, Clock::duration patience);
+  Buffer TryAcquire(size_t size, Clock::duration timeout);
   // Needs only that many free bytes, wherever they lie, and is one piece if a gap is large enough.
-  Scattered TryGather(size_t size, Clock::duration patience);
+  ScatteredBuffer TryAcquireScattered(size_t size, Clock::duration timeout);
 
  private:
   struct Arena {
-    Arena(size_t size, const Adopt& adopt) : pages(std::make_shared<Pages>(size)), free{{0, size}} {
+    Arena(size_t size, const Adopt& adopt)
+        : pages(std::make_shared<AnonymousMapping>(size)), free{{0, size}} {
       if (adopt) adopt(pages->bytes());
     }
 
-    std::shared_ptr<Pages> pages;
+    std::shared_ptr<AnonymousMapping> pages;
     std::map<size_t, size_t> free;  // size by offset; no two are adjacent
     std::map<Device*, std::shared_ptr<void>> pins;
   };
@@ -61,11 +62,11 @@ class BufferPool {
   using Gap = std::map<size_t, size_t>::iterator;
 
   template <typename Take>
-  auto Await(Clock::duration patience, Take take);
+  auto Await(Clock::duration timeout, Take take);
   Buffer TryTake(size_t size);
-  Scattered TryTakePieces(size_t size);
-  Piece Cut(Arena& arena, Gap gap, size_t size);
-  void Return(std::span<const Piece> pieces);
+  ScatteredBuffer TryTakeSegments(size_t size);
+  Segment Cut(Arena& arena, Gap gap, size_t size);
+  void Return(std::span<const Segment> segments);
 
   const size_t budget_;
   const Adopt adopt_;
@@ -74,7 +75,7 @@ class BufferPool {
   std::vector<std::shared_ptr<Device>> devices_;
   std::deque<Arena> arenas_;  // ever larger
   size_t free_bytes_ = 0;
-  size_t smallest_piece_ = SIZE_MAX;
+  size_t min_segment_size_ = SIZE_MAX;
 };
 
 }  // namespace ucm

@@ -41,7 +41,7 @@ void HealthMonitor::Record(Activity activity, const Status& status) {
 Health HealthMonitor::Check() {
   std::lock_guard lock(mutex_);
   OpenIfOverdue();
-  if (!open_because_.empty()) return {Health::State::kStalled, open_because_};
+  if (!open_reason_.empty()) return {Health::State::kStalled, open_reason_};
   for (const std::string& error : errors_) {
     if (!error.empty()) return {Health::State::kFailing, error};
   }
@@ -56,13 +56,13 @@ void HealthMonitor::NoteProbe(const Status& status, Clock::time_point started) {
   if (status.ok() && !errors_[kProbe].empty()) errors_ = {};
   errors_[kProbe] = status.error;
 
-  if (open_because_.empty()) {
+  if (open_reason_.empty()) {
     probe_failed_.push_back(!status.ok());
     if (probe_failed_.size() > options_.probe_window) probe_failed_.pop_front();
     const auto failures = static_cast<size_t>(std::ranges::count(probe_failed_, true));
     if (!status.ok() && failures >= options_.probe_failures) Open(status.error);
-  } else if (status.ok() && in_time && started >= rest_until_) {
-    open_because_.clear();
+  } else if (status.ok() && in_time && started >= cooldown_until_) {
+    open_reason_.clear();
     probe_failed_.clear();
     failures_in_a_row_.clear();
     closed_at_ = Clock::now();
@@ -76,12 +76,12 @@ void HealthMonitor::OpenIfOverdue() {
 }
 
 void HealthMonitor::Open(const std::string& reason) {
-  if (!open_because_.empty()) return;
-  const bool relapse = closed_at_ && Clock::now() - *closed_at_ < options_.stable_after;
+  if (!open_reason_.empty()) return;
+  const bool reopened_soon = closed_at_ && Clock::now() - *closed_at_ < options_.stable_after;
   const auto longer = std::chrono::duration_cast<Clock::duration>(cooldown_ * options_.backoff);
-  cooldown_ = std::min(relapse ? longer : options_.initial_cooldown, options_.max_cooldown);
-  rest_until_ = Clock::now() + cooldown_;
-  open_because_ = reason.empty() ? "storage is failing" : reason;
+  cooldown_ = std::min(reopened_soon ? longer : options_.initial_cooldown, options_.max_cooldown);
+  cooldown_until_ = Clock::now() + cooldown_;
+  open_reason_ = reason.empty() ? "storage is failing" : reason;
 }
 
 void HealthMonitor::Notice(const std::string& topic, std::string message) {

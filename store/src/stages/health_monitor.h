@@ -49,9 +49,9 @@ class HealthMonitor {
   std::optional<Clock::time_point> probe_started_;
   std::deque<bool> probe_failed_;
   std::deque<Clock::time_point> failures_in_a_row_;
-  std::string open_because_;  // empty while the breaker is closed
+  std::string open_reason_;  // empty while the breaker is closed
   Clock::duration cooldown_{};
-  Clock::time_point rest_until_;
+  Clock::time_point cooldown_until_;
   std::optional<Clock::time_point> closed_at_;
 
   std::set<std::string> topics_;

@@ -32,13 +32,13 @@ class Recency {
   }
 
   // The time to give the block's file, unless this process has given it one as late.
-  std::optional<int64_t> Due(const Address& address, Use use) {
+  std::optional<int64_t> TimeToSet(const Address& address, Use use) {
     const int64_t time = TimeOf(use);
     std::lock_guard lock(mutex_);
-    if (given_.size() >= kRemembered) given_.clear();
-    const auto [given, is_new] = given_.try_emplace(address, time);
-    if (!is_new && given->second >= time) return std::nullopt;
-    return given->second = time;
+    if (last_set_.size() >= kRemembered) last_set_.clear();
+    const auto [entry, is_new] = last_set_.try_emplace(address, time);
+    if (!is_new && entry->second >= time) return std::nullopt;
+    return entry->second = time;
   }
 
   void NoteOldest(int64_t time_ns) { oldest_ = time_ns; }
@@ -50,7 +50,7 @@ class Recency {
   const int64_t max_age_, longest_step_;
   std::atomic<int64_t> oldest_ = WallTimeNs();
   std::mutex mutex_;
-  std::unordered_map<Address, int64_t, AddressHash> given_;
+  std::unordered_map<Address, int64_t, AddressHash> last_set_;
 };
 
 }  // namespace ucm

@@ -27,11 +27,11 @@ TEST(FragmentsThatCannotBeSlotsAreRejected) {
 }
 
 TEST(RevokedMemoryIsNeverTouched) {
-  Rig rig;
-  Await(rig.Dump({0}));
-  rig.target.memory->Revoke();
-  CHECK(Await(rig.Load({0})) == Outcomes{kFailed});
-  CHECK(rig.target.Untouched(0));
+  StoreFixture fixture;
+  Await(fixture.Dump({0}));
+  fixture.target.memory->Revoke();
+  CHECK(Await(fixture.Load({0})) == Outcomes{kFailed});
+  CHECK(fixture.target.Untouched(0));
 }
 
 }  // namespace ucm::testing

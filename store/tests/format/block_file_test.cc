@@ -7,39 +7,39 @@ namespace {
 
 const Address kAddress{HashOf(1), {{7}, 1, 2}};
 
-std::vector<std::byte> Sealed(const BlockFile& file, size_t element_size = 0) {
+std::vector<std::byte> Encoded(const BlockFile& file, size_t element_size = 0) {
   std::vector<std::byte> image(file.size(), std::byte{0x5A});
-  image.resize(file.Seal(kAddress, image, element_size));
+  image.resize(file.Encode(kAddress, image, element_size));
   return image;
 }
 
-Outcome Unsealed(const BlockFile& file, const Address& address, std::vector<std::byte> image) {
+Outcome DecodeOutcome(const BlockFile& file, const Address& address, std::vector<std::byte> image) {
   const size_t length = image.size();
   image.resize(std::max(length, file.size()));
-  return file.Unseal(address, image, length, {0, file.parts()}).outcome;
+  return file.Decode(address, image, length, {0, file.parts()}).outcome;
 }
 
 }  // namespace
 
 TEST(AChangeToAnyByteIsDamage) {
   const BlockFile file({100, 4000, 1});
-  auto image = Sealed(file);
-  CHECK(Unsealed(file, kAddress, image) == kOk);
+  auto image = Encoded(file);
+  CHECK(DecodeOutcome(file, kAddress, image) == kOk);
   for (size_t i = 0; i < image.size(); ++i) {
     const auto bit = static_cast<std::byte>(1 << (i % 8));
     image[i] ^= bit;
-    CHECK(Unsealed(file, kAddress, image) == kDamaged);
+    CHECK(DecodeOutcome(file, kAddress, image) == kDamaged);
     image[i] ^= bit;
   }
 }
 
 TEST(AChangeToAnyByteOfACompressedFileIsDamage) {
   const BlockFile file({100, 16000, 1});
-  auto image = Sealed(file, 2);
-  CHECK(image.size() < file.size() && Unsealed(file, kAddress, image) == kOk);
+  auto image = Encoded(file, 2);
+  CHECK(image.size() < file.size() && DecodeOutcome(file, kAddress, image) == kOk);
   for (std::byte& byte : image) {
     byte ^= std::byte{4};
-    CHECK(Unsealed(file, kAddress, image) == kDamaged);
+    CHECK(DecodeOutcome(file, kAddress, image) == kDamaged);
     byte ^= std::byte{4};
   }
 }
@@ -59,13 +59,13 @@ TEST(AnyMixOfPartsSurvivesCompressionAndNoneGrows) {
                       [&] { return std::byte(random() & mask); });
     }
     const auto original = image;
-    const size_t length = file.Seal(kAddress, image, size_t{1} << round % 3);
+    const size_t length = file.Encode(kAddress, image, size_t{1} << round % 3);
     shrunk += length < file.size();
     std::fill(image.begin() + length, image.end(), std::byte{0xEE});
 
     const size_t first = random() % sizes.size(),
                  end = first + 1 + random() % (sizes.size() - first);
-    CHECK(length <= file.size() && file.Unseal(kAddress, image, length, {first, end}).ok());
+    CHECK(length <= file.size() && file.Decode(kAddress, image, length, {first, end}).ok());
     CHECK(std::equal(image.data() + file.offset(first), image.data() + file.offset(end),
                      &original[file.offset(first)]));
   }
@@ -74,10 +74,10 @@ TEST(AnyMixOfPartsSurvivesCompressionAndNoneGrows) {
 
 TEST(AnyOtherLengthIsDamage) {
   const BlockFile file({100, 4000, 1});
-  auto image = Sealed(file);
+  auto image = Encoded(file);
   image.push_back({});
   for (size_t length = 0; length <= image.size(); ++length) {
-    const auto outcome = Unsealed(file, kAddress, {image.begin(), image.begin() + length});
+    const auto outcome = DecodeOutcome(file, kAddress, {image.begin(), image.begin() + length});
     CHECK(outcome == (length == file.size() ? kOk : kDamaged));
   }
 }
@@ -86,20 +86,20 @@ TEST(AFileUnderAnotherBlocksNameIsDamage) {
   const BlockFile file({100});
   for (const Address& other : {Address{HashOf(2), {{7}, 1, 2}}, Address{HashOf(1), {{8}, 1, 2}},
                                Address{HashOf(1), {{7}, 0, 2}}, Address{HashOf(1), {{7}, 1, 3}}}) {
-    CHECK(Unsealed(file, other, Sealed(file)) == kDamaged);
+    CHECK(DecodeOutcome(file, other, Encoded(file)) == kDamaged);
   }
 }
 
 TEST(ASoundFileOfAnotherLayoutIsRefusedButNotDamage) {
-  const auto image = Sealed(BlockFile({100, 200}));
-  CHECK(Unsealed(BlockFile({200, 100}), kAddress, image) == kFailed);
-  CHECK(Unsealed(BlockFile({300}), kAddress, image) == kFailed);
+  const auto image = Encoded(BlockFile({100, 200}));
+  CHECK(DecodeOutcome(BlockFile({200, 100}), kAddress, image) == kFailed);
+  CHECK(DecodeOutcome(BlockFile({300}), kAddress, image) == kFailed);
 }
 
 TEST(AHeaderCanSpanSeveralPages) {
   const BlockFile file(std::vector<size_t>(300, 10));
   CHECK(file.offset(0) == 3 * kAlignment);
-  CHECK(Unsealed(file, kAddress, Sealed(file)) == kOk);
+  CHECK(DecodeOutcome(file, kAddress, Encoded(file)) == kOk);
 }
 
 }  // namespace ucm::testing

@@ -10,7 +10,7 @@ namespace ucm::testing {
 namespace {
 
 // If blocks have to last, only on those that end in files.
-void OnEachPipeline(bool lasting, void (*body)(Rig&)) {
+void OnEachPipeline(bool lasting, void (*body)(StoreFixture&)) {
   for (const std::string pipeline : {"Posix", "Compress|Posix", "Cache|Posix", "Cache", "Mooncake",
                                      "Mooncake|Posix", "Cache|Mooncake", "Cache|Mooncake|Posix"}) {
     if (lasting && !pipeline.ends_with("Posix")) continue;
@@ -18,13 +18,13 @@ void OnEachPipeline(bool lasting, void (*body)(Rig&)) {
     const bool is_first_of_its_kind =
         pipeline == "Posix" || pipeline == "Cache|Posix" || pipeline == "Mooncake|Posix";
     if (Slots::device != HostDevice() && !is_first_of_its_kind) continue;
-    Rig rig;
-    rig.options.compress = pipeline.starts_with("Compress");
-    rig.cache_bytes = pipeline.starts_with("Cache") ? 4 << 20 : 0;
-    rig.mooncake = pipeline.find("Mooncake") != pipeline.npos;
-    if (!pipeline.ends_with("Posix")) rig.options.roots.clear();
-    rig.Reopen();
-    body(rig);
+    StoreFixture fixture;
+    fixture.options.compress = pipeline.starts_with("Compress");
+    fixture.cache_bytes = pipeline.starts_with("Cache") ? 4 << 20 : 0;
+    fixture.mooncake = pipeline.find("Mooncake") != pipeline.npos;
+    if (!pipeline.ends_with("Posix")) fixture.options.roots.clear();
+    fixture.Reopen();
+    body(fixture);
   }
 }
 
@@ -46,7 +46,7 @@ void ServeByMemcpy(PortableDevice& device) {
   }
 }
 
-void OnEachDevice(bool lasting, void (*body)(Rig&)) {
+void OnEachDevice(bool lasting, void (*body)(StoreFixture&)) {
   OnEachPipeline(lasting, body);
 
   StandInReset(13000);
@@ -68,149 +68,149 @@ void OnEachDevice(bool lasting, void (*body)(Rig&)) {
 }  // namespace
 
 #define PIPELINE_TEST(name, lasting)              \
-  void name##On(Rig& rig);                        \
+  void name##On(StoreFixture& fixture);           \
   TEST(name) { OnEachDevice(lasting, name##On); } \
-  void name##On(Rig& rig)
+  void name##On(StoreFixture& fixture)
 
 TEST(BlocksRoundTripAcrossARestart) {
   for (bool direct : {true, false}) {
-    Rig rig([&](PosixOptions& options) { options.direct_io = direct; });
-    CHECK(Await(rig.Dump(Range(40))) == Outcomes(40, kOk));
-    rig.Reopen();
-    CHECK(Await(rig.Load(Range(40))) == Outcomes(40, kOk));
-    for (size_t block : Range(40)) CHECK(rig.target.Holds(block, block));
-    CHECK(rig.Files().size() == 40);
-    CHECK(direct || rig.faults->Calls("direct") == 0);
+    StoreFixture fixture([&](PosixOptions& options) { options.direct_io = direct; });
+    CHECK(Await(fixture.Dump(Range(40))) == Outcomes(40, kOk));
+    fixture.Reopen();
+    CHECK(Await(fixture.Load(Range(40))) == Outcomes(40, kOk));
+    for (size_t block : Range(40)) CHECK(fixture.target.Holds(block, block));
+    CHECK(fixture.Files().size() == 40);
+    CHECK(direct || fixture.faults->Calls("direct") == 0);
   }
 }
 
 TEST(EitherFormIsReadWhateverTheSetting) {
   for (bool compress : {true, false}) {
-    Rig rig([&](PosixOptions& options) { options.compress = compress; });
-    Await(rig.Dump({0}));
-    CHECK((std::filesystem::file_size(rig.Files()[0]) < 24576) == compress);
-    rig.options.compress = !compress;
-    rig.Reopen();
-    CHECK(Await(rig.Load({0})) == Outcomes{kOk} && rig.target.Holds(0, 0));
+    StoreFixture fixture([&](PosixOptions& options) { options.compress = compress; });
+    Await(fixture.Dump({0}));
+    CHECK((std::filesystem::file_size(fixture.Files()[0]) < 24576) == compress);
+    fixture.options.compress = !compress;
+    fixture.Reopen();
+    CHECK(Await(fixture.Load({0})) == Outcomes{kOk} && fixture.target.Holds(0, 0));
   }
 }
 
 PIPELINE_TEST(AnEmptyBatchIsDone, false) {
-  CHECK(rig.Lookup({})->Done() && rig.Load({})->Done() && rig.Dump({})->Done());
+  CHECK(fixture.Lookup({})->Done() && fixture.Load({})->Done() && fixture.Dump({})->Done());
 }
 
 PIPELINE_TEST(EachBlockHasItsOwnOutcome, false) {
-  Await(rig.Dump({0, 2}));
-  CHECK(Await(rig.Lookup({0, 1, 2})) == Outcomes{kOk, kMissing, kOk});
-  CHECK(Await(rig.Load({0, 1, 2})) == Outcomes{kOk, kMissing, kOk});
-  CHECK(rig.target.Untouched(1));
+  Await(fixture.Dump({0, 2}));
+  CHECK(Await(fixture.Lookup({0, 1, 2})) == Outcomes{kOk, kMissing, kOk});
+  CHECK(Await(fixture.Load({0, 1, 2})) == Outcomes{kOk, kMissing, kOk});
+  CHECK(fixture.target.Untouched(1));
 }
 
 TEST(APrefixLookupStopsAtTheFirstMiss) {
-  Rig rig;
-  Await(rig.Dump({0, 2}));
-  const size_t before = rig.faults->Calls("stat");
-  CHECK(Await(rig.Lookup({0, 1, 2}, true)) == Outcomes{kOk, kMissing, kMissing});
-  CHECK(rig.faults->Calls("stat") == before + 2);
+  StoreFixture fixture;
+  Await(fixture.Dump({0, 2}));
+  const size_t before = fixture.faults->Calls("stat");
+  CHECK(Await(fixture.Lookup({0, 1, 2}, true)) == Outcomes{kOk, kMissing, kMissing});
+  CHECK(fixture.faults->Calls("stat") == before + 2);
 }
 
 PIPELINE_TEST(ALongPrefixLookupFindsTheWholeRun, false) {
-  Await(rig.Dump({0}));
+  Await(fixture.Dump({0}));
   std::vector<size_t> blocks(1000, 0);
   blocks[700] = 1;
-  const Outcomes outcomes = Await(rig.Lookup(blocks, true));
+  const Outcomes outcomes = Await(fixture.Lookup(blocks, true));
   CHECK(std::ranges::count(outcomes.begin(), outcomes.begin() + 700, kOk) == 700);
   CHECK(outcomes[700] == kMissing);
 }
 
 PIPELINE_TEST(ABlockIsPresentOnlyWithEveryShard, false) {
-  Query query{{rig.partition}, {HashOf(0), HashOf(1)}, false};
-  Await(rig.Dump({0, 1}));
-  ++rig.partition.shard;
-  query.partitions.push_back(rig.partition);
-  Await(rig.Dump({1}));
-  CHECK(Await(rig.store->Lookup(query, 60s)) == Outcomes{kMissing, kOk});
+  Query query{{fixture.partition}, {HashOf(0), HashOf(1)}, false};
+  Await(fixture.Dump({0, 1}));
+  ++fixture.partition.shard;
+  query.partitions.push_back(fixture.partition);
+  Await(fixture.Dump({1}));
+  CHECK(Await(fixture.store->Lookup(query, 60s)) == Outcomes{kMissing, kOk});
 }
 
 PIPELINE_TEST(ALoadFillsOnlyTheNamedParts, false) {
-  Await(rig.Dump({5}));
+  Await(fixture.Dump({5}));
   for (size_t first = 0; first < 3; ++first) {
     for (size_t end = first + 1; end <= 3; ++end) {
       Slots slots;
-      Transfer transfer = rig.Between(slots, {5});
+      Transfer transfer = fixture.TransferOf(slots, {5});
       transfer.parts = {first, end};
-      CHECK(Await(rig.store->Load(transfer, 60s)) == Outcomes{kOk});
+      CHECK(Await(fixture.store->Load(transfer, 60s)) == Outcomes{kOk});
       CHECK(slots.Holds(5, 5, {first, end}));
     }
   }
 }
 
 PIPELINE_TEST(AStoredBlockIsNotWrittenAgain, true) {
-  Await(rig.Dump({0}));
-  CHECK(Await(rig.Dump({0})) == Outcomes{kOk});
-  CHECK(rig.faults->Calls("rename") == 1);
+  Await(fixture.Dump({0}));
+  CHECK(Await(fixture.Dump({0})) == Outcomes{kOk});
+  CHECK(fixture.faults->Calls("rename") == 1);
 }
 
 PIPELINE_TEST(FiftyLoadsOfOneBlockReadItOnce, true) {
-  Await(rig.Dump({0}));
-  rig.Reopen();
-  rig.faults->Inject("read", {.hang = true});
+  Await(fixture.Dump({0}));
+  fixture.Reopen();
+  fixture.faults->Inject("read", {.hang = true});
   std::vector<std::shared_ptr<Task>> tasks;
   for (size_t slot : Range(50)) {
-    Transfer transfer = rig.Between(rig.target, {0});
+    Transfer transfer = fixture.TransferOf(fixture.target, {0});
     transfer.slots = {slot};
-    tasks.push_back(rig.store->Load(transfer, 60s));
+    tasks.push_back(fixture.store->Load(transfer, 60s));
   }
   tasks[0]->Cancel();  // the others must not depend on the first
-  rig.faults->Heal();
+  fixture.faults->Heal();
   for (size_t slot = 1; slot < 50; ++slot) {
-    CHECK(Await(tasks[slot]) == Outcomes{kOk} && rig.target.Holds(slot, 0));
+    CHECK(Await(tasks[slot]) == Outcomes{kOk} && fixture.target.Holds(slot, 0));
   }
-  CHECK(rig.target.Untouched(0));
-  CHECK(rig.faults->Calls("read") == 1);
+  CHECK(fixture.target.Untouched(0));
+  CHECK(fixture.faults->Calls("read") == 1);
 }
 
 TEST(SeveralRootsShareTheBlocksInAnyOrder) {
-  Rig rig(
+  StoreFixture fixture(
       [](PosixOptions& o) { o.roots = {o.roots[0] + "/a", o.roots[0] + "/b", o.roots[0] + "/c"}; });
-  Await(rig.Dump(Range(64)));
+  Await(fixture.Dump(Range(64)));
   std::set<char> used;
-  for (const auto& file : rig.Files()) used.insert(file.string()[rig.root.size() + 1]);
+  for (const auto& file : fixture.Files()) used.insert(file.string()[fixture.root.size() + 1]);
   CHECK(used.size() == 3);
 
-  std::ranges::reverse(rig.options.roots);
-  rig.Reopen();
-  CHECK(Await(rig.Load(Range(64))) == Outcomes(64, kOk));
+  std::ranges::reverse(fixture.options.roots);
+  fixture.Reopen();
+  CHECK(Await(fixture.Load(Range(64))) == Outcomes(64, kOk));
 
   // Taking a root away loses that root's blocks and no others.
-  std::filesystem::remove_all(rig.options.roots.back());
-  rig.options.roots.pop_back();
-  rig.Reopen();
-  CHECK(std::ranges::count(Await(rig.Lookup(Range(64))), kOk) == std::ssize(rig.Files()));
+  std::filesystem::remove_all(fixture.options.roots.back());
+  fixture.options.roots.pop_back();
+  fixture.Reopen();
+  CHECK(std::ranges::count(Await(fixture.Lookup(Range(64))), kOk) == std::ssize(fixture.Files()));
 }
 
 TEST(ABlockLargerThanTheBufferBudgetStillMoves) {
-  Rig rig([](PosixOptions& options) { options.buffer_bytes = 1; });
-  CHECK(Await(rig.Dump(Range(8))) == Outcomes(8, kOk));
-  CHECK(Await(rig.Load(Range(8))) == Outcomes(8, kOk));
+  StoreFixture fixture([](PosixOptions& options) { options.buffer_bytes = 1; });
+  CHECK(Await(fixture.Dump(Range(8))) == Outcomes(8, kOk));
+  CHECK(Await(fixture.Load(Range(8))) == Outcomes(8, kOk));
 }
 
 PIPELINE_TEST(MalformedRequestsAreRejected, false) {
-  CHECK(Throws<std::invalid_argument>([&] { rig.Load({Slots::kCount}); }));
-  Transfer transfer = rig.Between(rig.target, {0});
+  CHECK(Throws<std::invalid_argument>([&] { fixture.Load({Slots::kCount}); }));
+  Transfer transfer = fixture.TransferOf(fixture.target, {0});
   transfer.parts = {2, 4};
-  CHECK(Throws<std::invalid_argument>([&] { rig.store->Load(transfer, 1s); }));
+  CHECK(Throws<std::invalid_argument>([&] { fixture.store->Load(transfer, 1s); }));
   transfer.slots.clear();
-  CHECK(Throws<std::invalid_argument>([&] { rig.store->Dump(transfer, 1s); }));
-  rig.store->Close(0s);
-  CHECK(Throws<std::logic_error>([&] { rig.Lookup({0}); }));
+  CHECK(Throws<std::invalid_argument>([&] { fixture.store->Dump(transfer, 1s); }));
+  fixture.store->Close(0s);
+  CHECK(Throws<std::logic_error>([&] { fixture.Lookup({0}); }));
 }
 
 PIPELINE_TEST(ClosingDrainsPendingDumps, true) {
-  rig.faults->Inject("write", {.delay = 5ms});
-  rig.Dump(Range(20));
-  rig.store->Close(60s);
-  CHECK(rig.Files().size() == 20);
+  fixture.faults->Inject("write", {.delay = 5ms});
+  fixture.Dump(Range(20));
+  fixture.store->Close(60s);
+  CHECK(fixture.Files().size() == 20);
 }
 
 PIPELINE_TEST(ConcurrentCallersAgreeWithASetOfBlocks, false) {
@@ -226,10 +226,10 @@ PIPELINE_TEST(ConcurrentCallersAgreeWithASetOfBlocks, false) {
           const size_t block = random() % stored.size();
           const bool dump = random() % 4 == 0, was_stored = stored[block];
           slots.Fill(block, dump ? block : block + 1);
-          const Transfer transfer = rig.Between(slots, {block});
+          const Transfer transfer = fixture.TransferOf(slots, {block});
           const auto timeout = random() % 3 ? 60s : std::chrono::microseconds(random() % 400);
-          const auto task =
-              dump ? rig.store->Dump(transfer, timeout) : rig.store->Load(transfer, timeout);
+          const auto task = dump ? fixture.store->Dump(transfer, timeout)
+                                 : fixture.store->Load(transfer, timeout);
           const Outcome outcome = Await(task)[0];
           if (dump && outcome == kOk) stored[block] = true;
           hits += !dump && outcome == kOk;

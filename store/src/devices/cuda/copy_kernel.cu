@@ -1,5 +1,5 @@
 #include "copy_kernel.h"
 
-extern "C" __global__ void ucm_copy(const ucm::cuda::Move* moves, uint32_t count) {
-  ucm::cuda::CopyMoves(moves, count, {blockIdx.x, gridDim.x, threadIdx.x, blockDim.x});
+extern "C" __global__ void ucm_copy(const ucm::cuda::CopyOp* ops, uint32_t count) {
+  ucm::cuda::RunCopyOps(ops, count, {blockIdx.x, gridDim.x, threadIdx.x, blockDim.x});
 }

@@ -11,7 +11,7 @@
 
 namespace ucm::cuda {
 
-struct Move {
+struct CopyOp {
   uint64_t to;
   uint64_t from;
   uint64_t size;
@@ -30,7 +30,7 @@ inline constexpr char kKernelName[] = "ucm_copy";
 // Null if there was no nvcc to build it with.
 extern const char* const kKernelPtx;
 
-struct alignas(16) Wide {
+struct alignas(16) Vector16 {
   uint64_t halves[2];
 };
 
@@ -45,12 +45,12 @@ UCM_DEVICE uint64_t CopyUnits(uint64_t to, uint64_t from, uint64_t size, Positio
   return units * sizeof(Unit);
 }
 
-UCM_DEVICE inline void CopyMoves(const Move* moves, uint32_t count, Position at) {
+UCM_DEVICE inline void RunCopyOps(const CopyOp* ops, uint32_t count, Position at) {
   for (uint32_t i = at.block; i < count; i += at.blocks) {
-    const Move move = moves[i];
-    const bool aligned = (move.to | move.from) % sizeof(Wide) == 0;
-    const uint64_t done = aligned ? CopyUnits<Wide>(move.to, move.from, move.size, at) : 0;
-    CopyUnits<unsigned char>(move.to + done, move.from + done, move.size - done, at);
+    const CopyOp op = ops[i];
+    const bool aligned = (op.to | op.from) % sizeof(Vector16) == 0;
+    const uint64_t done = aligned ? CopyUnits<Vector16>(op.to, op.from, op.size, at) : 0;
+    CopyUnits<unsigned char>(op.to + done, op.from + done, op.size - done, at);
   }
 }
 

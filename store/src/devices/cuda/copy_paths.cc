@@ -27,7 +27,7 @@ TestedPath Test(const std::shared_ptr<Gpu>& gpu, CudaCopy path, const CudaOption
 
 }  // namespace
 
-Ladder::Ladder(const std::shared_ptr<Gpu>& gpu, const CudaOptions& options) {
+CopyPaths::CopyPaths(const std::shared_ptr<Gpu>& gpu, const CudaOptions& options) {
   const TestedPath plain = Test(gpu, CudaCopy::kPlain, options);
   if (!plain.caveat.empty()) warnings_.push_back(plain.caveat);
   if (options.copy == CudaCopy::kAuto) {
@@ -54,7 +54,7 @@ Ladder::Ladder(const std::shared_ptr<Gpu>& gpu, const CudaOptions& options) {
 
 // A path further down the ladder has to be a tenth quicker, since the kernel takes multiprocessors
 // from the model, and plain copies take the driver's lock from its launches.
-std::vector<size_t> Ladder::OrderByTime(Device::Direction direction) const {
+std::vector<size_t> CopyPaths::OrderByTime(Device::Direction direction) const {
   const auto time = [&](size_t path) { return paths_[path].time[static_cast<size_t>(direction)]; };
   std::vector<size_t> order;
   for (size_t path = 0; path < paths_.size(); ++path) {
@@ -64,7 +64,7 @@ std::vector<size_t> Ladder::OrderByTime(Device::Direction direction) const {
   return order;
 }
 
-std::span<const size_t> Ladder::Rank(const CopyBatch& batch) const {
+std::span<const size_t> CopyPaths::FallbackOrder(const CopyBatch& batch) const {
   const auto is_large = [](const Device::Run& run) { return run.size >= kLargeRun; };
   if (batch.runs.size() <= kFewRuns || std::ranges::all_of(batch.runs, is_large)) {
     return plain_first_;
@@ -72,12 +72,12 @@ std::span<const size_t> Ladder::Rank(const CopyBatch& batch) const {
   return by_direction_[static_cast<size_t>(batch.direction)];
 }
 
-Kernel Ladder::kernel() const {
+Kernel CopyPaths::kernel() const {
   const auto tested = std::ranges::find(paths_, CudaCopy::kKernel, &TestedPath::path);
   return tested == paths_.end() ? Kernel{} : tested->kernel;
 }
 
-std::string Ladder::Describe() const {
+std::string CopyPaths::Describe() const {
   const std::string loads = NameOf(paths_[by_direction_[0].front()].path);
   const std::string saves = NameOf(paths_[by_direction_[1].front()].path);
   return loads + " copies" + (loads == saves ? "" : " to load and " + saves + " copies to save") +

@@ -6,15 +6,15 @@
 
 namespace ucm::cuda {
 
-class Ladder {
+class CopyPaths {
  public:
   // Tests batched copies, the kernel and plain copies, or the forced path. Throws as
   // NewCudaDevice() does.
-  Ladder(const std::shared_ptr<Gpu>& gpu, const CudaOptions& options);
+  CopyPaths(const std::shared_ptr<Gpu>& gpu, const CudaOptions& options);
 
   std::span<const TestedPath> paths() const { return paths_; }
   // Indices into paths(), best first.
-  std::span<const size_t> Rank(const CopyBatch& batch) const;
+  std::span<const size_t> FallbackOrder(const CopyBatch& batch) const;
   // Empty unless that path passed.
   Kernel kernel() const;
 

@@ -8,18 +8,18 @@
 
 namespace ucm::cuda {
 
-Lane::Lane(Gpu& gpu, Kernel kernel)
+CopyStream::CopyStream(Gpu& gpu, Kernel kernel)
     : gpu_(gpu),
       driver_(gpu.driver),
       kernel_(std::move(kernel)),
       stream_(gpu.NewStream()),
       done_(gpu.NewEvent()) {
   if (!kernel_.function) return;
-  const auto pages = std::make_shared<Pages>(kRunsPerLaunch * sizeof(Move));
-  moves_ = gpu.Pin(pages->bytes(), pages);
+  const auto pages = std::make_shared<AnonymousMapping>(kRunsPerLaunch * sizeof(CopyOp));
+  ops_ = gpu.Pin(pages->bytes(), pages);
 }
 
-void Lane::Copy(CudaCopy path, Device::Direction direction, const SortedRuns& runs) {
+void CopyStream::Copy(CudaCopy path, Device::Direction direction, const SortedRuns& runs) {
   const bool to_engine = direction == Device::Direction::kToEngine;
   const Gpu::Busy busy(gpu_);
   try {
@@ -34,7 +34,7 @@ void Lane::Copy(CudaCopy path, Device::Direction direction, const SortedRuns& ru
   }
 }
 
-void Lane::QueuePinned(CudaCopy path, bool to_engine, std::span<const PinnedRun> runs) {
+void CopyStream::QueuePinned(CudaCopy path, bool to_engine, std::span<const PinnedRun> runs) {
   const size_t most = path == CudaCopy::kKernel ? kRunsPerLaunch : kRunsPerCall;
   for (size_t first = 0; first < runs.size(); first += most) {
     const auto some = runs.subspan(first, std::min(most, runs.size() - first));
@@ -49,7 +49,7 @@ void Lane::QueuePinned(CudaCopy path, bool to_engine, std::span<const PinnedRun>
   }
 }
 
-void Lane::QueuePlain(bool to_engine, const Device::Run& run) {
+void CopyStream::QueuePlain(bool to_engine, const Device::Run& run) {
   if (to_engine) {
     UCM_CUDA(driver_, cuMemcpyHtoDAsync, run.engine, run.buffer, run.size, stream());
   } else {
@@ -57,7 +57,7 @@ void Lane::QueuePlain(bool to_engine, const Device::Run& run) {
   }
 }
 
-void Lane::QueueBatch(bool to_engine, std::span<const PinnedRun> runs) {
+void CopyStream::QueueBatch(bool to_engine, std::span<const PinnedRun> runs) {
   std::array<Pointer, kRunsPerCall> engine, host;
   std::array<size_t, kRunsPerCall> sizes;
   for (size_t i = 0; i < runs.size(); ++i) {
@@ -77,13 +77,13 @@ void Lane::QueueBatch(bool to_engine, std::span<const PinnedRun> runs) {
                                         &from_the_first, 1, &failed, stream()));
 }
 
-void Lane::QueueKernel(bool to_engine, std::span<const PinnedRun> runs) {
-  auto* moves = reinterpret_cast<Move*>(moves_->host.data());
+void CopyStream::QueueKernel(bool to_engine, std::span<const PinnedRun> runs) {
+  auto* ops = reinterpret_cast<CopyOp*>(ops_->host.data());
   for (const PinnedRun& run : runs) {
-    *moves++ =
-        to_engine ? Move{run.engine, run.mapped, run.size} : Move{run.mapped, run.engine, run.size};
+    *ops++ = to_engine ? CopyOp{run.engine, run.mapped, run.size}
+                       : CopyOp{run.mapped, run.engine, run.size};
   }
-  Pointer list = moves_->on_device;
+  Pointer list = ops_->on_device;
   auto count = static_cast<uint32_t>(runs.size());
   void* arguments[] = {&list, &count};
   UCM_CUDA(driver_, cuLaunchKernel, kernel_.function, std::min(count, kKernelBlocks), 1, 1,
@@ -91,7 +91,7 @@ void Lane::QueueKernel(bool to_engine, std::span<const PinnedRun> runs) {
 }
 
 // Waiting on an event sleeps, where waiting on a stream would spin on one of the engine's cores.
-void Lane::Wait() {
+void CopyStream::Wait() {
   UCM_CUDA(driver_, cuEventRecord, done_.get(), stream());
   UCM_CUDA(driver_, cuEventSynchronize, done_.get());
 }

@@ -17,14 +17,14 @@ struct Kernel {
 };
 
 // For one thread at a time, within a Gpu::Scope. Throws std::runtime_error.
-class Lane {
+class CopyStream {
  public:
   // Drivers have failed on batches of tens of thousands.
   static constexpr size_t kRunsPerCall = 1024;
   static constexpr size_t kRunsPerLaunch = 8192;
 
   // `kernel` may be empty if that path is never asked for.
-  Lane(Gpu& gpu, Kernel kernel);
+  CopyStream(Gpu& gpu, Kernel kernel);
 
   // Queues every run, and then waits once. Pageable runs take plain copies, whatever the path.
   // Nothing is in flight when this returns or throws.
@@ -44,7 +44,7 @@ class Lane {
   const Kernel kernel_;
   const std::shared_ptr<StreamTag> stream_;
   const std::shared_ptr<EventTag> done_;
-  std::shared_ptr<const Gpu::Pinned> moves_;  // the kernel's list
+  std::shared_ptr<const Gpu::Pinned> ops_;  // the kernel's list
 };
 
 }  // namespace ucm::cuda

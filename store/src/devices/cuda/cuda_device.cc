@@ -14,51 +14,51 @@ namespace ucm::cuda {
 namespace {
 
 // Runs the queue's batches. Shared with its threads, since a stalled one outlives the device.
-class Copier {
+class CopyExecutor {
  public:
-  Copier(const std::shared_ptr<Gpu>& gpu, const CudaOptions& options)
-      : ladder(gpu, options),
+  CopyExecutor(const std::shared_ptr<Gpu>& gpu, const CudaOptions& options)
+      : copy_paths(gpu, options),
         pins(std::make_shared<PinTable>(gpu, options.pin_piece_bytes, options.start_up_timeout)),
         queue({PathNames(), options.streams, options.timeout,
-               [this](const CopyBatch& batch) { return ladder.Rank(batch); }}),
+               [this](const CopyBatch& batch) { return copy_paths.FallbackOrder(batch); }}),
         gpu_(gpu) {
     // Stalled copies keep their streams, so each path has to be able to lose a set.
-    const size_t count = options.streams * ladder.paths().size();
-    idle_ = WithDeadline(options.start_up_timeout, [gpu, count, kernel = ladder.kernel()] {
+    const size_t count = options.streams * copy_paths.paths().size();
+    idle_ = WithDeadline(options.start_up_timeout, [gpu, count, kernel = copy_paths.kernel()] {
       const Gpu::Scope scope(*gpu);
-      std::vector<std::unique_ptr<Lane>> lanes;
-      while (lanes.size() < count) lanes.push_back(std::make_unique<Lane>(*gpu, kernel));
-      return lanes;
+      std::vector<std::unique_ptr<CopyStream>> streams;
+      while (streams.size() < count) streams.push_back(std::make_unique<CopyStream>(*gpu, kernel));
+      return streams;
     });
-    for (const std::string& warning : ladder.warnings()) queue.Notice(warning);
+    for (const std::string& warning : copy_paths.warnings()) queue.Notice(warning);
   }
 
   // For one thread for each lane.
   void Serve() {
     while (const CopyBatch* batch = queue.Take()) {
-      auto lane = TakeLane();
-      Status status = Run(*lane, *batch);
-      while (!status.ok() && queue.Reroute(*batch, status.error)) status = Run(*lane, *batch);
-      ReturnLane(std::move(lane));
+      auto stream = AcquireStream();
+      Status status = Run(*stream, *batch);
+      while (!status.ok() && queue.Reroute(*batch, status.error)) status = Run(*stream, *batch);
+      ReleaseStream(std::move(stream));
       queue.End(*batch, status);
     }
   }
 
-  const Ladder ladder;
+  const CopyPaths copy_paths;
   const std::shared_ptr<PinTable> pins;
   CopyQueue queue;
 
  private:
   std::vector<std::string> PathNames() const {
     std::vector<std::string> names;
-    for (const TestedPath& tested : ladder.paths()) names.push_back(NameOf(tested.path));
+    for (const TestedPath& tested : copy_paths.paths()) names.push_back(NameOf(tested.path));
     return names;
   }
 
-  Status Run(Lane& lane, const CopyBatch& batch) {
+  Status Run(CopyStream& stream, const CopyBatch& batch) {
     try {
       const Gpu::Scope scope(*gpu_);
-      lane.Copy(ladder.paths()[batch.path].path, batch.direction, pins->Sort(batch.runs));
+      stream.Copy(copy_paths.paths()[batch.path].path, batch.direction, pins->Sort(batch.runs));
       return {};
     } catch (const std::exception& error) {
       return {Outcome::kFailed, error.what()};
@@ -66,21 +66,21 @@ class Copier {
   }
 
   // The latest one first, so that the spare streams stay unused.
-  std::unique_ptr<Lane> TakeLane() {
+  std::unique_ptr<CopyStream> AcquireStream() {
     std::lock_guard lock(mutex_);
-    auto lane = std::move(idle_.back());
+    auto stream = std::move(idle_.back());
     idle_.pop_back();
-    return lane;
+    return stream;
   }
 
-  void ReturnLane(std::unique_ptr<Lane> lane) {
+  void ReleaseStream(std::unique_ptr<CopyStream> stream) {
     std::lock_guard lock(mutex_);
-    idle_.push_back(std::move(lane));
+    idle_.push_back(std::move(stream));
   }
 
   const std::shared_ptr<Gpu> gpu_;
   std::mutex mutex_;
-  std::vector<std::unique_ptr<Lane>> idle_;
+  std::vector<std::unique_ptr<CopyStream>> idle_;
 };
 
 class CudaDevice final : public Device {
@@ -90,47 +90,47 @@ class CudaDevice final : public Device {
         gpu_(WithDeadline(
             options.start_up_timeout,
             [options] { return std::make_shared<Gpu>(options.ordinal, options.timeout); })),
-        copier_(std::make_shared<Copier>(gpu_, options)),
-        lanes_(options.streams * copier_->ladder.paths().size()),
-        threads_("ucm-cuda", lanes_, lanes_) {
-    for (size_t lane = 0; lane < lanes_; ++lane) {
-      if (threads_.Submit([copier = copier_] { copier->Serve(); })) continue;
-      copier_->queue.Close();
+        executor_(std::make_shared<CopyExecutor>(gpu_, options)),
+        stream_count_(options.streams * executor_->copy_paths.paths().size()),
+        threads_("ucm-cuda", stream_count_, stream_count_) {
+    for (size_t stream = 0; stream < stream_count_; ++stream) {
+      if (threads_.Submit([executor = executor_] { executor->Serve(); })) continue;
+      executor_->queue.Close();
       throw std::runtime_error("cannot start a thread");
     }
   }
 
-  ~CudaDevice() override { copier_->queue.Close(); }
+  ~CudaDevice() override { executor_->queue.Close(); }
 
   void Submit(Direction direction, std::unique_ptr<Copy> copy) override {
-    copier_->queue.Push(direction, std::move(copy));
+    executor_->queue.Push(direction, std::move(copy));
   }
 
   std::shared_ptr<void> Pin(std::span<std::byte> buffers, std::shared_ptr<void> owner) override {
-    PinTable::Result result = copier_->pins->Pin(buffers, std::move(owner));
+    PinTable::Result result = executor_->pins->Pin(buffers, std::move(owner));
     if (!result.failure.empty()) {
-      copier_->queue.Notice("pinned only " + std::to_string(result.pinned_bytes >> 20) + " of " +
-                            std::to_string(buffers.size() >> 20) + " MiB of host memory for " +
-                            name_ + " (" + result.failure + "); copies through the rest are " +
-                            "slower, which a lower cache_buffer_capacity_gb avoids");
+      executor_->queue.Notice("pinned only " + std::to_string(result.pinned_bytes >> 20) + " of " +
+                              std::to_string(buffers.size() >> 20) + " MiB of host memory for " +
+                              name_ + " (" + result.failure + "); copies through the rest are " +
+                              "slower, which a lower cache_buffer_capacity_gb avoids");
     }
     return std::move(result.pins);
   }
 
-  Pinning pinning() const override { return copier_->pins->totals(); }
+  Pinning pinning() const override { return executor_->pins->totals(); }
 
   std::shared_ptr<Fence> Mark(uintptr_t stream) override {
     return RecordFence(gpu_, reinterpret_cast<Stream>(stream));
   }
 
-  std::string Describe() const override { return name_ + ", " + copier_->ladder.Describe(); }
-  std::vector<std::string> TakeNotices() override { return copier_->queue.TakeNotices(); }
+  std::string Describe() const override { return name_ + ", " + executor_->copy_paths.Describe(); }
+  std::vector<std::string> TakeNotices() override { return executor_->queue.TakeNotices(); }
 
  private:
   const std::string name_;
   const std::shared_ptr<Gpu> gpu_;
-  const std::shared_ptr<Copier> copier_;
-  const size_t lanes_;
+  const std::shared_ptr<CopyExecutor> executor_;
+  const size_t stream_count_;
   ThreadPool threads_;
 };
 

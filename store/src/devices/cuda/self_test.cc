@@ -35,10 +35,10 @@ void RequireBatches(const Gpu& gpu) {
 }
 
 // Scratch memory on both sides of one lane.
-class Trial {
+class PathTester {
  public:
-  Trial(const std::shared_ptr<Gpu>& gpu, TestedPath& tested)
-      : gpu_(gpu), tested_(tested), lane_(*gpu, tested.kernel) {
+  PathTester(const std::shared_ptr<Gpu>& gpu, TestedPath& tested)
+      : gpu_(gpu), tested_(tested), stream_(*gpu, tested.kernel) {
     // vLLM's KV cache is mapped virtual memory, which a driver can treat differently.
     try {
       if (gpu->Has(Attribute::kVirtualMemory)) scratch_ = gpu->AllocateMapped(kScratchBytes / 2);
@@ -63,8 +63,8 @@ class Trial {
       const CudaCopy in = round % 2 ? CudaCopy::kPlain : tested_.path;
       const CudaCopy out = round % 2 ? tested_.path : CudaCopy::kPlain;
       std::ranges::generate(sent, [&] { return static_cast<std::byte>(random()); });
-      lane_.Copy(in, Direction::kToEngine, RaggedRuns(0));
-      lane_.Copy(out, Direction::kFromEngine, RaggedRuns(kPatternBytes));
+      stream_.Copy(in, Direction::kToEngine, UnalignedRuns(0));
+      stream_.Copy(out, Direction::kFromEngine, UnalignedRuns(kPatternBytes));
       if (!std::ranges::equal(sent, received)) {
         throw std::runtime_error("it got other bytes back than it sent");
       }
@@ -72,7 +72,7 @@ class Trial {
   }
 
   void Fence() {
-    const auto fence = RecordFence(gpu_, lane_.stream());
+    const auto fence = RecordFence(gpu_, stream_.stream());
     const Status status = fence->Wait([] { return true; });
     if (!status.ok()) throw std::runtime_error(status.error);
   }
@@ -80,14 +80,14 @@ class Trial {
   // Pages go in falling order on the GPU, so that the driver cannot join them.
   void Time(size_t page_bytes) {
     const size_t page = std::min(page_bytes, kScratchBytes);
-    const size_t pages = std::min(kScratchBytes / page, Lane::kRunsPerCall);
+    const size_t pages = std::min(kScratchBytes / page, CopyStream::kRunsPerCall);
     SortedRuns runs;
     for (size_t i = 0; i < pages; ++i) Add(runs, (pages - 1 - i) * page, i * page, page);
     for (const Direction direction : {Direction::kToEngine, Direction::kFromEngine}) {
       Clock::duration& best = tested_.time[static_cast<size_t>(direction)] = Clock::duration::max();
       for (int round = 0; round < kRounds; ++round) {
         const auto began = Clock::now();
-        lane_.Copy(tested_.path, direction, runs);
+        stream_.Copy(tested_.path, direction, runs);
         best = std::min(best, Clock::now() - began);
       }
     }
@@ -95,7 +95,7 @@ class Trial {
 
  private:
   // Odd sizes and alignments. The fourth run crosses from one physical allocation to the other.
-  SortedRuns RaggedRuns(size_t on_host) const {
+  SortedRuns UnalignedRuns(size_t on_host) const {
     SortedRuns runs;
     size_t on_device = (kScratchBytes - kPatternBytes) / 2;
     for (size_t size : {16384, 4111, 1, 20000, 7, 9, 25024}) {
@@ -114,8 +114,8 @@ class Trial {
 
   const std::shared_ptr<Gpu> gpu_;
   TestedPath& tested_;
-  Lane lane_;
-  const std::shared_ptr<Pages> host_ = std::make_shared<Pages>(kScratchBytes);
+  CopyStream stream_;
+  const std::shared_ptr<AnonymousMapping> host_ = std::make_shared<AnonymousMapping>(kScratchBytes);
   std::shared_ptr<const Gpu::Pinned> pinned_;
   std::shared_ptr<const Pointer> scratch_;
 };
@@ -127,10 +127,10 @@ TestedPath SelfTest(const std::shared_ptr<Gpu>& gpu, CudaCopy path, size_t page_
   TestedPath tested{path};
   if (path == CudaCopy::kBatch) RequireBatches(*gpu);
   if (path == CudaCopy::kKernel) tested.kernel = LoadKernel(*gpu);
-  Trial trial(gpu, tested);
-  trial.RoundTrip();
-  trial.Fence();
-  if (page_bytes > 0) trial.Time(page_bytes);
+  PathTester tester(gpu, tested);
+  tester.RoundTrip();
+  tester.Fence();
+  if (page_bytes > 0) tester.Time(page_bytes);
   return tested;
 }
 

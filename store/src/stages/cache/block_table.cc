@@ -13,10 +13,11 @@ void BlockTable::Observe(const Partition& partition, std::span<const Hash> hashe
 
 BlockTable::Buffer BlockTable::Allocate(size_t size, const std::function<bool()>& wanted) {
   while (wanted()) {
-    if (Buffer buffer = pool_.TryGather(size, Clock::duration::zero())) return buffer;
+    if (Buffer buffer = pool_.TryAcquireScattered(size, Clock::duration::zero())) return buffer;
     if (EvictOne()) continue;
     // A busy block becomes evictable without telling anyone, so the wait is short.
-    if (Buffer buffer = pool_.TryGather(size, std::chrono::milliseconds(1))) return buffer;
+    if (Buffer buffer = pool_.TryAcquireScattered(size, std::chrono::milliseconds(1)))
+      return buffer;
   }
   return nullptr;
 }
@@ -25,11 +26,11 @@ void BlockTable::Insert(const Address& address, const Memory& shape, Buffer byte
   std::lock_guard lock(mutex_);
   const auto [entry, is_new] = entries_.try_emplace(address, Entry{bytes, shape.shape()});
   if (is_new) {
-    entry->second.place = oldest_first_.insert(oldest_first_.end(), &entry->first);
+    entry->second.position = oldest_first_.insert(oldest_first_.end(), &entry->first);
     counters_.used_bytes += bytes->size;
     if (changes_) changes_->push_back({address, true});
   }
-  Keep(*entry, use);
+  RecordUse(*entry, use);
 }
 
 BlockTable::Buffer BlockTable::Find(const Address& address, const Memory& shape, Use use) {
@@ -40,29 +41,29 @@ BlockTable::Buffer BlockTable::Find(const Address& address, const Memory& shape,
       entry->second.bytes->size < shape.block_size()) {
     return nullptr;
   }
-  Keep(*entry, use);
+  RecordUse(*entry, use);
   return entry->second.bytes;
 }
 
 void BlockTable::Touch(const Address& address, Use use) {
   std::lock_guard lock(mutex_);
-  if (const auto entry = entries_.find(address); entry != entries_.end()) Keep(*entry, use);
+  if (const auto entry = entries_.find(address); entry != entries_.end()) RecordUse(*entry, use);
 }
 
-void BlockTable::MarkUnwritten(const Address& address, std::shared_ptr<Memory> source) {
+void BlockTable::MarkWriteFailed(const Address& address, std::shared_ptr<Memory> source) {
   std::lock_guard lock(mutex_);
   const auto entry = entries_.find(address);
   if (entry != entries_.end() && entry->second.shape == source->shape()) {
-    entry->second.unwritten = std::move(source);
+    entry->second.failed_write_source = std::move(source);
   }
 }
 
-std::pair<BlockTable::Buffer, std::shared_ptr<Memory>> BlockTable::TakeUnwritten(
+std::pair<BlockTable::Buffer, std::shared_ptr<Memory>> BlockTable::TakeFailedWrite(
     const Address& address) {
   std::lock_guard lock(mutex_);
   const auto entry = entries_.find(address);
-  if (entry == entries_.end() || !entry->second.unwritten) return {};
-  return {entry->second.bytes, std::exchange(entry->second.unwritten, nullptr)};
+  if (entry == entries_.end() || !entry->second.failed_write_source) return {};
+  return {entry->second.bytes, std::exchange(entry->second.failed_write_source, nullptr)};
 }
 
 std::vector<bool> BlockTable::Contains(const Query& query) {
@@ -101,7 +102,7 @@ std::vector<MemoryTier::Change> BlockTable::TakeChanges() {
 // Evicting a block that is being copied or written would free nothing.
 bool BlockTable::EvictOne() {
   std::lock_guard lock(mutex_);
-  const auto victim = policy_->Victim(
+  const auto victim = policy_->ChooseVictim(
       [this](const Address& address) { return entries_.at(address).bytes.use_count() == 1; });
   if (victim) Erase(entries_.find(*victim));
   return victim.has_value();
@@ -111,21 +112,21 @@ void BlockTable::Expire() {
   if (max_age_ == Clock::duration::zero()) return;
   for (const auto limit = Clock::now() - max_age_; !oldest_first_.empty();) {
     const auto oldest = entries_.find(*oldest_first_.front());
-    if (oldest->second.used >= limit) return;
+    if (oldest->second.last_used >= limit) return;
     Erase(oldest);
   }
 }
 
-void BlockTable::Keep(Entries::value_type& entry, Use use) {
-  policy_->Keep(entry.first, use);
-  entry.second.used = Clock::now();
-  oldest_first_.splice(oldest_first_.end(), oldest_first_, entry.second.place);
+void BlockTable::RecordUse(Entries::value_type& entry, Use use) {
+  policy_->InsertOrTouch(entry.first, use);
+  entry.second.last_used = Clock::now();
+  oldest_first_.splice(oldest_first_.end(), oldest_first_, entry.second.position);
 }
 
 void BlockTable::Erase(Entries::iterator entry) {
   if (changes_) changes_->push_back({entry->first, false});
-  policy_->Drop(entry->first);
-  oldest_first_.erase(entry->second.place);
+  policy_->Remove(entry->first);
+  oldest_first_.erase(entry->second.position);
   counters_.used_bytes -= entry->second.bytes->size;
   entries_.erase(entry);
 }

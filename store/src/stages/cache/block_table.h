@@ -16,7 +16,7 @@ class BlockTable {
  public:
   // A block may lie in several gaps. If it needed one, a large block would go on evicting small
   // ones until enough neighbours happened to be gone.
-  using Buffer = BufferPool::Scattered;
+  using Buffer = BufferPool::ScatteredBuffer;
 
   BlockTable(const CacheOptions& options, std::unique_ptr<CachePolicy> policy, Counters& counters)
       : pool_(options.capacity_bytes),
@@ -38,9 +38,9 @@ class BlockTable {
   Buffer Find(const Address& address, const Memory& shape, Use use);
   void Touch(const Address& address, Use use);
   // Notes that the next stage did not take the block, which came from `source`.
-  void MarkUnwritten(const Address& address, std::shared_ptr<Memory> source);
+  void MarkWriteFailed(const Address& address, std::shared_ptr<Memory> source);
   // The block and its source if it is so marked, which it then no longer is.
-  std::pair<Buffer, std::shared_ptr<Memory>> TakeUnwritten(const Address& address);
+  std::pair<Buffer, std::shared_ptr<Memory>> TakeFailedWrite(const Address& address);
   // For each of the query's blocks, whether it is here.
   std::vector<bool> Contains(const Query& query);
   void Clear();
@@ -52,15 +52,15 @@ class BlockTable {
   struct Entry {
     Buffer bytes;
     uint32_t shape;
-    Clock::time_point used{};
-    std::list<const Address*>::iterator place{};
-    std::shared_ptr<Memory> unwritten{};
+    Clock::time_point last_used{};
+    std::list<const Address*>::iterator position{};
+    std::shared_ptr<Memory> failed_write_source{};
   };
   using Entries = std::unordered_map<Address, Entry, AddressHash>;
 
   bool EvictOne();
   void Expire();
-  void Keep(Entries::value_type& entry, Use use);
+  void RecordUse(Entries::value_type& entry, Use use);
   void Erase(Entries::iterator entry);
 
   BufferPool pool_;

@@ -18,20 +18,20 @@ using Wanted = std::function<bool()>;
 constexpr std::chrono::seconds kRewriteTimeout{30};
 
 // Shared with every job, since a thread that waits for a GPU can outlive the stage.
-class Workers : public std::enable_shared_from_this<Workers> {
+class CacheExecutor : public std::enable_shared_from_this<CacheExecutor> {
  public:
-  Workers(const CacheOptions& options, std::unique_ptr<Stage> next_stage,
-          std::unique_ptr<CachePolicy> policy)
+  CacheExecutor(const CacheOptions& options, std::unique_ptr<Stage> next_stage,
+                std::unique_ptr<CachePolicy> policy)
       : table(options, std::move(policy), *counters),
         next(std::move(next_stage)),
-        max_unwritten_(options.capacity_bytes / 2),
-        givers_("ucm-cache-out", options.copy_threads, options.max_queued_blocks),
-        takers_("ucm-cache-in", options.copy_threads, options.max_queued_blocks),
-        fetchers_("ucm-fetch", options.transfer_threads, options.max_queued_blocks),
-        flushers_("ucm-flush", options.transfer_threads, options.max_queued_blocks) {}
+        max_dirty_bytes_(options.capacity_bytes / 2),
+        load_pool_("ucm-cache-out", options.copy_threads, options.max_queued_blocks),
+        save_pool_("ucm-cache-in", options.copy_threads, options.max_queued_blocks),
+        fetch_pool_("ucm-fetch", options.transfer_threads, options.max_queued_blocks),
+        flush_pool_("ucm-flush", options.transfer_threads, options.max_queued_blocks) {}
 
   void Stop() {
-    for (ThreadPool* pool : {&givers_, &takers_, &fetchers_, &flushers_}) pool->Stop();
+    for (ThreadPool* pool : {&load_pool_, &save_pool_, &fetch_pool_, &flush_pool_}) pool->Stop();
   }
 
   // Hits have threads of their own, so that they never queue behind storage.
@@ -47,13 +47,13 @@ class Workers : public std::enable_shared_from_this<Workers> {
     // A range of parts brings in the whole block, since the other parts are wanted next.
     const auto key = SharedReads::KeyOf(block, block.memory().all_parts());
     return reads_.Join(key, block, [&] {
-      return fetchers_.Submit([self, key, block] { self->Fetch(key, block); });
+      return fetch_pool_.Submit([self, key, block] { self->Fetch(key, block); });
     });
   }
 
   bool QueueDump(const Block& block) {
-    return takers_.Submit([self = shared_from_this(), block] {
-      if (const Status status = Guarded([&] { return self->Take(block); }); !status.ok()) {
+    return save_pool_.Submit([self = shared_from_this(), block] {
+      if (const Status status = CatchAsStatus([&] { return self->CopyOut(block); }); !status.ok()) {
         self->counters->CountFault(status);
         block.Settle(status);
       }
@@ -65,13 +65,13 @@ class Workers : public std::enable_shared_from_this<Workers> {
   void TouchNext(const Partition& partition, const std::vector<Hash>& hashes, Use use) {
     if (!next) return;
     next->Touch(partition, hashes, use);
-    for (size_t i = 0; i < hashes.size() && HasRoomForUnwritten(); ++i) {
-      const auto [bytes, source] = table.TakeUnwritten({hashes[i], partition});
+    for (size_t i = 0; i < hashes.size() && HasDirtyRoom(); ++i) {
+      const auto [bytes, source] = table.TakeFailedWrite({hashes[i], partition});
       if (!bytes) continue;
       const auto batch = std::make_shared<const Batch>(
           std::make_shared<Task>(1, kRewriteTimeout),
           Transfer{partition, {hashes[i]}, source, {}, {}, nullptr, use.Of(i)});
-      QueueFlush({batch, 0}, bytes, ClaimUnwritten(source->block_size(), [] { return false; }));
+      QueueFlush({batch, 0}, bytes, ReserveDirtyBytes(source->block_size(), [] { return false; }));
     }
   }
 
@@ -80,18 +80,19 @@ class Workers : public std::enable_shared_from_this<Workers> {
   const std::unique_ptr<Stage> next;
 
  private:
-  HeldBytes Held(const Buffer& bytes) {
-    return {shared_from_this(), bytes, bytes->each.front().data(), bytes->each};
+  BlockBuffer AsBlockBuffer(const Buffer& bytes) {
+    return {shared_from_this(), bytes, bytes->segments.front().data(), bytes->segments};
   }
 
   void Fetch(const SharedReads::Key& key, const Block& first) {
     const Wanted wanted = [&] { return reads_.StillWanted(key); };
     const Memory& shape = first.memory();
     Buffer bytes = table.Find(first.address(), shape, first.use());  // it may have come meanwhile
-    Counters* served = bytes ? counters.get() : nullptr;
-    const Status status = bytes ? Status{} : Guarded([&]() -> Status {
+    Counters* hit_counters = bytes ? counters.get() : nullptr;
+    const Status status = bytes ? Status{} : CatchAsStatus([&]() -> Status {
       if (!(bytes = table.Allocate(shape.block_size(), wanted))) return {Outcome::kCancelled};
-      const Status loaded = Relay(*next, &Stage::Load, first, bytes->each, wanted);
+      const Status loaded =
+          TransferWithNextStage(*next, &Stage::Load, first, bytes->segments, wanted);
       if (loaded.ok()) table.Insert(first.address(), shape, bytes, first.use());
       return loaded;
     });
@@ -100,102 +101,106 @@ class Workers : public std::enable_shared_from_this<Workers> {
     for (const Block& block : reads_.Finish(key)) {
       if (!status.ok()) {
         block.Settle(status);
-      } else if (!QueueCopy(block, bytes, served)) {
+      } else if (!QueueCopy(block, bytes, hit_counters)) {
         block.Settle({Outcome::kDropped, std::string(kQueueFull)});
       }
     }
   }
 
-  bool QueueCopy(const Block& block, const Buffer& bytes, Counters* served) {
-    return givers_.Submit([self = shared_from_this(), block, bytes, served] {
-      Deliver(block, {}, self->Held(bytes), served);
+  bool QueueCopy(const Block& block, const Buffer& bytes, Counters* hit_counters) {
+    return load_pool_.Submit([self = shared_from_this(), block, bytes, hit_counters] {
+      CompleteLoad(block, {}, self->AsBlockBuffer(bytes), hit_counters);
     });
   }
 
-  Status Take(const Block& block) {
+  Status CopyOut(const Block& block) {
     const Wanted wanted = [&] { return block.Pending(); };
     const Memory& shape = block.memory();
-    const auto claim = next ? ClaimUnwritten(shape.block_size(), wanted) : nullptr;
+    const auto reservation = next ? ReserveDirtyBytes(shape.block_size(), wanted) : nullptr;
     const Buffer bytes = table.Allocate(shape.block_size(), wanted);
     if (!bytes) return {Outcome::kCancelled};
-    StartCopy(block, Device::Direction::kFromEngine, Held(bytes),
-              [=, this] { return Keep(block, bytes, claim); });
+    StartCopy(block, Device::Direction::kFromEngine, AsBlockBuffer(bytes),
+              [=, this] { return InsertAndFlush(block, bytes, reservation); });
     return {};
   }
 
-  Status Keep(const Block& block, const Buffer& bytes, const std::shared_ptr<void>& claim) {
+  Status InsertAndFlush(const Block& block, const Buffer& bytes,
+                        const std::shared_ptr<void>& reservation) {
     table.Insert(block.address(), block.memory(), bytes, block.use());
     counters->CountDump(block.memory().block_size());
     if (next) {
-      QueueFlush(block, bytes, claim);
+      QueueFlush(block, bytes, reservation);
     } else {
       block.Settle({});
     }
     return {};
   }
 
-  void QueueFlush(const Block& block, const Buffer& bytes, const std::shared_ptr<void>& claim) {
+  void QueueFlush(const Block& block, const Buffer& bytes,
+                  const std::shared_ptr<void>& reservation) {
     const auto end = [self = shared_from_this(), block](const Status& status) {
-      if (!status.ok()) self->table.MarkUnwritten(block.address(), block.transfer().memory);
+      if (!status.ok()) self->table.MarkWriteFailed(block.address(), block.transfer().memory);
       block.Settle(status);
     };
     const bool queued =
-        flushers_.Submit([this, self = shared_from_this(), end, block, bytes, claim] {
+        flush_pool_.Submit([this, self = shared_from_this(), end, block, bytes, reservation] {
           const Wanted wanted = [&] { return block.Pending(); };
           if (!wanted()) return end({Outcome::kCancelled});
-          end(Guarded([&] { return Relay(*next, &Stage::Dump, block, bytes->each, wanted); }));
+          end(CatchAsStatus([&] {
+            return TransferWithNextStage(*next, &Stage::Dump, block, bytes->segments, wanted);
+          }));
         });
     if (!queued) end({Outcome::kDropped, std::string(kQueueFull)});
   }
 
-  bool HasRoomForUnwritten() {
+  bool HasDirtyRoom() {
     std::lock_guard lock(mutex_);
-    return unwritten_ < max_unwritten_;
+    return dirty_bytes_ < max_dirty_bytes_;
   }
 
   // Blocks that wait to be written cannot be evicted, so they get only half of the memory, and
   // slow writes cannot starve loads. The claim lasts as long as the result is kept.
-  std::shared_ptr<void> ClaimUnwritten(size_t size, const Wanted& wanted) {
+  std::shared_ptr<void> ReserveDirtyBytes(size_t size, const Wanted& wanted) {
     std::unique_lock lock(mutex_);
-    while (unwritten_ > 0 && unwritten_ + size > max_unwritten_ && wanted()) {
+    while (dirty_bytes_ > 0 && dirty_bytes_ + size > max_dirty_bytes_ && wanted()) {
       written_.wait_for(lock, kRecheck);
     }
-    unwritten_ += size;
+    dirty_bytes_ += size;
     lock.unlock();
     return std::shared_ptr<void>(nullptr, [self = shared_from_this(), size](void*) {
       std::lock_guard guard(self->mutex_);
-      self->unwritten_ -= size;
+      self->dirty_bytes_ -= size;
       self->written_.notify_one();
     });
   }
 
-  const size_t max_unwritten_;
+  const size_t max_dirty_bytes_;
   std::mutex mutex_;
   std::condition_variable written_;
-  size_t unwritten_ = 0;
+  size_t dirty_bytes_ = 0;
   SharedReads reads_;
-  ThreadPool givers_, takers_, fetchers_, flushers_;
+  ThreadPool load_pool_, save_pool_, fetch_pool_, flush_pool_;
 };
 
 class CacheStage final : public Stage, public MemoryTier {
  public:
   CacheStage(const CacheOptions& options, std::unique_ptr<Stage> next,
              std::unique_ptr<CachePolicy> policy)
-      : workers_(std::make_shared<Workers>(options, std::move(next), std::move(policy))),
-        next_(workers_->next.get()) {}
-  ~CacheStage() override { workers_->Stop(); }
+      : executor_(std::make_shared<CacheExecutor>(options, std::move(next), std::move(policy))),
+        next_(executor_->next.get()) {}
+  ~CacheStage() override { executor_->Stop(); }
 
   void Prepare(const Memory& memory) override {
-    workers_->table.Prepare(memory);
+    executor_->table.Prepare(memory);
     // The next stage only ever meets our host memory. Preparing reads its shape, not its bytes.
-    const Piece unread(reinterpret_cast<std::byte*>(this), memory.block_size());
+    const Segment unread(reinterpret_cast<std::byte*>(this), memory.block_size());
     if (next_) next_->Prepare(*AsMemory(memory, {&unread, 1}));
   }
 
   void Lookup(std::shared_ptr<Task> task, Query query) override {
-    const std::vector<bool> found = workers_->table.Contains(query);
-    workers_->counters->lookup_blocks += found.size();
-    workers_->counters->lookup_hits += std::ranges::count(found, true);
+    const std::vector<bool> found = executor_->table.Contains(query);
+    executor_->counters->lookup_blocks += found.size();
+    executor_->counters->lookup_hits += std::ranges::count(found, true);
     task->SettleWhere(found, Outcome::kOk);
     if (!next_) return task->SettleFrom(0, Outcome::kMissing);
     if (!task->Done()) next_->Lookup(std::move(task), std::move(query));
@@ -204,24 +209,24 @@ class CacheStage final : public Stage, public MemoryTier {
   void Load(std::shared_ptr<Task> task, Transfer transfer) override {
     // Until their last part is asked for, the blocks are still awaited, as prefetched ones are.
     if (transfer.parts.end == transfer.memory->all_parts().end) Observe(transfer);
-    Bring(std::move(task), std::move(transfer));
+    QueueLoads(std::move(task), std::move(transfer));
   }
 
   void Dump(std::shared_ptr<Task> task, Transfer transfer) override {
     Observe(transfer);
     QueueBlocks(std::move(task), std::move(transfer),
-                [&](const Block& block) { return workers_->QueueDump(block); });
+                [&](const Block& block) { return executor_->QueueDump(block); });
   }
 
   void Touch(const Partition& partition, const std::vector<Hash>& hashes, Use use) override {
-    workers_->table.Observe(partition, hashes, use);
+    executor_->table.Observe(partition, hashes, use);
     for (size_t i = 0; i < hashes.size(); ++i)
-      workers_->table.Touch({hashes[i], partition}, use.Of(i));
-    workers_->TouchNext(partition, hashes, use);
+      executor_->table.Touch({hashes[i], partition}, use.Of(i));
+    executor_->TouchNext(partition, hashes, use);
   }
 
   Health CheckHealth() override {
-    workers_->table.DropExpired();  // an idle server calls nothing else
+    executor_->table.DropExpired();  // an idle server calls nothing else
     return next_ ? next_->CheckHealth() : Health{};
   }
 
@@ -231,29 +236,29 @@ class CacheStage final : public Stage, public MemoryTier {
 
   CountersByStage ListCounters() override {
     CountersByStage all = next_ ? next_->ListCounters() : CountersByStage{};
-    all.emplace("cache", workers_->counters);
+    all.emplace("cache", executor_->counters);
     return all;
   }
 
   void Prefetch(std::shared_ptr<Task> task, Transfer transfer) override {
-    Bring(std::move(task), std::move(transfer));
+    QueueLoads(std::move(task), std::move(transfer));
   }
 
-  void Clear() override { workers_->table.Clear(); }
-  std::vector<Change> TakeChanges() override { return workers_->table.TakeChanges(); }
+  void Clear() override { executor_->table.Clear(); }
+  std::vector<Change> TakeChanges() override { return executor_->table.TakeChanges(); }
 
  private:
   void Observe(const Transfer& transfer) {
-    workers_->table.Observe(transfer.partition, transfer.hashes, transfer.use);
+    executor_->table.Observe(transfer.partition, transfer.hashes, transfer.use);
   }
 
-  void Bring(std::shared_ptr<Task> task, Transfer transfer) {
-    workers_->TouchNext(transfer.partition, transfer.hashes, transfer.use);
+  void QueueLoads(std::shared_ptr<Task> task, Transfer transfer) {
+    executor_->TouchNext(transfer.partition, transfer.hashes, transfer.use);
     QueueBlocks(std::move(task), std::move(transfer),
-                [&](const Block& block) { return workers_->QueueLoad(block); });
+                [&](const Block& block) { return executor_->QueueLoad(block); });
   }
 
-  const std::shared_ptr<Workers> workers_;
+  const std::shared_ptr<CacheExecutor> executor_;
   Stage* const next_;
 };
 

@@ -9,7 +9,7 @@ namespace {
 
 // Shares of the capacity.
 constexpr double kSurveyEvery = 0.004;
-constexpr double kMostAhead = 0.005;
+constexpr double kMinAllowance = 0.005;
 constexpr double kOverrun = 0.03;
 constexpr double kCollectAbove = 0.99;
 constexpr double kCollectDownTo = 0.96;
@@ -18,7 +18,7 @@ constexpr double kWriters = 16;
 // Puts the estimate within about 1% of the total. A block's shards lie together, and count as one.
 constexpr size_t kSampleBlocks = 8192;
 // Writes that were admitted during a survey get one more, once they have had time to land.
-constexpr std::chrono::seconds kSettle{1};
+constexpr std::chrono::seconds kLandingTime{1};
 // An expired block is a miss already, so sweeps only give back its space, and can be rare.
 constexpr int kSweepsPerAge = 4;
 constexpr Clock::duration kShortestPause = std::chrono::seconds(1);
@@ -34,7 +34,7 @@ void Collector::Run() {
   std::unique_lock lock(mutex_);
   for (bool settled = true; !stopped_;) {
     if (settled) changed_.wait(lock, due);
-    settled = !changed_.wait_for(lock, kSettle, due);
+    settled = !changed_.wait_for(lock, kLandingTime, due);
     if (stopped_) return;
     unsurveyed_ = 0;
     lock.unlock();
@@ -85,18 +85,18 @@ bool Collector::Admit(size_t bytes, const std::function<bool()>& wanted) {
 }
 
 void Collector::Collect() {
-  const Fans fans = ListFans();
-  std::vector<const Fans::value_type*> shuffled;
-  for (const auto& fan : fans) shuffled.push_back(&fan);
+  const FanOutDirectories fan_outs = ListFanOutDirectories();
+  std::vector<const FanOutDirectories::value_type*> shuffled;
+  for (const auto& prefix : fan_outs) shuffled.push_back(&prefix);
   std::ranges::shuffle(shuffled, random_);
 
   std::vector<File> sample;
-  size_t sampled_fans = 0, sampled_blocks = 0, sampled_bytes = 0;
-  for (; sampled_fans < fans.size() && sampled_blocks < kSampleBlocks && !stopped_;
-       ++sampled_fans) {
-    const auto& [fan, directories] = *shuffled[sampled_fans];
+  size_t sampled_prefixes = 0, sampled_blocks = 0, sampled_bytes = 0;
+  for (; sampled_prefixes < fan_outs.size() && sampled_blocks < kSampleBlocks && !stopped_;
+       ++sampled_prefixes) {
+    const auto& [prefix, directories] = *shuffled[sampled_prefixes];
     for (const std::string& directory : directories) {
-      for (File& file : BlocksIn(directory, fan)) {
+      for (File& file : BlocksIn(directory, prefix)) {
         sampled_blocks += file.name.ends_with(".0");
         sampled_bytes += file.size;
         sample.push_back(std::move(file));
@@ -104,64 +104,65 @@ void Collector::Collect() {
     }
   }
   const auto publish_total = [&] {
-    counters_.used_bytes = sampled_bytes * fans.size() / std::max<size_t>(sampled_fans, 1);
+    counters_.used_bytes = sampled_bytes * fan_outs.size() / std::max<size_t>(sampled_prefixes, 1);
   };
   publish_total();
-  if (sample.empty()) return void(allowance_ = kMostAhead);
+  if (sample.empty()) return void(allowance_ = kMinAllowance);
   std::ranges::sort(sample);
   recency_.NoteOldest(sample.front().time_ns);
   const double capacity =
-      double(options_.capacity_bytes) * double(sampled_fans) / double(fans.size());
+      double(options_.capacity_bytes) * double(sampled_prefixes) / double(fan_outs.size());
   // Far over the capacity, many processes are writing, and each gets one block at a time.
   const double room = 1 - double(sampled_bytes) / capacity;
-  allowance_ = room < -kOverrun ? 0 : std::max(kMostAhead, room / kWriters);
+  allowance_ = room < -kOverrun ? 0 : std::max(kMinAllowance, room / kWriters);
   if (double(sampled_bytes) <= kCollectAbove * capacity) return;
 
-  auto last_to_go = sample.begin();
-  while (double(sampled_bytes -= last_to_go->size) > kCollectDownTo * capacity) ++last_to_go;
+  auto last_evicted = sample.begin();
+  while (double(sampled_bytes -= last_evicted->size) > kCollectDownTo * capacity) ++last_evicted;
   publish_total();
   for (const auto* entry : shuffled) {
-    const auto& [fan, directories] = *entry;
+    const auto& [prefix, directories] = *entry;
     if (stopped_) return;
     for (const std::string& directory : directories) {
-      for (const File& file : BlocksIn(directory, fan)) {
-        if (file <= *last_to_go && Remove(directory + "/" + file.name)) Credit(file.size);
+      for (const File& file : BlocksIn(directory, prefix)) {
+        if (file <= *last_evicted && Remove(directory + "/" + file.name)) Credit(file.size);
       }
     }
   }
 }
 
 void Collector::Expire() {
-  for (const auto& [fan, directories] : ListFans()) {
+  for (const auto& [prefix, directories] : ListFanOutDirectories()) {
     for (const std::string& directory : directories) {
       if (stopped_) return;
-      for (const File& file : BlocksIn(directory, fan)) {
+      for (const File& file : BlocksIn(directory, prefix)) {
         if (recency_.HasExpired(file.time_ns)) Remove(directory + "/" + file.name);
       }
     }
   }
 }
 
-Collector::Fans Collector::ListFans() {
-  Fans fans;
+Collector::FanOutDirectories Collector::ListFanOutDirectories() {
+  FanOutDirectories fan_outs;
   for (const std::string& root : options_.roots) {
     const std::string top = root + "/" + std::string(names::kTop) + "/";
     for (const std::string& ns : List(top)) {
       if (!names::IsNamespace(ns)) continue;
-      for (const std::string& fan : List(top + ns)) {
-        if (names::IsHex(fan, names::kFanDigits)) fans[fan].push_back(top + ns + "/" + fan);
+      for (const std::string& prefix : List(top + ns)) {
+        if (names::IsHex(prefix, names::kFanDigits))
+          fan_outs[prefix].push_back(top + ns + "/" + prefix);
       }
     }
   }
-  return fans;
+  return fan_outs;
 }
 
 // Removes abandoned temporary files on the way. Anything with another name is not ours.
 std::vector<Collector::File> Collector::BlocksIn(const std::string& directory,
-                                                 const std::string& fan) {
+                                                 const std::string& prefix) {
   std::vector<File> blocks;
   for (std::string& name : List(directory)) {
-    const bool is_block = names::IsBlock(name, fan);
+    const bool is_block = names::IsBlock(name, prefix);
     FileInfo info;
     if (!is_block && !names::IsTemporary(name)) continue;
     if (files_.Stat(directory + "/" + name, info) < 0 || !info.regular) continue;

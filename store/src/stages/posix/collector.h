@@ -45,12 +45,12 @@ class Collector {
     auto operator<=>(const File&) const = default;
   };
   // The directories that have each fan-out name, over all roots and namespaces.
-  using Fans = std::map<std::string, std::vector<std::string>>;
+  using FanOutDirectories = std::map<std::string, std::vector<std::string>>;
 
   void Collect();
   void Expire();
-  Fans ListFans();
-  std::vector<File> BlocksIn(const std::string& directory, const std::string& fan);
+  FanOutDirectories ListFanOutDirectories();
+  std::vector<File> BlocksIn(const std::string& directory, const std::string& prefix);
   std::vector<std::string> List(const std::string& directory);
   bool Remove(const std::string& path);
   void Credit(size_t bytes);

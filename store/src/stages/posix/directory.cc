@@ -13,7 +13,7 @@
 namespace ucm {
 namespace {
 
-constexpr size_t kMaxUnreadable = 65536;
+constexpr size_t kMaxUnreadableBlocks = 65536;
 
 class Descriptor {
  public:
@@ -77,8 +77,8 @@ Status Directory::Probe() {
   // Data can hang while metadata answers. Where reads stand still, try one that used to work:
   // only whether it returns matters, since one bad file says nothing about the mount.
   std::unique_lock lock(mutex_);
-  if (std::exchange(reads_moved_, false) || reading_ == 0) return {};
-  const std::string path = readable_;
+  if (std::exchange(reads_progressed_, false) || reads_in_flight_ == 0) return {};
+  const std::string path = probe_path_;
   lock.unlock();
   alignas(kAlignment) std::array<std::byte, kAlignment> page;
   const Descriptor source(files_, path, O_RDONLY | (direct_io_ ? O_DIRECT : 0));
@@ -127,13 +127,13 @@ Status Directory::Read(const Address& address, const BlockFile& file, PartRange 
     return Failure("read", path, length);
   }
 
-  Status status = file.Unseal(address, image, length, parts);
+  Status status = file.Decode(address, image, length, parts);
   if (status.outcome == Outcome::kDamaged) RemoveOrNotice(path);
   if (!status.ok()) status.error = "cannot use " + path + ": " + status.error;
   return status;
 }
 
-bool Directory::Keep(const Address& address, int64_t time_ns) {
+bool Directory::TouchIfUsable(const Address& address, int64_t time_ns) {
   return !TakeUnreadable(address) && Touch(address, time_ns);
 }
 
@@ -202,9 +202,9 @@ void Directory::SetTime(const std::string& path, int64_t time_ns) {
 
 void Directory::NoteRead(const std::string& path, int change, bool good) {
   std::lock_guard lock(mutex_);
-  reads_moved_ |= change < 0 || reading_ == 0;
-  reading_ += change;
-  if (good || readable_.empty()) readable_ = path;
+  reads_progressed_ |= change < 0 || reads_in_flight_ == 0;
+  reads_in_flight_ += change;
+  if (good || probe_path_.empty()) probe_path_ = path;
 }
 
 // Some mounts refuse O_DIRECT when a file is opened, and others only when it is used.
@@ -270,7 +270,7 @@ void Directory::RemoveOrNotice(const std::string& path) {
 // A read error may be the mount's fault, so the file is not removed, only replaced.
 void Directory::MarkUnreadable(const Address& address) {
   std::lock_guard lock(mutex_);
-  if (unreadable_.size() >= kMaxUnreadable) unreadable_.clear();
+  if (unreadable_.size() >= kMaxUnreadableBlocks) unreadable_.clear();
   unreadable_.insert(address);
 }
 

@@ -33,7 +33,7 @@ class Directory {
   Status Read(const Address& address, const BlockFile& file, PartRange parts,
               std::span<std::byte> image);
   // Whether the block needs no writing. If it is there, its time is brought up to this one.
-  bool Keep(const Address& address, int64_t time_ns);
+  bool TouchIfUsable(const Address& address, int64_t time_ns);
   // Publishes the image under the block's name, whole or not at all.
   Status Write(const Address& address, std::span<const std::byte> image, int64_t time_ns);
   // Returns whether the block is there.
@@ -63,9 +63,9 @@ class Directory {
   std::atomic<bool> direct_io_;
   std::mutex mutex_;
   std::set<Address> unreadable_;  // there, but to be replaced by the next write
-  int reading_ = 0;
-  bool reads_moved_ = false;  // since the last probe
-  std::string readable_;      // the file that a probe reads when they have not
+  int reads_in_flight_ = 0;
+  bool reads_progressed_ = false;  // since the last probe
+  std::string probe_path_;         // the file that a probe reads when they have not
   std::unordered_set<std::string> swept_;
   Clock::time_point sweep_again_;
 };

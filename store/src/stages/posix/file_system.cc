@@ -17,7 +17,7 @@ namespace {
 constexpr int64_t kSecond = 1'000'000'000;
 
 template <typename Call>
-auto Checked(Call call) -> decltype(call()) {
+auto RetryOnEintr(Call call) -> decltype(call()) {
   while (true) {
     const auto result = call();
     if (result >= 0) return result;
@@ -25,18 +25,18 @@ auto Checked(Call call) -> decltype(call()) {
   }
 }
 
-class Local final : public FileSystem {
+class PosixFileSystem final : public FileSystem {
  public:
   int Open(const std::string& path, int flags) override {
-    return Checked([&] { return open(path.c_str(), flags | O_CLOEXEC | O_NOFOLLOW, 0600); });
+    return RetryOnEintr([&] { return open(path.c_str(), flags | O_CLOEXEC | O_NOFOLLOW, 0600); });
   }
 
   int64_t Read(int fd, std::span<std::byte> into, size_t offset) override {
-    return Checked([&] { return pread(fd, into.data(), into.size(), offset); });
+    return RetryOnEintr([&] { return pread(fd, into.data(), into.size(), offset); });
   }
 
   int64_t Write(int fd, std::span<const std::byte> from, size_t offset) override {
-    return Checked([&] { return pwrite(fd, from.data(), from.size(), offset); });
+    return RetryOnEintr([&] { return pwrite(fd, from.data(), from.size(), offset); });
   }
 
   // Not retried: Linux frees the descriptor even when it reports EINTR.
@@ -44,7 +44,7 @@ class Local final : public FileSystem {
 
   int Stat(const std::string& path, FileInfo& info) override {
     struct stat status;
-    if (const int error = Checked([&] { return lstat(path.c_str(), &status); })) return error;
+    if (const int error = RetryOnEintr([&] { return lstat(path.c_str(), &status); })) return error;
     info = {status.st_mtim.tv_sec * kSecond + status.st_mtim.tv_nsec,
             static_cast<size_t>(status.st_size), S_ISREG(status.st_mode)};
     return 0;
@@ -54,23 +54,24 @@ class Local final : public FileSystem {
     const timespec time =
         time_ns ? timespec{*time_ns / kSecond, *time_ns % kSecond} : timespec{0, UTIME_NOW};
     const timespec both[] = {time, time};
-    return Checked([&] { return utimensat(AT_FDCWD, path.c_str(), both, AT_SYMLINK_NOFOLLOW); });
+    return RetryOnEintr(
+        [&] { return utimensat(AT_FDCWD, path.c_str(), both, AT_SYMLINK_NOFOLLOW); });
   }
 
   int Chmod(const std::string& path, unsigned mode) override {
-    return Checked([&] { return chmod(path.c_str(), mode); });
+    return RetryOnEintr([&] { return chmod(path.c_str(), mode); });
   }
 
   int Rename(const std::string& from, const std::string& to) override {
-    return Checked([&] { return rename(from.c_str(), to.c_str()); });
+    return RetryOnEintr([&] { return rename(from.c_str(), to.c_str()); });
   }
 
   int Unlink(const std::string& path) override {
-    return Checked([&] { return unlink(path.c_str()); });
+    return RetryOnEintr([&] { return unlink(path.c_str()); });
   }
 
   int MakeDirectory(const std::string& path) override {
-    return Checked([&] { return mkdir(path.c_str(), 0770); });
+    return RetryOnEintr([&] { return mkdir(path.c_str(), 0770); });
   }
 
   int List(const std::string& path, std::vector<std::string>& names) override {
@@ -87,7 +88,7 @@ class Local final : public FileSystem {
 
   int Ping(const std::string& path) override {
     struct statvfs status;
-    return Checked([&] { return statvfs(path.c_str(), &status); });
+    return RetryOnEintr([&] { return statvfs(path.c_str(), &status); });
   }
 
   int Revalidate(const std::string& path) override {
@@ -103,7 +104,7 @@ class Local final : public FileSystem {
 
 }  // namespace
 
-std::shared_ptr<FileSystem> LocalFileSystem() { return std::make_shared<Local>(); }
+std::shared_ptr<FileSystem> LocalFileSystem() { return std::make_shared<PosixFileSystem>(); }
 
 int64_t WallTimeNs() {
   return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
@@ -111,13 +112,14 @@ int64_t WallTimeNs() {
 
 bool IsGone(int64_t result) { return result == -ENOENT || result == -ESTALE; }
 
-std::string CauseOf(int64_t result) {
+std::string ErrorText(int64_t result) {
   if (result == kUnmounted) return "its mount has gone";
   return std::generic_category().message(static_cast<int>(-result));
 }
 
 Status Failure(std::string_view action, const std::string& path, int64_t result) {
-  return {Outcome::kFailed, "cannot " + std::string(action) + " " + path + ": " + CauseOf(result)};
+  return {Outcome::kFailed,
+          "cannot " + std::string(action) + " " + path + ": " + ErrorText(result)};
 }
 
 }  // namespace ucm

@@ -17,10 +17,10 @@ namespace {
 
 constexpr char kMountTable[] = "/proc/thread-self/mounts";
 
-std::string NameOf(int fd) { return "/proc/thread-self/fd/" + std::to_string(fd); }
+std::string ProcPathOf(int fd) { return "/proc/thread-self/fd/" + std::to_string(fd); }
 
 // Whether `path` is that directory, or lies under it.
-bool LeadsTo(std::string_view directory, std::string_view path) {
+bool IsPathPrefix(std::string_view directory, std::string_view path) {
   return path.starts_with(directory) && (path.size() == directory.size() ||
                                          directory.ends_with('/') || path[directory.size()] == '/');
 }
@@ -83,7 +83,7 @@ class MountedFiles final : public FileSystem {
   int Rename(const std::string& from, const std::string& to) override {
     Mount& mount = MountOf(from);
     const size_t below = mount.root().size();
-    return mount.Within([&](const std::string& root) {
+    return mount.WithRoot([&](const std::string& root) {
       return files_->Rename(root + from.substr(below), root + to.substr(below));
     });
   }
@@ -103,12 +103,12 @@ class MountedFiles final : public FileSystem {
  private:
   // Every path of the store starts with one of its roots.
   Mount& MountOf(const std::string& path) const {
-    return **std::ranges::find_if(mounts_, [&](auto& m) { return LeadsTo(m->root(), path); });
+    return **std::ranges::find_if(mounts_, [&](auto& m) { return IsPathPrefix(m->root(), path); });
   }
 
   int At(const std::string& path, const std::function<int(const std::string&)>& call) const {
     Mount& mount = MountOf(path);
-    return mount.Within(
+    return mount.WithRoot(
         [&](const std::string& root) { return call(root + path.substr(mount.root().size())); });
   }
 
@@ -130,11 +130,11 @@ std::shared_ptr<Mount> Mount::Of(const std::string& root) {
 
 Mount::Mount(std::string root) : root_(std::move(root)), mount_points_(MountPoints()) {}
 
-int Mount::Within(const std::function<int(const std::string&)>& call) {
+int Mount::WithRoot(const std::function<int(const std::string&)>& call) {
   const int fd = Open();
   if (fd < 0) return fd;
   const OwnedFd directory(fd, "open");
-  return call(NameOf(fd));
+  return call(ProcPathOf(fd));
 }
 
 int Mount::Open() {
@@ -153,20 +153,20 @@ int Mount::Check(int fd) {
   struct stat status;
   if (fstat(fd, &status) < 0) return -errno;
   const Identity identity(status.st_dev, status.st_ino);
-  if (std::lock_guard lock(mutex_); identity == in_place_) return 0;
+  if (std::lock_guard lock(mutex_); identity == last_verified_) return 0;
 
   std::array<char, PATH_MAX> target;
-  const ssize_t length = readlink(NameOf(fd).c_str(), target.data(), target.size());
+  const ssize_t length = readlink(ProcPathOf(fd).c_str(), target.data(), target.size());
   if (length < 0) return -errno;
   const std::string_view real_path(target.data(), length);
   std::vector<std::string> needed = mount_points_;
-  std::erase_if(needed, [&](const std::string& point) { return !LeadsTo(point, real_path); });
+  std::erase_if(needed, [&](const std::string& point) { return !IsPathPrefix(point, real_path); });
   if (!std::ranges::includes(MountPoints(), needed)) return kUnmounted;
   // We may have opened the disk beneath, just before the mount came back.
   if (stat(root_.c_str(), &status) < 0) return -errno;
   if (identity != Identity(status.st_dev, status.st_ino)) return kUnmounted;
   std::lock_guard lock(mutex_);
-  in_place_ = identity;
+  last_verified_ = identity;
   return 0;
 }
 

@@ -26,7 +26,7 @@ class Mount {
 
   // Runs `call` with a name for the root that goes on meaning this very directory, even if it is
   // unmounted meanwhile. Returns its result, or kUnmounted, or another negated errno. May block.
-  int Within(const std::function<int(const std::string& root)>& call);
+  int WithRoot(const std::function<int(const std::string& root)>& call);
   // The same name, as a descriptor that the caller closes, or the same errors.
   int Open();
 
@@ -41,7 +41,7 @@ class Mount {
   const std::string root_;
   const std::vector<std::string> mount_points_;  // at the start
   std::mutex mutex_;
-  std::optional<Identity> in_place_;  // the directory that was last found to be so
+  std::optional<Identity> last_verified_;  // the directory that was last found to be so
 };
 
 // Fails with kUnmounted whatever would list or change the disk beneath one of the roots. Lookups

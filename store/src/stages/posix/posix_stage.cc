@@ -17,25 +17,25 @@
 namespace ucm {
 namespace {
 
-constexpr size_t kCopyThreads = 2;
+constexpr size_t kPosixCopyThreads = 2;
 constexpr size_t kTouchThreads = 4;
 // A thread is worth waking for this many, and after them it gives other lookups their turn.
 constexpr size_t kFilesPerLookupTurn = 32;
 constexpr size_t kBlocksPerTouchJob = 64;
 
-struct Search {
-  Search(std::shared_ptr<Task> t, Query q) : task(std::move(t)), query(std::move(q)) {}
+struct LookupJob {
+  LookupJob(std::shared_ptr<Task> t, Query q) : task(std::move(t)), query(std::move(q)) {}
 
   const std::shared_ptr<Task> task;
   const Query query;
   std::atomic<size_t> next = 0;
-  std::atomic<bool> widened = false;
+  std::atomic<bool> fanned_out = false;
 };
 
 // Shared with every job, since a thread that is stuck on a mount outlives the stage.
-class Workers : public std::enable_shared_from_this<Workers> {
+class PosixExecutor : public std::enable_shared_from_this<PosixExecutor> {
  public:
-  Workers(const PosixOptions& options, std::shared_ptr<FileSystem> files)
+  PosixExecutor(const PosixOptions& options, std::shared_ptr<FileSystem> files)
       : health(options.health),
         options_(options),
         files_(OnlyWhileMounted(std::move(files), options.roots)),
@@ -43,12 +43,13 @@ class Workers : public std::enable_shared_from_this<Workers> {
         collector_(options_, *files_, recency_, health, *counters),
         read_buffers_(options.buffer_bytes / 2),
         write_buffers_(options.buffer_bytes / 2),
-        keepers_("ucm-upkeep", 3, 3),
-        finders_("ucm-lookup", options.lookup_threads, options.max_queued_blocks),
-        readers_("ucm-read", options.transfer_threads, options.max_queued_blocks),
-        copiers_("ucm-copy", kCopyThreads, options.max_queued_blocks),
-        writers_("ucm-write", options.transfer_threads, options.max_queued_blocks),
-        touchers_("ucm-touch", kTouchThreads, options.max_queued_blocks / kBlocksPerTouchJob + 1) {
+        maintenance_pool_("ucm-upkeep", 3, 3),
+        lookup_pool_("ucm-lookup", options.lookup_threads, options.max_queued_blocks),
+        read_pool_("ucm-read", options.transfer_threads, options.max_queued_blocks),
+        copy_pool_("ucm-copy", kPosixCopyThreads, options.max_queued_blocks),
+        write_pool_("ucm-write", options.transfer_threads, options.max_queued_blocks),
+        touch_pool_("ucm-touch", kTouchThreads,
+                    options.max_queued_blocks / kBlocksPerTouchJob + 1) {
     for (const std::string& root : options.roots) {
       directories_.emplace_back(root, options.direct_io, *files_, recency_, health);
     }
@@ -56,20 +57,24 @@ class Workers : public std::enable_shared_from_this<Workers> {
 
   void Start() {
     const auto self = shared_from_this();
-    const auto keep = [&](std::function<void()> loop) {
-      if (!keepers_.Submit(std::move(loop))) throw std::runtime_error("cannot start a thread");
+    const auto start_loop = [&](std::function<void()> loop) {
+      if (!maintenance_pool_.Submit(std::move(loop)))
+        throw std::runtime_error("cannot start a thread");
     };
     if (options_.health.probe_interval > Clock::duration::zero()) {
-      keep([self] { self->health.Watch([&] { return Guarded([&] { return self->Probe(); }); }); });
+      start_loop([self] {
+        self->health.Watch([&] { return CatchAsStatus([&] { return self->Probe(); }); });
+      });
     }
-    if (options_.capacity_bytes > 0) keep([self] { self->collector_.Run(); });
-    if (recency_.Expires() && options_.sweeps) keep([self] { self->collector_.RunExpiry(); });
+    if (options_.capacity_bytes > 0) start_loop([self] { self->collector_.Run(); });
+    if (recency_.Expires() && options_.sweeps) start_loop([self] { self->collector_.RunExpiry(); });
   }
 
   void Stop() {
     health.Stop();
     collector_.Stop();
-    for (ThreadPool* pool : {&keepers_, &finders_, &readers_, &copiers_, &writers_, &touchers_}) {
+    for (ThreadPool* pool : {&maintenance_pool_, &lookup_pool_, &read_pool_, &copy_pool_,
+                             &write_pool_, &touch_pool_}) {
       pool->Stop();
     }
   }
@@ -80,20 +85,20 @@ class Workers : public std::enable_shared_from_this<Workers> {
     write_buffers_.Prepare(size, memory.device());
   }
 
-  bool QueueSearch(const std::shared_ptr<Search>& search) {
-    return finders_.Submit([self = shared_from_this(), search] { self->Find(search); });
+  bool QueueLookup(const std::shared_ptr<LookupJob>& lookup) {
+    return lookup_pool_.Submit([self = shared_from_this(), lookup] { self->Find(lookup); });
   }
 
   bool QueueRead(const Block& block) {
     const auto key = SharedReads::KeyOf(block, block.transfer().parts);
     return reads_.Join(key, block, [&] {
-      return readers_.Submit([self = shared_from_this(), key, block] { self->Read(key, block); });
+      return read_pool_.Submit([self = shared_from_this(), key, block] { self->Read(key, block); });
     });
   }
 
   bool QueueWrite(const Block& block) {
-    return copiers_.Submit([self = shared_from_this(), block] {
-      if (Status status = Guarded([&] { return self->CopyOut(block); }); !status.ok()) {
+    return copy_pool_.Submit([self = shared_from_this(), block] {
+      if (Status status = CatchAsStatus([&] { return self->CopyOut(block); }); !status.ok()) {
         block.Settle(status);
       }
     });
@@ -103,9 +108,10 @@ class Workers : public std::enable_shared_from_this<Workers> {
     std::vector<std::pair<Address, int64_t>> due;
     for (size_t i = 0; i < hashes.size(); ++i) {
       const Address address{hashes[i], partition};
-      if (const auto time = recency_.Due(address, use.Of(i))) due.emplace_back(address, *time);
+      if (const auto time = recency_.TimeToSet(address, use.Of(i)))
+        due.emplace_back(address, *time);
       if (due.size() < kBlocksPerTouchJob && (due.empty() || i + 1 < hashes.size())) continue;
-      const bool queued = touchers_.Submit([self = shared_from_this(), due] {
+      const bool queued = touch_pool_.Submit([self = shared_from_this(), due] {
         for (const auto& [block, time] : due) self->DirectoryOf(block.hash).Touch(block, time);
       });
       if (!queued) return health.Notice("touch", "storage is too slow to record every use");
@@ -123,7 +129,7 @@ class Workers : public std::enable_shared_from_this<Workers> {
 
   template <typename Work>
   Status Attempt(HealthMonitor::Activity activity, Work work) {
-    Status status = Guarded(work);
+    Status status = CatchAsStatus(work);
     health.Record(activity, status);
     counters->CountFault(status);
     return status;
@@ -136,11 +142,11 @@ class Workers : public std::enable_shared_from_this<Workers> {
     return {};
   }
 
-  void Find(const std::shared_ptr<Search>& search) {
-    const auto& [partitions, hashes, prefix, fresh] = search->query;
+  void Find(const std::shared_ptr<LookupJob>& lookup) {
+    const auto& [partitions, hashes, prefix, fresh] = lookup->query;
     size_t files = 0;
-    for (size_t i; (i = search->next++) < hashes.size() && !search->task->Done();) {
-      if (!search->task->Pending(i)) continue;
+    for (size_t i; (i = lookup->next++) < hashes.size() && !lookup->task->Done();) {
+      if (!lookup->task->Pending(i)) continue;
       const Hash& hash = hashes[i];
       Status status;
       for (const Partition& partition : partitions) {
@@ -149,35 +155,35 @@ class Workers : public std::enable_shared_from_this<Workers> {
         if (!status.ok()) break;
       }
       counters->lookup_hits += status.ok();
-      search->task->Settle(i, status.outcome, status.error);
-      if (prefix && !status.ok()) return search->task->SettleFrom(i, Outcome::kMissing);
+      lookup->task->Settle(i, status.outcome, status.error);
+      if (prefix && !status.ok()) return lookup->task->SettleFrom(i, Outcome::kMissing);
       // Most misses end at the first block, so only now are more threads worth waking.
-      if (!search->widened.exchange(true)) {
+      if (!lookup->fanned_out.exchange(true)) {
         const size_t left = (hashes.size() - i) * partitions.size();
         size_t threads = std::min(options_.lookup_threads, left / kFilesPerLookupTurn);
-        while (threads > 1 && QueueSearch(search)) --threads;
+        while (threads > 1 && QueueLookup(lookup)) --threads;
       }
       // Otherwise one long lookup could hold every thread until the others' deadlines had passed.
-      if ((files += partitions.size()) >= kFilesPerLookupTurn && QueueSearch(search)) return;
+      if ((files += partitions.size()) >= kFilesPerLookupTurn && QueueLookup(lookup)) return;
     }
   }
 
   void Read(const SharedReads::Key& key, const Block& first) {
     BufferPool::Buffer image;
-    std::byte* whole = nullptr;
-    const Status status = Guarded([&]() -> Status {
+    std::byte* data = nullptr;
+    const Status status = CatchAsStatus([&]() -> Status {
       const BlockFile file(first.memory().part_sizes());
       image =
           read_buffers_.Acquire(file.size() + kAlignment, [&] { return reads_.StillWanted(key); });
       if (!image) return {Outcome::kCancelled};
-      whole = image->data() + file.offset(0);
+      data = image->data() + file.offset(0);
       const Address address = first.address();
       return DirectoryOf(address.hash).Read(address, file, first.transfer().parts, *image);
     });
     if (status.outcome == Outcome::kCancelled) return;
     counters->CountFault(status);
     for (const Block& block : reads_.Finish(key)) {
-      Deliver(block, status, {shared_from_this(), image, whole}, counters.get());
+      CompleteLoad(block, status, {shared_from_this(), image, data}, counters.get());
     }
   }
 
@@ -193,7 +199,7 @@ class Workers : public std::enable_shared_from_this<Workers> {
   }
 
   Status QueueImage(const Block& block, const BlockFile& file, const BufferPool::Buffer& image) {
-    const bool queued = writers_.Submit([self = shared_from_this(), block, file, image] {
+    const bool queued = write_pool_.Submit([self = shared_from_this(), block, file, image] {
       if (!block.Pending()) return;
       block.Settle(
           self->Attempt(HealthMonitor::kWrite, [&] { return self->Write(block, file, *image); }));
@@ -203,11 +209,12 @@ class Workers : public std::enable_shared_from_this<Workers> {
 
   Status Write(const Block& block, const BlockFile& file, std::span<std::byte> image) {
     const Address address = block.address();
-    const int64_t time = recency_.Due(address, block.use()).value_or(recency_.TimeOf(block.use()));
+    const int64_t time =
+        recency_.TimeToSet(address, block.use()).value_or(recency_.TimeOf(block.use()));
     Directory& directory = DirectoryOf(address.hash);
-    if (directory.Keep(address, time)) return {};
+    if (directory.TouchIfUsable(address, time)) return {};
     const size_t size =
-        file.Seal(address, image, options_.compress ? block.memory().element_size() : 0);
+        file.Encode(address, image, options_.compress ? block.memory().element_size() : 0);
     if (!collector_.Admit(size, [&] { return block.Pending(); })) return {Outcome::kCancelled};
     Status status = directory.Write(address, image.first(size), time);
     if (status.ok()) counters->CountDump(block.memory().block_size());
@@ -221,55 +228,56 @@ class Workers : public std::enable_shared_from_this<Workers> {
   Collector collector_;
   BufferPool read_buffers_, write_buffers_;  // apart, so that stuck writes cannot starve loads
   SharedReads reads_;
-  ThreadPool keepers_, finders_, readers_, copiers_, writers_, touchers_;
+  ThreadPool maintenance_pool_, lookup_pool_, read_pool_, copy_pool_, write_pool_, touch_pool_;
 };
 
 class PosixStage final : public Stage {
  public:
   PosixStage(const PosixOptions& options, std::shared_ptr<FileSystem> files)
-      : workers_(std::make_shared<Workers>(options, std::move(files))) {
-    workers_->Start();
+      : executor_(std::make_shared<PosixExecutor>(options, std::move(files))) {
+    executor_->Start();
   }
-  ~PosixStage() override { workers_->Stop(); }
+  ~PosixStage() override { executor_->Stop(); }
 
-  void Prepare(const Memory& memory) override { workers_->Prepare(memory); }
+  void Prepare(const Memory& memory) override { executor_->Prepare(memory); }
 
   void Lookup(std::shared_ptr<Task> task, Query query) override {
-    workers_->counters->lookup_blocks += task->PendingBlocks();
-    if (Admit(task) && !workers_->QueueSearch(std::make_shared<Search>(task, std::move(query)))) {
+    executor_->counters->lookup_blocks += task->PendingBlocks();
+    if (Admit(task) &&
+        !executor_->QueueLookup(std::make_shared<LookupJob>(task, std::move(query)))) {
       task->SettleFrom(0, Outcome::kDropped, kQueueFull);
     }
   }
 
   void Load(std::shared_ptr<Task> task, Transfer transfer) override {
     if (!Admit(task)) return;
-    QueueBlocks(std::move(task), transfer, [&](const Block& b) { return workers_->QueueRead(b); });
-    workers_->QueueTouches(transfer.partition, transfer.hashes, transfer.use);
+    QueueBlocks(std::move(task), transfer, [&](const Block& b) { return executor_->QueueRead(b); });
+    executor_->QueueTouches(transfer.partition, transfer.hashes, transfer.use);
   }
 
   void Dump(std::shared_ptr<Task> task, Transfer transfer) override {
     if (!Admit(task)) return;
     QueueBlocks(std::move(task), std::move(transfer),
-                [&](const Block& block) { return workers_->QueueWrite(block); });
+                [&](const Block& block) { return executor_->QueueWrite(block); });
   }
 
   void Touch(const Partition& partition, const std::vector<Hash>& hashes, Use use) override {
     if (CheckHealth().state != Health::State::kStalled)
-      workers_->QueueTouches(partition, hashes, use);
+      executor_->QueueTouches(partition, hashes, use);
   }
 
   // No thread of ours is sure to be free on a stuck mount, so the caller drops the waiting work.
   Health CheckHealth() override {
-    const Health health = workers_->health.Check();
-    workers_->counters->stalled = health.state == Health::State::kStalled;
+    const Health health = executor_->health.Check();
+    executor_->counters->stalled = health.state == Health::State::kStalled;
     if (health.state == Health::State::kStalled) {
       for (const auto& task : tasks_.Take()) task->SettleFrom(0, Outcome::kDropped, health.detail);
     }
     return health;
   }
 
-  std::vector<std::string> TakeNotices() override { return workers_->health.TakeNotices(); }
-  CountersByStage ListCounters() override { return {{"posix", workers_->counters}}; }
+  std::vector<std::string> TakeNotices() override { return executor_->health.TakeNotices(); }
+  CountersByStage ListCounters() override { return {{"posix", executor_->counters}}; }
 
  private:
   bool Admit(const std::shared_ptr<Task>& task) {
@@ -277,7 +285,7 @@ class PosixStage final : public Stage {
     return CheckHealth().state != Health::State::kStalled;
   }
 
-  const std::shared_ptr<Workers> workers_;
+  const std::shared_ptr<PosixExecutor> executor_;
   TaskList tasks_;
 };
 

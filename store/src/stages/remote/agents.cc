@@ -21,18 +21,19 @@ constexpr std::array kVerbs = {"find", "find", "get", "put", "remove"};  // by R
 
 // Keeps one agent running. On its lifeline, that says an empty line once it has connected, and may
 // give a reason before it ends. Thread-safe.
-class Keeper {
+class Supervisor {
  public:
-  explicit Keeper(std::string silence) : silence_(std::move(silence)), outage_(silence_) {}
+  explicit Supervisor(std::string unresponsive_message)
+      : unresponsive_message_(std::move(unresponsive_message)), outage_(unresponsive_message_) {}
 
-  void Run(const std::function<std::shared_ptr<Child>()>& start) {
+  void Run(const std::function<std::shared_ptr<ChildProcess>()>& start) {
     std::unique_lock lock(mutex_);
     while (!stopped_) {
       lock.unlock();
       try {
-        Follow(start());
+        Monitor(start());
       } catch (const std::exception& error) {
-        Announce(std::string("cannot start Mooncake's client: ") + error.what());
+        SetOutage(std::string("cannot start Mooncake's client: ") + error.what());
       }
       lock.lock();
       changed_.wait_for(lock, kRestartAfter, [this] { return stopped_; });
@@ -43,13 +44,13 @@ class Keeper {
   void Stop() {
     std::lock_guard lock(mutex_);
     if (std::exchange(stopped_, true)) return;
-    if (child_) outage_.empty() ? child_->HangUp() : child_->Interrupt();
+    if (child_) outage_.empty() ? child_->ShutDownSockets() : child_->SendKill();
     outage_ = "the store is closed";
     changed_.notify_all();
   }
 
   // Null in an outage.
-  std::shared_ptr<Child> Connected() {
+  std::shared_ptr<ChildProcess> Connected() {
     std::lock_guard lock(mutex_);
     return outage_.empty() ? child_ : nullptr;
   }
@@ -65,22 +66,22 @@ class Keeper {
   // Whether an agent that had connected has ended since the last call.
   bool TakeLoss() { return lost_.exchange(false); }
 
-  const std::string& silence() const { return silence_; }
+  const std::string& unresponsive_message() const { return unresponsive_message_; }
 
  private:
-  void Follow(const std::shared_ptr<Child>& child) {
+  void Monitor(const std::shared_ptr<ChildProcess>& child) {
     {
       std::lock_guard lock(mutex_);
       if (stopped_) return;
       child_ = child;
     }
     std::optional<std::string> line;
-    while ((line = child->Listen()) && line->empty()) Announce("");
-    Announce(line.value_or(silence_));
+    while ((line = child->ReadControlLine()) && line->empty()) SetOutage("");
+    SetOutage(line.value_or(unresponsive_message_));
     child->Kill();
   }
 
-  void Announce(std::string outage) {
+  void SetOutage(std::string outage) {
     std::lock_guard lock(mutex_);
     if (stopped_) return;
     if (outage_.empty()) lost_ = true;
@@ -88,10 +89,10 @@ class Keeper {
     changed_.notify_all();
   }
 
-  const std::string silence_;
+  const std::string unresponsive_message_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::shared_ptr<Child> child_;
+  std::shared_ptr<ChildProcess> child_;
   std::string outage_;
   bool stopped_ = false;
   std::atomic<bool> lost_ = false;
@@ -109,14 +110,15 @@ class LocalAgents final : public Agents {
  public:
   explicit LocalAgents(const AgentOptions& options)
       : options_(options),
-        caller_(Keep(options.caller, kCallers, options.name + " is not answering")),
-        lender_(options.lender.empty()
-                    ? nullptr
-                    : Keep(options.lender, 0, options.name + " has not taken our memory yet")) {}
+        caller_(Supervise(options.caller, kCallers, options.name + " is not answering")),
+        lender_(
+            options.lender.empty()
+                ? nullptr
+                : Supervise(options.lender, 0, options.name + " has not taken our memory yet")) {}
   ~LocalAgents() override { Stop(); }
 
-  std::string AwaitStart(Clock::duration patience) override {
-    const auto until = Clock::now() + patience;
+  std::string AwaitStart(Clock::duration timeout) override {
+    const auto until = Clock::now() + timeout;
     const std::string outage = caller_->Outage(until);
     return outage.empty() && lender_ ? lender_->Outage(until) : outage;
   }
@@ -132,7 +134,7 @@ class LocalAgents final : public Agents {
       throw std::system_error(errno, std::generic_category(), "cannot share buffers");
     }
     madvise(pages.data(), pages.size(), MADV_DONTFORK);
-    PlacePages(pages);
+    ApplyNumaPolicy(pages);
     regions_.push_back({start, pages});
   }
 
@@ -143,15 +145,16 @@ class LocalAgents final : public Agents {
     const auto child = caller_->Connected();
     if (!child || items.empty()) return all(Outcome::kDropped, Outage());
 
-    std::string question = kVerbs[static_cast<size_t>(call)];
-    for (const Item& item : items) question += ' ' + item.key + Locate(item.bytes);
+    std::string request = kVerbs[static_cast<size_t>(call)];
+    for (const Item& item : items) request += ' ' + item.key + Locate(item.bytes);
     const auto timeout = call == Call::kProbe ? options_.probe_timeout : options_.call_timeout;
-    std::istringstream answer(child->Ask(question, Clock::now() + timeout).value_or(""));
+    std::istringstream response(child->Request(request, Clock::now() + timeout).value_or(""));
     std::vector<Result> results;
-    for (std::string field; std::getline(answer, field, '\t');) results.push_back(ToResult(field));
+    for (std::string field; std::getline(response, field, '\t');)
+      results.push_back(ToResult(field));
     if (results.size() == items.size()) return results;
     child->Kill();  // or it could still write to buffers that we reuse
-    return all(Outcome::kFailed, caller_->silence());
+    return all(Outcome::kFailed, caller_->unresponsive_message());
   }
 
   std::string Outage() override { return caller_->Outage(); }
@@ -173,29 +176,30 @@ class LocalAgents final : public Agents {
     std::span<std::byte> pages;
   };
 
-  std::shared_ptr<Keeper> Keep(const std::vector<std::string>& command, size_t channels,
-                               std::string silence) {
-    const auto keeper = std::make_shared<Keeper>(std::move(silence));
+  std::shared_ptr<Supervisor> Supervise(const std::vector<std::string>& command, size_t channels,
+                                        std::string unresponsive_message) {
+    const auto supervisor = std::make_shared<Supervisor>(std::move(unresponsive_message));
     const auto start = [command, channels, environment = options_.environment, file = file_] {
-      return std::make_shared<Child>(command, environment, file->get(), channels);
+      return std::make_shared<ChildProcess>(command, environment, file->get(), channels);
     };
-    if (!threads_.Submit([keeper, start] { keeper->Run(start); })) {
+    if (!threads_.Submit([supervisor, start] { supervisor->Run(start); })) {
       throw std::runtime_error("cannot start a thread");
     }
-    return keeper;
+    return supervisor;
   }
 
   // ",region's start,region's size,offset within it,size", or nothing for no bytes.
   std::string Locate(std::span<const std::byte> bytes) {
     std::lock_guard lock(mutex_);
-    std::string place;
+    std::string location;
     for (const auto& [start, pages] : regions_) {
       const size_t offset =
           reinterpret_cast<uintptr_t>(bytes.data()) - reinterpret_cast<uintptr_t>(pages.data());
       if (offset >= pages.size()) continue;
-      for (size_t n : {start, pages.size(), offset, bytes.size()}) place += ',' + std::to_string(n);
+      for (size_t n : {start, pages.size(), offset, bytes.size()})
+        location += ',' + std::to_string(n);
     }
-    return place;
+    return location;
   }
 
   const AgentOptions options_;
@@ -205,7 +209,7 @@ class LocalAgents final : public Agents {
   std::mutex mutex_;
   std::vector<Region> regions_;
   ThreadPool threads_{"ucm-agent", 2, 2};
-  const std::shared_ptr<Keeper> caller_, lender_;
+  const std::shared_ptr<Supervisor> caller_, lender_;
 };
 
 }  // namespace

@@ -64,10 +64,10 @@ bool Send(int socket, std::string_view text, Clock::time_point until) {
 // Nothing follows a line until we have acted on it.
 std::optional<std::string> Receive(int socket, Clock::time_point until) {
   std::string line;
-  for (char piece[4096]; !line.ends_with('\n');) {
-    const ssize_t count = Ready(socket, POLLIN, until) ? read(socket, piece, sizeof piece) : 0;
+  for (char chunk[4096]; !line.ends_with('\n');) {
+    const ssize_t count = Ready(socket, POLLIN, until) ? read(socket, chunk, sizeof chunk) : 0;
     if (count <= 0) return std::nullopt;
-    line.append(piece, count);
+    line.append(chunk, count);
   }
   line.pop_back();
   return line;
@@ -75,8 +75,8 @@ std::optional<std::string> Receive(int socket, Clock::time_point until) {
 
 }  // namespace
 
-Child::Child(std::vector<std::string> command, const std::vector<std::string>& environment,
-             int file, size_t channels) {
+ChildProcess::ChildProcess(std::vector<std::string> command,
+                           const std::vector<std::string>& environment, int file, size_t channels) {
   // Above the numbers that they get in the child, so that none overwrites another.
   std::vector<OwnedFd> inherited;
   const auto pass_on = [&](int fd) {
@@ -88,39 +88,40 @@ Child::Child(std::vector<std::string> command, const std::vector<std::string>& e
     socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends);
     sockets_.emplace_back(ends[0], "socketpair");
     pass_on(OwnedFd(ends[1], "socketpair").get());
-    if (i > 0) free_.push_back(ends[0]);
+    if (i > 0) free_channels_.push_back(ends[0]);
   }
   command.push_back(std::to_string(channels));
   pid_ = Spawn(Pointers(command), Pointers(environment), inherited);
 }
 
-std::optional<std::string> Child::Listen() {
+std::optional<std::string> ChildProcess::ReadControlLine() {
   return Receive(sockets_[0].get(), Clock::time_point::max());
 }
 
-std::optional<std::string> Child::Ask(const std::string& line, Clock::time_point until) {
+std::optional<std::string> ChildProcess::Request(const std::string& line, Clock::time_point until) {
   std::unique_lock lock(mutex_);
-  if (free_.empty()) return std::nullopt;
-  const int channel = free_.back();
-  free_.pop_back();
+  if (free_channels_.empty()) return std::nullopt;
+  const int channel = free_channels_.back();
+  free_channels_.pop_back();
   lock.unlock();
   auto answer = Send(channel, line + '\n', until) ? Receive(channel, until) : std::nullopt;
   lock.lock();
-  if (answer) free_.push_back(channel);  // otherwise a late answer would meet the next question
+  if (answer)
+    free_channels_.push_back(channel);  // otherwise a late answer would meet the next question
   return answer;
 }
 
-void Child::HangUp() {
+void ChildProcess::ShutDownSockets() {
   for (const OwnedFd& socket : sockets_) shutdown(socket.get(), SHUT_WR);
 }
 
-void Child::Interrupt() {
+void ChildProcess::SendKill() {
   std::lock_guard lock(mutex_);
   if (Running()) kill(pid_, SIGKILL);
 }
 
-void Child::Kill() {
-  Interrupt();
+void ChildProcess::Kill() {
+  SendKill();
   for (;; std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
     std::lock_guard lock(mutex_);
     if (!Running()) return;
@@ -128,7 +129,7 @@ void Child::Kill() {
 }
 
 // The host program may have reaped it, and then its number is no longer ours to signal.
-bool Child::Running() {
+bool ChildProcess::Running() {
   if (pid_ != 0 && waitpid(pid_, nullptr, WNOHANG) != 0) pid_ = 0;
   return pid_ != 0;
 }

@@ -15,21 +15,21 @@ namespace ucm {
 
 // Thread-safe. In the child, descriptor 3 is `file`, 4 is its lifeline, and the channels follow.
 // Their number is added to the command.
-class Child {
+class ChildProcess {
  public:
   // Throws std::system_error.
-  Child(std::vector<std::string> command, const std::vector<std::string>& environment, int file,
-        size_t channels);
-  ~Child() { Kill(); }
+  ChildProcess(std::vector<std::string> command, const std::vector<std::string>& environment,
+               int file, size_t channels);
+  ~ChildProcess() { Kill(); }
 
   // The next line on the lifeline, or nothing once the child has ended. For one thread.
-  std::optional<std::string> Listen();
+  std::optional<std::string> ReadControlLine();
   // The answer on a free channel, or nothing if the child has ended or `until` has come.
-  std::optional<std::string> Ask(const std::string& line, Clock::time_point until);
+  std::optional<std::string> Request(const std::string& line, Clock::time_point until);
   // Closes our side of every socket, which tells the child to end.
-  void HangUp();
+  void ShutDownSockets();
   // Kill(), without the wait.
-  void Interrupt();
+  void SendKill();
   // Returns once the child is gone.
   void Kill();
 
@@ -38,7 +38,7 @@ class Child {
 
   std::vector<OwnedFd> sockets_;  // the lifeline first
   std::mutex mutex_;
-  std::vector<int> free_;
+  std::vector<int> free_channels_;
   pid_t pid_ = 0;  // until it is reaped
 };
 

@@ -44,7 +44,7 @@ std::vector<Status> Cluster::Read(const std::vector<Image>& images) {
     if (!got.ok()) continue;
     status = size > bytes.size()
                  ? Status{Outcome::kDamaged, "it is too long"}
-                 : BlockFile(shape.part_sizes()).Unseal(address, bytes, size, shape.all_parts());
+                 : BlockFile(shape.part_sizes()).Decode(address, bytes, size, shape.all_parts());
     if (status.ok()) continue;
     counters_.CountFault(status);
     status.error = "cannot use " + KeyOf(address) + " from Mooncake: " + status.error;
@@ -59,30 +59,30 @@ std::vector<Status> Cluster::Read(const std::vector<Image>& images) {
 
 std::vector<Status> Cluster::Write(const std::vector<Image>& images) {
   std::vector<Status> statuses(images.size());
-  std::vector<size_t> open(images.size());
-  std::iota(open.begin(), open.end(), 0);
+  std::vector<size_t> unfinished(images.size());
+  std::iota(unfinished.begin(), unfinished.end(), 0);
   // Makes the call for the open blocks. Those with the outcome `go_on` stay open.
-  const auto step = [&](Remote::Call call, Outcome go_on) {
+  const auto step = [&](Remote::Call call, Outcome continue_on) {
     std::vector<Remote::Item> items;
-    for (size_t i : open) {
+    for (size_t i : unfinished) {
       items.push_back({KeyOf(images[i].address)});
       if (call == kPut) items.back().bytes = images[i].bytes;
     }
     const auto results =
         Run(call, items, call == kPut ? HealthMonitor::kWrite : HealthMonitor::kLookup);
-    for (size_t k = 0; k < open.size(); ++k) statuses[open[k]] = results[k].status;
-    std::erase_if(open, [&](size_t i) { return statuses[i].outcome != go_on; });
+    for (size_t k = 0; k < unfinished.size(); ++k) statuses[unfinished[k]] = results[k].status;
+    std::erase_if(unfinished, [&](size_t i) { return statuses[i].outcome != continue_on; });
   };
 
   step(kFind, Outcome::kMissing);
   step(kPut, Outcome::kOk);
   // A put also succeeds when another writer has begun one, even if that writer has since died.
-  const std::vector<size_t> put = open;
-  for (int round = 0; round < kConfirmations && !open.empty(); ++round) {
+  const std::vector<size_t> put = unfinished;
+  for (int round = 0; round < kConfirmations && !unfinished.empty(); ++round) {
     if (round > 0) std::this_thread::sleep_for(kRecheck);
     step(kFind, Outcome::kMissing);
   }
-  for (size_t i : open) {
+  for (size_t i : unfinished) {
     statuses[i] = {Outcome::kDropped, "another writer has an unfinished put of it in Mooncake"};
   }
   for (size_t i : put) {
@@ -96,12 +96,12 @@ std::vector<Remote::Result> Cluster::Run(Remote::Call call, const std::vector<Re
   if (items.empty()) return {};
   auto results = remote_.Run(call, items);
   // A storage node that is lost fails only its own blocks, so a batch is judged as a whole.
-  Status verdict = results[0].status;
+  Status batch_status = results[0].status;
   for (const auto& [status, _] : results) {
     counters_.CountFault(status);
-    if (status.outcome != Outcome::kFailed) verdict = status;
+    if (status.outcome != Outcome::kFailed) batch_status = status;
   }
-  health_.Record(activity, verdict);
+  health_.Record(activity, batch_status);
   return results;
 }
 

@@ -13,10 +13,10 @@
 namespace ucm {
 namespace {
 
-using Buffer = BufferPool::Buffer;
+using ContiguousBuffer = BufferPool::Buffer;
 
 constexpr auto kStalled = Health::State::kStalled;
-constexpr size_t kCopyThreads = 2;
+constexpr size_t kMooncakeCopyThreads = 2;
 constexpr size_t kCallThreads = 4;  // for each of lookups, reads and writes
 constexpr size_t kBlocksPerLookup = 512;
 constexpr std::chrono::seconds kRefillTimeout{30};
@@ -25,34 +25,36 @@ static_assert(3 * kCallThreads + 2 == Remote::kCallers, "with one for touches an
 BlockFile FileOf(const Block& block) { return BlockFile(block.memory().part_sizes()); }
 
 // Mooncake gives a whole value, whichever parts are wanted.
-SharedReads::Key ReadOf(const Block& block) {
+SharedReads::Key ReadKeyOf(const Block& block) {
   return SharedReads::KeyOf(block, block.memory().all_parts());
 }
 
 // A sealed block on its way to some stages. It is settled when all have answered.
-class Save {
+class PendingSave {
  public:
-  Save(Block b, Buffer i, int stages) : block(std::move(b)), image(std::move(i)), left_(stages) {}
+  PendingSave(Block b, ContiguousBuffer i, int stages)
+      : block(std::move(b)), image(std::move(i)), stages_left_(stages) {}
 
   void End(const Status& status) {
     std::lock_guard lock(mutex_);
     if (status.ok() || !best_) best_ = status;
-    if (--left_ == 0) block.Settle(*best_);
+    if (--stages_left_ == 0) block.Settle(*best_);
   }
 
   const Block block;
-  const Buffer image;
+  const ContiguousBuffer image;
 
  private:
   std::mutex mutex_;
-  int left_;
+  int stages_left_;
   std::optional<Status> best_;
 };
 
 // Shared with every job, since a thread that waits for a GPU can outlive the stage.
-class Workers : public std::enable_shared_from_this<Workers> {
+class MooncakeExecutor : public std::enable_shared_from_this<MooncakeExecutor> {
  public:
-  Workers(const MooncakeOptions& options, std::shared_ptr<Remote> r, std::unique_ptr<Stage> n)
+  MooncakeExecutor(const MooncakeOptions& options, std::shared_ptr<Remote> r,
+                   std::unique_ptr<Stage> n)
       : remote(std::move(r)),
         next(std::move(n)),
         health(options.health),
@@ -60,18 +62,18 @@ class Workers : public std::enable_shared_from_this<Workers> {
         read_buffers_(options.buffer_bytes / 2, [this](auto pages) { remote->Register(pages); }),
         write_buffers_(options.buffer_bytes / 2, [this](auto pages) { remote->Register(pages); }),
         fetch_buffers_(options.buffer_bytes / 2),
-        readers_("ucm-get", kCallThreads, options.max_queued_blocks, BatchBytes(options)),
-        writers_("ucm-put", kCallThreads, options.max_queued_blocks, BatchBytes(options)),
-        touchers_("ucm-renew", 1, options.max_queued_blocks, 0),
-        prober_("ucm-probe", 1, 1),
-        finders_("ucm-find", kCallThreads, options.max_queued_blocks),
-        copiers_("ucm-copy", kCopyThreads, options.max_queued_blocks),
-        fetchers_("ucm-fetch", options.relay_threads, options.max_queued_blocks),
-        flushers_("ucm-flush", options.relay_threads, options.max_queued_blocks) {}
+        get_batcher_("ucm-get", kCallThreads, options.max_queued_blocks, BatchBytes(options)),
+        put_batcher_("ucm-put", kCallThreads, options.max_queued_blocks, BatchBytes(options)),
+        touch_batcher_("ucm-renew", 1, options.max_queued_blocks, 0),
+        probe_pool_("ucm-probe", 1, 1),
+        lookup_pool_("ucm-find", kCallThreads, options.max_queued_blocks),
+        copy_pool_("ucm-copy", kMooncakeCopyThreads, options.max_queued_blocks),
+        fetch_pool_("ucm-fetch", options.relay_threads, options.max_queued_blocks),
+        flush_pool_("ucm-flush", options.relay_threads, options.max_queued_blocks) {}
 
   void StartProbes() {
-    const bool started = prober_.Submit([self = shared_from_this()] {
-      self->health.Watch([&] { return Guarded([&] { return self->cluster_.Probe(); }); });
+    const bool started = probe_pool_.Submit([self = shared_from_this()] {
+      self->health.Watch([&] { return CatchAsStatus([&] { return self->cluster_.Probe(); }); });
     });
     if (!started) throw std::runtime_error("cannot start a thread");
   }
@@ -79,10 +81,11 @@ class Workers : public std::enable_shared_from_this<Workers> {
   void Stop() {
     health.Stop();
     remote->Stop();
-    readers_.Stop();
-    writers_.Stop();
-    touchers_.Stop();
-    for (ThreadPool* pool : {&prober_, &finders_, &copiers_, &fetchers_, &flushers_}) pool->Stop();
+    get_batcher_.Stop();
+    put_batcher_.Stop();
+    touch_batcher_.Stop();
+    for (ThreadPool* pool : {&probe_pool_, &lookup_pool_, &copy_pool_, &fetch_pool_, &flush_pool_})
+      pool->Stop();
   }
 
   void Prepare(const Memory& memory) {
@@ -92,20 +95,21 @@ class Workers : public std::enable_shared_from_this<Workers> {
     if (next) fetch_buffers_.Prepare(size, memory.device());
   }
 
-  bool QueueSearch(const std::shared_ptr<Task>& task, const Query& query) {
-    return finders_.Submit([self = shared_from_this(), task, query] { self->Find(task, query); });
+  bool QueueLookup(const std::shared_ptr<Task>& task, const Query& query) {
+    return lookup_pool_.Submit(
+        [self = shared_from_this(), task, query] { self->Find(task, query); });
   }
 
   bool QueueRead(const Block& block) {
-    return reads_.Join(ReadOf(block), block, [&] {
-      return readers_.Submit(block, FileOf(block).size(),
-                             std::bind_front(&Workers::Read, shared_from_this()));
+    return reads_.Join(ReadKeyOf(block), block, [&] {
+      return get_batcher_.Submit(block, FileOf(block).size(),
+                                 std::bind_front(&MooncakeExecutor::Read, shared_from_this()));
     });
   }
 
   bool QueueDump(const Block& block) {
-    return copiers_.Submit([self = shared_from_this(), block] {
-      if (Status status = Guarded([&] { return self->CopyOut(block); }); !status.ok()) {
+    return copy_pool_.Submit([self = shared_from_this(), block] {
+      if (Status status = CatchAsStatus([&] { return self->CopyOut(block); }); !status.ok()) {
         block.Settle(status);
       }
     });
@@ -115,7 +119,7 @@ class Workers : public std::enable_shared_from_this<Workers> {
     const auto find = [self = shared_from_this()](const auto& due) { self->cluster_.Find(due); };
     for (size_t i = 0; i < hashes.size(); ++i) {
       const Address address{hashes[i], partition};
-      if (recency_.Due(address, use.Of(i)) && !touchers_.Submit(address, 0, find)) {
+      if (recency_.TimeToSet(address, use.Of(i)) && !touch_batcher_.Submit(address, 0, find)) {
         return health.Notice("touch", "Mooncake is too slow to record every use");
       }
     }
@@ -165,8 +169,8 @@ class Workers : public std::enable_shared_from_this<Workers> {
     // One buffer for all, since threads that each held some while waiting for more would deadlock.
     size_t size = 0;
     for (const Block& block : blocks) size += FileOf(block).size();
-    const Buffer buffer = read_buffers_.Acquire(size, [&] {
-      std::erase_if(blocks, [&](const Block& b) { return !reads_.StillWanted(ReadOf(b)); });
+    const ContiguousBuffer buffer = read_buffers_.Acquire(size, [&] {
+      std::erase_if(blocks, [&](const Block& b) { return !reads_.StillWanted(ReadKeyOf(b)); });
       return !blocks.empty();
     });
     if (!buffer) return;
@@ -178,72 +182,74 @@ class Workers : public std::enable_shared_from_this<Workers> {
     const std::vector<Status> statuses = cluster_.Read(images);
     for (size_t i = 0; i < blocks.size(); ++i) {
       if (!statuses[i].ok() && next && QueueFetch(blocks[i], statuses[i])) continue;
-      std::byte* whole = images[i].bytes.data() + FileOf(blocks[i]).offset(0);
-      for (const Block& block : reads_.Finish(ReadOf(blocks[i]))) {
-        Deliver(block, statuses[i], {shared_from_this(), buffer, whole}, counters.get());
+      std::byte* data = images[i].bytes.data() + FileOf(blocks[i]).offset(0);
+      for (const Block& block : reads_.Finish(ReadKeyOf(blocks[i]))) {
+        CompleteLoad(block, statuses[i], {shared_from_this(), buffer, data}, counters.get());
       }
     }
   }
 
   bool QueueFetch(const Block& block, const Status& cause) {
     NoteFallback(cause);
-    return fetchers_.Submit([self = shared_from_this(), block] { self->Fetch(block); });
+    return fetch_pool_.Submit([self = shared_from_this(), block] { self->Fetch(block); });
   }
 
   // Has buffers of its own, so that neither stage's trouble holds up the other's hits.
   void Fetch(const Block& first) {
-    const auto wanted = [&, key = ReadOf(first)] { return reads_.StillWanted(key); };
-    Buffer bytes;
-    const Status status = Guarded([&]() -> Status {
+    const auto wanted = [&, key = ReadKeyOf(first)] { return reads_.StillWanted(key); };
+    ContiguousBuffer bytes;
+    const Status status = CatchAsStatus([&]() -> Status {
       bytes = fetch_buffers_.Acquire(first.memory().block_size(), wanted);
       if (!bytes) return {Outcome::kCancelled};
-      return Relay(*next, &Stage::Load, first, {bytes.get(), 1}, wanted);
+      return TransferWithNextStage(*next, &Stage::Load, first, {bytes.get(), 1}, wanted);
     });
     if (status.outcome == Outcome::kCancelled) return;
-    for (const Block& block : reads_.Finish(ReadOf(first))) {
-      Deliver(block, status, {shared_from_this(), bytes, bytes ? bytes->data() : nullptr}, nullptr);
+    for (const Block& block : reads_.Finish(ReadKeyOf(first))) {
+      CompleteLoad(block, status, {shared_from_this(), bytes, bytes ? bytes->data() : nullptr},
+                   nullptr);
     }
     if (status.ok()) Refill(first, bytes->first(first.memory().block_size()));
   }
 
   // A block that is found is never saved again, so this is how a cluster that lost it warms up.
-  void Refill(const Block& loaded, std::span<const std::byte> whole) {
+  void Refill(const Block& loaded, std::span<const std::byte> data) {
     const BlockFile file = FileOf(loaded);
-    const Buffer image = write_buffers_.TryAcquire(file.size(), Clock::duration::zero());
+    const ContiguousBuffer image = write_buffers_.TryAcquire(file.size(), Clock::duration::zero());
     if (!image) return;
-    std::ranges::copy(whole, image->data() + file.offset(0));
+    std::ranges::copy(data, image->data() + file.offset(0));
     const auto [hash, partition] = loaded.address();
-    file.Seal(loaded.address(), *image);
+    file.Encode(loaded.address(), *image);
     const auto batch =
         std::make_shared<const Batch>(std::make_shared<Task>(1, kRefillTimeout),
                                       Transfer{partition, {hash}, loaded.transfer().memory, {}});
-    QueueWrite(std::make_shared<Save>(Block{batch, 0}, image, 1));
+    QueueWrite(std::make_shared<PendingSave>(Block{batch, 0}, image, 1));
   }
 
   // Copying has threads of its own, so that the engine gets its memory back while writes wait.
   Status CopyOut(const Block& block) {
     const BlockFile file = FileOf(block);
-    const Buffer image = write_buffers_.Acquire(file.size(), [&] { return block.Pending(); });
+    const ContiguousBuffer image =
+        write_buffers_.Acquire(file.size(), [&] { return block.Pending(); });
     if (!image) return {Outcome::kCancelled};
-    std::byte* whole = image->data() + file.offset(0);
-    StartCopy(block, Device::Direction::kFromEngine, {shared_from_this(), image, whole}, [=, this] {
-      file.Seal(block.address(), *image);
-      const auto save = std::make_shared<Save>(block, image, next ? 2 : 1);
+    std::byte* data = image->data() + file.offset(0);
+    StartCopy(block, Device::Direction::kFromEngine, {shared_from_this(), image, data}, [=, this] {
+      file.Encode(block.address(), *image);
+      const auto save = std::make_shared<PendingSave>(block, image, next ? 2 : 1);
       QueueWrite(save);
-      if (next) QueueFlush(save, whole);
+      if (next) QueueFlush(save, data);
       return Status{};
     });
     return {};
   }
 
-  void QueueWrite(const std::shared_ptr<Save>& save) {
-    const auto write = std::bind_front(&Workers::Write, shared_from_this());
-    if (!writers_.Submit(save, save->image->size(), write)) {
+  void QueueWrite(const std::shared_ptr<PendingSave>& save) {
+    const auto write = std::bind_front(&MooncakeExecutor::Write, shared_from_this());
+    if (!put_batcher_.Submit(save, save->image->size(), write)) {
       save->End({Outcome::kDropped, std::string(kQueueFull)});
     }
   }
 
-  void Write(std::vector<std::shared_ptr<Save>> saves) {
+  void Write(std::vector<std::shared_ptr<PendingSave>> saves) {
     std::erase_if(saves, [](const auto& save) { return !save->block.Pending(); });
     std::vector<Cluster::Image> images;
     for (const auto& save : saves) {
@@ -255,13 +261,13 @@ class Workers : public std::enable_shared_from_this<Workers> {
     }
   }
 
-  void QueueFlush(const std::shared_ptr<Save>& save, std::byte* whole) {
-    const bool queued = flushers_.Submit([self = shared_from_this(), save, whole] {
+  void QueueFlush(const std::shared_ptr<PendingSave>& save, std::byte* data) {
+    const bool queued = flush_pool_.Submit([self = shared_from_this(), save, data] {
       const auto wanted = [&] { return save->block.Pending(); };
       if (!wanted()) return;
-      const Status status = Guarded([&] {
-        const Piece bytes(whole, save->block.memory().block_size());
-        return Relay(*self->next, &Stage::Dump, save->block, {&bytes, 1}, wanted);
+      const Status status = CatchAsStatus([&] {
+        const Segment bytes(data, save->block.memory().block_size());
+        return TransferWithNextStage(*self->next, &Stage::Dump, save->block, {&bytes, 1}, wanted);
       });
       self->NoteFallback(status);
       save->End(status);
@@ -280,10 +286,10 @@ class Workers : public std::enable_shared_from_this<Workers> {
   Recency recency_;
   BufferPool read_buffers_, write_buffers_, fetch_buffers_;
   SharedReads reads_;
-  Batcher<Block> readers_;
-  Batcher<std::shared_ptr<Save>> writers_;
-  Batcher<Address> touchers_;
-  ThreadPool prober_, finders_, copiers_, fetchers_, flushers_;
+  Batcher<Block> get_batcher_;
+  Batcher<std::shared_ptr<PendingSave>> put_batcher_;
+  Batcher<Address> touch_batcher_;
+  ThreadPool probe_pool_, lookup_pool_, copy_pool_, fetch_pool_, flush_pool_;
 };
 
 // Work that is under way needs no dropping in an outage, since every call to the remote ends.
@@ -291,38 +297,38 @@ class MooncakeStage final : public Stage {
  public:
   MooncakeStage(const MooncakeOptions& options, std::shared_ptr<Remote> remote,
                 std::unique_ptr<Stage> next)
-      : workers_(std::make_shared<Workers>(options, std::move(remote), std::move(next))),
-        next_(workers_->next.get()) {
-    if (options.health.probe_interval > Clock::duration::zero()) workers_->StartProbes();
+      : executor_(std::make_shared<MooncakeExecutor>(options, std::move(remote), std::move(next))),
+        next_(executor_->next.get()) {
+    if (options.health.probe_interval > Clock::duration::zero()) executor_->StartProbes();
   }
-  ~MooncakeStage() override { workers_->Stop(); }
+  ~MooncakeStage() override { executor_->Stop(); }
 
   void Prepare(const Memory& memory) override {
-    workers_->Prepare(memory);
+    executor_->Prepare(memory);
     if (next_) next_->Prepare(memory);
   }
 
   void Lookup(std::shared_ptr<Task> task, Query query) override {
-    workers_->counters->lookup_blocks += task->PendingBlocks();
+    executor_->counters->lookup_blocks += task->PendingBlocks();
     if (Bypassed(task, &Stage::Lookup, query)) return;
-    if (!workers_->QueueSearch(task, query)) task->SettleFrom(0, Outcome::kDropped, kQueueFull);
+    if (!executor_->QueueLookup(task, query)) task->SettleFrom(0, Outcome::kDropped, kQueueFull);
   }
 
   void Load(std::shared_ptr<Task> task, Transfer transfer) override {
     if (Bypassed(task, &Stage::Load, transfer)) return;
     if (next_) next_->Touch(transfer.partition, transfer.hashes, transfer.use);
     QueueBlocks(std::move(task), std::move(transfer),
-                [&](const Block& block) { return workers_->QueueRead(block); });
+                [&](const Block& block) { return executor_->QueueRead(block); });
   }
 
   void Dump(std::shared_ptr<Task> task, Transfer transfer) override {
     if (Bypassed(task, &Stage::Dump, transfer)) return;
     QueueBlocks(std::move(task), std::move(transfer),
-                [&](const Block& block) { return workers_->QueueDump(block); });
+                [&](const Block& block) { return executor_->QueueDump(block); });
   }
 
   void Touch(const Partition& partition, const std::vector<Hash>& hashes, Use use) override {
-    if (OwnHealth().state != kStalled) workers_->QueueTouches(partition, hashes, use);
+    if (OwnHealth().state != kStalled) executor_->QueueTouches(partition, hashes, use);
     if (next_) next_->Touch(partition, hashes, use);
   }
 
@@ -335,31 +341,31 @@ class MooncakeStage final : public Stage {
       return {kStalled, own.detail + ", and " + behind.detail};
     }
     const Health& worse = behind.state > own.state ? behind : own;
-    if (const bool out = worse.state == kStalled; one_is_out_.exchange(out) != out && out) {
-      workers_->health.Notice("outage " + std::to_string(++outages_),
-                              worse.detail + "; requests go on with the other stage");
+    if (const bool out = worse.state == kStalled; one_stage_stalled_.exchange(out) != out && out) {
+      executor_->health.Notice("outage " + std::to_string(++outages_),
+                               worse.detail + "; requests go on with the other stage");
     }
     return {std::min(worse.state, Health::State::kFailing), worse.detail};
   }
 
   std::vector<std::string> TakeNotices() override {
-    std::vector<std::string> notices = workers_->health.TakeNotices();
-    std::ranges::move(workers_->remote->TakeNotices(), std::back_inserter(notices));
+    std::vector<std::string> notices = executor_->health.TakeNotices();
+    std::ranges::move(executor_->remote->TakeNotices(), std::back_inserter(notices));
     if (next_) std::ranges::move(next_->TakeNotices(), std::back_inserter(notices));
     return notices;
   }
 
   CountersByStage ListCounters() override {
     CountersByStage all = next_ ? next_->ListCounters() : CountersByStage{};
-    all.emplace("mooncake", workers_->counters);
+    all.emplace("mooncake", executor_->counters);
     return all;
   }
 
  private:
   Health OwnHealth() {
-    std::string outage = workers_->remote->Outage();
-    Health own = outage.empty() ? workers_->health.Check() : Health{kStalled, std::move(outage)};
-    workers_->counters->stalled = own.state == kStalled;
+    std::string outage = executor_->remote->Outage();
+    Health own = outage.empty() ? executor_->health.Check() : Health{kStalled, std::move(outage)};
+    executor_->counters->stalled = own.state == kStalled;
     return own;
   }
 
@@ -377,9 +383,9 @@ class MooncakeStage final : public Stage {
     return true;
   }
 
-  const std::shared_ptr<Workers> workers_;
+  const std::shared_ptr<MooncakeExecutor> executor_;
   Stage* const next_;
-  std::atomic<bool> one_is_out_ = false;
+  std::atomic<bool> one_stage_stalled_ = false;
   std::atomic<size_t> outages_ = 0;
 };
 

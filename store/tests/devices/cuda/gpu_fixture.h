@@ -6,29 +6,29 @@
 
 namespace ucm::testing {
 
-constexpr int kOld = 12040, kFirstBatch = 12080, kNew = 13000;
+constexpr int kCuda12_4 = 12040, kCuda12_8 = 12080, kCuda13 = 13000;
 
 inline bool Has(const std::string& text, const std::string& part) {
   return text.find(part) != text.npos;
 }
 
-inline bool NothingIsLeft() {
+inline bool NothingLeaks() {
   return Eventually([] { return StandInLiveResources() == 0; }) && !*StandInViolation();
 }
 
 // Slots on the GPU, each with a gap after every fragment.
-class GpuRig : public Rig {
+class GpuFixture : public StoreFixture {
  public:
   static constexpr size_t kSlots = 8;
 
   using Sizes = std::vector<size_t>;
-  static inline const Sizes kRagged = {4096, 1, 77, 320, 9000, 16};
+  static inline const Sizes kUnalignedSizes = {4096, 1, 77, 320, 9000, 16};
 
-  GpuRig(int version, CudaCopy copy, const Sizes& sizes = kRagged)
-      : GpuRig((StandInReset(version), CudaOptions{0, 2, copy, 60s}), sizes) {}
+  GpuFixture(int version, CudaCopy copy, const Sizes& sizes = kUnalignedSizes)
+      : GpuFixture((StandInReset(version), CudaOptions{0, 2, copy, 60s}), sizes) {}
 
   // With the driver as it is.
-  explicit GpuRig(const CudaOptions& cuda, const Sizes& sizes = kRagged) {
+  explicit GpuFixture(const CudaOptions& cuda, const Sizes& sizes = kUnalignedSizes) {
     for (size_t size : sizes) stride_ += size + 16;
     base_ = StandInAllocate(kSlots * stride_);
     uintptr_t at = base_;
@@ -40,7 +40,7 @@ class GpuRig : public Rig {
     store->Prepare(*memory);
   }
 
-  ~GpuRig() {
+  ~GpuFixture() {
     StandInHeal();
     store.reset();
     Eventually([&] { return memory->Revoke(); });
@@ -65,15 +65,15 @@ class GpuRig : public Rig {
     return {static_cast<char*>(StandInPeek(base_ + slot * stride_)), stride_};
   }
 
-  Transfer Moving(size_t block, size_t slot) const {
+  Transfer TransferOf(size_t block, size_t slot) const {
     return {partition, {HashOf(block)}, memory, {slot}, {0, 1}, memory->device()->Mark(0)};
   }
 
   Outcome Save(size_t block, size_t slot) {
-    return Await(store->Dump(Moving(block, slot), 60s))[0];
+    return Await(store->Dump(TransferOf(block, slot), 60s))[0];
   }
   Outcome Restore(size_t block, size_t slot) {
-    return Await(store->Load(Moving(block, slot), 60s))[0];
+    return Await(store->Load(TransferOf(block, slot), 60s))[0];
   }
 
   bool RoundTrips() {

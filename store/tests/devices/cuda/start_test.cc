@@ -7,55 +7,56 @@
 namespace ucm::testing {
 
 TEST(CudaStartAPathThatIsNotThereIsAnErrorOnlyWhenForced) {
-  StandInReset(kOld);
+  StandInReset(kCuda12_4);
   CHECK(Has(StartError(CudaCopy::kBatch), "12.8"));
   StandInBreak("cuModuleLoadData");
   CHECK(Has(StartError(CudaCopy::kKernel), "cuModuleLoadData failed"));
-  GpuRig rig({0, 1, CudaCopy::kAuto});
-  CHECK(rig.Describe().starts_with("cuda:0, plain copies (batched") && rig.RoundTrips());
+  GpuFixture fixture({0, 1, CudaCopy::kAuto});
+  CHECK(fixture.Describe().starts_with("cuda:0, plain copies (batched") && fixture.RoundTrips());
 }
 
 TEST(CudaStartTheSelfTestCatchesEachBadPath) {
   for (CudaCopy path : kPaths) {
-    StandInReset(kNew);
+    StandInReset(kCuda13);
     StandInCorrupt(FunctionOf(path));
     CHECK(Has(StartError(path), "other bytes back"));
   }
 }
 
 TEST(CudaStartGoesOnPastAPathThatIsWrongFailsOrHangs) {
-  for (const auto spoil : {StandInCorrupt, StandInBreak, StandInHang}) {
+  for (const auto inject_fault : {StandInCorrupt, StandInBreak, StandInHang}) {
     {
-      StandInReset(kNew);
-      spoil("cuMemcpyBatchAsync");
-      GpuRig rig({.ordinal = 0, .streams = 2, .copy = CudaCopy::kAuto, .start_up_timeout = 3s});
-      CHECK(rig.Describe() == "cuda:0, kernel copies" && rig.RoundTrips());
-      CHECK(rig.Noticed("the self-test of batch copies failed"));
+      StandInReset(kCuda13);
+      inject_fault("cuMemcpyBatchAsync");
+      GpuFixture fixture(
+          {.ordinal = 0, .streams = 2, .copy = CudaCopy::kAuto, .start_up_timeout = 3s});
+      CHECK(fixture.Describe() == "cuda:0, kernel copies" && fixture.RoundTrips());
+      CHECK(fixture.Noticed("the self-test of batch copies failed"));
     }
-    CHECK(NothingIsLeft());
+    CHECK(NothingLeaks());
   }
 }
 
 TEST(CudaStartNeverTriesABatchWhereHostAddressesFault) {
-  StandInReset(kNew);
+  StandInReset(kCuda13);
   StandInSetAttribute(91, 0);
-  GpuRig rig({0, 2, CudaCopy::kAuto});
-  CHECK(rig.Describe().starts_with("cuda:0, kernel copies") && rig.RoundTrips());
+  GpuFixture fixture({0, 2, CudaCopy::kAuto});
+  CHECK(fixture.Describe().starts_with("cuda:0, kernel copies") && fixture.RoundTrips());
   CHECK(StandInCalls("cuMemcpyBatchAsync") == 0 && Has(StartError(CudaCopy::kBatch), "WSL2"));
 }
 
 TEST(CudaStartTestsOnMappedMemoryWhereTheGpuHasIt) {
   for (const int has_it : {1, 0}) {
-    StandInReset(kNew);
+    StandInReset(kCuda13);
     StandInSetAttribute(102, has_it);
     CHECK(StartError(CudaCopy::kAuto).empty());
     CHECK((StandInCalls("copy of mapped memory") > 0) == has_it);
-    CHECK((StandInCalls("cuMemAlloc") == 0) == has_it && NothingIsLeft());
+    CHECK((StandInCalls("cuMemAlloc") == 0) == has_it && NothingLeaks());
   }
 }
 
 TEST(CudaStartPrefersTheQuickerPathForEachDirection) {
-  StandInReset(kNew);
+  StandInReset(kCuda13);
   StandInBreak("cuModuleLoadData");
   StandInSlow("cuMemcpyBatchAsync", 100'000);
   StandInSlow("cuMemcpyDtoHAsync", 5'000);  // for each of 64 pages
@@ -72,15 +73,15 @@ TEST(CudaStartWithAnyCallBrokenEitherWorksOrNamesIt) {
         Has(function, "Un") || Has(function, "Pop")) {
       continue;
     }
-    StandInReset(kNew);
+    StandInReset(kCuda13);
     StandInBreak(function.c_str());
     if (const std::string error = StartError(CudaCopy::kAuto); !error.empty()) {
       CHECK(Has(error, function + " failed") || function == "cuGetProcAddress");
       fatal.insert(function);
     } else {
-      CHECK(GpuRig({0, 2, CudaCopy::kAuto}).RoundTrips());
+      CHECK(GpuFixture({0, 2, CudaCopy::kAuto}).RoundTrips());
     }
-    CHECK(NothingIsLeft());
+    CHECK(NothingLeaks());
   }
   CHECK(fatal.contains("cuEventQuery") && fatal.contains("cuMemcpyDtoHAsync"));
   CHECK(!fatal.contains("cuMemHostRegister") && !fatal.contains("cuMemMap"));
@@ -88,7 +89,7 @@ TEST(CudaStartWithAnyCallBrokenEitherWorksOrNamesIt) {
 
 TEST(CudaStartDoesNotWaitForEverOnAnyCall) {
   for (const char* function : {"cuInit", "cuStreamCreate", "cuMemcpyHtoDAsync"}) {
-    StandInReset(kNew);
+    StandInReset(kCuda13);
     StandInHang(function);
     std::string error;
     try {
@@ -101,7 +102,7 @@ TEST(CudaStartDoesNotWaitForEverOnAnyCall) {
     StandInHeal();
     CHECK(Has(error, "did not answer within 600 ms"));
     std::this_thread::sleep_for(100ms);  // for the thread that was left behind to take resources
-    CHECK(NothingIsLeft());
+    CHECK(NothingLeaks());
   }
 }
 
@@ -109,26 +110,27 @@ TEST(CudaStartPinsInPiecesAndGoesOnWithLess) {
   constexpr size_t kPiece = 1 << 20, kTier = 3 * kPiece;
   for (CudaCopy path : kPaths) {
     for (const size_t pieces : {3, 1, 0}) {
-      CHECK(NothingIsLeft());  // earlier pins would count against the limit
-      StandInReset(kNew);
-      GpuRig rig({0, 2, path, 60s, 0, kPiece},
-                 {380 << 10, 5});  // some blocks lie across two pieces
+      CHECK(NothingLeaks());  // earlier pins would count against the limit
+      StandInReset(kCuda13);
+      GpuFixture fixture({0, 2, path, 60s, 0, kPiece},
+                         {380 << 10, 5});  // some blocks lie across two pieces
       const size_t unpins = StandInCalls("cuMemHostUnregister");
-      rig.store.reset();
+      fixture.store.reset();
       CHECK(Eventually([&] { return StandInCalls("cuMemHostUnregister") == unpins + 2; }));
       StandInLimitPinning(kPiece, pieces * kPiece + kPiece / 2);
-      rig.cache_bytes = kTier;
-      rig.options.roots.clear();
-      rig.Reopen();
-      rig.store->Prepare(*rig.memory);
+      fixture.cache_bytes = kTier;
+      fixture.options.roots.clear();
+      fixture.Reopen();
+      fixture.store->Prepare(*fixture.memory);
 
-      const auto [pinned, pageable] = rig.memory->device()->pinning();
+      const auto [pinned, pageable] = fixture.memory->device()->pinning();
       CHECK(pinned == pieces * kPiece && pageable == kTier - pinned);
-      CHECK(rig.Noticed("CUDA_ERROR_OUT_OF_MEMORY") == (pageable > 0));
-      rig.Compute(0, 0);
-      for (size_t block : Range(6)) CHECK(rig.Save(block, 0) == kOk);
+      CHECK(fixture.Noticed("CUDA_ERROR_OUT_OF_MEMORY") == (pageable > 0));
+      fixture.Compute(0, 0);
+      for (size_t block : Range(6)) CHECK(fixture.Save(block, 0) == kOk);
       for (size_t block : Range(6)) {
-        CHECK(rig.Restore(block, block + 1) == kOk && rig.Slot(block + 1) == rig.Slot(0));
+        CHECK(fixture.Restore(block, block + 1) == kOk &&
+              fixture.Slot(block + 1) == fixture.Slot(0));
       }
       CHECK((StandInCalls("pageable copy") > 0) == (pageable > 0) && !*StandInViolation());
     }
@@ -136,13 +138,14 @@ TEST(CudaStartPinsInPiecesAndGoesOnWithLess) {
 }
 
 TEST(CudaStartGoesOnWhenPinningHangs) {
-  StandInReset(kNew);
-  GpuRig rig({.ordinal = 0, .streams = 2, .copy = CudaCopy::kBatch, .start_up_timeout = 2s});
+  StandInReset(kCuda13);
+  GpuFixture fixture(
+      {.ordinal = 0, .streams = 2, .copy = CudaCopy::kBatch, .start_up_timeout = 2s});
   StandInHang("cuMemHostRegister");
-  rig.cache_bytes = 1 << 20;
-  rig.Reopen();
-  rig.store->Prepare(*rig.memory);
-  CHECK(rig.Noticed("did not answer") && rig.RoundTrips());
+  fixture.cache_bytes = 1 << 20;
+  fixture.Reopen();
+  fixture.store->Prepare(*fixture.memory);
+  CHECK(fixture.Noticed("did not answer") && fixture.RoundTrips());
 }
 
 }  // namespace ucm::testing

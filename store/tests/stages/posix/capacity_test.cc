@@ -11,9 +11,10 @@ namespace fs = std::filesystem;
 
 constexpr size_t kFile = 8192;
 
-struct CappedRig : Rig {
-  explicit CappedRig(size_t files)
-      : Rig([&](PosixOptions& o) { o.capacity_bytes = files * kFile, o.direct_io = false; }) {}
+struct CappedFixture : StoreFixture {
+  explicit CappedFixture(size_t files)
+      : StoreFixture(
+            [&](PosixOptions& o) { o.capacity_bytes = files * kFile, o.direct_io = false; }) {}
 
   // Blocks [first, first + count) of a chain.
   Transfer Chain(size_t first, size_t count, Use use = {WallTimeNs(), 0}) const {
@@ -39,110 +40,113 @@ struct CappedRig : Rig {
 }  // namespace
 
 TEST(CapacityHoldsForSeveralStoresAndNamespacesAndNoneOverDeletes) {
-  CappedRig rig(300);
+  CappedFixture fixture(300);
   {
     std::vector<std::jthread> servers;
     for (uint8_t server = 0; server < 16; ++server) {
       servers.emplace_back([&, server] {
-        Store store(NewPosixStage(rig.options, rig.faults));
+        Store store(NewPosixStage(fixture.options, fixture.faults));
         for (size_t chain = 0; chain < 5; ++chain) {
-          Transfer transfer = rig.Chain(chain * 10, 10);
+          Transfer transfer = fixture.Chain(chain * 10, 10);
           transfer.partition = {{uint8_t(server / 8)}, 0, server % 8u};
           store.Dump(transfer, 60s)->Wait();
         }
       });
     }
   }
-  CHECK(rig.faults->Calls("rename") == 800);
-  CHECK(rig.Files().size() >= 270 && rig.Files().size() <= 330);
+  CHECK(fixture.faults->Calls("rename") == 800);
+  CHECK(fixture.Files().size() >= 270 && fixture.Files().size() <= 330);
 }
 
 TEST(CapacityTakesTheOldestUseFirstAndATailBeforeItsHead) {
   for (size_t cache_bytes : {0, 1 << 20}) {  // a hit in memory is a use too
-    CappedRig rig(100);
-    rig.cache_bytes = cache_bytes;
-    rig.Reopen();
+    CappedFixture fixture(100);
+    fixture.cache_bytes = cache_bytes;
+    fixture.Reopen();
     const int64_t start = WallTimeNs();
-    rig.Save(rig.Chain(0, 40));
+    fixture.Save(fixture.Chain(0, 40));
     // Saved in two steps, as a long prompt is.
-    rig.Save(rig.Chain(100, 20, {start + 1, 0}));
-    rig.Save(rig.Chain(120, 20, {start + 1, 20}));
+    fixture.Save(fixture.Chain(100, 20, {start + 1, 0}));
+    fixture.Save(fixture.Chain(120, 20, {start + 1, 20}));
     std::this_thread::sleep_for(20ms);
-    Transfer hit = rig.Chain(0, 40);
+    Transfer hit = fixture.Chain(0, 40);
     hit.slots = Range(40);
-    Await(rig.store->Load(hit, 60s));
+    Await(fixture.store->Load(hit, 60s));
     CHECK(Eventually([&] {
-      return fs::last_write_time(rig.PathOf(39)) > fs::last_write_time(rig.PathOf(100));
+      return fs::last_write_time(fixture.PathOf(39)) > fs::last_write_time(fixture.PathOf(100));
     }));
-    rig.Save(rig.Chain(200, 40));
+    fixture.Save(fixture.Chain(200, 40));
 
-    CHECK(Eventually([&] { return rig.Stored(100, 40) < 20; }));
-    rig.store.reset();
-    CHECK(rig.Stored(0, 40) == 40 && rig.Stored(200, 40) == 40 && rig.Stored(100, 14) == 14);
-    CHECK(rig.Stored(125, 15) == 0);
+    CHECK(Eventually([&] { return fixture.Stored(100, 40) < 20; }));
+    fixture.store.reset();
+    CHECK(fixture.Stored(0, 40) == 40 && fixture.Stored(200, 40) == 40 &&
+          fixture.Stored(100, 14) == 14);
+    CHECK(fixture.Stored(125, 15) == 0);
   }
 }
 
 TEST(CapacityIsJudgedFromASampleOfALargeStore) {
-  CappedRig rig(20'000);
-  rig.partition.shard = 0;
-  rig.Save(rig.Chain(0, 1));
-  rig.store.reset();
+  CappedFixture fixture(20'000);
+  fixture.partition.shard = 0;
+  fixture.Save(fixture.Chain(0, 1));
+  fixture.store.reset();
   for (size_t block = 1; block < 24'000; ++block) {
-    fs::create_directories(rig.PathOf(block).parent_path());
-    fs::create_hard_link(rig.PathOf(0), rig.PathOf(block));
+    fs::create_directories(fixture.PathOf(block).parent_path());
+    fs::create_hard_link(fixture.PathOf(0), fixture.PathOf(block));
   }
-  const size_t stats = rig.faults->Calls("stat");
-  rig.Reopen();
+  const size_t stats = fixture.faults->Calls("stat");
+  fixture.Reopen();
   std::this_thread::sleep_for(20ms);
-  CHECK(rig.faults->Calls("stat") == stats);  // starting scans nothing
+  CHECK(fixture.faults->Calls("stat") == stats);  // starting scans nothing
   // Every time is the same, as on a file system that keeps only seconds.
-  rig.Save(rig.Chain(24'000, 1));
-  CHECK(Eventually([&] { return rig.faults->Calls("stat") > stats + 8192 + 24'000; }));
-  CHECK(rig.Stored(0, 24'001) > 18'000 && rig.Stored(0, 24'001) < 20'400 && rig.Stored(24'000, 1));
+  fixture.Save(fixture.Chain(24'000, 1));
+  CHECK(Eventually([&] { return fixture.faults->Calls("stat") > stats + 8192 + 24'000; }));
+  CHECK(fixture.Stored(0, 24'001) > 18'000 && fixture.Stored(0, 24'001) < 20'400 &&
+        fixture.Stored(24'000, 1));
 }
 
 TEST(CapacityNeverDeletesAFileThatIsNotOurs) {
-  CappedRig rig(10);
-  rig.Save(rig.Chain(0, 1));
-  const fs::path block = rig.PathOf(0), fan = block.parent_path(), name = block.filename();
-  const fs::path strangers[] = {
+  CappedFixture fixture(10);
+  fixture.Save(fixture.Chain(0, 1));
+  const fs::path block = fixture.PathOf(0), fan = block.parent_path(), name = block.filename();
+  const fs::path foreign_files[] = {
       fan / "notes.txt",
       fan / (name.string() + ".bak"),
       fan / (std::string(64, name.string()[0] == 'f' ? 'e' : 'f') + ".0.0"),
       fan.parent_path() / "manifest.json",
-      fs::path(rig.root) / name,
-      fs::path(rig.root) / "ucm-adapt-v1" / "mine" / fan.filename() / name};
-  for (const fs::path& path : strangers) {
+      fs::path(fixture.root) / name,
+      fs::path(fixture.root) / "ucm-adapt-v1" / "mine" / fan.filename() / name};
+  for (const fs::path& path : foreign_files) {
     fs::create_directories(path.parent_path());
     std::ofstream(path) << std::string(5 * kFile, 'x');
     fs::last_write_time(path, fs::file_time_type::clock::now() - 48h);
   }
-  rig.Save(rig.Chain(1, 30));
-  CHECK(Eventually([&] { return rig.Stored(0, 31) <= 10; }) && rig.Stored(0, 31) >= 8);
-  for (const fs::path& path : strangers) CHECK(fs::exists(path));
+  fixture.Save(fixture.Chain(1, 30));
+  CHECK(Eventually([&] { return fixture.Stored(0, 31) <= 10; }) && fixture.Stored(0, 31) >= 8);
+  for (const fs::path& path : foreign_files) CHECK(fs::exists(path));
 }
 
 TEST(AWriterWaitsForACollectorThatHasFallenBehind) {
-  CappedRig rig(100);
-  rig.Save(rig.Chain(0, 1));
-  rig.faults->Inject("list", {.hang = true});
-  Await(rig.store->Dump(rig.Chain(1, 50), 300ms));
-  CHECK(rig.faults->Calls("rename") <= 9);  // a sixteenth of the room, and a block
+  CappedFixture fixture(100);
+  fixture.Save(fixture.Chain(0, 1));
+  fixture.faults->Inject("list", {.hang = true});
+  Await(fixture.store->Dump(fixture.Chain(1, 50), 300ms));
+  CHECK(fixture.faults->Calls("rename") <= 9);  // a sixteenth of the room, and a block
 }
 
 TEST(AUseIsRecordedOnceAStepAndAsNowOnAnotherUsersFile) {
-  CappedRig rig(0);
-  rig.Save(rig.Chain(0, 1));
-  fs::last_write_time(rig.PathOf(0), fs::file_time_type::clock::now() - 1h);
-  rig.faults->Inject("backdate", {.error = EPERM});
-  const size_t before = rig.faults->Calls("backdate");
+  CappedFixture fixture(0);
+  fixture.Save(fixture.Chain(0, 1));
+  fs::last_write_time(fixture.PathOf(0), fs::file_time_type::clock::now() - 1h);
+  fixture.faults->Inject("backdate", {.error = EPERM});
+  const size_t before = fixture.faults->Calls("backdate");
   const Use use{WallTimeNs() + 1'000'000'000, 0};
-  for (int round = 0; round < 50; ++round) rig.store->Touch(rig.partition, {HashOf(0)}, use);
+  for (int round = 0; round < 50; ++round)
+    fixture.store->Touch(fixture.partition, {HashOf(0)}, use);
   CHECK(Eventually([&] {
-    return fs::last_write_time(rig.PathOf(0)) > fs::file_time_type::clock::now() - 1min;
+    return fs::last_write_time(fixture.PathOf(0)) > fs::file_time_type::clock::now() - 1min;
   }));
-  CHECK(rig.faults->Calls("backdate") == before + 1 && rig.store->TakeNotices().empty());
+  CHECK(fixture.faults->Calls("backdate") == before + 1 && fixture.store->TakeNotices().empty());
 }
 
 }  // namespace ucm::testing

@@ -7,9 +7,9 @@ namespace {
 
 constexpr auto kStalled = Health::State::kStalled, kFailing = Health::State::kFailing;
 
-struct ProbedRig : Rig {
-  explicit ProbedRig(Clock::duration cooldown = 0s)
-      : Rig([&](PosixOptions& o) {
+struct ProbedFixture : StoreFixture {
+  explicit ProbedFixture(Clock::duration cooldown = 0s)
+      : StoreFixture([&](PosixOptions& o) {
           o.health = {2ms, 500ms, 2, 8, 16, 60s, cooldown, 24h, 1e6, 24h};
         }) {}
 
@@ -25,64 +25,67 @@ struct ProbedRig : Rig {
 }  // namespace
 
 TEST(FailedProbesOpenTheBreakerAndARelapseRestsLonger) {
-  ProbedRig rig(1ms);
-  rig.faults->Inject("ping", {.error = EIO});
-  CHECK(rig.Becomes(kStalled) && rig.Lookup({0})->Error().ends_with("Input/output error"));
-  rig.faults->Heal();
-  CHECK(rig.Becomes(Health::State::kOk));
-  rig.faults->Inject("ping", {.error = EIO});
-  CHECK(rig.Becomes(kStalled));
-  rig.faults->Heal();
-  CHECK(rig.StillStalledAfterGoodProbes());
+  ProbedFixture fixture(1ms);
+  fixture.faults->Inject("ping", {.error = EIO});
+  CHECK(fixture.Becomes(kStalled) && fixture.Lookup({0})->Error().ends_with("Input/output error"));
+  fixture.faults->Heal();
+  CHECK(fixture.Becomes(Health::State::kOk));
+  fixture.faults->Inject("ping", {.error = EIO});
+  CHECK(fixture.Becomes(kStalled));
+  fixture.faults->Heal();
+  CHECK(fixture.StillStalledAfterGoodProbes());
 }
 
 TEST(TheErrorsOfAnOutageEndWithIt) {
-  Rig rig([](PosixOptions& o) { o.health = {2ms, 30s, 1000, 1000, 0, 60s, 0s, 0s, 1, 0s}; });
-  rig.faults->Inject("*", {.error = EIO});
-  CHECK(Await(rig.Dump({0})) == Outcomes{kFailed});
-  CHECK(Eventually([&] { return rig.store->CheckHealth().detail.starts_with("cannot reach"); }));
-  rig.faults->Heal();
-  CHECK(Eventually([&] { return rig.State() == Health::State::kOk; }));
+  StoreFixture fixture(
+      [](PosixOptions& o) { o.health = {2ms, 30s, 1000, 1000, 0, 60s, 0s, 0s, 1, 0s}; });
+  fixture.faults->Inject("*", {.error = EIO});
+  CHECK(Await(fixture.Dump({0})) == Outcomes{kFailed});
+  CHECK(
+      Eventually([&] { return fixture.store->CheckHealth().detail.starts_with("cannot reach"); }));
+  fixture.faults->Heal();
+  CHECK(Eventually([&] { return fixture.State() == Health::State::kOk; }));
 }
 
 TEST(ARunOfReadErrorsOpensTheBreakerButAFewDoNot) {
-  ProbedRig rig(24h);
-  Await(rig.Dump(Range(40)));
+  ProbedFixture fixture(24h);
+  Await(fixture.Dump(Range(40)));
   for (int round = 0; round < 3; ++round) {
-    rig.faults->Inject("read", {.error = EIO});
-    Await(rig.Load(Range(10)));
-    rig.faults->Heal();
-    CHECK(Await(rig.Load({0})) == Outcomes{kOk});
+    fixture.faults->Inject("read", {.error = EIO});
+    Await(fixture.Load(Range(10)));
+    fixture.faults->Heal();
+    CHECK(Await(fixture.Load({0})) == Outcomes{kOk});
   }
-  rig.faults->Inject("read", {.error = EIO});
-  Await(rig.Load(Range(40)));
-  CHECK(rig.StillStalledAfterGoodProbes());
+  fixture.faults->Inject("read", {.error = EIO});
+  Await(fixture.Load(Range(40)));
+  CHECK(fixture.StillStalledAfterGoodProbes());
 }
 
 TEST(FilesThatAreSoundButUnusableDoNotOpenTheBreaker) {
-  ProbedRig rig(24h);
-  Await(rig.Dump(Range(40)));
+  ProbedFixture fixture(24h);
+  Await(fixture.Dump(Range(40)));
   const Slots other(Slots::Sizes{{20000}});
-  CHECK(Await(rig.store->Load(rig.Between(other, Range(40)), 60s)) == Outcomes(40, kFailed));
-  CHECK(rig.State() == Health::State::kOk);
+  CHECK(Await(fixture.store->Load(fixture.TransferOf(other, Range(40)), 60s)) ==
+        Outcomes(40, kFailed));
+  CHECK(fixture.State() == Health::State::kOk);
 }
 
 TEST(AFullDiskNeverOpensTheBreaker) {
-  ProbedRig rig(24h);
-  Await(rig.Dump({63}));
-  rig.faults->Inject("write", {.error = ENOSPC});
-  CHECK(Await(rig.Dump(Range(40))) == Outcomes(40, kFailed));
-  CHECK(rig.State() == kFailing && Await(rig.Load({63})) == Outcomes{kOk});
+  ProbedFixture fixture(24h);
+  Await(fixture.Dump({63}));
+  fixture.faults->Inject("write", {.error = ENOSPC});
+  CHECK(Await(fixture.Dump(Range(40))) == Outcomes(40, kFailed));
+  CHECK(fixture.State() == kFailing && Await(fixture.Load({63})) == Outcomes{kOk});
 }
 
 TEST(ReadsThatHangWhileMetadataAnswersAreFoundOutAndDropped) {
-  ProbedRig rig;
-  Await(rig.Dump({0}));
-  rig.faults->Inject("read", {.hang = true});
-  const auto task = rig.Load({0}, 24h);
-  CHECK(rig.Becomes(kStalled) && task->Outcomes() == Outcomes{kDropped});
-  rig.faults->Heal();
-  CHECK(rig.Becomes(Health::State::kOk) && rig.target.Untouched(0));
+  ProbedFixture fixture;
+  Await(fixture.Dump({0}));
+  fixture.faults->Inject("read", {.hang = true});
+  const auto task = fixture.Load({0}, 24h);
+  CHECK(fixture.Becomes(kStalled) && task->Outcomes() == Outcomes{kDropped});
+  fixture.faults->Heal();
+  CHECK(fixture.Becomes(Health::State::kOk) && fixture.target.Untouched(0));
 }
 
 }  // namespace ucm::testing

@@ -13,27 +13,27 @@
 namespace ucm {
 
 // Not thread-safe.
-class Visits {
+class CachedChains {
  public:
-  struct Visit;
+  struct Chain;
   struct Block;
   using Entry = std::pair<const Address, Block>;
-  using Chain = std::multimap<size_t, Entry*>;  // by depth
-  using Id = std::pair<int64_t, uint32_t>;      // the use's time, and the cache group
+  using BlocksByDepth = std::multimap<size_t, Entry*>;  // by depth
+  using Id = std::pair<int64_t, uint32_t>;              // the use's time, and the cache group
 
   struct Block {
-    Visit* visit = nullptr;
-    Chain::iterator place;
+    Chain* chain = nullptr;
+    BlocksByDepth::iterator position;
     Kind kind = 0;
-    bool read_ahead = false;  // it is here only because it was prefetched
+    bool prefetched = false;  // it is here only because it was prefetched
   };
-  struct Visit {
+  struct Chain {
     Id id;
     Tick tick;
     size_t slot;
-    Chain chain{};
+    BlocksByDepth blocks{};
 
-    const Entry& tail() const { return *chain.rbegin()->second; }
+    const Entry& tail() const { return *blocks.rbegin()->second; }
   };
 
   // Adds the block if it is new, or else moves it.
@@ -41,10 +41,10 @@ class Visits {
   void Erase(const Address& address);
 
   const Block* Find(const Address& address) const;
-  const Visit* Find(const Id& id) const;
-  size_t blocks() const { return blocks_.size(); }
-  const std::list<Visit>& oldest_first() const { return visits_; }
-  const std::vector<Visit*>& in_any_order() const { return slots_; }
+  const Chain* Find(const Id& id) const;
+  size_t block_count() const { return blocks_.size(); }
+  const std::list<Chain>& oldest_first() const { return chains_; }
+  const std::vector<Chain*>& in_any_order() const { return slots_; }
 
  private:
   struct IdHash {
@@ -54,9 +54,9 @@ class Visits {
   void Unlink(const Block& block);
 
   std::unordered_map<Address, Block, AddressHash> blocks_;
-  std::list<Visit> visits_;
-  std::unordered_map<Id, std::list<Visit>::iterator, IdHash> by_id_;
-  std::vector<Visit*> slots_;
+  std::list<Chain> chains_;
+  std::unordered_map<Id, std::list<Chain>::iterator, IdHash> by_id_;
+  std::vector<Chain*> slots_;
 };
 
 }  // namespace ucm

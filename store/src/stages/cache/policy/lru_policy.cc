@@ -10,8 +10,8 @@ class LruPolicy final : public CachePolicy {
  public:
   void Observe(const Partition&, std::span<const Hash>, Use) override {}
 
-  void Keep(const Address& address, Use use) override {
-    const auto [entry, is_new] = places_.try_emplace(address);
+  void InsertOrTouch(const Address& address, Use use) override {
+    const auto [entry, is_new] = positions_.try_emplace(address);
     if (is_new) {
       entry->second = order_.emplace(use.Rank(), &entry->first).first;
     } else if (use.Rank() > entry->second->first) {
@@ -21,15 +21,15 @@ class LruPolicy final : public CachePolicy {
     }
   }
 
-  void Drop(const Address& address) override {
-    const auto entry = places_.find(address);
+  void Remove(const Address& address) override {
+    const auto entry = positions_.find(address);
     order_.erase(entry->second);
-    places_.erase(entry);
+    positions_.erase(entry);
   }
 
-  std::optional<Address> Victim(const Idle& idle) override {
+  std::optional<Address> ChooseVictim(const IsEvictable& is_evictable) override {
     for (const auto& [rank, address] : order_) {
-      if (idle(*address)) return *address;
+      if (is_evictable(*address)) return *address;
     }
     return std::nullopt;
   }
@@ -38,7 +38,7 @@ class LruPolicy final : public CachePolicy {
   using Order = std::set<std::pair<int64_t, const Address*>>;
 
   Order order_;
-  std::unordered_map<Address, Order::iterator, AddressHash> places_;
+  std::unordered_map<Address, Order::iterator, AddressHash> positions_;
 };
 
 }  // namespace

@@ -10,8 +10,8 @@ namespace ucm {
 namespace {
 
 // Another meaning of the kinds or bands needs another magic.
-constexpr std::array<char, 12> kMagic = {'U', 'C', 'M', 'L', 'E', 'S',
-                                         'S', 'O', 'N', 'S', ' ', '1'};
+constexpr std::array<char, 12> kSnapshotMagic = {'U', 'C', 'M', 'L', 'E', 'S',
+                                                 'S', 'O', 'N', 'S', ' ', '1'};
 
 // Above any that a faded table reaches. Evidence beyond it would take too long to outweigh.
 constexpr double kLargestCount = 1e20;
@@ -26,36 +26,36 @@ struct Snapshot {
 
 }  // namespace
 
-std::unique_ptr<LifeTable> Lessons::TakeEarlier() {
+std::unique_ptr<LifeTable> PolicyState::TakeRestored() {
   std::lock_guard lock(mutex_);
-  return std::move(earlier_);
+  return std::move(restored_);
 }
 
-void Lessons::Publish(const LifeTable& table) {
+void PolicyState::Publish(const LifeTable& table) {
   std::lock_guard lock(mutex_);
   // A table that lacks the earlier one must not replace it.
-  if (!earlier_) latest_ = table;
+  if (!restored_) latest_ = table;
 }
 
-bool Lessons::Restore(std::string_view bytes) {
+bool PolicyState::Restore(std::string_view bytes) {
   Snapshot snapshot;
   if (bytes.size() != sizeof snapshot) return false;
   std::memcpy(&snapshot, bytes.data(), sizeof snapshot);
   const auto is_count = [](double value) { return value >= 0 && value < kLargestCount; };
-  if (snapshot.magic != kMagic || snapshot.checksum != snapshot.Checksum() ||
+  if (snapshot.magic != kSnapshotMagic || snapshot.checksum != snapshot.Checksum() ||
       !std::ranges::all_of(snapshot.table, is_count)) {
     return false;
   }
   std::lock_guard lock(mutex_);
-  earlier_ = std::make_unique<LifeTable>(std::bit_cast<LifeTable>(snapshot.table));
+  restored_ = std::make_unique<LifeTable>(std::bit_cast<LifeTable>(snapshot.table));
   latest_.reset();
   return true;
 }
 
-std::string Lessons::TakeSnapshot() {
+std::string PolicyState::TakeSnapshot() {
   std::lock_guard lock(mutex_);
   if (!latest_) return {};
-  Snapshot snapshot{kMagic, 0, std::bit_cast<decltype(Snapshot::table)>(*latest_)};
+  Snapshot snapshot{kSnapshotMagic, 0, std::bit_cast<decltype(Snapshot::table)>(*latest_)};
   latest_.reset();
   snapshot.checksum = snapshot.Checksum();
   return {reinterpret_cast<const char*>(&snapshot), sizeof snapshot};

@@ -13,10 +13,10 @@
 namespace ucm {
 
 // Thread-safe.
-class Lessons {
+class PolicyState {
  public:
   // For the policy.
-  std::unique_ptr<LifeTable> TakeEarlier();
+  std::unique_ptr<LifeTable> TakeRestored();
   void Publish(const LifeTable& table);
 
   // For the keeper.
@@ -27,7 +27,7 @@ class Lessons {
 
  private:
   std::mutex mutex_;
-  std::unique_ptr<LifeTable> earlier_;
+  std::unique_ptr<LifeTable> restored_;
   std::optional<LifeTable> latest_;
 };
 

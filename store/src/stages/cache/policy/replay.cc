@@ -38,7 +38,7 @@ size_t LeadingHits(const std::vector<uint64_t>& chain, const auto& cached) {
 }  // namespace
 
 size_t Replay(const Trace& trace, size_t capacity, CachePolicy& policy, const Progress& progress) {
-  const CachePolicy::Idle always = [](const Address&) { return true; };
+  const CachePolicy::IsEvictable always = [](const Address&) { return true; };
   std::unordered_set<uint64_t> cached;
   std::vector<Hash> hashes;
   size_t hits = 0;
@@ -53,12 +53,12 @@ size_t Replay(const Trace& trace, size_t capacity, CachePolicy& policy, const Pr
     // As from an engine: the load of the hit, and then the save of the rest.
     for (const auto& [first, end] : {std::pair(size_t{0}, found), std::pair(found, chain.size())}) {
       policy.Observe({}, std::span(hashes).subspan(first, end - first), use.Of(first));
-      for (size_t i = first; i < end; ++i) policy.Keep({hashes[i], {}}, use.Of(i));
+      for (size_t i = first; i < end; ++i) policy.InsertOrTouch({hashes[i], {}}, use.Of(i));
     }
     cached.insert(chain.begin(), chain.end());
     while (cached.size() > capacity) {
-      const Address victim = policy.Victim(always).value();
-      policy.Drop(victim);
+      const Address victim = policy.ChooseVictim(always).value();
+      policy.Remove(victim);
       cached.erase(IdOf(victim));
     }
   }

@@ -13,30 +13,30 @@ constexpr double kStandardErrors = 2;
 
 // The Gittins index of each band: the best ratio of hits to time held, over every age to stop at.
 // `runs` is the evidence behind each rate.
-std::array<Worth, kBands> Indices(const ByBand& rates, const ByBand& runs) {
+std::array<HitDensity, kBands> GittinsIndices(const ByBand& rates, const ByBand& runs) {
   ByBand hits, held;  // in a band, of a block that reaches it
   for (size_t band = 0; band < kBands; ++band) {
     const auto width = double(BandStart(band + 1) - BandStart(band));
     hits[band] = -std::expm1(-rates[band] * width);
     held[band] = rates[band] > 0 ? hits[band] / rates[band] : width;
   }
-  std::array<Worth, kBands> indices;
+  std::array<HitDensity, kBands> indices;
   for (size_t from = 0; from < kBands; ++from) {
-    double likely = 0, least = 0, most = 0, gain = 0, cost = 0, evidence = 1, waiting = 1;
+    double estimate = 0, lower = 0, upper = 0, gain = 0, cost = 0, evidence = 1, waiting = 1;
     for (size_t band = from; band < kBands; ++band) {
       gain += waiting * hits[band];
       cost += waiting * held[band];
       waiting *= 1 - hits[band];
       evidence += runs[band];
-      if (gain <= least * cost) continue;
-      const double ratio = gain / cost, doubt = kStandardErrors / std::sqrt(evidence);
-      least = std::max(least, ratio * (1 - doubt));
-      if (ratio <= likely) continue;
-      likely = ratio;
-      most = ratio * (1 + doubt);
+      if (gain <= lower * cost) continue;
+      const double ratio = gain / cost, margin = kStandardErrors / std::sqrt(evidence);
+      lower = std::max(lower, ratio * (1 - margin));
+      if (ratio <= estimate) continue;
+      estimate = ratio;
+      upper = ratio * (1 + margin);
     }
-    indices[from] = {static_cast<float>(likely), static_cast<float>(least),
-                     static_cast<float>(most)};
+    indices[from] = {static_cast<float>(estimate), static_cast<float>(lower),
+                     static_cast<float>(upper)};
   }
   return indices;
 }
@@ -48,15 +48,15 @@ void ReuseModel::CountRun(double weight) {
   table_.run_weight_squared += weight * weight;
 }
 
-void ReuseModel::Add(const LifeTable& earlier) {
+void ReuseModel::Add(const LifeTable& restored) {
   for (size_t kind = 0; kind < kKinds; ++kind) {
     for (size_t band = 0; band < kBands; ++band) {
-      table_.cells[kind][band].reuses += earlier.cells[kind][band].reuses;
-      table_.cells[kind][band].exposure += earlier.cells[kind][band].exposure;
+      table_.cells[kind][band].reuses += restored.cells[kind][band].reuses;
+      table_.cells[kind][band].exposure += restored.cells[kind][band].exposure;
     }
   }
-  table_.run_weight += earlier.run_weight;
-  table_.run_weight_squared += earlier.run_weight_squared;
+  table_.run_weight += restored.run_weight;
+  table_.run_weight_squared += restored.run_weight_squared;
 }
 
 void ReuseModel::Refit(Tick now, double kept) {
@@ -92,7 +92,7 @@ void ReuseModel::Refit(Tick now, double kept) {
       rates[band] = usual * (cells[band].reuses + run) / (cells[band].exposure * usual + run);
       runs[band] = cells[band].reuses / run;
     }
-    worth_[kind] = Indices(rates, runs);
+    hit_density_[kind] = GittinsIndices(rates, runs);
   }
 }
 

@@ -54,9 +54,9 @@ struct Sample {
 };
 
 // Hits for each unit of time in the cache, if a block is kept for as long as serves that best.
-struct Worth {
-  float likely = 0;
-  float least = 0, most = 0;  // that the evidence allows
+struct HitDensity {
+  float estimate = 0;
+  float lower = 0, upper = 0;  // that the evidence allows
 };
 
 // Not thread-safe.
@@ -70,12 +70,12 @@ class ReuseModel {
   }
   // The total weight of some blocks of one kind that were reused together.
   void CountRun(double weight);
-  void Add(const LifeTable& earlier);
+  void Add(const LifeTable& restored);
 
   // Fades the table to the share `kept`, and works out every worth again.
   void Refit(Tick now, double kept);
 
-  Worth WorthOf(Kind kind, Tick age) const { return worth_[kind][BandOf(age)]; }
+  HitDensity HitDensityOf(Kind kind, Tick age) const { return hit_density_[kind][BandOf(age)]; }
   const LifeTable& table() const { return table_; }
 
  private:
@@ -92,7 +92,7 @@ class ReuseModel {
 
   LifeTable table_;
   ByKindAndBand<Waiting> waiting_{};
-  ByKindAndBand<Worth> worth_{};
+  ByKindAndBand<HitDensity> hit_density_{};
   Tick refitted_ = 0;
 };
 

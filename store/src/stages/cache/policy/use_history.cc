@@ -14,7 +14,7 @@ constexpr size_t kTurnLevels = 4, kSizeLevels = 6, kCountLevels = 8;
 static_assert(kTurnLevels * kSizeLevels + kCountLevels == kKinds);
 
 // Two blocks with one key only blur the statistics.
-uint64_t KeyOf(const Address& address) {
+uint64_t RecordKeyOf(const Address& address) {
   uint64_t ns;
   std::memcpy(&ns, address.partition.ns.data(), sizeof ns);
   return AddressHash()(address) ^ ns;
@@ -51,7 +51,7 @@ std::vector<UseHistory::Reuse> UseHistory::Add(const Partition& partition,
   std::array<size_t, kKinds> blocks{};
   std::vector<std::pair<uint64_t, Record*>> run;
   for (size_t i = 0; i < hashes.size(); ++i) {
-    const uint64_t key = KeyOf({hashes[i], partition});
+    const uint64_t key = RecordKeyOf({hashes[i], partition});
     const auto [entry, is_new] = records_.try_emplace(key);
     Record& record = entry->second;
     if (is_new) {
@@ -107,7 +107,7 @@ void UseHistory::Trim(Tick length, size_t capacity) {
 }
 
 const UseHistory::Record* UseHistory::Find(const Address& address) const {
-  const auto entry = records_.find(KeyOf(address));
+  const auto entry = records_.find(RecordKeyOf(address));
   return entry == records_.end() ? nullptr : &entry->second;
 }
 

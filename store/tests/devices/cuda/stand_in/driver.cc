@@ -84,14 +84,14 @@ void RunKernel(uintptr_t table, uint32_t count, uint32_t blocks, uint32_t thread
     Require(bytes, "the kernel reached memory that is not mapped for it");
     return reinterpret_cast<uint64_t>(bytes);
   };
-  const auto* listed = reinterpret_cast<ours::Move*>(real(table, count * sizeof(ours::Move)));
-  std::vector<ours::Move> moves(listed, listed + count);
-  for (auto& [to, from, size] : moves) {
+  const auto* listed = reinterpret_cast<ours::CopyOp*>(real(table, count * sizeof(ours::CopyOp)));
+  std::vector<ours::CopyOp> ops(listed, listed + count);
+  for (auto& [to, from, size] : ops) {
     to = real(to, size), from = real(from, size);
     size -= m.corrupting == "cuLaunchKernel";
   }
   for (uint32_t i = 0; i < blocks * threads; ++i) {
-    ours::CopyMoves(moves.data(), count, {i / threads, blocks, i % threads, threads});
+    ours::RunCopyOps(ops.data(), count, {i / threads, blocks, i % threads, threads});
   }
 }
 
@@ -287,10 +287,10 @@ void DefineCopies(Table& table) {
            Require(kernel == kKernel && !m.modules.empty(), "not a loaded kernel");
            Require(blocks && threads && threads <= 1024 && grid_y * grid_z * y * z == 1,
                    "bad grid");
-           const auto moves = *static_cast<CUdeviceptr*>(arguments[0]);
+           const auto ops = *static_cast<CUdeviceptr*>(arguments[0]);
            const auto count = *static_cast<uint32_t*>(arguments[1]);
            m.Enqueue(m.OwnQueue(stream), "cuLaunchKernel",
-                     [=] { RunKernel(moves, count, blocks, threads); });
+                     [=] { RunKernel(ops, count, blocks, threads); });
          });
 }
 

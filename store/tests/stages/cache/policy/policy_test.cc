@@ -14,22 +14,22 @@ double Hits(const Trace& trace, size_t capacity, const std::unique_ptr<CachePoli
   return double(Replay(trace, capacity, *policy));
 }
 
-std::string LessonsOf(const Trace& trace, size_t capacity) {
-  const auto lessons = std::make_shared<Lessons>();
-  Hits(trace, capacity, NewLearnedPolicy(lessons));
-  return lessons->TakeSnapshot();
+std::string PolicyStateAfter(const Trace& trace, size_t capacity) {
+  const auto policy_state = std::make_shared<PolicyState>();
+  Hits(trace, capacity, NewLearnedPolicy(policy_state));
+  return policy_state->TakeSnapshot();
 }
 
-std::unique_ptr<CachePolicy> Taught(const std::string& snapshot) {
-  const auto lessons = std::make_shared<Lessons>();
-  CHECK(lessons->Restore(snapshot));
-  return NewLearnedPolicy(lessons);
+std::unique_ptr<CachePolicy> RestoredPolicy(const std::string& snapshot) {
+  const auto policy_state = std::make_shared<PolicyState>();
+  CHECK(policy_state->Restore(snapshot));
+  return NewLearnedPolicy(policy_state);
 }
 
 // A Cache stage, alone or before files, that is driven as an engine drives it.
-struct Tier : Rig {
-  Tier(size_t blocks, std::unique_ptr<CachePolicy> policy, bool posix = false)
-      : Rig([](PosixOptions& o) { o.direct_io = false; }) {
+struct TierFixture : StoreFixture {
+  TierFixture(size_t blocks, std::unique_ptr<CachePolicy> policy, bool posix = false)
+      : StoreFixture([](PosixOptions& o) { o.direct_io = false; }) {
     store = std::make_unique<Store>(NewCacheStage({blocks * 4096, 2, 2, 1024},
                                                   posix ? NewPosixStage(options, faults) : nullptr,
                                                   std::move(policy)));
@@ -78,13 +78,16 @@ TEST(EveryPolicyEvictsAnIdleBlockThatItHoldsWheneverThereIsOne) {
       for (Hash& hash : hashes) hash = {uint8_t(random() % 100)};
       if (random() % 4) policy->Observe(partition, hashes, use);
       for (size_t i = 0; i < hashes.size(); ++i) {
-        policy->Keep(*held.insert({hashes[i], partition}).first, use.Of(i));
+        policy->InsertOrTouch(*held.insert({hashes[i], partition}).first, use.Of(i));
       }
-      const auto idle = [busy = random() % 130](const Address& a) { return a.hash[0] >= busy; };
+      const auto is_evictable = [busy = random() % 130](const Address& a) {
+        return a.hash[0] >= busy;
+      };
       while (held.size() > (step % 500 ? 40 : 0)) {
-        const auto victim = policy->Victim(idle);
-        CHECK(victim ? idle(*victim) && held.contains(*victim) : std::ranges::none_of(held, idle));
-        policy->Drop(held.extract(victim.value_or(*held.begin())).value());
+        const auto victim = policy->ChooseVictim(is_evictable);
+        CHECK(victim ? is_evictable(*victim) && held.contains(*victim)
+                     : std::ranges::none_of(held, is_evictable));
+        policy->Remove(held.extract(victim.value_or(*held.begin())).value());
       }
     }
   }
@@ -102,37 +105,38 @@ TEST(PolicyHistoryIsBounded) {
 }
 
 TEST(PolicyLessonsGiveAHeadStartAndDamagedOnesAreRefused) {
-  const std::string snapshot = LessonsOf(Workloads(1, 6000).Loop(40, 8), 100);
+  const std::string snapshot = PolicyStateAfter(Workloads(1, 6000).Loop(40, 8), 100);
   const Trace next = Workloads(2, 1000).Loop(40, 8);
-  CHECK(Hits(next, 100, NewLearnedPolicy(nullptr)) == 0 && Hits(next, 100, Taught(snapshot)) > 300);
+  CHECK(Hits(next, 100, NewLearnedPolicy(nullptr)) == 0 &&
+        Hits(next, 100, RestoredPolicy(snapshot)) > 300);
 
-  Lessons lessons;
-  CHECK(!lessons.Restore("") && !lessons.Restore(snapshot + "x") &&
-        !lessons.Restore(snapshot.substr(1)));
+  PolicyState policy_state;
+  CHECK(!policy_state.Restore("") && !policy_state.Restore(snapshot + "x") &&
+        !policy_state.Restore(snapshot.substr(1)));
   for (size_t at = 0; at < snapshot.size(); at += at < 16 ? 1 : 997) {
     std::string damaged = snapshot;
     damaged[at] ^= 1;
-    CHECK(!lessons.Restore(damaged));
+    CHECK(!policy_state.Restore(damaged));
   }
-  CHECK(!lessons.TakeEarlier() && lessons.TakeSnapshot().empty());
+  CHECK(!policy_state.TakeRestored() && policy_state.TakeSnapshot().empty());
 }
 
 TEST(PolicyInTheCacheStageKeepsPartOfALoopThatLruLosesWhole) {
   const Trace trace = Workloads(1, 6000).Loop(40, 8);
-  const auto served = [&](std::unique_ptr<CachePolicy> policy) {
-    Tier tier(100, std::move(policy));
+  const auto hits_with = [&](std::unique_ptr<CachePolicy> policy) {
+    TierFixture tier(100, std::move(policy));
     size_t hits = 0;
     for (const auto& chain : trace) hits += tier.Serve(chain);
     return hits;
   };
-  CHECK(served(NewLruPolicy()) == 0 && served(NewLearnedPolicy(nullptr)) > 1500);
+  CHECK(hits_with(NewLruPolicy()) == 0 && hits_with(NewLearnedPolicy(nullptr)) > 1500);
 }
 
 TEST(PolicyKeepsBlocksThatArePrefetchedOrLoadedInPart) {
   // It has learned that a new block is the first to give up.
   const Trace trace = Workloads(1, 3000).Loop(10, 8);
   for (const bool prefetch : {true, false}) {
-    Tier tier(30, Taught(LessonsOf(trace, 30)), true);
+    TierFixture tier(30, RestoredPolicy(PolicyStateAfter(trace, 30)), true);
     const std::vector<uint64_t> stored{9001, 9002, 9003, 9004, 9005, 9006, 9007, 9008};
     tier.Serve(stored);
     tier.store->ClearMemoryTier();
@@ -181,9 +185,9 @@ TEST(PolicyGainsAtEveryTimeScale) {
 }
 
 TEST(PolicyUnlearnsTheLessonsOfAnotherWorkload) {
-  const std::string snapshot = LessonsOf(Workloads(1, 100'000).Loop(300, 16), 1000);
+  const std::string snapshot = PolicyStateAfter(Workloads(1, 100'000).Loop(300, 16), 1000);
   const Trace trace = Workloads(2, 100'000).Chat(50, 0.7);
-  CHECK(Hits(trace, 1000, Taught(snapshot)) > 0.99 * Hits(trace, 1000, NewLruPolicy()));
+  CHECK(Hits(trace, 1000, RestoredPolicy(snapshot)) > 0.99 * Hits(trace, 1000, NewLruPolicy()));
 }
 
 #endif
