@@ -62,12 +62,9 @@ add_library(ucm_store STATIC
   src/stages/remote/cluster.cc
   src/stages/remote/mooncake_stage.cc
 )
-# The standard headers are most of a build's time, so the sources are compiled as one unit, less
-# those whose file-local names are also used elsewhere.
+# Parsing the standard headers takes most of a build's time, so each target is compiled as one unit.
+# Names in anonymous namespaces therefore have to be unique within a target.
 set_target_properties(ucm_store PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-set_source_files_properties(
-  src/stages/remote/mooncake_stage.cc src/stages/cache/policy/policy_state.cc src/stages/cache/policy/use_history.cc src/stages/posix/posix_stage.cc
-  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(ucm_store PUBLIC include PRIVATE src)
 target_compile_options(ucm_store PRIVATE ${warnings})
 target_link_libraries(ucm_store PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
@@ -77,8 +74,15 @@ if(SKBUILD)
   find_package(nanobind CONFIG REQUIRED)
   # A domain of our own keeps us apart from the engines' nanobind extensions.
   nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN ucm_adapt
-    python/module.cc python/device_bindings.cc python/benchmark_timers.cc python/tool_bindings.cc)
-  set_target_properties(_native PROPERTIES UNITY_BUILD ON)
+    python/benchmark_timers.cc
+    python/device_bindings.cc
+    python/module.cc
+    python/pipeline.cc
+    python/stage_bindings.cc
+    python/store_bindings.cc
+    python/tool_bindings.cc
+  )
+  set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   target_compile_options(_native PRIVATE ${warnings})
   target_include_directories(_native PRIVATE src)
   target_link_libraries(_native PRIVATE ucm_store)

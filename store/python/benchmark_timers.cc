@@ -1,8 +1,10 @@
-#include "benchmark_timers.h"
-
+// Timers for the benchmarks, which no server calls. Each runs one of the store's CPU kernels on the
+// calling thread, with no I/O or thread pool in the way.
 #include <algorithm>
 #include <stdexcept>
 
+#include "bindings.h"
+#include "conversions.h"
 #include "format/block_file.h"
 #include "format/codec.h"
 #include "format/crc32c.h"
@@ -14,14 +16,15 @@ double PerRound(Clock::duration total, size_t rounds) {
   return std::chrono::duration<double>(total).count() / static_cast<double>(rounds);
 }
 
-}  // namespace
-
+// Returns the seconds that one checksum of `data` takes.
 double TimeChecksum(std::span<const std::byte> data, size_t rounds) {
   const auto started = Clock::now();
   for (size_t round = 0; round < rounds; ++round) Crc32c(data);
   return PerRound(Clock::now() - started, rounds);
 }
 
+// Treats `data` as one block. Returns the size of the block's file, the seconds to encode the
+// block, and the seconds to verify and decode it.
 std::tuple<size_t, double, double> TimeCodec(std::span<const std::byte> data, size_t part_size,
                                              size_t element_size, size_t rounds) {
   if (data.empty() || part_size == 0 || data.size() % part_size != 0 ||
@@ -46,6 +49,18 @@ std::tuple<size_t, double, double> TimeCodec(std::span<const std::byte> data, si
     }
   }
   return {size, PerRound(encoding, rounds), PerRound(decoding, rounds)};
+}
+
+}  // namespace
+
+void BindBenchmarkTimers(nanobind::module_& m) {
+  m.def("time_checksum", [](const nanobind::bytes& data, size_t rounds) {
+    return TimeChecksum(AsSpan(data), rounds);
+  });
+  m.def("time_codec",
+        [](const nanobind::bytes& data, size_t part_size, size_t element_size, size_t rounds) {
+          return TimeCodec(AsSpan(data), part_size, element_size, rounds);
+        });
 }
 
 }  // namespace ucm

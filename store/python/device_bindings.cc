@@ -1,14 +1,11 @@
-#include "device_bindings.h"
-
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
+// Binds the devices, their fences, and the Memory that describes a KV cache on a device.
 #include <pthread.h>
 
 #include <algorithm>
 #include <stdexcept>
 
+#include "bindings.h"
+#include "conversions.h"
 #include "core/affinity.h"
 #include "devices/portable_device.h"
 #include "ucm/cuda_device.h"
@@ -120,12 +117,6 @@ MemoryHandle::~MemoryHandle() {
     is_free = memory->Revoke();
   }
   if (!is_free) owner.release();  // kept for good: a stalled copy may write to it at any time
-}
-
-Clock::duration Seconds(double seconds) {
-  if (!(seconds >= 0)) throw std::invalid_argument("a timeout cannot be negative");
-  const std::chrono::duration<double> capped(std::min(seconds, 365 * 86400.0));
-  return std::chrono::duration_cast<Clock::duration>(capped);
 }
 
 void BindDevices(nb::module_& m) {

@@ -1,12 +1,12 @@
-#include "tool_bindings.h"
-
+// Binds the store's code that command-line tools run: the cache policies for `ucm-adapt replay`,
+// and block verification for `ucm-adapt store`.
 #include <nanobind/stl/function.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
 
 #include <cstring>
 #include <stdexcept>
 
+#include "bindings.h"
+#include "conversions.h"
 #include "format/block_file.h"
 #include "stages/batch.h"
 #include "stages/cache/policy/replay.h"
@@ -37,7 +37,7 @@ std::pair<int, std::string> CheckBlock(const nb::bytes& file, const nb::bytes& n
   }
   std::memcpy(address.partition.ns.data(), ns.data(), ns.size());
   std::memcpy(address.hash.data(), hash.data(), hash.size());
-  const std::span bytes(static_cast<const std::byte*>(file.data()), file.size());
+  const auto bytes = AsSpan(file);
   nb::gil_scoped_release release;
   const Status status = CatchAsStatus([&] { return BlockFile::Check(address, bytes); });
   return {static_cast<int>(status.outcome), status.error};
@@ -53,7 +53,7 @@ void BindTools(nb::module_& m) {
              const auto* first = static_cast<const uint64_t*>(ids.data());
              self.trace.emplace_back(first, first + ids.size() / sizeof(uint64_t));
            })
-      .def("hits", &Hits, nb::call_guard<nb::gil_scoped_release>());
+      .def("hits", &Hits, NoGil());
   m.def("check_block", &CheckBlock);
 }
 

@@ -3,8 +3,8 @@
 
 #include <memory>
 
-#include "ucm/posix_stage.h"
 #include "ucm/remote.h"
+#include "ucm/stage.h"
 
 namespace ucm {
 

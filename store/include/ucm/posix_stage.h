@@ -10,24 +10,6 @@
 
 namespace ucm {
 
-// The defaults of both belong to the settings, in Python.
-
-struct HealthOptions {
-  Clock::duration probe_interval;  // zero: never probe, and never give storage up
-  Clock::duration probe_timeout;
-  // Storage is given up after this many failures among that many probes,
-  size_t probe_failures;
-  size_t probe_window;
-  // or after this many failed lookups and reads in a row within that time (zero: never).
-  size_t passive_failures;
-  Clock::duration passive_window;
-  // It then rests, for longer each time, until it has stayed well for `stable_after`.
-  Clock::duration initial_cooldown;
-  Clock::duration max_cooldown;
-  double backoff;
-  Clock::duration stable_after;
-};
-
 struct PosixOptions {
   std::vector<std::string> roots;  // existing directories
   bool direct_io;

@@ -7,6 +7,7 @@
 
 #include "ucm/address.h"
 #include "ucm/counters.h"
+#include "ucm/health.h"
 #include "ucm/memory.h"
 #include "ucm/task.h"
 
@@ -42,17 +43,6 @@ struct Transfer {
   PartRange parts{};               // a dump takes them all
   std::shared_ptr<Fence> after{};  // if set, no copy starts before it
   Use use{};
-};
-
-struct Health {
-  enum class State {
-    kOk,
-    kFailing,  // storage answers, but with errors
-    kStalled,  // storage is given up for now: its work is dropped until probes succeed
-  };
-
-  State state = State::kOk;
-  std::string detail;
 };
 
 // Every method is thread-safe and returns without waiting on storage. A stage reports each

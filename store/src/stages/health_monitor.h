@@ -11,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "ucm/posix_stage.h"
+#include "ucm/health.h"
 
 namespace ucm {
 

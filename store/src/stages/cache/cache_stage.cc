@@ -8,6 +8,7 @@
 #include "stages/block_copy.h"
 #include "stages/cache/block_table.h"
 #include "stages/next_stage.h"
+#include "stages/shared_reads.h"
 
 namespace ucm {
 namespace {

@@ -14,6 +14,7 @@
 
 #include "stages/health_monitor.h"
 #include "stages/recency.h"
+#include "ucm/posix_stage.h"
 
 namespace ucm {
 

@@ -13,6 +13,7 @@
 #include "stages/posix/collector.h"
 #include "stages/posix/directory.h"
 #include "stages/posix/mount.h"
+#include "stages/shared_reads.h"
 
 namespace ucm {
 namespace {

@@ -6,6 +6,7 @@
 
 #include "format/block_file.h"
 #include "stages/health_monitor.h"
+#include "ucm/counters.h"
 #include "ucm/remote.h"
 
 namespace ucm {

@@ -9,6 +9,7 @@
 #include "stages/recency.h"
 #include "stages/remote/batcher.h"
 #include "stages/remote/cluster.h"
+#include "stages/shared_reads.h"
 
 namespace ucm {
 namespace {
