@@ -17,6 +17,7 @@ if(UCM_SANITIZE)
 endif()
 
 include(cmake/ptx.cmake)
+include(cmake/zstd.cmake)
 
 add_library(ucm_store STATIC
   ${CMAKE_CURRENT_BINARY_DIR}/kernel_ptx.cc
@@ -67,7 +68,7 @@ add_library(ucm_store STATIC
 set_target_properties(ucm_store PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(ucm_store PUBLIC include PRIVATE src)
 target_compile_options(ucm_store PRIVATE ${warnings})
-target_link_libraries(ucm_store PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(ucm_store PUBLIC ucm_zstd Threads::Threads ${CMAKE_DL_LIBS})
 
 if(SKBUILD)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)

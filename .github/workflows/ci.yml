@@ -24,7 +24,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: sudo apt-get install -y libibverbs1
+      - run: sudo apt-get install -y libzstd-dev doctest-dev libibverbs1
       - run: pip install nox
       - run: nox -s lint types imports unit native package check
 
@@ -58,7 +58,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: sudo apt-get install -y fuse3 libssl-dev
+      - run: sudo apt-get install -y libzstd-dev fuse3 libssl-dev
       - run: pip install nox
       - run: nox -s matrix -- "$RELEASE"
         env:
@@ -73,6 +73,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - run: sudo apt-get install -y libzstd-dev
       - run: pip install nox
       - run: nox -s chaos -- --requests 100 -k hybrid
 
@@ -85,6 +86,6 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: sudo apt-get install -y libssl-dev
+      - run: sudo apt-get install -y libzstd-dev libssl-dev
       - run: pip install nox
       - run: nox -s latest -- --format markdown >> "$GITHUB_STEP_SUMMARY"

@@ -61,6 +61,10 @@ def wheel_from_sdist(clone, scratch):
     with zipfile.ZipFile(wheel) as archive:
         (library,) = (name for name in archive.namelist() if ".so" in name)  # none was bundled
         assert b".entry ucm_copy(" in archive.read(library)
+        extension = archive.extract(library, scratch)
+    # zstd is linked in: the extension neither loads libzstd nor exports its symbols.
+    assert b"libzstd" not in run("readelf", "--dynamic", extension)
+    assert b"ZSTD" not in run("nm", "--dynamic", "--defined-only", extension)
     return [wheel]
 
 

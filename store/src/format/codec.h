@@ -11,9 +11,6 @@ constexpr bool Supports(size_t element_size) {
   return element_size == 1 || element_size == 2 || element_size == 4;
 }
 
-// libzstd is loaded at run time. This and the next two throw std::runtime_error if it is missing.
-void Require();
-
 // In both, `to` may overlap `from`.
 
 // Returns the encoded size, or 0, with nothing written, if that would be no smaller.

@@ -6,7 +6,6 @@
 #include <stdexcept>
 
 #include "core/thread_pool.h"
-#include "format/codec.h"
 #include "stages/batch.h"
 #include "stages/block_copy.h"
 #include "stages/buffer_pool.h"
@@ -299,7 +298,6 @@ std::unique_ptr<Stage> NewPosixStage(const PosixOptions& options,
       options.max_queued_blocks == 0) {
     throw std::invalid_argument("thread counts and queue sizes must be positive");
   }
-  if (options.compress) codec::Require();
   return std::make_unique<PosixStage>(options, std::move(files));
 }
 
