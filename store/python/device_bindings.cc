@@ -44,8 +44,9 @@ RunsBySize GroupBySize(const StagedRuns& staged) {
   return groups;
 }
 
-// Makes the calling thread one of the device's until it is closed. `copy` moves runs between the
-// staging buffer and the engine's memory, and returns its error, or "" if there was none.
+// Runs the device's batches on the calling Python thread, until the device is closed. `copy` moves
+// runs between the staging buffer and the engine's memory, and returns an error message, or "" on
+// success.
 void Serve(const PortableHandle& self, uintptr_t staging, size_t capacity, nb::callable copy) {
   nb::gil_scoped_release release;
   const ScopedAffinity affinity;
@@ -113,10 +114,11 @@ void BindMemory(nb::module_& m) {
 MemoryHandle::~MemoryHandle() {
   bool is_free;
   {
-    nb::gil_scoped_release release;  // a portable device needs it to finish its copies
+    nb::gil_scoped_release release;  // A portable device needs the GIL to finish its copies.
     is_free = memory->Revoke();
   }
-  if (!is_free) owner.release();  // kept for good: a stalled copy may write to it at any time
+  // The owner is leaked on purpose, because a stalled copy may write to its memory at any time.
+  if (!is_free) owner.release();
 }
 
 void BindDevices(nb::module_& m) {

@@ -69,8 +69,9 @@ void BindMount(nb::module_& m) {
              new (self) MountHandle{Mount::Of({root.c_str(), root.size()})};
            })
       .def("open", [](const MountHandle& self) {
-        // Not through nanobind's guard: at exit, Python ends a daemon thread that asks for the GIL
-        // by unwinding its stack, which aborts the process from inside a destructor.
+        // The GIL is released by hand, and not with nanobind's guard. At exit, Python ends a daemon
+        // thread that asks for the GIL by unwinding its stack, and unwinding out of the guard's
+        // destructor would abort the process.
         const auto mount = self.mount;
         PyThreadState* thread = PyEval_SaveThread();
         const int result = mount->Open();

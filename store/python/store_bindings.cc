@@ -13,7 +13,8 @@ namespace {
 // The time and the depth of a Use.
 using PyUse = std::pair<int64_t, size_t>;
 
-// Closing waits for copies, and a portable device's need the GIL.
+// The destructor releases the GIL, because closing waits for copies, and a portable device's copies
+// need the GIL.
 struct StoreHandle final : Store {
   using Store::Store;
   ~StoreHandle() {

@@ -1,4 +1,4 @@
-// What names a stored block.
+// The address of a stored block: its hash, namespace, cache group and shard.
 #pragma once
 
 #include <array>
@@ -11,7 +11,8 @@ namespace ucm {
 using NamespaceId = std::array<uint8_t, 16>;
 using Hash = std::array<uint8_t, 32>;
 
-// The part of an address that the blocks of one batch share.
+// The part of an address that all blocks of one request to the store share. `group` is the engine's
+// cache group, and `shard` tells apart the ranks that hold different KV for the same tokens.
 struct Partition {
   NamespaceId ns{};
   uint32_t group = 0;
@@ -27,7 +28,8 @@ struct Address {
   auto operator<=>(const Address&) const = default;
 };
 
-// Block hashes are already uniform, so some of their bytes will do.
+// Hashes an address for unordered containers. Block hashes are already uniform, so their first and
+// last eight bytes are enough.
 struct AddressHash {
   size_t operator()(const Address& address) const noexcept {
     size_t ends[2];

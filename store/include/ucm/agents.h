@@ -1,7 +1,9 @@
-// Mooncake's client, kept in processes of its own. ucm_adapt/store/mooncake/agent.py is their code.
+// Runs Mooncake's client in child processes, called agents. Their code is
+// ucm_adapt/store/mooncake/agent.py.
 //
-// That client holds the GIL while it connects, installs signal handlers, and cannot take back a
-// call. A process that shares only our buffers can be killed instead.
+// Mooncake's client holds the GIL while it connects, installs signal handlers, and cannot cancel a
+// call. So it stays out of the engine's process: an agent shares only the store's buffers, and can
+// be killed when a call hangs.
 #pragma once
 
 #include <memory>
@@ -13,23 +15,28 @@
 namespace ucm {
 
 struct AgentOptions {
-  std::string name;                 // of the cluster, in messages
-  std::vector<std::string> caller;  // the command of the agent that makes our calls
-  // And of the one that lends memory, if any. It is apart so that no block dies with a call.
+  std::string name;  // The cluster's name in messages.
+  // The command line of the agent that makes the store's calls to Mooncake.
+  std::vector<std::string> caller;
+  // The command line of the agent that lends memory to the cluster, or empty for none. It is a
+  // separate process, so that killing a hung caller does not lose the blocks in that memory.
   std::vector<std::string> lender;
-  std::vector<std::string> environment;  // of both, as NAME=value
-  // The caller is replaced if it takes longer than these.
+  std::vector<std::string> environment;  // The environment of both agents, as NAME=value.
+  // The caller is killed and restarted if a probe, or any other call, takes longer than its
+  // timeout.
   Clock::duration probe_timeout;
   Clock::duration call_timeout;
 };
 
-// An agent that ends is started again, until Stop().
+// A Remote that is served by agents. An agent that exits is restarted, until Stop(). Thread-safe.
 class Agents : public Remote {
  public:
-  // Returns what is still wrong after that long, or else nothing, once every agent has connected.
+  // Waits until every agent has connected, and returns "". If `timeout` passes first, returns the
+  // reason why an agent is not connected.
   virtual std::string AwaitStart(Clock::duration timeout) = 0;
 };
 
+// Returns without waiting for the agents to connect. Throws std::runtime_error.
 std::shared_ptr<Agents> StartAgents(const AgentOptions& options);
 
 }  // namespace ucm

@@ -1,4 +1,4 @@
-// Which block leaves the memory tier next. docs/policy.md explains the policies.
+// The eviction policy of the memory tier. docs/policy.md explains the policies.
 #pragma once
 
 #include <functional>
@@ -10,29 +10,32 @@
 
 namespace ucm {
 
-// Not thread-safe.
+// Not thread-safe: the Cache stage calls its policy under one mutex.
 class CachePolicy {
  public:
   using IsEvictable = std::function<bool(const Address&)>;
 
   virtual ~CachePolicy() = default;
 
-  // A request uses a run of a chain's blocks, whether or not they are in the tier. This precedes
-  // the Keep() of each, and a block that is kept without it was prefetched.
+  // Reports that a request uses these consecutive blocks of a chain, whether or not they are in the
+  // tier. The call precedes InsertOrTouch() for each block, so a block that is inserted without it
+  // was prefetched.
   virtual void Observe(const Partition& partition, std::span<const Hash> hashes, Use use) = 0;
-  // The block has entered the tier, or is used there.
+  // Reports that the block has entered the tier, or that it is used while there.
   virtual void InsertOrTouch(const Address& address, Use use) = 0;
+  // Reports that the block has left the tier. REQUIRES: the block was inserted.
   virtual void Remove(const Address& address) = 0;
-  // The block to evict. There is one if any block is idle.
+  // Returns the block to evict next, without removing it. The result is empty only if no block in
+  // the tier is evictable.
   virtual std::optional<Address> ChooseVictim(const IsEvictable& is_evictable) = 0;
 };
 
 class PolicyState;
 
-// Evicts the oldest use first, and within a use the deepest block.
+// Evicts the least recently used block first, and among the blocks of one use the deepest.
 std::unique_ptr<CachePolicy> NewLruPolicy();
-// Starts as LRU, and departs from it as the reuse that it observes gives it cause. What it learns
-// passes through `lessons`, which may be null.
+// Starts as LRU, and departs from LRU where the reuse that it observes justifies that. The policy
+// restores and publishes what it has learned through `policy_state`, which may be null.
 std::unique_ptr<CachePolicy> NewLearnedPolicy(std::shared_ptr<PolicyState> policy_state);
 
 }  // namespace ucm

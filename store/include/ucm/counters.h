@@ -1,4 +1,4 @@
-// What one stage has done since it started. ucm_adapt.store.StageStats says what each figure means.
+// The metrics of one stage since it started. ucm_adapt.store.StageStats says what each one means.
 #pragma once
 
 #include <atomic>
@@ -11,7 +11,8 @@
 
 namespace ucm {
 
-// A stage counts a block before it settles it, so that whoever sees the outcome sees the count.
+// Thread-safe. A stage counts a block before it settles the block, so a caller that sees an outcome
+// also sees its count.
 struct Counters {
   using Count = std::atomic<uint64_t>;
 
@@ -33,6 +34,7 @@ struct Counters {
   }
 };
 
+// The keys are "cache", "mooncake" and "posix".
 using CountersByStage = std::map<std::string, std::shared_ptr<const Counters>>;
 
 }  // namespace ucm

@@ -1,4 +1,4 @@
-// A file system that fails, hangs or dawdles on request, for tests at every level.
+// A file system with fault injection, for the C++ and Python tests.
 #pragma once
 
 #include <chrono>
@@ -11,21 +11,28 @@
 
 namespace ucm {
 
-// Operations are named "open", "read", "write", "close", "stat", "touch", "chmod", "rename",
-// "unlink", "mkdir", "list" and "ping"; "*" names all. "direct" names reads and writes with
-// O_DIRECT, "backdate" a touch with a time, and "renamed" the reply to a rename that took effect.
-// Another name throws std::invalid_argument.
+// Passes every call to the local file system, unless a fault makes it fail, hang or wait.
+// Thread-safe.
+//
+// The operations are "open", "read", "write", "close", "stat", "touch", "chmod", "rename",
+// "unlink", "mkdir", "list", "ping" and "revalidate". Three more names select special cases:
+// "direct" is a read or write with O_DIRECT, "backdate" is a touch that sets an explicit time, and
+// "renamed" is the reply to a rename that has taken effect. An unknown name throws
+// std::invalid_argument.
 class FaultyFileSystem final : public FileSystem {
  public:
   struct Fault {
+    // The errno to fail with, or 0.
     int error = 0;
     std::chrono::milliseconds delay{0};
-    bool hang = false;  // until Heal()
+    bool hang = false;  // Calls block until Heal().
   };
 
+  // Replaces the operation's fault. The name "*" stands for every operation.
   void Inject(const std::string& operation, Fault fault);
+  // Removes every fault, and wakes the calls that hang.
   void Heal();
-  // How many calls have begun.
+  // Returns how many calls of the operation have begun.
   size_t Calls(const std::string& operation);
 
   int Open(const std::string& path, int flags) override;
@@ -43,13 +50,15 @@ class FaultyFileSystem final : public FileSystem {
   int Revalidate(const std::string& path) override;
 
  private:
-  // Counts and delays the call. Returns its negated error, or 0 to let it through.
+  // Counts the call and applies its fault. Returns a negated errno, or 0 to let the call through.
   int Enter(const std::string& operation);
   int EnterTransfer(const std::string& operation, int fd);
 
   const std::shared_ptr<FileSystem> real_ = LocalFileSystem();
   std::mutex mutex_;
   std::condition_variable healed_;
+
+  // Guarded by mutex_:
   std::map<std::string, Fault> faults_;
   std::map<std::string, size_t> calls_;
 };

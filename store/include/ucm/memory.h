@@ -1,4 +1,7 @@
-// The engine's KV memory, as the store sees it.
+// The layout of the engine's KV cache, as the store sees it.
+//
+// The cache is an array of slots, each of which holds one block. A block consists of parts,
+// typically one for each layer, and a part of fragments, such as its K and its V.
 #pragma once
 
 #include <condition_variable>
@@ -13,23 +16,25 @@
 
 namespace ucm {
 
-// `size` bytes of every slot; those of slot i start at `address + i * stride`.
+// A contiguous range that every slot has. In slot i, its `size` bytes start at `address + i *
+// stride`.
 struct Fragment {
   uintptr_t address;
   size_t size;
   size_t stride;
 };
 
-// The parts [first, end) of a block. A part is typically a layer.
+// The parts of a block from `first` up to, but not including, `end`.
 struct PartRange {
   size_t first;
   size_t end;
 };
 
-// Equal slots, each of which holds one block. Thread-safe.
+// Describes memory that the engine owns, and tracks the copies that are using it. Thread-safe.
 class Memory {
  public:
-  // Throws std::invalid_argument for an empty part, or for fragments that cannot be slots.
+  // Throws std::invalid_argument if a part is empty, or if a fragment is null, is empty, or
+  // overlaps itself in the next slot.
   Memory(std::shared_ptr<Device> device, const std::vector<std::vector<Fragment>>& parts,
          size_t slots, size_t element_size = 2);
 
@@ -38,22 +43,25 @@ class Memory {
   const std::vector<size_t>& part_sizes() const { return part_sizes_; }
   size_t part_offset(size_t part) const { return part_offsets_[part]; }
   size_t block_size() const { return part_offsets_.back(); }
-  // Equal for memories with equal part sizes.
+  // A checksum of the part sizes. Memories with the same shape can exchange blocks.
   uint32_t shape() const { return shape_; }
-  // Only a hint for compression.
+  // The bytes in one KV element: 1, 2 or 4. Only compression uses this, as a hint.
   size_t element_size() const { return element_size_; }
   PartRange all_parts() const { return {0, parts_.size()}; }
 
-  // Appends the runs between a slot's parts and `buffer`, where they lie back to back.
+  // Appends the runs that copy `parts` between `slot` and `buffer`. In the buffer, the parts lie
+  // back to back.
   void AppendRuns(size_t slot, PartRange parts, std::byte* buffer,
                   std::vector<Device::Run>& runs) const;
-  // If it succeeds, EndCopy() has to follow, unless the device hangs.
+  // Registers a running copy, and fails after Revoke(). After a success, the caller must call
+  // EndCopy() when the copy ends.
   Status BeginCopy();
+  // Marks a running copy as stalled, so that Revoke() no longer waits for it.
   void StallCopy();
   void EndCopy(bool stalled);
 
-  // Waits for running copies and fails all later ones. Returns whether the owner can free the
-  // memory, which it must not while a stalled copy may touch it.
+  // Waits for the running copies, and makes all later ones fail. Returns whether the owner may free
+  // the memory, which it must not do while a stalled copy could still touch it.
   bool Revoke();
 
  private:
@@ -66,6 +74,8 @@ class Memory {
   const std::shared_ptr<Device> device_;
   std::mutex mutex_;
   std::condition_variable idle_;
+
+  // Guarded by mutex_:
   size_t running_ = 0;
   size_t stalled_ = 0;
   bool revoked_ = false;

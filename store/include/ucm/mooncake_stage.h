@@ -1,4 +1,4 @@
-// Blocks in a Mooncake cluster, in front of another stage or alone.
+// The Mooncake stage, which keeps blocks in a Mooncake cluster, alone or in front of another stage.
 #pragma once
 
 #include <memory>
@@ -9,14 +9,18 @@
 namespace ucm {
 
 struct MooncakeOptions {
-  size_t relay_threads;      // from the next stage, and as many again to it
-  size_t max_queued_blocks;  // in each queue
-  size_t buffer_bytes;       // half for reads and half for writes
+  // The threads that load from the next stage. As many again write to it.
+  size_t relay_threads;
+  // The limit of each queue. Blocks beyond it end as kDropped.
+  size_t max_queued_blocks;
+  // Half of these bytes buffer reads, and half buffer writes.
+  size_t buffer_bytes;
   HealthOptions health;
 };
 
-// It writes through to `next`, which may be null, and fills from it. Either serves while the other
-// is out, and a dump succeeds if either takes it.
+// The stage writes through to `next`, which may be null, and refills Mooncake from it after a miss.
+// Either stage serves requests during an outage of the other, and a dump succeeds if either stores
+// the block. Throws std::invalid_argument if the thread count or the queue size is zero.
 std::unique_ptr<Stage> NewMooncakeStage(const MooncakeOptions& options,
                                         std::shared_ptr<Remote> remote,
                                         std::unique_ptr<Stage> next);

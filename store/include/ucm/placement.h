@@ -1,4 +1,5 @@
-// Where the threads and buffers of every store in this process go. Thread-safe.
+// The CPU affinity and NUMA policy for the threads and buffers of every store in this process.
+// Thread-safe.
 #pragma once
 
 #include <optional>
@@ -6,12 +7,13 @@
 
 namespace ucm {
 
-// Confines store threads, running and later ones, to these CPUs. With none, later threads inherit
-// the CPUs of the thread that starts them. Throws std::system_error.
+// Confines all store threads, running and future, to these CPUs. If `cpus` is empty, a future
+// thread inherits the CPUs of the thread that starts it. Throws std::system_error.
 void PlaceThreads(const std::vector<unsigned>& cpus);
 
-// Has later buffers take their pages from this NUMA node while it has any, or else follow the
-// process's policy. Throws std::system_error, and changes nothing, if the kernel refuses the node.
+// Makes future buffers prefer this NUMA node for as long as it has free pages. Without a node, they
+// follow the process's policy. If the kernel refuses the node, this throws std::system_error and
+// changes nothing.
 void PlaceBuffers(std::optional<unsigned> node);
 
 }  // namespace ucm

@@ -1,4 +1,5 @@
-// Blocks as files, in directories that any number of processes and hosts share.
+// The Posix stage, which keeps blocks as files, in directories that any number of processes and
+// hosts share.
 #pragma once
 
 #include <memory>
@@ -10,24 +11,31 @@
 
 namespace ucm {
 
+// The defaults are those of StoreConfig, in Python.
 struct PosixOptions {
-  std::vector<std::string> roots;  // existing directories
+  std::vector<std::string> roots;  // These directories must exist.
   bool direct_io;
-  size_t transfer_threads;  // for reads, and as many again for writes
+  size_t transfer_threads;  // The threads that read files. As many again write them.
   size_t lookup_threads;
-  size_t max_queued_blocks;  // in each queue
-  size_t buffer_bytes;       // half for reads and half for writes
+  // The limit of each queue. Blocks beyond it end as kDropped.
+  size_t max_queued_blocks;
+  // Half of these bytes buffer reads, and half buffer writes.
+  size_t buffer_bytes;
   HealthOptions health;
-  size_t capacity_bytes;  // of all roots together, whoever wrote to them; zero: no limit
+  // The limit for the block files in all roots together, whichever process wrote them. Zero means
+  // no limit.
+  size_t capacity_bytes;
   bool compress;
-  // A block that is unused for this long is missing; zero: no limit. A stage that `sweeps` also
-  // removes those that nobody asks for, whoever wrote them.
+  // A block that has been unused for this long counts as missing. Zero means no limit.
   Clock::duration max_age{};
+  // Whether the stage also deletes expired files in the background, whichever process wrote them.
   bool sweeps = true;
 };
 
-// Does no I/O on the roots itself, so it returns at once on a stuck mount. If the mount that a root
-// is on now goes, the stage writes nothing in its place, and its probes fail until it is back.
+// This call does no I/O on the roots, so it returns at once even on a stuck mount. If a root's
+// mount goes away later, the stage writes nothing to the disk beneath it, and probes fail until the
+// mount is back. Throws std::invalid_argument if there is no root, or if a thread count or the
+// queue size is zero.
 std::unique_ptr<Stage> NewPosixStage(const PosixOptions& options,
                                      std::shared_ptr<FileSystem> files);
 

@@ -1,4 +1,5 @@
-// Values by key, in another process's care. Tests replace it.
+// The interface to a remote key-value store. Agents implements it for Mooncake, and the tests have
+// a fake.
 #pragma once
 
 #include <cstddef>
@@ -10,34 +11,40 @@
 
 namespace ucm {
 
-// Thread-safe.
+// Every method is thread-safe.
 class Remote {
  public:
-  // Finding a value, or getting it, counts as a use. Putting never replaces one.
+  // kFind and kGet count as a use of the value, for the remote's own eviction. kPut never replaces
+  // a value that exists.
   enum class Call { kProbe, kFind, kGet, kPut, kRemove };
 
   struct Item {
     std::string key;
-    std::span<std::byte> bytes{};  // of a get or put, within registered pages
+    // The buffer of a kGet or kPut. It must lie within pages that were passed to Register().
+    std::span<std::byte> bytes{};
   };
 
   struct Result {
-    Status status;    // kOk, kMissing, kFailed, or kDropped in an outage
-    size_t size = 0;  // of the value that a get found; one that does not fit is not read
+    // The outcome is kOk, kMissing or kFailed, or kDropped during an outage.
+    Status status;
+    // The size of the value that a kGet found. A value that is larger than the buffer is not read.
+    size_t size = 0;
   };
 
-  // The most threads that may be in Run() at once.
+  // At most this many threads may be inside Run() at once.
   static constexpr size_t kCallers = 14;
 
   virtual ~Remote() = default;
 
-  // Makes fresh pages fit for items' bytes, for as long as they stay mapped. Can throw.
+  // Lets items use these pages as their buffers, for as long as the pages stay mapped. REQUIRES:
+  // the pages hold no data yet. May throw.
   virtual void Register(std::span<std::byte> pages) = 0;
-  // Has a result for each item within a bounded time, and then nothing is left in flight.
+  // Returns one result for each item, within a bounded time. Once it has returned, the remote no
+  // longer touches the items' buffers.
   virtual std::vector<Result> Run(Call call, const std::vector<Item>& items) = 0;
-  // Why calls are being dropped, or empty. Does not wait.
+  // Returns the reason why calls are being dropped, or "" if they are not. It never waits.
   virtual std::string Outage() = 0;
-  // As a stage's.
+  // Returns the warnings for the operator that belong to no task. Each is returned once.
   virtual std::vector<std::string> TakeNotices() = 0;
   // Ends the calls that are running, and drops all later ones.
   virtual void Stop() = 0;

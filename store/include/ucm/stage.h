@@ -1,4 +1,5 @@
-// What every tier of the store implements.
+// The interface that every stage of a store's pipeline implements. In the store, a save is called a
+// dump.
 #pragma once
 
 #include <memory>
@@ -13,61 +14,67 @@
 
 namespace ucm {
 
-// A block counts as present when it is present in every one of the partitions.
+// A lookup. A block counts as present only if it is present in every one of the partitions.
 struct Query {
   std::vector<Partition> partitions;
   std::vector<Hash> hashes;
-  // Only the leading run of hits matters, so blocks after a miss may be reported as missing.
+  // If set, only the leading hits matter, so a stage may report every block after a miss as
+  // missing.
   bool prefix = false;
-  // Another host may just have stored them, so a "not found" that this host remembers is doubted.
+  // If set, another host may just have stored the blocks, so a stage does not trust a "not found"
+  // that this host has cached.
   bool fresh = false;
 };
 
-// When a run of a chain's blocks was used. Eviction takes the oldest use first, and within one
-// use the deepest block, since a block is no good without those before it.
+// One request's use of consecutive blocks of a chain. A chain is the blocks of one token sequence,
+// and a block's depth is its index there. Eviction takes the oldest use first. Within one use it
+// takes the deepest block first, because a block is useless without the blocks before it.
 struct Use {
-  int64_t time_ns = 0;  // since the epoch
-  size_t depth = 0;     // of the run's first block
+  int64_t time_ns = 0;  // The time since the epoch.
+  size_t depth = 0;     // The depth of the first block.
 
+  // Returns the use of the block at this index among the used blocks.
   Use Of(size_t block) const { return {time_ns, depth + block}; }
-  // Lower goes first. The step is the finest that common file systems keep in a time.
+  // The block with the lowest rank is evicted first. Each level of depth subtracts 100 ns, which is
+  // the finest step in a time that all common file systems keep.
   int64_t Rank() const { return time_ns - 100 * static_cast<int64_t>(depth); }
 };
 
-// Block `hashes[i]` moves to or from `slots[i]`.
+// A load or a dump. The block `hashes[i]` moves to or from the slot `slots[i]` of `memory`.
 struct Transfer {
   Partition partition;
   std::vector<Hash> hashes;
   std::shared_ptr<Memory> memory;
   std::vector<size_t> slots;
-  PartRange parts{};               // a dump takes them all
-  std::shared_ptr<Fence> after{};  // if set, no copy starts before it
+  PartRange parts{};               // The parts to load. A dump always takes every part.
+  std::shared_ptr<Fence> after{};  // If set, no copy starts before this fence.
   Use use{};
 };
 
-// Every method is thread-safe and returns without waiting on storage. A stage reports each
-// block's outcome to the task, which is what callers wait on.
+// Every method is thread-safe, and returns without waiting for storage. A stage settles each block
+// of the task when its outcome is known, and callers wait on the task.
 class Stage {
  public:
   virtual ~Stage() = default;
 
-  // Sets up buffers for this memory's blocks, which can be slow and can throw. It precedes every
-  // transfer, and is cheap once it has been done.
+  // Sets up buffers for this memory's blocks. Store calls it before every transfer. The first call
+  // for a memory can be slow and can throw, and later calls are cheap.
   virtual void Prepare(const Memory& memory) = 0;
-  // Blocks that the task has already settled are passed over.
+  // Skips the blocks that an earlier stage has already settled.
   virtual void Lookup(std::shared_ptr<Task> task, Query query) = 0;
   virtual void Load(std::shared_ptr<Task> task, Transfer transfer) = 0;
   virtual void Dump(std::shared_ptr<Task> task, Transfer transfer) = 0;
-  // Records a use that moved no bytes. Loads and dumps record their own.
+  // Records a use that moves no bytes, such as a local hit in the engine. Loads and dumps record
+  // their own uses.
   virtual void Touch(const Partition& partition, const std::vector<Hash>& hashes, Use use) = 0;
   virtual Health CheckHealth() = 0;
-  // Warnings for the operator that belong to no task. Each is returned once.
+  // Returns the warnings for the operator that belong to no task. Each is returned once.
   virtual std::vector<std::string> TakeNotices() = 0;
-  // Of this stage and those behind it.
+  // Returns the counters of this stage and of the stages behind it.
   virtual CountersByStage ListCounters() = 0;
 };
 
-// The optional facet of a stage that keeps blocks in this process's memory.
+// The additional interface of a stage that keeps blocks in this process's memory. Thread-safe.
 class MemoryTier {
  public:
   struct Change {
@@ -77,10 +84,12 @@ class MemoryTier {
 
   virtual ~MemoryTier() = default;
 
-  // A load into the tier alone. The transfer has no slots; its memory gives the blocks' shape.
+  // Loads blocks into the tier, and not into the engine. The transfer has no slots, and its memory
+  // only gives the blocks' shape.
   virtual void Prefetch(std::shared_ptr<Task> task, Transfer transfer) = 0;
   virtual void Clear() = 0;
-  // What has entered and left, in order, since the last call. The first call starts the record.
+  // Returns, in order, the blocks that have entered or left the tier since the last call. The first
+  // call reports every block in the tier as entered, and starts the recording.
   virtual std::vector<Change> TakeChanges() = 0;
 };
 

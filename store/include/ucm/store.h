@@ -1,4 +1,5 @@
-// The front of a pipeline: checks requests, gives them deadlines, and shuts down.
+// The entry point of the native store. Store validates a request, gives it a Task with a deadline,
+// and passes it to the first stage of the pipeline.
 #pragma once
 
 #include <memory>
@@ -10,16 +11,16 @@
 
 namespace ucm {
 
-// Thread-safe. Only Close() and the destructor wait, and never for stuck storage or a stalled
-// copy. A malformed request throws std::invalid_argument, and use after Close() throws
-// std::logic_error.
+// Thread-safe. Only Close() and the destructor wait for tasks, and they never wait for stuck
+// storage or a stalled copy. A malformed request throws std::invalid_argument, and a request after
+// Close() throws std::logic_error.
 class Store {
  public:
   explicit Store(std::unique_ptr<Stage> stage)
       : counters_(stage->ListCounters()), stage_(std::move(stage)) {}
   ~Store() { Close(Clock::duration::zero()); }
 
-  // Optional: does ahead of time what the first transfer with this memory would.
+  // Sets up the buffers for this memory now. Without this call, the first transfer does so.
   void Prepare(const Memory& memory);
   std::shared_ptr<Task> Lookup(Query query, Clock::duration timeout);
   std::shared_ptr<Task> Load(Transfer transfer, Clock::duration timeout);
@@ -27,18 +28,20 @@ class Store {
   void Touch(const Partition& partition, const std::vector<Hash>& hashes, Use use);
   Health CheckHealth();
   std::vector<std::string> TakeNotices();
-  // Takes no lock, and outlasts Close().
+  // This method takes no lock, and still works after Close().
   const CountersByStage& counters() const { return counters_; }
 
-  // These three throw std::logic_error unless the first stage is a MemoryTier.
+  // These three methods throw std::logic_error unless the first stage is a MemoryTier.
   std::shared_ptr<Task> Prefetch(Transfer transfer, Clock::duration timeout);
   void ClearMemoryTier();
   std::vector<MemoryTier::Change> TakeMemoryTierChanges();
 
-  // Gives unfinished tasks `drain` to finish, and cancels the rest.
+  // Waits up to `drain` for the unfinished tasks, and cancels those that remain. It does not wait
+  // while storage is stalled.
   void Close(Clock::duration drain);
 
  private:
+  // These four methods require mutex_.
   Stage& OpenStage();
   void PrepareLocked(const Memory& memory);
   MemoryTier& Tier();
@@ -46,8 +49,11 @@ class Store {
 
   const CountersByStage counters_;
   std::mutex mutex_;
+
+  // Guarded by mutex_:
   std::unique_ptr<Stage> stage_;
-  std::vector<std::shared_ptr<Device>> devices_;  // for their notices
+  std::vector<std::shared_ptr<Device>> devices_;  // Kept for their notices.
+  // Thread-safe by itself, so Close() can drain it without mutex_.
   TaskList tasks_;
 };
 

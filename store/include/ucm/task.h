@@ -1,4 +1,5 @@
-// One batch of blocks on its way through the store. Every method is thread-safe.
+// Task is the handle of one lookup, load or dump. It holds the deadline, and an outcome for each
+// block.
 #pragma once
 
 #include <chrono>
@@ -15,21 +16,22 @@ namespace ucm {
 
 using Clock = std::chrono::steady_clock;
 
-// Tasks expire without telling anyone, so a stage that waits on their behalf looks this often.
+// A task does not notify anyone when it expires. So code that waits on a task's behalf takes a
+// `wanted` callback, and polls it at this interval.
 inline constexpr std::chrono::milliseconds kRecheck{20};
 
 enum class Outcome : uint8_t {
   kPending,
-  kOk,         // present, loaded or stored
-  kMissing,    // not stored
-  kDamaged,    // failed verification, and was removed
-  kFailed,     // storage reported an error
-  kExpired,    // the deadline passed
-  kDropped,    // never tried: a queue was full, or storage was not answering
-  kCancelled,  // withdrawn by the caller
+  kOk,         // The block is present, or was loaded or stored.
+  kMissing,    // The block is not stored.
+  kDamaged,    // The block failed verification, and was removed.
+  kFailed,     // Storage or the device reported an error.
+  kExpired,    // The task's deadline passed.
+  kDropped,    // Not tried: a queue was full, or storage stalled.
+  kCancelled,  // The caller cancelled the task.
 };
 
-// An outcome, with its reason where the operator needs one.
+// An outcome, with a message if the operator needs to know the cause.
 struct Status {
   Outcome outcome = Outcome::kOk;
   std::string error{};
@@ -37,45 +39,52 @@ struct Status {
   bool ok() const { return outcome == Outcome::kOk; }
 };
 
-// A block's outcome is set once. The deadline needs no timer: whoever looks at the task next
-// applies it. Since only a copy touches the caller's memory, and none begins for a settled block,
-// I/O that returns late has nowhere to land.
+// Every method is thread-safe.
+//
+// To settle a block is to set its outcome, which happens once: later attempts are ignored. The
+// deadline needs no timer, because the next call on the task applies it. Only a copy touches the
+// caller's memory, and no copy begins for a settled block. So I/O that returns late can never write
+// to slots that the engine has reused.
 class Task {
  public:
   Task(size_t blocks, Clock::duration timeout);
 
-  // The caller's side.
+  // Methods for the caller of the store.
 
-  // Every block has its outcome, and no copy is running but those that have stalled.
+  // Returns whether every block is settled and no copy is running, apart from stalled copies.
   bool Done();
-  // The caller's memory will not be touched again. A dump gets here before it is written.
+  // Returns whether the store has finished with the caller's slots. A dump releases them once they
+  // are copied out, which is before the blocks are written.
   bool Released();
-  // The blocks whose copy is past its deadline, and may yet touch their slots. They have failed.
+  // Returns the blocks whose copy has passed its deadline. They have failed, but the device may
+  // still touch their slots.
   std::vector<size_t> Stalled();
-  // Returns Done(), having waited for it no longer than until `until`.
+  // Waits until the task is done or the time `until` has come, and returns Done().
   bool Wait(Clock::time_point until = Clock::time_point::max());
   void Cancel();
   std::vector<Outcome> Outcomes();
-  // Why the first damaged, failed or dropped block was so.
+  // Returns the message of the first block that was settled with one, or "".
   std::string Error();
-  // From submission until done, or until now.
+  // Returns the time from submission until the task was done, or until now if it is not.
   Clock::duration Elapsed();
 
-  // A stage's side.
+  // Methods for stages.
 
   bool Pending(size_t block);
   size_t PendingBlocks();
-  // False if the block is settled. Otherwise EndCopy() has to follow, unless the device hangs.
+  // Registers a running copy, or returns false if the block is already settled. After true, the
+  // stage must call EndCopy() when the copy ends.
   bool BeginCopy(size_t block);
-  // A failure in either settles the block.
+  // In StallCopy() and EndCopy(), a status that is not kOk settles the block.
   void StallCopy(size_t block, const Status& status);
   void EndCopy(size_t block, const Status& status);
   void Settle(size_t block, Outcome outcome, std::string_view error = {});
-  // Settles the pending blocks from `first` on.
+  // Settles every pending block from the index `first` on.
   void SettleFrom(size_t first, Outcome outcome, std::string_view error = {});
   void SettleWhere(const std::vector<bool>& blocks, Outcome outcome);
 
  private:
+  // These methods require mutex_.
   void ApplyDeadline();
   void SettleLocked(size_t first, size_t end, Outcome outcome, std::string_view error);
   void Release(size_t block);
@@ -86,6 +95,8 @@ class Task {
   const Clock::time_point deadline_;
   std::mutex mutex_;
   std::condition_variable done_;
+
+  // Guarded by mutex_:
   std::vector<Outcome> outcomes_;
   std::vector<bool> released_;
   size_t pending_;
@@ -96,14 +107,17 @@ class Task {
   std::string error_;
 };
 
-// Tasks that may have to be ended early. It does not keep them alive.
+// A list of the tasks that may have to be ended early. It holds weak references. Thread-safe.
 class TaskList {
  public:
   void Add(const std::shared_ptr<Task>& task);
+  // Empties the list, and returns the tasks that are still alive.
   std::vector<std::shared_ptr<Task>> Take();
 
  private:
   std::mutex mutex_;
+
+  // Guarded by mutex_:
   std::vector<std::weak_ptr<Task>> tasks_;
   size_t prune_at_ = 0;
 };

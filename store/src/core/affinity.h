@@ -1,4 +1,4 @@
-// How threads and buffers take up the placement of ucm/placement.h.
+// Applies the settings of ucm/placement.h to new threads and new buffers.
 #pragma once
 
 #include <cstddef>
@@ -6,7 +6,8 @@
 
 namespace ucm {
 
-// While it lives, the thread that made it is a store thread.
+// Registers the current thread as a store thread for the lifetime of this object, so that the CPU
+// affinity from PlaceThreads() applies to it.
 class ScopedAffinity {
  public:
   ScopedAffinity();
@@ -14,7 +15,7 @@ class ScopedAffinity {
   ~ScopedAffinity();
 };
 
-// For whole pages that have not been touched yet.
+// Applies the NUMA node from PlaceBuffers(). REQUIRES: whole pages that have not been touched yet.
 void ApplyNumaPolicy(std::span<std::byte> pages);
 
 }  // namespace ucm

@@ -1,4 +1,5 @@
-// Zeroed, page-aligned host memory, which costs nothing until it is touched.
+// Owns an anonymous memory mapping. It is zeroed and page-aligned, and takes no physical memory
+// until it is touched.
 #pragma once
 
 #include <sys/mman.h>
@@ -18,7 +19,8 @@ class AnonymousMapping {
     void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE,
                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (start == MAP_FAILED) throw std::bad_alloc();
-    // Both are hints. Huge pages make direct I/O cheaper, and a fork must not move pinned pages.
+    // Both calls are hints, so their errors are ignored. Huge pages make direct I/O cheaper, and
+    // copy-on-write after a fork must not move pinned pages.
     madvise(start, size, MADV_HUGEPAGE);
     madvise(start, size, MADV_DONTFORK);
     bytes_ = {static_cast<std::byte*>(start), size};

@@ -36,6 +36,7 @@ Memory::Memory(std::shared_ptr<Device> device, const std::vector<std::vector<Fra
     size_t& size = part_sizes_.emplace_back(0);
     for (const Fragment& fragment : fragments) {
       size += fragment.size;
+      // Adjacent fragments with equal strides are merged, so that they take one copy.
       if (!merged.empty() && merged.back().stride == fragment.stride &&
           merged.back().address + merged.back().size == fragment.address) {
         merged.back().size += fragment.size;
@@ -57,8 +58,9 @@ void Memory::AppendRuns(size_t slot, PartRange parts, std::byte* buffer,
     for (const Fragment& fragment : parts_[part]) {
       const Device::Run run{fragment.address + slot * fragment.stride, buffer, fragment.size};
       buffer += run.size;
-      // In some layouts one layer's page follows the last, and a whole block is one run. Equal
-      // strides show that the two interleave, and so lie in one allocation.
+      // In some layouts each layer's page directly follows the previous layer's, so a whole block
+      // is one run. Equal strides show that the two fragments interleave, and therefore lie in one
+      // allocation.
       if (runs.size() > first && runs.back().engine + runs.back().size == run.engine &&
           slots_ > 1 && fragment.stride == last_stride) {
         runs.back().size += run.size;

@@ -1,4 +1,4 @@
-// Owns a file descriptor that does not come from a FileSystem.
+// Owns and closes a file descriptor that does not come from a FileSystem.
 #pragma once
 
 #include <unistd.h>
@@ -11,7 +11,8 @@ namespace ucm {
 
 class OwnedFd {
  public:
-  // Takes the result of the system call `what`, and throws std::system_error if that failed.
+  // `fd` is the result of the system call named `what`. Throws std::system_error if that call
+  // failed.
   OwnedFd(int fd, const char* what) : fd_(fd) {
     if (fd < 0) throw std::system_error(errno, std::generic_category(), what);
   }

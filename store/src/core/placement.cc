@@ -18,7 +18,7 @@
 namespace ucm {
 namespace {
 
-// The kernel's bitmap of CPUs or nodes. A cpu_set_t would stop at 1024.
+// A bitmap of CPUs or NUMA nodes, in the kernel's format. cpu_set_t would be limited to 1024 CPUs.
 using Mask = std::vector<unsigned long>;
 constexpr size_t kWordBits = sizeof(unsigned long) * CHAR_BIT;
 
@@ -31,6 +31,7 @@ Mask ToMask(const std::vector<unsigned>& members) {
   return mask;
 }
 
+// The process-wide settings, and the ids of the store threads. `mutex` guards the other members.
 struct Placement {
   std::mutex mutex;
   Mask cpus;
@@ -38,8 +39,8 @@ struct Placement {
   std::set<pid_t> threads;
 };
 
-// Never destroyed, since a stuck thread can outlive main. A forked child starts afresh, or it
-// would move its parent's threads.
+// The object is never destroyed, because a stuck thread can outlive main(). A forked child gets a
+// new one, or it would set the affinity of its parent's threads.
 Placement& Current() {
   static Placement* current = [] {
     pthread_atfork(nullptr, nullptr, [] { current = new Placement; });
@@ -54,9 +55,10 @@ bool SetAffinity(pid_t thread, const Mask& cpus) {
   return syscall(SYS_sched_setaffinity, thread, cpus.size() * sizeof(cpus[0]), cpus.data()) == 0;
 }
 
-// Preferred, since a strict policy would have the process killed when its node is full.
+// The policy is MPOL_PREFERRED, because under MPOL_BIND the kernel would kill the process when the
+// node is full.
 bool PreferNodes(std::span<std::byte> pages, const Mask& nodes) {
-  const size_t bits = nodes.size() * kWordBits + 1;  // the kernel reads one fewer
+  const size_t bits = nodes.size() * kWordBits + 1;  // mbind reads one bit fewer than this.
   return syscall(SYS_mbind, pages.data(), pages.size(), MPOL_PREFERRED, nodes.data(), bits, 0) == 0;
 }
 
@@ -85,8 +87,8 @@ void PlaceBuffers(std::optional<unsigned> node) {
   placement.nodes = nodes;
 }
 
-// Here and in PlacePages, a call fails only once the cpuset has lost the place that was chosen.
-// What the kernel has left us is then the best place.
+// Errors are ignored here and in ApplyNumaPolicy(). These calls fail only if the cpuset has lost
+// the chosen CPUs or node, and then the kernel's own choice is the best that is left.
 ScopedAffinity::ScopedAffinity() {
   Placement& placement = Current();
   std::lock_guard lock(placement.mutex);

@@ -18,7 +18,7 @@ namespace {
 
 constexpr std::chrono::milliseconds kStuckAfter{200};
 
-// Signals are the host program's business.
+// Asynchronous signals are left to the host program's own threads.
 void BlockSignals() {
   sigset_t signals;
   sigfillset(&signals);
@@ -28,11 +28,13 @@ void BlockSignals() {
 
 }  // namespace
 
+// The threads share this state, because a detached thread can outlive the pool.
 struct ThreadPool::State {
   std::string name;
   size_t max_threads = 0;
   size_t max_queued = 0;
 
+  // Guards the members below.
   std::mutex mutex;
   std::condition_variable work;
   std::condition_variable idle;
@@ -45,7 +47,8 @@ struct ThreadPool::State {
     const ScopedAffinity affinity;
     pthread_setname_np(pthread_self(), name.c_str());
     BlockSignals();
-    // The same share of the CPU, but waking up does not preempt the engine. Only a hint.
+    // Under SCHED_BATCH the thread gets the same share of the CPU, but does not preempt the engine
+    // when it wakes. This is a hint, so an error is ignored.
     const sched_param none{};
     pthread_setschedparam(pthread_self(), SCHED_BATCH, &none);
     std::unique_lock lock(mutex);
@@ -79,7 +82,7 @@ bool ThreadPool::Submit(std::function<void()> job) {
     try {
       s.threads.emplace_back([state = state_] { state->Serve(); });
     } catch (const std::system_error&) {
-      if (s.threads.empty()) return false;  // otherwise the others get to it
+      if (s.threads.empty()) return false;  // Otherwise an existing thread runs the job.
     }
   }
   s.queue.push_back(std::move(job));

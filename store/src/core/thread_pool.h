@@ -1,4 +1,5 @@
-// Threads that run jobs in order of arrival, and that may never come back from one.
+// A bounded FIFO thread pool that tolerates jobs which never return, such as a read on a stuck
+// mount.
 #pragma once
 
 #include <functional>
@@ -7,17 +8,19 @@
 
 namespace ucm {
 
-// Thread-safe. Threads start as the work needs them.
+// Thread-safe. Threads are started on demand, up to `max_threads`.
 class ThreadPool {
  public:
   ThreadPool(std::string name, size_t max_threads, size_t max_queued);
   ~ThreadPool() { Stop(); }
 
-  // Returns false if the queue is full, the pool has stopped, or no thread can be started.
-  // The job must not throw, and must own what it uses: it can outlive the pool.
+  // Queues the job. Returns false if the queue is full, the pool has stopped, or no thread can be
+  // started. The job must not throw. It must own everything that it uses, because it can outlive
+  // the pool.
   [[nodiscard]] bool Submit(std::function<void()> job);
 
-  // Discards queued jobs and joins the threads, but leaves behind any that are stuck in a job.
+  // Discards the queued jobs and joins the threads. If a job is still running after 200 ms, the
+  // threads are detached instead.
   void Stop();
 
  private:

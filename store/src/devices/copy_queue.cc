@@ -36,7 +36,7 @@ const CopyBatch* CopyQueue::Take() {
     std::unique_lock lock(mutex_);
     work_.wait(lock, [this] { return closed_ || HasWork(); });
     if (closed_) return nullptr;
-    // The directions take turns, since the link carries both at once.
+    // The two directions alternate, because the link carries both at once.
     if (!queued_[1 - turn_].empty()) turn_ = 1 - turn_;
     InFlightBatch& in_flight =
         in_flight_.emplace_back(CopyBatch{static_cast<Device::Direction>(turn_)});
@@ -68,7 +68,8 @@ void CopyQueue::Fill(InFlightBatch& in_flight) {
   }
 }
 
-// Gives the batch a path and a deadline, unless each path has stalled or has failed it.
+// Assigns the batch a path and a deadline. Returns false if every path is stalled or has already
+// failed this batch.
 bool CopyQueue::Route(InFlightBatch& in_flight) {
   for (const bool last_resort : {false, true}) {
     for (const size_t path : options_.fallback_order(in_flight)) {
@@ -140,7 +141,8 @@ std::vector<std::string> CopyQueue::TakeNotices() {
   return std::exchange(notices_, {});
 }
 
-// Looks now and then, which spares each batch a timer. It outlasts Close() while batches run.
+// The watchdog polls the deadlines, so that a batch needs no timer of its own. After Close(), it
+// continues until no batch is running.
 void CopyQueue::Watch() {
   const ScopedAffinity affinity;
   pthread_setname_np(pthread_self(), "ucm-watchdog");
@@ -150,8 +152,9 @@ void CopyQueue::Watch() {
     for (InFlightBatch& in_flight : in_flight_) {
       if (!in_flight.stalled && in_flight.deadline <= Clock::now()) Stall(in_flight);
     }
-    // With every path stalled, no thread may be free to fail the queued copies. A new one does it,
-    // since destroying a copy can destroy its device, and that joins this thread.
+    // When every path is stalled, no copy thread may be free to fail the queued copies. A new
+    // thread does that, because destroying a copy can destroy its device, whose destructor joins
+    // the watchdog.
     if (HasWork() && Refusal())
       std::thread(Refuse, std::exchange(queued_, {}), *Refusal()).detach();
   }

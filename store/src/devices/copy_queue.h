@@ -1,4 +1,5 @@
-// The copies that wait for an accelerator, gathered into batches, each of which has a deadline.
+// The queue of copies for an accelerator. It groups them into batches, picks a copy path for each
+// batch, and enforces a deadline.
 #pragma once
 
 #include <array>
@@ -15,42 +16,47 @@
 
 namespace ucm {
 
-// Blocks that share one stream and one wait. No block is held back to fill a batch: it is whatever
-// has gathered while the streams were busy.
+// The copies that share one stream and one synchronisation. No copy is delayed to fill a batch: a
+// batch is whatever was queued while the streams were busy.
 struct CopyBatch {
   Device::Direction direction;
   std::vector<Device::Run> runs{};
+  // An index into CopyQueue::Options::paths.
   size_t path = 0;
 };
 
-// A copy cannot be withdrawn from an accelerator. So a batch that is past its deadline *stalls*:
-// its blocks fail, its memory stays held, and its path gets no more work until it has ended. From
-// then on that path is a last resort, as is one that fails where another succeeds. Thread-safe.
+// A copy cannot be cancelled on an accelerator. So a batch that passes its deadline "stalls": its
+// blocks fail, its slots and buffers stay reserved, and its path gets no more work until the batch
+// ends. After that the path is used only as a last resort, like a path that failed a batch which
+// another path then copied. Thread-safe.
 class CopyQueue {
  public:
-  // About a third of a millisecond on PCIe 5, which hides the cost of a wait.
+  // 16 MiB take about a third of a millisecond on PCIe 5, which hides the cost of a
+  // synchronisation.
   static constexpr size_t kBatchBytes = 16 << 20;
   static constexpr size_t kBatchRuns = 4096;
 
   struct Options {
-    std::vector<std::string> paths;  // the ways to copy, by name
-    size_t streams;                  // the batches that may run at once, not counting stalled ones
+    std::vector<std::string> paths;  // The names of the copy paths.
+    // The number of batches that may run at once, not counting stalled ones.
+    size_t streams;
     Clock::duration timeout;
-    // The paths for a batch, best first. It has to name them all.
+    // Returns the indices of all the paths, in the order in which to try them for this batch.
     std::function<std::span<const size_t>(const CopyBatch&)> fallback_order;
   };
 
-  // Throws std::runtime_error if it cannot start its thread.
+  // Throws std::runtime_error if the watchdog thread cannot be started.
   explicit CopyQueue(Options options);
-  // Every batch must have ended.
+  // REQUIRES: every batch has ended.
   ~CopyQueue() { Close(); }
 
   void Push(Device::Direction direction, std::unique_ptr<Device::Copy> copy);
-  // Waits for a batch, which is valid until End(). Null once the queue is closed.
+  // Waits for the next batch, which stays valid until End(). Returns null once the queue is closed.
   const CopyBatch* Take();
-  // These two are for when nothing of the batch is in flight any more.
+  // Call Reroute() and End() only when none of the batch's bytes are in flight any more.
 
-  // Gives a batch that has failed another path to try. Returns false if there is none.
+  // Moves a failed batch to the next path in its fallback order. Returns false if there is none, or
+  // if the batch has stalled.
   bool Reroute(const CopyBatch& batch, const std::string& error);
   void End(const CopyBatch& batch, const Status& status);
   // Fails the copies that are queued, and all later ones.
@@ -66,10 +72,11 @@ class CopyQueue {
     Copies copies{};
     Clock::time_point deadline = Clock::time_point::max();
     bool stalled = false;
-    std::map<size_t, std::string> errors{};  // by the path that gave each
+    std::map<size_t, std::string> errors{};  // The error of each path that failed this batch.
   };
 
   void Fill(InFlightBatch& in_flight);
+  // Route(), Find(), NoticeLocked(), Stall(), Refusal() and HasWork() require mutex_.
   bool Route(InFlightBatch& in_flight);
   std::list<InFlightBatch>::iterator Find(const CopyBatch& batch);
   void NoticeLocked(std::string notice);
@@ -82,14 +89,17 @@ class CopyQueue {
   const Options options_;
   std::mutex mutex_;
   std::condition_variable work_, closing_;
-  std::array<Copies, 2> queued_;  // by direction
-  size_t turn_ = 0;               // the direction that was served last
+
+  // Guarded by mutex_:
+  std::array<Copies, 2> queued_;  // Indexed by direction.
+  size_t turn_ = 0;               // The direction that was served last.
   std::list<InFlightBatch> in_flight_;
   size_t running_ = 0;
-  std::vector<size_t> stalled_;  // by path
+  std::vector<size_t> stalled_;  // The number of stalled batches on each path.
   std::set<size_t> last_resorts_;
   bool closed_ = false;
   std::vector<std::string> notices_;
+
   std::jthread watchdog_;
 };
 

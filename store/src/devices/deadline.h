@@ -1,4 +1,4 @@
-// A deadline for driver calls, which have none of their own.
+// Puts a deadline on driver calls, which have none of their own.
 #pragma once
 
 #include <future>
@@ -14,8 +14,9 @@ inline std::string InMilliseconds(Clock::duration time) {
   return std::to_string(std::chrono::ceil<std::chrono::milliseconds>(time).count()) + " ms";
 }
 
-// Runs `work` on a thread of its own, and returns or throws what it does. If that takes too long,
-// leaves the thread behind and throws std::runtime_error, so `work` must own all that it uses.
+// Runs `work` on a new thread, and returns its result or rethrows its exception. After `timeout`,
+// this detaches the thread and throws std::runtime_error, so `work` must own everything that it
+// uses.
 template <typename Work>
 auto WithDeadline(Clock::duration timeout, Work work) {
   std::packaged_task<decltype(work())()> task(std::move(work));

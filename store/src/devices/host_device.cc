@@ -1,3 +1,4 @@
+// The device for a KV cache in host memory.
 #include <cstring>
 
 #include "ucm/device.h"

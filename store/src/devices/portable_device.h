@@ -1,4 +1,5 @@
-// The store's side of a device whose copies another library makes. ucm_adapt.devices has torch's.
+// The native side of a device whose copies another library makes. ucm_adapt.devices makes them with
+// torch.
 #pragma once
 
 #include <condition_variable>
@@ -9,7 +10,7 @@
 
 namespace ucm {
 
-// A fence that whoever watches the engine's stream opens.
+// A fence that its owner opens, once the engine's compute has finished. Thread-safe.
 class ManualFence final : public Fence {
  public:
   Status Wait(const std::function<bool()>& wanted) override;
@@ -18,18 +19,20 @@ class ManualFence final : public Fence {
  private:
   std::mutex mutex_;
   std::condition_variable opened_;
+
+  // Guarded by mutex_:
   std::optional<Status> status_;
 };
 
-// A batch's runs as they lie back to back in a staging buffer: by size, then by address, so that
-// equal pages of one tensor are neighbours, and one indexed copy can move them all.
+// Runs of a batch, laid out back to back in a staging buffer. They are sorted by size and then by
+// address, so that the pages of one tensor are adjacent, and one indexed copy can move them all.
 class StagedRuns {
  public:
-  // As many as it takes for each to fit in `capacity` bytes.
+  // Splits the runs into groups of at most `capacity` bytes each.
   static std::vector<StagedRuns> Split(std::span<const Device::Run> runs, size_t capacity);
 
   const std::vector<Device::Run>& runs() const { return runs_; }
-  // From the store's buffers to the staging buffer, and back.
+  // Pack() copies from the store's buffers to the staging buffer, and Unpack() copies back.
   void Pack(std::byte* staging) const;
   void Unpack(const std::byte* staging) const;
 
@@ -37,7 +40,8 @@ class StagedRuns {
   std::vector<Device::Run> runs_;
 };
 
-// Its owner's threads take batches from `queue`, copy them, and end them.
+// This device only queues copies. Its owner's threads take batches from `queue`, copy them, and end
+// them.
 class PortableDevice final : public Device {
  public:
   PortableDevice(std::string place, std::string path, size_t streams, Clock::duration timeout);

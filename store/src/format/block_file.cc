@@ -13,12 +13,14 @@ namespace {
 constexpr std::array<char, 8> kMagic = {'U', 'C', 'M', 'B', 'L', 'O', 'C', 'K'};
 constexpr uint16_t kVersion = 1;
 constexpr uint16_t kCrc32c = 1;
-constexpr uint32_t kRaw = 0;  // any other codec is the size of the elements that were compressed
+// The codec of an uncompressed part. Any other value is the element size of a compressed part.
+constexpr uint32_t kRaw = 0;
 constexpr size_t kLargestBlock = size_t{1} << 32;
 
 struct Header {
   std::array<char, 8> magic;
-  uint32_t checksum;  // of the rest of the header, padding included
+  // Covers the rest of the header, with its part entries and padding.
+  uint32_t checksum;
   uint32_t size;
   uint16_t version;
   uint16_t checksum_algorithm;
@@ -142,7 +144,8 @@ Status BlockFile::Decode(const Address& address, std::span<std::byte> image, siz
       return Damaged("it has bytes after its last part");
     }
   }
-  // From the last, since a part only ever moves up, over those that are done.
+  // Parts are decoded in place from last to first. A part only ever moves to a higher offset, so it
+  // overwrites only stored bytes that have already been decoded.
   for (size_t part = range.end; part-- > range.first;) {
     const auto [at, stored_size, raw_size, codec, checksum] = entry(part);
     const auto stored = image.subspan(at, stored_size), raw = image.subspan(offset(part), raw_size);

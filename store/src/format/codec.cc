@@ -37,7 +37,8 @@ uint8_t* Scratch(size_t size) {
   return scratch.data();
 }
 
-// The width is a constant, so that these loops are vectorised.
+// Split() separates the elements' top bytes from their low bytes, and Join() reverses that. The
+// width is a template argument so that the compiler vectorises the loops.
 template <size_t kWidth>
 void Split(const uint8_t* __restrict whole, size_t count, uint8_t* __restrict low,
            uint8_t* __restrict top) {
@@ -68,7 +69,7 @@ size_t Encode(std::span<const std::byte> from, size_t element_size, std::byte* t
   split(reinterpret_cast<const uint8_t*>(from.data()), count, low, top);
 
   const size_t coded = ZSTD_compress2(encoder.get(), low + low_size, count - 1, top, count);
-  if (ZSTD_isError(coded)) return 0;  // it did not fit
+  if (ZSTD_isError(coded)) return 0;  // The output would be no smaller.
   std::memcpy(to, low, low_size + coded);
   return low_size + coded;
 }

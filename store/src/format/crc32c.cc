@@ -33,7 +33,8 @@ constexpr uint32_t Multiply(uint32_t a, uint32_t b) {
   return product;
 }
 
-// Moves a CRC state past a fixed number of zero bytes, with one table per byte of the state.
+// Advances a CRC state over a fixed number of zero bytes, with one table for each byte of the
+// state.
 class Shift {
  public:
   explicit constexpr Shift(size_t bytes) {
@@ -85,8 +86,8 @@ UCM_CRC_TARGET uint32_t AddByte(uint32_t crc, uint8_t byte) { return __crc32cb(c
 #endif
 
 #ifdef UCM_CRC_TARGET
-// The instruction takes three cycles but can start every cycle, so several lanes of the input
-// are summed side by side, and then joined.
+// The CRC instruction has a latency of three cycles, but a new one can start every cycle. So four
+// streams of the input are checksummed side by side, and their states are then combined.
 UCM_CRC_TARGET uint32_t Instruction(std::span<const std::byte> data) {
   constexpr size_t kStreamBytes = 512;
   static const Shift past_stream(kStreamBytes);
@@ -94,7 +95,8 @@ UCM_CRC_TARGET uint32_t Instruction(std::span<const std::byte> data) {
   for (; data.size() >= 4 * kStreamBytes; data = data.subspan(4 * kStreamBytes)) {
     uint64_t a = state, b = 0, c = 0, d = 0;
     for (const std::byte* at = data.data(); at < data.data() + kStreamBytes; at += 8) {
-      // Four short streams confuse the CPU's prefetcher. This one runs through the next chunks.
+      // Four short streams confuse the hardware prefetcher, so the bytes ahead are prefetched in
+      // order.
       __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data.data()) +
                                                        8 * kStreamBytes + 4 * (at - data.data())));
       a = AddWord(a, Word(at));
@@ -114,7 +116,8 @@ UCM_CRC_TARGET uint32_t Instruction(std::span<const std::byte> data) {
 }  // namespace
 
 const std::vector<Crc32cKernel>& Crc32cKernels() {
-  // Never destroyed: a thread that was stuck on a mount may wake while the process exits.
+  // The list is never destroyed, because a thread that was stuck on a mount may wake while the
+  // process exits.
   static const auto* const kernels = [] {
     auto* found = new std::vector<Crc32cKernel>;
 #ifdef UCM_CRC_TARGET

@@ -13,7 +13,7 @@ struct Crc32cKernel {
   uint32_t (*checksum)(std::span<const std::byte>);
 };
 
-// The kernels that this CPU can run, fastest first. They all give the same result.
+// Returns the implementations that this CPU can run, fastest first. They all give the same result.
 const std::vector<Crc32cKernel>& Crc32cKernels();
 
 inline uint32_t Crc32c(std::span<const std::byte> data) {

@@ -13,9 +13,11 @@ namespace ucm::names {
 
 inline constexpr std::string_view kTop = "ucm-adapt-v1";
 inline constexpr std::string_view kTemporaryPrefix = ".tmp-";
+// The leading hex digits of a block's hash that name its fan-out directory.
 inline constexpr size_t kFanDigits = 3;
 inline constexpr size_t kRandomBytes = 16;
-// A temporary file's age: far longer than any write, and than the skew between hosts' clocks.
+// A temporary file older than this was abandoned by its writer. An hour is far longer than any
+// write, and than the skew between hosts' clocks.
 inline constexpr std::chrono::nanoseconds kAbandonedAfter = std::chrono::hours(1);
 
 inline std::string Hex(std::span<const uint8_t> bytes) {
@@ -45,6 +47,7 @@ inline bool IsTemporary(std::string_view name) {
          IsHex(name.substr(kTemporaryPrefix.size()), 2 * kRandomBytes);
 }
 
+// Returns whether `name` has the form HASH.GROUP.SHARD, with a hash that starts with `prefix`.
 inline bool IsBlock(std::string_view name, std::string_view prefix) {
   constexpr size_t kDigits = 2 * sizeof(Hash);
   if (!name.starts_with(prefix) || !IsHex(name.substr(0, kDigits), kDigits)) return false;

@@ -1,4 +1,4 @@
-// A load or dump as stages work through it: one block at a time.
+// Splits a load or dump into blocks, which stages process one at a time.
 #pragma once
 
 #include <exception>
@@ -11,6 +11,7 @@ namespace ucm {
 
 inline constexpr std::string_view kQueueFull = "the store's queue is full";
 
+// A transfer and its task. The blocks of the transfer share this object.
 struct Batch {
   Batch(std::shared_ptr<Task> t, Transfer x) : task(std::move(t)), transfer(std::move(x)) {}
 
@@ -18,6 +19,7 @@ struct Batch {
   const Transfer transfer;
 };
 
+// One block of a batch. It is cheap to copy into a job.
 struct Block {
   std::shared_ptr<const Batch> batch;
   size_t index;
@@ -32,7 +34,8 @@ struct Block {
   }
 };
 
-// Offers each block to `queue`. What does not fit is the tail, which is the least use.
+// Calls `queue` for each block, in order. Once `queue` returns false, that block and the rest are
+// dropped. They are the deepest blocks, and so the least useful.
 template <typename Queue>
 void QueueBlocks(std::shared_ptr<Task> task, Transfer transfer, Queue queue) {
   const auto batch = std::make_shared<const Batch>(std::move(task), std::move(transfer));
@@ -41,7 +44,8 @@ void QueueBlocks(std::shared_ptr<Task> task, Transfer transfer, Queue queue) {
   }
 }
 
-// Running out of memory fails one block, not the engine.
+// Runs `work`, and turns an exception into kFailed. Running out of memory then fails one block, and
+// does not terminate the engine.
 template <typename Work>
 Status CatchAsStatus(Work work) {
   try {

@@ -5,7 +5,8 @@
 namespace ucm {
 namespace {
 
-// Replaces the runs from `first` on, which cover the bytes from `offset` on, by runs in the pieces.
+// The runs from the index `first` on assume a contiguous buffer, and cover the block's bytes from
+// `offset` on. This replaces them with runs that point into the segments.
 void Scatter(std::vector<Device::Run>& runs, size_t first, std::span<const Segment> segments,
              size_t offset) {
   const std::vector<Device::Run> contiguous(runs.begin() + first, runs.end());
@@ -20,7 +21,8 @@ void Scatter(std::vector<Device::Run>& runs, size_t first, std::span<const Segme
   }
 }
 
-// Tells the task and the memory, so that neither is given back while the device can touch it.
+// Reports each step of the copy to the task and to the memory, so that the engine gets neither the
+// slot nor the memory back while the device can still touch it.
 class BlockCopy final : public Device::Copy {
  public:
   BlockCopy(Block block, BlockBuffer bytes, std::function<Status()> on_copied)
@@ -76,7 +78,8 @@ class BlockCopy final : public Device::Copy {
 
 void StartCopy(const Block& block, Device::Direction direction, BlockBuffer bytes,
                std::function<Status()> on_copied) {
-  // Waiting for compute is not part of the copy, so the task can expire meanwhile.
+  // The wait for compute comes before Task::BeginCopy(), so the task can still expire during the
+  // wait.
   if (const auto& fence = block.transfer().after; fence && block.Pending()) {
     const Status ready = fence->Wait([&] { return block.Pending(); });
     if (!ready.ok()) return block.Settle(ready);

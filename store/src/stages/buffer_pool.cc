@@ -8,8 +8,9 @@
 namespace ucm {
 namespace {
 
-// Each piece costs a copy of its own, so none is smaller than a sixteenth of the smallest buffer.
-// To keep to that, a buffer's last piece can be up to two sixteenths larger than it needs.
+// Each segment costs a copy of its own, so no segment is smaller than a sixteenth of the smallest
+// buffer. To keep to that, a buffer's last segment can be up to two such sixteenths larger than it
+// has to be.
 constexpr size_t kMaxSegmentsOfSmallestBuffer = 16;
 
 }  // namespace
@@ -54,7 +55,7 @@ BufferPool::ScatteredBuffer BufferPool::TryAcquireScattered(size_t size, Clock::
   return Await(timeout, [&] { return TryTakeSegments(AlignUp(size)); });
 }
 
-// The lowest address that fits, which is also the likeliest to be in the CPU's cache.
+// Allocates first-fit. The lowest address is also the likeliest to be in the CPU's cache.
 BufferPool::Buffer BufferPool::TryTake(size_t size) {
   for (Arena& arena : arenas_) {
     const Gap gap = std::ranges::find_if(arena.free, [&](auto g) { return g.second >= size; });
@@ -71,7 +72,7 @@ BufferPool::ScatteredBuffer BufferPool::TryTakeSegments(size_t size) {
   if (free_bytes_ < size) return nullptr;
   auto list = std::make_unique<SegmentList>(SegmentList{size, {}});
   size_t left = size;
-  // First from a gap that has room for it all, and failing that from any.
+  // The first pass looks for one gap that holds the whole buffer, and the second takes any gaps.
   for (const size_t least : {size, size_t{0}}) {
     for (Arena& arena : arenas_) {
       while (left > 0) {

@@ -1,4 +1,4 @@
-// The store's own aligned buffers, within a budget.
+// An allocator for a stage's aligned host buffers, within a budget.
 #pragma once
 
 #include <condition_variable>
@@ -16,35 +16,39 @@
 
 namespace ucm {
 
-// Buffers are cut from memory that is mapped and pinned once: allocating or freeing pinned memory
-// while the engine runs can stall a whole GPU. Thread-safe. Must outlive its buffers.
+// Buffers are carved from arenas that are mapped and pinned once, because allocating or freeing
+// pinned memory while the engine runs can stall the whole GPU. Thread-safe. The pool must outlive
+// its buffers.
 class BufferPool {
  public:
-  // Returns to the pool with its last reference. Holds whatever its last user left in it.
+  // A contiguous buffer, which returns to the pool when its last reference goes. A new buffer is
+  // not zeroed.
   using Buffer = std::shared_ptr<const std::span<std::byte>>;
 
-  // Room for `size` bytes that need not be contiguous. Its last piece may have some to spare.
+  // Room for `size` bytes that need not be contiguous. The last segment may be larger than it has
+  // to be.
   struct SegmentList {
     size_t size;
     std::vector<Segment> segments;
   };
   using ScatteredBuffer = std::shared_ptr<const SegmentList>;
 
-  // Is given new memory before anything else has it, and may throw.
+  // A callback that receives each new arena before anything else uses it. It may throw.
   using Adopt = std::function<void(std::span<std::byte>)>;
 
   explicit BufferPool(size_t budget, Adopt adopt = {})
       : budget_(budget), adopt_(std::move(adopt)) {}
 
-  // Makes the pool ready for buffers of `size`, even if one alone is over the budget, and for
-  // copies by `device`. Throws what Pages and `adopt` throw.
+  // Makes the pool ready for buffers of `size`, even if one such buffer exceeds the budget, and
+  // pins the pool for `device`. Throws std::bad_alloc, or whatever `adopt` throws.
   void Prepare(size_t size, const std::shared_ptr<Device>& device);
 
-  // Waits for room for as long as the buffer is `wanted`, and then returns null.
+  // Waits for a buffer. Returns null once `wanted` is false.
   Buffer Acquire(size_t size, const std::function<bool()>& wanted);
-  // Null if there is no room within `patience`.
+  // Returns null if no buffer becomes free within `timeout`.
   Buffer TryAcquire(size_t size, Clock::duration timeout);
-  // Needs only that many free bytes, wherever they lie, and is one piece if a gap is large enough.
+  // Like TryAcquire(), but needs only `size` free bytes in total. The result is a single segment if
+  // any gap is large enough.
   ScatteredBuffer TryAcquireScattered(size_t size, Clock::duration timeout);
 
  private:
@@ -55,7 +59,8 @@ class BufferPool {
     }
 
     std::shared_ptr<AnonymousMapping> pages;
-    std::map<size_t, size_t> free;  // size by offset; no two are adjacent
+    // The size of each gap, by its offset. Adjacent gaps are merged.
+    std::map<size_t, size_t> free;
     std::map<Device*, std::shared_ptr<void>> pins;
   };
 
@@ -63,6 +68,7 @@ class BufferPool {
 
   template <typename Take>
   auto Await(Clock::duration timeout, Take take);
+  // These three methods require mutex_.
   Buffer TryTake(size_t size);
   ScatteredBuffer TryTakeSegments(size_t size);
   Segment Cut(Arena& arena, Gap gap, size_t size);
@@ -72,8 +78,10 @@ class BufferPool {
   const Adopt adopt_;
   std::mutex mutex_;
   std::condition_variable returned_;
+
+  // Guarded by mutex_:
   std::vector<std::shared_ptr<Device>> devices_;
-  std::deque<Arena> arenas_;  // ever larger
+  std::deque<Arena> arenas_;  // Each arena is larger than the previous one.
   size_t free_bytes_ = 0;
   size_t min_segment_size_ = SIZE_MAX;
 };

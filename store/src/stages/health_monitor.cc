@@ -26,7 +26,7 @@ void HealthMonitor::Record(Activity activity, const Status& status) {
   const bool failed = status.outcome == Outcome::kFailed;
   std::lock_guard lock(mutex_);
   errors_[activity] = failed ? status.error : "";
-  // Only a probe closes the breaker, so without probes it must not open.
+  // Only a probe closes the breaker, so the breaker must not open when probes are off.
   if (activity == kWrite || options_.passive_failures == 0 ||
       options_.probe_interval == Clock::duration::zero()) {
     return;
@@ -52,7 +52,8 @@ void HealthMonitor::NoteProbe(const Status& status, Clock::time_point started) {
   OpenIfOverdue();
   const bool in_time = Clock::now() - started <= options_.probe_timeout;
   probe_started_.reset();
-  // The errors of an outage end with it: an idle server makes no attempt that would replace them.
+  // When probes recover, all errors from the outage are cleared. An idle server would otherwise
+  // report them for ever, since it runs no operation that replaces them.
   if (status.ok() && !errors_[kProbe].empty()) errors_ = {};
   errors_[kProbe] = status.error;
 

@@ -1,4 +1,4 @@
-// Moves one block between a stage's own buffer and the stage behind it.
+// Moves one block between a stage's own buffer and the next stage of the pipeline.
 #pragma once
 
 #include <functional>
@@ -8,7 +8,8 @@
 
 namespace ucm {
 
-// A buffer as the one slot of a memory, for the next stage to fill or read.
+// Describes a stage's buffer as a host Memory with one slot and the part sizes of `shape`. The next
+// stage can then load into the buffer, or dump from it, as it would with the engine's memory.
 inline std::shared_ptr<Memory> AsMemory(const Memory& shape, std::span<const Segment> bytes) {
   std::vector<std::vector<Fragment>> parts;
   SegmentCursor cursor(bytes);
@@ -22,20 +23,23 @@ inline std::shared_ptr<Memory> AsMemory(const Memory& shape, std::span<const Seg
   return std::make_shared<Memory>(HostDevice(), parts, 1, shape.element_size());
 }
 
+// Either &Stage::Load or &Stage::Dump.
 using TransferMethod = void (Stage::*)(std::shared_ptr<Task>, Transfer);
 
-// Returns kCancelled only once `wanted` has said no. The next stage is then done with the bytes.
+// Loads or dumps the block through `next`, and waits for the outcome. Returns kCancelled only after
+// `wanted` has returned false. Whatever the outcome, the next stage no longer touches `bytes` when
+// this returns.
 inline Status TransferWithNextStage(Stage& next, TransferMethod method, const Block& block,
                                     std::span<const Segment> bytes,
                                     const std::function<bool()>& wanted) {
   const auto memory = AsMemory(block.memory(), bytes);
-  // It is cancelled when ours ends, and needs no deadline of its own.
+  // This inner task is cancelled when the outer one ends, so it needs no real deadline.
   const auto task = std::make_shared<Task>(1, std::chrono::hours(24 * 365));
   const auto [hash, partition] = block.address();
   std::invoke(method, next, task,
               Transfer{partition, {hash}, memory, {0}, memory->all_parts(), nullptr, block.use()});
   while (!task->Wait(Clock::now() + kRecheck)) {
-    next.CheckHealth();  // which drops the task if storage has stalled
+    next.CheckHealth();  // This drops the task if storage has stalled.
     if (wanted()) continue;
     task->Cancel();
     task->Wait();

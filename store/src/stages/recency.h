@@ -1,4 +1,4 @@
-// Turns uses into modification times, at a rate that a shared file system can bear.
+// Turns uses of blocks into modification times, at a rate that a shared file system can bear.
 #pragma once
 
 #include <algorithm>
@@ -13,8 +13,9 @@
 
 namespace ucm {
 
-// Uses are rounded down to a step, so a file is touched at most once in each, and every block of
-// a chain moves together. The step is small against the age of the oldest block. Thread-safe.
+// The time of a use is rounded down to a step. So a file is touched at most once in each step, and
+// all blocks of a chain move together. The step is at most a minute, and at most 1/32 of both
+// `max_age` and the oldest block's age. Thread-safe.
 class Recency {
  public:
   explicit Recency(std::chrono::nanoseconds max_age = {})
@@ -31,7 +32,8 @@ class Recency {
     return use.Rank();
   }
 
-  // The time to give the block's file, unless this process has given it one as late.
+  // Returns the time to set on the block's file, or nothing if this process has already set one
+  // that is at least as late.
   std::optional<int64_t> TimeToSet(const Address& address, Use use) {
     const int64_t time = TimeOf(use);
     std::lock_guard lock(mutex_);
@@ -50,6 +52,8 @@ class Recency {
   const int64_t max_age_, longest_step_;
   std::atomic<int64_t> oldest_ = WallTimeNs();
   std::mutex mutex_;
+
+  // Guarded by mutex_:
   std::unordered_map<Address, int64_t, AddressHash> last_set_;
 };
 

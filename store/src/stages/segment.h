@@ -1,4 +1,4 @@
-// A block's bytes, lying in several places of a stage's memory.
+// Scatter/gather over a block that lies in several segments of a stage's memory.
 #pragma once
 
 #include <algorithm>
@@ -9,12 +9,12 @@ namespace ucm {
 
 using Segment = std::span<std::byte>;
 
-// Goes through pieces as if they lay back to back.
+// Walks over a list of segments as if they were one contiguous buffer.
 class SegmentCursor {
  public:
   explicit SegmentCursor(std::span<const Segment> segments) : segments_(segments) {}
 
-  // Passes the next `size` bytes to `visit`, in one call for each piece that has some of them.
+  // Advances by `size` bytes, and calls `visit` with each segment's share of them.
   template <typename Visit>
   void Advance(size_t size, Visit visit) {
     while (size > 0) {
@@ -32,7 +32,7 @@ class SegmentCursor {
 
  private:
   std::span<const Segment> segments_;
-  size_t offset_ = 0;  // in the first piece
+  size_t offset_ = 0;  // The position within the first segment.
 };
 
 }  // namespace ucm

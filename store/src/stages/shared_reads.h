@@ -11,9 +11,10 @@
 
 namespace ucm {
 
-// Lets loads of one block that overlap in time share a single read. Thread-safe.
+// The reads that are in flight, each with the blocks that wait for it. Thread-safe.
 class SharedReads {
  public:
+  // The block's address, its shape and size, and the range of parts.
   using Key = std::tuple<Address, uint32_t, size_t, size_t, size_t>;
 
   static Key KeyOf(const Block& block, PartRange parts) {
@@ -21,7 +22,8 @@ class SharedReads {
             parts.end};
   }
 
-  // Adds a waiter. If it is the first, `start` has to queue the read, and say whether it did.
+  // Adds `block` as a waiter. For the first waiter it calls `start`, which must queue the read and
+  // return whether it could. Returns false if it could not.
   template <typename Start>
   bool Join(const Key& key, const Block& block, Start start) {
     std::lock_guard lock(mutex_);
@@ -30,7 +32,8 @@ class SharedReads {
       reads_.erase(read);
       return false;
     }
-    // A read that never returns must not collect waiters for ever.
+    // Settled waiters are pruned, so that a read which never returns does not collect them without
+    // bound.
     std::vector<Block>& waiters = read->second;
     if (waiters.size() == waiters.capacity()) {
       std::erase_if(waiters, [](const Block& waiter) { return !waiter.Pending(); });
@@ -39,9 +42,11 @@ class SharedReads {
     return true;
   }
 
-  // The rest is for the read, which ends when StillWanted() says no, or else with Finish().
+  // The two methods below are for the thread that reads. A read ends either when StillWanted()
+  // returns false, or with Finish().
 
-  // Giving up and leaving the table are one step, so that no new waiter is stranded.
+  // Returns whether any waiter is still pending. If none is, the read is removed under the same
+  // lock, so that no new waiter can join a read that has been given up.
   bool StillWanted(const Key& key) {
     std::lock_guard lock(mutex_);
     if (std::ranges::any_of(reads_.at(key), &Block::Pending)) return true;
@@ -49,6 +54,7 @@ class SharedReads {
     return false;
   }
 
+  // Removes the read, and returns its waiters.
   std::vector<Block> Finish(const Key& key) {
     std::lock_guard lock(mutex_);
     return std::move(reads_.extract(key).mapped());
@@ -56,6 +62,8 @@ class SharedReads {
 
  private:
   std::mutex mutex_;
+
+  // Guarded by mutex_:
   std::map<Key, std::vector<Block>> reads_;
 };
 

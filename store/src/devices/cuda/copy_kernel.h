@@ -1,4 +1,5 @@
-// The gather/scatter kernel's body. It is plain C++, so that the host can test its indexing.
+// The body of the gather/scatter kernel. It is plain C++, so that tests can run its indexing on the
+// host.
 #pragma once
 
 #include <cstdint>
@@ -17,25 +18,27 @@ struct CopyOp {
   uint64_t size;
 };
 
+// CUDA's blockIdx.x, gridDim.x, threadIdx.x and blockDim.x.
 struct Position {
   uint32_t block, blocks;
   uint32_t thread, threads;
 };
 
-// Few enough to leave the GPU to the model; PCIe is the limit well before they are.
+// The grid is small, to leave most of the GPU to the model. PCIe limits the copy well before the
+// grid does.
 inline constexpr uint32_t kKernelBlocks = 16;
 inline constexpr uint32_t kKernelThreads = 512;
 inline constexpr char kKernelName[] = "ucm_copy";
 
-// Null if there was no nvcc to build it with.
+// The kernel's PTX, or null if the build found no nvcc.
 extern const char* const kKernelPtx;
 
 struct alignas(16) Vector16 {
   uint64_t halves[2];
 };
 
-// Copies as many whole units as fit. Neighbouring threads take neighbouring units, so that their
-// accesses coalesce. Returns the bytes that all the block's threads cover.
+// Copies as many whole units as fit in `size`. Adjacent threads take adjacent units, so that their
+// accesses coalesce. Returns the bytes that the thread block copies in total.
 template <typename Unit>
 UCM_DEVICE uint64_t CopyUnits(uint64_t to, uint64_t from, uint64_t size, Position at) {
   const uint64_t units = size / sizeof(Unit);

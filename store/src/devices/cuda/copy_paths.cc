@@ -8,11 +8,13 @@
 namespace ucm::cuda {
 namespace {
 
-// Up to this many runs, or from this size on, the cost of a call does not show.
+// With at most kFewRuns runs, or with runs of at least kLargeRun bytes, the overhead of one call
+// for each run is negligible. Such a batch tries plain copies first.
 constexpr size_t kFewRuns = 4;
 constexpr size_t kLargeRun = 256 << 10;
 
-// Keeps Unavailable apart, and names the path in any other failure.
+// Runs one self-test under the start-up deadline. Unavailable passes through unchanged, and any
+// other error gets the path's name.
 TestedPath Test(const std::shared_ptr<Gpu>& gpu, CudaCopy path, const CudaOptions& options) {
   const size_t page_bytes = options.copy == CudaCopy::kAuto ? options.page_bytes : 0;
   try {
@@ -52,8 +54,9 @@ CopyPaths::CopyPaths(const std::shared_ptr<Gpu>& gpu, const CudaOptions& options
   std::ranges::rotate(plain_first_, plain_first_.end() - 1);
 }
 
-// A path further down the ladder has to be a tenth quicker, since the kernel takes multiprocessors
-// from the model, and plain copies take the driver's lock from its launches.
+// The order of preference is batch, kernel, plain. A later path overtakes an earlier one only if it
+// is 10% quicker, because the kernel takes multiprocessors from the model, and plain copies compete
+// with the model's launches for the driver's lock.
 std::vector<size_t> CopyPaths::OrderByTime(Device::Direction direction) const {
   const auto time = [&](size_t path) { return paths_[path].time[static_cast<size_t>(direction)]; };
   std::vector<size_t> order;

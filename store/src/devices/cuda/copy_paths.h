@@ -1,4 +1,4 @@
-// The copy paths that passed the self-test, and the order in which to use them.
+// The copy paths that passed the self-test, and the order in which a batch tries them.
 #pragma once
 
 #include "devices/copy_queue.h"
@@ -6,20 +6,21 @@
 
 namespace ucm::cuda {
 
+// The object is immutable after construction, and so thread-safe.
 class CopyPaths {
  public:
-  // Tests batched copies, the kernel and plain copies, or the forced path. Throws as
-  // NewCudaDevice() does.
+  // Runs the self-test of plain copies, and then of the forced path or, for kAuto, of the other two
+  // paths. Throws as NewCudaDevice() does.
   CopyPaths(const std::shared_ptr<Gpu>& gpu, const CudaOptions& options);
 
   std::span<const TestedPath> paths() const { return paths_; }
-  // Indices into paths(), best first.
+  // Returns indices into paths(), with the best path for this batch first.
   std::span<const size_t> FallbackOrder(const CopyBatch& batch) const;
-  // Empty unless that path passed.
+  // The result is empty unless the kernel path passed its self-test.
   Kernel kernel() const;
 
   std::string Describe() const;
-  // Of the paths that should have worked, and did not.
+  // Warnings about what should have worked in the self-tests, but failed.
   std::span<const std::string> warnings() const { return warnings_; }
 
  private:

@@ -27,8 +27,8 @@ void CopyStream::Copy(CudaCopy path, Device::Direction direction, const SortedRu
     for (const Device::Run& run : runs.pageable) QueuePlain(to_engine, run);
     Wait();
   } catch (const std::runtime_error&) {
-    // What was queued before the failure must not land later. If this fails too, the context is
-    // lost, and nothing in it runs.
+    // Copies that were queued before the failure must not land later. If this synchronisation fails
+    // too, the context is lost, and nothing runs in it any more.
     driver_.cuStreamSynchronize(stream());
     throw;
   }
@@ -41,7 +41,7 @@ void CopyStream::QueuePinned(CudaCopy path, bool to_engine, std::span<const Pinn
     if (path == CudaCopy::kBatch) {
       QueueBatch(to_engine, some);
     } else if (path == CudaCopy::kKernel) {
-      if (first > 0) Wait();  // the last launch is still reading the list
+      if (first > 0) Wait();  // The previous launch is still reading `ops_`.
       QueueKernel(to_engine, some);
     } else {
       for (const PinnedRun& run : some) QueuePlain(to_engine, run);
@@ -90,7 +90,8 @@ void CopyStream::QueueKernel(bool to_engine, std::span<const PinnedRun> runs) {
            kKernelThreads, 1, 1, 0, stream(), arguments, nullptr);
 }
 
-// Waiting on an event sleeps, where waiting on a stream would spin on one of the engine's cores.
+// The wait is on a blocking event, which sleeps. cuStreamSynchronize would spin on one of the
+// engine's cores.
 void CopyStream::Wait() {
   UCM_CUDA(driver_, cuEventRecord, done_.get(), stream());
   UCM_CUDA(driver_, cuEventSynchronize, done_.get());

@@ -1,4 +1,4 @@
-// One stream, and the three ways to copy a batch of runs on it.
+// One CUDA stream, which can copy a batch of runs by any of the three copy paths.
 #pragma once
 
 #include "core/anonymous_mapping.h"
@@ -16,18 +16,18 @@ struct Kernel {
   Function function = nullptr;
 };
 
-// For one thread at a time, within a Gpu::Scope. Throws std::runtime_error.
+// Not thread-safe. Use it within a Gpu::Scope. The constructor and Copy() throw std::runtime_error.
 class CopyStream {
  public:
-  // Drivers have failed on batches of tens of thousands.
+  // Drivers have failed on batched copies of tens of thousands of runs.
   static constexpr size_t kRunsPerCall = 1024;
   static constexpr size_t kRunsPerLaunch = 8192;
 
-  // `kernel` may be empty if that path is never asked for.
+  // `kernel` may be empty if the kernel path is never used.
   CopyStream(Gpu& gpu, Kernel kernel);
 
-  // Queues every run, and then waits once. Pageable runs take plain copies, whatever the path.
-  // Nothing is in flight when this returns or throws.
+  // Queues every run, and then waits for them. Pageable runs always use plain copies, whatever
+  // `path` is. Nothing is in flight when this returns or throws.
   void Copy(CudaCopy path, Device::Direction direction, const SortedRuns& runs);
 
   Stream stream() const { return stream_.get(); }
@@ -44,7 +44,7 @@ class CopyStream {
   const Kernel kernel_;
   const std::shared_ptr<StreamTag> stream_;
   const std::shared_ptr<EventTag> done_;
-  std::shared_ptr<const Gpu::Pinned> ops_;  // the kernel's list
+  std::shared_ptr<const Gpu::Pinned> ops_;  // The list of copies that the kernel reads.
 };
 
 }  // namespace ucm::cuda

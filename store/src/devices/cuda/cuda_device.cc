@@ -13,7 +13,8 @@
 namespace ucm::cuda {
 namespace {
 
-// Runs the queue's batches. Shared with its threads, since a stalled one outlives the device.
+// Runs the queue's batches on the copy streams. The copy threads share this object, because a
+// stalled thread outlives the device.
 class CopyExecutor {
  public:
   CopyExecutor(const std::shared_ptr<Gpu>& gpu, const CudaOptions& options)
@@ -22,7 +23,7 @@ class CopyExecutor {
         queue({PathNames(), options.streams, options.timeout,
                [this](const CopyBatch& batch) { return copy_paths.FallbackOrder(batch); }}),
         gpu_(gpu) {
-    // Stalled copies keep their streams, so each path has to be able to lose a set.
+    // A stalled batch keeps its stream, so there is a full set of streams for each path.
     const size_t count = options.streams * copy_paths.paths().size();
     idle_ = WithDeadline(options.start_up_timeout, [gpu, count, kernel = copy_paths.kernel()] {
       const Gpu::Scope scope(*gpu);
@@ -33,7 +34,8 @@ class CopyExecutor {
     for (const std::string& warning : copy_paths.warnings()) queue.Notice(warning);
   }
 
-  // For one thread for each lane.
+  // The loop of a copy thread. There are as many threads as streams, so a thread always finds an
+  // idle stream.
   void Serve() {
     while (const CopyBatch* batch = queue.Take()) {
       auto stream = AcquireStream();
@@ -65,7 +67,7 @@ class CopyExecutor {
     }
   }
 
-  // The latest one first, so that the spare streams stay unused.
+  // Takes the most recently used stream, so that the spare streams stay unused.
   std::unique_ptr<CopyStream> AcquireStream() {
     std::lock_guard lock(mutex_);
     auto stream = std::move(idle_.back());
@@ -80,6 +82,8 @@ class CopyExecutor {
 
   const std::shared_ptr<Gpu> gpu_;
   std::mutex mutex_;
+
+  // Guarded by mutex_:
   std::vector<std::unique_ptr<CopyStream>> idle_;
 };
 

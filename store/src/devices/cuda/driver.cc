@@ -9,19 +9,20 @@ namespace ucm::cuda {
 namespace {
 
 constexpr int kBaseline = 12000;
-constexpr int kLegacyDefaultStream = 1;  // what torch means by stream 0
+// This flag makes stream 0 the legacy default stream, as it is in torch.
+constexpr int kLegacyDefaultStream = 1;
 
 }  // namespace
 
 Driver::Driver() {
-  // Never unloaded: the engine uses it too.
+  // The library is never unloaded, because the engine uses it too.
   void* library = dlopen("libcuda.so.1", RTLD_NOW);
   if (!library) throw std::runtime_error(std::string("cannot load the CUDA driver: ") + dlerror());
   const auto find = reinterpret_cast<Result (*)(const char*, void**, int, uint64_t, int*)>(
       dlsym(library, "cuGetProcAddress_v2"));
   if (!find) throw std::runtime_error("the CUDA driver is older than CUDA 12.0");
 
-  // Asking by version gets the signature of that version, from any later driver.
+  // cuGetProcAddress returns the signature of the requested version, even from a later driver.
   const auto resolve = [&]<typename Call>(Call& call, const char* name, int version) {
     void* address = nullptr;
     if (find(name, &address, version, kLegacyDefaultStream, nullptr) != 0 || !address) {

@@ -1,6 +1,6 @@
-// The part of the CUDA driver API that we use. It is declared here, and loaded at run time, so
-// that one build works with any driver from CUDA 12.0 on, and without one. The tests' stand-in
-// driver is built against the real cuda.h, which checks these declarations.
+// The part of the CUDA driver API that the store uses. It is declared here and loaded at run time,
+// so that one build works with any driver from CUDA 12.0 on, and also without a driver. The tests'
+// stand-in driver is built against the real cuda.h, which checks these declarations.
 #pragma once
 
 #include <cstddef>
@@ -28,12 +28,12 @@ enum class Attribute { kHostPointerForRegisteredMemory = 91, kVirtualMemory = 10
 using Allocation = unsigned long long;
 
 struct Location {
-  int type = 1;  // a device
+  int type = 1;  // CU_MEM_LOCATION_TYPE_DEVICE
   int device;
 };
 
 struct AllocationProperties {
-  int type = 1;  // pinned, as all of a device's memory is
+  int type = 1;  // CU_MEM_ALLOCATION_TYPE_PINNED
   int handle_types = 0;
   Location location;
   void* windows_metadata = nullptr;
@@ -42,18 +42,18 @@ struct AllocationProperties {
 
 struct Access {
   Location location;
-  int flags = 3;  // to read and write
+  int flags = 3;  // CU_MEM_ACCESS_FLAGS_PROT_READWRITE
 };
 
 struct CopyAttributes {
-  int source_access_order = 1;  // in stream order
+  int source_access_order = 1;  // CU_MEMCPY_SRC_ACCESS_ORDER_STREAM
   int source_hint[2]{};
   int destination_hint[2]{};
   unsigned flags = 0;
 };
 
 struct Driver {
-  // Throws std::runtime_error.
+  // Loads libcuda.so.1 and resolves every function. Throws std::runtime_error.
   Driver();
   // Throws std::runtime_error, naming the call and the error, unless the result is success.
   void Check(const char* call, Result result) const;
@@ -97,7 +97,8 @@ struct Driver {
   Result (*cuLaunchKernel)(Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                            unsigned, Stream, void**, void**);
 
-  // One name, two signatures: CUDA 13 dropped the index of the failed copy. At most one is set.
+  // cuMemcpyBatchAsync has two signatures, because CUDA 13 dropped the index of the failed copy. At
+  // most one of these pointers is set.
   Result (*batch_v12)(Pointer*, Pointer*, size_t*, size_t, CopyAttributes*, size_t*, size_t,
                       size_t*, Stream) = nullptr;
   Result (*batch_v13)(Pointer*, Pointer*, size_t*, size_t, CopyAttributes*, size_t*, size_t,

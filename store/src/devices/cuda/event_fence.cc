@@ -11,7 +11,7 @@ namespace {
 constexpr Clock::duration kShortestPause = std::chrono::microseconds(20);
 constexpr Clock::duration kLongestPause = std::chrono::milliseconds(1);
 
-// It polls, since a wait on an event has no deadline and cannot be cancelled.
+// The fence polls its event, because cuEventSynchronize has no deadline and cannot be cancelled.
 class EventFence final : public Fence {
  public:
   EventFence(std::shared_ptr<Gpu> gpu, Stream stream) : gpu_(std::move(gpu)) {
@@ -33,14 +33,15 @@ class EventFence final : public Fence {
     for (const auto began = Clock::now();;) {
       if (const auto answer = Poll()) return *answer;
       if (!wanted()) return {Outcome::kCancelled};
-      // So a wait is at most an eighth longer than the compute.
+      // The pause grows with the wait, so the wait is at most an eighth longer than the compute.
       const auto pause = (Clock::now() - began) / 8;
       std::this_thread::sleep_for(std::clamp(pause, kShortestPause, kLongestPause));
     }
   }
 
  private:
-  // Every block of a transfer asks, and only the first answer costs a call.
+  // Every block of a transfer polls the same fence, so the result is cached once the event has
+  // completed.
   std::optional<Status> Poll() {
     std::lock_guard lock(mutex_);
     if (answer_) return answer_;
@@ -59,6 +60,8 @@ class EventFence final : public Fence {
   const std::shared_ptr<Gpu> gpu_;
   std::shared_ptr<EventTag> event_;
   std::mutex mutex_;
+
+  // Guarded by mutex_:
   std::optional<Status> answer_;
 };
 

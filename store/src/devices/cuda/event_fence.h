@@ -6,8 +6,9 @@
 
 namespace ucm::cuda {
 
-// Throws std::runtime_error if the stream is capturing a graph. Any other failure is the fence's
-// answer, so that it costs a transfer and not the engine's step.
+// Records an event on `stream`. Throws std::runtime_error if the stream is capturing a graph. Any
+// other failure is returned by the fence's Wait(), so that it fails one transfer and not the
+// engine's step.
 std::shared_ptr<Fence> RecordFence(std::shared_ptr<Gpu> gpu, Stream stream);
 
 }  // namespace ucm::cuda

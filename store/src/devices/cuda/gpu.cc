@@ -40,8 +40,8 @@ Gpu::Busy::~Busy() {
   for (const auto& destroy : deferred) gpu_.Destroy(destroy);
 }
 
-// Destroying fails only when the context is lost or the process is exiting, and the resource has
-// then gone with it.
+// Errors are ignored. Destroying a resource fails only if the context is lost or the process is
+// exiting, and then the resource is gone anyway.
 void Gpu::Destroy(const std::function<void()>& destroy) const {
   try {
     const Scope scope(*this);
@@ -61,7 +61,8 @@ std::shared_ptr<T> Gpu::Own(T* handle, std::function<void()> destroy) {
         const Busy busy(*self);
         self->Destroy(destroy);
       });
-    } catch (const std::runtime_error&) {  // it goes on behind us, and nobody needs its result
+    } catch (const std::runtime_error&) {
+      // The destruction continues on its detached thread, and nobody needs its result.
     }
   });
 }
@@ -73,7 +74,8 @@ bool Gpu::Has(Attribute attribute) const {
 }
 
 std::shared_ptr<StreamTag> Gpu::NewStream() {
-  // A blocking stream would take turns with the engine's default stream, and break its captures.
+  // A blocking stream would serialise with the engine's default stream, and would break its graph
+  // captures.
   Stream stream;
   UCM_CUDA(driver, cuStreamCreate, &stream, kNonBlockingStream);
   return Own(stream, [this, stream] { driver.cuStreamDestroy(stream); });
@@ -82,7 +84,8 @@ std::shared_ptr<StreamTag> Gpu::NewStream() {
 std::shared_ptr<EventTag> Gpu::NewEvent() {
   Event event;
   UCM_CUDA(driver, cuEventCreate, &event, kSleepingUntimedEvent);
-  // Not by Own(): there is one for each transfer, and destroying it never waits.
+  // Events do not go through Own(), which starts a thread: every transfer has one, and destroying
+  // an event never blocks.
   return {event, [self = shared_from_this()](Event ended) {
             self->Destroy([&] { self->driver.cuEventDestroy(ended); });
           }};
@@ -123,7 +126,7 @@ std::shared_ptr<const Pointer> Gpu::AllocateMapped(size_t half) {
     Allocation allocation;
     UCM_CUDA(driver, cuMemCreate, &allocation, size, &properties, 0);
     const Result result = driver.cuMemMap(range->start + range->mapped, size, 0, allocation, 0);
-    driver.cuMemRelease(allocation);  // it lasts as long as its mapping
+    driver.cuMemRelease(allocation);  // The mapping keeps the allocation alive.
     driver.Check("cuMemMap", result);
   }
   const Access access{properties.location};
@@ -133,7 +136,8 @@ std::shared_ptr<const Pointer> Gpu::AllocateMapped(size_t half) {
 
 std::shared_ptr<const Gpu::Pinned> Gpu::Pin(std::span<std::byte> host,
                                             std::shared_ptr<void> owner) {
-  // Another GPU of the same store may have been first; portable memory serves both.
+  // Another GPU of the same store may have registered the memory already. The registration is
+  // portable, so it serves both.
   const Result result = driver.cuMemHostRegister(host.data(), host.size(), kPortableMappedMemory);
   if (result != kAlreadyRegistered) driver.Check("cuMemHostRegister", result);
   const auto pinned = std::make_shared<Pinned>(Pinned{host, 0});

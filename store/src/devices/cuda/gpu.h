@@ -1,4 +1,4 @@
-// One GPU's primary context, and owners for what lives in it.
+// One GPU's primary context, with RAII handles for the resources in it.
 #pragma once
 
 #include <functional>
@@ -12,11 +12,13 @@
 
 namespace ucm::cuda {
 
-// Thread-safe. Everything throws std::runtime_error, and every handle keeps the context alive.
+// Thread-safe. Methods throw std::runtime_error when a driver call fails. Every handle keeps the
+// context alive.
 class Gpu : public std::enable_shared_from_this<Gpu> {
  public:
-  // Makes the context current, and lets this thread call the driver while another is capturing a
-  // graph. Restores both, since the thread may be the engine's.
+  // Makes the context current, and sets the relaxed capture mode, in which this thread may call the
+  // driver while another thread captures a graph. The destructor restores both, because the thread
+  // may be the engine's.
   class Scope {
    public:
     explicit Scope(const Gpu& gpu);
@@ -28,8 +30,9 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
     int capture_mode_ = kRelaxedCapture;
   };
 
-  // Held during a copy, or any other call that can hang. Freeing or unpinning waits for the whole
-  // GPU, and would hang behind it, so that is left to whichever of them ends last.
+  // Hold this guard during a copy, or any other call that can hang. Freeing or unpinning memory
+  // synchronises the whole GPU, and would hang behind such a call. So resources that are released
+  // meanwhile are destroyed by the last guard to end.
   class Busy {
    public:
     explicit Busy(Gpu& gpu);
@@ -40,25 +43,25 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
     Gpu& gpu_;
   };
 
-  // Host memory that the GPU can reach, and the address at which its kernels do.
+  // Pinned host memory, and the address at which kernels reach it.
   struct Pinned {
     std::span<std::byte> host;
     Pointer on_device;
   };
 
-  // Letting go of a handle waits for no longer than `timeout`.
+  // Releasing a handle waits for the driver for at most `timeout`.
   Gpu(int ordinal, Clock::duration timeout);
   Gpu(const Gpu&) = delete;
   ~Gpu() { driver.cuDevicePrimaryCtxRelease(device_); }
 
-  // Call these within a Scope.
+  // Call the methods below within a Scope.
   bool Has(Attribute attribute) const;
   std::shared_ptr<StreamTag> NewStream();
   std::shared_ptr<EventTag> NewEvent();
   std::shared_ptr<ModuleTag> LoadModule(const char* ptx);
   std::shared_ptr<const Pointer> Allocate(size_t size);
-  // One range of addresses over two physical allocations, as a KV cache that has grown is. Each
-  // has at least `half` bytes, and the result points that far before the place where they meet.
+  // Maps one range of addresses over two physical allocations, like a KV cache that has grown. Each
+  // allocation has at least `half` bytes, and the result points `half` bytes before their boundary.
   std::shared_ptr<const Pointer> AllocateMapped(size_t half);
   // `owner` is held until the memory is unpinned.
   std::shared_ptr<const Pinned> Pin(std::span<std::byte> host, std::shared_ptr<void> owner);
@@ -75,6 +78,8 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
   Context context_ = nullptr;
 
   std::mutex mutex_;
+
+  // Guarded by mutex_:
   size_t busy_ = 0;
   std::vector<std::function<void()>> deferred_;
 };

@@ -30,7 +30,9 @@ PinTable::Result PinTable::Pin(std::span<std::byte> buffers, std::shared_ptr<voi
 }
 
 void PinTable::Unpin(std::span<std::byte> buffers, size_t pinned_bytes) {
-  std::vector<std::shared_ptr<const Gpu::Pinned>> released;  // after the lock, since that is slow
+  // Unpinning is slow, so this vector is declared before the lock, and destroyed after it is
+  // released.
+  std::vector<std::shared_ptr<const Gpu::Pinned>> released;
   std::lock_guard lock(mutex_);
   const auto end = pieces_.upper_bound(buffers.data() + pinned_bytes);
   for (auto piece = pieces_.upper_bound(buffers.data()); piece != end;) {
@@ -49,7 +51,8 @@ SortedRuns PinTable::Sort(std::span<const Device::Run> runs) const {
     while (run.size > 0) {
       const auto next = pieces_.upper_bound(run.buffer);
       if (next == pieces_.end() || std::less()(run.buffer, next->second->host.data())) {
-        sorted.pageable.push_back(run);  // nothing after an unpinned byte is pinned
+        // Within a buffer, nothing after an unpinned byte is pinned.
+        sorted.pageable.push_back(run);
         break;
       }
       const auto& [host, on_device] = *next->second;

@@ -11,10 +11,10 @@ namespace {
 
 using Direction = Device::Direction;
 
-// Small, since the engine has taken nearly all of the GPU's memory by now.
+// The scratch memory is small, because the engine has taken nearly all of the GPU's memory by now.
 constexpr size_t kScratchBytes = 4 << 20;
 constexpr size_t kPatternBytes = 64 << 10;
-// Some drivers have hung only once a batched copy was repeated.
+// Copies are repeated, because some drivers have hung only on a repeated batched copy.
 constexpr int kRounds = 4;
 
 Kernel LoadKernel(Gpu& gpu) {
@@ -28,18 +28,20 @@ void RequireBatches(const Gpu& gpu) {
   if (!gpu.driver.batch_v12 && !gpu.driver.batch_v13) {
     throw Unavailable("batched copies need a driver for CUDA 12.8 or later");
   }
-  // Trying it would be a fault, which ends the engine's context too.
+  // Without this attribute, a batched copy would be a memory fault, which would destroy the
+  // engine's context too.
   if (!gpu.Has(Attribute::kHostPointerForRegisteredMemory)) {
     throw Unavailable("batched copies cannot use host addresses on this platform, as under WSL2");
   }
 }
 
-// Scratch memory on both sides of one lane.
+// One copy stream, with scratch memory on the GPU and on the host.
 class PathTester {
  public:
   PathTester(const std::shared_ptr<Gpu>& gpu, TestedPath& tested)
       : gpu_(gpu), tested_(tested), stream_(*gpu, tested.kernel) {
-    // vLLM's KV cache is mapped virtual memory, which a driver can treat differently.
+    // The test uses mapped virtual memory, as vLLM's KV cache does, because a driver can treat that
+    // differently.
     try {
       if (gpu->Has(Attribute::kVirtualMemory)) scratch_ = gpu->AllocateMapped(kScratchBytes / 2);
     } catch (const std::runtime_error& error) {
@@ -49,12 +51,14 @@ class PathTester {
     try {
       pinned_ = gpu->Pin(host_->bytes(), host_);
     } catch (const std::runtime_error&) {
-      // Plain copies also work on pageable memory. Pinning the real buffers reports the failure.
+      // Plain copies also work on pageable memory. The failure is reported later, when the real
+      // buffers are pinned.
       if (tested.path != CudaCopy::kPlain) throw;
     }
   }
 
-  // Crosses the path with plain copies, so that a fault cannot undo itself on the way back.
+  // Each round uses the tested path in one direction and plain copies in the other, so that an
+  // error on the way in cannot be cancelled out on the way back.
   void RoundTrip() {
     const auto sent = host_->bytes().first(kPatternBytes);
     const auto received = host_->bytes().subspan(kPatternBytes, kPatternBytes);
@@ -77,7 +81,8 @@ class PathTester {
     if (!status.ok()) throw std::runtime_error(status.error);
   }
 
-  // Pages go in falling order on the GPU, so that the driver cannot join them.
+  // The pages are in descending order on the GPU, so that the driver cannot merge them into one
+  // copy.
   void Time(size_t page_bytes) {
     const size_t page = std::min(page_bytes, kScratchBytes);
     const size_t pages = std::min(kScratchBytes / page, CopyStream::kRunsPerCall);
@@ -94,7 +99,8 @@ class PathTester {
   }
 
  private:
-  // Odd sizes and alignments. The fourth run crosses from one physical allocation to the other.
+  // Returns runs with odd sizes and alignments. The fourth run crosses from one physical allocation
+  // to the other.
   SortedRuns UnalignedRuns(size_t on_host) const {
     SortedRuns runs;
     size_t on_device = (kScratchBytes - kPatternBytes) / 2;

@@ -1,4 +1,4 @@
-// Tries one copy path on scratch memory, before any of the engine's KV depends on it.
+// Tests one copy path on scratch memory, before any of the engine's KV depends on it.
 #pragma once
 
 #include <array>
@@ -8,7 +8,8 @@
 
 namespace ucm::cuda {
 
-// The path cannot exist with this driver, GPU or build, which is no fault.
+// Thrown when this driver, GPU or build does not offer the path. That is not a fault, so it causes
+// no warning.
 struct Unavailable : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
@@ -16,12 +17,13 @@ struct Unavailable : std::runtime_error {
 struct TestedPath {
   CudaCopy path;
   Kernel kernel{};
-  std::array<Clock::duration, 2> time{};  // by direction, for equal bytes; zero if not timed
-  std::string caveat{};                   // what the test had to do without
+  // The time to copy a fixed number of bytes in each direction, or zero if the path was not timed.
+  std::array<Clock::duration, 2> time{};
+  std::string caveat{};  // A warning if the test had to leave something out.
 };
 
-// Times the path too, unless `page_bytes` is 0. Throws std::runtime_error. It hangs if the path
-// does, and so shares nothing with the caller but the GPU.
+// Tests the path, and also times it unless `page_bytes` is 0. Throws std::runtime_error. This call
+// hangs if the path hangs, so it shares nothing with its caller but the GPU.
 TestedPath SelfTest(const std::shared_ptr<Gpu>& gpu, CudaCopy path, size_t page_bytes);
 
 }  // namespace ucm::cuda

@@ -15,7 +15,7 @@ BlockTable::Buffer BlockTable::Allocate(size_t size, const std::function<bool()>
   while (wanted()) {
     if (Buffer buffer = pool_.TryAcquireScattered(size, Clock::duration::zero())) return buffer;
     if (EvictOne()) continue;
-    // A busy block becomes evictable without telling anyone, so the wait is short.
+    // Nothing signals when a block stops being in use and becomes evictable, so this wait is short.
     if (Buffer buffer = pool_.TryAcquireScattered(size, std::chrono::milliseconds(1)))
       return buffer;
   }
@@ -99,7 +99,8 @@ std::vector<MemoryTier::Change> BlockTable::TakeChanges() {
   return std::exchange(*changes_, {});
 }
 
-// Evicting a block that is being copied or written would free nothing.
+// A block is evictable only if the table holds the last reference to its buffer. Evicting a block
+// that is being copied or written would free nothing.
 bool BlockTable::EvictOne() {
   std::lock_guard lock(mutex_);
   const auto victim = policy_->ChooseVictim(

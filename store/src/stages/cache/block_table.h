@@ -1,4 +1,4 @@
-// The blocks that are in host memory, and when they leave.
+// The index of the blocks in the memory tier, with their buffers, eviction and expiry.
 #pragma once
 
 #include <list>
@@ -11,11 +11,11 @@
 
 namespace ucm {
 
-// Thread-safe. Must outlive its buffers.
+// Thread-safe. The table must outlive the buffers that it returns.
 class BlockTable {
  public:
-  // A block may lie in several gaps. If it needed one, a large block would go on evicting small
-  // ones until enough neighbours happened to be gone.
+  // A block may be scattered over several gaps. If it needed a single gap, a large block would keep
+  // evicting small ones until enough neighbours happened to be gone.
   using Buffer = BufferPool::ScatteredBuffer;
 
   BlockTable(const CacheOptions& options, std::unique_ptr<CachePolicy> policy, Counters& counters)
@@ -28,23 +28,30 @@ class BlockTable {
 
   void Prepare(const Memory& memory) { pool_.Prepare(memory.block_size(), memory.device()); }
 
-  // Tells the policy of a request's use, before the calls below for each of its blocks.
+  // Reports a request's use to the policy. Call it before the methods below for the blocks of that
+  // use.
   void Observe(const Partition& partition, std::span<const Hash> hashes, Use use);
-  // Room for a block, made by evicting others. Waits while all are busy, for as long as `wanted`.
+  // Returns a buffer for one block, and evicts other blocks to make room. While every block is in
+  // use it waits, and returns null once `wanted` is false.
   Buffer Allocate(size_t size, const std::function<bool()>& wanted);
-  // The bytes must not change afterwards.
+  // The bytes must not change after this call. If the block is already here, only its use is
+  // recorded.
   void Insert(const Address& address, const Memory& shape, Buffer bytes, Use use);
-  // Records the use. Null if the block is not here in that shape.
+  // Returns the block's bytes and records the use. Returns null if the block is absent or has
+  // another shape.
   Buffer Find(const Address& address, const Memory& shape, Use use);
   void Touch(const Address& address, Use use);
-  // Notes that the next stage did not take the block, which came from `source`.
+  // Marks a block that the next stage failed to store. `source` is the memory that the block came
+  // from.
   void MarkWriteFailed(const Address& address, std::shared_ptr<Memory> source);
-  // The block and its source if it is so marked, which it then no longer is.
+  // If the block has that mark, clears it and returns the block's bytes and source. Otherwise both
+  // are null.
   std::pair<Buffer, std::shared_ptr<Memory>> TakeFailedWrite(const Address& address);
-  // For each of the query's blocks, whether it is here.
+  // Returns, for each block of the query, whether it is here in every partition.
   std::vector<bool> Contains(const Query& query);
   void Clear();
-  // Drops the blocks that are past their age, as the calls that would find them also do.
+  // Removes the blocks that are older than `max_age`. Observe(), Find(), Contains() and
+  // TakeChanges() do so too.
   void DropExpired();
   std::vector<MemoryTier::Change> TakeChanges();
 
@@ -59,6 +66,7 @@ class BlockTable {
   using Entries = std::unordered_map<Address, Entry, AddressHash>;
 
   bool EvictOne();
+  // These three methods require mutex_.
   void Expire();
   void RecordUse(Entries::value_type& entry, Use use);
   void Erase(Entries::iterator entry);
@@ -67,9 +75,12 @@ class BlockTable {
   const Clock::duration max_age_;
   Counters& counters_;
   std::mutex mutex_;
+
+  // Guarded by mutex_:
   const std::unique_ptr<CachePolicy> policy_;
   Entries entries_;
   std::list<const Address*> oldest_first_;
+  // Empty until the first call of TakeChanges().
   std::optional<std::vector<MemoryTier::Change>> changes_;
 };
 

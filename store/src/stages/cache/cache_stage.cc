@@ -16,9 +16,11 @@ namespace {
 using Buffer = BlockTable::Buffer;
 using Wanted = std::function<bool()>;
 
+// The deadline for repeating a write that failed. No caller waits for that write.
 constexpr std::chrono::seconds kRewriteTimeout{30};
 
-// Shared with every job, since a thread that waits for a GPU can outlive the stage.
+// The Cache stage's state and thread pools. Every job holds a reference to this object, because a
+// thread that waits for a GPU can outlive the stage.
 class CacheExecutor : public std::enable_shared_from_this<CacheExecutor> {
  public:
   CacheExecutor(const CacheOptions& options, std::unique_ptr<Stage> next_stage,
@@ -35,7 +37,8 @@ class CacheExecutor : public std::enable_shared_from_this<CacheExecutor> {
     for (ThreadPool* pool : {&load_pool_, &save_pool_, &fetch_pool_, &flush_pool_}) pool->Stop();
   }
 
-  // Hits have threads of their own, so that they never queue behind storage.
+  // Hits go straight to the load pool, so they never queue behind reads of storage in the fetch
+  // pool.
   bool QueueLoad(const Block& block) {
     const auto self = shared_from_this();
     if (Buffer bytes = table.Find(block.address(), block.memory(), block.use())) {
@@ -45,7 +48,8 @@ class CacheExecutor : public std::enable_shared_from_this<CacheExecutor> {
       block.Settle({Outcome::kMissing});
       return true;
     }
-    // A range of parts brings in the whole block, since the other parts are wanted next.
+    // A load of some parts fetches the whole block, because the other parts are usually loaded
+    // next.
     const auto key = SharedReads::KeyOf(block, block.memory().all_parts());
     return reads_.Join(key, block, [&] {
       return fetch_pool_.Submit([self, key, block] { self->Fetch(key, block); });
@@ -61,8 +65,9 @@ class CacheExecutor : public std::enable_shared_from_this<CacheExecutor> {
     });
   }
 
-  // Passes a use on. A block that is in use is never saved again, so if its write was lost, as in
-  // an outage, this is when to make up for it.
+  // Reports a use to the next stage, and repeats the writes of these blocks that had failed, as in
+  // an outage. The engine never saves a block again while it hits, so this is the only chance to
+  // store it.
   void TouchNext(const Partition& partition, const std::vector<Hash>& hashes, Use use) {
     if (!next) return;
     next->Touch(partition, hashes, use);
@@ -85,10 +90,12 @@ class CacheExecutor : public std::enable_shared_from_this<CacheExecutor> {
     return {shared_from_this(), bytes, bytes->segments.front().data(), bytes->segments};
   }
 
+  // Reads a block from the next stage into the tier, for all the loads that wait for it.
   void Fetch(const SharedReads::Key& key, const Block& first) {
     const Wanted wanted = [&] { return reads_.StillWanted(key); };
     const Memory& shape = first.memory();
-    Buffer bytes = table.Find(first.address(), shape, first.use());  // it may have come meanwhile
+    // The block may have arrived while this job was queued.
+    Buffer bytes = table.Find(first.address(), shape, first.use());
     Counters* hit_counters = bytes ? counters.get() : nullptr;
     const Status status = bytes ? Status{} : CatchAsStatus([&]() -> Status {
       if (!(bytes = table.Allocate(shape.block_size(), wanted))) return {Outcome::kCancelled};
@@ -98,7 +105,8 @@ class CacheExecutor : public std::enable_shared_from_this<CacheExecutor> {
       return loaded;
     });
     if (status.outcome == Outcome::kCancelled) return;
-    // A copy may have to wait for the engine's compute, and the next read should not.
+    // The copies go to the load pool, because a copy may have to wait for the engine's compute, and
+    // the next fetch should not.
     for (const Block& block : reads_.Finish(key)) {
       if (!status.ok()) {
         block.Settle(status);
@@ -159,8 +167,9 @@ class CacheExecutor : public std::enable_shared_from_this<CacheExecutor> {
     return dirty_bytes_ < max_dirty_bytes_;
   }
 
-  // Blocks that wait to be written cannot be evicted, so they get only half of the memory, and
-  // slow writes cannot starve loads. The claim lasts as long as the result is kept.
+  // Dirty blocks, which wait to be written to the next stage, cannot be evicted. They are limited
+  // to half of the tier, so that slow writes cannot starve loads. This waits for room while
+  // `wanted` is true, and the reservation lasts until the result is destroyed.
   std::shared_ptr<void> ReserveDirtyBytes(size_t size, const Wanted& wanted) {
     std::unique_lock lock(mutex_);
     while (dirty_bytes_ > 0 && dirty_bytes_ + size > max_dirty_bytes_ && wanted()) {
@@ -178,11 +187,18 @@ class CacheExecutor : public std::enable_shared_from_this<CacheExecutor> {
   const size_t max_dirty_bytes_;
   std::mutex mutex_;
   std::condition_variable written_;
+
+  // Guarded by mutex_:
   size_t dirty_bytes_ = 0;
+
   SharedReads reads_;
+  // The load and save pools copy to and from the engine. The fetch and flush pools read from and
+  // write to the next stage.
   ThreadPool load_pool_, save_pool_, fetch_pool_, flush_pool_;
 };
 
+// Accepts requests and queues their blocks on the executor. Destroying the stage stops the
+// executor's pools.
 class CacheStage final : public Stage, public MemoryTier {
  public:
   CacheStage(const CacheOptions& options, std::unique_ptr<Stage> next,
@@ -193,7 +209,8 @@ class CacheStage final : public Stage, public MemoryTier {
 
   void Prepare(const Memory& memory) override {
     executor_->table.Prepare(memory);
-    // The next stage only ever meets our host memory. Preparing reads its shape, not its bytes.
+    // The next stage only ever sees this stage's host buffers, and never the engine's memory.
+    // Prepare() reads just the shape of a memory, so any non-null address will do here.
     const Segment unread(reinterpret_cast<std::byte*>(this), memory.block_size());
     if (next_) next_->Prepare(*AsMemory(memory, {&unread, 1}));
   }
@@ -208,7 +225,8 @@ class CacheStage final : public Stage, public MemoryTier {
   }
 
   void Load(std::shared_ptr<Task> task, Transfer transfer) override {
-    // Until their last part is asked for, the blocks are still awaited, as prefetched ones are.
+    // A layer-by-layer load counts as a use only when its last part is requested. Until then the
+    // policy treats the blocks like prefetched ones, which still await their request.
     if (transfer.parts.end == transfer.memory->all_parts().end) Observe(transfer);
     QueueLoads(std::move(task), std::move(transfer));
   }
@@ -227,7 +245,7 @@ class CacheStage final : public Stage, public MemoryTier {
   }
 
   Health CheckHealth() override {
-    executor_->table.DropExpired();  // an idle server calls nothing else
+    executor_->table.DropExpired();  // An idle server calls no other method.
     return next_ ? next_->CheckHealth() : Health{};
   }
 

@@ -7,19 +7,22 @@
 namespace ucm {
 namespace {
 
-// Shares of the capacity.
+// These five constants are shares of the capacity.
 constexpr double kSurveyEvery = 0.004;
 constexpr double kMinAllowance = 0.005;
 constexpr double kOverrun = 0.03;
 constexpr double kCollectAbove = 0.99;
 constexpr double kCollectDownTo = 0.96;
-// Of the room that the last survey found, so that this many processes could fill it together.
+// A process may write 1/16 of the free room that its last survey found, so that 16 processes
+// together do not overfill the store.
 constexpr double kWriters = 16;
-// Puts the estimate within about 1% of the total. A block's shards lie together, and count as one.
+// A sample of this size estimates the total to within about 1%. The shards of a block lie in one
+// directory, and count as one block.
 constexpr size_t kSampleBlocks = 8192;
-// Writes that were admitted during a survey get one more, once they have had time to land.
+// A survey can miss the writes that were admitted but not finished. So one more survey follows,
+// after this much time for them to land.
 constexpr std::chrono::seconds kLandingTime{1};
-// An expired block is a miss already, so sweeps only give back its space, and can be rare.
+// An expired block is already a miss, so a sweep only frees space, and sweeps can be rare.
 constexpr int kSweepsPerAge = 4;
 constexpr Clock::duration kShortestPause = std::chrono::seconds(1);
 constexpr Clock::duration kFirstSweepBy = std::chrono::minutes(1);
@@ -112,7 +115,8 @@ void Collector::Collect() {
   recency_.NoteOldest(sample.front().time_ns);
   const double capacity =
       double(options_.capacity_bytes) * double(sampled_prefixes) / double(fan_outs.size());
-  // Far over the capacity, many processes are writing, and each gets one block at a time.
+  // A store that is far over its capacity has many writers, so each may write only one block for
+  // each survey.
   const double room = 1 - double(sampled_bytes) / capacity;
   allowance_ = room < -kOverrun ? 0 : std::max(kMinAllowance, room / kWriters);
   if (double(sampled_bytes) <= kCollectAbove * capacity) return;
@@ -157,7 +161,8 @@ Collector::FanOutDirectories Collector::ListFanOutDirectories() {
   return fan_outs;
 }
 
-// Removes abandoned temporary files on the way. Anything with another name is not ours.
+// Returns the block files in a fan-out directory, and deletes abandoned temporary files on the way.
+// A file with any other name is not ours, and is left alone.
 std::vector<Collector::File> Collector::BlocksIn(const std::string& directory,
                                                  const std::string& prefix) {
   std::vector<File> blocks;
@@ -194,7 +199,8 @@ bool Collector::Remove(const std::string& path) {
   return result == 0;
 }
 
-// Writers go on during a long sweep, but more slowly than it frees space.
+// Credits half of each evicted file to the writers. They can then continue during a long eviction
+// pass, but more slowly than it frees space.
 void Collector::Credit(size_t bytes) {
   std::lock_guard lock(mutex_);
   ahead_ -= std::min(ahead_, bytes / 2);

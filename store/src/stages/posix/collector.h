@@ -1,8 +1,10 @@
-// Keeps the total of a store's block files near its capacity, with no help from other processes.
+// The garbage collector for block files. It keeps their total size near the capacity, and deletes
+// expired files, without coordinating with other processes.
 //
-// Hashes spread blocks evenly over the fan-out directories, so a few of those show both the total
-// and the time before which blocks do not fit. Removing everything before that time gives the
-// same result however many collectors do it at once, which is why they need no lock.
+// Hashes spread blocks evenly over the fan-out directories. So a survey of a few directories
+// estimates both the total size and the cut-off time before which blocks do not fit. Deleting
+// everything before that time gives the same result however many collectors do it at once, which is
+// why they need no lock.
 #pragma once
 
 #include <atomic>
@@ -27,25 +29,25 @@ class Collector {
     counters.capacity_bytes = options.capacity_bytes;
   }
 
-  // Collects whenever enough has been written, until Stop().
+  // Surveys and evicts on the calling thread whenever enough has been written, until Stop().
   void Run();
-  // Removes expired blocks every so often, until Stop(). It needs a thread of its own.
+  // Periodically deletes expired blocks on the calling thread, until Stop().
   void RunExpiry();
   void Stop();
 
-  // Holds a writer back while this process is too far ahead of its collector, for as long as the
-  // write is `wanted`. Returns whether it may go on.
+  // Applies backpressure to a writer: it waits while this process has written too far ahead of its
+  // collector. Returns true when the write may go ahead, or false once `wanted` is false.
   bool Admit(size_t bytes, const std::function<bool()>& wanted);
 
  private:
   struct File {
     int64_t time_ns;
-    std::string name;  // breaks ties alike in every process
+    std::string name;  // Breaks ties in the same way in every process.
     size_t size;
 
     auto operator<=>(const File&) const = default;
   };
-  // The directories that have each fan-out name, over all roots and namespaces.
+  // For each hash prefix, its fan-out directories in all roots and namespaces.
   using FanOutDirectories = std::map<std::string, std::vector<std::string>>;
 
   void Collect();
@@ -61,14 +63,19 @@ class Collector {
   Recency& recency_;
   HealthMonitor& health_;
   Counters& counters_;
+  // Only the thread in Run() uses this.
   std::mt19937 random_{std::random_device()()};
 
   std::mutex mutex_;
   std::condition_variable changed_, stop_;
   std::atomic<bool> stopped_ = false;
-  std::atomic<double> allowance_ = 0;  // the share of the capacity by which we may be ahead
-  size_t unsurveyed_ = 0;              // admitted since the last survey began
-  size_t ahead_ = 0;                   // admitted, and neither found to fit nor made up for
+  // The share of the capacity that `ahead_` may reach before writers wait.
+  std::atomic<double> allowance_ = 0;
+
+  // Guarded by mutex_:
+  size_t unsurveyed_ = 0;  // The bytes admitted since the last survey began.
+  // The admitted bytes that no survey has found room for, and that no eviction has made up for.
+  size_t ahead_ = 0;
 };
 
 }  // namespace ucm

@@ -15,6 +15,7 @@ namespace {
 
 constexpr size_t kMaxUnreadableBlocks = 65536;
 
+// Owns a file descriptor that a FileSystem opened.
 class Descriptor {
  public:
   Descriptor(FileSystem& files, const std::string& path, int flags)
@@ -22,7 +23,7 @@ class Descriptor {
   Descriptor(const Descriptor&) = delete;
   ~Descriptor() { Close(); }
 
-  // Negative if opening failed: the negated errno.
+  // The negated errno if opening failed.
   int fd() const { return fd_; }
   int Close() { return fd_ < 0 ? 0 : files_.Close(std::exchange(fd_, -EBADF)); }
 
@@ -39,10 +40,12 @@ uint64_t Fnv1a(std::string_view text) {
 
 std::string Parent(const std::string& path) { return path.substr(0, path.rfind('/')); }
 
-// Reads the bytes [begin, end) of a file to the same place in `image`. Returns how far it got.
+// Reads the file's bytes from `begin` to the same offset of `image`. It asks for the bytes up to
+// `end`, but stops once it has reached `enough` or the end of the file. Returns the offset that it
+// reached, or a negated errno.
 int64_t ReadRange(FileSystem& files, int fd, std::span<std::byte> image, size_t begin, size_t end,
                   size_t enough) {
-  // Direct I/O cannot go on from the ragged end of a truncated file.
+  // Direct I/O cannot continue from an unaligned offset, such as the end of a truncated file.
   while (begin < enough && (begin % kAlignment == 0 || !(fcntl(fd, F_GETFL) & O_DIRECT))) {
     const int64_t count = files.Read(fd, image.first(end).subspan(begin), begin);
     if (count < 0) return count;
@@ -66,7 +69,7 @@ Directory::Directory(std::string root, bool direct_io, FileSystem& files, const 
 uint64_t Directory::Weight(const Hash& hash) const {
   uint64_t x;
   std::memcpy(&x, hash.data(), sizeof x);
-  x ^= seed_;  // then SplitMix64's finaliser
+  x ^= seed_;  // The rest is SplitMix64's finaliser.
   x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9;
   x = (x ^ (x >> 27)) * 0x94D049BB133111EB;
   return x ^ (x >> 31);
@@ -74,8 +77,9 @@ uint64_t Directory::Weight(const Hash& hash) const {
 
 Status Directory::Probe() {
   if (const int result = files_.Ping(root_); result < 0) return Failure("reach", root_, result);
-  // Data can hang while metadata answers. Where reads stand still, try one that used to work:
-  // only whether it returns matters, since one bad file says nothing about the mount.
+  // Data reads can hang while metadata calls still answer. So if reads are in flight and none has
+  // finished since the last probe, the probe reads a file that worked before. Only a hang matters
+  // here, because an error in one file says nothing about the mount.
   std::unique_lock lock(mutex_);
   if (std::exchange(reads_progressed_, false) || reads_in_flight_ == 0) return {};
   const std::string path = probe_path_;
@@ -100,7 +104,7 @@ Status Directory::Read(const Address& address, const BlockFile& file, PartRange 
   const std::string path = names::BlockPath(root_, address);
   if (FileInfo info; recency_.Expires() && IsGone(StatBlock(path, info)))
     return {Outcome::kMissing};
-  // Asking for a page too many shows a file that is too long.
+  // Reading one page past the expected end detects a file that is too long.
   const size_t limit =
       AlignUp(file.offset(parts.end)) + (parts.end == file.parts() ? kAlignment : 0);
 
@@ -108,7 +112,8 @@ Status Directory::Read(const Address& address, const BlockFile& file, PartRange 
   const int64_t length = WithDirectFallback([&](int flags) -> int64_t {
     const Descriptor source(files_, path, O_RDONLY | flags);
     if (source.fd() < 0) return source.fd();
-    // The header says where the parts are. A load from the first part gets them in the same read.
+    // The header says where the parts are. A load that starts at the first part gets the header and
+    // the parts in one read.
     const size_t header = file.offset(0);
     const int64_t reached =
         ReadRange(files_, source.fd(), image, 0, parts.first == 0 ? limit : header, header);
@@ -118,7 +123,7 @@ Status Directory::Read(const Address& address, const BlockFile& file, PartRange 
     return ReadRange(files_, source.fd(), image, from, std::min(limit, end + kAlignment), end);
   });
   NoteRead(path, -1, length > 0);
-  // What a file turns out to hold says nothing about the mount.
+  // Only I/O errors count against health, because a file's contents say nothing about the mount.
   health_.Record(HealthMonitor::kRead,
                  length < 0 && !IsGone(length) ? Failure("read", path, length) : Status{});
   if (IsGone(length)) return {Outcome::kMissing};
@@ -139,7 +144,7 @@ bool Directory::TouchIfUsable(const Address& address, int64_t time_ns) {
 
 Status Directory::Write(const Address& address, std::span<const std::byte> image, int64_t time_ns) {
   const std::string path = names::BlockPath(root_, address);
-  // Process ids collide between containers, so the name is random.
+  // The name is random, because process ids collide between containers.
   std::array<uint8_t, names::kRandomBytes> random;
   if (getrandom(random.data(), random.size(), 0) < 0) return Failure("write", path, -errno);
   const std::string directory = Parent(path);
@@ -153,17 +158,19 @@ Status Directory::Write(const Address& address, std::span<const std::byte> image
     result = files_.Rename(temporary, path);
     if (result < 0) {
       RemoveOrNotice(temporary);
-      // On NFS a rename that is sent twice succeeds, and then reports that it failed.
+      // On NFS, a retransmitted rename reports an error although the first attempt succeeded.
       if (Exists(path)) result = 0;
     }
   }
-  // Not before the rename: an old time would make the temporary file look abandoned.
+  // The time is set after the rename, because an old time would make the temporary file look
+  // abandoned.
   if (result == 0) SetTime(path, time_ns);
   SweepIfDue(directory);
   return result < 0 ? Failure("write", path, result) : Status{};
 }
 
-// Processes round their times differently, so ours may be the earlier.
+// Processes round their times to different steps, so the file may already have a later time. That
+// time is kept.
 bool Directory::Touch(const Address& address, int64_t time_ns) {
   const std::string path = names::BlockPath(root_, address);
   FileInfo info;
@@ -172,7 +179,7 @@ bool Directory::Touch(const Address& address, int64_t time_ns) {
   return true;
 }
 
-// An expired block is as good as gone, so no use revives it, and a save replaces it.
+// An expired block is reported as absent, so no use revives it, and a save replaces it.
 int Directory::StatBlock(const std::string& path, FileInfo& info) {
   const int result = files_.Stat(path, info);
   return result == 0 && recency_.HasExpired(info.changed_ns) ? -ENOENT : result;
@@ -183,7 +190,8 @@ bool Directory::Exists(const std::string& path) {
   return files_.Stat(path, info) == 0;
 }
 
-// It can be a directory on the way that is remembered as not found.
+// The cached "not found" can also be for a parent directory, so the parents are revalidated as far
+// as needed.
 int Directory::Revalidate(const std::string& path) {
   const int result = files_.Revalidate(path);
   if (!IsGone(result) || Parent(path).size() <= root_.size()) return result;
@@ -191,7 +199,7 @@ int Directory::Revalidate(const std::string& path) {
   return files_.Revalidate(path);
 }
 
-// On another user's file only the present can be set, which loses the order within a chain.
+// On another user's file only the present time can be set, which loses the order within a chain.
 void Directory::SetTime(const std::string& path, int64_t time_ns) {
   int result = files_.SetTime(path, time_ns);
   if (result == -EPERM) result = files_.SetTime(path, std::nullopt);
@@ -207,7 +215,8 @@ void Directory::NoteRead(const std::string& path, int change, bool good) {
   if (good || probe_path_.empty()) probe_path_ = path;
 }
 
-// Some mounts refuse O_DIRECT when a file is opened, and others only when it is used.
+// Runs `attempt` with O_DIRECT, and again without if the mount refuses it. Some mounts refuse
+// O_DIRECT when a file is opened, and others only at a read or write.
 template <typename Attempt>
 int64_t Directory::WithDirectFallback(Attempt attempt) {
   if (!direct_io_) return attempt(0);
@@ -220,7 +229,8 @@ int64_t Directory::WithDirectFallback(Attempt attempt) {
   return result;
 }
 
-// There is no fsync: a file that a power cut leaves incomplete fails its checksums.
+// The file is not fsynced. If a power cut leaves it incomplete, it fails its checksums and counts
+// as damaged.
 int Directory::WriteTemporary(const std::string& path, int flags,
                               std::span<const std::byte> image) {
   flags |= O_WRONLY | O_CREAT | O_EXCL;
@@ -242,7 +252,7 @@ int Directory::WriteTemporary(const std::string& path, int flags,
   return error;
 }
 
-// The root is never created: where it is missing, so is the mount.
+// The root itself is never created, because a missing root means that its mount is missing.
 int Directory::MakeDirectories(const std::string& path) {
   int result = files_.MakeDirectory(path);
   if (IsGone(result) && Parent(path).size() > root_.size()) {
@@ -253,7 +263,8 @@ int Directory::MakeDirectories(const std::string& path) {
   return result == -EEXIST ? 0 : result;
 }
 
-// Explicit, since the usual umask would keep the rest of the group from writing.
+// The mode is set explicitly, because the usual umask would keep the rest of the group from
+// writing.
 void Directory::ShareWithGroup(const std::string& path, unsigned mode) {
   if (const int result = files_.Chmod(path, mode); result < 0) {
     health_.Notice("chmod " + root_, Failure("set the mode of", path, result).error +
@@ -267,7 +278,8 @@ void Directory::RemoveOrNotice(const std::string& path) {
   }
 }
 
-// A read error may be the mount's fault, so the file is not removed, only replaced.
+// A read error may be the mount's fault, so the file is not deleted. It is only marked for the next
+// save to replace.
 void Directory::MarkUnreadable(const Address& address) {
   std::lock_guard lock(mutex_);
   if (unreadable_.size() >= kMaxUnreadableBlocks) unreadable_.clear();
@@ -279,7 +291,8 @@ bool Directory::TakeUnreadable(const Address& address) {
   return unreadable_.erase(address) > 0;
 }
 
-// Collects what killed writers left. Sweeping where we write spares start-up a scan.
+// Deletes the temporary files that killed writers left behind. Each directory is swept when this
+// process writes to it, at most once an hour, so start-up needs no scan.
 void Directory::SweepIfDue(const std::string& directory) {
   {
     std::lock_guard lock(mutex_);

@@ -1,4 +1,5 @@
-// The block files under one root. Needs no lock, index or coordinator, and is safe on NFS.
+// Reads and writes the block files under one root. Processes share a root without any lock, index
+// or coordinator, also on NFS.
 #pragma once
 
 #include <atomic>
@@ -15,28 +16,30 @@
 
 namespace ucm {
 
-// Thread-safe. Every method but Weight() does I/O, and may block for ever.
+// Thread-safe. Every method but Weight() does I/O, and may block for ever on a stuck mount.
 class Directory {
  public:
   Directory(std::string root, bool direct_io, FileSystem& files, const Recency& recency,
             HealthMonitor& health);
 
-  // A block lives in the directory that gives it the greatest weight.
+  // Rendezvous hashing: a block is stored in the root that gives its hash the greatest weight.
   uint64_t Weight(const Hash& hash) const;
 
-  // Asks the file system something that no client cache can answer.
+  // Checks that the file server answers, with a call that no client cache can serve.
   Status Probe();
   // With `fresh`, a miss is confirmed with the file server.
   Status Find(const Address& address, bool fresh = false);
-  // Reads and verifies a range of parts, at their offsets in `image`, which has room for one page
-  // more than the file. Removes the file if it is damaged.
+  // Reads and verifies the parts, and leaves them at their offsets in `image`. Deletes the file if
+  // it is damaged. REQUIRES: `image` is kAlignment bytes larger than the file.
   Status Read(const Address& address, const BlockFile& file, PartRange parts,
               std::span<std::byte> image);
-  // Whether the block needs no writing. If it is there, its time is brought up to this one.
+  // Like Touch(), but returns false for a file whose last read failed. So true means that the block
+  // needs no write.
   bool TouchIfUsable(const Address& address, int64_t time_ns);
-  // Publishes the image under the block's name, whole or not at all.
+  // Writes the image to a temporary file and renames it, so that readers see the whole block or
+  // none of it.
   Status Write(const Address& address, std::span<const std::byte> image, int64_t time_ns);
-  // Returns whether the block is there.
+  // Advances the file's modification time to `time_ns`, and returns whether the block is there.
   bool Touch(const Address& address, int64_t time_ns);
 
  private:
@@ -62,10 +65,14 @@ class Directory {
   HealthMonitor& health_;
   std::atomic<bool> direct_io_;
   std::mutex mutex_;
-  std::set<Address> unreadable_;  // there, but to be replaced by the next write
+
+  // Guarded by mutex_:
+  // Files that exist but failed to read. The next save of such a block replaces its file.
+  std::set<Address> unreadable_;
   int reads_in_flight_ = 0;
-  bool reads_progressed_ = false;  // since the last probe
-  std::string probe_path_;         // the file that a probe reads when they have not
+  bool reads_progressed_ = false;  // Whether reads have made progress since the last probe.
+  std::string probe_path_;         // The file that a probe reads if they have not.
+  // The directories that have been cleared of abandoned temporary files, until `sweep_again_`.
   std::unordered_set<std::string> swept_;
   Clock::time_point sweep_again_;
 };

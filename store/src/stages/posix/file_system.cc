@@ -39,7 +39,7 @@ class PosixFileSystem final : public FileSystem {
     return RetryOnEintr([&] { return pwrite(fd, from.data(), from.size(), offset); });
   }
 
-  // Not retried: Linux frees the descriptor even when it reports EINTR.
+  // close() is not retried, because Linux frees the descriptor even when it reports EINTR.
   int Close(int fd) override { return close(fd) == 0 ? 0 : -errno; }
 
   int Stat(const std::string& path, FileInfo& info) override {
@@ -93,10 +93,11 @@ class PosixFileSystem final : public FileSystem {
 
   int Revalidate(const std::string& path) override {
     const std::string directory = path.substr(0, path.rfind('/'));
-    // FUSE looks a name up afresh before it is created. This creates nothing, since no directory
-    // can have a hard link.
+    // FUSE looks a name up again before it creates that name. This link() triggers the lookup but
+    // always fails, because a directory cannot have a hard link.
     std::ignore = link(directory.c_str(), path.c_str());
-    // NFS fetches a directory's attributes when it is opened, and forgets if they have changed.
+    // NFS fetches a directory's attributes when it is opened, and drops its cached lookups if they
+    // have changed.
     const int fd = Open(directory, O_RDONLY | O_DIRECTORY);
     return fd < 0 ? fd : Close(fd);
   }

@@ -19,13 +19,13 @@ constexpr char kMountTable[] = "/proc/thread-self/mounts";
 
 std::string ProcPathOf(int fd) { return "/proc/thread-self/fd/" + std::to_string(fd); }
 
-// Whether `path` is that directory, or lies under it.
+// Returns whether `path` is `directory` or lies under it.
 bool IsPathPrefix(std::string_view directory, std::string_view path) {
   return path.starts_with(directory) && (path.size() == directory.size() ||
                                          directory.ends_with('/') || path[directory.size()] == '/');
 }
 
-// The table writes blanks and backslashes as a backslash and three octal digits.
+// The mount table writes whitespace and backslashes as a backslash and three octal digits.
 std::string Unescaped(std::string field) {
   for (size_t at = 0; (at = field.find('\\', at)) != field.npos; ++at) {
     field.replace(at, 4, 1, static_cast<char>(std::stoi(field.substr(at + 1, 3), nullptr, 8)));
@@ -33,7 +33,8 @@ std::string Unescaped(std::string field) {
   return field;
 }
 
-// Sorted, with a point as many times as there are mounts stacked on it. Throws std::system_error.
+// Returns the sorted mount points. A point appears once for each mount that is stacked on it.
+// Throws std::system_error.
 std::vector<std::string> MountPoints() {
   const OwnedFd source(open(kMountTable, O_RDONLY | O_CLOEXEC), kMountTable);
   std::string table;
@@ -44,7 +45,7 @@ std::vector<std::string> MountPoints() {
   }
   std::vector<std::string> points;
   for (size_t line = 0; line < table.size(); line = table.find('\n', line) + 1) {
-    const size_t start = table.find(' ', line) + 1;  // of the second field
+    const size_t start = table.find(' ', line) + 1;  // The mount point is the second field.
     points.push_back(Unescaped(table.substr(start, table.find(' ', start) - start)));
   }
   std::ranges::sort(points);
@@ -56,7 +57,7 @@ class MountedFiles final : public FileSystem {
   MountedFiles(std::shared_ptr<FileSystem> files, const std::vector<std::string>& roots)
       : files_(std::move(files)) {
     for (const std::string& root : roots) mounts_.push_back(Mount::Of(root));
-    // One root can be a mount inside another.
+    // One root can be a mount inside another, so the longest root is matched first.
     std::ranges::sort(mounts_, std::greater(), [](auto& mount) { return mount->root().size(); });
   }
 
@@ -162,7 +163,7 @@ int Mount::Check(int fd) {
   std::vector<std::string> needed = mount_points_;
   std::erase_if(needed, [&](const std::string& point) { return !IsPathPrefix(point, real_path); });
   if (!std::ranges::includes(MountPoints(), needed)) return kUnmounted;
-  // We may have opened the disk beneath, just before the mount came back.
+  // `fd` may refer to the disk beneath, if it was opened just before the mount came back.
   if (stat(root_.c_str(), &status) < 0) return -errno;
   if (identity != Identity(status.st_dev, status.st_ino)) return kUnmounted;
   std::lock_guard lock(mutex_);

@@ -1,4 +1,5 @@
-// Tells a directory on a mount from the one that has its path once the mount has gone.
+// Detects that a root's mount has gone, so that the store does not write to the disk beneath the
+// mount point.
 #pragma once
 
 #include <sys/types.h>
@@ -15,19 +16,23 @@
 
 namespace ucm {
 
-// A directory is in place while something is mounted wherever something was, on the way to it, when
-// it was first named. It need not be the same file system: one that is mounted again often has
-// another device number. Nothing is held open between calls, so `umount` works. Thread-safe.
+// Remembers the mount points that existed when it was created. The root counts as mounted while
+// each of those on the root's path still has something mounted on it. That need not be the same
+// file system, because a remount often changes the device number. No descriptor stays open between
+// calls, so `umount` works. Thread-safe.
 class Mount {
  public:
-  // The same object for as long as anyone in the process holds it. It reads only the kernel's table
-  // of mounts, so it returns at once on a stuck one. Throws std::runtime_error without that table.
+  // Returns the root's Mount, which is the same object for as long as anyone in the process holds
+  // it. This call reads only the kernel's mount table, so it returns at once even on a stuck mount.
+  // Throws std::runtime_error if that table cannot be read.
   static std::shared_ptr<Mount> Of(const std::string& root);
 
-  // Runs `call` with a name for the root that goes on meaning this very directory, even if it is
-  // unmounted meanwhile. Returns its result, or kUnmounted, or another negated errno. May block.
+  // Runs `call` with a /proc path for the root, which keeps referring to the same directory even if
+  // it is unmounted meanwhile. Returns the result of `call`, or kUnmounted, or another negated
+  // errno. May block.
   int WithRoot(const std::function<int(const std::string& root)>& call);
-  // The same name, as a descriptor that the caller closes, or the same errors.
+  // Returns an O_PATH descriptor of the root, which the caller must close, or the same errors as
+  // WithRoot().
   int Open();
 
   const std::string& root() const { return root_; }
@@ -39,13 +44,16 @@ class Mount {
   int Check(int fd);
 
   const std::string root_;
-  const std::vector<std::string> mount_points_;  // at the start
+  const std::vector<std::string> mount_points_;  // As they were at construction.
   std::mutex mutex_;
-  std::optional<Identity> last_verified_;  // the directory that was last found to be so
+
+  // Guarded by mutex_:
+  std::optional<Identity> last_verified_;  // The directory that last passed Check().
 };
 
-// Fails with kUnmounted whatever would list or change the disk beneath one of the roots. Lookups
-// and reads pass unchecked, since they harm nothing there, and their speed matters.
+// Wraps `files` so that any call which would list or change the disk beneath an unmounted root
+// fails with kUnmounted. Lookups and reads are not checked, because they do no harm there and their
+// speed matters.
 std::shared_ptr<FileSystem> OnlyWhileMounted(std::shared_ptr<FileSystem> files,
                                              const std::vector<std::string>& roots);
 

@@ -19,10 +19,12 @@ namespace {
 
 constexpr size_t kPosixCopyThreads = 2;
 constexpr size_t kTouchThreads = 4;
-// A thread is worth waking for this many, and after them it gives other lookups their turn.
+// A lookup gets one thread for each 32 files, and after 32 files a thread lets other lookups run.
 constexpr size_t kFilesPerLookupTurn = 32;
 constexpr size_t kBlocksPerTouchJob = 64;
 
+// One lookup, shared by the threads that work on it. `next` is the index of the next block to
+// check.
 struct LookupJob {
   LookupJob(std::shared_ptr<Task> t, Query q) : task(std::move(t)), query(std::move(q)) {}
 
@@ -32,7 +34,8 @@ struct LookupJob {
   std::atomic<bool> fanned_out = false;
 };
 
-// Shared with every job, since a thread that is stuck on a mount outlives the stage.
+// The Posix stage's state and thread pools. Every job holds a reference to this object, because a
+// thread that is stuck on a mount outlives the stage.
 class PosixExecutor : public std::enable_shared_from_this<PosixExecutor> {
  public:
   PosixExecutor(const PosixOptions& options, std::shared_ptr<FileSystem> files)
@@ -157,13 +160,15 @@ class PosixExecutor : public std::enable_shared_from_this<PosixExecutor> {
       counters->lookup_hits += status.ok();
       lookup->task->Settle(i, status.outcome, status.error);
       if (prefix && !status.ok()) return lookup->task->SettleFrom(i, Outcome::kMissing);
-      // Most misses end at the first block, so only now are more threads worth waking.
+      // Most lookups that miss do so at their first block, so more threads join only after that
+      // block.
       if (!lookup->fanned_out.exchange(true)) {
         const size_t left = (hashes.size() - i) * partitions.size();
         size_t threads = std::min(options_.lookup_threads, left / kFilesPerLookupTurn);
         while (threads > 1 && QueueLookup(lookup)) --threads;
       }
-      // Otherwise one long lookup could hold every thread until the others' deadlines had passed.
+      // The job requeues itself, or one long lookup could hold every thread until other lookups had
+      // expired.
       if ((files += partitions.size()) >= kFilesPerLookupTurn && QueueLookup(lookup)) return;
     }
   }
@@ -187,7 +192,7 @@ class PosixExecutor : public std::enable_shared_from_this<PosixExecutor> {
     }
   }
 
-  // Copying has threads of its own, so that the engine gets its memory back while writes wait.
+  // Copies have their own pool, so that the engine gets its slots back even while writes are slow.
   Status CopyOut(const Block& block) {
     const BlockFile file(block.memory().part_sizes());
     const auto image = write_buffers_.Acquire(file.size(), [&] { return block.Pending(); });
@@ -226,11 +231,15 @@ class PosixExecutor : public std::enable_shared_from_this<PosixExecutor> {
   std::deque<Directory> directories_;
   Recency recency_;
   Collector collector_;
-  BufferPool read_buffers_, write_buffers_;  // apart, so that stuck writes cannot starve loads
+  // Reads and writes have separate buffers, so that stuck writes cannot starve loads.
+  BufferPool read_buffers_, write_buffers_;
   SharedReads reads_;
+  // The maintenance pool runs three loops: the health probe, eviction and expiry.
   ThreadPool maintenance_pool_, lookup_pool_, read_pool_, copy_pool_, write_pool_, touch_pool_;
 };
 
+// Accepts requests and queues their blocks on the executor. Destroying the stage stops the
+// executor's pools.
 class PosixStage final : public Stage {
  public:
   PosixStage(const PosixOptions& options, std::shared_ptr<FileSystem> files)
@@ -266,7 +275,8 @@ class PosixStage final : public Stage {
       executor_->QueueTouches(partition, hashes, use);
   }
 
-  // No thread of ours is sure to be free on a stuck mount, so the caller drops the waiting work.
+  // On a stuck mount every store thread may be blocked, so the calling thread drops the waiting
+  // tasks.
   Health CheckHealth() override {
     const Health health = executor_->health.Check();
     executor_->counters->stalled = health.state == Health::State::kStalled;
@@ -280,6 +290,8 @@ class PosixStage final : public Stage {
   CountersByStage ListCounters() override { return {{"posix", executor_->counters}}; }
 
  private:
+  // Registers the task, and returns whether to run it. If storage is stalled, CheckHealth() drops
+  // the task.
   bool Admit(const std::shared_ptr<Task>& task) {
     tasks_.Add(task);
     return CheckHealth().state != Health::State::kStalled;

@@ -17,10 +17,11 @@ namespace ucm {
 namespace {
 
 constexpr std::chrono::milliseconds kRestartAfter{500};
-constexpr std::array kVerbs = {"find", "find", "get", "put", "remove"};  // by Remote::Call
+// The agent's command for each Remote::Call.
+constexpr std::array kVerbs = {"find", "find", "get", "put", "remove"};
 
-// Keeps one agent running. On its lifeline, that says an empty line once it has connected, and may
-// give a reason before it ends. Thread-safe.
+// Keeps one agent running, and restarts it when it exits. On its control socket, the agent sends an
+// empty line once it has connected, and may send the reason before it exits. Thread-safe.
 class Supervisor {
  public:
   explicit Supervisor(std::string unresponsive_message)
@@ -40,7 +41,8 @@ class Supervisor {
     }
   }
 
-  // An agent that has connected is left to take its leave of the master.
+  // A connected agent is asked to exit, so that it can deregister from Mooncake's master. Any other
+  // agent is killed.
   void Stop() {
     std::lock_guard lock(mutex_);
     if (std::exchange(stopped_, true)) return;
@@ -49,7 +51,7 @@ class Supervisor {
     changed_.notify_all();
   }
 
-  // Null in an outage.
+  // Returns the agent's process, or null during an outage.
   std::shared_ptr<ChildProcess> Connected() {
     std::lock_guard lock(mutex_);
     return outage_.empty() ? child_ : nullptr;
@@ -63,7 +65,7 @@ class Supervisor {
     return outage_;
   }
 
-  // Whether an agent that had connected has ended since the last call.
+  // Returns whether a connected agent has exited since the last call.
   bool TakeLoss() { return lost_.exchange(false); }
 
   const std::string& unresponsive_message() const { return unresponsive_message_; }
@@ -92,13 +94,17 @@ class Supervisor {
   const std::string unresponsive_message_;
   std::mutex mutex_;
   std::condition_variable changed_;
+
+  // Guarded by mutex_:
   std::shared_ptr<ChildProcess> child_;
   std::string outage_;
   bool stopped_ = false;
+
   std::atomic<bool> lost_ = false;
 };
 
-// A number of bytes, "-" for a value that is not there, or else what went wrong.
+// Parses one field of the agent's response: a size in bytes, "-" for a missing value, or else an
+// error message.
 Remote::Result ToResult(const std::string& field) {
   size_t size = 0;
   const char* end = field.data() + field.size();
@@ -123,7 +129,7 @@ class LocalAgents final : public Agents {
     return outage.empty() && lender_ ? lender_->Outage(until) : outage;
   }
 
-  // The pages are replaced by a new stretch of the file that the agents inherit.
+  // Maps a new region of the shared memory file, which the agents inherit, over the pages.
   void Register(std::span<std::byte> pages) override {
     std::lock_guard lock(mutex_);
     const size_t start =
@@ -153,7 +159,8 @@ class LocalAgents final : public Agents {
     for (std::string field; std::getline(response, field, '\t');)
       results.push_back(ToResult(field));
     if (results.size() == items.size()) return results;
-    child->Kill();  // or it could still write to buffers that we reuse
+    // Otherwise the agent could still write to buffers that the store reuses.
+    child->Kill();
     return all(Outcome::kFailed, caller_->unresponsive_message());
   }
 
@@ -172,7 +179,7 @@ class LocalAgents final : public Agents {
 
  private:
   struct Region {
-    size_t start;  // in the file
+    size_t start;  // The region's offset in the shared file.
     std::span<std::byte> pages;
   };
 
@@ -188,7 +195,8 @@ class LocalAgents final : public Agents {
     return supervisor;
   }
 
-  // ",region's start,region's size,offset within it,size", or nothing for no bytes.
+  // Tells the agent where a buffer is, as ",REGION_START,REGION_SIZE,OFFSET_IN_REGION,SIZE".
+  // Returns "" for an item without a buffer.
   std::string Locate(std::span<const std::byte> bytes) {
     std::lock_guard lock(mutex_);
     std::string location;
@@ -203,11 +211,15 @@ class LocalAgents final : public Agents {
   }
 
   const AgentOptions options_;
-  // Has no name, so nothing is left behind, and the size of /dev/shm does not matter.
+  // A memfd has no name, so a crash leaves nothing behind, and the size of /dev/shm does not limit
+  // it.
   const std::shared_ptr<OwnedFd> file_ =
       std::make_shared<OwnedFd>(memfd_create("ucm-mooncake", MFD_CLOEXEC), "memfd_create");
   std::mutex mutex_;
+
+  // Guarded by mutex_:
   std::vector<Region> regions_;
+
   ThreadPool threads_{"ucm-agent", 2, 2};
   const std::shared_ptr<Supervisor> caller_, lender_;
 };

@@ -1,4 +1,4 @@
-// A queue whose threads take many items at a time, for calls that cost a round trip each.
+// A queue whose threads take many items at a time, for remote calls that cost a round trip each.
 #pragma once
 
 #include <deque>
@@ -10,15 +10,17 @@
 
 namespace ucm {
 
-// Nothing waits for company: a batch is what gathered while the threads were busy. Thread-safe.
+// No item is delayed to fill a batch: a batch is whatever was queued while the threads were busy.
+// Thread-safe.
 template <typename Item>
 class Batcher {
  public:
-  // A batch has at most `max_bytes`, or else one item.
+  // A batch holds at most `max_bytes`, unless it is a single larger item.
   Batcher(std::string name, size_t threads, size_t max_queued, size_t max_bytes)
       : max_bytes_(max_bytes), threads_(std::move(name), threads, max_queued) {}
 
-  // As ThreadPool::Submit(). Some thread's `serve`, which must keep us alive, gets the item.
+  // Queues the item, or returns false as ThreadPool::Submit() does. The item may be passed to the
+  // `serve` of another call, as part of its batch. `serve` must keep this Batcher alive.
   [[nodiscard]] bool Submit(Item item, size_t bytes, std::function<void(std::vector<Item>)> serve) {
     std::lock_guard lock(mutex_);
     const bool queued = threads_.Submit([this, serve = std::move(serve)] {
@@ -49,7 +51,10 @@ class Batcher {
 
   const size_t max_bytes_;
   std::mutex mutex_;
+
+  // Guarded by mutex_:
   std::deque<std::pair<Item, size_t>> items_;
+
   ThreadPool threads_;
 };
 

@@ -22,7 +22,8 @@ std::vector<char*> Pointers(const std::vector<std::string>& strings) {
   return pointers;
 }
 
-// In a process group of its own, so that it still serves an engine that drains after a Ctrl-C.
+// The child gets its own process group, so that it survives a Ctrl-C and still serves the engine
+// while that drains.
 pid_t Spawn(const std::vector<char*>& arguments, const std::vector<char*>& environment,
             const std::vector<OwnedFd>& inherited) {
   posix_spawn_file_actions_t actions;
@@ -61,7 +62,8 @@ bool Send(int socket, std::string_view text, Clock::time_point until) {
   return text.empty();
 }
 
-// Nothing follows a line until we have acted on it.
+// Reads one line. The child sends nothing after a line until the store has acted on it, so no bytes
+// are left over.
 std::optional<std::string> Receive(int socket, Clock::time_point until) {
   std::string line;
   for (char chunk[4096]; !line.ends_with('\n');) {
@@ -77,7 +79,8 @@ std::optional<std::string> Receive(int socket, Clock::time_point until) {
 
 ChildProcess::ChildProcess(std::vector<std::string> command,
                            const std::vector<std::string>& environment, int file, size_t channels) {
-  // Above the numbers that they get in the child, so that none overwrites another.
+  // The descriptors are duplicated above the numbers that they get in the child, so that no dup2()
+  // overwrites another's source.
   std::vector<OwnedFd> inherited;
   const auto pass_on = [&](int fd) {
     inherited.emplace_back(fcntl(fd, F_DUPFD_CLOEXEC, kFirstFd + 2 + channels), "fcntl");
@@ -107,7 +110,9 @@ std::optional<std::string> ChildProcess::Request(const std::string& line, Clock:
   auto answer = Send(channel, line + '\n', until) ? Receive(channel, until) : std::nullopt;
   lock.lock();
   if (answer)
-    free_channels_.push_back(channel);  // otherwise a late answer would meet the next question
+    // A channel without a response is never reused, or a late response would answer the next
+    // request.
+    free_channels_.push_back(channel);
   return answer;
 }
 
@@ -128,7 +133,8 @@ void ChildProcess::Kill() {
   }
 }
 
-// The host program may have reaped it, and then its number is no longer ours to signal.
+// The host program may have reaped the child. Its process id may then be reused, and must not be
+// signalled.
 bool ChildProcess::Running() {
   if (pid_ != 0 && waitpid(pid_, nullptr, WNOHANG) != 0) pid_ = 0;
   return pid_ != 0;

@@ -1,4 +1,4 @@
-// A child process that exchanges lines of text with us, over several sockets at once.
+// A child process that exchanges lines of text with the store, over several sockets at once.
 #pragma once
 
 #include <sys/types.h>
@@ -13,8 +13,8 @@
 
 namespace ucm {
 
-// Thread-safe. In the child, descriptor 3 is `file`, 4 is its lifeline, and the channels follow.
-// Their number is added to the command.
+// In the child, descriptor 3 is `file`, descriptor 4 is the control socket, and the request
+// channels follow. The number of channels is appended to the command line. Thread-safe.
 class ChildProcess {
  public:
   // Throws std::system_error.
@@ -22,24 +22,29 @@ class ChildProcess {
                int file, size_t channels);
   ~ChildProcess() { Kill(); }
 
-  // The next line on the lifeline, or nothing once the child has ended. For one thread.
+  // Waits for the next line on the control socket. Returns nothing once the child has exited. Only
+  // one thread may call this.
   std::optional<std::string> ReadControlLine();
-  // The answer on a free channel, or nothing if the child has ended or `until` has come.
+  // Sends `line` on a free channel, and returns the response. Returns nothing if no channel is
+  // free, the child has exited, or the time `until` has come.
   std::optional<std::string> Request(const std::string& line, Clock::time_point until);
-  // Closes our side of every socket, which tells the child to end.
+  // Shuts down the sending side of every socket, which tells the child to exit.
   void ShutDownSockets();
-  // Kill(), without the wait.
+  // Sends SIGKILL, without waiting.
   void SendKill();
-  // Returns once the child is gone.
+  // Sends SIGKILL, and waits until the child has exited.
   void Kill();
 
  private:
+  // Requires mutex_.
   bool Running();
 
-  std::vector<OwnedFd> sockets_;  // the lifeline first
+  std::vector<OwnedFd> sockets_;  // The control socket comes first.
   std::mutex mutex_;
+
+  // Guarded by mutex_:
   std::vector<int> free_channels_;
-  pid_t pid_ = 0;  // until it is reaped
+  pid_t pid_ = 0;  // Zero once the child has been reaped.
 };
 
 }  // namespace ucm

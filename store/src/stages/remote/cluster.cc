@@ -10,7 +10,8 @@ namespace {
 
 using enum Remote::Call;
 
-// For another writer of the same block to finish.
+// How many times a write checks that its block is visible, which gives another writer of the same
+// block time to finish.
 constexpr int kConfirmations = 10;
 
 std::string KeyOf(const Address& address) {
@@ -61,7 +62,8 @@ std::vector<Status> Cluster::Write(const std::vector<Image>& images) {
   std::vector<Status> statuses(images.size());
   std::vector<size_t> unfinished(images.size());
   std::iota(unfinished.begin(), unfinished.end(), 0);
-  // Makes the call for the open blocks. Those with the outcome `go_on` stay open.
+  // Makes one call for the unfinished blocks. Only those whose outcome is `continue_on` stay
+  // unfinished.
   const auto step = [&](Remote::Call call, Outcome continue_on) {
     std::vector<Remote::Item> items;
     for (size_t i : unfinished) {
@@ -76,7 +78,8 @@ std::vector<Status> Cluster::Write(const std::vector<Image>& images) {
 
   step(kFind, Outcome::kMissing);
   step(kPut, Outcome::kOk);
-  // A put also succeeds when another writer has begun one, even if that writer has since died.
+  // A put also succeeds when another writer has begun to put the same key, even if that writer has
+  // since died. So a put counts only once the block can be found.
   const std::vector<size_t> put = unfinished;
   for (int round = 0; round < kConfirmations && !unfinished.empty(); ++round) {
     if (round > 0) std::this_thread::sleep_for(kRecheck);
@@ -95,7 +98,8 @@ std::vector<Remote::Result> Cluster::Run(Remote::Call call, const std::vector<Re
                                          HealthMonitor::Activity activity) {
   if (items.empty()) return {};
   auto results = remote_.Run(call, items);
-  // A storage node that is lost fails only its own blocks, so a batch is judged as a whole.
+  // A lost storage node fails only its own blocks, so a call counts against health only if all its
+  // blocks failed.
   Status batch_status = results[0].status;
   for (const auto& [status, _] : results) {
     counters_.CountFault(status);

@@ -1,4 +1,5 @@
-// One Mooncake cluster: blocks as values, verified as their files would be.
+// Stores blocks as values in a Mooncake cluster. A value has the bytes of a block file, and is
+// verified in the same way.
 #pragma once
 
 #include <span>
@@ -11,24 +12,27 @@
 
 namespace ucm {
 
-// Each method takes a batch, waits for it, and has a status for each block. Thread-safe.
+// Find(), Read() and Write() each take a batch, wait for it, and return a status for each block.
+// Thread-safe.
 class Cluster {
  public:
   struct Image {
     Address address;
     const Memory& shape;
-    std::span<std::byte> bytes;  // registered with the remote
+    std::span<std::byte> bytes;  // Must be registered with the remote.
   };
 
   Cluster(Remote& remote, HealthMonitor& health, Counters& counters)
       : remote_(remote), health_(health), counters_(counters) {}
 
   Status Probe();
-  // Also records a use of each.
+  // Finding a block also counts as a use of it in Mooncake.
   std::vector<Status> Find(const std::vector<Address>& addresses);
-  // Fills and unseals the images. A damaged value is removed.
+  // Reads the values into the images, and decodes them. A damaged value is removed from the
+  // cluster.
   std::vector<Status> Read(const std::vector<Image>& images);
-  // Stores the sealed images that are not there. A good status means that others can find it.
+  // Stores those of the encoded images that the cluster lacks. kOk means that other servers can
+  // find the block.
   std::vector<Status> Write(const std::vector<Image>& images);
 
  private:

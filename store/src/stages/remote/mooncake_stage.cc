@@ -18,19 +18,20 @@ using ContiguousBuffer = BufferPool::Buffer;
 
 constexpr auto kStalled = Health::State::kStalled;
 constexpr size_t kMooncakeCopyThreads = 2;
-constexpr size_t kCallThreads = 4;  // for each of lookups, reads and writes
+constexpr size_t kCallThreads = 4;  // Lookups, reads and writes each get this many.
 constexpr size_t kBlocksPerLookup = 512;
 constexpr std::chrono::seconds kRefillTimeout{30};
 static_assert(3 * kCallThreads + 2 == Remote::kCallers, "with one for touches and one for probes");
 
 BlockFile FileOf(const Block& block) { return BlockFile(block.memory().part_sizes()); }
 
-// Mooncake gives a whole value, whichever parts are wanted.
+// Mooncake returns a whole value, so loads of different parts of a block share one read.
 SharedReads::Key ReadKeyOf(const Block& block) {
   return SharedReads::KeyOf(block, block.memory().all_parts());
 }
 
-// A sealed block on its way to some stages. It is settled when all have answered.
+// An encoded block that is being written to one or two stages. The block is settled when all of
+// them have answered, and succeeds if any of them stored it. Thread-safe.
 class PendingSave {
  public:
   PendingSave(Block b, ContiguousBuffer i, int stages)
@@ -47,11 +48,14 @@ class PendingSave {
 
  private:
   std::mutex mutex_;
+
+  // Guarded by mutex_:
   int stages_left_;
   std::optional<Status> best_;
 };
 
-// Shared with every job, since a thread that waits for a GPU can outlive the stage.
+// The Mooncake stage's state and thread pools. Every job holds a reference to this object, because
+// a thread that waits for a GPU can outlive the stage.
 class MooncakeExecutor : public std::enable_shared_from_this<MooncakeExecutor> {
  public:
   MooncakeExecutor(const MooncakeOptions& options, std::shared_ptr<Remote> r,
@@ -132,13 +136,14 @@ class MooncakeExecutor : public std::enable_shared_from_this<MooncakeExecutor> {
   HealthMonitor health;
 
  private:
-  // So that every thread can have a batch in flight.
+  // A batch is limited so that the buffers can hold one batch for every thread.
   static size_t BatchBytes(const MooncakeOptions& options) {
     return options.buffer_bytes / 2 / kCallThreads;
   }
 
-  // What is not found stays pending for the next stage. While that is given up, a miss here is
-  // the answer: its error would end the search for a hybrid's state, or a decode server's wait.
+  // Blocks that Mooncake lacks stay pending, and go to the next stage. While that stage is stalled,
+  // they are reported as missing instead. Its error would otherwise end the search for a hybrid
+  // model's state, or a decode server's wait for its prefill.
   void Find(const std::shared_ptr<Task>& task, const Query& query) {
     const bool alone = !next || next->CheckHealth().state == kStalled;
     const size_t shards = query.partitions.size();
@@ -167,7 +172,8 @@ class MooncakeExecutor : public std::enable_shared_from_this<MooncakeExecutor> {
   }
 
   void Read(std::vector<Block> blocks) {
-    // One buffer for all, since threads that each held some while waiting for more would deadlock.
+    // The batch takes a single buffer. Threads that each held some buffers while waiting for more
+    // could deadlock.
     size_t size = 0;
     for (const Block& block : blocks) size += FileOf(block).size();
     const ContiguousBuffer buffer = read_buffers_.Acquire(size, [&] {
@@ -195,7 +201,8 @@ class MooncakeExecutor : public std::enable_shared_from_this<MooncakeExecutor> {
     return fetch_pool_.Submit([self = shared_from_this(), block] { self->Fetch(block); });
   }
 
-  // Has buffers of its own, so that neither stage's trouble holds up the other's hits.
+  // Loads a block from the next stage. Fetches have their own buffers, so that trouble in one stage
+  // does not delay hits in the other.
   void Fetch(const Block& first) {
     const auto wanted = [&, key = ReadKeyOf(first)] { return reads_.StillWanted(key); };
     ContiguousBuffer bytes;
@@ -212,7 +219,8 @@ class MooncakeExecutor : public std::enable_shared_from_this<MooncakeExecutor> {
     if (status.ok()) Refill(first, bytes->first(first.memory().block_size()));
   }
 
-  // A block that is found is never saved again, so this is how a cluster that lost it warms up.
+  // Writes a block that came from the next stage back to Mooncake. The engine never saves a block
+  // that hit, so this is how a cluster that lost its blocks warms up again.
   void Refill(const Block& loaded, std::span<const std::byte> data) {
     const BlockFile file = FileOf(loaded);
     const ContiguousBuffer image = write_buffers_.TryAcquire(file.size(), Clock::duration::zero());
@@ -226,7 +234,7 @@ class MooncakeExecutor : public std::enable_shared_from_this<MooncakeExecutor> {
     QueueWrite(std::make_shared<PendingSave>(Block{batch, 0}, image, 1));
   }
 
-  // Copying has threads of its own, so that the engine gets its memory back while writes wait.
+  // Copies have their own pool, so that the engine gets its slots back even while writes are slow.
   Status CopyOut(const Block& block) {
     const BlockFile file = FileOf(block);
     const ContiguousBuffer image =
@@ -276,8 +284,9 @@ class MooncakeExecutor : public std::enable_shared_from_this<MooncakeExecutor> {
     if (!queued) save->End({Outcome::kDropped, std::string(kQueueFull)});
   }
 
-  // The task will not show a fault that the other stage makes up for. Messages name blocks and
-  // paths, so it is their first words that tell kinds of fault apart.
+  // Reports a fault as a notice, because the task does not show a fault that the other stage made
+  // up for. Messages contain keys and paths, so only the text before the first slash is the
+  // notice's topic.
   void NoteFallback(const Status& status) {
     if (status.outcome != Outcome::kFailed && status.outcome != Outcome::kDamaged) return;
     health.Notice(status.error.substr(0, status.error.find('/')), status.error);
@@ -293,7 +302,8 @@ class MooncakeExecutor : public std::enable_shared_from_this<MooncakeExecutor> {
   ThreadPool probe_pool_, lookup_pool_, copy_pool_, fetch_pool_, flush_pool_;
 };
 
-// Work that is under way needs no dropping in an outage, since every call to the remote ends.
+// Accepts requests and queues their blocks on the executor. Unlike the Posix stage, it need not
+// drop running work in an outage, because every call to the remote has a deadline.
 class MooncakeStage final : public Stage {
  public:
   MooncakeStage(const MooncakeOptions& options, std::shared_ptr<Remote> remote,
@@ -333,7 +343,8 @@ class MooncakeStage final : public Stage {
     if (next_) next_->Touch(partition, hashes, use);
   }
 
-  // The pair has stalled only if both have. Short of that, a notice is the operator's only word.
+  // The result is kStalled only if both stages are stalled. If just one is, the result is kFailing,
+  // and a notice tells the operator about the outage.
   Health CheckHealth() override {
     const Health own = OwnHealth();
     if (!next_) return own;
@@ -370,7 +381,8 @@ class MooncakeStage final : public Stage {
     return own;
   }
 
-  // While Mooncake is given up, work goes straight to the next stage, or is dropped.
+  // While Mooncake is stalled, this passes the request to the next stage, or drops it if there is
+  // none, and returns true.
   template <typename Request>
   bool Bypassed(const std::shared_ptr<Task>& task,
                 void (Stage::*method)(std::shared_ptr<Task>, Request), Request& request) {

@@ -12,7 +12,7 @@ CachedChains::Block& CachedChains::Put(const Address& address, Use use, Tick now
     slots_.push_back(&*chain->second);
   }
   block.chain = &*chain->second;
-  // Blocks come in order of depth, or nearly, so this takes constant time.
+  // Blocks arrive nearly in order of depth, so with the hint this insertion takes constant time.
   block.position = block.chain->blocks.emplace_hint(block.chain->blocks.end(), use.depth, &entry);
   return block;
 }

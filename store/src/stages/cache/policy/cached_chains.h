@@ -1,5 +1,6 @@
-// The cached blocks, grouped by the use that last had them. A block is no good without those
-// before it, so only a visit's deepest block is ever a candidate for eviction.
+// The learned policy's index of the cached blocks, grouped into chains by the use that last touched
+// them. A block is useless without the blocks before it, so only the deepest block of a chain is a
+// candidate for eviction.
 #pragma once
 
 #include <list>
@@ -18,25 +19,26 @@ class CachedChains {
   struct Chain;
   struct Block;
   using Entry = std::pair<const Address, Block>;
-  using BlocksByDepth = std::multimap<size_t, Entry*>;  // by depth
-  using Id = std::pair<int64_t, uint32_t>;              // the use's time, and the cache group
+  using BlocksByDepth = std::multimap<size_t, Entry*>;
+  using Id = std::pair<int64_t, uint32_t>;  // The use's time, and the cache group.
 
   struct Block {
     Chain* chain = nullptr;
     BlocksByDepth::iterator position;
     Kind kind = 0;
-    bool prefetched = false;  // it is here only because it was prefetched
+    bool prefetched = false;  // Only a prefetch has brought the block here.
   };
   struct Chain {
     Id id;
     Tick tick;
+    // The chain's index in in_any_order().
     size_t slot;
     BlocksByDepth blocks{};
 
     const Entry& tail() const { return *blocks.rbegin()->second; }
   };
 
-  // Adds the block if it is new, or else moves it.
+  // Adds the block to the chain of this use, and takes it out of its previous chain if it had one.
   Block& Put(const Address& address, Use use, Tick now);
   void Erase(const Address& address);
 
@@ -44,6 +46,7 @@ class CachedChains {
   const Chain* Find(const Id& id) const;
   size_t block_count() const { return blocks_.size(); }
   const std::list<Chain>& oldest_first() const { return chains_; }
+  // The chains in a vector, for random sampling.
   const std::vector<Chain*>& in_any_order() const { return slots_; }
 
  private:

@@ -1,5 +1,6 @@
-// Evicts the block that is expected to bring the fewest hits for the time that it would stay.
-// None of the constants describes a workload: they bound work and memory, or weigh evidence.
+// The learned eviction policy. It evicts the block with the lowest hit density, which is the
+// expected hits for the time that the block would stay cached. None of the constants describes a
+// workload: they bound work and memory, or weigh evidence.
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -16,13 +17,15 @@ namespace {
 
 constexpr size_t kSampledChains = 64;
 constexpr Tick kRefitEvery = 1024;
-// In uses. A small cache does best by keeping a few blocks for many times as long as LRU would.
+// The length of the history, in block uses. It is this long because a small cache does best by
+// keeping a few blocks many times as long as LRU would.
 constexpr Tick kHistoryPerBlock = 32, kShortestHistory = 1 << 16;
 constexpr double kHalfLifeInHistories = 2;
-// Of the evidence, after a losing streak. With little of it left, the policy is LRU again.
+// The share of the evidence that is kept after a losing streak against LRU. With little evidence
+// left, the policy behaves as LRU again.
 constexpr double kKeptAfterLosses = 1.0 / 8;
 
-// In place of the kind of a block whose request is yet to use it.
+// The kind of a block whose request has not used it yet, such as a prefetched block.
 constexpr Kind kAwaited = UINT8_MAX;
 
 class LearnedPolicy final : public CachePolicy {
@@ -74,7 +77,8 @@ class LearnedPolicy final : public CachePolicy {
   std::optional<Address> ChooseVictim(const IsEvictable& is_evictable) override {
     if (chains_.block_count() == 0) return std::nullopt;
     full_ = true;
-    // A visit's blocks of one kind are worth the same, so one choice serves for them all.
+    // A chain's blocks of one kind have the same hit density, so the last choice is reused while
+    // they last.
     const Chain* chain = chosen_ ? chains_.Find(chosen_->first) : nullptr;
     if (!chain || chain->tail().second.kind != chosen_->second ||
         !is_evictable(chain->tail().first)) {
@@ -98,12 +102,15 @@ class LearnedPolicy final : public CachePolicy {
     const Tick age = history_.now() - chain.tick;
     const Kind kind = chain.tail().second.kind;
     if (kind != kAwaited) return model_.HitDensityOf(kind, age);
-    // It waits for its request for as long as it would be sure to under LRU.
+    // An awaited block is protected for as long as LRU would be sure to keep it, and is the first
+    // to go after that.
     const float density = age < Blocks() ? std::numeric_limits<float>::infinity() : 0;
     return {density, 0, density};
   }
 
-  // LRU's choice stands unless another is worth less: surely so, until the policy has a lead.
+  // Returns the oldest chain, as LRU would, unless a sampled chain has a lower hit density. Until
+  // the policy is ahead of LRU, that chain's upper bound has to be below the oldest chain's lower
+  // bound. Once it is ahead, the estimates are compared.
   const Chain& Choose(const IsEvictable& is_evictable) {
     const Chain* choice = &chains_.oldest_first().front();
     const bool ahead = versus_lru_.Ahead();
@@ -141,7 +148,8 @@ class LearnedPolicy final : public CachePolicy {
   Tick refitted_ = 0;
   bool full_ = false;
   std::optional<std::pair<CachedChains::Id, Kind>> chosen_;
-  std::minstd_rand random_;  // the same in every rank, so that they tend to keep the same blocks
+  // The seed is the same on every rank, so that the ranks tend to keep the same blocks.
+  std::minstd_rand random_;
 };
 
 }  // namespace

@@ -1,4 +1,5 @@
-// A policy's hits against those that LRU would have had, and whether chance explains the gap.
+// Compares the learned policy's hits with the hits that LRU would have had, and tests whether
+// chance explains the difference.
 #pragma once
 
 #include <cmath>
@@ -8,8 +9,8 @@ namespace ucm {
 // Not thread-safe.
 class LruComparison {
  public:
-  // Takes one run's hits, and LRU's. Returns whether that ends a losing streak too long for chance
-  // (a CUSUM test), after which the lead starts again.
+  // Records the policy's hits and LRU's for one use. Returns true when a losing streak has become
+  // too long for chance, by a CUSUM test. The policy's lead then starts again from zero.
   bool Record(double hits, double lru_hits) {
     const double gain = hits - lru_hits;
     balance_ += gain + kAllowedLoss * lru_hits;
@@ -23,19 +24,22 @@ class LruComparison {
     return true;
   }
 
+  // Returns whether the policy leads LRU by more than two standard errors.
   bool Ahead() const { return lead_.Exceeds(2); }
-  // A losing streak left it further behind than is allowed, and it has yet to make that up. Being
-  // behind is not enough: giving up a young block costs at once, and keeping an old one pays later.
+  // Returns whether a losing streak left the policy more than kAllowedLoss behind LRU, and it has
+  // not caught up since. Being behind without a streak does not count, because evicting a young
+  // block costs hits at once, while keeping an old one pays off later.
   bool OverLossBudget() const { return over_budget_; }
 
-  // Wins fade, and debts do not, or a workload could mislead the policy again and again.
+  // Scales past wins by `kept`. Losses do not decay, or a workload could mislead the policy again
+  // and again.
   void Decay(double kept) {
     lead_ = {lead_.total * kept, lead_.squares * kept};
     if (balance_ > 0) balance_ *= kept;
   }
 
  private:
-  static constexpr double kAllowedLoss = 0.005;  // of LRU's hits
+  static constexpr double kAllowedLoss = 0.005;  // A share of LRU's hits.
 
   struct Sum {
     double total = 0, squares = 0;

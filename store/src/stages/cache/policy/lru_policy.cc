@@ -1,3 +1,4 @@
+// The LRU eviction policy, which orders blocks by Use::Rank().
 #include <set>
 #include <unordered_map>
 

@@ -9,11 +9,12 @@
 namespace ucm {
 namespace {
 
-// Another meaning of the kinds or bands needs another magic.
+// Change the magic whenever the meaning of the kinds or bands changes.
 constexpr std::array<char, 12> kSnapshotMagic = {'U', 'C', 'M', 'L', 'E', 'S',
                                                  'S', 'O', 'N', 'S', ' ', '1'};
 
-// Above any that a faded table reaches. Evidence beyond it would take too long to outweigh.
+// No decayed table reaches this count. A larger one is rejected, because new evidence would take
+// too long to outweigh it.
 constexpr double kLargestCount = 1e20;
 
 struct Snapshot {
@@ -33,7 +34,8 @@ std::unique_ptr<LifeTable> PolicyState::TakeRestored() {
 
 void PolicyState::Publish(const LifeTable& table) {
   std::lock_guard lock(mutex_);
-  // A table that lacks the earlier one must not replace it.
+  // Until the policy has merged the restored table, its own table must not replace the persisted
+  // one.
   if (!restored_) latest_ = table;
 }
 

@@ -11,7 +11,8 @@
 namespace ucm {
 namespace {
 
-// Far enough apart that no depth ranks a block with an earlier request's.
+// Requests are this far apart in time, so that Use::Rank() never sorts a deep block among an
+// earlier request's blocks.
 constexpr int64_t kRequestGapNs = int64_t{1} << 32;
 
 Hash HashOf(uint64_t id) {
@@ -50,7 +51,8 @@ size_t Replay(const Trace& trace, size_t capacity, CachePolicy& policy, const Pr
     hits += found;
     hashes.resize(chain.size());
     std::ranges::transform(chain, hashes.begin(), HashOf);
-    // As from an engine: the load of the hit, and then the save of the rest.
+    // The policy sees what an engine would send: first the load of the hit, and then the save of
+    // the rest.
     for (const auto& [first, end] : {std::pair(size_t{0}, found), std::pair(found, chain.size())}) {
       policy.Observe({}, std::span(hashes).subspan(first, end - first), use.Of(first));
       for (size_t i = first; i < end; ++i) policy.InsertOrTouch({hashes[i], {}}, use.Of(i));
@@ -66,7 +68,9 @@ size_t Replay(const Trace& trace, size_t capacity, CachePolicy& policy, const Pr
 }
 
 size_t ReplayOptimal(const Trace& trace, size_t capacity, const Progress& progress) {
-  std::vector<size_t> next_uses;  // of every block use, from the last to the first
+  // For every block use, from the last to the first, the index of the request that next uses the
+  // block.
+  std::vector<size_t> next_uses;
   std::unordered_map<uint64_t, size_t> upcoming;
   for (size_t request = trace.size(); request-- > 0;) {
     const auto& chain = trace[request];
@@ -76,7 +80,8 @@ size_t ReplayOptimal(const Trace& trace, size_t capacity, const Progress& progre
     }
   }
 
-  using Order = std::set<std::tuple<size_t, size_t, uint64_t>>;  // next use, depth and block
+  // Sorted by next use, then depth, then block id.
+  using Order = std::set<std::tuple<size_t, size_t, uint64_t>>;
   Order order;
   std::unordered_map<uint64_t, Order::iterator> cached;
   size_t hits = 0;

@@ -1,4 +1,4 @@
-// Runs a trace of requests through a cache that holds no bytes.
+// Simulates a cache on a trace of requests, without moving any bytes.
 #pragma once
 
 #include <cstdint>
@@ -9,17 +9,18 @@
 
 namespace ucm {
 
-// Each request is its chain of blocks.
+// Each request is the list of its blocks' ids, in order of depth.
 using Trace = std::vector<std::vector<uint64_t>>;
 
-// Is given the number of requests that are done, now and then. It may throw.
+// A callback that periodically receives the number of finished requests. It may throw.
 using Progress = std::function<void(size_t)>;
 
-// Both return the block uses that hit, where a block counts only if all before it hit too. The
-// capacity is in blocks, and holds between requests.
+// Both functions return the number of block uses that hit. A block hits only if all blocks before
+// it in the request hit too. `capacity` is in blocks, and is enforced between requests.
 size_t Replay(const Trace& trace, size_t capacity, CachePolicy& policy,
               const Progress& progress = {});
-// Knows the future: evicts the block whose next use is furthest off, and the deepest of those.
+// Belady's algorithm: evicts the block whose next use is furthest away, and among those the
+// deepest.
 size_t ReplayOptimal(const Trace& trace, size_t capacity, const Progress& progress = {});
 
 }  // namespace ucm

@@ -8,13 +8,14 @@ namespace {
 
 using ByBand = std::array<double, kBands>;
 
-// Between a likely worth and its bounds.
+// The distance from an estimated hit density to its bounds.
 constexpr double kStandardErrors = 2;
 
-// The Gittins index of each band: the best ratio of hits to time held, over every age to stop at.
-// `runs` is the evidence behind each rate.
+// Returns the Gittins index of each band: the best ratio of hits to time held, over every age at
+// which the block could be evicted. `runs` is the number of observations behind each rate.
 std::array<HitDensity, kBands> GittinsIndices(const ByBand& rates, const ByBand& runs) {
-  ByBand hits, held;  // in a band, of a block that reaches it
+  // The expected hits and time held within each band, for a block that reaches the band.
+  ByBand hits, held;
   for (size_t band = 0; band < kBands; ++band) {
     const auto width = double(BandStart(band + 1) - BandStart(band));
     hits[band] = -std::expm1(-rates[band] * width);
@@ -76,8 +77,9 @@ void ReuseModel::Refit(Tick now, double kept) {
   table_.run_weight_squared *= kept;
   for (size_t band = 0; band < kBands; ++band) pooled[band] /= std::max(exposure[band], 1.0);
 
-  // Each estimate starts from a coarser one, which counts for as much as one observed run: a
-  // kind's level from that of all kinds, and a cell's rate from the common curve at that level.
+  // Each estimate is shrunk towards a coarser one, which has the weight of one observed run. A
+  // kind's overall level is shrunk towards that of all kinds, and a cell's rate towards the pooled
+  // curve at that level.
   const double run = std::max(1.0, table_.run_weight_squared / std::max(table_.run_weight, 1.0));
   for (size_t kind = 0; kind < kKinds; ++kind) {
     const auto& cells = table_.cells[kind];

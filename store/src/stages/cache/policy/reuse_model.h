@@ -1,8 +1,10 @@
-// How soon each kind of block is used again, and so what keeping one is worth.
+// Estimates how soon each kind of block is used again, and from that the hit density of keeping
+// one.
 //
-// Time is counted in block uses. A life table has, for each kind and band of ages, the time that
-// blocks spent there and how many of them were used again. Blocks that are still waiting count
-// too, so the rates are not biased towards those that came back early.
+// Time is counted in block uses, called ticks. Blocks fall into kinds (see use_history.cc), and
+// ages into bands. For each kind and band, a life table has the time that blocks spent at those
+// ages (the exposure) and the number of reuses. Blocks that have not been reused yet add exposure
+// too, so the rates are not biased towards early reuse.
 #pragma once
 
 #include <array>
@@ -18,7 +20,8 @@ using Kind = uint8_t;
 inline constexpr size_t kKinds = 32;
 inline constexpr size_t kBands = 34;
 
-// Two bands to each doubling of the age, from 16 on.
+// There are two bands for each doubling of the age, so they start at 0, 16, 24, 32, 48, 64 and so
+// on.
 constexpr Tick BandStart(size_t band) {
   return band == 0 ? 0 : static_cast<Tick>(2 + (band - 1) % 2) << (3 + (band - 1) / 2);
 }
@@ -42,44 +45,46 @@ struct LifeTable {
   };
 
   ByKindAndBand<Cell> cells{};
-  // A chain's blocks come back together, so they are one piece of evidence, not many. The second
-  // sum over the first is how much weight makes one.
+  // The blocks of a chain are reused together, so such a run is one observation and not many.
+  // `run_weight_squared / run_weight` is the weight that counts as one observation.
   double run_weight = 0, run_weight_squared = 0;
 };
 
-// A block as the table counts it.
+// One block use, as the life table counts it.
 struct Sample {
   Kind kind;
   uint16_t weight;
 };
 
-// Hits for each unit of time in the cache, if a block is kept for as long as serves that best.
+// The expected hits for each tick in the cache, if the block is kept for the length of time that
+// maximises this ratio.
 struct HitDensity {
   float estimate = 0;
-  float lower = 0, upper = 0;  // that the evidence allows
+  float lower = 0, upper = 0;  // The confidence bounds of the estimate.
 };
 
 // Not thread-safe.
 class ReuseModel {
  public:
-  // A block comes into a band, or goes out of it, at that time.
+  // Record that a block enters or leaves an age band at `time`.
   void Enter(Sample block, size_t band, Tick time) { Move(block.kind, band, time, +block.weight); }
   void Leave(Sample block, size_t band, Tick time) { Move(block.kind, band, time, -block.weight); }
   void CountReuse(Sample block, size_t band) {
     table_.cells[block.kind][band].reuses += block.weight;
   }
-  // The total weight of some blocks of one kind that were reused together.
+  // Records the total weight of blocks of one kind that were reused together.
   void CountRun(double weight);
   void Add(const LifeTable& restored);
 
-  // Fades the table to the share `kept`, and works out every worth again.
+  // Decays the table to the share `kept`, and computes every hit density again.
   void Refit(Tick now, double kept);
 
   HitDensity HitDensityOf(Kind kind, Tick age) const { return hit_density_[kind][BandOf(age)]; }
   const LifeTable& table() const { return table_; }
 
  private:
-  // The exposure since the last refit is `exposure + weight * (now - refitted_)`.
+  // The blocks that are in one cell now. The cell's exposure since the last refit is `exposure +
+  // weight * (now - refitted_)`.
   struct Waiting {
     int64_t weight = 0;
     int64_t exposure = 0;

@@ -7,23 +7,24 @@
 namespace ucm {
 namespace {
 
-// In place of the kind of a use that is no longer its block's latest.
+// The kind of a use that is no longer its block's latest.
 constexpr Kind kSuperseded = UINT8_MAX;
 
 constexpr size_t kTurnLevels = 4, kSizeLevels = 6, kCountLevels = 8;
 static_assert(kTurnLevels * kSizeLevels + kCountLevels == kKinds);
 
-// Two blocks with one key only blur the statistics.
+// Keys may collide, because a collision only adds noise to the statistics.
 uint64_t RecordKeyOf(const Address& address) {
   uint64_t ns;
   std::memcpy(&ns, address.partition.ns.data(), sizeof ns);
   return AddressHash()(address) ^ ns;
 }
 
-// 0 for one, 1 for two, 2 for up to four, and so on.
+// Returns ceil(log2(count)): 0 for 1, 1 for 2, 2 for 3 or 4, and so on.
 size_t Doublings(size_t count) { return std::bit_width(count - 1); }
 
-// By its chain's turn, and by how many blocks that turn adds, in powers of four.
+// A new block's kind depends on the turn of its conversation, and on how many blocks that turn
+// adds, in powers of four.
 Kind KindOfNew(size_t turn, size_t added) {
   const size_t size = std::min<size_t>((std::bit_width(added) - 1) / 2, kSizeLevels - 1);
   return static_cast<Kind>(std::min(Doublings(turn), kTurnLevels - 1) * kSizeLevels + size);
@@ -33,8 +34,9 @@ Kind KindOfReused(uint8_t count) {
   return static_cast<Kind>(kTurnLevels * kSizeLevels + Doublings(count) - 1);
 }
 
-// A run's blocks share one fate. If each counted in full, a few long runs would drown the rest; if
-// each run counted once, the short ones would, which hold few blocks. This lies midway.
+// Blocks that are used together are usually reused together. If each block had full weight, a few
+// long runs would dominate the table. If each run had equal weight, short runs would, although they
+// hold few blocks. The square root lies between the two.
 uint16_t WeightOfOneIn(size_t blocks) {
   return static_cast<uint16_t>(std::ceil(4096 / std::sqrt(double(blocks))));
 }
@@ -65,15 +67,17 @@ std::vector<UseHistory::Reuse> UseHistory::Add(const Partition& partition,
       Retire(record);
       if (record.count < UINT8_MAX) ++record.count;
       record.kind = KindOfReused(record.count);
-      // The first to go on from a block takes its chain's next turn. Later ones start branches.
-      // A request's runs come in any order, and the deepest counts.
+      // The first request to continue from a block is the conversation's next turn, and later ones
+      // start new branches. A request's calls arrive in any order, so its deepest known block
+      // decides.
       if (use.depth + i >= fork.depth) {
         fork.count = record.reused ? uint8_t{1} : record.count;
         fork.depth = use.depth + i + 1;
       }
       record.reused = true;
     } else {
-      continue;  // another layer of the same load, or a request that was overtaken
+      // This is another layer of the same load, or a request that a later one has overtaken.
+      continue;
     }
     record.time_ns = use.time_ns;
     ++blocks[record.kind];
@@ -81,7 +85,7 @@ std::vector<UseHistory::Reuse> UseHistory::Add(const Partition& partition,
   }
   for (double weight : reused) model_.CountRun(weight);
 
-  // Deepest first, which is the order in which LRU evicts.
+  // The deepest block gets the earliest tick, because LRU evicts it first.
   for (auto each = run.rbegin(); each != run.rend(); ++each) {
     const auto [key, record] = *each;
     record->tick = now();
@@ -111,7 +115,8 @@ const UseHistory::Record* UseHistory::Find(const Address& address) const {
   return entry == records_.end() ? nullptr : &entry->second;
 }
 
-// A use that loses its slot to another only starts afresh, as a first turn.
+// The forks are a fixed-size hash table. If a collision overwrites a use's fork, that use just
+// counts as a first turn.
 UseHistory::Fork& UseHistory::ForkOf(const Partition& partition, Use use) {
   const uint64_t id = (static_cast<uint64_t>(use.time_ns) + partition.group) * 0x9E3779B97F4A7C15;
   Fork& fork = forks_[(id >> 54) % forks_.size()];
@@ -126,7 +131,7 @@ void UseHistory::Retire(const Record& record) {
   lru_blocks_ -= record.tick >= lru_from_;
 }
 
-// Moves on the blocks that have reached another band.
+// Moves the blocks whose age has crossed into the next band since the tick `since`.
 void UseHistory::Age(Tick since) {
   const Tick until = now();
   for (size_t band = 1; band < kBands && BandStart(band) <= until - first_; ++band) {

@@ -1,5 +1,5 @@
-// The latest block uses, whether or not their blocks are still cached. What it sees does not
-// depend on what is evicted, so a policy learns about the blocks that it gave up too.
+// The most recent block uses, whether or not the blocks are still cached. The history does not
+// depend on evictions, so the policy also learns about the blocks that it has evicted.
 #pragma once
 
 #include <deque>
@@ -20,19 +20,21 @@ class UseHistory {
     Tick tick;
     int64_t time_ns;
     Kind kind;
-    uint8_t count;  // its uses, and the earlier turns of the chain that it extended
+    // The block's uses, plus the earlier turns of the conversation that it extended.
+    uint8_t count;
     bool reused;
   };
   struct Reuse {
-    size_t index;  // in the run
+    size_t index;  // The index in `hashes`.
     bool lru_hit;
   };
 
   explicit UseHistory(ReuseModel& model) : model_(model) {}
 
-  // Records a run, and tells the model. Returns the blocks that earlier uses had too.
+  // Records a use of consecutive blocks, and updates the model. Returns the blocks that had been
+  // used before.
   std::vector<Reuse> Add(const Partition& partition, std::span<const Hash> hashes, Use use);
-  // Keeps the latest `length` uses, and has the LRU cache that it follows hold `capacity` blocks.
+  // Keeps only the latest `length` uses, and limits the simulated LRU cache to `capacity` blocks.
   void Trim(Tick length, size_t capacity);
 
   const Record* Find(const Address& address) const;
@@ -40,7 +42,8 @@ class UseHistory {
   size_t blocks() const { return records_.size(); }
 
  private:
-  // Where a use's chain left the blocks that were known. Its runs come in separate calls.
+  // The point at which a request's chain leaves the known blocks. It is remembered because the
+  // request's load and saves arrive in separate calls.
   struct Fork {
     uint64_t use = 0;
     size_t depth = 0;
@@ -53,11 +56,11 @@ class UseHistory {
 
   ReuseModel& model_;
   std::unordered_map<uint64_t, Record> records_;
-  // These two are by tick, from `first_`.
+  // These two queues are indexed by tick, starting at `first_`.
   std::deque<Sample> samples_;
   std::deque<uint64_t> keys_;
   Tick first_ = 0;
-  // LRU would hold the blocks whose latest use is no earlier than this tick.
+  // The simulated LRU cache holds the blocks whose latest use is at this tick or later.
   Tick lru_from_ = 0;
   size_t lru_blocks_ = 0;
   std::array<Fork, 1024> forks_{};
