@@ -73,7 +73,7 @@ target_link_libraries(ucm_store PUBLIC ucm_zstd Threads::Threads ${CMAKE_DL_LIBS
 if(SKBUILD)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  # A domain of our own keeps us apart from the engines' nanobind extensions.
+  # NB_DOMAIN keeps this module's types apart from those of the engines' nanobind extensions.
   nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN ucm_adapt
     python/benchmark_timers.cc
     python/device_bindings.cc
@@ -91,7 +91,13 @@ if(SKBUILD)
 endif()
 
 if(UCM_TESTS)
-  # Under the driver's own name, so that the store's dlopen finds it already loaded.
+  find_package(doctest 2.4.9 CONFIG QUIET)
+  if(NOT doctest_FOUND)
+    message(FATAL_ERROR "The store's tests need doctest 2.4.9 or later. Install doctest-dev on "
+                        "Debian or Ubuntu, doctest-devel on Fedora, or doctest from conda-forge.")
+  endif()
+
+  # The stand-in is built as libcuda.so.1, so that the store's dlopen finds it already loaded.
   find_path(UCM_CUDA_INCLUDE cuda.h HINTS ENV CUDA_HOME PATH_SUFFIXES include REQUIRED)
   add_library(stand_in SHARED tests/devices/cuda/stand_in/driver.cc)
   set_target_properties(stand_in PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
@@ -100,9 +106,12 @@ if(UCM_TESTS)
   target_compile_options(stand_in PRIVATE ${warnings})
 
   file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/*_test.cc)
-  add_executable(store_tests tests/harness.cc ${test_sources})
+  add_executable(store_tests tests/main.cc ${test_sources})
   target_include_directories(store_tests PRIVATE src tests)
   target_compile_options(store_tests PRIVATE ${warnings})
-  target_link_libraries(store_tests PRIVATE ucm_store stand_in)
+  target_link_libraries(store_tests PRIVATE ucm_store stand_in doctest::doctest)
   set_target_properties(store_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  set_source_files_properties(tests/main.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  # Fully optimising the assertions takes far longer than it saves. The store itself is unaffected.
+  target_compile_options(store_tests PRIVATE -Og)
 endif()

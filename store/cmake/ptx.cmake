@@ -1,5 +1,5 @@
-# Writes kernel_ptx.cc, with the copy kernel's PTX if an nvcc can build it. This happens when
-# configuring, since a missing or unusable nvcc must not fail the build.
+# Writes kernel_ptx.cc, with the copy kernel's PTX if an nvcc can build it. nvcc runs at configure
+# time, because a missing or unusable nvcc must not fail the build.
 option(UCM_REQUIRE_PTX "Fail if the copy kernel cannot be built" OFF)
 find_program(UCM_NVCC nvcc HINTS ENV CUDA_HOME PATH_SUFFIXES bin)
 

@@ -1,4 +1,5 @@
-// A store over a scratch directory and a faulty file system, with memory to move blocks through.
+// The fixture of most tests: a store over a scratch directory with fault injection, and KV memory
+// to move blocks through.
 #pragma once
 
 #include <algorithm>
@@ -8,8 +9,8 @@
 #include <numeric>
 #include <random>
 
+#include "assertions.h"
 #include "devices/cuda/stand_in/control.h"
-#include "harness.h"
 #include "stages/remote/fake_remote.h"
 #include "ucm/cache_stage.h"
 #include "ucm/faulty_file_system.h"
@@ -19,7 +20,7 @@
 
 namespace ucm::testing {
 
-using namespace std::chrono_literals;
+using namespace std::literals;
 using Outcomes = std::vector<Outcome>;
 using enum Outcome;
 
@@ -36,14 +37,16 @@ inline std::vector<size_t> Range(size_t count) {
   return numbers;
 }
 
-// Each fragment has an array of its own, with a gap after every slot that no copy may touch.
+// Test KV memory. Each fragment has its own array, with a gap after every slot that no copy may
+// touch.
 class Slots {
  public:
   static constexpr size_t kCount = 64;
   static constexpr size_t kGap = 3;
   using Sizes = std::vector<std::vector<size_t>>;
 
-  // Where the slots that are made from now on lie. The stand-in driver adopts them.
+  // The device of the slots that are created from now on. For any device but the host, the stand-in
+  // driver adopts their arrays as GPU memory.
   static inline std::shared_ptr<Device> device = HostDevice();
 
   explicit Slots(const Sizes& sizes = {{5000, 1, 77}, {4096}, {300, 9000}}) {
@@ -72,7 +75,7 @@ class Slots {
     }
   }
 
-  // Whether the slot has the block in the given parts, and zeros everywhere else.
+  // Returns whether the slot holds the block's bytes in the given parts, and zeros everywhere else.
   bool Holds(size_t slot, size_t block, PartRange parts = {0, SIZE_MAX}) const {
     std::minstd_rand random(static_cast<unsigned>(block + 1));
     for (const Array& array : arrays_) {
@@ -90,7 +93,7 @@ class Slots {
   std::shared_ptr<Memory> memory;
 
  private:
-  // With few values, so that it can be compressed.
+  // The bytes take only three values, so that blocks can be compressed.
   static uint8_t NextByte(std::minstd_rand& random) {
     return static_cast<uint8_t>(1 + random() % 3);
   }
@@ -103,8 +106,11 @@ class Slots {
   std::vector<Array> arrays_;
 };
 
+// Returns the first rule of the CUDA driver that the store has broken, or "".
+inline std::string DriverViolation() { return StandInViolation(); }
+
 inline Outcomes Await(const std::shared_ptr<Task>& task) {
-  CHECK(task->Wait());
+  REQUIRE(task->Wait());
   return task->Outcomes();
 }
 
@@ -112,7 +118,7 @@ class StoreFixture {
  public:
   explicit StoreFixture(const std::function<void(PosixOptions&)>& adjust = {}) {
     root = std::filesystem::temp_directory_path() / "ucm-test-XXXXXX";
-    CHECK(mkdtemp(root.data()));
+    REQUIRE(mkdtemp(root.data()) != nullptr);
     options = {{root}, true, 4, 4, 1024, 1 << 20, {0ms, 50ms, 2, 8, 16, 10s, 0ms, 1s, 2, 60s},
                0,      false};
     if (adjust) adjust(options);
@@ -127,8 +133,8 @@ class StoreFixture {
     std::filesystem::remove_all(root, racing_with_late_writers);
   }
 
-  // With a Cache stage in front if `cache_bytes` is set, and with no Posix stage if there is no
-  // root. A Mooncake stage starts with an empty cluster.
+  // Replaces the store, as a restart would. The pipeline has a Cache stage if `cache_bytes` is set,
+  // a Mooncake stage with an empty cluster if `mooncake` is, and a Posix stage if there is a root.
   void Reopen() {
     auto stage = options.roots.empty() ? nullptr : NewPosixStage(options, faults);
     if (mooncake) {
@@ -141,7 +147,7 @@ class StoreFixture {
     store = std::make_unique<Store>(std::move(stage));
   }
 
-  // Block i moves from slot i of `source`, and to slot i of `target`.
+  // Returns a transfer in which block i uses slot i of `slots`.
   Transfer TransferOf(const Slots& slots, const std::vector<size_t>& blocks) const {
     Transfer transfer{partition, {}, slots.memory, blocks, slots.memory->all_parts()};
     transfer.use.time_ns = WallTimeNs();

@@ -1,38 +1,47 @@
+// When a Task is done, and when it releases the caller's slots.
 #include "store_fixture.h"
 
 namespace ucm::testing {
 
-TEST(ATaskIsNotDoneWhileACopyRuns) {
+TEST_CASE("a task is not done while a copy runs") {
   Task task(1, 60s);
-  CHECK(task.BeginCopy(0));
+  REQUIRE(task.BeginCopy(0));
   task.Cancel();
-  CHECK(!task.Wait(Clock::now() + 10ms) && !task.Done() && !task.Released());
+  REQUIRE_FALSE(task.Wait(Clock::now() + 10ms));
+  REQUIRE_FALSE(task.Done());
+  REQUIRE_FALSE(task.Released());
   task.EndCopy(0, {});
-  CHECK(task.Wait() && task.Released());
+  REQUIRE(task.Wait());
+  REQUIRE(task.Released());
 }
 
-TEST(AStalledCopyEndsItsTaskButKeepsItsSlot) {
+TEST_CASE("a stalled copy ends its task but keeps its slot") {
   Task task(2, 60s);
   task.Settle(0, kOk);
-  CHECK(task.BeginCopy(1));
+  REQUIRE(task.BeginCopy(1));
   task.StallCopy(1, {kFailed, "late"});
-  CHECK(task.Done() && !task.Released() && task.Stalled() == std::vector<size_t>{1});
+  REQUIRE(task.Done());
+  REQUIRE_FALSE(task.Released());
+  REQUIRE(task.Stalled() == std::vector<size_t>{1});
   task.EndCopy(1, {});
-  CHECK(task.Released() && task.Stalled().empty() && task.Outcomes() == Outcomes{kOk, kFailed});
+  REQUIRE(task.Released());
+  REQUIRE(task.Stalled().size() == 0);
+  REQUIRE(task.Outcomes() == Outcomes{kOk, kFailed});
 }
 
-TEST(AnOutcomeIsSetOnce) {
+TEST_CASE("an outcome is set once") {
   Task task(2, 60s);
   task.Settle(0, kOk);
   task.Cancel();
   task.Settle(1, kOk);
-  CHECK(task.Outcomes() == Outcomes{kOk, kCancelled});
+  REQUIRE(task.Outcomes() == Outcomes{kOk, kCancelled});
 }
 
-TEST(AnExpiredBlockIsNotCopied) {
+TEST_CASE("an expired block is not copied") {
   Task task(1, 0s);
-  CHECK(!task.BeginCopy(0));
-  CHECK(task.Done() && task.Outcomes() == Outcomes{kExpired});
+  REQUIRE_FALSE(task.BeginCopy(0));
+  REQUIRE(task.Done());
+  REQUIRE(task.Outcomes() == Outcomes{kExpired});
 }
 
 }  // namespace ucm::testing

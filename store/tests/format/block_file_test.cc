@@ -1,3 +1,4 @@
+// The block file format: every change to a file is detected, and compression is lossless.
 #include "format/block_file.h"
 
 #include "store_fixture.h"
@@ -21,40 +22,44 @@ Outcome DecodeOutcome(const BlockFile& file, const Address& address, std::vector
 
 }  // namespace
 
-TEST(AChangeToAnyByteIsDamage) {
+TEST_CASE("a change to any byte is damage") {
   const BlockFile file({100, 4000, 1});
   auto image = Encoded(file);
-  CHECK(DecodeOutcome(file, kAddress, image) == kOk);
+  REQUIRE(DecodeOutcome(file, kAddress, image) == kOk);
   for (size_t i = 0; i < image.size(); ++i) {
+    CAPTURE(i);
     const auto bit = static_cast<std::byte>(1 << (i % 8));
     image[i] ^= bit;
-    CHECK(DecodeOutcome(file, kAddress, image) == kDamaged);
+    REQUIRE(DecodeOutcome(file, kAddress, image) == kDamaged);
     image[i] ^= bit;
   }
 }
 
-TEST(AChangeToAnyByteOfACompressedFileIsDamage) {
+TEST_CASE("a change to any byte of a compressed file is damage") {
   const BlockFile file({100, 16000, 1});
   auto image = Encoded(file, 2);
-  CHECK(image.size() < file.size() && DecodeOutcome(file, kAddress, image) == kOk);
+  REQUIRE(image.size() < file.size());
+  REQUIRE(DecodeOutcome(file, kAddress, image) == kOk);
   for (std::byte& byte : image) {
     byte ^= std::byte{4};
-    CHECK(DecodeOutcome(file, kAddress, image) == kDamaged);
+    REQUIRE(DecodeOutcome(file, kAddress, image) == kDamaged);
     byte ^= std::byte{4};
   }
 }
 
-TEST(AnyMixOfPartsSurvivesCompressionAndNoneGrows) {
+TEST_CASE("any mix of parts survives compression and none grows") {
   std::mt19937 random(1);
   size_t shrunk = 0;
   for (size_t round = 0; round < 300; ++round) {
+    CAPTURE(round);
     std::vector<size_t> sizes(1 + random() % 6);
     for (size_t& size : sizes)
       size = 1 + random() % 3000 * (random() % 2 ? 4 : 1) + random() % 2 * 3;
     const BlockFile file(sizes);
     std::vector<std::byte> image(file.size());
     for (size_t part = 0; part < sizes.size(); ++part) {
-      const unsigned mask = random() % 2 ? 0xFF : 0x03;  // noise, or something like exponents
+      // Random bytes, or bytes as predictable as exponents.
+      const unsigned mask = random() % 2 ? 0xFF : 0x03;
       std::generate_n(&image[file.offset(part)], sizes[part],
                       [&] { return std::byte(random() & mask); });
     }
@@ -65,41 +70,43 @@ TEST(AnyMixOfPartsSurvivesCompressionAndNoneGrows) {
 
     const size_t first = random() % sizes.size(),
                  end = first + 1 + random() % (sizes.size() - first);
-    CHECK(length <= file.size() && file.Decode(kAddress, image, length, {first, end}).ok());
-    CHECK(std::equal(image.data() + file.offset(first), image.data() + file.offset(end),
-                     &original[file.offset(first)]));
+    REQUIRE(length <= file.size());
+    REQUIRE(file.Decode(kAddress, image, length, {first, end}).outcome == kOk);
+    REQUIRE(std::equal(image.data() + file.offset(first), image.data() + file.offset(end),
+                       &original[file.offset(first)]));
   }
-  CHECK(shrunk > 50);
+  REQUIRE(shrunk > 50);
 }
 
-TEST(AnyOtherLengthIsDamage) {
+TEST_CASE("any other length is damage") {
   const BlockFile file({100, 4000, 1});
   auto image = Encoded(file);
   image.push_back({});
   for (size_t length = 0; length <= image.size(); ++length) {
+    CAPTURE(length);
     const auto outcome = DecodeOutcome(file, kAddress, {image.begin(), image.begin() + length});
-    CHECK(outcome == (length == file.size() ? kOk : kDamaged));
+    REQUIRE(outcome == (length == file.size() ? kOk : kDamaged));
   }
 }
 
-TEST(AFileUnderAnotherBlocksNameIsDamage) {
+TEST_CASE("a file under another block's name is damage") {
   const BlockFile file({100});
   for (const Address& other : {Address{HashOf(2), {{7}, 1, 2}}, Address{HashOf(1), {{8}, 1, 2}},
                                Address{HashOf(1), {{7}, 0, 2}}, Address{HashOf(1), {{7}, 1, 3}}}) {
-    CHECK(DecodeOutcome(file, other, Encoded(file)) == kDamaged);
+    REQUIRE(DecodeOutcome(file, other, Encoded(file)) == kDamaged);
   }
 }
 
-TEST(ASoundFileOfAnotherLayoutIsRefusedButNotDamage) {
+TEST_CASE("an intact file of another layout is refused but is not damage") {
   const auto image = Encoded(BlockFile({100, 200}));
-  CHECK(DecodeOutcome(BlockFile({200, 100}), kAddress, image) == kFailed);
-  CHECK(DecodeOutcome(BlockFile({300}), kAddress, image) == kFailed);
+  REQUIRE(DecodeOutcome(BlockFile({200, 100}), kAddress, image) == kFailed);
+  REQUIRE(DecodeOutcome(BlockFile({300}), kAddress, image) == kFailed);
 }
 
-TEST(AHeaderCanSpanSeveralPages) {
+TEST_CASE("a header can span several pages") {
   const BlockFile file(std::vector<size_t>(300, 10));
-  CHECK(file.offset(0) == 3 * kAlignment);
-  CHECK(DecodeOutcome(file, kAddress, Encoded(file)) == kOk);
+  REQUIRE(file.offset(0) == 3 * kAlignment);
+  REQUIRE(DecodeOutcome(file, kAddress, Encoded(file)) == kOk);
 }
 
 }  // namespace ucm::testing

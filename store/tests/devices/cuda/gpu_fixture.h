@@ -1,4 +1,4 @@
-// A store whose memory is on the stand-in driver's GPU.
+// A fixture whose KV memory is on the stand-in driver's GPU.
 #pragma once
 
 #include "store_fixture.h"
@@ -8,15 +8,14 @@ namespace ucm::testing {
 
 constexpr int kCuda12_4 = 12040, kCuda12_8 = 12080, kCuda13 = 13000;
 
-inline bool Has(const std::string& text, const std::string& part) {
-  return text.find(part) != text.npos;
+// Requires that the store has freed every driver resource, and has broken none of the driver's
+// rules.
+inline void RequireNoLeaks() {
+  REQUIRE_EVENTUALLY(StandInLiveResources() == 0);
+  REQUIRE(DriverViolation() == "");
 }
 
-inline bool NothingLeaks() {
-  return Eventually([] { return StandInLiveResources() == 0; }) && !*StandInViolation();
-}
-
-// Slots on the GPU, each with a gap after every fragment.
+// Every fragment of a slot is followed by a gap, which no copy may touch.
 class GpuFixture : public StoreFixture {
  public:
   static constexpr size_t kSlots = 8;
@@ -27,7 +26,7 @@ class GpuFixture : public StoreFixture {
   GpuFixture(int version, CudaCopy copy, const Sizes& sizes = kUnalignedSizes)
       : GpuFixture((StandInReset(version), CudaOptions{0, 2, copy, 60s}), sizes) {}
 
-  // With the driver as it is.
+  // Unlike the constructor above, this one does not reset the driver.
   explicit GpuFixture(const CudaOptions& cuda, const Sizes& sizes = kUnalignedSizes) {
     for (size_t size : sizes) stride_ += size + 16;
     base_ = StandInAllocate(kSlots * stride_);
@@ -47,7 +46,7 @@ class GpuFixture : public StoreFixture {
     StandInFree(base_);
   }
 
-  // A slot's bytes, gaps included, when it holds `block`.
+  // Returns the bytes that a slot has, gaps included, when it holds `block`.
   std::string Image(size_t block) const {
     std::string image(stride_, '\0');
     std::minstd_rand random(static_cast<unsigned>(block + 1));
@@ -57,6 +56,7 @@ class GpuFixture : public StoreFixture {
     return image;
   }
 
+  // Queues compute on the engine's stream that writes `block` to the slot.
   void Compute(size_t slot, size_t block) {
     StandInCompute(base_ + slot * stride_, Image(block).data(), stride_);
   }
@@ -76,15 +76,19 @@ class GpuFixture : public StoreFixture {
     return Await(store->Load(TransferOf(block, slot), 60s))[0];
   }
 
-  bool RoundTrips() {
+  // Saves block 5 from slot 0, and loads it into slot 1.
+  void RequireRoundTrip() {
     Compute(0, 5);
-    return Save(5, 0) == kOk && Restore(5, 1) == kOk && Slot(1) == Image(5) && !*StandInViolation();
+    REQUIRE(Save(5, 0) == kOk);
+    REQUIRE(Restore(5, 1) == kOk);
+    REQUIRE(Slot(1) == Image(5));
+    REQUIRE(DriverViolation() == "");
   }
 
-  // Takes the notices, and says whether one of them has the text.
-  bool Noticed(const std::string& text) {
-    std::ranges::move(store->TakeNotices(), std::back_inserter(notices_));
-    return std::ranges::any_of(notices_, [&](const auto& each) { return Has(each, text); });
+  // Returns all of the store's notices so far, one on each line.
+  std::string Notices() {
+    for (const std::string& notice : store->TakeNotices()) notices_ += notice + '\n';
+    return notices_;
   }
 
   std::string Describe() const { return memory->device()->Describe(); }
@@ -92,12 +96,13 @@ class GpuFixture : public StoreFixture {
   std::shared_ptr<Memory> memory;
 
  private:
-  std::vector<std::string> notices_;
+  std::string notices_;
   size_t stride_ = 0;
   uintptr_t base_;
   std::vector<Fragment> fragments_;
 };
 
+// Returns the error that starting a device with this copy path throws, or "".
 inline std::string StartError(CudaCopy copy) {
   try {
     NewCudaDevice({0, 2, copy});

@@ -1,101 +1,115 @@
-// Copies and compute that never end.
+// The CUDA device, when a copy or the engine's compute never ends.
 #include "devices/cuda/gpu_fixture.h"
 
 namespace ucm::testing {
 
-TEST(CudaStallALoadEndsKeepsItsSlotAndLeavesThePathToOthers) {
+TEST_CASE("CUDA: a stalled load fails and keeps its slot while later copies take another path") {
   StandInReset(kCuda13);
   GpuFixture fixture({0, 1, CudaCopy::kAuto, 1s});
-  CHECK(fixture.RoundTrips());
+  fixture.RequireRoundTrip();
   StandInHang("cuMemcpyBatchAsync");
   const auto task = fixture.store->Load(fixture.TransferOf(5, 2), 60s);
-  CHECK(Await(task) == Outcomes{kFailed} && Has(task->Error(), "copy_timeout_ms"));
-  CHECK(!task->Released() && task->Stalled() == std::vector<size_t>{0});
-  CHECK(fixture.Noticed("copies take another path"));
+  REQUIRE(Await(task) == Outcomes{kFailed});
+  REQUIRE(task->Error() == Containing("copy_timeout_ms"));
+  REQUIRE_FALSE(task->Released());
+  REQUIRE(task->Stalled() == std::vector<size_t>{0});
+  REQUIRE(fixture.Notices() == Containing("copies take another path"));
 
   const size_t batches = StandInCalls("cuMemcpyBatchAsync");
   fixture.Compute(0, 6);
-  CHECK(fixture.Save(6, 0) == kOk && fixture.Restore(6, 3) == kOk &&
-        fixture.Slot(3) == fixture.Image(6));
-  CHECK(StandInCalls("cuMemcpyBatchAsync") == batches);
+  REQUIRE(fixture.Save(6, 0) == kOk);
+  REQUIRE(fixture.Restore(6, 3) == kOk);
+  REQUIRE(fixture.Slot(3) == fixture.Image(6));
+  REQUIRE(StandInCalls("cuMemcpyBatchAsync") == batches);
 
-  // It lands late, from a buffer that nothing else has used meanwhile.
+  // The stalled copy lands late, from a buffer that nothing else has used meanwhile.
   StandInHeal();
-  CHECK(Eventually([&] { return task->Released(); }) && fixture.Slot(2) == fixture.Image(5));
-  CHECK(fixture.Noticed("have ended") && fixture.Restore(6, 4) == kOk);
-  CHECK(StandInCalls("cuMemcpyBatchAsync") == batches && !*StandInViolation());
+  REQUIRE_EVENTUALLY(task->Released());
+  REQUIRE(fixture.Slot(2) == fixture.Image(5));
+  REQUIRE(fixture.Notices() == Containing("have ended"));
+  REQUIRE(fixture.Restore(6, 4) == kOk);
+  REQUIRE(StandInCalls("cuMemcpyBatchAsync") == batches);
+  REQUIRE(DriverViolation() == "");
 }
 
-TEST(CudaStallASaveStoresNothingEvenOnceItEnds) {
+TEST_CASE("CUDA: a stalled save stores nothing even after its copy ends") {
   for (const size_t cache_bytes : {0, 1 << 20}) {
+    CAPTURE(cache_bytes);
     StandInReset(kCuda13);
     GpuFixture fixture({0, 1, CudaCopy::kBatch, 1s});
     fixture.cache_bytes = cache_bytes;
     fixture.Reopen();
     StandInHang("cuMemcpyBatchAsync");
     const auto task = fixture.store->Dump(fixture.TransferOf(5, 0), 60s);
-    CHECK(Await(task) == Outcomes{kFailed});
+    REQUIRE(Await(task) == Outcomes{kFailed});
     StandInHeal();
-    CHECK(Eventually([&] { return task->Released(); }));
-    CHECK(fixture.Save(6, 0) == kOk && fixture.Restore(5, 1) == kMissing);
+    REQUIRE_EVENTUALLY(task->Released());
+    REQUIRE(fixture.Save(6, 0) == kOk);
+    REQUIRE(fixture.Restore(5, 1) == kMissing);
   }
 }
 
-TEST(CudaStallOfEveryPathFailsWhatIsQueuedAndWhatFollows) {
+TEST_CASE("CUDA: when every path has stalled both queued and new copies fail") {
   StandInReset(kCuda13);
   GpuFixture fixture({0, 1, CudaCopy::kBatch, 1s});
-  CHECK(fixture.RoundTrips());
+  fixture.RequireRoundTrip();
   StandInHang("cuMemcpyBatchAsync");
   const auto first = fixture.store->Load(fixture.TransferOf(5, 2), 1h);
-  CHECK(Eventually([] { return StandInQueuedCopies() > 0; }));
+  REQUIRE_EVENTUALLY(StandInQueuedCopies() > 0);
   const auto queued = fixture.store->Load(fixture.TransferOf(5, 3), 1h);
-  CHECK(Await(queued) == Outcomes{kFailed} && queued->Released());
-  CHECK(fixture.Restore(5, 4) == kFailed && fixture.Noticed("nothing is loaded or saved"));
+  REQUIRE(Await(queued) == Outcomes{kFailed});
+  REQUIRE(queued->Released());
+  REQUIRE(fixture.Restore(5, 4) == kFailed);
+  REQUIRE(fixture.Notices() == Containing("nothing is loaded or saved"));
   StandInHeal();
-  CHECK(Eventually([&] { return first->Released(); }) && fixture.Restore(5, 4) == kOk);
-  CHECK(fixture.Slot(3) == fixture.Slot(7));  // untouched
+  REQUIRE_EVENTUALLY(first->Released());
+  REQUIRE(fixture.Restore(5, 4) == kOk);
+  REQUIRE(fixture.Slot(3) == fixture.Slot(7));  // Slot 3 is as untouched as slot 7.
 }
 
-TEST(CudaStallClosingNeitherWaitsNorFreesWhatTheCopyUses) {
+TEST_CASE("CUDA: closing neither waits for a stalled copy nor frees its memory") {
   {
     StandInReset(kCuda13);
     GpuFixture fixture({0, 1, CudaCopy::kBatch, 1s});
-    CHECK(fixture.RoundTrips());
+    fixture.RequireRoundTrip();
     StandInHang("cuMemcpyBatchAsync");
     const auto task = fixture.store->Load(fixture.TransferOf(5, 2), 1h);
-    CHECK(Eventually([] { return StandInQueuedCopies() > 0; }));
+    REQUIRE_EVENTUALLY(StandInQueuedCopies() > 0);
     const size_t unpins = StandInCalls("cuMemHostUnregister");
     fixture.store.reset();
-    CHECK(!fixture.memory->Revoke() && StandInCalls("cuMemHostUnregister") == unpins);
+    REQUIRE_FALSE(fixture.memory->Revoke());
+    REQUIRE(StandInCalls("cuMemHostUnregister") == unpins);
     StandInHeal();
-    CHECK(Eventually([&] { return task->Released(); }) && fixture.Slot(2) == fixture.Image(5));
+    REQUIRE_EVENTUALLY(task->Released());
+    REQUIRE(fixture.Slot(2) == fixture.Image(5));
   }
-  CHECK(NothingLeaks());
+  RequireNoLeaks();
 }
 
-TEST(CudaStallOfUnpinningDoesNotHoldUpClosing) {
+TEST_CASE("CUDA: closing does not wait for an unpin that hangs") {
   {
     StandInReset(kCuda13);
     GpuFixture fixture({0, 1, CudaCopy::kBatch, 200ms});
     const size_t unpins = StandInCalls("cuMemHostUnregister");
     StandInHang("cuMemHostUnregister");
     fixture.store.reset();
-    CHECK(Eventually([&] { return StandInCalls("cuMemHostUnregister") == unpins + 1; }));
+    REQUIRE_EVENTUALLY(StandInCalls("cuMemHostUnregister") == unpins + 1);
   }
-  CHECK(NothingLeaks());
+  RequireNoLeaks();
 }
 
-TEST(CudaStallOfComputeExpiresATransferAndFreesItsThreads) {
+TEST_CASE("CUDA: a transfer behind hung compute expires and frees its threads") {
   GpuFixture fixture(kCuda13, CudaCopy::kAuto);
   StandInHang("compute");
   fixture.Compute(0, 5);
-  for (size_t block : Range(4)) {  // more than there are threads to wait
+  for (size_t block : Range(4)) {  // More dumps than there are copy threads.
     const auto task = fixture.store->Dump(fixture.TransferOf(block, 0), 50ms);
-    CHECK(Await(task) == Outcomes{kExpired} && task->Released());
+    REQUIRE(Await(task) == Outcomes{kExpired});
+    REQUIRE(task->Released());
   }
   Transfer unordered = fixture.TransferOf(9, 1);
   unordered.after = nullptr;
-  CHECK(Await(fixture.store->Dump(unordered, 60s)) == Outcomes{kOk});
+  REQUIRE(Await(fixture.store->Dump(unordered, 60s)) == Outcomes{kOk});
 }
 
 }  // namespace ucm::testing

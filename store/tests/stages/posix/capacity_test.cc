@@ -1,3 +1,4 @@
+// How the collector keeps the block files within the capacity.
 #include <cerrno>
 #include <fstream>
 
@@ -16,7 +17,7 @@ struct CappedFixture : StoreFixture {
       : StoreFixture(
             [&](PosixOptions& o) { o.capacity_bytes = files * kFile, o.direct_io = false; }) {}
 
-  // Blocks [first, first + count) of a chain.
+  // Returns a transfer of `count` blocks of a chain, starting at block `first`.
   Transfer Chain(size_t first, size_t count, Use use = {WallTimeNs(), 0}) const {
     Transfer transfer{partition, {},      small.memory, std::vector<size_t>(count),
                       {0, 1},    nullptr, use};
@@ -25,7 +26,7 @@ struct CappedFixture : StoreFixture {
   }
 
   void Save(const Transfer& transfer) {
-    CHECK(Await(store->Dump(transfer, 60s)) == Outcomes(transfer.hashes.size(), kOk));
+    REQUIRE(Await(store->Dump(transfer, 60s)) == Outcomes(transfer.hashes.size(), kOk));
   }
 
   fs::path PathOf(size_t block) const { return names::BlockPath(root, {HashOf(block), partition}); }
@@ -39,7 +40,7 @@ struct CappedFixture : StoreFixture {
 
 }  // namespace
 
-TEST(CapacityHoldsForSeveralStoresAndNamespacesAndNoneOverDeletes) {
+TEST_CASE("capacity holds for several stores and namespaces and none deletes too much") {
   CappedFixture fixture(300);
   {
     std::vector<std::jthread> servers;
@@ -54,38 +55,40 @@ TEST(CapacityHoldsForSeveralStoresAndNamespacesAndNoneOverDeletes) {
       });
     }
   }
-  CHECK(fixture.faults->Calls("rename") == 800);
-  CHECK(fixture.Files().size() >= 270 && fixture.Files().size() <= 330);
+  REQUIRE(fixture.faults->Calls("rename") == 800);
+  REQUIRE(fixture.Files().size() >= 270);
+  REQUIRE(fixture.Files().size() <= 330);
 }
 
-TEST(CapacityTakesTheOldestUseFirstAndATailBeforeItsHead) {
-  for (size_t cache_bytes : {0, 1 << 20}) {  // a hit in memory is a use too
+TEST_CASE("the collector evicts the oldest use first and within it the deepest block") {
+  for (size_t cache_bytes : {0, 1 << 20}) {
+    CAPTURE(cache_bytes);  // A hit in the memory tier is a use of the file too.
     CappedFixture fixture(100);
     fixture.cache_bytes = cache_bytes;
     fixture.Reopen();
     const int64_t start = WallTimeNs();
     fixture.Save(fixture.Chain(0, 40));
-    // Saved in two steps, as a long prompt is.
+    // This chain is saved in two steps, as a long prompt is.
     fixture.Save(fixture.Chain(100, 20, {start + 1, 0}));
     fixture.Save(fixture.Chain(120, 20, {start + 1, 20}));
     std::this_thread::sleep_for(20ms);
     Transfer hit = fixture.Chain(0, 40);
     hit.slots = Range(40);
     Await(fixture.store->Load(hit, 60s));
-    CHECK(Eventually([&] {
-      return fs::last_write_time(fixture.PathOf(39)) > fs::last_write_time(fixture.PathOf(100));
-    }));
+    REQUIRE_EVENTUALLY(fs::last_write_time(fixture.PathOf(39)) >
+                       fs::last_write_time(fixture.PathOf(100)));
     fixture.Save(fixture.Chain(200, 40));
 
-    CHECK(Eventually([&] { return fixture.Stored(100, 40) < 20; }));
+    REQUIRE_EVENTUALLY(fixture.Stored(100, 40) < 20);
     fixture.store.reset();
-    CHECK(fixture.Stored(0, 40) == 40 && fixture.Stored(200, 40) == 40 &&
-          fixture.Stored(100, 14) == 14);
-    CHECK(fixture.Stored(125, 15) == 0);
+    REQUIRE(fixture.Stored(0, 40) == 40);
+    REQUIRE(fixture.Stored(200, 40) == 40);
+    REQUIRE(fixture.Stored(100, 14) == 14);
+    REQUIRE(fixture.Stored(125, 15) == 0);
   }
 }
 
-TEST(CapacityIsJudgedFromASampleOfALargeStore) {
+TEST_CASE("capacity is judged from a sample of a large store") {
   CappedFixture fixture(20'000);
   fixture.partition.shard = 0;
   fixture.Save(fixture.Chain(0, 1));
@@ -97,15 +100,16 @@ TEST(CapacityIsJudgedFromASampleOfALargeStore) {
   const size_t stats = fixture.faults->Calls("stat");
   fixture.Reopen();
   std::this_thread::sleep_for(20ms);
-  CHECK(fixture.faults->Calls("stat") == stats);  // starting scans nothing
-  // Every time is the same, as on a file system that keeps only seconds.
+  REQUIRE(fixture.faults->Calls("stat") == stats);  // Opening the store scans nothing.
+  // The hard links all have the same time, as files do on a file system that keeps only seconds.
   fixture.Save(fixture.Chain(24'000, 1));
-  CHECK(Eventually([&] { return fixture.faults->Calls("stat") > stats + 8192 + 24'000; }));
-  CHECK(fixture.Stored(0, 24'001) > 18'000 && fixture.Stored(0, 24'001) < 20'400 &&
-        fixture.Stored(24'000, 1));
+  REQUIRE_EVENTUALLY(fixture.faults->Calls("stat") > stats + 8192 + 24'000);
+  REQUIRE(fixture.Stored(0, 24'001) > 18'000);
+  REQUIRE(fixture.Stored(0, 24'001) < 20'400);
+  REQUIRE(fixture.Stored(24'000, 1) == 1);
 }
 
-TEST(CapacityNeverDeletesAFileThatIsNotOurs) {
+TEST_CASE("the collector never deletes a foreign file") {
   CappedFixture fixture(10);
   fixture.Save(fixture.Chain(0, 1));
   const fs::path block = fixture.PathOf(0), fan = block.parent_path(), name = block.filename();
@@ -122,19 +126,20 @@ TEST(CapacityNeverDeletesAFileThatIsNotOurs) {
     fs::last_write_time(path, fs::file_time_type::clock::now() - 48h);
   }
   fixture.Save(fixture.Chain(1, 30));
-  CHECK(Eventually([&] { return fixture.Stored(0, 31) <= 10; }) && fixture.Stored(0, 31) >= 8);
-  for (const fs::path& path : foreign_files) CHECK(fs::exists(path));
+  REQUIRE_EVENTUALLY(fixture.Stored(0, 31) <= 10);
+  REQUIRE(fixture.Stored(0, 31) >= 8);
+  for (const fs::path& path : foreign_files) REQUIRE(fs::exists(path));
 }
 
-TEST(AWriterWaitsForACollectorThatHasFallenBehind) {
+TEST_CASE("a writer waits for a collector that has fallen behind") {
   CappedFixture fixture(100);
   fixture.Save(fixture.Chain(0, 1));
   fixture.faults->Inject("list", {.hang = true});
   Await(fixture.store->Dump(fixture.Chain(1, 50), 300ms));
-  CHECK(fixture.faults->Calls("rename") <= 9);  // a sixteenth of the room, and a block
+  REQUIRE(fixture.faults->Calls("rename") <= 9);  // A sixteenth of the free room, plus one block.
 }
 
-TEST(AUseIsRecordedOnceAStepAndAsNowOnAnotherUsersFile) {
+TEST_CASE("a use is recorded once in each step and as the present on another user's file") {
   CappedFixture fixture(0);
   fixture.Save(fixture.Chain(0, 1));
   fs::last_write_time(fixture.PathOf(0), fs::file_time_type::clock::now() - 1h);
@@ -143,10 +148,10 @@ TEST(AUseIsRecordedOnceAStepAndAsNowOnAnotherUsersFile) {
   const Use use{WallTimeNs() + 1'000'000'000, 0};
   for (int round = 0; round < 50; ++round)
     fixture.store->Touch(fixture.partition, {HashOf(0)}, use);
-  CHECK(Eventually([&] {
-    return fs::last_write_time(fixture.PathOf(0)) > fs::file_time_type::clock::now() - 1min;
-  }));
-  CHECK(fixture.faults->Calls("backdate") == before + 1 && fixture.store->TakeNotices().empty());
+  REQUIRE_EVENTUALLY(fs::last_write_time(fixture.PathOf(0)) >
+                     fs::file_time_type::clock::now() - 1min);
+  REQUIRE(fixture.faults->Calls("backdate") == before + 1);
+  REQUIRE(fixture.store->TakeNotices().size() == 0);
 }
 
 }  // namespace ucm::testing

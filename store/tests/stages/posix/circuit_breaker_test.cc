@@ -1,3 +1,4 @@
+// When the circuit breaker of the Posix stage opens and closes.
 #include <cerrno>
 
 #include "store_fixture.h"
@@ -13,79 +14,80 @@ struct ProbedFixture : StoreFixture {
           o.health = {2ms, 500ms, 2, 8, 16, 60s, cooldown, 24h, 1e6, 24h};
         }) {}
 
-  bool Becomes(Health::State state) {
-    return Eventually([&] { return State() == state; });
-  }
-  bool StillStalledAfterGoodProbes() {
+  Health::State StateAfterGoodProbes() {
     const size_t pings = faults->Calls("ping");
-    return Eventually([&] { return faults->Calls("ping") > pings + 20; }) && State() == kStalled;
+    REQUIRE_EVENTUALLY(faults->Calls("ping") > pings + 20);
+    return State();
   }
 };
 
 }  // namespace
 
-TEST(FailedProbesOpenTheBreakerAndARelapseRestsLonger) {
+TEST_CASE("failed probes open the breaker and a second outage has a longer cooldown") {
   ProbedFixture fixture(1ms);
   fixture.faults->Inject("ping", {.error = EIO});
-  CHECK(fixture.Becomes(kStalled) && fixture.Lookup({0})->Error().ends_with("Input/output error"));
+  REQUIRE_EVENTUALLY(fixture.State() == kStalled);
+  REQUIRE(fixture.Lookup({0})->Error() == EndingWith("Input/output error"));
   fixture.faults->Heal();
-  CHECK(fixture.Becomes(Health::State::kOk));
+  REQUIRE_EVENTUALLY(fixture.State() == Health::State::kOk);
   fixture.faults->Inject("ping", {.error = EIO});
-  CHECK(fixture.Becomes(kStalled));
+  REQUIRE_EVENTUALLY(fixture.State() == kStalled);
   fixture.faults->Heal();
-  CHECK(fixture.StillStalledAfterGoodProbes());
+  REQUIRE(fixture.StateAfterGoodProbes() == kStalled);
 }
 
-TEST(TheErrorsOfAnOutageEndWithIt) {
+TEST_CASE("the errors of an outage end with it") {
   StoreFixture fixture(
       [](PosixOptions& o) { o.health = {2ms, 30s, 1000, 1000, 0, 60s, 0s, 0s, 1, 0s}; });
   fixture.faults->Inject("*", {.error = EIO});
-  CHECK(Await(fixture.Dump({0})) == Outcomes{kFailed});
-  CHECK(
-      Eventually([&] { return fixture.store->CheckHealth().detail.starts_with("cannot reach"); }));
+  REQUIRE(Await(fixture.Dump({0})) == Outcomes{kFailed});
+  REQUIRE_EVENTUALLY(fixture.store->CheckHealth().detail == StartingWith("cannot reach"));
   fixture.faults->Heal();
-  CHECK(Eventually([&] { return fixture.State() == Health::State::kOk; }));
+  REQUIRE_EVENTUALLY(fixture.State() == Health::State::kOk);
 }
 
-TEST(ARunOfReadErrorsOpensTheBreakerButAFewDoNot) {
+TEST_CASE("a run of read errors opens the breaker but a few do not") {
   ProbedFixture fixture(24h);
   Await(fixture.Dump(Range(40)));
   for (int round = 0; round < 3; ++round) {
     fixture.faults->Inject("read", {.error = EIO});
     Await(fixture.Load(Range(10)));
     fixture.faults->Heal();
-    CHECK(Await(fixture.Load({0})) == Outcomes{kOk});
+    REQUIRE(Await(fixture.Load({0})) == Outcomes{kOk});
   }
   fixture.faults->Inject("read", {.error = EIO});
   Await(fixture.Load(Range(40)));
-  CHECK(fixture.StillStalledAfterGoodProbes());
+  REQUIRE(fixture.StateAfterGoodProbes() == kStalled);
 }
 
-TEST(FilesThatAreSoundButUnusableDoNotOpenTheBreaker) {
+TEST_CASE("intact files of another layout do not open the breaker") {
   ProbedFixture fixture(24h);
   Await(fixture.Dump(Range(40)));
   const Slots other(Slots::Sizes{{20000}});
-  CHECK(Await(fixture.store->Load(fixture.TransferOf(other, Range(40)), 60s)) ==
-        Outcomes(40, kFailed));
-  CHECK(fixture.State() == Health::State::kOk);
+  REQUIRE(Await(fixture.store->Load(fixture.TransferOf(other, Range(40)), 60s)) ==
+          Outcomes(40, kFailed));
+  REQUIRE(fixture.State() == Health::State::kOk);
 }
 
-TEST(AFullDiskNeverOpensTheBreaker) {
+TEST_CASE("a full disk never opens the breaker") {
   ProbedFixture fixture(24h);
   Await(fixture.Dump({63}));
   fixture.faults->Inject("write", {.error = ENOSPC});
-  CHECK(Await(fixture.Dump(Range(40))) == Outcomes(40, kFailed));
-  CHECK(fixture.State() == kFailing && Await(fixture.Load({63})) == Outcomes{kOk});
+  REQUIRE(Await(fixture.Dump(Range(40))) == Outcomes(40, kFailed));
+  REQUIRE(fixture.State() == kFailing);
+  REQUIRE(Await(fixture.Load({63})) == Outcomes{kOk});
 }
 
-TEST(ReadsThatHangWhileMetadataAnswersAreFoundOutAndDropped) {
+TEST_CASE("reads that hang while metadata answers are found out and dropped") {
   ProbedFixture fixture;
   Await(fixture.Dump({0}));
   fixture.faults->Inject("read", {.hang = true});
   const auto task = fixture.Load({0}, 24h);
-  CHECK(fixture.Becomes(kStalled) && task->Outcomes() == Outcomes{kDropped});
+  REQUIRE_EVENTUALLY(fixture.State() == kStalled);
+  REQUIRE(task->Outcomes() == Outcomes{kDropped});
   fixture.faults->Heal();
-  CHECK(fixture.Becomes(Health::State::kOk) && fixture.target.Untouched(0));
+  REQUIRE_EVENTUALLY(fixture.State() == Health::State::kOk);
+  REQUIRE(fixture.target.Untouched(0));
 }
 
 }  // namespace ucm::testing

@@ -1,4 +1,4 @@
-// Blocks that go unused for longer than the greatest age.
+// The expiry of blocks that have been unused for longer than `max_age`.
 #include <fstream>
 
 #include "format/names.h"
@@ -19,22 +19,22 @@ void Backdate(const fs::path& path, Clock::duration by) {
 
 }  // namespace
 
-TEST(AnExpiredFileIsAMissThatOnlyASaveBringsBack) {
+TEST_CASE("an expired file is a miss that only a save brings back") {
   StoreFixture fixture([](PosixOptions& o) { o.max_age = 1h; });
   Await(fixture.Dump({0, 1}));
   Backdate(PathOf(fixture, 0), 59min);
   Backdate(PathOf(fixture, 1), 61min);
   fixture.Reopen();
-  CHECK(Await(fixture.Load({1, 0})) == Outcomes{kMissing, kOk});
-  CHECK(Eventually([&] {
-    return fs::last_write_time(PathOf(fixture, 0)) > fs::file_time_type::clock::now() - 5min;
-  }));
-  CHECK(Await(fixture.Lookup({0, 1})) == Outcomes{kOk, kMissing});
+  REQUIRE(Await(fixture.Load({1, 0})) == Outcomes{kMissing, kOk});
+  REQUIRE_EVENTUALLY(fs::last_write_time(PathOf(fixture, 0)) >
+                     fs::file_time_type::clock::now() - 5min);
+  REQUIRE(Await(fixture.Lookup({0, 1})) == Outcomes{kOk, kMissing});
   Await(fixture.Dump({1}));
-  CHECK(Await(fixture.Load({1})) == Outcomes{kOk} && fixture.faults->Calls("rename") == 3);
+  REQUIRE(Await(fixture.Load({1})) == Outcomes{kOk});
+  REQUIRE(fixture.faults->Calls("rename") == 3);
 }
 
-TEST(ExpiredFilesAreSweptFromAnIdleStoreAndNoOthers) {
+TEST_CASE("expired files are swept from an idle store and no others") {
   StoreFixture fixture;
   Await(fixture.Dump({0, 1}));
   const fs::path foreign_file = PathOf(fixture, 0).string() + ".bak";
@@ -44,23 +44,26 @@ TEST(ExpiredFilesAreSweptFromAnIdleStoreAndNoOthers) {
   Backdate(PathOf(fixture, 1), -1h);
   fixture.options.max_age = 1s;
   fixture.Reopen();
-  CHECK(Eventually([&] { return !fs::exists(PathOf(fixture, 0)); }));
+  REQUIRE_EVENTUALLY(!fs::exists(PathOf(fixture, 0)));
   fixture.store.reset();
-  CHECK(fs::exists(foreign_file) && fs::exists(PathOf(fixture, 1)));
+  REQUIRE(fs::exists(foreign_file));
+  REQUIRE(fs::exists(PathOf(fixture, 1)));
 }
 
-TEST(ABlockInMemoryExpiresUnlessItIsUsedAndTheSchedulerIsTold) {
+TEST_CASE("a block in memory expires unless it is used and the scheduler is told") {
   StoreFixture fixture;
   fixture.store = std::make_unique<Store>(NewCacheStage({1 << 20, 2, 2, 64, 1s}, nullptr));
   Await(fixture.Dump({0, 1}));
   fixture.store->TakeMemoryTierChanges();
   std::vector<MemoryTier::Change> changes;
-  CHECK(Eventually([&] {
+  REQUIRE(Eventually([&] {
     fixture.store->Touch(fixture.partition, {HashOf(0)}, {WallTimeNs(), 0});
     return !(changes = fixture.store->TakeMemoryTierChanges()).empty();
   }));
-  CHECK(changes.size() == 1 && changes[0].address.hash == HashOf(1) && !changes[0].entered);
-  CHECK(Await(fixture.Load({0, 1})) == Outcomes{kOk, kMissing});
+  REQUIRE(changes.size() == 1);
+  REQUIRE(changes[0].address.hash == HashOf(1));
+  REQUIRE_FALSE(changes[0].entered);
+  REQUIRE(Await(fixture.Load({0, 1})) == Outcomes{kOk, kMissing});
 }
 
 }  // namespace ucm::testing

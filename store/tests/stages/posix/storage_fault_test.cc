@@ -10,7 +10,7 @@ namespace ucm::testing {
 
 namespace fs = std::filesystem;
 
-TEST(ADamagedBlockIsAMissAndIsWrittenAgain) {
+TEST_CASE("a damaged block is a miss and is written again") {
   const std::function<void(const fs::path&)> damages[] = {
       [](auto& path) { std::fstream(path).seekp(5000).put('x').put('y'); },
       [](auto& path) { fs::resize_file(path, 5001); },
@@ -21,160 +21,182 @@ TEST(ADamagedBlockIsAMissAndIsWrittenAgain) {
         std::ofstream(path) << zeros;
       },
   };
-  for (const auto& damage : damages) {
+  for (size_t kind = 0; kind < std::size(damages); ++kind) {
+    CAPTURE(kind);
     StoreFixture fixture;
     Await(fixture.Dump({0}));
-    damage(fixture.Files()[0]);
-    CHECK(Await(fixture.Load({0})) == Outcomes{kDamaged});
-    CHECK(fixture.target.Untouched(0) && fixture.Files().empty());
+    damages[kind](fixture.Files()[0]);
+    REQUIRE(Await(fixture.Load({0})) == Outcomes{kDamaged});
+    REQUIRE(fixture.target.Untouched(0));
+    REQUIRE(fixture.Files().size() == 0);
     Await(fixture.Dump({0}));
-    CHECK(Await(fixture.Load({0})) == Outcomes{kOk} && fixture.target.Holds(0, 0));
+    REQUIRE(Await(fixture.Load({0})) == Outcomes{kOk});
+    REQUIRE(fixture.target.Holds(0, 0));
   }
 }
 
-TEST(AFailedWriteLeavesNothingAndShowsInHealth) {
-  for (const char* operation : {"open", "mkdir", "write", "close", "rename"}) {
+TEST_CASE("a failed write leaves nothing and shows in health") {
+  for (const std::string operation : {"open", "mkdir", "write", "close", "rename"}) {
+    CAPTURE(operation);
     StoreFixture fixture;
     fixture.faults->Inject(operation, {.error = ENOSPC});
-    CHECK(Await(fixture.Dump({0})) == Outcomes{kFailed});
-    CHECK(fixture.Files().empty());
-    CHECK(fixture.State() == Health::State::kFailing);
-    CHECK(fixture.store->CheckHealth().detail.ends_with("No space left on device"));
+    REQUIRE(Await(fixture.Dump({0})) == Outcomes{kFailed});
+    REQUIRE(fixture.Files().size() == 0);
+    REQUIRE(fixture.State() == Health::State::kFailing);
+    REQUIRE(fixture.store->CheckHealth().detail == EndingWith("No space left on device"));
     fixture.faults->Heal();
-    CHECK(Await(fixture.Dump({0})) == Outcomes{kOk} && fixture.State() == Health::State::kOk);
+    REQUIRE(Await(fixture.Dump({0})) == Outcomes{kOk});
+    REQUIRE(fixture.State() == Health::State::kOk);
   }
 }
 
-TEST(ARenameThatReportsFailureAfterSucceedingIsAWrite) {
+TEST_CASE("a rename that reports failure after succeeding is a write") {
   StoreFixture fixture;
   fixture.faults->Inject("renamed", {.error = ENOENT});
-  CHECK(Await(fixture.Dump({0})) == Outcomes{kOk});
+  REQUIRE(Await(fixture.Dump({0})) == Outcomes{kOk});
 }
 
-TEST(AStaleHandleIsAMissAndAReadErrorKeepsTheFile) {
+TEST_CASE("a stale handle is a miss and a read error keeps the file") {
   StoreFixture fixture;
   Await(fixture.Dump({0}));
   fixture.faults->Inject("read", {.error = ESTALE});
-  CHECK(Await(fixture.Load({0})) == Outcomes{kMissing});
+  REQUIRE(Await(fixture.Load({0})) == Outcomes{kMissing});
   fixture.faults->Inject("read", {.error = EIO});
-  CHECK(Await(fixture.Load({0})) == Outcomes{kFailed});
-  CHECK(fixture.target.Untouched(0) && fixture.Files().size() == 1);
+  REQUIRE(Await(fixture.Load({0})) == Outcomes{kFailed});
+  REQUIRE(fixture.target.Untouched(0));
+  REQUIRE(fixture.Files().size() == 1);
 }
 
-TEST(AReadOnlyMountServesHits) {
+TEST_CASE("a read-only mount serves hits") {
   StoreFixture fixture;
   Await(fixture.Dump({0}));
   for (const char* operation : {"write", "mkdir", "rename", "unlink", "chmod"}) {
     fixture.faults->Inject(operation, {.error = EROFS});
   }
-  CHECK(Await(fixture.Dump({1})) == Outcomes{kFailed});
-  CHECK(Await(fixture.Lookup({0})) == Outcomes{kOk} && Await(fixture.Load({0})) == Outcomes{kOk});
+  REQUIRE(Await(fixture.Dump({1})) == Outcomes{kFailed});
+  REQUIRE(Await(fixture.Lookup({0})) == Outcomes{kOk});
+  REQUIRE(Await(fixture.Load({0})) == Outcomes{kOk});
 }
 
-TEST(RejectedDirectIoFallsBackWithOneNotice) {
+TEST_CASE("rejected direct I/O falls back with one notice") {
   StoreFixture fixture;
   fixture.faults->Inject("direct", {.error = EINVAL});
-  CHECK(Await(fixture.Dump(Range(10))) == Outcomes(10, kOk));
-  CHECK(fixture.Files().size() == 10 && fixture.store->TakeNotices().size() == 1);
+  REQUIRE(Await(fixture.Dump(Range(10))) == Outcomes(10, kOk));
+  REQUIRE(fixture.Files().size() == 10);
+  REQUIRE(fixture.store->TakeNotices().size() == 1);
   fixture.Reopen();
-  CHECK(Await(fixture.Load(Range(10))) == Outcomes(10, kOk));
-  CHECK(fixture.store->TakeNotices().size() == 1 && fixture.store->TakeNotices().empty());
+  REQUIRE(Await(fixture.Load(Range(10))) == Outcomes(10, kOk));
+  REQUIRE(fixture.store->TakeNotices().size() == 1);
+  REQUIRE(fixture.store->TakeNotices().size() == 0);
 }
 
-TEST(TwoWritersOfOneBlockLeaveOneWholeFile) {
+TEST_CASE("two writers of one block leave one whole file") {
   StoreFixture fixture;
   Store other(NewPosixStage(fixture.options, fixture.faults));
   fixture.faults->Inject("rename", {.hang = true});
   const auto first = fixture.Dump({0});
   const auto second = other.Dump(fixture.TransferOf(fixture.source, {0}), 60s);
-  CHECK(Eventually([&] { return fixture.faults->Calls("rename") == 2; }));
-  CHECK(Await(fixture.Lookup({0})) == Outcomes{kMissing});
+  REQUIRE_EVENTUALLY(fixture.faults->Calls("rename") == 2);
+  REQUIRE(Await(fixture.Lookup({0})) == Outcomes{kMissing});
   fixture.faults->Heal();
-  CHECK(Await(first) == Outcomes{kOk} && Await(second) == Outcomes{kOk});
-  CHECK(fixture.Files().size() == 1);
-  CHECK(Await(fixture.Load({0})) == Outcomes{kOk} && fixture.target.Holds(0, 0));
+  REQUIRE(Await(first) == Outcomes{kOk});
+  REQUIRE(Await(second) == Outcomes{kOk});
+  REQUIRE(fixture.Files().size() == 1);
+  REQUIRE(Await(fixture.Load({0})) == Outcomes{kOk});
+  REQUIRE(fixture.target.Holds(0, 0));
 }
 
-TEST(AReadThatReturnsLateLandsNowhere) {
+TEST_CASE("a read that returns late touches no slot") {
   StoreFixture fixture([](PosixOptions& options) { options.transfer_threads = 1; });
   Await(fixture.Dump({0, 1}));
   fixture.faults->Inject("read", {.hang = true});
-  CHECK(Await(fixture.Load({0}, 200ms)) == Outcomes{kExpired});
+  REQUIRE(Await(fixture.Load({0}, 200ms)) == Outcomes{kExpired});
   fixture.faults->Heal();
-  CHECK(Await(fixture.Load({1})) == Outcomes{kOk});  // queued behind the late read
-  CHECK(fixture.target.Untouched(0));
+  REQUIRE(Await(fixture.Load({1})) == Outcomes{kOk});  // This load queues behind the late read.
+  REQUIRE(fixture.target.Untouched(0));
 }
 
-TEST(ADumpReleasesMemoryBeforeItIsWritten) {
+TEST_CASE("a dump releases memory before it is written") {
   StoreFixture fixture;
   fixture.faults->Inject("write", {.hang = true});
   const auto task = fixture.Dump(Range(8));
-  CHECK(Eventually([&] { return task->Released(); }) && !task->Done());
+  REQUIRE_EVENTUALLY(task->Released());
+  REQUIRE_FALSE(task->Done());
   for (size_t slot : Range(8)) fixture.source.Fill(slot, 99);
   fixture.faults->Heal();
-  CHECK(Await(task) == Outcomes(8, kOk) && Await(fixture.Load(Range(8))) == Outcomes(8, kOk));
-  for (size_t block : Range(8)) CHECK(fixture.target.Holds(block, block));
+  REQUIRE(Await(task) == Outcomes(8, kOk));
+  REQUIRE(Await(fixture.Load(Range(8))) == Outcomes(8, kOk));
+  for (size_t block : Range(8)) {
+    CAPTURE(block);
+    REQUIRE(fixture.target.Holds(block, block));
+  }
 }
 
-TEST(StuckWritesHoldOnlyTheBudgetAndDoNotStarveLoads) {
+TEST_CASE("stuck writes hold only the budget and do not starve loads") {
   StoreFixture fixture([](PosixOptions& options) {
-    options.buffer_bytes = 2 * 3 * 24576;  // three files each way
+    options.buffer_bytes = 2 * 3 * 24576;  // Three files for reads, and three for writes.
     options.transfer_threads = 16;
   });
   Await(fixture.Dump({63}));
   fixture.faults->Inject("write", {.hang = true});
   const auto task = fixture.Dump(Range(20));
-  CHECK(Eventually([&] { return fixture.faults->Calls("write") == 1 + 3; }));
-  CHECK(Await(fixture.Load({63})) == Outcomes{kOk});
-  CHECK(!task->Wait(Clock::now() + 100ms) && !task->Released());
-  CHECK(fixture.faults->Calls("write") == 1 + 3);
+  REQUIRE_EVENTUALLY(fixture.faults->Calls("write") == 1 + 3);
+  REQUIRE(Await(fixture.Load({63})) == Outcomes{kOk});
+  REQUIRE_FALSE(task->Wait(Clock::now() + 100ms));
+  REQUIRE_FALSE(task->Released());
+  REQUIRE(fixture.faults->Calls("write") == 1 + 3);
   task->Cancel();
-  CHECK(task->Done());
+  REQUIRE(task->Done());
 }
 
-TEST(ALongLookupLetsAShortOnePass) {
+TEST_CASE("a long lookup lets a short one pass") {
   StoreFixture fixture([](PosixOptions& options) { options.lookup_threads = 1; });
   fixture.faults->Inject("stat", {.hang = true});
   const auto first = fixture.Lookup(Range(100'000)), second = fixture.Lookup({0});
   fixture.faults->Inject("stat", {.delay = 1ms});
-  CHECK(second->Wait(Clock::now() + 30s) && !first->Done());
+  REQUIRE(second->Wait(Clock::now() + 30s));
+  REQUIRE_FALSE(first->Done());
 }
 
-TEST(AFullQueueDropsTheTail) {
+TEST_CASE("a full queue drops the deepest blocks") {
   StoreFixture fixture([](PosixOptions& options) { options.max_queued_blocks = 4; });
   fixture.faults->Inject("open", {.hang = true});
   const Outcomes outcomes = fixture.Load(Range(20))->Outcomes();
-  CHECK(outcomes[3] == kPending && outcomes[8] == kDropped && outcomes[19] == kDropped);
+  REQUIRE(outcomes[3] == kPending);
+  REQUIRE(outcomes[8] == kDropped);
+  REQUIRE(outcomes[19] == kDropped);
 }
 
-TEST(AStuckMountDropsWorkAtOnceAndComesBackByItself) {
+TEST_CASE("a stuck mount drops work at once and comes back by itself") {
   StoreFixture fixture([](PosixOptions& options) { options.health.probe_interval = 5ms; });
   fixture.faults->Inject("*", {.hang = true});
-  CHECK(Eventually([&] { return fixture.State() == Health::State::kStalled; }));
+  REQUIRE_EVENTUALLY(fixture.State() == Health::State::kStalled);
   for (const auto& task : {fixture.Lookup({0}), fixture.Load({0}), fixture.Dump({0})}) {
-    CHECK(task->Outcomes() == Outcomes{kDropped});
+    REQUIRE(task->Outcomes() == Outcomes{kDropped});
   }
   fixture.faults->Heal();
-  CHECK(Eventually([&] { return Await(fixture.Dump({0})) == Outcomes{kOk}; }));
+  REQUIRE_EVENTUALLY(Await(fixture.Dump({0})) == Outcomes{kOk});
 }
 
-TEST(ClosingDoesNotWaitForAStuckMount) {
+TEST_CASE("closing does not wait for a stuck mount") {
   StoreFixture fixture;
   Await(fixture.Dump({0}));
   fixture.faults->Inject("*", {.hang = true});
   const auto load = fixture.Load({0}, 24h), dump = fixture.Dump({1}, 24h);
   fixture.store->Close(20ms);
-  CHECK(load->Outcomes() == Outcomes{kCancelled} && dump->Outcomes() == Outcomes{kCancelled});
+  REQUIRE(load->Outcomes() == Outcomes{kCancelled});
+  REQUIRE(dump->Outcomes() == Outcomes{kCancelled});
 }
 
-TEST(AVanishedRootIsReportedAndNotRecreated) {
+TEST_CASE("a vanished root is reported and not recreated") {
   StoreFixture fixture([](PosixOptions& options) { options.health.probe_interval = 5ms; });
   fs::remove(fixture.root);
-  CHECK(Eventually([&] { return fixture.State() != Health::State::kOk; }));
-  CHECK(Await(fixture.Dump({0})) != Outcomes{kOk} && !fs::exists(fixture.root));
+  REQUIRE_EVENTUALLY(fixture.State() != Health::State::kOk);
+  REQUIRE(Await(fixture.Dump({0})) != Outcomes{kOk});
+  REQUIRE_FALSE(fs::exists(fixture.root));
 }
 
-TEST(OnlyAbandonedTemporaryFilesAreCollected) {
+TEST_CASE("only abandoned temporary files are collected") {
   StoreFixture fixture;
   Await(fixture.Dump({0}));
   const fs::path block = fixture.Files()[0], directory = block.parent_path();
@@ -187,19 +209,21 @@ TEST(OnlyAbandonedTemporaryFilesAreCollected) {
   }
   fixture.Reopen();
   Await(fixture.Dump({0}));
-  CHECK(!fs::exists(directory / old));
-  CHECK(fs::exists(directory / fresh) && fs::exists(directory / ".tmp-notes"));
+  REQUIRE_FALSE(fs::exists(directory / old));
+  REQUIRE(fs::exists(directory / fresh));
+  REQUIRE(fs::exists(directory / ".tmp-notes"));
 }
 
-TEST(FilesBelongToOwnerAndGroupWhateverTheUmask) {
+TEST_CASE("files belong to owner and group whatever the umask") {
   for (mode_t mask : {0, 022, 077}) {
+    CAPTURE(mask);
     StoreFixture fixture;
     const mode_t before = umask(mask);
     Await(fixture.Dump({0}));
     umask(before);
-    CHECK(fixture.Files().size() == 1);
+    REQUIRE(fixture.Files().size() == 1);
     for (const auto& entry : fs::recursive_directory_iterator(fixture.root)) {
-      CHECK(entry.status().permissions() == fs::perms(entry.is_directory() ? 02770 : 0660));
+      REQUIRE(entry.status().permissions() == fs::perms(entry.is_directory() ? 02770 : 0660));
     }
   }
 }

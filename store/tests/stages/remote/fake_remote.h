@@ -1,4 +1,5 @@
-// A remote in this process, so that sanitizers see the stage. tests/mooncake has the real one.
+// A Remote inside the test process, so that the sanitizers cover the Mooncake stage. The
+// repository's tests/mooncake uses a real cluster.
 #pragma once
 
 #include <algorithm>
@@ -18,7 +19,7 @@ class FakeRemote final : public Remote {
     std::map<Call, size_t> calls;
     std::optional<Call> hanging, failing;
     std::string outage;
-    bool stray_bytes = false;  // a call has named memory that was not registered
+    bool stray_bytes = false;  // A call has used a buffer that was not registered.
   };
 
   template <typename Use>

@@ -1,4 +1,5 @@
-// What the Mooncake stage does beyond stage_test.cc, when its remote or its files misbehave.
+// What only the Mooncake stage does, mostly when its remote or its files fail. conformance_test.cc
+// tests what all stages share.
 #include "store_fixture.h"
 
 namespace ucm::testing {
@@ -28,117 +29,136 @@ struct MooncakeFixture : StoreFixture {
 
 }  // namespace
 
-TEST(MooncakeCallsAreBatchedAndOnRegisteredBuffers) {
+TEST_CASE("Mooncake calls are batched and on registered buffers") {
   MooncakeFixture fixture(false, [](PosixOptions& options) { options.buffer_bytes = 16 << 20; });
-  CHECK(Await(fixture.Dump(Range(64))) == Outcomes(64, kOk));
+  REQUIRE(Await(fixture.Dump(Range(64))) == Outcomes(64, kOk));
   fixture.Hang(kGet);
   const auto load = fixture.Load(Range(64));
   fixture.Hang({});
-  CHECK(Await(load) == Outcomes(64, kOk));
-  for (size_t block : Range(64)) CHECK(fixture.target.Holds(block, block));
-  CHECK(fixture.remote->Calls(kGet) <= 5);
+  REQUIRE(Await(load) == Outcomes(64, kOk));
+  for (size_t block : Range(64)) {
+    CAPTURE(block);
+    REQUIRE(fixture.target.Holds(block, block));
+  }
+  REQUIRE(fixture.remote->Calls(kGet) <= 5);
   const size_t finds = fixture.remote->Calls(kFind);
-  CHECK(Await(fixture.Lookup(Range(64))) == Outcomes(64, kOk));
-  CHECK(fixture.remote->Calls(kFind) == finds + 1);
-  CHECK(!fixture.remote->With([](auto& state) { return state.stray_bytes; }));
+  REQUIRE(Await(fixture.Lookup(Range(64))) == Outcomes(64, kOk));
+  REQUIRE(fixture.remote->Calls(kFind) == finds + 1);
+  REQUIRE_FALSE(fixture.remote->With([](auto& state) { return state.stray_bytes; }));
 }
 
-TEST(MooncakeMovesABlockLargerThanTheBufferBudget) {
+TEST_CASE("Mooncake moves a block larger than the buffer budget") {
   MooncakeFixture fixture(true, [](PosixOptions& options) { options.buffer_bytes = 1; });
-  CHECK(Await(fixture.Dump(Range(8))) == Outcomes(8, kOk));
-  CHECK(Await(fixture.Load(Range(8))) == Outcomes(8, kOk));
+  REQUIRE(Await(fixture.Dump(Range(8))) == Outcomes(8, kOk));
+  REQUIRE(Await(fixture.Load(Range(8))) == Outcomes(8, kOk));
   fixture.Reopen();
-  CHECK(Await(fixture.Load(Range(8))) == Outcomes(8, kOk));
+  REQUIRE(Await(fixture.Load(Range(8))) == Outcomes(8, kOk));
 }
 
-TEST(MooncakeGetThatReturnsLateLandsNowhere) {
+TEST_CASE("Mooncake: a get that returns late touches no slot") {
   MooncakeFixture fixture(false);
   Await(fixture.Dump({0, 1}));
   fixture.Hang(kGet);
   const auto late = fixture.Load({0});
-  CHECK(Eventually([&] { return fixture.remote->Calls(kGet) == 1; }));
+  REQUIRE_EVENTUALLY(fixture.remote->Calls(kGet) == 1);
   late->Cancel();
-  CHECK(late->Released());
-  CHECK(Await(fixture.Load({1}, 20ms)) == Outcomes{kExpired});
+  REQUIRE(late->Released());
+  REQUIRE(Await(fixture.Load({1}, 20ms)) == Outcomes{kExpired});
   fixture.Hang({});
   fixture.store.reset();
-  CHECK(fixture.target.Untouched(0) && fixture.target.Untouched(1));
+  REQUIRE(fixture.target.Untouched(0));
+  REQUIRE(fixture.target.Untouched(1));
 }
 
-TEST(MooncakePutsThatHangReleaseTheSlotsAndSpareLoads) {
+TEST_CASE("Mooncake: puts that hang release their slots and do not block loads") {
   MooncakeFixture fixture(false);
   Await(fixture.Dump({0}));
   fixture.Hang(kPut);
   const auto dump = fixture.Dump({1, 2});
-  CHECK(Eventually([&] { return dump->Released(); }) && !dump->Done());
-  CHECK(Await(fixture.Load({0})) == Outcomes{kOk});
+  REQUIRE_EVENTUALLY(dump->Released());
+  REQUIRE_FALSE(dump->Done());
+  REQUIRE(Await(fixture.Load({0})) == Outcomes{kOk});
 }
 
-TEST(MooncakeAloneDropsItsWorkInAnOutage) {
+TEST_CASE("Mooncake alone drops its work in an outage") {
   MooncakeFixture fixture(false);
   Await(fixture.Dump({0}));
   fixture.SetOutage("the master is gone");
   for (const auto& task : {fixture.Lookup({0}), fixture.Load({0}), fixture.Dump({1})}) {
-    CHECK(task->Outcomes() == Outcomes{kDropped} && task->Error() == "the master is gone");
+    REQUIRE(task->Outcomes() == Outcomes{kDropped});
+    REQUIRE(task->Error() == "the master is gone");
   }
-  CHECK(fixture.State() == Health::State::kStalled);
+  REQUIRE(fixture.State() == Health::State::kStalled);
   fixture.SetOutage("");
-  CHECK(Await(fixture.Load({0})) == Outcomes{kOk});
+  REQUIRE(Await(fixture.Load({0})) == Outcomes{kOk});
 }
 
-TEST(MooncakeHitsSpareTheFilesAndAMissIsRefilledFromThem) {
+TEST_CASE("Mooncake: a hit reads no file and a miss is refilled from the files") {
   MooncakeFixture fixture(true);
   Await(fixture.Dump({0, 1}));
-  CHECK(fixture.Files().size() == 2 && fixture.Values() == 2);
+  REQUIRE(fixture.Files().size() == 2);
+  REQUIRE(fixture.Values() == 2);
   fixture.remote->With([](auto& state) { state.values.erase(state.values.begin()); });
-  CHECK(Await(fixture.Lookup({0, 1, 2}, true)) == Outcomes{kOk, kOk, kMissing});
-  CHECK(Await(fixture.Load({0, 1})) == Outcomes(2, kOk));
-  CHECK(fixture.Of("mooncake").loaded_blocks == 1 && fixture.Of("posix").loaded_blocks == 1);
-  CHECK(Eventually([&] { return fixture.Values() == 2; }));
+  REQUIRE(Await(fixture.Lookup({0, 1, 2}, true)) == Outcomes{kOk, kOk, kMissing});
+  REQUIRE(Await(fixture.Load({0, 1})) == Outcomes(2, kOk));
+  REQUIRE(fixture.Of("mooncake").loaded_blocks == 1);
+  REQUIRE(fixture.Of("posix").loaded_blocks == 1);
+  REQUIRE_EVENTUALLY(fixture.Values() == 2);
   Slots again;
-  CHECK(Await(fixture.store->Load(fixture.TransferOf(again, {0, 1}), 60s)) == Outcomes(2, kOk));
-  CHECK(again.Holds(0, 0) && again.Holds(1, 1) && fixture.faults->Calls("read") == 1);
+  REQUIRE(Await(fixture.store->Load(fixture.TransferOf(again, {0, 1}), 60s)) == Outcomes(2, kOk));
+  REQUIRE(again.Holds(0, 0));
+  REQUIRE(again.Holds(1, 1));
+  REQUIRE(fixture.faults->Calls("read") == 1);
 }
 
-TEST(MooncakeFaultsAreMadeUpForByTheFilesAndReported) {
+TEST_CASE("Mooncake faults are made up for by the files and reported") {
   for (const Remote::Call call : {kFind, kGet, kPut}) {
+    CAPTURE(call);
     MooncakeFixture fixture(true);
     fixture.remote->With([&](auto& state) { state.failing = call; });
-    CHECK(Await(fixture.Dump({0})) == Outcomes{kOk} && Await(fixture.Lookup({0})) == Outcomes{kOk});
-    CHECK(Await(fixture.Load({0})) == Outcomes{kOk} && fixture.target.Holds(0, 0));
-    CHECK(fixture.State() == Health::State::kFailing && fixture.Of("mooncake").errors > 0);
-    CHECK(fixture.store->TakeNotices() == std::vector<std::string>{"injected"});
+    REQUIRE(Await(fixture.Dump({0})) == Outcomes{kOk});
+    REQUIRE(Await(fixture.Lookup({0})) == Outcomes{kOk});
+    REQUIRE(Await(fixture.Load({0})) == Outcomes{kOk});
+    REQUIRE(fixture.target.Holds(0, 0));
+    REQUIRE(fixture.State() == Health::State::kFailing);
+    REQUIRE(fixture.Of("mooncake").errors > 0);
+    REQUIRE(fixture.store->TakeNotices() == std::vector<std::string>{"injected"});
   }
 }
 
-TEST(MooncakeLoadUnderWayFallsBackWhenTheOutageBegins) {
+TEST_CASE("Mooncake: a running load falls back to the files when an outage begins") {
   MooncakeFixture fixture(true);
   Await(fixture.Dump({0}));
   fixture.Hang(kGet);
   const auto load = fixture.Load({0});
-  CHECK(Eventually([&] { return fixture.remote->Calls(kGet) == 1; }));
+  REQUIRE_EVENTUALLY(fixture.remote->Calls(kGet) == 1);
   fixture.SetOutage("the master is gone");
-  CHECK(Await(load) == Outcomes{kOk} && fixture.target.Holds(0, 0));
-  CHECK(Await(fixture.Dump({1})) == Outcomes{kOk} && fixture.Files().size() == 2);
-  CHECK(fixture.State() == Health::State::kFailing && fixture.store->TakeNotices().size() == 1);
+  REQUIRE(Await(load) == Outcomes{kOk});
+  REQUIRE(fixture.target.Holds(0, 0));
+  REQUIRE(Await(fixture.Dump({1})) == Outcomes{kOk});
+  REQUIRE(fixture.Files().size() == 2);
+  REQUIRE(fixture.State() == Health::State::kFailing);
+  REQUIRE(fixture.store->TakeNotices().size() == 1);
 }
 
-TEST(MooncakeServesWhileTheFilesAreStuck) {
+TEST_CASE("Mooncake serves while the files are stuck") {
   MooncakeFixture fixture(true, [](PosixOptions& options) { options.health.probe_interval = 5ms; });
   fixture.faults->Inject("*", {.hang = true});
-  CHECK(Await(fixture.Dump({0})) == Outcomes{kOk});
-  CHECK(Await(fixture.Lookup({0, 1})) == Outcomes{kOk, kMissing});
-  CHECK(Await(fixture.Load({0})) == Outcomes{kOk} && fixture.target.Holds(0, 0));
-  CHECK(fixture.State() == Health::State::kFailing);
-  CHECK(fixture.Of("posix").stalled && !fixture.Of("mooncake").stalled);
+  REQUIRE(Await(fixture.Dump({0})) == Outcomes{kOk});
+  REQUIRE(Await(fixture.Lookup({0, 1})) == Outcomes{kOk, kMissing});
+  REQUIRE(Await(fixture.Load({0})) == Outcomes{kOk});
+  REQUIRE(fixture.target.Holds(0, 0));
+  REQUIRE(fixture.State() == Health::State::kFailing);
+  REQUIRE(fixture.Of("posix").stalled);
+  REQUIRE_FALSE(fixture.Of("mooncake").stalled);
   fixture.SetOutage("the master is gone");
-  CHECK(fixture.State() == Health::State::kStalled);
+  REQUIRE(fixture.State() == Health::State::kStalled);
 }
 
-TEST(MooncakeIsToldOfAUseThatMovedNoBytes) {
+TEST_CASE("Mooncake is told of a use that moved no bytes") {
   MooncakeFixture fixture(false);
   fixture.store->Touch(fixture.partition, {HashOf(0)}, {WallTimeNs()});
-  CHECK(Eventually([&] { return fixture.remote->Calls(kFind) == 1; }));
+  REQUIRE_EVENTUALLY(fixture.remote->Calls(kFind) == 1);
 }
 
 }  // namespace ucm::testing

@@ -29,7 +29,7 @@ static_assert(int(ours::Attribute::kVirtualMemory) ==
 
 constexpr size_t kGranule = 2 << 20;
 
-Machine& m = *new Machine;  // outlives any thread
+Machine& m = *new Machine;  // Never destroyed, so that it outlives any thread.
 const auto kContext = reinterpret_cast<CUcontext>(0xC0);
 const auto kKernel = reinterpret_cast<CUfunction>(0xF0);
 thread_local int contexts_pushed = 0;
@@ -58,7 +58,7 @@ CUresult Call(const std::string& function, Needs needs, const std::function<void
   }
 }
 
-// These wait for the whole device in the real driver.
+// Requires an idle engine, for the calls that synchronise the whole device in the real driver.
 void RequireQuietEngine() {
   Require(m.streams[nullptr]->work.empty() && !m.capturing, "it would stall the busy engine");
 }
@@ -70,7 +70,8 @@ void QueueBatch(CUdeviceptr* to, CUdeviceptr* from, size_t* sizes, size_t count,
   Require(count <= 4096, "drivers have failed on larger batches");
   Require(!m.attributes.contains(kHostPointers) || m.attributes[kHostPointers],
           "a host address would fault");
-  for (size_t i = count; i-- > 0;) {  // a batch has no order
+  // The copies of a batch have no guaranteed order, so they run backwards here.
+  for (size_t i = count; i-- > 0;) {
     const bool in = m.OnDevice(to[i], 1);
     m.QueueCopy("cuMemcpyBatchAsync", stream, in ? to[i] : from[i], in ? from[i] : to[i], sizes[i],
                 in);
@@ -95,7 +96,7 @@ void RunKernel(uintptr_t table, uint32_t count, uint32_t blocks, uint32_t thread
   }
 }
 
-// By name and by the version that introduced the signature.
+// The driver's functions, by name and then by the version that introduced the signature.
 using Table = std::map<std::string, std::map<int, void*>>;
 
 #define DEFINE(name, version, needs, parameters, ...)                                   \
@@ -149,7 +150,7 @@ void DefineStreams(Table& table) {
   DEFINE(cuEventSynchronize, 2000, kContextCurrent, (CUevent event),
          Require(m.events.contains(event) && m.events[event].queue, "not a recorded event"),
          m.Await(m.events[event]));
-  // Unfinished work is not ready the first time, and runs the second.
+  // The first query of unfinished work returns "not ready", and the second runs the work.
   table["cuEventQuery"][2000] =
       reinterpret_cast<void*>(static_cast<PFN_cuEventQuery_v2000>([](CUevent event) {
         bool ready = false;
@@ -170,7 +171,7 @@ void RequireDeviceMemory(const CUmemAllocationProp& properties) {
           "not the properties of this GPU's memory");
 }
 
-// The reservation that has the whole range.
+// Returns the reservation that contains the whole range.
 std::pair<const uintptr_t, Reservation>& ReservationOf(uintptr_t address, size_t size) {
   auto range = m.reservations.upper_bound(address);
   Require(range != m.reservations.begin(), "the range is not reserved");

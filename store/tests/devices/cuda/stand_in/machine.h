@@ -1,4 +1,5 @@
-// The state of the stand-in driver: memory, and work that runs as late as CUDA would allow.
+// The state of the stand-in driver: its memory, and its queued work, which runs as late as CUDA
+// would allow.
 #pragma once
 
 #include <cuda.h>
@@ -35,7 +36,7 @@ struct Region {
 
 class Regions : public std::map<uintptr_t, Region> {
  public:
-  // Null unless one region has the whole range.
+  // Returns null unless one region contains the whole range.
   char* Find(uintptr_t address, size_t size) const {
     auto region = upper_bound(address);
     if (region == begin()) return nullptr;
@@ -64,7 +65,7 @@ struct Queue {
   size_t finished = 0;
 
   size_t queued() const { return finished + work.size(); }
-  // False if it came to work that hangs.
+  // Returns false if it reached work that hangs.
   bool RunUntil(size_t position) {
     for (; finished < position; ++finished) {
       if (work.front().hangs) return false;
@@ -82,7 +83,8 @@ struct Marker {
   bool queried = false;
 };
 
-// A range of virtual memory, which is the device's once it is all mapped and has been given access.
+// A range of virtual addresses. It becomes device memory once all of it is mapped and has been
+// given access.
 struct Reservation {
   size_t size;
   size_t mapped = 0;
@@ -95,7 +97,7 @@ struct Machine {
   std::map<std::string, size_t> calls;
   std::map<std::string, int> failures, microseconds;
   std::set<std::string> broken, hanging;
-  std::map<int, int> attributes;  // any other is 1
+  std::map<int, int> attributes;  // An attribute that is not listed is 1.
   size_t most_pinned_at_once = SIZE_MAX, most_pinned = SIZE_MAX;
   std::string corrupting, violation;
   bool capturing = false, capturing_default_stream = false;
@@ -103,8 +105,9 @@ struct Machine {
   Regions device, adopted;
   std::map<uintptr_t, Reservation> reservations;
   std::map<CUmemGenericAllocationHandle, size_t> allocations;
-  Regions pinned;  // by host address
-  Regions mapped;  // the same memory, by an address of its own for kernels
+  Regions pinned;  // Keyed by host address.
+  // The pinned memory again, keyed by the separate address that kernels use.
+  Regions mapped;
   std::map<CUstream, std::shared_ptr<Queue>> streams{{nullptr, std::make_shared<Queue>()}};
   std::map<CUevent, Marker> events;
   std::set<CUmodule> modules;
@@ -130,7 +133,8 @@ struct Machine {
     queue.work.push_back({std::move(run), hanging.contains(function)});
   }
 
-  // With the mutex held, which others get while this hangs.
+  // Runs the work up to the marker. The caller holds the mutex, which is released while the work
+  // hangs.
   void Await(Marker marker) {
     healed.wait(mutex, [&] { return marker.queue->RunUntil(marker.position); });
   }

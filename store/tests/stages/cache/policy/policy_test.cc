@@ -22,11 +22,11 @@ std::string PolicyStateAfter(const Trace& trace, size_t capacity) {
 
 std::unique_ptr<CachePolicy> RestoredPolicy(const std::string& snapshot) {
   const auto policy_state = std::make_shared<PolicyState>();
-  CHECK(policy_state->Restore(snapshot));
+  REQUIRE(policy_state->Restore(snapshot));
   return NewLearnedPolicy(policy_state);
 }
 
-// A Cache stage, alone or before files, that is driven as an engine drives it.
+// A Cache stage, alone or in front of files, that is driven as an engine would drive it.
 struct TierFixture : StoreFixture {
   TierFixture(size_t blocks, std::unique_ptr<CachePolicy> policy, bool posix = false)
       : StoreFixture([](PosixOptions& o) { o.direct_io = false; }) {
@@ -41,13 +41,13 @@ struct TierFixture : StoreFixture {
     return run;
   }
 
-  // Returns the blocks that hit.
+  // Looks up, loads and saves one request. Returns the number of blocks that hit.
   size_t Serve(const std::vector<uint64_t>& chain) {
     now += 1'000'000;
     const Outcomes found =
         Await(store->Lookup({{partition}, Run(chain, 0, chain.size()).hashes}, 60s));
     const size_t hit = std::ranges::find(found, kMissing) - found.begin();
-    CHECK(Await(store->Load(Run(chain, 0, hit), 60s)) == Outcomes(hit, kOk));
+    REQUIRE(Await(store->Load(Run(chain, 0, hit), 60s)) == Outcomes(hit, kOk));
     Await(store->Dump(Run(chain, hit, chain.size()), 60s));
     return hit;
   }
@@ -58,20 +58,24 @@ struct TierFixture : StoreFixture {
 
 }  // namespace
 
-TEST(ReplayCountsOnlyLeadingHitsAndOptimalLooksAhead) {
+TEST_CASE("replay counts only leading hits and optimal looks ahead") {
   const Trace trace{{1, 2}, {3}, {1, 2}, {3}, {1, 2}};
-  CHECK(Hits(trace, 3, NewLruPolicy()) == 5);
-  CHECK(Hits(trace, 2, NewLruPolicy()) == 2);  // the tail goes first, so the head hits
-  CHECK(ReplayOptimal(trace, 2) == 4);
-  CHECK(Hits({{1}, {2, 1}}, 9, NewLruPolicy()) == 0);
+  REQUIRE(Hits(trace, 3, NewLruPolicy()) == 5);
+  // The deepest block is evicted first, so the first block still hits.
+  REQUIRE(Hits(trace, 2, NewLruPolicy()) == 2);
+  REQUIRE(ReplayOptimal(trace, 2) == 4);
+  REQUIRE(Hits({{1}, {2, 1}}, 9, NewLruPolicy()) == 0);
 }
 
-TEST(EveryPolicyEvictsAnIdleBlockThatItHoldsWheneverThereIsOne) {
-  for (const auto& policy : {NewLruPolicy(), NewLearnedPolicy(nullptr)}) {
+TEST_CASE("every policy evicts an evictable block that it holds whenever there is one") {
+  for (const bool learned : {false, true}) {
+    CAPTURE(learned);
+    const auto policy = learned ? NewLearnedPolicy(nullptr) : NewLruPolicy();
     std::mt19937_64 random(1);
     std::set<Address> held;
     for (int64_t step = 0; step < 3000; ++step) {
-      // Uses come late and twice, some blocks come unobserved, and any block can leave.
+      // Uses arrive late or twice, some blocks are inserted without Observe(), and any block can be
+      // removed.
       const Use use{1000 * (step - int64_t(random() % 4)), random() % 3};
       const Partition partition{{}, uint32_t(random() % 2)};
       std::vector<Hash> hashes(random() % 6);
@@ -85,43 +89,50 @@ TEST(EveryPolicyEvictsAnIdleBlockThatItHoldsWheneverThereIsOne) {
       };
       while (held.size() > (step % 500 ? 40 : 0)) {
         const auto victim = policy->ChooseVictim(is_evictable);
-        CHECK(victim ? is_evictable(*victim) && held.contains(*victim)
-                     : std::ranges::none_of(held, is_evictable));
+        if (victim) {
+          REQUIRE(is_evictable(*victim));
+          REQUIRE(held.contains(*victim));
+        } else {
+          REQUIRE(std::ranges::count_if(held, is_evictable) == 0);
+        }
         policy->Remove(held.extract(victim.value_or(*held.begin())).value());
       }
     }
   }
 }
 
-TEST(PolicyHistoryIsBounded) {
+TEST_CASE("the learned policy's history is bounded") {
   ReuseModel model;
   UseHistory history(model);
   for (int64_t step = 1; step < 2000; ++step) {
     history.Trim(100, 10);
     history.Add({}, std::vector{HashOf(0), HashOf(step)}, {step, 0});
-    CHECK(history.blocks() <= 102);
+    REQUIRE(history.blocks() <= 102);
   }
-  CHECK(history.Find({HashOf(1990), {}}) && !history.Find({HashOf(1900), {}}));
+  REQUIRE(history.Find({HashOf(1990), {}}) != nullptr);
+  REQUIRE(history.Find({HashOf(1900), {}}) == nullptr);
 }
 
-TEST(PolicyLessonsGiveAHeadStartAndDamagedOnesAreRefused) {
+TEST_CASE("a restored policy state gives hits at once and a damaged one is refused") {
   const std::string snapshot = PolicyStateAfter(Workloads(1, 6000).Loop(40, 8), 100);
   const Trace next = Workloads(2, 1000).Loop(40, 8);
-  CHECK(Hits(next, 100, NewLearnedPolicy(nullptr)) == 0 &&
-        Hits(next, 100, RestoredPolicy(snapshot)) > 300);
+  REQUIRE(Hits(next, 100, NewLearnedPolicy(nullptr)) == 0);
+  REQUIRE(Hits(next, 100, RestoredPolicy(snapshot)) > 300);
 
   PolicyState policy_state;
-  CHECK(!policy_state.Restore("") && !policy_state.Restore(snapshot + "x") &&
-        !policy_state.Restore(snapshot.substr(1)));
+  REQUIRE_FALSE(policy_state.Restore(""));
+  REQUIRE_FALSE(policy_state.Restore(snapshot + "x"));
+  REQUIRE_FALSE(policy_state.Restore(snapshot.substr(1)));
   for (size_t at = 0; at < snapshot.size(); at += at < 16 ? 1 : 997) {
     std::string damaged = snapshot;
     damaged[at] ^= 1;
-    CHECK(!policy_state.Restore(damaged));
+    REQUIRE_FALSE(policy_state.Restore(damaged));
   }
-  CHECK(!policy_state.TakeRestored() && policy_state.TakeSnapshot().empty());
+  REQUIRE_FALSE(policy_state.TakeRestored());
+  REQUIRE(policy_state.TakeSnapshot().size() == 0);
 }
 
-TEST(PolicyInTheCacheStageKeepsPartOfALoopThatLruLosesWhole) {
+TEST_CASE("the learned policy keeps part of a loop on which LRU never hits") {
   const Trace trace = Workloads(1, 6000).Loop(40, 8);
   const auto hits_with = [&](std::unique_ptr<CachePolicy> policy) {
     TierFixture tier(100, std::move(policy));
@@ -129,13 +140,15 @@ TEST(PolicyInTheCacheStageKeepsPartOfALoopThatLruLosesWhole) {
     for (const auto& chain : trace) hits += tier.Serve(chain);
     return hits;
   };
-  CHECK(hits_with(NewLruPolicy()) == 0 && hits_with(NewLearnedPolicy(nullptr)) > 1500);
+  REQUIRE(hits_with(NewLruPolicy()) == 0);
+  REQUIRE(hits_with(NewLearnedPolicy(nullptr)) > 1500);
 }
 
-TEST(PolicyKeepsBlocksThatArePrefetchedOrLoadedInPart) {
-  // It has learned that a new block is the first to give up.
+TEST_CASE("the learned policy keeps blocks that are prefetched or loaded in part") {
+  // On this trace, the policy learns to evict new blocks first.
   const Trace trace = Workloads(1, 3000).Loop(10, 8);
   for (const bool prefetch : {true, false}) {
+    CAPTURE(prefetch);
     TierFixture tier(30, RestoredPolicy(PolicyStateAfter(trace, 30)), true);
     const std::vector<uint64_t> stored{9001, 9002, 9003, 9004, 9005, 9006, 9007, 9008};
     tier.Serve(stored);
@@ -149,45 +162,48 @@ TEST(PolicyKeepsBlocksThatArePrefetchedOrLoadedInPart) {
     Await(prefetch ? tier.store->Prefetch(ahead, 60s) : tier.store->Load(ahead, 60s));
     tier.Serve({9101, 9102, 9103, 9104, 9105, 9106});
     tier.faults->Inject("read", {.error = EIO});
-    CHECK(Await(tier.store->Load(tier.Run(stored, 0, 8), 60s)) == Outcomes(8, kOk));
+    REQUIRE(Await(tier.store->Load(tier.Run(stored, 0, 8), 60s)) == Outcomes(8, kOk));
   }
 }
 
-// These are single-threaded, and too long for a build with sanitizers.
+// The tests below are single-threaded, and too slow for a build with sanitizers.
 #ifdef NDEBUG
 
-TEST(PolicyThatLearnsIsWithinOnePercentOfLruOnEveryShapeAndMostlyAbove) {
+TEST_CASE("the learned policy is within 1% of LRU on every workload and mostly above it") {
   size_t runs = 0, well_above = 0;
   for (const auto& [shape, trace] : Workloads(7, 50'000).All()) {
     for (size_t capacity : {300, 1000, 3000}) {
+      CAPTURE(capacity);
       const double lru = Hits(trace, capacity, NewLruPolicy());
       const double learned = Hits(trace, capacity, NewLearnedPolicy(nullptr));
-      if (learned < 0.99 * lru) throw std::runtime_error(shape + " at " + std::to_string(capacity));
+      CAPTURE(shape);
+      REQUIRE(learned >= 0.99 * lru);
       ++runs;
       well_above += learned > 1.05 * lru;
     }
   }
-  CHECK(well_above > runs / 2);
+  REQUIRE(well_above > runs / 2);
 }
 
-TEST(PolicyThatIsMisledDoesNotLoseAgainAndAgain) {
+TEST_CASE("a misled policy does not keep losing to LRU") {
   const Trace trace = Workloads(1, 400'000).ThereAndBack(50, 300, 10);
-  CHECK(Hits(trace, 2000, NewLearnedPolicy(nullptr)) > 0.99 * Hits(trace, 2000, NewLruPolicy()));
+  REQUIRE(Hits(trace, 2000, NewLearnedPolicy(nullptr)) > 0.99 * Hits(trace, 2000, NewLruPolicy()));
 }
 
-TEST(PolicyGainsAtEveryTimeScale) {
+TEST_CASE("the learned policy gains at every time scale") {
   for (size_t scale : {1, 4, 16}) {
+    CAPTURE(scale);
     const Trace trace = Workloads(3, 20'000 * scale).Chat(50 * scale, 1, 3);
     const size_t capacity = 120 * scale;
-    CHECK(Hits(trace, capacity, NewLearnedPolicy(nullptr)) >
-          1.3 * Hits(trace, capacity, NewLruPolicy()));
+    REQUIRE(Hits(trace, capacity, NewLearnedPolicy(nullptr)) >
+            1.3 * Hits(trace, capacity, NewLruPolicy()));
   }
 }
 
-TEST(PolicyUnlearnsTheLessonsOfAnotherWorkload) {
+TEST_CASE("the learned policy recovers from the state of another workload") {
   const std::string snapshot = PolicyStateAfter(Workloads(1, 100'000).Loop(300, 16), 1000);
   const Trace trace = Workloads(2, 100'000).Chat(50, 0.7);
-  CHECK(Hits(trace, 1000, RestoredPolicy(snapshot)) > 0.99 * Hits(trace, 1000, NewLruPolicy()));
+  REQUIRE(Hits(trace, 1000, RestoredPolicy(snapshot)) > 0.99 * Hits(trace, 1000, NewLruPolicy()));
 }
 
 #endif

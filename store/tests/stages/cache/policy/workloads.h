@@ -1,4 +1,4 @@
-// Seeded traces of many shapes, each of about `uses` block uses.
+// Generates seeded traces of many workloads. Each trace has about `uses` block uses.
 #pragma once
 
 #include <algorithm>
@@ -15,8 +15,8 @@ class Workloads {
  public:
   Workloads(uint64_t seed, size_t uses) : random_(seed), uses_(uses) {}
 
-  // Documents of skewed popularity, each with a question that never comes again. With `phases`,
-  // all are replaced that many times.
+  // Documents of skewed popularity, each followed by a question that never recurs. Each of the
+  // `phases` has its own documents.
   Trace Zipf(size_t documents, size_t longest, size_t question, size_t phases = 1) {
     return Fill([&](double done) {
       const size_t phase = static_cast<size_t>(done * double(phases));
@@ -32,7 +32,7 @@ class Workloads {
     });
   }
 
-  // A working set that slides on, so that the most used blocks have the least life left.
+  // A sliding working set, in which the blocks with the most past uses have the fewest uses left.
   Trace Drift(size_t documents, size_t longest) {
     size_t step = 0;
     return Fill([&](double) { return Document(++step / 6 + Below(documents), longest); });
@@ -76,8 +76,8 @@ class Workloads {
     });
   }
 
-  // Conversations under a few system prompts. Each goes on after a turn with the chance `stay`,
-  // and ends after `most_turns`.
+  // Conversations under a few system prompts. After each turn a conversation continues with the
+  // probability `stay`, up to `most_turns`.
   Trace Chat(size_t gap, double stay, size_t most_turns = 40) {
     return Sessions(gap, [&](Chain& chain, size_t turn) {
       chain = Extended(turn ? chain : Document(Skewed(8), 4), 1 + Below(turn ? 3 : 10));
@@ -106,7 +106,8 @@ class Workloads {
     });
   }
 
-  // Every shape. The last ones change shape midway, which turns what was learned false.
+  // Returns every workload by name. The last three change midway, which makes what the policy has
+  // learned wrong.
   std::map<std::string, Trace> All() {
     const auto then = [](Trace first, const Trace& second) {
       first.insert(first.end(), second.begin(), second.end());
@@ -139,7 +140,7 @@ class Workloads {
  private:
   using Chain = std::vector<uint64_t>;
 
-  // The standard's distributions differ between libraries.
+  // These replace the standard distributions, whose results differ between C++ libraries.
   size_t Below(size_t bound) { return random_() % bound; }
   double Unit() { return double(random_() >> 11) * 0x1p-53; }
   size_t Skewed(size_t count) { return static_cast<size_t>(std::pow(double(count), Unit())) - 1; }
