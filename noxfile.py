@@ -126,7 +126,7 @@ def gpu(session: nox.Session) -> None:
 
 @nox.session
 def native(session: nox.Session) -> None:
-    """The store's C++ tests: plain, under ASan and UBSan, and under TSan."""
+    """The store's C++ tests: plain, under ASan and UBSan, and under TSan. They need doctest."""
     session.install(*group("native"))
     install_nvcc(session)
     for name in session.posargs or SANITIZERS:

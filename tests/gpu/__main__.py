@@ -1,8 +1,11 @@
 """Builds the package, runs the GPU tests and the copy benchmark, and prints a table.
 
-It needs torch, transformers and pytest. The build needs scikit-build-core, nanobind, CMake and a
-C++ compiler, with nvcc for the copy kernel. It uses no network, and installs nothing outside a
-temporary directory. Other arguments go to pytest.
+It needs torch, transformers and pytest. The build needs scikit-build-core, nanobind, CMake, a C++
+compiler and zstd, with nvcc for the copy kernel. On a machine without zstd's header and library,
+unpack Debian's libzstd-dev anywhere with `dpkg -x`, and set CMAKE_PREFIX_PATH to its `usr`.
+
+It uses no network, and installs nothing outside a temporary directory. Other arguments go to
+pytest.
 """
 
 import argparse

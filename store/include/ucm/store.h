@@ -53,6 +53,7 @@ class Store {
   // Guarded by mutex_:
   std::unique_ptr<Stage> stage_;
   std::vector<std::shared_ptr<Device>> devices_;  // Kept for their notices.
+
   // Thread-safe by itself, so Close() can drain it without mutex_.
   TaskList tasks_;
 };

@@ -76,14 +76,15 @@ class CopyQueue {
   };
 
   void Fill(InFlightBatch& in_flight);
-  // Route(), Find(), NoticeLocked(), Stall(), Refusal() and HasWork() require mutex_.
+  void Watch();
+  static void Refuse(std::array<Copies, 2> refused, Status status);
+
+  // These methods require mutex_.
   bool Route(InFlightBatch& in_flight);
   std::list<InFlightBatch>::iterator Find(const CopyBatch& batch);
   void NoticeLocked(std::string notice);
-  void Watch();
   void Stall(InFlightBatch& in_flight);
   std::optional<Status> Refusal() const;
-  static void Refuse(std::array<Copies, 2> refused, Status status);
   bool HasWork() const;
 
   const Options options_;
