@@ -13,7 +13,7 @@ import transformers
 
 from tests.cpu_engines.models import make_model
 from tests.sglang.launching import serve
-from tests.sglang.test_refusals import log_of_failed
+from tests.sglang.startup.test_refusals import log_of_failed
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.model import loading
 from ucm_adapt.sglang.namespace.fingerprint import fingerprint_weights
