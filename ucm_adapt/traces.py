@@ -1,6 +1,7 @@
-"""Records requests in the format of Mooncake's traces: lengths and block ids, no text or tokens.
+"""Records requests for `ucm-adapt replay`, in the format of Mooncake's public traces.
 
-An engine's thread only appends to a queue. Hashing and writing happen on a thread of our own.
+A line has a request's time, its lengths, and an id for each block of its prompt. It has no text and
+no tokens. The engine's thread only appends to a queue, and a thread of our own hashes and writes.
 """
 
 from __future__ import annotations
@@ -22,27 +23,28 @@ from ucm_adapt.keys import Chain
 from ucm_adapt.log import ThrottledWarning, logger
 from ucm_adapt.sizes import GIB
 
-BLOCK_TOKENS = 512
-# Prompts that wait to be hashed. Beyond that, requests are left out.
+BLOCK_TOKENS = 512  # the format fixes this, whatever block size the engine has
+# While prompts of this many tokens wait to be hashed, new requests are left out of the trace.
 MAX_QUEUED_TOKENS = 1 << 22
-# Lines are in order of arrival, unless so many wait behind a request that has not ended.
+# Lines are written in order of arrival, so they wait behind a request that has not ended. Once more
+# than this many lines wait, the ones that have ended are written out of order.
 MAX_HELD_LINES = 4096
 _INTERVAL_S = 0.2
-_ID_BITS = 53  # which every JSON reader keeps exact
+_ID_BITS = 53  # a double holds 53 bits, so every JSON reader keeps such an id exact
 
 
 @dataclass(eq=False)
 class Line:
-    """Set `output_length` when the request ends, and the line is written."""
+    """One request in a trace. The line is written once its owner has set `output_length`."""
 
-    timestamp: int
+    timestamp: int  # in milliseconds since 1970
     input_length: int
     output_length: int | None = None
     hash_ids: list[int] = field(default_factory=list)
 
 
 class Recorder:
-    """Writes a file of its own in `directory`, until that has `capacity` bytes."""
+    """Writes a new trace file in `directory`, until the file has `capacity` bytes."""
 
     def __init__(self, directory: str, capacity: int) -> None:
         name = f"trace-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}.jsonl"
@@ -57,21 +59,28 @@ class Recorder:
         self.left_out = 0
         self._capacity = capacity
         self._queue: deque[tuple[Line, Chain, Sequence[int]]] = deque()
-        self._queued = self._hashed = 0  # in tokens; each is written by one thread
-        self._held: deque[Line] = deque()
-        self._epoch = time.time() - time.monotonic()  # so that timestamps never go back
+        # The difference of these two totals is the queue's size. Each total is written by one
+        # thread only, so neither needs a lock.
+        self._queued_tokens = self._hashed_tokens = 0
+        self._held: deque[Line] = deque()  # the lines that are hashed, but not yet written
+        # Timestamps follow the monotonic clock, so they never go back when the time is set.
+        self._epoch = time.time() - time.monotonic()
         self._closing = threading.Event()
         self._warn = ThrottledWarning()
         self._thread = threading.Thread(target=self._run, name="ucm-trace", daemon=True)
         self._thread.start()
 
     def begin(self, chain: Chain, prompt: Sequence[int]) -> Line:
-        """`chain` is new, with blocks of `BLOCK_TOKENS`. Neither argument may change afterwards."""
+        """Starts a request's line, and returns it.
+
+        `chain` has to be empty, with blocks of `BLOCK_TOKENS`. The recorder's thread uses both
+        arguments later, so the caller must not change them.
+        """
         line = Line(int((self._epoch + time.monotonic()) * 1000), len(prompt))
         if self._closing.is_set():
             return line
-        if self._queued - self._hashed < MAX_QUEUED_TOKENS:
-            self._queued += len(prompt) + BLOCK_TOKENS
+        if self._queued_tokens - self._hashed_tokens < MAX_QUEUED_TOKENS:
+            self._queued_tokens += len(prompt) + BLOCK_TOKENS
             self._queue.append((line, chain, prompt))
         else:
             self.left_out += 1
@@ -99,27 +108,31 @@ class Recorder:
     def _hash_prompts(self) -> None:
         for _ in range(len(self._queue)):
             line, chain, prompt = self._queue.popleft()
-            # The format has an id for a last block that is not whole.
+            # The format has an id for a last block that is not whole, so pad that block.
             padded = [*prompt, *[-1] * (-len(prompt) % BLOCK_TOKENS)]
-            # A block at a time, since hashing one lets the engine's thread have the GIL.
+            # Hashing one block at a time lets the engine's thread take the GIL between blocks.
             for blocks in range(len(padded) // BLOCK_TOKENS):
                 chain.extend(padded, blocks + 1)
             line.hash_ids = [int.from_bytes(h[:8], "big") >> (64 - _ID_BITS) for h in chain.hashes]
             self._held.append(line)
-            self._hashed += len(prompt) + BLOCK_TOKENS
+            self._hashed_tokens += len(prompt) + BLOCK_TOKENS
 
     def _take_ended(self, closing: bool) -> list[Line]:
+        """Removes and returns the lines that are due to be written."""
         held = self._held
         ended: list[Line] = []
-        overtaken: list[Line] = []
+        unfinished: list[Line] = []
         while held and (held[0].output_length is not None or closing or len(held) > MAX_HELD_LINES):
             line = held.popleft()
-            (overtaken if line.output_length is None else ended).append(line)
-        held.extendleft(reversed(overtaken))
+            (unfinished if line.output_length is None else ended).append(line)
+        held.extendleft(reversed(unfinished))
         return ended
 
     def _write(self, lines: Sequence[Line]) -> str:
-        """Returns why no more can be written, if so. The file ends with a whole line even then."""
+        """Appends `lines`. If recording has to stop, returns the reason, or else an empty string.
+
+        The file ends with a whole line in either case.
+        """
         for line in lines:
             data, size = f"{json.dumps(vars(line))}\n".encode(), self._file.tell()
             if size + len(data) > self._capacity:
@@ -143,7 +156,7 @@ def open_recorder(settings: Settings) -> Recorder | None:
 
 
 def require_trace_directory(directory: str) -> None:
-    """Raises what a recorder would, and leaves no file behind."""
+    """Raises the error that a recorder in `directory` would raise, and leaves no file behind."""
     recorder = Recorder(directory, capacity=0)
     recorder.close(0)
     recorder.path.unlink(missing_ok=True)

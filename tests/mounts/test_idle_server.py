@@ -4,11 +4,11 @@ import functools
 
 import pytest
 
-from tests.scenarios.lost_mount import LostMount, shows
+from tests.scenarios.lost_mount import LostMount, await_gauges
 
 
 @pytest.fixture
-def forget():
+def reset_cache():
     """The server runs without a prefix cache of its own."""
     return lambda server: None
 
@@ -21,8 +21,8 @@ def launch(launch, monkeypatch):
 
 
 class TestLostMount(LostMount):
-    def go_on(self, server, mount):
+    def check_after_recovery(self, server, mount):
         """Pause the engine, which then takes no step at all, and unmount."""
         server.post("/pause", {}).close()
         mount.unmount()
-        assert shows(server, state=2, health=0)
+        assert await_gauges(server, state=2, health=0)

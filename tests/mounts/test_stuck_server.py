@@ -6,7 +6,7 @@ from tests.scenarios.stuck_mount import StuckMount
 
 
 @pytest.fixture
-def forget():
+def reset_cache():
     """The server runs without a prefix cache of its own."""
     return lambda server: None
 

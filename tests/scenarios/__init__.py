@@ -1,5 +1,6 @@
-"""What every engine has to do. Each engine's suite inherits these classes, and gives them `launch`.
+"""Tests that every engine has to pass on a real server.
 
+Each engine's suite inherits the classes in this package, and provides the fixture `launch`.
 `launch(model, store, ranks=1, hybrid=False, **settings)` returns a server that is not yet started.
 """
 

@@ -1,17 +1,18 @@
-"""A model that keeps a state beside its KV."""
+"""A hybrid model, whose hits need a recurrent state as well as the attention KV."""
 
 from tests.block_files import block_files, flip_a_byte, forge_zeroed_kv
 from tests.cpu_engines.models import prompt
 from tests.scenarios.asking import BLOCK, ask, hit
 from tests.waiting import until
 
-# A short convolution forgets within a few tokens, so each next turn is barely longer.
+# A short convolution's state affects only the next few tokens. So the next turn adds just two, or a
+# wrong state would not show in the answer.
 SOUND, DAMAGED, ZEROED, MISSING = (prompt(3 * BLOCK, seed) for seed in range(4))
 TURN = [7, 9]
 
 
-def _states_of(server, model, store, tokens):
-    """Send a new prompt, and return the files of its states: those of the smaller group."""
+def _save_states(server, model, store, tokens):
+    """Sends a new prompt, and returns its states' files: those of the group with fewer files."""
 
     def groups():
         by_group = {}
@@ -26,12 +27,14 @@ def _states_of(server, model, store, tokens):
 
 
 class Hybrid:
+    """Saves four prompts, spoils the states of three, and continues each after a restart."""
+
     def test_the_next_turn_hits_with_its_state_and_only_with_it(self, launch, model_of, store):
         model = model_of("short convolution")
         with launch(model, store, hybrid=True) as server:
-            _states_of(server, model, store, SOUND)
+            _save_states(server, model, store, SOUND)
             faults = {flip_a_byte: DAMAGED, forge_zeroed_kv: ZEROED, type(store).unlink: MISSING}
-            states = {fault: _states_of(server, model, store, p) for fault, p in faults.items()}
+            states = {fault: _save_states(server, model, store, p) for fault, p in faults.items()}
         for fault, paths in states.items():
             for path in paths:
                 fault(path)

@@ -1,4 +1,4 @@
-"""A mount that goes from under a server with nothing to do, and comes back. Needs FUSE."""
+"""A mount that is unmounted under an idle server, and then mounted again. This needs FUSE."""
 
 import contextlib
 from urllib.error import HTTPError
@@ -10,11 +10,11 @@ from tests.waiting import until
 STORED = three_blocks(0)
 
 
-def shows(server, state, health):
-    """Waits until every rank's gauges say so, with no request to bring them."""
+def await_gauges(server, state, health):
+    """Waits until the server's gauges have these values, without sending it a request."""
 
     def gauges():
-        # They may not be there yet, and on a busy machine SGLang fails a slow scrape.
+        # The gauges may not be exported yet, and on a busy machine SGLang fails a slow scrape.
         with contextlib.suppress(ValueError, HTTPError):
             return server.metric("ucm:store_state"), server.metric("ucm:posix_store_health")
 
@@ -22,26 +22,27 @@ def shows(server, state, health):
 
 
 class LostMount:
-    """Needs the fixture `forget(server)`, and a `launch` whose server has metrics."""
+    """Needs the fixture `reset_cache(server)`, and a `launch` that turns metrics on."""
 
-    def test_an_idle_servers_gauges_follow_its_mount(self, launch, forget, model, store):
+    def test_an_idle_servers_gauges_follow_its_mount(self, launch, reset_cache, model, store):
         with (
             Mount(store, store.with_name("mount")) as mount,
             launch(model, mount.point, store_pipeline="Posix", io_direct=False) as server,
         ):
-            assert shows(server, state=0, health=1)
+            assert await_gauges(server, state=0, health=1)
             save(server, model, store, STORED)
-            forget(server)
+            reset_cache(server)
             mount.unmount()
-            assert shows(server, state=2, health=0)
-            # This brings the workers' own state, which has to be taken back without a request too.
+            assert await_gauges(server, state=2, health=0)
+            # This request makes the workers report the failure too. Their gauges then also have to
+            # recover without another request.
             assert hit(server, model, STORED) == 0
             assert not list(mount.point.iterdir())
             with Mount(store, mount.point) as again:
-                assert shows(server, state=0, health=1)
-                forget(server)
+                assert await_gauges(server, state=0, health=1)
+                reset_cache(server)
                 assert hit(server, model, STORED) == 3 * BLOCK
-                self.go_on(server, again)
+                self.check_after_recovery(server, again)
 
-    def go_on(self, server, mount):
-        """What an engine has to add, on the same server."""
+    def check_after_recovery(self, server, mount):
+        """An engine's subclass can override this to run more checks on the same server."""

@@ -1,4 +1,4 @@
-"""Tensor parallelism."""
+"""Tensor parallelism over two ranks, each of which stores its own shard of every block."""
 
 from tests.block_files import flip_a_byte
 from tests.scenarios.asking import BLOCK, hit, save, three_blocks
@@ -7,7 +7,9 @@ SOUND, HALF_DAMAGED, HALF_MISSING = map(three_blocks, range(3))
 
 
 class TwoRanks:
-    def test_each_rank_keeps_its_shard_and_a_fault_in_one_splits_no_ranks(
+    """If one rank's shard is damaged or missing, both ranks have to recompute that block."""
+
+    def test_each_rank_keeps_its_shard_and_a_fault_in_one_is_a_miss_on_both(
         self, launch, model, store
     ):
         with launch(model, store, ranks=2) as server:

@@ -1,4 +1,8 @@
-"""Restart, salt and damage. One pair of starts serves them all, and an engine's own tests too."""
+"""Hits after a restart: of plain prompts, of salted ones, and of damaged blocks.
+
+Starting a server is slow, so all these tests share one pair of starts. The first server fills the
+store, and the second answers the tests, including any that an engine's suite adds.
+"""
 
 import pytest
 
@@ -11,14 +15,14 @@ PLAIN, ZEROED, SALTED, *DAMAGED = map(three_blocks, range(3 + len(DAMAGES)))
 
 
 def fill(server, model, store):
-    """What the first server does. Returns the files of the prompts that are tampered with."""
+    """Saves the prompts on the first server. Returns the files of those that tests tamper with."""
     save(server, model, store, PLAIN)
     save(server, model, store, SALTED, cache_salt="a")
     return {tuple(tokens): save(server, model, store, tokens) for tokens in (ZEROED, *DAMAGED)}
 
 
 class AfterARestart:
-    """Needs the fixtures `server`, the second one, and `files`, which `fill` returned."""
+    """Needs the fixtures `server`, the restarted server, and `files`, the result of `fill`."""
 
     def test_every_whole_block_hits_with_the_same_answer(self, server, model):
         assert hit(server, model, PLAIN) == 3 * BLOCK
@@ -40,6 +44,6 @@ class AfterARestart:
         assert " damaged" in server.log
         until(lambda: path.exists() and path.read_bytes() != damaged)
 
-    def test_the_comparison_goes_red_on_zeroed_kv(self, server, model, files):
+    def test_the_comparison_fails_on_zeroed_kv(self, server, model, files):
         forge_zeroed_kv(files[tuple(ZEROED)][1])
         assert ask(server, model, ZEROED) == (False, 3 * BLOCK)

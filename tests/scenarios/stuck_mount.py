@@ -1,4 +1,4 @@
-"""A mount that stops answering, and comes back. Needs FUSE."""
+"""A mount that stops answering, and later answers again. This needs FUSE."""
 
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -12,25 +12,25 @@ HEALTH = {"health_check_interval_s": 0.1, "health_check_timeout_s": 2, "initial_
 
 
 class StuckMount:
-    """Needs the fixture `forget(server)`, which empties the engine's own cache."""
+    """Needs the fixture `reset_cache(server)`, which empties the engine's own cache."""
 
-    def test_a_stuck_mount_costs_hits_and_nothing_else(self, launch, forget, model, store):
+    def test_a_stuck_mount_costs_hits_and_nothing_else(self, launch, reset_cache, model, store):
         settings = {"store_pipeline": "Posix", "store_health": HEALTH, "io_direct": False}
         with (
             Mount(store, store.with_name("mount")) as mount,
             launch(model, mount.point, **settings) as server,
         ):
             save(server, model, store, STORED)
-            forget(server)
+            reset_cache(server)
             mount.delay(math.inf)
             with ThreadPoolExecutor() as pool:
                 prompts = [STORED, *map(three_blocks, range(1, 4))]
                 assert list(pool.map(lambda tokens: hit(server, model, tokens), prompts)) == [0] * 4
-            forget(server)
+            reset_cache(server)
             assert hit(server, model, STORED) == 0
 
             def hits_again():
-                forget(server)
+                reset_cache(server)
                 return hit(server, model, STORED) == 3 * BLOCK
 
             mount.delay(0)

@@ -1,1 +1,1 @@
-"""The suite of an SGLang release, on real servers."""
+"""The tests that every supported SGLang release has to pass, most of them on real servers."""

@@ -1,3 +1,5 @@
+"""The fixtures that the scenarios in `tests/scenarios` need of an engine."""
+
 import pytest
 
 from tests.sglang.launching import serve
@@ -9,5 +11,5 @@ def launch():
 
 
 @pytest.fixture
-def forget():
+def reset_cache():
     return lambda server: server.flush()

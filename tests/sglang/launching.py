@@ -1,25 +1,41 @@
+"""Builds the launch lines of SGLang servers that use our backend."""
+
+import pytest
+
+from tests.cpu_engines.serving import StartError
 from tests.cpu_engines.sglang_server import Server, backend
 from tests.scenarios.asking import BLOCK
 
-# By default a request waits for storage for a time, which a busy machine would now and then pass.
-PATIENT = ("--hicache-storage-prefetch-policy", "wait_complete")
+# By default, SGLang stops waiting for a load after a timeout, which a busy machine sometimes
+# exceeds. With this policy a request always waits for its load.
+WAIT_FOR_LOADS = ("--hicache-storage-prefetch-policy", "wait_complete")
 UNPATCHED = {"ENABLE_UCM_PATCH": "0"}
 OURS = {"backend_name": "ucm", "module_path": "ucm_adapt.sglang", "class_name": "UnifiedCacheStore"}
 
 
 def dynamic(**settings):
+    """Returns the flags that load our backend as a `dynamic` one, which needs no patch."""
     return ("--enable-hierarchical-cache", *backend(OURS | settings, "dynamic"))
 
 
 def serve(model, store, *flags, ranks=1, hybrid=False, env=(), **settings):
+    """Returns a server, not yet started, that uses the backend `ucm` with these settings."""
     flags += backend({"storage_backends": store, **settings})
     return serve_with(model, store.parent, *flags, ranks=ranks, hybrid=hybrid, env=env)
 
 
 def serve_with(model, directory, *flags, ranks=1, hybrid=False, env=()):
-    """`flags` name the backend."""
-    flags = ("--context-length", 1024, "--tp-size", ranks, *PATIENT, *flags)
+    """Returns a server that is not yet started. Unlike with `serve`, `flags` name the backend."""
+    flags = ("--context-length", 1024, "--tp-size", ranks, *WAIT_FOR_LOADS, *flags)
     if ranks > 1:
         env = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1", **dict(env)}
-    # Without CUDA, SGLang keeps states only for pages of one token.
+    # Without CUDA, SGLang caches a hybrid model's states only if a page has one token.
     return Server(model, *flags, directory=directory, block_tokens=1 if hybrid else BLOCK, env=env)
+
+
+def log_of_failed(server):
+    """Starts a server that has to fail and to leave no process behind, and returns its log."""
+    with pytest.raises(StartError) as failed, server:
+        pass
+    assert failed.value.survivors == []
+    return str(failed.value)

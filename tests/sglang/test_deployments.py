@@ -1,4 +1,4 @@
-"""Other ways to launch SGLang. These are left out of the core set."""
+"""Other ways to launch SGLang: unpatched, in each layout, and attached to a running server."""
 
 import base64
 import io
@@ -46,7 +46,7 @@ def test_a_server_with_no_patches_shares_what_it_safely_can(model, store, tmp_pa
         assert "applied hicache" not in second.log
         assert "without ENABLE_UCM_PATCH=1, no request can opt out" in second.log
         assert hit(second, model, PROMPT, cache_salt="a") == 0
-        second.flush()  # the oldest release has fetched the unsalted pages, though it used none
+        second.flush()  # the oldest release has prefetched the unsalted pages, but not used them
         assert hit(second, model, PROMPT) == 3 * BLOCK
         assert hit(second, model, OTHER, cache_salt="a") == 0
         save(second, model, store, three_blocks(2))
@@ -73,7 +73,7 @@ def test_each_layout_and_pipeline_hits(model_of, store, kind, name, pipeline):
     with serve(model, store, *layout(name), store_pipeline=pipeline) as server:
         save(server, model, store, PROMPT)
         server.flush()
-        hit(server, model, OTHER)  # which takes the host pages that the first had
+        hit(server, model, OTHER)  # this overwrites the host pages that PROMPT had
         assert hit(server, model, PROMPT) == 3 * BLOCK
     (manifest,) = store.glob("*/*/manifest.json")
     (rank,) = json.loads(manifest.read_text())["fields"]["ranks"]

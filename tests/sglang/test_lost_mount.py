@@ -1,3 +1,5 @@
+"""The lost-mount scenario, on an SGLang server that exports metrics."""
+
 import pytest
 
 from tests.scenarios.lost_mount import LostMount

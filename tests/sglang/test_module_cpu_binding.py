@@ -1,4 +1,4 @@
-"""A real scheduler's threads, on two of this host's CPUs that it takes for two cores."""
+"""CPU binding of a real scheduler's threads, on two CPUs that a fake topology calls two cores."""
 
 import os
 from pathlib import Path
@@ -18,7 +18,7 @@ os.sched_setaffinity(0, {cpus})
 
 
 def placements(server):
-    """The distinct CPU sets of the scheduler's own threads, and of the store's."""
+    """Returns the distinct CPU sets of the scheduler's own threads, and those of the store's."""
     everyone = psutil.Process(server.pid).children(recursive=True)
     (scheduler,) = (process for process in everyone if "scheduler" in process.cmdline()[0])
     found = {False: set(), True: set()}
@@ -29,7 +29,7 @@ def placements(server):
 
 
 def test_store_threads_get_cores_of_their_own(model, store, tmp_path):
-    """With no flag of HiCache's but the two that name the backend."""
+    """The launch has only the two HiCache flags that name the backend and give its settings."""
     first, second = sorted(os.sched_getaffinity(0))[:2]
     write_host(tmp_path / "host", [str(first), str(second)], [f"{first},{second}"], ())
     site = SITECUSTOMIZE.format(root=str(tmp_path / "host"), cpus={first, second})

@@ -1,4 +1,4 @@
-"""SGLang needs no patch for this: it recomputes what the backend says it could not load."""
+"""Failure recovery needs no patch: SGLang recomputes whatever the backend could not load."""
 
 import pytest
 

@@ -1,4 +1,7 @@
-"""Our launch line, then upstream's, on one store. Both servers have LoRA adapters."""
+"""The `hicache` patches: a server with our launch line, then one with upstream's, on one store.
+
+Both servers have LoRA adapters.
+"""
 
 import json
 import shutil
@@ -14,7 +17,7 @@ from tests.sglang.launching import serve, serve_with
 from tests.waiting import until
 from ucm_adapt import cli
 
-ADAPTED, KEPT_BACK, FORGED, LAST, PRUNED = map(three_blocks, range(10, 15))
+ADAPTED, NOT_SAVED, FORGED, LAST, PRUNED = map(three_blocks, range(10, 15))
 
 
 def upstreams_line(store):
@@ -52,7 +55,7 @@ def directory(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def adapted(model, directory):
-    """The models that two adapters amount to."""
+    """The two models that result from merging each of two LoRA adapters into the base model."""
     adapters = [make_adapter(directory / f"adapter{seed}", model, seed) for seed in (0, 1)]
     return [merged(directory / f"merged{i}", model, each) for i, each in enumerate(adapters)]
 
@@ -63,20 +66,21 @@ def files(model, directory, adapted):
     shutil.copytree(directory / "adapter0", place)
     traces = {"enable_record_traces": True, "trace_directory": directory / "traces"}
     with serve(model, store, *lora(one=place), **traces) as first:
-        assert hit(first, model, KEPT_BACK, extra_key="ucm:bypass") == 0
-        assert hit(first, model, KEPT_BACK, kv_transfer_params={"ucm_save": False}) == 0
+        assert hit(first, model, NOT_SAVED, extra_key="ucm:bypass") == 0
+        assert hit(first, model, NOT_SAVED, kv_transfer_params={"ucm_save": False}) == 0
         files = restart.fill(first, model, store)
         save(first, adapted[0], store, ADAPTED, lora_path="one")
         until(lambda: len(trace(directory)) == len(files) + 3)
-    assert len(block_files(store)) == 3 * (len(files) + 3), "none of those that were kept back"
+    assert len(block_files(store)) == 3 * (len(files) + 3), "no opted-out request is saved"
     return files
 
 
 @pytest.fixture(scope="module")
 def server(model, directory, files):
-    """The first server's adapter has moved, and other weights have its name and path.
+    """The second server. The first server's adapter now has another name and path.
 
-    Its --context-length is another too, which shapes no KV.
+    Other weights have taken over the old name and path. The server also has another
+    --context-length, which does not shape this model's KV.
     """
     place = directory / "adapter"
     shutil.copytree(directory / "adapter1", place, dirs_exist_ok=True)
@@ -92,7 +96,7 @@ def trace(directory):
 
 
 class TestAfterARestart(restart.AfterARestart):
-    """The last one ends the server's hits."""
+    """The order matters: the last two tests take the server out of the shared namespace."""
 
     def test_another_context_length_joins_the_first_servers_namespace(self, server, directory):
         (manifest,) = directory.glob("store/*/*/manifest.json")
@@ -114,7 +118,7 @@ class TestAfterARestart(restart.AfterARestart):
     def test_a_request_that_opts_out_loads_nothing(self, server, model):
         server.flush()
         assert hit(server, model, restart.PLAIN, extra_key="ucm:bypass") == 0
-        assert hit(server, model, KEPT_BACK, extra_key="ucm:bypass") == 0
+        assert hit(server, model, NOT_SAVED, extra_key="ucm:bypass") == 0
 
     def test_a_client_sees_a_hit_as_cached_tokens_of_the_storage_tier(self, server):
         def cached_tokens():
@@ -147,9 +151,9 @@ class TestAfterARestart(restart.AfterARestart):
         until(lambda: read() == [sum(pair) for pair in zip(before, gains, strict=True)])
         assert server.metric("ucm:store_state") == 0
 
-    def test_a_head_that_the_store_has_lost_is_saved_again(self, server, model, directory):
-        head = save(server, model, directory / "store", PRUNED)
-        for path in head:
+    def test_a_prefix_that_the_store_has_lost_is_saved_again(self, server, model, directory):
+        prefix = save(server, model, directory / "store", PRUNED)
+        for path in prefix:
             path.unlink()
         longer = PRUNED + three_blocks(20)
         hit(server, model, longer)
@@ -178,7 +182,7 @@ class TestAfterARestart(restart.AfterARestart):
         server.flush()
         save(server, model, directory / "store", restart.PLAIN)
         assert before < set(block_files(directory / "store"))
-        assert set(directory.glob("store/*/*/manifest.json")) == manifests, "none has the secret"
+        assert set(directory.glob("store/*/*/manifest.json")) == manifests, "or the secret leaks"
         server.flush()
         assert hit(server, model, restart.PLAIN) == 3 * BLOCK
 

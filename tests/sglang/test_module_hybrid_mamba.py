@@ -1,4 +1,4 @@
-"""SGLang needs no patch for this: its own tree asks the backend for states."""
+"""Hybrid models need no patch: SGLang's own radix tree asks the backend for their states."""
 
 import pytest
 

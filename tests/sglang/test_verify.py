@@ -1,3 +1,5 @@
+"""`ucm-adapt verify` against an SGLang server that it cannot measure."""
+
 import pytest
 
 from tests.sglang.launching import serve

@@ -1,3 +1,5 @@
+"""The trace recorder: its block ids, the order of its lines, and its limits."""
+
 import json
 import random
 import threading
@@ -48,7 +50,7 @@ def test_lines_are_in_order_of_arrival_and_only_for_requests_that_ended(tmp_path
     assert lines[0]["timestamp"] <= lines[1]["timestamp"]
 
 
-def test_a_request_that_never_ends_holds_back_only_so_many(tmp_path, monkeypatch):
+def test_a_request_that_never_ends_holds_back_a_bounded_number_of_lines(tmp_path, monkeypatch):
     monkeypatch.setattr(traces, "MAX_HELD_LINES", 2)
     recorder = Recorder(str(tmp_path), 1 << 20)
     slow = begin(recorder, TOKENS[:9])

@@ -1,7 +1,9 @@
 """The `ucm:` metrics, for any engine. docs/metrics.md is their manual.
 
-A `Metrics` gathers what happens, a `StoreMeter` adds what a store's stages count, and an `Exporter`
-puts what is taken from a metrics into Prometheus, in the same process or another:
+`catalogue` declares every metric. A `Metrics` object accumulates what happens in one process:
+`accounting` adds finished transfers to it, and a `StoreMeter` adds what the store's stages count.
+`Metrics.take` returns a `Snapshot` of plain values, which an `Exporter` puts into Prometheus, in
+the same process or in another:
 
     metrics = Metrics()
     meter, exporter = StoreMeter(store, metrics), Exporter(["model_name"])

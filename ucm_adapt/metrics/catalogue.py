@@ -1,4 +1,8 @@
-"""Every metric. One has upstream's name only if it has upstream's meaning."""
+"""Declares every metric: its name, its help text, and its kind.
+
+A metric has the name that upstream uses only if it also has upstream's meaning, so that a dashboard
+that was made for upstream never shows a wrong number.
+"""
 
 from __future__ import annotations
 
@@ -7,27 +11,31 @@ from typing import NamedTuple
 
 PREFIX = "ucm:"
 
+# Makes one value of a gauge out of several ranks' values: `sum`, `max` or `min`.
+_Aggregate = Callable[[Iterable[float]], float]
+
+# Each table maps a metric's name to its help text. A histogram has its buckets beside the text, and
+# a gauge the way in which its ranks' values are aggregated.
 COUNTERS: dict[str, str] = {}
-HISTOGRAMS: dict[str, tuple[str, tuple[float, ...]]] = {}  # with their buckets
-# With the way in which several ranks' values make one.
-GAUGES: dict[str, tuple[str, Callable[[Iterable[float]], float]]] = {}
+HISTOGRAMS: dict[str, tuple[str, tuple[float, ...]]] = {}
+GAUGES: dict[str, tuple[str, _Aggregate]] = {}
 
 _MILLISECONDS = (0.25, 1, 2.5, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10_000, 30_000)
-_SHARES = (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1)
+_RATIOS = (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1)
 
 
-def _counter(name: str, meaning: str) -> str:
-    COUNTERS[name] = meaning
+def _counter(name: str, help_text: str) -> str:
+    COUNTERS[name] = help_text
     return name
 
 
-def _histogram(name: str, meaning: str, buckets: tuple[float, ...] = _MILLISECONDS) -> str:
-    HISTOGRAMS[name] = meaning, buckets
+def _histogram(name: str, help_text: str, buckets: tuple[float, ...] = _MILLISECONDS) -> str:
+    HISTOGRAMS[name] = help_text, buckets
     return name
 
 
-def _gauge(name: str, meaning: str, fold: Callable[[Iterable[float]], float]) -> str:
-    GAUGES[name] = meaning, fold
+def _gauge(name: str, help_text: str, aggregate: _Aggregate) -> str:
+    GAUGES[name] = help_text, aggregate
     return name
 
 
@@ -37,7 +45,7 @@ HIT_TOKENS = _counter("ucm_hit_tokens_total", "Further prompt tokens found in th
 QUERY_BLOCKS = _counter("total_prefix_query_blocks_total", "Whole blocks of prompts")
 LOCAL_HIT_BLOCKS = _counter("gpu_hbm_hit_blocks_total", "Blocks in the engine's own cache")
 HIT_BLOCKS = _counter("ucm_hit_blocks_total", "Further blocks found in the store")
-HIT_RATES = _histogram("interval_lookup_hit_rates", "Each prompt's share from the store", _SHARES)
+HIT_RATES = _histogram("interval_lookup_hit_rates", "Each prompt's share from the store", _RATIOS)
 
 LOOKUP_MS = _histogram("lookup_duration_ms", "Time of a request's slowest lookup in storage")
 LOOKUP_ERRORS = _counter("connector_lookup_errors_total", "Lookups that failed or were late")
@@ -62,7 +70,7 @@ CACHE_MISSES = _counter("cache_lookup_miss_blocks_total", "Blocks not found in t
 
 
 class Tier(NamedTuple):
-    """The metrics of one stage, each under the name of its field in `StageStats`."""
+    """The names of one tier's metrics. Each field is named after its source in `StageStats`."""
 
     lookup_blocks: str
     lookup_hits: str
@@ -76,9 +84,8 @@ class Tier(NamedTuple):
     capacity_bytes: str
 
 
-def _tier(
-    name: str, loaded_bytes: str, dumped_bytes: str, fold: Callable[[Iterable[float]], float]
-) -> Tier:
+def _tier(name: str, loaded_bytes: str, dumped_bytes: str, aggregate: _Aggregate) -> Tier:
+    """Declares a tier's metrics. Upstream names the two byte counters differently in each tier."""
     tier = f"the {name} tier"
     return Tier(
         _counter(f"{name}_lookup_query_blocks_total", f"Blocks looked up in {tier}"),
@@ -89,12 +96,13 @@ def _tier(
         _counter(f"{name}_{dumped_bytes}_total", f"Bytes written to {tier}"),
         _counter(f"{name}_damaged_blocks_total", f"Blocks of {tier} that failed verification"),
         _counter(f"{name}_io_errors_total", f"Operations that {tier} failed"),
-        _gauge(f"{name}_store_used_bytes", f"Bytes held in {tier}", fold),
-        _gauge(f"{name}_store_capacity_bytes", f"Capacity of {tier}", fold),
+        _gauge(f"{name}_store_used_bytes", f"Bytes held in {tier}", aggregate),
+        _gauge(f"{name}_store_capacity_bytes", f"Capacity of {tier}", aggregate),
     )
 
 
-# Each rank has a memory tier of its own, and they all see the same shared ones.
+# Each rank has a memory tier of its own, so its sizes are summed. All ranks see the same files and
+# the same Mooncake cluster, so there the largest reading is taken.
 TIERS = {
     "cache": _tier("cache", "served_bytes", "dump_bytes", sum),
     "posix": _tier("posix", "s2h_bytes", "h2s_bytes", max),

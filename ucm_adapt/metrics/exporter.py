@@ -1,4 +1,4 @@
-"""Puts snapshot into `prometheus_client`, which every engine brings, in either of its modes."""
+"""Puts snapshots into `prometheus_client`, which every engine already depends on."""
 
 from __future__ import annotations
 
@@ -13,31 +13,38 @@ _Kind = Callable[..., Any]
 
 
 class Exporter:
-    """In multiprocess mode, build it once `PROMETHEUS_MULTIPROC_DIR` is set."""
+    """Registers every metric of the catalogue, and updates the metrics from snapshots.
+
+    It works in the client's multiprocess mode too. There, `PROMETHEUS_MULTIPROC_DIR` has to be set
+    before the exporter is built.
+    """
 
     def __init__(self, labels: Sequence[str], kinds: Mapping[_Kind, _Kind] | None = None) -> None:
-        """`kinds` has an engine's replacements for `Counter`, `Gauge` and `Histogram`."""
+        """`labels` are the labels' names, for which `announce` and `export` take the `values`.
+
+        `kinds` maps `Counter`, `Gauge` and `Histogram` to the classes that the engine uses instead.
+        """
         from prometheus_client import Counter, Gauge, Histogram
 
-        def register(kind: _Kind, name: str, meaning: str, **options: object) -> Any:
-            return _register((kinds or {}).get(kind, kind), name, meaning, tuple(labels), **options)
+        def register(kind: _Kind, name: str, text: str, **options: object) -> Any:
+            return _register((kinds or {}).get(kind, kind), name, text, tuple(labels), **options)
 
         self._counters = {
-            name: register(Counter, name, meaning) for name, meaning in catalogue.COUNTERS.items()
+            name: register(Counter, name, text) for name, text in catalogue.COUNTERS.items()
         }
         self._histograms = {
-            name: register(Histogram, name, meaning, buckets=buckets)
-            for name, (meaning, buckets) in catalogue.HISTOGRAMS.items()
+            name: register(Histogram, name, text, buckets=buckets)
+            for name, (text, buckets) in catalogue.HISTOGRAMS.items()
         }
         self._gauges = {
-            name: register(Gauge, name, meaning, multiprocess_mode="mostrecent")
-            for name, (meaning, _) in catalogue.GAUGES.items()
+            name: register(Gauge, name, text, multiprocess_mode="mostrecent")
+            for name, (text, _) in catalogue.GAUGES.items()
         }
 
     def announce(self, values: Sequence[object]) -> None:
-        """Start these labels' counts at 0, or `rate` would miss the first of each.
+        """Exports every counter and histogram as 0, or `rate` would miss its first increase.
 
-        A gauge appears with its first reading: a health of 0 would be a false alarm.
+        A gauge appears only with its first reading, since a health of 0 would be a false alarm.
         """
         for metric in (*self._counters.values(), *self._histograms.values()):
             metric.labels(*values)
@@ -50,11 +57,11 @@ class Exporter:
             for sample in samples:
                 histogram.observe(sample)
         for name, levels in snapshot["levels"].items():
-            _, fold = catalogue.GAUGES[name]
-            self._gauges[name].labels(*values).set(fold(levels.values()))
+            _, aggregate = catalogue.GAUGES[name]
+            self._gauges[name].labels(*values).set(aggregate(levels.values()))
 
 
 @functools.cache
-def _register(kind: _Kind, name: str, meaning: str, labels: tuple[str, ...], **options: Any) -> Any:
-    """Once in a process: a second engine there would be refused the same names."""
-    return kind(name=catalogue.PREFIX + name, documentation=meaning, labelnames=labels, **options)
+def _register(kind: _Kind, name: str, text: str, labels: tuple[str, ...], **options: Any) -> Any:
+    """Registers a metric once in a process. Prometheus would refuse it to a second engine there."""
+    return kind(name=catalogue.PREFIX + name, documentation=text, labelnames=labels, **options)

@@ -1,4 +1,4 @@
-"""Brings what a store's stages count, and its health, into a metrics."""
+"""Copies a store's health, and what its stages count, into the metrics."""
 
 from __future__ import annotations
 
@@ -13,15 +13,20 @@ _INTERVAL_S = 1.0
 
 
 class StoreMeter:
+    """Polls one store. The stages keep running totals, so each reading adds the difference."""
+
     def __init__(self, store: Store, metrics: Metrics) -> None:
         self._store = store
         self._metrics = metrics
-        self._source = secrets.token_hex(4)
-        self._before: dict[str, StageStats] = {}
+        self._source = secrets.token_hex(4)  # keeps this store's gauges apart from other ranks'
+        self._previous: dict[str, StageStats] = {}
         self._due = 0.0
 
     def read_if_due(self) -> None:
-        """For every step of an engine: reads if anything else has happened, or once a second."""
+        """Reads the store if there are other metrics to export, and otherwise once a second.
+
+        This is cheap enough to call in every step of an engine.
+        """
         if self._metrics or time.monotonic() >= self._due:
             self.read()
 
@@ -31,20 +36,20 @@ class StoreMeter:
         self._metrics.set(catalogue.STATE, self._source, int(self._store.health().state))
         stages = self._store.stats()
         for stage, now in stages.items():
-            if now != (before := self._before.get(stage, StageStats())):
+            if now != (before := self._previous.get(stage, StageStats())):
                 self._add(stage, before, now)
             if stage in catalogue.HEALTH:
                 self._metrics.set(catalogue.HEALTH[stage], self._source, 1 - now.stalled)
-        self._before = stages
+        self._previous = stages
 
     def _add(self, stage: str, before: StageStats, now: StageStats) -> None:
         for field, metric in catalogue.TIERS[stage]._asdict().items():
             if metric in catalogue.COUNTERS:
                 self._metrics.add(metric, getattr(now, field) - getattr(before, field))
-            elif getattr(now, field) or stage == "cache":  # of a shared tier, 0 means unknown
+            # A storage tier reports a size of 0 if it does not know the size.
+            elif getattr(now, field) or stage == "cache":
                 self._metrics.set(metric, self._source, getattr(now, field))
         if stage == "cache":
-            asked = now.lookup_blocks - before.lookup_blocks
-            self._metrics.add(
-                catalogue.CACHE_MISSES, asked - (now.lookup_hits - before.lookup_hits)
-            )
+            looked_up = now.lookup_blocks - before.lookup_blocks
+            found = now.lookup_hits - before.lookup_hits
+            self._metrics.add(catalogue.CACHE_MISSES, looked_up - found)

@@ -1,4 +1,8 @@
-"""Our snapshot in vLLM's connector stats, which take them from the scheduler to `/metrics`."""
+"""Carries our metrics from vLLM's scheduler to its `/metrics`, as vLLM's connector stats.
+
+The scheduler wraps a snapshot in `Stats`. vLLM sends its data to the API server's process, where
+`PromMetrics` exports it.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +21,7 @@ from ucm_adapt.metrics import Exporter, Snapshot, catalogue
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
+# The counters that vLLM's periodic log line shows, under these labels.
 _LOGGED = {
     "loaded blocks": catalogue.LOAD_BLOCKS,
     "saved blocks": catalogue.SAVE_BLOCKS,
@@ -27,10 +32,10 @@ _LOGGED = {
 
 @dataclass
 class Stats(KVConnectorStats):
-    """`data` has `Snapshot`, or nothing."""
+    """vLLM's container for a connector's metrics. Its `data` is a `Snapshot`, or is empty."""
 
     def __getitem__(self, key: str) -> Any:
-        """An older MultiConnector takes us for our serialised form, even in the same process."""
+        """An older `MultiConnector` reads `stats["data"]` even if the stats were not serialised."""
         return vars(self)[key]
 
     def reset(self) -> None:
@@ -56,7 +61,11 @@ def stats_of(data: Snapshot | dict[str, Any] | None) -> Stats:
 
 
 class PromMetrics(KVConnectorPromMetrics):
-    """In the API server, once for all the engines and all of a `MultiConnector`'s children."""
+    """Exports snapshots in the API server's process.
+
+    vLLM builds one such object for all data-parallel engines, and for all the children of a
+    `MultiConnector` that are of our class.
+    """
 
     def __init__(
         self,
@@ -66,24 +75,26 @@ class PromMetrics(KVConnectorPromMetrics):
         per_engine_labelvalues: dict[int, list[object]],
     ) -> None:
         super().__init__(vllm_config, metric_types, labelnames, per_engine_labelvalues)
-        self._kinds = metric_types
+        self._metric_types = metric_types
         self._exporter: Exporter | None = None
         if read_mapping(vllm_config.kv_transfer_config.kv_connector_extra_config).enable_metrics:
             self._start()
-        # MultiConnector finds the class of a child's stats in the registry alone, or raises.
+        # `MultiConnector` looks for the class of a child's stats only in vLLM's registry of
+        # connectors, and raises if the child is not there.
         if "UCMConnector" not in KVConnectorFactory._registry:
             KVConnectorFactory.register_connector(
                 name="UCMConnector", module_path="ucm_adapt.vllm", class_name="UCMConnector"
             )
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
-        exporter = self._exporter or self._start()  # for a later child than the one that we saw
+        # The constructor saw one child's settings. Another child may have metrics turned on.
+        exporter = self._exporter or self._start()
         exporter.export(
             cast(Snapshot, transfer_stats_data), self.per_engine_labelvalues[engine_idx]
         )
 
     def _start(self) -> Exporter:
-        self._exporter = Exporter(self._labelnames, self._kinds)
+        self._exporter = Exporter(self._labelnames, self._metric_types)
         for values in self.per_engine_labelvalues.values():
             self._exporter.announce(values)
         return self._exporter

@@ -1,0 +1,1 @@
+"""What goes into an SGLang server's namespace."""

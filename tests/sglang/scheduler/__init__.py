@@ -1,0 +1,1 @@
+"""What requests load and save on a running server."""

@@ -1,6 +1,4 @@
-"""Hits that a server would lose without a word: to a harmless flag, or to a head that has gone."""
-
-import importlib
+"""A prefix that the store has lost is saved again with the pages that follow it."""
 
 import pytest
 
@@ -8,18 +6,10 @@ from tests.block_files import block_files
 from tests.cpu_engines.models import prompt
 from tests.scenarios.asking import BLOCK, hit, save, three_blocks
 from tests.sglang.launching import serve
-from ucm_adapt.sglang.namespace.equivalence import normalizer_for
 
 pytestmark = pytest.mark.full
 
 SYSTEM = prompt(3 * BLOCK, 100)
-MODEL = """\
-import torch
-
-class Model(torch.nn.Module):
-    def positions(self, config):
-        return config.{entry}
-"""
 
 
 def prune(store):
@@ -27,7 +17,7 @@ def prune(store):
         path.unlink()
 
 
-def test_every_rank_saves_a_pruned_head_again(model, store):
+def test_every_rank_saves_a_pruned_prefix_again(model, store):
     documents = [SYSTEM + prompt(BLOCK + 20, seed) for seed in range(3)]
     with serve(model, store, ranks=2) as server:
         save(server, model, store, [*SYSTEM, 1], 2 * 3)
@@ -37,35 +27,21 @@ def test_every_rank_saves_a_pruned_head_again(model, store):
             hit(server, model, document)
         server.flush()
         assert len(block_files(store)) == 2 * (3 + 3)
-        assert server.transferred("save")[0] == 2 * (3 + 3 + 3), "a stored head is not copied"
+        assert server.transferred("save")[0] == 2 * (3 + 3 + 3), "a stored prefix is not copied"
         assert hit(server, model, documents[1]) == 4 * BLOCK
 
 
-def test_a_head_is_saved_again_with_its_state_though_the_memory_tier_has_both(model_of, store):
+def test_a_prefix_is_saved_again_with_its_state_though_the_memory_tier_has_both(model_of, store):
     model, system = model_of("short convolution"), three_blocks(0)
     with serve(model, store, hybrid=True, store_pipeline="Cache|Posix") as server:
         server.ask(system, 1)
         server.await_saved(len(system) + 1)
-        head = {path: path.read_bytes() for path in block_files(store)}
+        prefix = {path: path.read_bytes() for path in block_files(store)}
         prune(store)
         server.ask([*system, 7, 8], 1)
         server.flush()
-        assert {path: path.read_bytes() for path in head} == head
+        assert {path: path.read_bytes() for path in prefix} == prefix
         files = block_files(store)
         hit(server, model, [*system, 9, 9], kv_transfer_params={"ucm_save": False})
         server.flush()
         assert block_files(store) == files
-
-
-@pytest.mark.parametrize(
-    ("entry", "is_harmless"), [("max_position_embeddings", True), ("context_len", False)]
-)
-def test_the_length_is_harmless_unless_the_model_reads_it(
-    tmp_path, monkeypatch, entry, is_harmless
-):
-    """SGLang's own models that read it import kernels that a CPU lacks."""
-    (tmp_path / f"reads_{entry}.py").write_text(MODEL.format(entry=entry))
-    monkeypatch.syspath_prepend(tmp_path)
-    normalize = normalizer_for(importlib.import_module(f"reads_{entry}").Model())
-    short, long = (normalize({"model_config": {"context_len": length}}) for length in (1, 2))
-    assert (short == long) == is_harmless

@@ -1,4 +1,4 @@
-"""What a request may ask for, and what a running server may go through, on one server."""
+"""What a request may ask for, and what a running server may go through. All share one server."""
 
 import json
 import urllib.error
@@ -54,6 +54,7 @@ def running(model, store):
 
 @pytest.fixture
 def server(running, store):
+    """The module's running server, with its own cache and the store emptied."""
     running.flush()
     prune(store)
     return running
@@ -70,13 +71,13 @@ def send(server, route="/generate", **body):
 
 
 def saved(server, store):
-    """A flush succeeds only once every save has ended."""
+    """Returns the number of stored pages, after a flush has waited for every save to end."""
     server.flush()
     return len(block_files(store))
 
 
 def test_an_unknown_key_earns_a_warning(server, model, store):
-    """It comes first, since a warning holds back those that follow it."""
+    """This test comes first, because warnings are throttled and an earlier one would hide ours."""
     hit(server, model, three_blocks(0), kv_transfer_params={"ucm_safe": False})
     assert saved(server, store) == 0
     assert "kv_transfer_params has the unknown key 'ucm_safe'" in server.log
@@ -197,7 +198,7 @@ def test_a_session_saves_nothing_of_a_turn_that_opted_out(server, store):
 
 def set_write_policy(server, policy):
     def is_accepted():
-        """SGLang refuses while it has anything under way."""
+        """SGLang refuses the change while it has any request or transfer under way."""
         fields = {"hicache_storage_backend": "ucm", "hicache_write_policy": policy}
         try:
             server.command("/hicache/storage-backend", "PUT", **fields)
@@ -208,30 +209,30 @@ def set_write_policy(server, policy):
     until(is_accepted)
 
 
-def test_no_head_is_offered_under_write_back(server, model, store):
-    """Its host rows could go to another request while the offer waits."""
+def test_no_prefix_is_repaired_under_write_back(server, model, store):
+    """The prefix's host memory could go to another request while the repair waits."""
     start = three_blocks(0)
     longer = start + prompt(BLOCK, 1)
-    head = save(server, model, store, start)
+    prefix = save(server, model, store, start)
     (tail,) = save(server, model, store, longer, 1)
     server.flush()
-    assert hit(server, model, start) == 3 * BLOCK  # which puts the head in the host pool
+    assert hit(server, model, start) == 3 * BLOCK  # this loads the prefix into the host pool
     set_write_policy(server, "write_back")
     try:
         prune(store)
         hit(server, model, longer)
-        for seed in range(2, 8):  # more than the device holds
+        for seed in range(2, 8):  # these prompts overflow the device's pool
             send(server, input_ids=prompt(7 * BLOCK, seed), sampling_params=ONE_TOKEN)
         server.flush()
         assert tail.exists()
-        assert not any(path.exists() for path in head)
+        assert not any(path.exists() for path in prefix)
     finally:
         server.flush()
         set_write_policy(server, "write_through")
 
 
 def test_reset_weights_save_nothing(server, store):
-    """This ends the server's hits, so it comes last."""
+    """This test comes last, because the server bypasses the store from here on."""
     server.command("/weights_checker", action="reset_tensors")
     send(server, input_ids=three_blocks(0), sampling_params=ONE_TOKEN)
     assert saved(server, store) == 0

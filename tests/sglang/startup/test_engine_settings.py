@@ -1,4 +1,4 @@
-"""The table of SGLang's settings is whole, and what it says of each is what a launch does."""
+"""The table of SGLang's settings is complete, and a launch does what the table says."""
 
 import argparse
 import dataclasses
@@ -49,7 +49,7 @@ def test_every_setting_and_value_of_the_installed_release_is_classed():
 
 
 def outcome_of(**flags):
-    """What the table refuses and keys, once SGLang has published these flags."""
+    """Returns what the table refuses, and what it adds to the namespace, for these flags."""
     ranks = [{"kv_layout": {KV: {"format": None}}}]
     with (
         get_context().override_server_args(**flags),
@@ -74,7 +74,7 @@ REFUSED_BY_SUPPORT = [
     entry
     for entry, rule in TABLE.rules.items()
     if rule.by == "support" and entry.setting in namespace_of(ServerArgs)
-    # These take a model to refuse, and test_refusals.py has one.
+    # Refusing mxfp8 depends on the model too, so test_refusals.py covers it.
     if entry.value != "mxfp8"
 ]
 
@@ -82,7 +82,7 @@ REFUSED_BY_SUPPORT = [
 @pytest.mark.parametrize("entry", REFUSED_BY_SUPPORT, ids=str)
 def test_what_other_code_is_said_to_refuse_is_refused(entry):
     flags = {entry.setting: entry.value or True}
-    flags["enable_hierarchical_cache"] = entry.setting != "dllm_algorithm"  # as SGLang has it
+    flags["enable_hierarchical_cache"] = entry.setting != "dllm_algorithm"  # as SGLang sets it
     flags["disable_radix_cache"] = entry.setting in ("disable_radix_cache", "enable_mis")
     named = entry.value or TABLE.flag(entry.setting)
     with (
@@ -100,7 +100,7 @@ def test_what_other_code_is_said_to_refuse_is_refused(entry):
         raise UnsupportedError(support._refused_flags(scheduler))
 
 
-def test_an_unclassed_flag_is_keyed_once_it_is_moved(monkeypatch):
+def test_an_unclassed_flag_is_keyed_unless_it_has_its_default(monkeypatch):
     rules = {e: rule for e, rule in TABLE.rules.items() if e.setting != "mamba_track_interval"}
     monkeypatch.setattr(launch, "table_of", lambda _: dataclasses.replace(TABLE, rules=rules))
     assert outcome_of() == ([], {})
@@ -115,7 +115,7 @@ def test_a_refused_flag_stops_a_server(model_of, store):
 
 
 def cold_answer(server, store, **fields):
-    """Of a request that finds nothing, once its pages are saved."""
+    """Returns the answer to a request that has to miss, once its pages are saved."""
     before = len(block_files(store))
     *answer, stored = server.ask(PROMPT, NEW_TOKENS, **fields)
     assert stored == 0
@@ -123,7 +123,7 @@ def cold_answer(server, store, **fields):
     return Answer(*answer)
 
 
-LOUDER = """
+SCALED_EMBEDDINGS_MODEL = """
 from sglang.srt.models import qwen3
 
 class Qwen3ForCausalLM(qwen3.Qwen3ForCausalLM):
@@ -137,14 +137,14 @@ EntryClass = Qwen3ForCausalLM
 
 @pytest.mark.full
 def test_other_code_for_the_model_misses(model_of, store, tmp_path):
-    (tmp_path / "louder").mkdir()
-    (tmp_path / "louder/__init__.py").touch()
-    (tmp_path / "louder/model.py").write_text(LOUDER)
+    (tmp_path / "scaled").mkdir()
+    (tmp_path / "scaled/__init__.py").touch()
+    (tmp_path / "scaled/model.py").write_text(SCALED_EMBEDDINGS_MODEL)
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     model = model_of("dense")
     with serve(model, store) as server:
         usual = cold_answer(server, store)
-    external = {"SGLANG_EXTERNAL_MODEL_PACKAGE": "louder", "PYTHONPATH": path}
+    external = {"SGLANG_EXTERNAL_MODEL_PACKAGE": "scaled", "PYTHONPATH": path}
     with serve(model, store, env=external) as server:
         assert not cold_answer(server, store).matches(usual)
 

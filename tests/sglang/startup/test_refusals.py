@@ -1,4 +1,8 @@
-"""A refused launch ends before its weights are read, which here would be an error of its own."""
+"""A refused launch ends before its weights are read.
+
+Most models here have a corrupt weights file. So a launch that reaches the loader fails with the
+loader's own error, which tells it apart from a launch that we refused in time.
+"""
 
 import contextlib
 import json
@@ -6,16 +10,15 @@ import shutil
 
 import pytest
 
-from tests.cpu_engines.serving import StartError
 from tests.cpu_engines.sglang_server import backend
-from tests.sglang.launching import OURS, UNPATCHED, dynamic, serve, serve_with
+from tests.sglang.launching import OURS, UNPATCHED, dynamic, log_of_failed, serve, serve_with
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.store import StoreConfig
 
 LOADING, LOADERS_ERROR = "Load weight begin", "SafetensorError"
 HOOKS = json.dumps([{"target_modules": ["absent"], "hook_factory": "builtins:dict"}])
 INDEXED = {"index_topk": 64, "index_head_dim": 128, "index_n_heads": 4}
-# Every release gives this architecture a pool for its windows.
+# Every release gives this architecture a separate pool for its sliding-window layers.
 WINDOWED = {
     "architectures": ["MellumForCausalLM"],
     "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
@@ -38,39 +41,35 @@ def register():
 
 
 @pytest.fixture
-def garbage(model_of, tmp_path):
-    def spoil(kind="dense", **config):
+def corrupt_model(model_of, tmp_path):
+    """A function that copies a model, overrides its configuration, and corrupts its weights."""
+
+    def copy_model(kind="dense", **config):
         copy = shutil.copytree(model_of(kind), tmp_path / "model")
         (copy / "model.safetensors").write_bytes(b"These are not weights.")
         file = copy / "config.json"
         file.write_text(json.dumps(json.loads(file.read_text()) | config))
         return copy
 
-    return spoil
-
-
-def log_of_failed(server):
-    with pytest.raises(StartError) as failed, server:
-        pass
-    assert failed.value.survivors == []
-    return str(failed.value)
+    return copy_model
 
 
 def refusal_of(server):
+    """Returns the log of a server that has to fail before it starts to load its weights."""
     log = log_of_failed(server)
     assert LOADERS_ERROR not in log
     assert LOADING not in log
     return log
 
 
-def test_a_missing_directory_is_refused(garbage, tmp_path):
-    log = refusal_of(serve(garbage(), tmp_path / "absent"))
+def test_a_missing_directory_is_refused(corrupt_model, tmp_path):
+    log = refusal_of(serve(corrupt_model(), tmp_path / "absent"))
     assert f'the directory "{tmp_path / "absent"}" does not exist; create or mount it' in log
 
 
 @pytest.mark.full
-def test_without_the_patch_the_loader_comes_first(garbage, tmp_path):
-    model, line = garbage(), dynamic(storage_backends=tmp_path / "absent")
+def test_without_the_patch_the_loader_comes_first(corrupt_model, tmp_path):
+    model, line = corrupt_model(), dynamic(storage_backends=tmp_path / "absent")
     assert "create or mount it" in refusal_of(serve_with(model, tmp_path, *line))
     log = log_of_failed(serve_with(model, tmp_path, *line, env=UNPATCHED))
     assert LOADERS_ERROR in log
@@ -79,22 +78,22 @@ def test_without_the_patch_the_loader_comes_first(garbage, tmp_path):
 
 
 @pytest.mark.full
-def test_a_bad_setting_stops_every_rank(garbage, store):
-    log = refusal_of(serve(garbage(), store, ranks=2, io_direct="maybe"))
+def test_a_bad_setting_stops_every_rank(corrupt_model, store):
+    log = refusal_of(serve(corrupt_model(), store, ranks=2, io_direct="maybe"))
     assert 'io_direct must be true or false, not "maybe"' in log
 
 
 @pytest.mark.full
-def test_one_ranks_refusal_keeps_the_other_from_its_weights(garbage, store, tmp_path):
+def test_one_ranks_refusal_keeps_the_other_from_its_weights(corrupt_model, store, tmp_path):
     (tmp_path / "file").touch()
     traces = {"enable_record_traces": True, "trace_directory": tmp_path / "file" / "traces"}
-    log = refusal_of(serve(garbage(), store, ranks=2, **traces))  # the first alone records
+    log = refusal_of(serve(corrupt_model(), store, ranks=2, **traces))  # only rank 0 records
     assert "cannot record traces in" in log
 
 
 @pytest.mark.full
-def test_flags_and_pools_are_refused_together_with_what_to_change(garbage, store):
-    model = garbage("experts", **WINDOWED)
+def test_flags_and_pools_are_refused_together_with_what_to_change(corrupt_model, store):
+    model = corrupt_model("experts", **WINDOWED)
     log = refusal_of(serve(model, store, "--forward-hooks", HOOKS))
     assert "cannot cache --forward-hooks: start without it" in log
     assert "a sliding-window pool: pass --disable-hybrid-swa-memory" in log
@@ -111,8 +110,8 @@ def test_flags_and_pools_are_refused_together_with_what_to_change(garbage, store
         ("dense", {}, {"kv_cache_dtype": "fp8_e4m3"}, None),
     ],
 )
-def test_pools_that_need_an_accelerator_are_foreseen(
-    garbage, store, monkeypatch, kind, config, flags, refused
+def test_pools_that_need_an_accelerator_are_refused_by_the_flags(
+    corrupt_model, store, monkeypatch, kind, config, flags, refused
 ):
     """SGLang cannot launch these on a CPU, so its flags are given as it would resolve them."""
     from sglang.srt.configs.model_config import ModelConfig
@@ -123,45 +122,59 @@ def test_pools_that_need_an_accelerator_are_foreseen(
     on_a_gpu = launch.Resolved(True, "ucm", None, False, "cuda", "auto", 1, 1, 1)
     monkeypatch.setattr(support, "resolved", lambda: on_a_gpu._replace(**flags))
     monkeypatch.setattr(support, "shards_pools", lambda: False)
-    model = ModelConfig(str(garbage(kind, **config)))
+    model = ModelConfig(str(corrupt_model(kind, **config)))
     found = support._refused_pools(model, StoreConfig([store]))
     assert len(found) == bool(refused)
     assert all(refused in line for line in found)
 
 
+def test_a_built_cache_is_refused_for_what_the_flags_did_not_predict(corrupt_model, monkeypatch):
+    from sglang.srt.configs.model_config import ModelConfig
+
+    from ucm_adapt.sglang.runtime import launch
+    from ucm_adapt.sglang.startup import support
+
+    on_a_gpu = launch.Resolved(True, "ucm", None, False, "cuda", "auto", 1, 1, 1)
+    monkeypatch.setattr(support, "resolved", lambda: on_a_gpu)
+    model, memory_only = ModelConfig(str(corrupt_model())), StoreConfig(store_pipeline="Cache")
+    assert support._refused_pools(model, memory_only) == []
+    (line,) = support._refused_pools(model, memory_only, support._BuiltCache(is_replicated=True))
+    assert "in the pipeline Cache alone" in line
+
+
 @pytest.mark.full
-def test_latent_pages_need_a_stage_that_ranks_share(garbage, tmp_path):
+def test_latent_pages_need_a_stage_that_ranks_share(corrupt_model, tmp_path):
     line = backend({"store_pipeline": "Cache"})
-    log = refusal_of(serve_with(garbage("mla"), tmp_path, *line, ranks=2))
+    log = refusal_of(serve_with(corrupt_model("mla"), tmp_path, *line, ranks=2))
     assert "in the pipeline Cache alone: add a Posix or Mooncake stage" in log
 
 
 @pytest.mark.full
-def test_a_sound_launch_reaches_the_loader_and_leaves_no_files(garbage, store, tmp_path):
+def test_a_sound_launch_reaches_the_loader_and_leaves_no_files(corrupt_model, store, tmp_path):
     traces = {"enable_record_traces": True, "trace_directory": tmp_path / "traces"}
     sglangs_own = {"prefetch_threshold": 64, "tp_lcm_size": 2}
-    model = garbage("experts", **WINDOWED)
+    model = corrupt_model("experts", **WINDOWED)
     server = serve(model, store, "--disable-hybrid-swa-memory", **sglangs_own, **traces)
     assert LOADING in log_of_failed(server)
     assert list(tmp_path.glob("traces/*")) == list(store.iterdir()) == []
 
 
 @pytest.mark.full
-def test_another_backends_launch_is_left_alone(garbage, tmp_path):
+def test_another_backends_launch_is_left_alone(corrupt_model, tmp_path):
     line = (*dynamic(module_path="another.backend", its_own_key=1), "--forward-hooks", HOOKS)
-    assert LOADERS_ERROR in log_of_failed(serve_with(garbage(), tmp_path, *line))
+    assert LOADERS_ERROR in log_of_failed(serve_with(corrupt_model(), tmp_path, *line))
 
 
 @pytest.mark.full
-def test_a_backend_that_sglang_will_not_build_stops_the_start(garbage, store):
+def test_a_backend_that_sglang_will_not_build_stops_the_start(corrupt_model, store):
     line = backend(OURS | {"storage_backends": store}, "dynamic")
-    log = refusal_of(serve_with(garbage(), store.parent, *line))
+    log = refusal_of(serve_with(corrupt_model(), store.parent, *line))
     assert "has no effect: it needs --enable-hierarchical-cache" in log
 
 
 @pytest.mark.full
-def test_a_cache_that_takes_our_place_stops_the_start(garbage, store):
-    log = refusal_of(serve(garbage(), store, "--enable-flexkv"))
+def test_a_cache_that_takes_our_place_stops_the_start(corrupt_model, store):
+    log = refusal_of(serve(corrupt_model(), store, "--enable-flexkv"))
     assert "has no effect: --enable-flexkv puts another cache in its place" in log
 
 
@@ -184,9 +197,9 @@ def test_a_model_for_which_sglang_keeps_no_prefixes_stops_the_start(model_of, st
 
 
 @pytest.mark.full
-def test_outputs_that_a_load_does_not_restore_are_refused(garbage, store):
+def test_outputs_that_a_load_does_not_restore_are_refused(corrupt_model, store):
     flags = ("--enable-return-routed-experts", "--enable-return-indexer-topk")
-    log = refusal_of(serve(garbage("experts"), store, *flags))
+    log = refusal_of(serve(corrupt_model("experts"), store, *flags))
     assert all(f"cannot cache a server with {flag}: start without it" in log for flag in flags)
 
 

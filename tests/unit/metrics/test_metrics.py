@@ -1,3 +1,5 @@
+"""The metrics on their way from a store to Prometheus, with no engine."""
+
 import os
 import subprocess
 import sys
@@ -16,7 +18,7 @@ LABELS = ["model_name", "engine"]
 
 @pytest.fixture
 def exported(request):
-    """Exports a metrics under labels of this test's own, and returns a way to read the result."""
+    """A function that exports metrics under this test's own labels, and returns their reader."""
     values = [request.node.name, "0"]
     labels = dict(zip(LABELS, values, strict=True))
 
@@ -36,7 +38,7 @@ def test_counts_start_at_zero_and_a_gauge_with_its_first_reading(exported):
     assert {value(name) for name in catalogue.GAUGES} == {None}
 
 
-def test_each_figure_is_exported_once(exported):
+def test_each_value_is_exported_once(exported):
     metrics = Metrics()
     for _ in range(2):
         metrics.count_prompt(tokens=64, local=16, external=47, block_tokens=16)
@@ -82,7 +84,7 @@ def test_a_stores_tiers_damage_and_health_are_read(exported, tmp_path):
     assert value("posix_store_used_bytes") is None, "unknown without a capacity"
 
 
-def test_every_figure_of_a_stage_has_a_metric():
+def test_every_statistic_of_a_stage_has_a_metric():
     assert (*catalogue.Tier._fields, "stalled") == StageStats._fields
 
 

@@ -1,6 +1,7 @@
 """Namespace fields for the settings that a model works out while a worker builds it.
 
-With worker processes, the scheduler's copy of the configuration never gets them.
+A model may write such settings into its configuration. If the workers are processes of their own,
+the scheduler's copy of the configuration never gets the settings, so each worker reports them.
 """
 
 from __future__ import annotations
@@ -16,29 +17,33 @@ if TYPE_CHECKING:
     from vllm.config import ModelConfig
     from vllm.model_executor.models.llama4 import Llama4Attention
 
-# In a handshake only. The namespace has what differs from the scheduler's copy.
-_WHOLE = "model_config_in_worker"
+# Under this key, a handshake has the worker's whole model configuration. The namespace gets only
+# the entries that differ from the scheduler's copy.
+_WORKER_CONFIG = "model_config_in_worker"
 
 
 def in_worker(model: torch.nn.Module, config: ModelConfig) -> dict[str, Any]:
-    """Further fields for this rank. Most models have none."""
+    """Returns the fields that this worker adds to its handshake. Most models have none."""
     from ucm_adapt.model.length_scaling import has_dynamic_rope
 
     fields: dict[str, Any] = {}
     # Llama 4 takes this from the generation configuration, or else from --max-model-len.
     if tunings := list(_temperature_tunings(model)):
         fields["attn_temperature_tuning"] = any(tunings)
-    # A server that is long enough to rescale is refused, but older ones of that length may have
-    # saved blocks where this one would look.
+    # With dynamic RoPE, a server whose maximum length makes it rescale positions is refused. Older
+    # releases of ucm-adapt accepted it, so this field keeps us away from the blocks that it saved.
     if has_dynamic_rope(model):
         fields["rescales_positions"] = False
     if not _is_covered(model):
-        fields[_WHOLE] = portable(config.hf_config.to_dict())
+        fields[_WORKER_CONFIG] = portable(config.hf_config.to_dict())
     return fields
 
 
 def _temperature_tunings(model: torch.nn.Module) -> Iterator[bool]:
-    """Of the layers without RoPE, which alone use it. By name, to import no model's code."""
+    """Yields `attn_temperature_tuning` for each Llama 4 layer without RoPE; only those use it.
+
+    The layers are recognized by their class's name, which spares importing the model's code.
+    """
     layer: Llama4Attention
     for layer in model.modules():
         if any(kind.__name__ == "Llama4Attention" for kind in type(layer).__mro__) and layer.nope:
@@ -46,14 +51,17 @@ def _temperature_tunings(model: torch.nn.Module) -> Iterator[bool]:
 
 
 def in_scheduler(rank: Mapping[str, Any], model_config: Any) -> dict[str, Any]:
-    """A rank's fields as they go into the namespace. `model_config` is the scheduler's."""
-    fields = {name: value for name, value in rank.items() if name != _WHOLE}
-    if _WHOLE in rank and (changes := dict(_changes(model_config, rank[_WHOLE], ""))):
+    """Returns a rank's fields for the namespace. `model_config` is the scheduler's own copy."""
+    fields = {name: value for name, value in rank.items() if name != _WORKER_CONFIG}
+    if _WORKER_CONFIG in rank and (
+        changes := dict(_changes(model_config, rank[_WORKER_CONFIG], ""))
+    ):
         fields["derived_model_config"] = changes
     return fields
 
 
 def _changes(before: Any, after: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """Yields each entry that differs, as in `("rope_parameters.factor", 8.0)`."""
     if isinstance(before, Mapping) and isinstance(after, Mapping):
         for name in sorted(before.keys() | after.keys()):
             yield from _changes(before.get(name), after.get(name), f"{path}.{name}")
@@ -62,10 +70,11 @@ def _changes(before: Any, after: Any, path: str) -> Iterator[tuple[str, Any]]:
 
 
 def derives_known_settings(model: torch.nn.Module) -> bool:
-    """We have read what vLLM's own models write into their configuration in these releases.
+    """Whether this is one of vLLM's own models, whose derived settings are known in these releases.
 
-    All but Llama 4's setting follows from the rest of it, as DeepSeek's `rope_type` does, or only
-    sizes a table. Keying those too would cost sound servers their stored blocks.
+    Apart from Llama 4's, each such setting either follows from the rest of the configuration, as
+    DeepSeek's `rope_type` does, or only sizes a table. Adding those settings to the namespace would
+    change its id, and so cost correct servers their stored blocks.
     """
     return type(model).__module__.startswith("vllm.")
 
@@ -74,4 +83,5 @@ def may_derive_any_setting(model: torch.nn.Module) -> bool:
     return False
 
 
+# Whether the other fields already cover all that the model may write into its configuration.
 _is_covered = variant("vllm", derives_known_settings, may_derive_any_setting)

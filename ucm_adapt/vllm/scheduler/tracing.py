@@ -1,4 +1,4 @@
-"""Gives the trace recorder each request, with all that tells its KV from another's."""
+"""Records vLLM's requests in a trace, for `ucm-adapt replay`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ucm_adapt.vllm.planner.inputs import Inputs
 
 
 class Tracing:
-    """Does nothing without `enable_record_traces`."""
+    """Holds each running request's line. Without `enable_record_traces`, it does nothing."""
 
     def __init__(self, settings: Settings) -> None:
         self._lines: dict[str, Line] = {}
@@ -20,8 +20,10 @@ class Tracing:
     def begin(
         self, request_id: str, namespace: bytes, inputs: Inputs, prompt: Sequence[int]
     ) -> None:
+        """Starts a request's line. Its block ids cover the salt, the LoRA adapter and any media."""
         if self._recorder is not None:
-            # By name: its weights may be yet to be hashed, and no answer depends on a trace.
+            # A trace knows a LoRA adapter by its name, since the workers may not have hashed the
+            # weights yet. That is safe, because no answer depends on a trace.
             names = [inputs.adapter.name.encode("utf-8", "surrogatepass")] if inputs.adapter else []
             chain = Chain(namespace, BLOCK_TOKENS, inputs.salt, adapter=names, media=inputs.media)
             self._lines[request_id] = self._recorder.begin(chain, prompt)

@@ -1,4 +1,4 @@
-"""The parts of the SGLang adapter that need no engine, on a real store."""
+"""Lookups, loads and saves of HiCache's pages, on a real store and with no engine."""
 
 import hashlib
 import math
@@ -12,24 +12,23 @@ from hypothesis import strategies as st
 
 from tests.block_files import block_files, flip_a_byte
 from tests.waiting import until
-from ucm_adapt.errors import ConfigError
 from ucm_adapt.metrics import catalogue
 from ucm_adapt.sglang import hits
-from ucm_adapt.sglang.storage import settings
 from ucm_adapt.sglang.storage.pages import KV, Pages, Pool
 from ucm_adapt.store import Faults, Memory, Store, StoreConfig
 
-ROWS, PAGE_BYTES = 4, 4096
+PAGE_SIZE, PAGE_BYTES = 4, 4096
 KEYS = [hashlib.sha256(bytes([i])).hexdigest() for i in range(4)]
-UPSTREAM = {"ucm_connector_name": "UcmPipelineStore"}
 
 
-def rows(*pages):
-    return [page * ROWS + row for page in pages for row in range(ROWS)]
+def indices(*pages):
+    """Returns the host indices of the tokens in these pages of the pool."""
+    return [page * PAGE_SIZE + token for page in pages for token in range(PAGE_SIZE)]
 
 
 @pytest.fixture
 def host():
+    """A host pool of eight pages, in which page `n` is filled with the byte `n + 1`."""
     return bytearray(b"".join(bytes([page + 1]) * PAGE_BYTES for page in range(8)))
 
 
@@ -45,40 +44,40 @@ def stop():
 
 @pytest.fixture
 def pages(tmp_path, host, faults, stop):
-    pool = Pool(Memory.from_buffer(host, [PAGE_BYTES]), ROWS, 0, 0)
+    pool = Pool(Memory.from_buffer(host, [PAGE_BYTES]), PAGE_SIZE, 0, 0)
     store = Store(StoreConfig([tmp_path], store_pipeline="Posix"), faults=faults)
     pages = Pages(store, bytes(16), {KV: pool}, 0, stop.is_set)
     yield pages
     pages.close(0)
 
 
-def test_pages_come_back_into_the_rows_that_are_named(pages, host):
-    assert pages.save(KV, KEYS[:2], rows(3, 1)) == [True, True]
-    assert pages.load(KV, KEYS[:2], rows(6, 0)) == [True, True]
+def test_pages_come_back_into_the_host_indices_that_are_named(pages, host):
+    assert pages.save(KV, KEYS[:2], indices(3, 1)) == [True, True]
+    assert pages.load(KV, KEYS[:2], indices(6, 0)) == [True, True]
     assert list(host[::PAGE_BYTES]) == [2, 2, 3, 4, 5, 6, 4, 8]
 
 
 def test_only_the_pages_that_other_servers_would_miss_are_saved_again(tmp_path, host):
     config = StoreConfig([tmp_path], store_pipeline="Cache|Posix", cache_buffer_capacity_gb=0.01)
-    pool = Pool(Memory.from_buffer(host, [PAGE_BYTES]), ROWS, 0, 0)
-    with Store(config) as store, Store(config.for_lookups()) as shared:
-        pages = Pages(store, bytes(16), {KV: pool}, 0, lambda: False, shared)
-        pages.save(KV, KEYS, rows(0, 1, 2, 3))
+    pool = Pool(Memory.from_buffer(host, [PAGE_BYTES]), PAGE_SIZE, 0, 0)
+    with Store(config) as store, Store(config.for_lookups()) as storage:
+        pages = Pages(store, bytes(16), {KV: pool}, 0, lambda: False, storage)
+        pages.save(KV, KEYS, indices(0, 1, 2, 3))
         files = {path: path.read_bytes() for path in block_files(tmp_path)}
         next(path for path in files if path.name.startswith(KEYS[2])).unlink()
-        pages.save_missing(KV, KEYS, rows(0, 1, 2, 3))
+        pages.save_missing(KV, KEYS, indices(0, 1, 2, 3))
         assert {path: path.read_bytes() for path in files} == files
         assert store.stats()["cache"].dumped_blocks == len(KEYS) + 1
 
 
 def test_a_pipeline_with_no_memory_tier_moves_to_another_namespace(pages):
-    pages.save(KV, KEYS, rows(0, 1, 2, 3))
+    pages.save(KV, KEYS, indices(0, 1, 2, 3))
     pages.move_to(bytes([1] * 16))
     assert pages.lookup(KV, KEYS, prefix=False) == [False] * 4
 
 
 def test_a_prefix_ends_at_the_first_gap(pages):
-    pages.save(KV, KEYS[::2], rows(0, 1))
+    pages.save(KV, KEYS[::2], indices(0, 1))
     assert pages.lookup(KV, KEYS, prefix=True) == [True, False, False, False]
     assert pages.lookup(KV, KEYS, prefix=False) == [True, False, True, False]
 
@@ -86,48 +85,50 @@ def test_a_prefix_ends_at_the_first_gap(pages):
 def test_a_late_lookup_keeps_its_prefix_and_has_reached_the_last_state(tmp_path, host, faults):
     keys = [hashlib.sha256(bytes([i])).hexdigest() for i in range(100)]
     config = StoreConfig([tmp_path], lookup_timeout_ms=300, posix_lookup_concurrency=1)
-    pool = Pool(Memory.from_buffer(host, [PAGE_BYTES]), ROWS, 0, 0)
+    pool = Pool(Memory.from_buffer(host, [PAGE_BYTES]), PAGE_SIZE, 0, 0)
     with Store(config, faults=faults) as store:
         pages = Pages(store, bytes(16), {KV: pool}, 0, lambda: False)
-        pages.save(KV, keys, rows(*[0] * len(keys)))
+        pages.save(KV, keys, indices(*[0] * len(keys)))
         store.clear_cache()
         faults.inject("stat", delay_ms=10)
         assert 0 < max(hits.ends(pages.lookup_extra_pool(KV, keys, None), None)) < len(keys)
         assert max(hits.ends(pages.lookup_extra_pool(KV, keys, 2), 2)) == len(keys)
 
 
-@pytest.mark.parametrize("bad", [[1, 2, 3, 4], [0, 1, 2, 7], [0, 1, 2], rows(0, 1)])
-def test_rows_that_are_not_a_whole_page_are_refused(pages, bad):
+@pytest.mark.parametrize("bad", [[1, 2, 3, 4], [0, 1, 2, 7], [0, 1, 2], indices(0, 1)])
+def test_host_indices_that_are_not_a_whole_page_are_refused(pages, bad):
     with pytest.raises(ValueError, match="whole pages"):
         pages.load(KV, KEYS[:1], bad)
 
 
 def test_a_damaged_page_ends_the_hit_and_is_counted(pages, tmp_path):
-    pages.save(KV, KEYS, rows(0, 1, 2, 3))
+    pages.save(KV, KEYS, indices(0, 1, 2, 3))
     flip_a_byte(next(path for path in block_files(tmp_path) if path.name.startswith(KEYS[1])))
-    assert pages.load(KV, KEYS, rows(4, 5, 6, 7))[:2] == [True, False]
+    assert pages.load(KV, KEYS, indices(4, 5, 6, 7))[:2] == [True, False]
     counts = pages.take_snapshot()["counts"]
-    assert (counts[catalogue.HIT_TOKENS], counts[catalogue.RECOMPUTED_BLOCKS]) == (ROWS, 3)
+    assert (counts[catalogue.HIT_TOKENS], counts[catalogue.RECOMPUTED_BLOCKS]) == (PAGE_SIZE, 3)
 
 
 @pytest.mark.parametrize("operation", ["open", "read"])
 def test_a_flush_does_not_wait_for_storage_that_hangs(pages, host, faults, stop, operation):
-    pages.save(KV, KEYS, rows(0, 1, 2, 3))
+    pages.save(KV, KEYS, indices(0, 1, 2, 3))
     before = bytes(host)
     faults.inject(operation, hang=True)
     stop.set()
-    assert pages.load(KV, KEYS, rows(4, 5, 6, 7)) == [False] * 4
+    assert pages.load(KV, KEYS, indices(4, 5, 6, 7)) == [False] * 4
     faults.heal()
     pages.close(math.inf)
     assert host == before, "SGLang may have given the pages to another request"
 
 
-def test_a_later_piece_of_a_prompt_leaves_its_start_the_newest(pages, tmp_path):
+def test_a_later_batch_of_a_prompt_leaves_its_start_the_newest(pages, tmp_path):
     with Store(StoreConfig([tmp_path], store_pipeline="Posix")) as other:
-        Pages(other, pages.namespace, pages.pools, 0, lambda: False).save(KV, KEYS[:2], rows(0, 1))
+        Pages(other, pages.namespace, pages.pools, 0, lambda: False).save(
+            KV, KEYS[:2], indices(0, 1)
+        )
     for path in block_files(tmp_path):
         os.utime(path, (1, 1))
-    pages.save(KV, KEYS[2:], rows(2, 3), prefix_keys=KEYS[:2])
+    pages.save(KV, KEYS[2:], indices(2, 3), prefix_keys=KEYS[:2])
 
     def newest_first():
         return sorted(block_files(tmp_path), key=lambda path: -path.stat().st_mtime_ns)
@@ -141,64 +142,3 @@ def test_a_hit_ends_only_where_all_that_it_needs_is_stored(stored, needed):
     lengths = range(1, len(stored) + 1)
     expected = {n for n in lengths if all(stored[:n][-needed:] if needed else stored[:n])}
     assert hits.ends(stored, needed) == expected
-
-
-def test_our_line_and_upstreams_give_the_same_settings():
-    own = {"storage_backends": "/kv"}
-    wrapped = {"kv_connector_extra_config": UPSTREAM | {"ucm_connector_config": own}}
-    assert settings.read(own) == settings.read(settings.DYNAMIC | wrapped)
-    assert settings.read(own).store.store_pipeline == "Posix"
-    assert settings.read(own | {"store_pipeline": "Cache|Posix"}).store.has_memory_tier
-
-
-def test_the_launch_line_wins_over_the_file_and_says_so(tmp_path, monkeypatch):
-    (tmp_path / "ucm.yaml").write_text("storage_backends: /file\n")
-    monkeypatch.setenv(settings.FILE_VARIABLE, str(tmp_path / "ucm.yaml"))
-    assert settings.read(settings.DYNAMIC).store.storage_backends == ("/file",)
-    inline = settings.read({"storage_backends": "/line", "use_layerwise": True})
-    assert inline.store.storage_backends == ("/line",)
-    assert [w.split()[0] for w in inline.warnings] == [settings.FILE_VARIABLE, "use_layerwise"]
-
-
-@pytest.mark.parametrize(
-    ("key", "value", "named"),
-    [
-        ("cuda_copy", "plain", "cuda_copy"),
-        ("copy_timeout_ms", 100, "copy_timeout_ms"),
-        ("file_storage_path", "/files", "--file-storage-path"),
-    ],
-)
-def test_a_setting_that_sglang_has_no_use_for_earns_a_warning(key, value, named):
-    assert settings.read({"storage_backends": "/kv"}).warnings == ()
-    (warning,) = settings.read({"storage_backends": "/kv", key: value}).warnings
-    assert warning.startswith(f"{named} has no effect: ")
-
-
-@pytest.mark.parametrize(
-    ("name", "module", "expected"),
-    [
-        ("ucm", None, True),
-        ("dynamic", "ucm_adapt.sglang", True),
-        ("dynamic", settings.UPSTREAM_MODULE, True),
-        ("dynamic", "another.backend", False),
-        ("file", "ucm_adapt.sglang", False),
-        (None, None, False),
-    ],
-)
-def test_our_launch_lines_are_told_from_other_backends(name, module, expected):
-    assert settings.is_ours(name, {"module_path": module}) == expected
-
-
-@pytest.mark.parametrize(
-    ("extra", "message"),
-    [
-        ({}, "has no settings"),
-        ({"storage_backend": "/kv"}, 'did you mean "storage_backends"'),
-        ({"kv_connector_extra_config": UPSTREAM}, "needs ucm_connector_config"),
-        ({"kv_connector_extra_config": None}, 'needs "key: value" entries'),
-        ({"storage_backends": "/kv", "ucm_sparse_config": {"ESA": {}}}, "for vLLM alone"),
-    ],
-)
-def test_bad_settings_name_the_cause(extra, message):
-    with pytest.raises(ConfigError, match=message):
-        settings.read(extra)
