@@ -136,7 +136,8 @@ def test_a_built_cache_is_refused_for_what_the_flags_did_not_predict(corrupt_mod
 
     on_a_gpu = launch.Resolved(True, "ucm", None, False, "cuda", "auto", 1, 1, 1)
     monkeypatch.setattr(support, "resolved", lambda: on_a_gpu)
-    model, memory_only = ModelConfig(str(corrupt_model())), StoreConfig(store_pipeline="Cache")
+    model = ModelConfig(str(corrupt_model()))
+    memory_only = StoreConfig([], store_pipeline="Cache")
     assert support._refused_pools(model, memory_only) == []
     (line,) = support._refused_pools(model, memory_only, support._BuiltCache(is_replicated=True))
     assert "in the pipeline Cache alone" in line
