@@ -50,7 +50,7 @@ void BindAgents(nb::module_& m) {
 }
 
 void BindPolicyState(nb::module_& m) {
-  nb::class_<PolicyStateHandle>(m, "Lessons")
+  nb::class_<PolicyStateHandle>(m, "PolicyState")
       .def(nb::init<>())
       .def("restore",
            [](PolicyStateHandle& self, const nb::bytes& bytes) {

@@ -64,7 +64,7 @@ void BindStore(nb::module_& m) {
                 NewPipeline(config, roots, cache_bytes, faults, mooncake, policy_state));
           },
           "config"_a, "roots"_a, "cache_bytes"_a, "faults"_a.none(),
-          "mooncake"_a.none() = nb::none(), "lessons"_a.none() = nb::none())
+          "mooncake"_a.none() = nb::none(), "policy_state"_a.none() = nb::none())
       .def(
           "prepare",
           [](StoreHandle& store, const MemoryHandle& memory) { store.Prepare(*memory.memory); },

@@ -1,3 +1,5 @@
+"""The types of the private extension module, whose bindings are in store/python."""
+
 from collections.abc import Callable, Sequence
 
 from ucm_adapt.store.options import StoreConfig
@@ -16,14 +18,20 @@ def check_block(
 ) -> tuple[int, str]: ...
 
 class Trace:
+    """Requests for `ucm-adapt replay`, each a list of 64-bit block ids."""
+
     def append(self, ids: bytes, /) -> None: ...
     def hits(self, policy: str, capacity: int, progress: Callable[[int], None], /) -> int: ...
 
-class Lessons:
+class PolicyState:
+    """What the learned cache policy has learned, as bytes that can be kept across restarts."""
+
     def restore(self, snapshot: bytes, /) -> bool: ...
     def take_snapshot(self) -> bytes: ...
 
 class Task:
+    """A lookup, load or dump. store/include/ucm/task.h states the contract."""
+
     def done(self) -> bool: ...
     def released(self) -> bool: ...
     def stalled(self) -> list[int]: ...
@@ -33,18 +41,25 @@ class Task:
     def error(self) -> str: ...
     def elapsed(self) -> float: ...
 
-class Fence: ...
+class Fence:
+    """A point in the engine's compute stream, before which no copy starts."""
 
 class ManualFence(Fence):
+    """A fence that Python opens once the engine's compute has finished."""
+
     def open(self, error: str, /) -> None: ...
 
 class Device:
+    """Copies bytes between the engine's KV cache and the store's buffers."""
+
     def describe(self) -> str: ...
     def take_notices(self) -> list[str]: ...
     def pinning(self) -> tuple[int, int]: ...
     def mark(self, stream: int, /) -> Fence: ...
 
 class PortableDevice(Device):
+    """A device whose copies are made by the Python threads that call `serve`."""
+
     def __init__(self, place: str, path: str, streams: int, timeout: float, /) -> None: ...
     def serve(
         self,
@@ -61,6 +76,8 @@ def cuda_device(
 ) -> Device: ...
 
 class Memory:
+    """The layout of the engine's KV cache. A fragment is an address, a size and a stride."""
+
     def __init__(
         self,
         parts: Sequence[Sequence[tuple[int, int, int]]],
@@ -71,7 +88,7 @@ class Memory:
     ) -> None: ...
 
 class Faults:
-    """Makes a store's file operations fail, dawdle or hang. docs/store.md lists them."""
+    """Makes a store's file operations fail, wait or hang. docs/store.md lists the operations."""
 
     def inject(
         self, operation: str, *, error: int = 0, delay_ms: int = 0, hang: bool = False
@@ -80,6 +97,8 @@ class Faults:
     def calls(self, operation: str, /) -> int: ...
 
 class Agents:
+    """The child processes that run Mooncake's client."""
+
     def __init__(
         self,
         name: str,
@@ -92,13 +111,15 @@ class Agents:
     def await_start(self, patience: float, /) -> str: ...
 
 class Mount:
-    """Remembers what was mounted on the way to a directory, for as long as any of it is held."""
+    """Detects that a directory's mount has gone since this object was created."""
 
     def __init__(self, root: bytes, /) -> None: ...
     def open(self) -> int:
-        """An `O_PATH` descriptor of the directory. Raises `OSError` if its mount has gone."""
+        """Return an `O_PATH` descriptor of the directory, or raise `OSError` if it is unmounted."""
 
 class Store:
+    """A pipeline of stages. store/include/ucm/store.h states the contract."""
+
     def __init__(
         self,
         config: StoreConfig,
@@ -106,7 +127,7 @@ class Store:
         cache_bytes: int,
         faults: Faults | None,
         mooncake: Agents | None = None,
-        lessons: Lessons | None = None,
+        policy_state: PolicyState | None = None,
     ) -> None: ...
     def prepare(self, memory: Memory, /) -> None: ...
     def lookup(

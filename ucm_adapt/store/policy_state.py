@@ -20,7 +20,7 @@ class PolicyStateFile:
     file, and the last writer wins.
     """
 
-    def __init__(self, state: _native.Lessons | None, root: str | None) -> None:
+    def __init__(self, state: _native.PolicyState | None, root: str | None) -> None:
         self._state = state
         self._root = root
         # This reference keeps saves off the disk beneath `root` if its mount goes.
@@ -47,7 +47,7 @@ class PolicyStateFile:
         if self._thread is not None and timeout > 0:
             self._thread.join(timeout)
 
-    def _run(self, state: _native.Lessons, root: str, namespace: bytes) -> None:
+    def _run(self, state: _native.PolicyState, root: str, namespace: bytes) -> None:
         path = Path(root, names.TOP, namespace.hex(), names.POLICY_STATE)
         if problem := _restore(state, path):
             logger.warning(
@@ -70,7 +70,7 @@ class PolicyStateFile:
                 failing = True  # Only the first failure in a row is logged.
 
 
-def _restore(state: _native.Lessons, path: Path) -> str | None:
+def _restore(state: _native.PolicyState, path: Path) -> str | None:
     """Load the file into `state`. Returns why it is unusable, or None if it loaded or is absent."""
     try:
         with names.open_regular(path) as file:

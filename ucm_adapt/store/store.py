@@ -100,7 +100,7 @@ class Store:
         self.cache_bytes = host_memory.cache_bytes(config, ranks) if config.has_memory_tier else 0
         self.lent_bytes = host_memory.lent_bytes(config, ranks, self.cache_bytes)
         roots = [os.fsencode(root) for root in config.storage_backends]
-        policy_state = _native.Lessons() if config.uses_learned_policy else None
+        policy_state = _native.PolicyState() if config.uses_learned_policy else None
         try:
             agents = mooncake.connect(config, self.lent_bytes) if config.uses_mooncake else None
             self._native = _native.Store(
