@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import replace
+from typing import NamedTuple
 
 from ucm_adapt.check.errors import SourceError, TargetError
 from ucm_adapt.check.findings import Finding, Kind, ModuleReport, Report, Severity, Verdict
@@ -32,7 +33,13 @@ from ucm_adapt.check.source.targets import Release
 from ucm_adapt.compat import matrix
 
 _GONE = {Kind.MODULE_GONE, Kind.NAME_GONE, Kind.ATTRIBUTE_GONE, Kind.FIELD_GONE, Kind.HOOK_GONE}
-_Walk = tuple[UseChecker, dict[Class, tuple[ScopePath, Guard]]]
+
+
+class _Walk(NamedTuple):
+    """The result of walking one component. `classes` is `Walker.classes`."""
+
+    context: UseChecker
+    classes: dict[Class, tuple[ScopePath, Guard]]
 
 
 class Checker:
@@ -51,6 +58,7 @@ class Checker:
         self._references = ReferenceGraph()
         self._suppressions = plugin = None
         if not project.strict:
+            # A plugin's monkey patches affect all of its modules, so they are found first.
             modules = (
                 self._module(name) for component in project.components for name in component.modules
             )
@@ -81,12 +89,7 @@ class Checker:
                 check_matrix(self.program, self._project)
         walks = {component.name: self._walk(component) for component in self._project.components}
         self._check_concrete_classes([walk for walk in walks.values() if walk])
-        modules = [
-            self._module_report(name, walk[0], hints)
-            if walk
-            else ModuleReport(name, Verdict.NOT_NEEDED)
-            for name, walk in walks.items()
-        ]
+        modules = [self._module_report(name, walk, hints) for name, walk in walks.items()]
         if not ours:
             modules = [module for module in modules if module.uses or module.findings]
             if not modules:
@@ -112,12 +115,11 @@ class Checker:
         queue = list(component.modules)
         for name in queue:
             walker.module(self._module(name))
-            reached = sorted(walker.imported & self._project.sources.keys() - set(queue))
-            queue += (
-                name for name in reached if component.package and within(name, component.package)
-            )
+            if component.package:
+                imported = (walker.imported & self._project.sources.keys()) - set(queue)
+                queue += sorted(name for name in imported if within(name, component.package))
         self.definitions |= context.definitions
-        return context, walker.classes
+        return _Walk(context, walker.classes)
 
     def _module(self, name: str) -> Module:
         module = self.program.module(name)
@@ -130,21 +132,16 @@ class Checker:
         This runs after all walks, because only then is it known which classes serve merely as
         bases. Such a class may leave abstract methods to its subclasses.
         """
-        instantiated = {cls for context, _ in walks for cls in context.instantiated}
-        bases = {
-            b for _, classes in walks for c in classes for b in self.program.mro_classes(c)[1:]
-        }
-        self.classes = [
-            cls
-            for _, classes in walks
-            for cls in classes
-            if cls in instantiated or cls not in bases
-        ]
+        instantiated = {cls for walk in walks for cls in walk.context.instantiated}
+        subclasses = [cls for walk in walks for cls in walk.classes]
+        bases = {base for cls in subclasses for base in self.program.mro_classes(cls)[1:]}
+        self.classes = [cls for cls in subclasses if cls in instantiated or cls not in bases]
         for context, classes in walks:
             try:
                 with self.program.budget.for_one_module():
-                    for cls, (context.scope_path, context.guard) in classes.items():
+                    for cls, position in classes.items():
                         context.statement = cls.statement
+                        context.scope_path, context.guard = position
                         if cls in instantiated:
                             check_abstract_methods(context, cls)
                         elif not (cls in bases or is_meant_to_be_abstract(cls)):
@@ -153,8 +150,10 @@ class Checker:
             except SourceError as error:
                 context.report_unreadable(str(error))
 
-    def _module_report(self, name: str, context: UseChecker, hints: bool) -> ModuleReport:
-        findings = sorted(set(context.final_findings()))
+    def _module_report(self, name: str, walk: _Walk | None, hints: bool) -> ModuleReport:
+        if walk is None:
+            return ModuleReport(name, Verdict.NOT_NEEDED)
+        findings = sorted(set(walk.context.final_findings()))
         severities = {finding.severity for finding in findings}
         tested = self._project.strict and self._engine.is_tested(self._release.version)
         if Severity.BROKEN in severities:
@@ -167,13 +166,15 @@ class Checker:
             verdict = Verdict.TESTED if tested and in_suite else Verdict.FITS
         if hints:
             findings = self._with_hints(findings)
-        return ModuleReport(name, verdict, tuple(findings), tuple(sorted(context.uses)))
+        return ModuleReport(name, verdict, tuple(findings), tuple(sorted(walk.context.uses)))
 
     def _with_hints(self, findings: list[Finding]) -> list[Finding]:
-        lost = {f: (f.kind, f.symbol) for f in findings if f.kind in _GONE}
-        lost = {f: key for f, key in lost.items() if f.severity is Severity.BROKEN}
-        # A suggestion is only a guess, so an unreadable source or an exceeded budget just gives
-        # none.
+        lost = {
+            finding: (finding.kind, finding.symbol)
+            for finding in findings
+            if finding.kind in _GONE and finding.severity is Severity.BROKEN
+        }
+        # A suggestion is optional, so an unreadable source or an exceeded budget just gives none.
         with contextlib.suppress(SourceError), self.program.budget.for_one_module():
             for key in lost.values():
                 if key not in self._suggestions:

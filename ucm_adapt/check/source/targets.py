@@ -33,8 +33,7 @@ class Release:
 def installed_releases(environment: Environment, engines: Collection[str]) -> list[Release]:
     releases = []
     for engine, installed in environment.engines.items():
-        # A stray directory with the engine's name imports as a namespace package, but is not the
-        # engine.
+        # A stray directory with the engine's name imports too, as a namespace package.
         if engine in engines and (installed.location / "__init__.py").is_file():
             found = files.from_package(installed.location, engine)
             version = installed.version or _stated_version(engine, found)

@@ -261,8 +261,7 @@ class Inference:
             declared = self._declared(function, function, function.node.returns.annotation)
             if declared == NONE and self.program.in_engine(function):
                 return replace(NONE, origin=function.symbol)
-            # A plugin's function that is annotated `-> bool` may be a version test, so its body is
-            # read.
+            # A plugin's `-> bool` function may be a version test, so its body is read.
             if declared != NUMBER or not self.plugin or self.program.in_engine(function):
                 return declared
             return reachability.static_condition(self._inferred_return(function)) or declared
