@@ -1,7 +1,7 @@
 """The settings of a store, with their defaults and the values that they accept.
 
 Each field is named after its key, and docs/configuration.md says what it means. `NewPipeline`, in
-store/python/module.cc, reads fields and properties of these classes by name.
+store/python/pipeline.cc, reads fields and properties of these classes by name.
 """
 
 from __future__ import annotations
@@ -124,11 +124,6 @@ class StoreConfig:
     def has_memory_tier(self) -> bool:
         """Whether the pipeline has the Cache stage."""
         return self.store_pipeline.startswith("Cache")
-
-    @property
-    def caches(self) -> bool:
-        """The name under which an extension that was built earlier reads `has_memory_tier`."""
-        return self.has_memory_tier
 
     @property
     def uses_learned_policy(self) -> bool:
