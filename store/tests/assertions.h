@@ -4,6 +4,7 @@
 #include <doctest/doctest.h>
 
 #include <array>
+#include <atomic>
 #include <chrono>
 #include <ostream>
 #include <string>
@@ -17,27 +18,30 @@
 
 namespace ucm {
 
-inline std::ostream& operator<<(std::ostream& out, Outcome outcome) {
+// doctest finds these functions by argument-dependent lookup. It would print the enums as numbers.
+
+inline doctest::String toString(Outcome outcome) {
   constexpr std::array kNames = {"kPending", "kOk",      "kMissing", "kDamaged",
                                  "kFailed",  "kExpired", "kDropped", "kCancelled"};
-  return out << kNames.at(static_cast<size_t>(outcome));
+  return kNames.at(static_cast<size_t>(outcome));
 }
 
-inline std::ostream& operator<<(std::ostream& out, Health::State state) {
-  return out << std::array{"kOk", "kFailing", "kStalled"}.at(static_cast<size_t>(state));
+inline doctest::String toString(Health::State state) {
+  return std::array{"kOk", "kFailing", "kStalled"}.at(static_cast<size_t>(state));
 }
 
-inline std::ostream& operator<<(std::ostream& out, CudaCopy path) {
-  return out << std::array{"kAuto", "kPlain", "kBatch", "kKernel"}.at(static_cast<size_t>(path));
+inline doctest::String toString(CudaCopy path) {
+  return std::array{"kAuto", "kPlain", "kBatch", "kKernel"}.at(static_cast<size_t>(path));
 }
 
 namespace testing {
 
 doctest::String ElementsToString(const auto& range) {
+  using doctest::toString;
   doctest::String text;
   for (const auto& element : range) {
     if (text.size() > 0) text += ", ";
-    text += doctest::toString(element);
+    text += toString(element);
   }
   return "{" + text + "}";
 }
@@ -90,6 +94,11 @@ struct doctest::StringMaker<std::array<T, kSize>> {
   static String convert(const std::array<T, kSize>& all) {
     return ucm::testing::ElementsToString(all);
   }
+};
+
+template <typename T>
+struct doctest::StringMaker<std::atomic<T>> {
+  static String convert(const std::atomic<T>& value) { return toString(value.load()); }
 };
 
 template <typename First, typename Second>
