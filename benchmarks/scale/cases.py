@@ -67,15 +67,13 @@ class _Meter:
 class _UnlimitedBlockPool:
     """A stand-in for vLLM's block pool, which never runs out of blocks."""
 
-    def num_blocks(self) -> int:
+    def size(self) -> int:
         return 1 << 30
 
-    def num_free_blocks(self) -> int:
+    def free(self) -> int:
         return self.size()
 
-    def block_table(
-        self, request_id: str, group: int, first: int, end: int | None = None
-    ) -> list[int]:
+    def table(self, request_id: str, group: int, first: int, end: int | None = None) -> list[int]:
         return list(range(first, end or first))
 
     def pin(self, block_ids: Sequence[int]) -> None:

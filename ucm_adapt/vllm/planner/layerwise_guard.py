@@ -62,7 +62,7 @@ class LayerwiseGuard:
                 guarded.steps_in_flight += 1
                 for group in self._groups:
                     first = guarded.start // group.block_tokens
-                    guarded.block_ids.update(self._pool.block_table(request_id, group.index, first))
+                    guarded.block_ids.update(self._pool.table(request_id, group.index, first))
             elif guarded.has_failed and not guarded.steps_in_flight:
                 # The request may be scheduled again only after a step without it, since vLLM's
                 # model runner has to see a request gone before it can take it back.
@@ -93,7 +93,7 @@ class LayerwiseGuard:
         Call this after the request has been preempted, since freeing blocks can cache more of them.
         """
         guarded = self._loads[request_id]
-        self._pool.evict(guarded.block_ids - {NULL_BLOCK})
+        self._pool.forget(guarded.block_ids - {NULL_BLOCK})
         guarded.block_ids.clear()
 
     def _tokens_at(self, tokens: Sequence[int], start: int) -> list[int]:

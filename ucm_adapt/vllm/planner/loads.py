@@ -46,7 +46,7 @@ class Loads:
         for group in groups:
             needed = group.needed_blocks(end)
             if positions := range(max(needed.start, start // group.block_tokens), needed.stop):
-                ids = self._pool.block_table(request.id, group.index, positions.start, needed.stop)
+                ids = self._pool.table(request.id, group.index, positions.start, needed.stop)
                 runs.append(request.block_run(group, positions, ids, request.used_at_ns))
         all_or_nothing = not groups.is_single_full_attention
         load = Load(request.id, runs, request.lora_key, layerwise, all_or_nothing)
@@ -72,7 +72,7 @@ class Loads:
             group = self._groups[run.group]
             if group in self._groups.recurrent:
                 position = (step_end - 1) // group.block_tokens
-                ids = self._pool.block_table(request.id, run.group, position, position + 1)
+                ids = self._pool.table(request.id, run.group, position, position + 1)
                 run.block_ids.extend(ids)
                 run.hashes.append(run.hashes[-1])
 

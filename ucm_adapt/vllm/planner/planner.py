@@ -449,4 +449,4 @@ class Planner:
 
     def _fits(self, tokens: int) -> bool:
         """Whether the pool surely has the free blocks for a request of this length."""
-        return self._options.blocks_for(self._groups, tokens) <= self._pool.num_free_blocks()
+        return self._options.blocks_for(self._groups, tokens) <= self._pool.free()

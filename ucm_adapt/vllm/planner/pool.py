@@ -12,12 +12,13 @@ NULL_BLOCK = 0
 class BlockPool(Protocol):
     """The engine's KV blocks, named by their ids."""
 
-    def num_blocks(self) -> int: ...
-    def num_free_blocks(self) -> int: ...
+    def size(self) -> int:
+        """How many blocks the pool has."""
 
-    def block_table(
-        self, request_id: str, group: int, first: int, end: int | None = None
-    ) -> list[int]:
+    def free(self) -> int:
+        """How many blocks are on the free list."""
+
+    def table(self, request_id: str, group: int, first: int, end: int | None = None) -> list[int]:
         """The ids at positions `first` to `end` of the request's block table, as it is now."""
 
     def is_cached(self, block_id: int, tokens: int) -> bool:
@@ -29,5 +30,5 @@ class BlockPool(Protocol):
     def unpin(self, block_ids: Sequence[int]) -> None:
         """Drops one reference to each block. A block with none left goes back to the free list."""
 
-    def evict(self, block_ids: set[int]) -> None:
+    def forget(self, block_ids: set[int]) -> None:
         """Takes the blocks out of vLLM's prefix cache."""

@@ -73,7 +73,7 @@ class Saves:
         self._pool = pool
         self._ranks = ranks
         self._speculates = speculates
-        self._pins_left = pool.num_blocks() // 2  # saves may pin at most half of the pool
+        self._pins_left = pool.size() // 2  # saves may pin at most half of the pool
         self._save_ids = itertools.count()
         self._pending: dict[int, _PendingSave] = {}  # by save id
         # For each group, the hashes that are being saved, and those that were saved last.
@@ -127,7 +127,7 @@ class Saves:
         first, end = request.save.next_block[group.index], tokens // group.block_tokens
         if first >= end:
             return
-        block_ids = self._pool.block_table(request.id, group.index, first, end)
+        block_ids = self._pool.table(request.id, group.index, first, end)
         positions, allowed = list(range(first, first + len(block_ids))), self._pins_left
         if group.kind is not GroupKind.FULL_ATTENTION:
             is_valid = [

@@ -56,15 +56,13 @@ class VllmBlockPool:
         self._cache = cache
         self._pool: BlockPool = cache.block_pool
 
-    def num_blocks(self) -> int:
+    def size(self) -> int:
         return int(self._pool.num_gpu_blocks)
 
-    def num_free_blocks(self) -> int:
+    def free(self) -> int:
         return int(self._pool.get_num_free_blocks())
 
-    def block_table(
-        self, request_id: str, group: int, first: int, end: int | None = None
-    ) -> list[int]:
+    def table(self, request_id: str, group: int, first: int, end: int | None = None) -> list[int]:
         blocks: list[KVCacheBlock] = self._cache.coordinator.get_blocks(request_id)[group]
         return [block.block_id for block in blocks[first:end]]
 
@@ -79,5 +77,5 @@ class VllmBlockPool:
         # Like vLLM, we free the last block first, so that its cache keeps the prefix longest.
         self._pool.free_blocks([self._pool.blocks[i] for i in reversed(block_ids)])
 
-    def evict(self, block_ids: set[int]) -> None:
+    def forget(self, block_ids: set[int]) -> None:
         self._pool.evict_blocks(block_ids)

@@ -55,13 +55,13 @@ class Pool:
     def ids(self, request_id, positions, group=0):
         return [self.id_at(request_id, position, group) for position in positions]
 
-    def num_blocks(self):
+    def size(self):
         return self.blocks
 
-    def num_free_blocks(self):
+    def free(self):
         return self.free_blocks
 
-    def block_table(self, request_id, group, first, end=None):
+    def table(self, request_id, group, first, end=None):
         if end is None:
             end = 1 + max(at for *owner, at in self._ids if owner == [request_id, group])
         return self.ids(request_id, range(first, end), group)
@@ -76,7 +76,7 @@ class Pool:
         assert Counter(block_ids) <= self.pins, "a block was unpinned that had no pin"
         self.pins -= Counter(block_ids)
 
-    def evict(self, block_ids):
+    def forget(self, block_ids):
         self.evicted |= block_ids
 
 
