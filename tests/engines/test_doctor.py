@@ -22,7 +22,7 @@ from ucm_adapt.tools.doctor.software.configuration import DEFAULTS
 from ucm_adapt.tools.doctor.storage import directories
 from ucm_adapt.tools.doctor.trial import launches, restart
 
-VARIANTS = matrix.selected(matrix.load()["vllm"].variants, matrix.installed_release("vllm"))
+DETACHES_CHECKPOINTS = matrix.flag("vllm", "has_mamba_prefill_checkpoints")
 HYBRID = launches.ENGINES["vllm"].hybrid(None)
 WITHOUT_CHECKPOINT_SAVES = """
 import wrapt
@@ -95,7 +95,7 @@ def test_the_trial_passes_and_leaves_nothing(scratch, capsys):
 
 
 @pytest.mark.full
-@pytest.mark.skipif("detaches_checkpoints" not in VARIANTS, reason="it needs no such mend")
+@pytest.mark.skipif(not DETACHES_CHECKPOINTS, reason="it needs no such mend")
 def test_the_trial_fails_if_detached_checkpoints_are_not_saved(scratch, in_every_process):
     in_every_process(WITHOUT_CHECKPOINT_SAVES)
     finding = run_trial(HYBRID)

@@ -111,10 +111,9 @@ def test_a_hybrid_that_speculates_stores_only_sound_states(model_of, store):
 def test_a_hybrid_with_a_draft_hits_unless_the_release_misplaces_states(model_of, store, tmp_path):
     model = model_of("gated delta")
     options = {"speculative_config": make_draft(tmp_path / "draft", model)}
-    variants = matrix.selected(matrix.load()["vllm"].variants, matrix.installed_release("vllm"))
     refused = pytest.raises(UnsupportedError, match="misplaces")
     with (
-        refused if "drafts_misplace_states" in variants else contextlib.nullcontext(),
+        refused if matrix.flag("vllm", "drafts_misplace_states") else contextlib.nullcontext(),
         whole(model, store, **options) as engine,
     ):
         tokens = prompt(2 * engine.span + 5)

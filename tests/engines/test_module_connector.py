@@ -26,7 +26,7 @@ from tests.engines.oracle import WrongKV, prompt
 from tests.engines.whole import whole
 from ucm_adapt.errors import ConfigError, UcmError
 from ucm_adapt.vllm.connector import UCMConnector
-from ucm_adapt.vllm.startup.support import uncovered_input
+from ucm_adapt.vllm.scheduler.bypass import uncovered_input
 from ucm_adapt.vllm.worker import weights
 
 PROMPT = prompt(2 * BLOCK + 1)

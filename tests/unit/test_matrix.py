@@ -10,6 +10,8 @@ tested = ["1.10.0", "1.9.2"]
 [toy.modules.recovery]
 always = ">=1.9"
 old = ">=1.9,<1.10"
+[toy.flags]
+has_option = ">=1.10"
 [toy.variants]
 before = "<1.10"
 after = ">=1.10"
@@ -64,6 +66,16 @@ def test_a_release_that_is_only_checked_is_never_tested(load):
 def test_a_malformed_matrix_names_the_entry(load, content, message):
     with pytest.raises(MatrixError, match=message):
         load(content)
+
+
+@pytest.mark.parametrize(("release", "holds"), [("1.9.2", False), ("1.10.0+cu130", True)])
+def test_a_flag_is_true_within_its_range(load, monkeypatch, release, holds):
+    engines, flag = load(TOML), matrix.flag.__wrapped__
+    monkeypatch.setattr(matrix, "load", lambda: engines)
+    monkeypatch.setattr(matrix, "installed_release", lambda engine: Version(release))
+    assert flag("toy", "has_option") is holds
+    with pytest.raises(MatrixError, match=r"no flag 'has_optoin' in \[toy.flags\]"):
+        flag("toy", "has_optoin")
 
 
 def test_exactly_one_variant_has_to_be_selected(load, monkeypatch):

@@ -16,7 +16,7 @@ from ucm_adapt.check.resolve.names.suggestions import suggest_replacements
 from ucm_adapt.check.resolve.types.evaluator import evaluate
 from ucm_adapt.check.resolve.types.inference import Inference, PluginContext
 from ucm_adapt.check.resolve.types.version_tests import VersionTests
-from ucm_adapt.check.rules.matrix import check_matrix
+from ucm_adapt.check.rules.matrix import check_flags, check_matrix
 from ucm_adapt.check.rules.plugins.guards import Guard
 from ucm_adapt.check.rules.plugins.monkey_patches import find_monkey_patches
 from ucm_adapt.check.rules.plugins.references import ReferenceGraph, ScopePath
@@ -71,7 +71,8 @@ class Checker:
                 VersionTests(self.program, release.version), self._search.is_set_once
             )
         variants = matrix.selected(project.variants, release.version)
-        self._inference = Inference(self.program, evaluate, variants, plugin)
+        flags = engine.flag_values(release.version) if project.strict else {}
+        self._inference = Inference(self.program, evaluate, variants, plugin, flags)
         # This has the definition of each symbol in the report's contract.
         self.definitions: dict[str, Definition] = {}
         # These are the project's subclasses of engine classes, except those that are only bases.
@@ -87,6 +88,7 @@ class Checker:
         if ours:
             with self.program.budget.for_one_module():
                 check_matrix(self.program, self._project)
+                check_flags(self._engine, self._project)
         walks = {component.name: self._walk(component) for component in self._project.components}
         self._check_concrete_classes([walk for walk in walks.values() if walk])
         modules = [self._module_report(name, walk, hints) for name, walk in walks.items()]

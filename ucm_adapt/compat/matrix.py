@@ -1,11 +1,15 @@
-"""Reads `compat_matrix.toml`: which patches and variants apply to which engine release."""
+"""Reads `compat_matrix.toml`, which says what applies to which engine release.
+
+It gives a range of releases to each patch, flag and variant. A *flag* is a fact about a release,
+and a *variant* is one of several functions that do the same job on different releases.
+"""
 
 from __future__ import annotations
 
 import functools
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
@@ -37,9 +41,11 @@ class Engine:
     modules: Mapping[str, Ranges]
     variants: Ranges
     checked: tuple[Version, ...] = ()  # in place of `tested`, for an engine that is never run
+    flags: Ranges = field(default_factory=dict)
 
     @property
     def static_only(self) -> bool:
+        """Whether the engine's releases have only passed the static check, and have never run."""
         return not self.tested
 
     @property
@@ -48,6 +54,11 @@ class Engine:
 
     def is_tested(self, release: Version) -> bool:
         return Version(release.public) in self.tested
+
+    def flag_values(self, release: Version) -> dict[str, bool]:
+        """Whether each flag is true for the release."""
+        true_flags = selected(self.flags, release)
+        return {name: name in true_flags for name in self.flags}
 
     def is_too_old(self, release: Version) -> bool:
         return release.release[:2] < self.releases[0].release[:2]
@@ -92,6 +103,18 @@ def installed_release(engine: str) -> Version:
         raise CompatibilityError(f"cannot tell which {engine} is installed: {error}") from error
 
 
+@functools.cache
+def flag(engine: str, name: str) -> bool:
+    """Whether the installed release is in the range of `[ENGINE.flags]` that has this name.
+
+    Pass string literals, so that `ucm-adapt check` can leave out the code that a flag rules out.
+    """
+    values = load()[engine].flag_values(installed_release(engine))
+    if name not in values:
+        raise MatrixError(f"{FILE_NAME} has no flag {name!r} in [{engine}.flags]")
+    return values[name]
+
+
 def variant(engine: str, *candidates: _Function) -> _Function:
     """The one function whose name the matrix selects for the installed release."""
     release = installed_release(engine)
@@ -122,9 +145,9 @@ def _engine(name: str, value: object, where: str) -> Engine:
     if not name.isidentifier():
         raise MatrixError(f"{where}: an engine's name must be that of its top-level package")
     table = _table(value, where)
-    if unknown := sorted(table.keys() - {"tested", "checked", "modules", "variants"}):
+    if unknown := sorted(table.keys() - {"tested", "checked", "modules", "flags", "variants"}):
         raise MatrixError(
-            f"{where}: unknown key {unknown[0]!r}; use tested, checked, modules or variants"
+            f"{where}: unknown key {unknown[0]!r}; use tested, checked, modules, flags or variants"
         )
     if "tested" in table and "checked" in table:
         raise MatrixError(f"{where}: give tested or checked, not both")
@@ -133,9 +156,12 @@ def _engine(name: str, value: object, where: str) -> Engine:
         for module, ranges in _table(table.get("modules", {}), f"{where}.modules").items()
     }
     variants = parse_ranges(table.get("variants", {}), f"{where}.variants")
+    flags = parse_ranges(table.get("flags", {}), f"{where}.flags")
     if "checked" in table:
-        return Engine(name, (), modules, variants, _releases(table["checked"], f"{where}.checked"))
-    return Engine(name, _releases(table.get("tested"), f"{where}.tested"), modules, variants)
+        checked = _releases(table["checked"], f"{where}.checked")
+        return Engine(name, (), modules, variants, checked, flags)
+    tested = _releases(table.get("tested"), f"{where}.tested")
+    return Engine(name, tested, modules, variants, flags=flags)
 
 
 def _releases(listed: object, where: str) -> tuple[Version, ...]:

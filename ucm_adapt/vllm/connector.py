@@ -22,7 +22,7 @@ from ucm_adapt.config import read_mapping
 from ucm_adapt.vllm import events
 from ucm_adapt.vllm.metadata import Handshake, UCMConnectorMetadata, UCMWorkerMetadata
 from ucm_adapt.vllm.metrics import PromMetrics, Stats, stats_of
-from ucm_adapt.vllm.scheduler import deferrals
+from ucm_adapt.vllm.scheduler import bypass, deferrals
 from ucm_adapt.vllm.scheduler.side import SchedulerSide
 from ucm_adapt.vllm.sparse.connector import SparseAttention
 from ucm_adapt.vllm.startup import layerwise, other_connectors, outputs, support
@@ -139,7 +139,7 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         self._scheduler.on_new_request(request)
 
     def may_load_async(self, request: Request) -> bool:
-        return self._scheduler.bypass_reason(request) is None and outputs.may_load(request)
+        return self._scheduler.bypass_reason(request) is None and bypass.may_load(request)
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int

@@ -1,12 +1,15 @@
-"""Requires the matrix and our code to name the same patch modules, patches and variants."""
+"""Requires the matrix and our code to name the same patch modules, patches, variants and flags."""
 
 from __future__ import annotations
+
+import re
 
 from ucm_adapt.check.projects import PATCHES, Project
 from ucm_adapt.check.resolve.names.definitions import Class, Function, Module, Scope
 from ucm_adapt.check.resolve.names.program import Program
 from ucm_adapt.check.rules.patches import declared_target
 from ucm_adapt.check.source.files import within
+from ucm_adapt.compat.matrix import Engine
 from ucm_adapt.errors import MatrixError
 
 
@@ -37,6 +40,20 @@ def check_matrix(program: Program, project: Project) -> None:
             raise MatrixError(
                 f"{engine}.variants.{name}: no function, class or class attribute has this name"
             )
+
+
+def check_flags(engine: Engine, project: Project) -> None:
+    """Raise MatrixError for a flag that the adapter tests and the matrix lacks, or the reverse."""
+    call = re.compile(rf'\bflag\(\s*"{engine.name}",\s*"(\w+)"'.encode())
+    tested: set[str] = set()
+    for component in project.components:
+        for file in (project.sources[name] for name in component.modules):
+            for name in map(bytes.decode, call.findall(file.data)):
+                if name not in engine.flags:
+                    raise MatrixError(f"{file.path} tests {name}: add it to [{engine.name}.flags]")
+                tested.add(name)
+    if unused := sorted(engine.flags.keys() - tested):
+        raise MatrixError(f"{engine.name}.flags.{unused[0]}: no code tests this flag")
 
 
 def _patches(program: Program, module: Module) -> set[str]:

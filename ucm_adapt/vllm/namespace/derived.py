@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ucm_adapt.compat.matrix import variant
+from ucm_adapt.compat.matrix import flag
 from ucm_adapt.model.configs import portable
 
 if TYPE_CHECKING:
@@ -69,19 +69,11 @@ def _changes(before: Any, after: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield path.lstrip("."), after
 
 
-def derives_known_settings(model: torch.nn.Module) -> bool:
-    """Whether this is one of vLLM's own models, whose derived settings are known in these releases.
+def _is_covered(model: torch.nn.Module) -> bool:
+    """Whether the fields above cover all that the model writes into its own configuration.
 
-    Apart from Llama 4's, each such setting either follows from the rest of the configuration, as
-    DeepSeek's `rope_type` does, or only sizes a table. Adding those settings to the namespace would
-    change its id, and so cost correct servers their stored blocks.
+    We have read what vLLM's own models write there, in the releases that have the flag. All but
+    Llama 4's setting follows from the rest of the configuration, as DeepSeek's `rope_type` does,
+    or only sizes a table. To put those in the namespace too would cost servers their stored blocks.
     """
-    return type(model).__module__.startswith("vllm.")
-
-
-def may_derive_any_setting(model: torch.nn.Module) -> bool:
-    return False
-
-
-# Whether the other fields already cover all that the model may write into its configuration.
-_is_covered = variant("vllm", derives_known_settings, may_derive_any_setting)
+    return flag("vllm", "derived_settings_are_known") and type(model).__module__.startswith("vllm.")

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ucm_adapt.compat.matrix import variant
+from ucm_adapt.compat.matrix import flag
 from ucm_adapt.vllm.planner.inputs import Checkpoint
 
 if TYPE_CHECKING:
@@ -17,20 +17,11 @@ if TYPE_CHECKING:
 
 def of_step(step: SchedulerOutput) -> dict[str, list[Checkpoint]]:
     """The step's checkpoints, by request id. vLLM frees them when the step ends, unless pinned."""
-    return _read(step)
-
-
-def tables_hold_checkpoints(step: SchedulerOutput) -> dict[str, list[Checkpoint]]:
-    return {}
-
-
-def detaches_checkpoints(step: SchedulerOutput) -> dict[str, list[Checkpoint]]:
-    """`boundary_state_offloads` is no use here: it can name a block that has since been reused."""
+    if not flag("vllm", "has_mamba_prefill_checkpoints"):
+        return {}  # these releases keep a checkpoint in the block table, like any other state
+    # `boundary_state_offloads` is no use here: it can name a block that has since been reused.
     checkpoints: dict[str, list[Checkpoint]] = {}
     for group, by_request in (step.mamba_prefill_checkpoints or {}).items():
         for request_id, (offset, block_id) in by_request.items():
             checkpoints.setdefault(request_id, []).append(Checkpoint(group, block_id, offset))
     return checkpoints
-
-
-_read = variant("vllm", tables_hold_checkpoints, detaches_checkpoints)

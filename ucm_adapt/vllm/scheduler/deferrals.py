@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ucm_adapt.compat.matrix import variant
+from ucm_adapt.compat.matrix import flag, variant
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request
@@ -23,11 +23,10 @@ Restore = Callable[[], None]
 _lifted: weakref.WeakSet[Request] = weakref.WeakSet()
 
 
-def heeds_every_deferral(request: Request, is_deferred: bool) -> None:
-    pass
-
-
-def flags_failed_loads(request: Request, is_deferred: bool) -> None:
+def note_answer(request: Request, is_deferred: bool) -> None:
+    """Call this with every answer that we give for a request."""
+    if not flag("vllm", "has_failed_kv_load"):
+        return
     if is_deferred and request.has_failed_kv_load:
         _lifted.add(request)
         request.has_failed_kv_load = False
@@ -36,15 +35,17 @@ def flags_failed_loads(request: Request, is_deferred: bool) -> None:
         request.has_failed_kv_load = True
 
 
-# Call this with every answer that we give for a request.
-note_answer = variant("vllm", heeds_every_deferral, flags_failed_loads)
+def lift_hit_limit(request: Request) -> Restore | None:
+    """Call this when we defer a request, and call its result at the end of the step.
 
-
-def heeds_deferral_despite_skip_flag(request: Request) -> Restore | None:
+    The limit also bounds vLLM's local hit, so it has to be back before vLLM next sees the request.
+    """
+    if flag("vllm", "hit_limit_overrides_deferral"):
+        return _lift(request)
     return None
 
 
-def ignores_deferral_with_skip_flag(request: Request) -> Restore | None:
+def lifts_skip_flag(request: Request) -> Restore | None:
     if not request.skip_reading_prefix_cache:
         return None
 
@@ -55,7 +56,7 @@ def ignores_deferral_with_skip_flag(request: Request) -> Restore | None:
     return restore
 
 
-def ignores_deferral_with_hit_limit(request: Request) -> Restore | None:
+def lifts_hit_limit(request: Request) -> Restore | None:
     if (limit := request.prefix_cache_hit_limit) is None:
         return None
 
@@ -66,11 +67,4 @@ def ignores_deferral_with_hit_limit(request: Request) -> Restore | None:
     return restore
 
 
-# Call this when we defer a request, and call its result at the end of the step. The limit also
-# bounds vLLM's local hit, so it has to be back before vLLM looks at the request again.
-lift_hit_limit = variant(
-    "vllm",
-    heeds_deferral_despite_skip_flag,
-    ignores_deferral_with_skip_flag,
-    ignores_deferral_with_hit_limit,
-)
+_lift = variant("vllm", lifts_skip_flag, lifts_hit_limit)

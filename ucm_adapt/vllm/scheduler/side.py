@@ -22,7 +22,7 @@ from ucm_adapt.vllm.namespace.selection import select_namespace
 from ucm_adapt.vllm.planner.groups import Groups
 from ucm_adapt.vllm.planner.options import PlannerOptions
 from ucm_adapt.vllm.planner.planner import Match, Planner
-from ucm_adapt.vllm.scheduler import checkpoints, handshake, media
+from ucm_adapt.vllm.scheduler import bypass, checkpoints, handshake, media
 from ucm_adapt.vllm.scheduler.block_pool import VllmBlockPool, groups_of
 from ucm_adapt.vllm.scheduler.idle_steps import IdleSteps
 from ucm_adapt.vllm.scheduler.provenance import Provenance
@@ -30,7 +30,7 @@ from ucm_adapt.vllm.scheduler.remote_kv_waits import RemoteKVWaits
 from ucm_adapt.vllm.scheduler.reporting import Reporting
 from ucm_adapt.vllm.scheduler.requests import inputs_of, lora_adapter_of
 from ucm_adapt.vllm.scheduler.tracing import Tracing
-from ucm_adapt.vllm.startup import other_connectors, outputs, support
+from ucm_adapt.vllm.startup import other_connectors
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -119,7 +119,7 @@ class SchedulerSide:
 
     def bypass_reason(self, request: Request) -> str | None:
         """An input that shapes the request's KV and that our hashes do not cover, if it has one."""
-        return support.uncovered_input(request) or media.bypass_reason(request, self._config)
+        return bypass.uncovered_input(request) or media.bypass_reason(request, self._config)
 
     def on_new_request(self, request: Request) -> None:
         """Hands the request to the planner, which starts its lookup, unless it has to bypass."""
@@ -141,7 +141,7 @@ class SchedulerSide:
             namespace = self.planner.namespace
             self._tracing.begin(request_id, namespace, inputs, request.prompt_token_ids)
         if request.num_prompt_tokens >= self._settings.persist_token_threshold:
-            self.planner.add_request(request_id, inputs, outputs.may_load(request), params)
+            self.planner.add_request(request_id, inputs, bypass.may_load(request), params)
 
     def match(self, request: Request, local_hit: int) -> Match | None:
         """What we can load for the request. None makes vLLM ask again in its next step."""

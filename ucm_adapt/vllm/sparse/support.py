@@ -6,7 +6,7 @@ import os
 from typing import TYPE_CHECKING
 
 from ucm_adapt.compat.activation import is_active
-from ucm_adapt.compat.matrix import variant
+from ucm_adapt.compat.matrix import flag
 from ucm_adapt.compat.switch import is_on
 from ucm_adapt.errors import ConfigError, UnsupportedError
 
@@ -42,12 +42,6 @@ def require_supported_launch(config: VllmConfig) -> None:
         raise refusal(" or ".join(used))
 
 
-def may_cascade(model: ModelConfig) -> bool:
-    return not model.disable_cascade_attn
-
-
-def never_cascades(model: ModelConfig) -> bool:
-    return False
-
-
-cascades = variant("vllm", may_cascade, never_cascades)
+def cascades(model: ModelConfig) -> bool:
+    """Whether the launch may use cascade attention, which reads a shared prefix only once."""
+    return flag("vllm", "has_cascade_attention") and not model.disable_cascade_attn

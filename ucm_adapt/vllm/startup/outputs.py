@@ -13,8 +13,6 @@ from ucm_adapt.vllm.startup import support
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-    from vllm.sampling_params import SamplingParams
-    from vllm.v1.request import Request
 
 
 class Routing(NamedTuple):
@@ -22,12 +20,6 @@ class Routing(NamedTuple):
 
     is_returned: bool
     unsupported: str = ""  # If we cannot serve the launch, the end of the error's sentence.
-
-
-def may_load(request: Request) -> bool:
-    """Older releases let a request ask for prompt log-probabilities and for cache hits at once."""
-    sampling: SamplingParams = request.sampling_params
-    return support.may_load(request) and sampling.prompt_logprobs is None
 
 
 def require_supported_routing(config: VllmConfig) -> None:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from typing import TYPE_CHECKING
 
 from ucm_adapt.compat.activation import is_active
-from ucm_adapt.compat.matrix import variant
+from ucm_adapt.compat.matrix import flag
 from ucm_adapt.compat.switch import patching_enabled
 from ucm_adapt.errors import CompatibilityError, UnsupportedError
 from ucm_adapt.vllm.sparse.support import cascades
@@ -15,17 +14,16 @@ from ucm_adapt.vllm.startup import engine_settings
 if TYPE_CHECKING:
     import torch
     from vllm.config import CacheConfig, ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
-    from vllm.lora.request import LoRARequest
-    from vllm.multimodal.inputs import MultiModalFeatureSpec
     from vllm.v1.kv_cache_interface import KVCacheConfig
-    from vllm.v1.request import Request
 
 # The speculative methods that we accept. Those in `_DRAFTS` run a draft model, whose KV depends on
 # no more than a few later tokens. The others have no KV of their own.
 _DRAFTS = ("draft_model", "eagle", "eagle3", "mtp")
 _SPECULATION = ("ngram", "ngram_gpu", "suffix", *_DRAFTS)
 _ATTENTION_TYPES = {"attention", "full_attention", "sliding_attention"}
-_CONTENT_HASH = re.compile("[0-9a-f]{64,}")
+
+# Whether a connector can name a request whose load failed, and not only the blocks.
+FAILS_REQUESTS = flag("vllm", "has_failed_recving")
 
 
 def refusal(what: str) -> UnsupportedError:
@@ -162,7 +160,7 @@ def require_hybrid_recovery() -> None:
 
 
 def require_sound_states_with_a_draft() -> None:
-    if variant("vllm", drafts_misplace_states, drafts_keep_states)():
+    if flag("vllm", "drafts_misplace_states"):
         raise refusal("a Mamba-family model with a draft, whose states this release misplaces")
 
 
@@ -187,82 +185,14 @@ def ranks_of_a_model(parallel: ParallelConfig) -> int:
     return int(parallel.tensor_parallel_size * parallel.pipeline_parallel_size)
 
 
-def uncovered_input(request: Request) -> str | None:
-    """An input that shapes the request's KV, and that our keys do not cover."""
-    adapter: LoRARequest | None = request.lora_request
-    if adapter is not None and not is_active("vllm"):
-        return "a LoRA adapter, whose weights only ENABLE_UCM_PATCH=1 lets us see"
-    if adapter is not None and adapter.load_inplace:
-        return "a LoRA adapter that is read afresh in every step"
-    feature: MultiModalFeatureSpec
-    for feature in request.mm_features:
-        if feature.modality != "image":
-            return f"{feature.modality} input"
-        if not is_active("vllm"):
-            return "an image, which only ENABLE_UCM_PATCH=1 lets us tell from a name for one"
-        # A client's name for an image, or a request's number, can mean another after a restart.
-        if not _CONTENT_HASH.fullmatch(feature.identifier.rpartition(":")[2]):
-            return "an image that is known by a name, not by its hash"
-    if request.prompt_embeds is not None:
-        return "prompt embeddings"
-    if request.resumable:
-        return "streaming input"
-    return None
+def _calculates_scales(cache: CacheConfig) -> bool:
+    return flag("vllm", "has_calculate_kv_scales") and bool(cache.calculate_kv_scales)
 
 
-def drafts_misplace_states() -> bool:
-    """With a draft, a prefill's last chunks are not aligned, so a state can be from mid-block."""
-    return True
+def _replays_states(cache: CacheConfig) -> bool:
+    return flag("vllm", "has_replayssm") and bool(cache.use_replayssm)
 
 
-def drafts_keep_states() -> bool:
-    return False
-
-
-def fails_only_blocks() -> bool:
-    return False
-
-
-def fails_requests() -> bool:
-    return True
-
-
-def may_calculate_scales(cache: CacheConfig) -> bool:
-    return bool(cache.calculate_kv_scales)
-
-
-def loads_all_scales(cache: CacheConfig) -> bool:
-    return False
-
-
-def keeps_whole_states(cache: CacheConfig) -> bool:
-    return False
-
-
-def may_replay_states(cache: CacheConfig) -> bool:
-    return bool(cache.use_replayssm)
-
-
-def has_state_modes(cache: CacheConfig) -> bool:
-    return bool(cache.mamba_cache_mode == "align")
-
-
-def always_aligns_states(cache: CacheConfig) -> bool:
-    return True
-
-
-def reads_unless_skipping(request: Request) -> bool:
-    return not request.skip_reading_prefix_cache
-
-
-def reads_unless_hit_limited(request: Request) -> bool:
-    return not request.skip_reading_external_kv
-
-
-# Whether a connector can name a request whose load failed, and not only its blocks.
-FAILS_REQUESTS = variant("vllm", fails_only_blocks, fails_requests)()
-_calculates_scales = variant("vllm", may_calculate_scales, loads_all_scales)
-_replays_states = variant("vllm", keeps_whole_states, may_replay_states)
-_aligns_states = variant("vllm", has_state_modes, always_aligns_states)
-# False for a request that needs its prompt computed, as for prompt log-probabilities.
-may_load = variant("vllm", reads_unless_skipping, reads_unless_hit_limited)
+def _aligns_states(cache: CacheConfig) -> bool:
+    """Whether vLLM keeps states at the ends of blocks, as it always does where it has no modes."""
+    return not flag("vllm", "has_mamba_cache_mode") or bool(cache.mamba_cache_mode == "align")

@@ -10,6 +10,7 @@ import libcst as cst
 
 from ucm_adapt.check.resolve.names.definitions import Class, Scope
 from ucm_adapt.check.resolve.types import calls, containers, narrowing, operations, reachability
+from ucm_adapt.check.resolve.types.flags import flag_truth
 from ucm_adapt.check.resolve.types.frame import ENTRIES_PER_STEP, REFLECTION, Frame, TypeMap
 from ucm_adapt.check.resolve.types.inference import Inference
 from ucm_adapt.check.resolve.types.observer import Observer, Usage
@@ -98,6 +99,8 @@ class Evaluator(Frame):
     def _boolean_operation(self, node: cst.BooleanOperation, usage: Usage) -> Value:
         is_and = isinstance(node.operator, cst.And)
         left = self.value(node.left, usage)
+        if flag_truth(self, node) is not None:  # The right operand is for other releases.
+            return left
         with self.observer.branch(self.static_truth(node.left) or left, is_and):
             right = self.fork(self.narrow(node.left, is_and)).value(node.right, usage)
         if usage is Usage.OPERAND:
@@ -109,6 +112,8 @@ class Evaluator(Frame):
         return reachability.combined(left, right, is_and)
 
     def _conditional(self, node: cst.IfExp, usage: Usage) -> Value:
+        if (truth := flag_truth(self, node.test)) is not None:
+            return self.value(node.body if truth else node.orelse, usage)
         test, results = self.condition(node.test), {}
         for outcome, branch in ((True, node.body), (False, node.orelse)):
             with self.observer.branch(test, outcome):

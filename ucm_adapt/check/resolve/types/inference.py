@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import libcst as cst
@@ -74,9 +74,11 @@ class Inference:
         evaluate: Callable[[Inference, Scope, cst.BaseExpression], Value],
         variants: Iterable[str],
         plugin: PluginContext | None = None,
+        flags: Mapping[str, bool] | None = None,
     ) -> None:
         self.program = program
         self.variants = frozenset(variants)  # The matrix selects these for this release.
+        self.flags = flags or {}  # These are the values of the matrix's flags on this release.
         self.plugin = plugin
         self._evaluate = evaluate
         self._type_arguments: dict[Class, dict[Class, Class]] = {}

@@ -20,6 +20,7 @@ from ucm_adapt.check.resolve.names.definitions import (
 )
 from ucm_adapt.check.resolve.types import reachability
 from ucm_adapt.check.resolve.types.evaluator import Evaluator
+from ucm_adapt.check.resolve.types.flags import flag_truth
 from ucm_adapt.check.resolve.types.frame import TypeMap
 from ucm_adapt.check.resolve.types.observer import Usage
 from ucm_adapt.check.resolve.types.patterns import bind_pattern
@@ -104,6 +105,9 @@ class Walker:
                         self._definition(frame, statement)
                     case "import" | "from":
                         self._imports(frame, statement)
+                    case "if" if (truth := _flag_test(frame, statement)) is not None:
+                        if self._if_flag(frame, clauses, truth):
+                            return  # The rest of the block is for other releases.
                     case "if":
                         guard |= self._if(frame, clauses) | guards.implied_after(statement)
                     case "try":
@@ -188,6 +192,19 @@ class Walker:
         tested_outside = set(context.tested_attributes)
         self._block(frame, function.body)
         context.tested_attributes = tested_outside
+
+    def _if_flag(self, frame: Evaluator, clauses: list[Statement], truth: bool) -> bool:
+        """Walk only the part of an `if` that a flag selects. Return whether it exits the block."""
+        selected = clauses[:1] if truth else clauses[1:]
+        if not selected:
+            return False
+        if truth or selected[0].keyword == "else":
+            self._block(frame, selected[0].body)
+            return _exits(selected[0])
+        if (next_truth := _flag_test(frame, selected[0])) is not None:
+            return self._if_flag(frame, selected, next_truth)
+        self._if(frame, selected)
+        return False
 
     def _if(self, frame: Evaluator, clauses: list[Statement]) -> Guard:
         """Walk an `if` with its `elif` and `else`, and return the guard for the code after it.
@@ -289,6 +306,13 @@ class Walker:
         with self._context.guarded(guard):
             for clause in clauses:
                 self._block(frame, clause.body)
+
+
+def _flag_test(frame: Evaluator, clause: Statement) -> bool | None:
+    """Return the truth of an `if` or an `elif` on this release, if a flag decides it."""
+    if not frame.inference.flags or not isinstance(clause.node, cst.If):
+        return None
+    return flag_truth(frame, clause.node.test)
 
 
 def _exits(clause: Statement) -> bool:
