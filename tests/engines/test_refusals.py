@@ -211,7 +211,7 @@ def test_a_hybrid_with_a_draft_is_refused_only_where_states_are_misplaced(
 ):
     model = model_of("gated delta")
     refused = pytest.raises(UnsupportedError, match="misplaces")
-    with refused if is_selected("drafts_misplace_states") else contextlib.nullcontext():
+    with refused if matrix.flag("vllm", "drafts_misplace_states") else contextlib.nullcontext():
         configure(model, ucm(store), speculative_config=make_draft(tmp_path / "draft", model))
 
 
