@@ -240,6 +240,24 @@ NAMES: dict[str, dict[str, str]] = {
     "vllm.sparse.connector": {"SparseSide": "SparseAttention"},
     "vllm.sparse.room": {"require": "require_summaries_fit", "shortage": "out_of_memory_error"},
     "vllm.sparse.scheduler": {"Turn": "vllm.sparse.messages:ScheduledRequest"},
+    "vllm.sparse.support": {
+        "may_cascade": "cascades",
+        "never_cascades": "aliases.constants:returns_false",
+    },
+    "vllm.support": {
+        "drafts_keep_states": "aliases.constants:returns_false",
+        "drafts_misplace_states": "aliases.constants:returns_true",
+        "fails_only_blocks": "aliases.constants:returns_false",
+        "fails_requests": "aliases.constants:returns_true",
+        "keeps_whole_states": "aliases.constants:returns_false",
+        "loads_all_scales": "aliases.constants:returns_false",
+        "may_calculate_scales": "_calculates_scales",
+        "may_load": "vllm.scheduler.bypass:_accepts_hits",
+        "may_replay_states": "_replays_states",
+        "reads_unless_hit_limited": "vllm.scheduler.bypass:reads_unless_hit_limited",
+        "reads_unless_skipping": "vllm.scheduler.bypass:reads_unless_skipping",
+        "uncovered_input": "vllm.scheduler.bypass:uncovered_input",
+    },
     "vllm.unverified": {"Unverified": "LayerwiseGuard"},
     "vllm.weights": {"SAMPLES": "model.samples:SAMPLES"},
     "vllm.wire": {"PlanEnvelope": "UCMConnectorMetadata", "ReportEnvelope": "UCMWorkerMetadata"},
@@ -333,6 +351,7 @@ MEMBERS: dict[str, dict[str, dict[str, str]]] = {
         "Report": {"figures": "metrics"},
     },
     "vllm.metadata": {
+        "Handshake": {"hookless": "layer_without_hook"},
         "UCMConnectorMetadata": {"turns": "sparse_requests"},
     },
     "vllm.planner.groups": {
@@ -588,6 +607,7 @@ KEYWORDS: dict[str, dict[str, dict[str, str]]] = {
         "Report.__init__": {"figures": "metrics"},
     },
     "vllm.metadata": {
+        "Handshake.__init__": {"hookless": "layer_without_hook"},
         "UCMConnectorMetadata.__init__": {"turns": "sparse_requests"},
     },
     "vllm.planner.groups": {
