@@ -7,8 +7,10 @@ import contextlib
 import fcntl
 import os
 import re
+import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -108,14 +110,38 @@ def imports(session: nox.Session) -> None:
     session.run("lint-imports", "--no-cache")
 
 
-@nox.session
-def unit(session: nox.Session) -> None:
-    """The tests that need no engine and no GPU."""
+def install_with_store(session: nox.Session) -> None:
     install_nvcc(session)
     # Unoptimised, which builds in half the time. The engine environments are optimised.
     env = {"CMAKE_ARGS": "-DUCM_WERROR=ON -DUCM_REQUIRE_PTX=ON", "SKBUILD_CMAKE_BUILD_TYPE": "None"}
     session.install(*group("test"), *group("mooncake"), "--editable", ".", env=env)
+
+
+@nox.session
+def unit(session: nox.Session) -> None:
+    """The tests that need no engine and no GPU."""
+    install_with_store(session)
     session.run("pytest", "-q", *session.posargs)
+
+
+@nox.session(default=False)
+def released(session: nox.Session) -> None:
+    """The last release's tests that need no engine, unchanged, against today's code."""
+    install_with_store(session)
+    release = nox.project.load_toml(ROOT / "tests" / "released" / "release.toml")
+    corrected = [f"--deselect={test}" for test in release["corrected"]]
+    with tempfile.TemporaryDirectory() as tree:
+        archive = f"{tree}/tests.tar"
+        old_files = (release["commit"], "tests", "pyproject.toml")
+        session.run("git", "archive", "--output", archive, *old_files, external=True)
+        shutil.unpack_archive(archive, tree)
+        # Some of those tests compare the manual with the code, so they get today's of both.
+        for name in ("README.md", "docs", "compat_matrix.toml", "noxfile.py", "patches"):
+            Path(tree, name).symlink_to(ROOT / name)
+        with session.chdir(tree):
+            session.run("pytest", "-q", "tests/unit", *corrected)
+            if engine_suite(session, TESTED["vllm"][-1], "tests/sparse"):  # these need torch
+                session.error("the released tests of sparse attention failed")
 
 
 @nox.session(python=False, default=False)

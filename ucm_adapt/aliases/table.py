@@ -159,20 +159,35 @@ NAMES: dict[str, dict[str, str]] = {
     },
     "metrics": {"Figures": "Snapshot", "Tally": "Metrics"},
     "metrics.tally": {"Figures": "Snapshot", "Tally": "Metrics"},
+    "sglang.launch": {
+        "may_loop_layers": "loops_layers",
+        "runs_layers_once": "aliases.constants:returns_false",
+    },
     "sglang.live": {"backends": "_backends"},
     "sglang.namespace": {
         "fingerprint": "sglang.namespace.fingerprint:fingerprint_rank",
         "rank_fields": "sglang.namespace.fields:rank_fields",
         "server_fields": "sglang.namespace.fields:server_fields",
     },
+    "sglang.pools": {
+        "has_one_format": "aliases.constants:returns_none",
+        "tags_its_format": "_format",
+    },
     "sglang.sharing": {"Sharing": "BypassGuard"},
     "sglang.startup": {"Rank": "sglang.startup.rank:Rank"},
-    "sglang.support": {"launch_warnings": "sglang.startup.launch_warnings:launch_warnings"},
+    "sglang.support": {
+        "hashes_salts": "aliases.constants:returns_true",
+        "hashes_tokens_alone": "aliases.constants:returns_false",
+        "keeps_host_pages": "aliases.constants:returns_false",
+        "launch_warnings": "sglang.startup.launch_warnings:launch_warnings",
+        "may_only_buffer": "_only_buffers",
+    },
     "sparse.step": {
         "Due": "RetrievalRequest",
         "Progress": "RequestState",
         "Retrieval": "RetrievalBatch",
     },
+    "store._native": {"Lessons": "PolicyState"},
     "store.config": {
         "HealthConfig": "store.options:HealthConfig",
         "StoreConfig": "store.options:StoreConfig",
@@ -318,6 +333,9 @@ MEMBERS: dict[str, dict[str, dict[str, str]]] = {
     "cpu_binding.plan": {
         "Claim": {"reach": "eligible_cpus"},
     },
+    "params": {
+        "Params": {"hands_over": "do_remote_decode"},
+    },
     "sglang.backend": {
         "UnifiedCacheStore": {"sharing": "bypass_guard"},
     },
@@ -333,7 +351,11 @@ MEMBERS: dict[str, dict[str, dict[str, str]]] = {
         "RetrievalRequest": {"progress": "state"},
     },
     "store.options": {
-        "StoreConfig": {"learns": "uses_learned_policy", "lessons_root": "policy_state_root"},
+        "StoreConfig": {
+            "caches": "has_memory_tier",
+            "learns": "uses_learned_policy",
+            "lessons_root": "policy_state_root",
+        },
     },
     "store.policy_state": {
         "PolicyStateFile": {"begin": "start"},
@@ -520,15 +542,9 @@ KEYWORDS: dict[str, dict[str, dict[str, str]]] = {
     "check.projects": {
         "Project.__init__": {"parts": "components"},
     },
-    "check.resolve.names.search": {
-        "CallSite.__init__": {"where": "statement"},
-    },
     "check.resolve.types.evaluator": {
         "Evaluator.fork": {"facts": "narrowed"},
         "Evaluator.instances": {"kinds": "classes"},
-    },
-    "check.resolve.types.observer": {
-        "Observer.call": {"callee": "callees"},
     },
     "check.resolve.types.patterns": {
         "bind_pattern": {"here": "frame"},
@@ -552,8 +568,6 @@ KEYWORDS: dict[str, dict[str, dict[str, str]]] = {
         "check_override": {"audit": "context"},
     },
     "check.rules.uses": {
-        "UseChecker.__init__": {"strict": "suppressions", "grafts": "references"},
-        "UseChecker.call": {"callee": "callees"},
         "UseChecker.report": {"excuse": "suppression"},
     },
     "check.rules.walk.walker": {
@@ -582,6 +596,9 @@ KEYWORDS: dict[str, dict[str, dict[str, str]]] = {
     "sparse.step": {
         "RetrievalBatch.__init__": {"due": "requests"},
         "RetrievalRequest.__new__": {"progress": "state"},
+    },
+    "store._native": {
+        "Store.__init__": {"lessons": "policy_state"},
     },
     "store.markers": {
         "collect_markers": {"marks": "markers"},

@@ -12,23 +12,13 @@ from tests.cpu_engines.sglang_server import stored_tokens
 from tests.scenarios.asking import BLOCK, ask, hit, save, three_blocks
 from tests.sglang.launching import serve
 from tests.waiting import until
-from ucm_adapt.compat.matrix import variant
+from ucm_adapt.compat.matrix import flag
 
 pytestmark = pytest.mark.full
 
 ONE_TOKEN = {"temperature": 0, "max_new_tokens": 1}
 NOT_SAVED = {"kv_transfer_params": {"ucm_save": False}}
-
-
-def cannot_skip_tree_insert():
-    return 0
-
-
-def skips_tree_insert():
-    return 3 * BLOCK
-
-
-LOADED_IF_NOT_SAVED = variant("sglang", cannot_skip_tree_insert, skips_tree_insert)()
+LOADED_IF_NOT_SAVED = 3 * BLOCK if flag("sglang", "can_skip_radix_insert") else 0
 
 
 @pytest.fixture(scope="module")

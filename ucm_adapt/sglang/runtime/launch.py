@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sglang.srt import runtime_context
 
-from ucm_adapt.compat.matrix import variant
+from ucm_adapt.compat.matrix import flag, variant
 
 if TYPE_CHECKING:
     from sglang.srt.managers.scheduler import Scheduler
@@ -204,11 +204,9 @@ def groups_features() -> Features:
     )
 
 
-def has_no_host_memory_mode() -> bool:
-    return False
-
-
 def lists_host_memory_mode() -> bool:
+    if not flag("sglang", "has_host_memory_mode"):
+        return False
     from sglang.srt.server_args import ServerArgs
 
     memory: ServerArgs = runtime_context.get_memory()
@@ -222,22 +220,18 @@ def groups_host_memory_mode() -> bool:
     return bool(memory.hicache_host_memory_mode == "buffer_only")
 
 
-def keeps_pools_whole() -> bool:
-    return False
-
-
-def may_shard_pools() -> bool:
+def shards_pools() -> bool:
+    if not flag("sglang", "has_kv_cache_sharding"):
+        return False
     from sglang.srt.arg_groups.fields.parallel import Parallel
 
     parallel: Parallel = runtime_context.get_parallel()
     return bool(parallel.enable_kv_cache_sharding)
 
 
-def runs_layers_once(scheduler: Scheduler) -> bool:
-    return False
-
-
-def may_loop_layers(scheduler: Scheduler) -> bool:
+def loops_layers(scheduler: Scheduler) -> bool:
+    if not flag("sglang", "has_training_free_loop"):
+        return False
     from sglang.srt.arg_groups.fields.model import Model
 
     flags: Any = scheduler.server_args
@@ -245,24 +239,16 @@ def may_loop_layers(scheduler: Scheduler) -> bool:
     return bool(model.training_free_loop)
 
 
-def tokenizer_workers_load_no_plugins() -> bool:
-    """With several tokenizer workers, each is a new process that does not apply our patches."""
+def has_unpatched_tokenizers() -> bool:
+    """Whether the launch has several tokenizer workers, and they do not apply our patches."""
+    if flag("sglang", "tokenizer_workers_load_plugins"):
+        return False
     flags: Any = runtime_context.get_serving()
     return bool(flags.tokenizer_worker_num > 1)
-
-
-def tokenizer_workers_load_plugins() -> bool:
-    return False
 
 
 launch_of = variant("sglang", lists_flags, groups_flags)
 resolved = variant("sglang", resolves_listed_flags, resolves_grouped_flags)
 features = variant("sglang", lists_features, groups_features)
-only_buffers = variant(
-    "sglang", has_no_host_memory_mode, lists_host_memory_mode, groups_host_memory_mode
-)
-shards_pools = variant("sglang", keeps_pools_whole, may_shard_pools)
-loops_layers = variant("sglang", runs_layers_once, may_loop_layers)
-has_unpatched_tokenizers = variant(
-    "sglang", tokenizer_workers_load_no_plugins, tokenizer_workers_load_plugins
-)
+# Whether the host pool only passes pages on to storage, and keeps none.
+only_buffers = variant("sglang", lists_host_memory_mode, groups_host_memory_mode)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 
-from ucm_adapt.compat.matrix import variant
+from ucm_adapt.compat.matrix import flag, variant
 from ucm_adapt.sglang.runtime.refusals import refusal
 from ucm_adapt.sglang.storage.pages import KV, Pool
 from ucm_adapt.store import Fragment, Memory
@@ -99,15 +99,8 @@ def describe(name: str, host: HostPool) -> dict[str, Any]:
     }
 
 
-def has_one_format(host: HostPool) -> object:
-    return None
-
-
-def tags_its_format(host: HostPool) -> object:
-    return host.storage_format_tag
-
-
-_format = variant("sglang", has_one_format, tags_its_format)
+def _format(host: HostPool) -> object:
+    return host.storage_format_tag if flag("sglang", "has_storage_format_tag") else None
 
 
 def _page_fragments(name: str, host: HostPool, page: int) -> list[tuple[int, int]]:

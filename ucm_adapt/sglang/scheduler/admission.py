@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
-from ucm_adapt.compat.matrix import variant
+from ucm_adapt.compat.matrix import flag, variant
 from ucm_adapt.sglang.scheduler import outputs, request_keys, request_params
 from ucm_adapt.sglang.startup.rank import Rank
 
@@ -72,12 +72,10 @@ class Admission:
             self._streaming_sessions.add(session)
 
 
-def cannot_skip_tree_insert(request: Req) -> bool:
-    """In these releases, a chunked prefill never advances if its request is not in the tree."""
-    return False
-
-
-def skips_tree_insert(request: Req) -> bool:
+def _keep_out(request: Req) -> bool:
+    """Keeps the request's KV out of the radix tree if the release allows it. Says if it did."""
+    if not flag("sglang", "can_skip_radix_insert"):
+        return False
     request.skip_radix_cache_insert = True
     return True
 
@@ -90,7 +88,5 @@ def counts_prefix(request: Req) -> int:
     return int(request.prefix_len + request.host_hit_length)
 
 
-# Keeps a request's KV out of the radix tree if the release allows that, and says whether it did.
-_keep_out = variant("sglang", cannot_skip_tree_insert, skips_tree_insert)
 # Returns the request's local hit: its tokens that SGLang has on the device or in the host pool.
 _local_tokens = variant("sglang", lists_prefix, counts_prefix)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ucm_adapt.compat.matrix import variant
+from ucm_adapt.compat.matrix import flag
 
 if TYPE_CHECKING:
     from sglang.srt.managers.schedule_batch import Req
@@ -16,15 +16,7 @@ def needs_every_token(request: Req) -> bool:
     A prompt's log-probabilities are such an output too, but SGLang limits that hit itself.
     """
     wants_hidden_states = request.return_hidden_states not in (False, None, "last")
-    return wants_hidden_states or _pools_chosen_tokens(request)
-
-
-def has_no_pooled_indices(request: Req) -> bool:
-    return False
-
-
-def may_pool_chosen_indices(request: Req) -> bool:
-    return request.token_indices_to_pool is not None
-
-
-_pools_chosen_tokens = variant("sglang", has_no_pooled_indices, may_pool_chosen_indices)
+    pools_chosen_tokens = (
+        flag("sglang", "has_token_indices_to_pool") and request.token_indices_to_pool is not None
+    )
+    return wants_hidden_states or pools_chosen_tokens

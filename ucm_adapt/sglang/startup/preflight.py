@@ -12,7 +12,7 @@ from typing import Any
 from sglang.srt.managers.scheduler import Scheduler
 
 from ucm_adapt.call_stack import enclosing
-from ucm_adapt.compat.matrix import variant
+from ucm_adapt.compat.matrix import flag
 from ucm_adapt.config import Settings
 from ucm_adapt.errors import ConfigError
 from ucm_adapt.sglang.runtime import ranks
@@ -82,14 +82,8 @@ def _require_host(accepted: Settings) -> None:
         require_trace_directory(accepted.trace_directory)
 
 
-def takes_a_prefetch_limit() -> tuple[str, ...]:
-    return ("tp_lcm_size", "prefetch_timeout_max")
-
-
-def takes_no_prefetch_limit() -> tuple[str, ...]:
+def _keys_taken_later() -> tuple[str, ...]:
+    """SGLang's own keys that its parser leaves in. It removes them before it builds a backend."""
+    if flag("sglang", "has_prefetch_timeout_max"):
+        return "tp_lcm_size", "prefetch_timeout_max"
     return ("tp_lcm_size",)
-
-
-# SGLang's own keys that `parse_storage_backend_extra_config` leaves in. SGLang removes them later,
-# so they never reach a backend.
-_keys_taken_later = variant("sglang", takes_a_prefetch_limit, takes_no_prefetch_limit)

@@ -9,7 +9,7 @@ from sglang.srt.configs.model_config import AttentionArch, is_deepseek_dsa, is_d
 from sglang.srt.layers.dp_attention import is_dp_attention_enabled
 
 from ucm_adapt.compat.activation import is_active
-from ucm_adapt.compat.matrix import variant
+from ucm_adapt.compat.matrix import flag, variant
 from ucm_adapt.compat.switch import patching_enabled
 from ucm_adapt.errors import CompatibilityError, UnsupportedError
 from ucm_adapt.sglang.runtime import engine_settings
@@ -203,20 +203,8 @@ def says_what_is_replicated(config: HiCacheStorageConfig) -> bool:
     return bool(config.is_rank_replicated)
 
 
-def keeps_host_pages(controller: HiCacheController) -> bool:
-    return False
-
-
-def may_only_buffer(controller: HiCacheController) -> bool:
-    return bool(controller.host_memory_mode == "buffer_only")
-
-
-def hashes_tokens_alone() -> bool:
-    return False
-
-
-def hashes_salts() -> bool:
-    return True
+def _only_buffers(controller: HiCacheController) -> bool:
+    return flag("sglang", "has_host_memory_mode") and controller.host_memory_mode == "buffer_only"
 
 
 def _is_running(scheduler: Scheduler) -> bool:
@@ -230,6 +218,5 @@ def _is_running(scheduler: Scheduler) -> bool:
 
 # Whether every rank has the same KV pages, as with MLA. Only the first rank then saves them.
 is_replicated = variant("sglang", replicates_latents, says_what_is_replicated)
-_only_buffers = variant("sglang", keeps_host_pages, may_only_buffer)
 # Whether SGLang's own page hashes cover a request's salt and `extra_key`.
-HASHES_SALTS = variant("sglang", hashes_tokens_alone, hashes_salts)()
+HASHES_SALTS = flag("sglang", "hashes_salts")
