@@ -187,7 +187,6 @@ NAMES: dict[str, dict[str, str]] = {
         "Progress": "RequestState",
         "Retrieval": "RetrievalBatch",
     },
-    "store._native": {"Lessons": "PolicyState"},
     "store.config": {
         "HealthConfig": "store.options:HealthConfig",
         "StoreConfig": "store.options:StoreConfig",
@@ -596,9 +595,6 @@ KEYWORDS: dict[str, dict[str, dict[str, str]]] = {
     "sparse.step": {
         "RetrievalBatch.__init__": {"due": "requests"},
         "RetrievalRequest.__new__": {"progress": "state"},
-    },
-    "store._native": {
-        "Store.__init__": {"lessons": "policy_state"},
     },
     "store.markers": {
         "collect_markers": {"marks": "markers"},
