@@ -37,7 +37,7 @@ OLDEST = [releases[0] for releases in TESTED.values()]
 NEWEST = [releases[-1] for releases in TESTED.values()]
 SUITES = {"vllm": "tests/engines", "sglang": "tests/sglang"}
 RESTARTS = {
-    "vllm": "tests/engines/test_restart.py::TestAfterARestart",
+    "vllm": "tests/engines/servers/test_restart.py::TestAfterARestart",
     "sglang": "tests/sglang/test_module_hicache.py::TestAfterARestart",
 }
 SANITIZERS = {"plain": "", "asan": "address,undefined", "tsan": "thread"}

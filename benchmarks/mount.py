@@ -51,7 +51,7 @@ def _decode_beside_a_hit(
 
 def measure(args: argparse.Namespace, scratch: Path) -> Iterator[Row]:
     from tests.cpu_engines.models import make_model
-    from tests.engines.oracle import prompt
+    from tests.engines.support.oracle import prompt
     from tests.mounts.fuse_mount import Mount
 
     model, stored = make_model(scratch / "model"), prompt(6 * BLOCK_TOKENS + 1)

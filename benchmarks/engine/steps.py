@@ -13,9 +13,9 @@ from typing import Any
 
 from benchmarks.results import Row, at_most
 from tests.cpu_engines.models import make_model
-from tests.engines.harness import BLOCK, Engine
-from tests.engines.oracle import prompt
-from tests.engines.template import Template
+from tests.engines.support.harness import BLOCK, Engine
+from tests.engines.support.oracle import prompt
+from tests.engines.support.template import Template
 from ucm_adapt.log import logger
 from ucm_adapt.tools.bench.workload import BenchError
 from ucm_adapt.vllm.connector import UCMConnector

@@ -17,8 +17,8 @@ from vllm.config import KVTransferConfig
 from tests.architectures.configs import CONTEXT, VOCABULARY
 from tests.block_files import block_files, forge_zeroed_kv
 from tests.cpu_engines.in_process import DEFAULTS, starting_here
-from tests.engines.harness import ucm
-from tests.engines.whole import settle
+from tests.engines.support.harness import ucm
+from tests.engines.support.llm import settle
 
 # The whole blocks in each prompt, which also has 3 more tokens. The "equal" prompt is the one that
 # is stored.

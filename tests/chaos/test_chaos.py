@@ -11,7 +11,7 @@ import pytest
 from tests.chaos.faults import Faults
 from tests.cpu_engines.models import Answer, is_greedy_answer, make_model
 from tests.cpu_engines.server import Server, connector
-from tests.engines.oracle import prompt
+from tests.engines.support.oracle import prompt
 from tests.mounts.fuse_mount import Mount
 
 BLOCK = 32

@@ -4,8 +4,8 @@ import pytest
 from vllm.distributed import model_parallel_is_initialized
 
 from tests.cpu_engines.server import Server, connector
-from tests.engines.harness import Engine, patches, ucm
-from tests.engines.template import Template
+from tests.engines.support.harness import Engine, patches, ucm
+from tests.engines.support.template import Template
 from tests.scenarios.asking import BLOCK
 
 

@@ -1,8 +1,8 @@
 """The contract that `check` derives from our sources holds all that our code really touches."""
 
-from tests.engines.contract_trace import ENGINE, outside_the_contract, recording, touches
-from tests.engines.harness import BLOCK
-from tests.engines.oracle import prompt
+from tests.engines.support.contract_trace import ENGINE, outside_the_contract, recording, touches
+from tests.engines.support.harness import BLOCK
+from tests.engines.support.oracle import prompt
 from ucm_adapt.check import check_installed, findings_text
 
 

@@ -3,9 +3,9 @@
 import pytest
 
 from tests.block_files import files_of
-from tests.engines.harness import BLOCK, ucm
-from tests.engines.oracle import prompt
-from tests.engines.test_handoff import FOR_EVER, is_kept_waiting, prefill_unwritten
+from tests.engines.scheduler.test_handoff import FOR_EVER, is_kept_waiting, prefill_unwritten
+from tests.engines.support.harness import BLOCK, ucm
+from tests.engines.support.oracle import prompt
 from tests.mounts.fuse_mount import Mount
 
 PROMPT = prompt(6 * BLOCK + 5)

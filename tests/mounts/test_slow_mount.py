@@ -4,8 +4,8 @@ import math
 
 import pytest
 
-from tests.engines.harness import BLOCK, ucm
-from tests.engines.oracle import prompt
+from tests.engines.support.harness import BLOCK, ucm
+from tests.engines.support.oracle import prompt
 from tests.mounts.fuse_mount import Mount
 from ucm_adapt.store import State
 

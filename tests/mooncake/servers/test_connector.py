@@ -6,9 +6,9 @@ import signal
 import pytest
 
 from tests.cpu_engines.server import connector
-from tests.engines.harness import BLOCK, patches
-from tests.engines.oracle import prompt
-from tests.engines.test_handoff import FOR_EVER, is_kept_waiting
+from tests.engines.scheduler.test_handoff import FOR_EVER, is_kept_waiting
+from tests.engines.support.harness import BLOCK, patches
+from tests.engines.support.oracle import prompt
 from tests.mooncake.cluster import Cluster
 from tests.waiting import until
 from ucm_adapt.store import State

@@ -13,8 +13,8 @@ import pytest
 
 from tests.cpu_engines.models import reference
 from tests.cpu_engines.server import Hits, Server, connector
-from tests.engines.client import complete
-from tests.engines.oracle import prompt
+from tests.engines.support.client import complete
+from tests.engines.support.oracle import prompt
 from tests.mooncake.cluster import Cluster
 from tests.mooncake.servers import network
 from tests.waiting import until

@@ -1,4 +1,4 @@
-"""The doctor's parts that need no engine or torch. tests/engines/test_doctor.py has the rest."""
+"""The doctor's parts that need no engine or torch. The rest is in tests/engines/tools."""
 
 import json
 import os

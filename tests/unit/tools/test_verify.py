@@ -1,6 +1,6 @@
 """`ucm-adapt verify` against a fake server, which misbehaves as no real engine does on demand.
 
-tests/engines/test_two_servers.py runs the command against real servers.
+tests/engines/servers/test_two_servers.py runs the command against real servers.
 """
 
 import collections

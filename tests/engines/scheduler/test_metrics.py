@@ -1,0 +1,157 @@
+"""Our metrics on their way through the release's own stats, log and Prometheus classes."""
+
+import errno
+import json
+import uuid
+
+import msgspec
+import pytest
+from prometheus_client import REGISTRY
+from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorLogging, KVConnectorProm
+
+from tests.block_files import files_of, flip_a_byte
+from tests.engines.support.harness import BLOCK, ucm
+from tests.engines.support.oracle import prompt
+from ucm_adapt.metrics import store_meter
+
+pytestmark = pytest.mark.usefixtures("patched")
+
+PROMPT = prompt(6 * BLOCK + 5)
+
+
+class FrontEnd:
+    """What an API server does with the stats of the second of two data-parallel engines."""
+
+    def __init__(self, template, kv_transfer, serialised=True):
+        self._model, self._serialised = uuid.uuid4().hex, serialised
+        labels = {engine: [self._model, str(engine)] for engine in range(2)}
+        config = template.configure(kv_transfer, {})
+        self._prometheus = KVConnectorProm(config, ["model_name", "engine"], labels)
+        self.log = KVConnectorLogging(KVTransferConfig(**kv_transfer))
+
+    def __call__(self, stats):
+        if (data := stats.kv_connector_stats) is not None:
+            if self._serialised:
+                data = msgspec.msgpack.decode(msgspec.msgpack.encode(data))
+            self.log.observe(data)
+            self._prometheus.observe(data, 1)
+
+    def value(self, name, engine=1):
+        labels = {"model_name": self._model, "engine": str(engine)}
+        return REGISTRY.get_sample_value(f"ucm:{name}", labels)
+
+    def totals(self, *names):
+        return [self.value(f"{name}_total") for name in names]
+
+
+@pytest.fixture
+def watched(start, template, store, monkeypatch):
+    monkeypatch.setattr(KVConnectorFactory, "_registry", dict(KVConnectorFactory._registry))
+
+    def watched(kv_transfer=None, serialised=True, **options):
+        kv_transfer = kv_transfer or ucm(store, cache_buffer_capacity_gb=0.25)
+        front = FrontEnd(template, kv_transfer, serialised)
+        return start(kv_transfer=kv_transfer, on_stats=front, **options), front
+
+    return watched
+
+
+@pytest.mark.parametrize(("ranks", "async_scheduling"), [(1, False), (2, True)])
+def test_an_idle_engine_has_reported_every_hit_by_its_tier(start, watched, ranks, async_scheduling):
+    start(ranks=ranks).answer(PROMPT[: 4 * BLOCK])
+    engine, front = watched(ranks=ranks, async_scheduling=async_scheduling)
+    engine.answer(PROMPT)
+    assert front.totals("posix_lookup_query_blocks", "posix_lookup_hit_blocks") == [6, 4]
+    assert front.totals("posix_served_blocks", "posix_stored_blocks") == [4 * ranks, 2 * ranks]
+    assert front.totals("save_blocks", "save_dropped_blocks") == [2 * ranks, 0]
+    from_memory = front.value("cache_served_blocks_total")
+
+    engine.answer(PROMPT)
+    assert front.totals("total_prefix_query_tokens", "ucm_hit_tokens") == [2 * len(PROMPT), 160]
+    assert front.totals("cache_lookup_hit_blocks", "cache_lookup_miss_blocks") == [6, 6]
+    assert front.value("cache_served_blocks_total") - from_memory == 6 * ranks
+    block_bytes = front.value("posix_s2h_bytes_total") / (4 * ranks)
+    assert front.totals("load_blocks", "load_bytes") == [10 * ranks, 10 * ranks * block_bytes]
+    assert front.value("load_duration_ms_count") == 2 * ranks
+    assert front.value("cache_store_capacity_bytes") == ranks << 28
+    assert front.value("posix_store_health") == 1
+    assert front.value("ucm_hit_tokens_total", engine=0) == 0
+
+
+def test_the_engines_own_hits_are_told_apart(watched):
+    engine, front = watched(prefix_caching=True)
+    for _ in range(2):
+        engine.answer(PROMPT)
+    assert front.totals("gpu_hbm_hit_tokens", "gpu_hbm_hit_blocks", "ucm_hit_tokens") == [96, 6, 0]
+
+
+def test_damage_recomputes_and_lost_saves_are_counted(start, watched, store):
+    start(ranks=2).answer(PROMPT)
+    flip_a_byte(files_of(store, PROMPT, BLOCK)[4])
+    engine, front = watched(ucm(store, store_pipeline="Posix"), ranks=2)
+    engine.ranks[0].faults.inject("write", error=errno.ENOSPC)
+    engine.answer(PROMPT)
+    assert front.totals("posix_damaged_blocks", "save_dropped_blocks") == [1, 1]
+    assert front.totals("connector_load_invalid_requests", "connector_load_invalid_blocks") == [
+        1,
+        2,
+    ]
+    engine.lookup_faults.inject("stat", error=errno.EIO)
+    engine.answer(PROMPT[: BLOCK + 1], params={"ucm_save": False})
+    assert front.totals("connector_lookup_errors", "posix_io_errors") == [1, 2]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_failed_layerwise_load_is_counted_once_and_whole(start, watched, store, caplog, ranks):
+    start(ranks=ranks).answer(PROMPT)
+    engine, front = watched(ucm(store, use_layerwise=True), ranks=ranks, use_layerwise=True)
+    for rank in engine.ranks:
+        rank.faults.inject("read", error=errno.EIO)
+    engine.answer(PROMPT)
+    assert "load by layer" in caplog.text
+    failures = front.totals("connector_load_invalid_requests", "connector_load_invalid_blocks")
+    assert failures == [1, 6]
+
+
+@pytest.mark.parametrize("serialised", [True, False])
+def test_a_multi_connectors_children_add_up(
+    start, watched, two_children, tmp_path, monkeypatch, serialised
+):
+    monkeypatch.setattr(store_meter, "_INTERVAL_S", 0)  # so that both have news in one step
+    start(kv_transfer=ucm(tmp_path / "second")).answer(PROMPT)
+    engine, front = watched(two_children, serialised)
+    engine.answer(PROMPT)
+    assert front.totals("total_prefix_query_tokens", "ucm_hit_tokens") == [len(PROMPT), 96]
+    assert front.totals("load_blocks", "save_blocks") == [6, 6]
+    assert front.value("interval_lookup_hit_rates_count") == 1
+    assert (front.value("lookup_duration_ms_count"), front.value("store_state")) == (2, 0)
+    lines = []
+    front.log.log(lambda *parts: lines.append(parts[1]))
+    assert "'loaded blocks': 6" in lines[0]
+
+
+def test_metrics_can_be_turned_off(watched, store, two_children):
+    engine, front = watched(ucm(store, enable_metrics=False))
+    engine.answer(PROMPT)
+    assert front.value("save_blocks_total") is None
+
+    two_children["kv_connector_extra_config"]["connectors"][0] = ucm(store, enable_metrics=False)
+    engine, front = watched(two_children)
+    engine.answer(prompt(2 * BLOCK, seed=1))
+    assert front.totals("save_blocks", "total_prefix_query_blocks") == [2, 2]
+
+
+def test_a_trace_tells_salts_apart_and_lacks_what_may_not_be_saved(start, tmp_path):
+    engine = start(enable_record_traces=True, trace_directory=str(tmp_path / "traces"))
+    tokens = prompt(600)
+    engine.answer(tokens, 3)
+    engine.answer(tokens[:520], 2)
+    engine.answer(tokens, cache_salt="other")
+    engine.answer(tokens, params={"ucm_save": False})
+    engine.close()
+    (path,) = (tmp_path / "traces").iterdir()
+    first, shorter, salted = map(json.loads, path.read_text().splitlines())
+    assert (first["input_length"], first["output_length"], len(first["hash_ids"])) == (600, 3, 2)
+    assert shorter["hash_ids"][0] == first["hash_ids"][0] != salted["hash_ids"][0]

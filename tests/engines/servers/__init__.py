@@ -1,0 +1,1 @@
+"""Real `vllm serve` processes, which the tests reach over HTTP."""

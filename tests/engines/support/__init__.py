@@ -1,0 +1,1 @@
+"""The harness, the oracle and the other code that the vLLM tests share. It holds no test."""

@@ -1,0 +1,312 @@
+"""The release's real scheduler, cache manager and connector glue, over real tensors and no model.
+
+Each `Engine` is a copy of a template's parts, which starts in milliseconds.
+"""
+
+import collections
+import contextlib
+import copy
+import functools
+import inspect
+import itertools
+import time
+from dataclasses import dataclass
+from unittest import mock
+
+import torch
+from vllm import SamplingParams
+from vllm.distributed.kv_transfer import kv_transfer_state
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
+from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
+from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
+
+from tests.cpu_engines.server import connector
+from tests.engines.support.oracle import Model, Sequence, Work
+from tests.waiting import wait_for_lookups
+from ucm_adapt.compat import matrix
+from ucm_adapt.compat.activation import activate, deactivate
+from ucm_adapt.compat.registry import PatchModule, modules_for
+from ucm_adapt.store import Faults, Store
+
+BLOCK = 16
+(_STATS_FLAG,) = inspect.signature(Scheduler).parameters.keys() & {"log_stats", "collect_stats"}
+_GLUE_ARGUMENTS = inspect.signature(ActiveKVConnector).parameters
+
+
+def ucm(directory, **settings):
+    """A connector's launch configuration. Slow test machines must not turn hits into misses."""
+    defaults = {"storage_backends": str(directory), "lookup_timeout_ms": 30_000, "io_direct": False}
+    # Probes would add to the file operations that tests count.
+    defaults["store_health"] = {"health_check_interval_s": 3600}
+    return connector(defaults | settings, "ucm_adapt.vllm")
+
+
+@contextlib.contextmanager
+def patches(without=()):
+    """Every patch that the release needs, but for those with the names in `without`."""
+
+    def fewer(*args):
+        modules = modules_for(*args)
+        return [
+            PatchModule(m.name, [p for p in m.patches if p.name not in without]) for m in modules
+        ]
+
+    with mock.patch("ucm_adapt.compat.activation.modules_for", fewer):
+        activate("vllm")
+    try:
+        yield
+    finally:
+        deactivate("vllm")
+
+
+def is_needed(module, patch):
+    ranges = matrix.load()["vllm"].modules[module]
+    return patch in matrix.selected(ranges, matrix.installed_release("vllm"))
+
+
+def _with_faults(half, faults):
+    return mock.patch(f"ucm_adapt.vllm.{half}.side.Store", functools.partial(Store, faults=faults))
+
+
+class Rank:
+    model: Model  # once there is a scheduler
+
+    def __init__(self, template, config, tensors):
+        self.faults, self.tensors, self.layers_without_hook = Faults(), tensors, set()
+        with _with_faults("worker", self.faults):
+            self.connector = KVConnectorFactory.create_connector(
+                config, KVConnectorRole.WORKER, template.worker_kv_config
+            )
+        with mock.patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", self.connector):
+            offered = {
+                "vllm_config": config,
+                "kv_cache_config": template.worker_kv_config,
+                "kv_caches_dict": tensors,
+                "output_copy_stream": torch.Stream("cpu"),
+            }
+            self.glue = ActiveKVConnector(**{name: offered[name] for name in _GLUE_ARGUMENTS})
+            (self.handshake,) = template.worker.get_kv_connector_handshake_metadata().values()
+
+    @property
+    def transfers(self):
+        return self.connector._worker.transfers
+
+    def execute(self, step, work):
+        self.model.clear(step.new_block_ids_to_zero or ())
+        if not step.total_num_scheduled_tokens:
+            return copy.copy(self.glue.no_forward(step))
+        self.model.carry_states_over(work)
+        self.glue.pre_forward(step)
+        for layer in self.tensors:
+            hooked = layer not in self.layers_without_hook
+            if hooked:
+                self.connector.wait_for_layer_load(layer)
+            self.model.forward(layer, work)
+            if hooked:
+                self.connector.save_kv_layer(layer, self.tensors[layer], None)
+        fields = {"req_ids": list(step.num_scheduled_tokens)}
+        if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__:
+            fields["req_id_to_index"] = {id: index for index, id in enumerate(fields["req_ids"])}
+        output = ModelRunnerOutput(**fields)
+        output.kv_connector_output = self.glue.post_forward(step.finished_req_ids)
+        if hasattr(self.glue, "transfer_results_taker") and (
+            take := self.glue.transfer_results_taker()
+        ):
+            take(output)
+        return output
+
+
+@dataclass
+class Job:
+    """A request, and what the model was asked to do for it."""
+
+    request: Request
+    sequence: Sequence
+    computed: int = 0  # tokens, recomputed ones included
+    given: int | None = None  # tokens that were there when it first ran
+    params: dict | None = None  # the kv_transfer_params of its answer
+
+    @property
+    def tokens(self):
+        return list(self.request.all_token_ids)
+
+
+class Engine:
+    def __init__(
+        self,
+        template,
+        store,
+        *,
+        blocks=200,
+        ranks=1,
+        prefix_caching=None,
+        async_scheduling=False,
+        chunk=1024,
+        changes=(),
+        kv_transfer=None,
+        tensors=None,
+        on_stats=None,
+        **settings,
+    ):
+        self._template, self._on_stats = template, on_stats
+        kv_transfer = kv_transfer or ucm(store, **settings)
+        if prefix_caching is None:
+            prefix_caching = template.scheduler_kv_config.has_mamba_layers
+        changes = {
+            "cache_config.num_gpu_blocks": blocks,
+            "cache_config.enable_prefix_caching": prefix_caching,
+            "parallel_config.tensor_parallel_size": ranks,
+            "scheduler_config.async_scheduling": async_scheduling,
+            "scheduler_config.max_num_batched_tokens": chunk,
+            "scheduler_config.max_num_scheduled_tokens": chunk,
+            **dict(changes),
+        }
+        self.ranks = [
+            Rank(
+                template,
+                template.configure(kv_transfer, changes | {"parallel_config.rank": rank}),
+                (tensors or template.empty_tensors)(),
+            )
+            for rank in range(ranks)
+        ]
+
+        self.config = template.configure(kv_transfer, changes)
+        kv_config = copy.copy(template.scheduler_kv_config)
+        kv_config.num_blocks = blocks
+        self.lookup_faults = Faults()
+        with _with_faults("scheduler", self.lookup_faults):
+            self.scheduler = self.config.scheduler_config.get_scheduler_cls()(
+                vllm_config=self.config,
+                kv_cache_config=kv_config,
+                structured_output_manager=template.core.structured_output_manager,
+                block_size=template.block_size,
+                hash_block_size=template.core.scheduler.hash_block_size,
+                **{_STATS_FLAG: on_stats is not None},
+            )
+        managers = self.scheduler.kv_cache_manager.coordinator.single_type_managers
+        for number, rank in enumerate(self.ranks):
+            shard = 0 if self.config.model_config.use_mla else number
+            groups = template.worker_kv_config.kv_cache_groups
+            rank.model = Model(rank.tensors, groups, managers, shard, settings.get("use_layerwise"))
+        self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(
+            {(0, number): rank.handshake for number, rank in enumerate(self.ranks)}
+        )
+        self._aggregator = KVOutputAggregator(ranks)
+        self._depth = 2 if async_scheduling else 1
+        self._in_flight = collections.deque()
+        self._ids = itertools.count()
+        self.jobs = {}
+
+    @property
+    def faults(self):
+        return [self.lookup_faults, *(rank.faults for rank in self.ranks)]
+
+    @property
+    def is_mid_step(self):
+        return bool(self._in_flight)
+
+    @property
+    def used_blocks(self):
+        pool = self.scheduler.kv_cache_manager.block_pool
+        return pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()  # less the null block
+
+    def add(
+        self, prompt, new_tokens=1, *, identity=None, sampling=(), id=None, params=None, **fields
+    ):
+        """`identity` stands for whatever, beside its tokens and salt, shapes the request's KV."""
+        if params is not None:
+            sampling = dict(sampling, extra_args={"kv_transfer_params": params})
+        request = Request(
+            request_id=id or f"r{next(self._ids)}",
+            prompt_token_ids=list(prompt),
+            sampling_params=SamplingParams(
+                max_tokens=new_tokens, temperature=0, ignore_eos=True, **dict(sampling)
+            ),
+            pooling_params=None,
+            block_hasher=self._template.core.request_block_hasher,
+            **fields,
+        )
+        sequence = Sequence(prompt, new_tokens, (identity, request.cache_salt))
+        self.jobs[request.request_id] = job = Job(request, sequence)
+        self.scheduler.add_request(request)
+        return job
+
+    def await_lookups(self):
+        """Otherwise a request can overtake one whose lookup is slower."""
+        wait_for_lookups(self.scheduler.connector._scheduler.planner)
+
+    def abort(self, job):
+        self.scheduler.finish_requests(job.request.request_id, RequestStatus.FINISHED_ABORTED)
+
+    def step(self):
+        """One turn of the engine's loop. With async scheduling, results come a turn late."""
+        if self.scheduler.has_requests():
+            step = self.scheduler.schedule()
+            self._in_flight.append((step, self._execute(step)))
+            if not step.total_num_scheduled_tokens:
+                time.sleep(0.0005)
+            if len(self._in_flight) < self._depth:
+                return
+        if self._in_flight:
+            for outputs in self.scheduler.update_from_output(*self._in_flight.popleft()).values():
+                for output in outputs.outputs:
+                    self.jobs[output.request_id].params = output.kv_transfer_params
+                if outputs.scheduler_stats is not None:
+                    self._on_stats(outputs.scheduler_stats)
+
+    def run_until(self, condition):
+        give_up = time.monotonic() + 20
+        while not condition():
+            assert time.monotonic() < give_up, "the engine is stuck"
+            self.step()
+
+    def drain(self):
+        """Run as long as the real loop would, and check that nothing is lost or left over."""
+        self.run_until(lambda: not self.scheduler.has_requests() and not self._in_flight)
+        assert self.used_blocks == 0
+        assert not self.scheduler.requests
+        ends = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_ABORTED)
+        for job in self.jobs.values():
+            assert job.request.status in ends
+            assert job.tokens == job.sequence.tokens[: len(job.tokens)]
+
+    def answer(self, *args, **kwargs):
+        job = self.add(*args, **kwargs)
+        self.drain()
+        return job
+
+    def heal(self):
+        for faults in self.faults:
+            faults.heal()
+
+    def close(self):
+        self.heal()
+        for half in (self.scheduler.connector, *(rank.connector for rank in self.ranks)):
+            half.shutdown()
+
+    def _execute(self, step):
+        work = {}
+        for request_id, count in step.num_scheduled_tokens.items():
+            job = self.jobs[request_id]
+            end = job.request.num_computed_tokens
+            job.computed += count
+            if job.given is None:
+                job.given = end - count
+            tables = self.scheduler.kv_cache_manager.get_block_ids(request_id)
+            work[request_id] = Work(job.sequence, tables, end - count, end)
+        for group, by_request in (getattr(step, "mamba_prefill_checkpoints", None) or {}).items():
+            for request_id, checkpoint in by_request.items():
+                work[request_id].checkpoints[group] = checkpoint
+
+        outputs = [rank.execute(step, work.values()) for rank in self.ranks]
+        sampled = {
+            id: [] if self.jobs[id].request.is_prefill_chunk else [each.sample()]
+            for id, each in work.items()
+        }
+        for output in outputs if work else ():
+            output.sampled_token_ids = list(sampled.values())
+        return self._aggregator.aggregate(outputs)

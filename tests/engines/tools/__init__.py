@@ -1,0 +1,1 @@
+"""The commands of `ucm-adapt` that need vLLM or torch."""

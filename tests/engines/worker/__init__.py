@@ -1,0 +1,1 @@
+"""The worker side: KV layouts, devices, copy paths and host memory."""
