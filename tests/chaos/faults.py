@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tests.block_files import block_files, flip_a_byte, truncate, zero_the_file
 
-HARMS = (flip_a_byte, truncate, zero_the_file, Path.unlink)
+DAMAGES = (flip_a_byte, truncate, zero_the_file, Path.unlink)
 
 
 class Faults:
@@ -29,7 +29,7 @@ class Faults:
         self._thread.join()
         self._mount.delay(0)
 
-    def strike(self):
+    def inject_one(self):
         """Once for each request, so that a slower machine meets no more faults."""
         self._due.release()
 
@@ -37,10 +37,10 @@ class Faults:
         while self._due.acquire() and not self._stopped:
             self._mount.delay(delay := self._rng.choices([0, 0.02, 1], [40, 8, 1])[0])
             self.counts["slowed"] += delay > 0
-            harm, hot = self._rng.choice(HARMS), self._rng.random()
+            damage, position = self._rng.choice(DAMAGES), self._rng.random()
             # The store can get there first, and a file can be harmed twice.
             with contextlib.suppress(FileNotFoundError, IndexError):
                 # Most files are never asked for again, so prefer those that were used lately.
                 files = sorted(block_files(self._store), key=lambda path: -path.stat().st_mtime)
-                harm(files[int(hot * min(len(files), 120))])
-                self.counts["deleted" if harm is Path.unlink else "damaged"] += 1
+                damage(files[int(position * min(len(files), 120))])
+                self.counts["deleted" if damage is Path.unlink else "damaged"] += 1

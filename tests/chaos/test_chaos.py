@@ -33,10 +33,10 @@ def workload(seed, count):
         yield body, rng.uniform(0, 0.5) if rng.random() < 0.1 else None
 
 
-def send(server, body, patience):
-    if patience is not None:
+def send(server, body, abort_after):
+    if abort_after is not None:
         with server.post("/v1/completions", body | {"stream": True, "max_tokens": 40}):
-            return time.sleep(patience)
+            return time.sleep(abort_after)
     with server.post("/v1/completions", body) as stream:
         (choice,) = json.load(stream)["choices"]
     assert len(choice["token_ids"]) == body["max_tokens"]
@@ -67,7 +67,9 @@ def test_no_wrong_answer_failure_hang_or_leak(tmp_path, pytestconfig, kind, mode
         settings |= {"timeout_ms": 1500, "cache_buffer_capacity_gb": 0.0005}
         with Server(model, connector(settings), *flags, directory=tmp_path, env=FORK) as server:
             with Faults(store, mount, seed) as faults, ThreadPoolExecutor(CLIENTS) as clients:
-                answers = list(clients.map(lambda r: faults.strike() or send(server, *r), requests))
+                answers = list(
+                    clients.map(lambda r: faults.inject_one() or send(server, *r), requests)
+                )
             await_idle(server)
             preemptions, log = server.metric("vllm:num_preemptions_total"), server.log
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.block_files import files_of
-from tests.engines.scheduler.test_handoff import FOR_EVER, is_kept_waiting, prefill_unwritten
+from tests.engines.support.handoff import FOR_EVER, is_kept_waiting, prefill_unwritten
 from tests.engines.support.harness import BLOCK, ucm
 from tests.engines.support.oracle import prompt
 from tests.mounts.fuse_mount import Mount
@@ -28,11 +28,11 @@ def test_a_consumer_finds_blocks_that_its_mount_has_cached_as_missing(start, sto
         assert not (views[1] / path.relative_to(store)).exists()
 
     producer.answer(PROMPT[: 2 * BLOCK])
-    assert consumer.answer(PROMPT).given == 0, "a plain lookup believes the cached answer"
+    assert consumer.answer(PROMPT).cached_tokens == 0, "a plain lookup believes the cached answer"
 
     job = consumer.add(PROMPT, 3, params=prefill_unwritten(producer, PROMPT))
     assert is_kept_waiting(consumer, job)
     producer.heal()
     producer.drain()
     consumer.drain()
-    assert job.given == 6 * BLOCK
+    assert job.cached_tokens == 6 * BLOCK

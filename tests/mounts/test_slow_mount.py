@@ -24,10 +24,10 @@ def test_a_slow_mount_still_hits_and_saves_while_others_decode(start, mount):
     mount.delay(0.05)
     waiting, other = engine.add(PROMPT), engine.add(prompt(BLOCK - 12, seed=1), 20)
     engine.run_until(other.request.is_finished)
-    assert not waiting.computed
+    assert not waiting.computed_tokens
     engine.drain()
-    assert waiting.given == 6 * BLOCK
-    assert start().answer(other.tokens).given == BLOCK
+    assert waiting.cached_tokens == 6 * BLOCK
+    assert start().answer(other.tokens).cached_tokens == BLOCK
 
 
 @pytest.mark.parametrize("caught", ["looking up", "loading"])
@@ -43,8 +43,8 @@ def test_a_hung_mount_costs_hits_until_it_comes_back(start, mount, caught):
     mount.delay(math.inf)
     other = engine.add(prompt(5, seed=1), 8)
     engine.drain()
-    assert (waiting.given, len(other.tokens)) == (0, 13)
+    assert (waiting.cached_tokens, len(other.tokens)) == (0, 13)
 
     mount.delay(0)
     engine.run_until(lambda: all(store.health().state is State.OK for store in stores))
-    assert engine.answer(PROMPT).given == 6 * BLOCK
+    assert engine.answer(PROMPT).cached_tokens == 6 * BLOCK

@@ -6,7 +6,7 @@ import pytest
 
 from tests.block_files import block_files, flip_a_byte, forge_zeroed_kv
 from tests.cpu_engines.models import reference
-from tests.engines.support.llm import whole
+from tests.engines.support.llm import running_llm
 from tests.engines.support.oracle import prompt
 from ucm_adapt.store import Outcome
 
@@ -35,9 +35,9 @@ def test_a_restarted_engine_hits_and_answers_as_without_a_cache(
 ):
     monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", v2_runner)
     model, files = model_of(kind), {}
-    with whole(model, store) as cold:
-        blocks = 96 // cold.span
-        sound, damaged, zeroed = (prompt(blocks * cold.span + 2, seed) for seed in range(3))
+    with running_llm(model, store) as cold:
+        blocks = 96 // cold.alignment
+        sound, damaged, zeroed = (prompt(blocks * cold.alignment + 2, seed) for seed in range(3))
         managers = cold.core.scheduler.kv_cache_manager.coordinator.single_type_managers
         group = f".{[type(manager).__name__ for manager in managers].index(KINDS[kind])}.0"
         for name, tokens in {"sound": sound, "damaged": damaged, "zeroed": zeroed}.items():
@@ -49,7 +49,7 @@ def test_a_restarted_engine_hits_and_answers_as_without_a_cache(
     for path in files["zeroed"]:
         forge_zeroed_kv(path)
 
-    with whole(model, store, {"use_layerwise": use_layerwise}) as restarted:
+    with running_llm(model, store, {"use_layerwise": use_layerwise}) as restarted:
         assert restarted.correct_hits(sound) == blocks
         assert set(restarted.transfers.load_counts) == {Outcome.OK}
         assert any("load by layer" in line for line in restarted.log) is use_layerwise

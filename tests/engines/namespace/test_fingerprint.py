@@ -16,7 +16,7 @@ from vllm.model_executor.offloader import PrefetchOffloader, get_offloader, set_
 from tests.cpu_engines.models import prompt
 from tests.cpu_engines.server import Server, connector
 from tests.engines.support.harness import patches, ucm
-from tests.engines.support.llm import whole
+from tests.engines.support.llm import running_llm
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.keys import digest
 from ucm_adapt.model import loading, samples
@@ -344,7 +344,7 @@ def test_a_kernel_that_takes_its_weights_away_hits_for_that_model_alone(
         layer.packed = lambda x, bias: torch.nn.functional.linear(x, weight, bias)
 
     def hits(model):
-        with whole(model, store) as engine:
+        with running_llm(model, store) as engine:
             return engine.correct_hits(prompt(70))
 
     with (

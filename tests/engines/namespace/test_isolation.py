@@ -8,42 +8,27 @@ from types import SimpleNamespace
 import pytest
 import torch
 from vllm.lora.request import LoRARequest
-from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
 from tests.block_files import block_files
 from tests.engines.support.harness import BLOCK
-from tests.engines.support.oracle import prompt
+from tests.engines.support.inputs import PROMPT, answer_with, with_media_item
 from ucm_adapt.cli import main
 from ucm_adapt.errors import CompatibilityError, ConfigError, UnsupportedError
 from ucm_adapt.store import markers, mounts, names
 
-PROMPT = prompt(4 * BLOCK + 5)
-
 
 def test_each_salt_hits_only_its_own_blocks(start):
-    for given in (0, 4 * BLOCK):
+    for cached_tokens in (0, 4 * BLOCK):
         for salt in (None, "a", "b"):
-            assert start().answer(PROMPT, cache_salt=salt).given == given
+            assert start().answer(PROMPT, cache_salt=salt).cached_tokens == cached_tokens
 
 
 def with_adapter(number):
     return {"lora_request": LoRARequest("same name", 1, "/same/path")}
 
 
-def with_medium(modality, identifier, offset=3):
-    position = PlaceholderRange(offset=offset, length=4)
-    return {"mm_features": [MultiModalFeatureSpec(None, modality, identifier, position)]}
-
-
 def with_embeddings(number):
     return {"prompt_embeds": torch.full((len(PROMPT), 64), float(number))}
-
-
-def answer_with(engine, **fields):
-    job = engine.add(PROMPT, **fields)
-    job.request.mm_features = []  # the tiny model has no encoder to run
-    engine.drain()
-    return job
 
 
 @pytest.mark.parametrize(
@@ -51,13 +36,13 @@ def answer_with(engine, **fields):
     [
         (with_adapter, "only ENABLE_UCM_PATCH=1"),
         (with_embeddings, "prompt embeddings"),
-        (lambda _: with_medium("image", "a" * 64), "an image, which only ENABLE_UCM_PATCH=1"),
-        (lambda number: with_medium("video", str(number) * 64), "video input"),
+        (lambda _: with_media_item("image", "a" * 64), "an image, which only ENABLE_UCM_PATCH=1"),
+        (lambda number: with_media_item("video", str(number) * 64), "video input"),
     ],
 )
 def test_an_input_outside_the_key_bypasses_the_cache(start, store, caplog, fields, named):
     for number in (1, 2):
-        assert answer_with(start(), identity=number, **fields(number)).given == 0
+        assert answer_with(start(), identity=number, **fields(number)).cached_tokens == 0
         assert len(block_files(store)) == (0 if number == 1 else 4)
         start().answer(PROMPT)
     assert sum("bypasses the cache" in line and named in line for line in caplog.messages) == 2
@@ -67,18 +52,18 @@ def test_an_input_outside_the_key_bypasses_the_cache(start, store, caplog, field
 def test_a_hit_ends_at_another_image_or_one_in_another_place(start):
     images = [("a", 0), ("a", 0), ("b", 0), ("a", 1)]
     jobs = [
-        answer_with(start(), **with_medium("image", name * 64, 2 * BLOCK + shift))
+        answer_with(start(), **with_media_item("image", name * 64, 2 * BLOCK + shift))
         for name, shift in images
     ]
-    assert [job.given // BLOCK for job in jobs] == [0, 4, 2, 2]
+    assert [job.cached_tokens // BLOCK for job in jobs] == [0, 4, 2, 2]
 
 
 @pytest.mark.usefixtures("patched")
 def test_an_image_misses_on_a_server_that_prepares_images_otherwise(start):
-    image = with_medium("image", "a" * 64, 2 * BLOCK)
+    image = with_media_item("image", "a" * 64, 2 * BLOCK)
     answer_with(start(), **image)
     changes = {"model_config.hf_image_processor_config": {"image_mean": 0}}
-    assert answer_with(start(changes=changes), **image).given == 2 * BLOCK
+    assert answer_with(start(changes=changes), **image).cached_tokens == 2 * BLOCK
 
 
 def with_other_rope(template):
@@ -120,7 +105,7 @@ def test_another_configuration_misses_and_its_manifest_says_why(
 ):
     monkeypatch.setattr(mounts, "_COMPARE_S", 60)
     start().answer(PROMPT)
-    assert start(**options(template)).answer(PROMPT).given == 0
+    assert start(**options(template)).answer(PROMPT).cached_tokens == 0
     one, other = (json.loads(p.read_text())["fields"] for p in store.glob("*/*/manifest.json"))
     assert [key for key in one | other if one.get(key) != other.get(key)] == [field]
     assert re.search(rf"is new, and shares no blocks with \w+, because {name} is ", caplog.text)
@@ -145,16 +130,18 @@ def test_a_change_to_any_one_parameter_misses(start, template):
         original = parameter.data
         parameter.data = original * 1.001
         try:
-            assert start().answer(PROMPT).given == 0
+            assert start().answer(PROMPT).cached_tokens == 0
         finally:
             parameter.data = original
-    assert start().answer(PROMPT).given == 4 * BLOCK
+    assert start().answer(PROMPT).cached_tokens == 4 * BLOCK
 
 
 def test_what_does_not_shape_kv_does_not_split_the_cache(start):
     start().answer(PROMPT)
     changes = {"model_config.model": "/elsewhere", "model_config.max_model_len": 512}
-    assert start(changes=changes, blocks=50, io_direct=True).answer(PROMPT).given == 4 * BLOCK
+    assert (
+        start(changes=changes, blocks=50, io_direct=True).answer(PROMPT).cached_tokens == 4 * BLOCK
+    )
 
 
 def test_weights_that_a_kernel_has_taken_away_are_refused(start, template):

@@ -11,7 +11,7 @@ from vllm.model_executor.layers.rotary_embedding import get_rope
 from tests.cpu_engines import models
 from tests.cpu_engines.models import make_model, prompt
 from tests.cpu_engines.server import Server, connector
-from tests.engines.support.llm import whole
+from tests.engines.support.llm import running_llm
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.model import length_scaling
 from ucm_adapt.vllm.namespace import derived
@@ -104,7 +104,7 @@ def dynamic(tmp_path_factory):
 def test_dynamic_rope_is_refused_without_the_patches_too(dynamic, store):
     with (
         pytest.raises(UnsupportedError, match="dynamic RoPE at a length of 1024"),
-        whole(dynamic, store, model_impl="transformers"),
+        running_llm(dynamic, store, model_impl="transformers"),
     ):
         pass
 
@@ -114,11 +114,11 @@ def test_dynamic_rope_is_refused_with_a_length_that_works(dynamic, store, patche
     with (
         mock.patch("safetensors.safe_open", side_effect=AssertionError("it read the weights")),
         pytest.raises(UnsupportedError, match="Pass --max-model-len 256 or less"),
-        whole(dynamic, store, model_impl="transformers"),
+        running_llm(dynamic, store, model_impl="transformers"),
     ):
         pass
     for tokens, blocks in ((250, 0), (200, 12)):
-        with whole(dynamic, store, model_impl="transformers", max_model_len=256) as engine:
+        with running_llm(dynamic, store, model_impl="transformers", max_model_len=256) as engine:
             assert engine.correct_hits(prompt(250)[:tokens]) == blocks
     # The first release let a longer server save under the same fields, but for this one.
     (manifest,) = store.glob("*/*/manifest.json")
@@ -160,9 +160,13 @@ def test_what_a_model_from_outside_vllm_derives_is_keyed(template):
 
 
 def test_long_rope_that_vllm_fitted_to_a_short_length_is_kept_apart(template):
-    def long_rope(length, given):
+    def long_rope(length, original):
         config = transformers.Qwen3Config(**models.SIZES, rope_parameters=dict(LONG_ROPE))
-        settings = {"hf_config": config, "max_model_len": length, "original_max_model_len": given}
+        settings = {
+            "hf_config": config,
+            "max_model_len": length,
+            "original_max_model_len": original,
+        }
         return id_of(template, [], **settings)
 
     assert long_rope(128, -1) != long_rope(128, 128)

@@ -22,7 +22,7 @@ from tests.cpu_engines.adapters import make_adapter
 from tests.cpu_engines.in_process import in_process
 from tests.cpu_engines.server import UPSTREAM_MODULE, connector
 from tests.engines.support.harness import BLOCK, is_needed, patches
-from tests.engines.support.llm import whole
+from tests.engines.support.llm import running_llm
 from tests.engines.support.oracle import WrongKV, prompt
 from ucm_adapt.errors import ConfigError, UcmError
 from ucm_adapt.vllm.connector import UCMConnector
@@ -61,7 +61,7 @@ def test_upstreams_other_connectors_are_refused_by_name():
 def test_two_children_with_handshakes_need_their_patches(start, two_children, patch):
     fails = is_needed("connector", patch)
     with patches(without=[patch]), pytest.raises(UcmError) if fails else contextlib.nullcontext():
-        assert [start(kv_transfer=two_children).answer(PROMPT).given for _ in "12"] == [
+        assert [start(kv_transfer=two_children).answer(PROMPT).cached_tokens for _ in "12"] == [
             0,
             2 * BLOCK,
         ]
@@ -100,15 +100,15 @@ def test_new_weights_get_a_private_namespace_only_with_their_patch(
     try:
         with patches(without=[] if patched else [patch]):
             template.core.collective_rpc(lambda worker: None)
-            assert engine.answer(PROMPT).given == 2 * BLOCK
+            assert engine.answer(PROMPT).cached_tokens == 2 * BLOCK
             change(template)
         # The first is planned before the scheduler has heard.
         with contextlib.nullcontext() if patched else pytest.raises(WrongKV):
-            hits = [engine.answer(PROMPT, identity="new").given for _ in range(3)]
+            hits = [engine.answer(PROMPT, identity="new").cached_tokens for _ in range(3)]
             assert hits[0] == 0 and hits[2] == 2 * BLOCK
     finally:
         reload(template)
-    assert start().answer(PROMPT).given == 2 * BLOCK
+    assert start().answer(PROMPT).cached_tokens == 2 * BLOCK
 
 
 @pytest.mark.usefixtures("patched")
@@ -131,10 +131,10 @@ def test_what_was_saved_on_top_of_old_weights_kv_goes_with_vllms_cache(start, te
     engine.answer(PROMPT)
     reload(template)
     engine.answer(prompt(3))
-    assert engine.answer(longer).given == 2 * BLOCK
-    for given in (0, 4 * BLOCK):
+    assert engine.answer(longer).cached_tokens == 2 * BLOCK
+    for cached_tokens in (0, 4 * BLOCK):
         assert engine.scheduler.reset_prefix_cache()
-        assert engine.answer(longer, identity="new").given == given
+        assert engine.answer(longer, identity="new").cached_tokens == cached_tokens
 
 
 @pytest.mark.parametrize("patched", [True, False])
@@ -145,7 +145,7 @@ def test_a_reset_passes_pending_saves_only_with_its_patch(start, patched):
         assert engine.scheduler.reset_prefix_cache() is patched
     assert engine.used_blocks == 2
     engine.drain()
-    assert engine.answer(PROMPT).given == 2 * BLOCK
+    assert engine.answer(PROMPT).cached_tokens == 2 * BLOCK
     assert engine.ranks[0].transfers.load_counts.total() == (2 if patched else 0)
 
 
@@ -173,7 +173,7 @@ def test_a_forced_reset_passes_a_waiting_load_only_with_its_patch(start, templat
         else:
             engine.heal()
         engine.drain()
-    assert not (patched and job.given), "KV from before the reset was used"
+    assert not (patched and job.cached_tokens), "KV from before the reset was used"
 
 
 @pytest.mark.usefixtures("patched")
@@ -191,7 +191,7 @@ def test_a_forced_reset_takes_back_a_load_that_has_no_room_to_run(start):
     pool.free_blocks(others)
     assert engine.scheduler.reset_prefix_cache(reset_running_requests=True)
     engine.drain()
-    assert job.given == 0
+    assert job.cached_tokens == 0
 
 
 @pytest.mark.usefixtures("patched")
@@ -207,7 +207,7 @@ def test_a_pause_lasts_until_no_load_can_write(start):
     engine.run_until(lambda: not engine.scheduler.has_requests())
     engine.scheduler.set_pause_state(PauseState.UNPAUSED)
     engine.drain()
-    assert job.given == 2 * BLOCK
+    assert job.cached_tokens == 2 * BLOCK
 
 
 @pytest.mark.parametrize("patched", [True, False])
@@ -216,7 +216,7 @@ def test_an_adapter_is_cached_only_with_its_patch(model, store, tmp_path, patche
     options = {"enable_lora": True, "enable_prefix_caching": False}
     with (
         patches(without=[] if patched else ["hash_adapter"]),
-        whole(model, store, **options) as engine,
+        running_llm(model, store, **options) as engine,
     ):
         hits = [engine.ask(PROMPT, 1, lora_request=request)[1] for _ in range(2)]
     assert hits == [0, 2 if patched else 0]
@@ -238,7 +238,7 @@ def test_a_sleep_stores_none_of_the_memory_that_it_loses(model, store, patched):
     fails = not patched and is_needed("connector", "drain_before_sleep")
     with (
         patches(without=[] if patched else ["drain_before_sleep"]),
-        whole(model, store, enable_sleep_mode=True) as engine,
+        running_llm(model, store, enable_sleep_mode=True) as engine,
     ):
         engine.ask(PROMPT, 1, settle=False)
         engine.core.model_executor.collective_rpc("sleep")

@@ -57,7 +57,7 @@ def test_store_threads_get_cores_of_their_own(
     tokens = prompt(3 * BLOCK + 1)
     with on_two_cpus(tmp_path / "host") as cpus, patches() if patched else contextlib.nullcontext():
         initialize(lambda: start().answer(tokens))
-        assert start().answer(tokens).given == 3 * BLOCK
+        assert start().answer(tokens).cached_tokens == 3 * BLOCK
         bound = patched and switch == "1"
         assert placements() == (({cpus[:1]}, {cpus[1:]}) if bound else ({cpus}, {cpus}))
 

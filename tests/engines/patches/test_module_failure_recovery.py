@@ -15,7 +15,7 @@ from vllm.v1.request import RequestStatus
 from tests.block_files import block_files, flip_a_byte
 from tests.cpu_engines.in_process import in_process
 from tests.engines.support.harness import BLOCK, is_needed, patches, ucm
-from tests.engines.support.llm import generate, settle, whole
+from tests.engines.support.llm import generate, running_llm, settle
 from tests.engines.support.oracle import WrongKV, prompt
 from ucm_adapt.errors import ConfigError, UnsupportedError
 
@@ -35,18 +35,18 @@ def test_a_load_is_not_stranded_behind_a_request_that_does_not_fit(start, patche
         engine.ranks[0].faults.inject("read", hang=True)
         small = engine.add(stored)
         engine.run_until(lambda: engine.used_blocks)
-        assert (engine.used_blocks, large.computed) == (5, 0)
+        assert (engine.used_blocks, large.computed_tokens) == (5, 0)
         engine.await_lookups()
         engine.heal()
 
         if patched or not is_needed("failure_recovery", "stranded_loads"):
             engine.drain()
-            assert small.given == 5 * BLOCK
+            assert small.cached_tokens == 5 * BLOCK
         else:
             engine.run_until(lambda: engine.scheduler.finished_recving_kv_req_ids)
             for _ in range(50):
                 engine.step()
-            assert small.computed == large.computed == 0
+            assert small.computed_tokens == large.computed_tokens == 0
 
 
 @pytest.mark.usefixtures("patched")
@@ -72,7 +72,7 @@ def test_the_room_kept_for_a_failed_load_does_not_strand_the_request_before_it(s
     engine.heal()
     pool.free_blocks(others)
     engine.drain()
-    assert (small.given, large.given) == (0, 14 * BLOCK)
+    assert (small.cached_tokens, large.cached_tokens) == (0, 14 * BLOCK)
 
 
 @pytest.mark.usefixtures("patched")
@@ -94,7 +94,7 @@ def test_a_failed_load_that_needs_more_room_does_not_strand_a_sound_one(start, s
     engine.run_until(lambda: len(engine.scheduler.finished_recving_kv_req_ids) == 2)
     engine.scheduler.set_pause_state(PauseState.UNPAUSED)
     engine.drain()
-    assert [job.given for job in jobs] == [0, 12 * BLOCK]
+    assert [job.cached_tokens for job in jobs] == [0, 12 * BLOCK]
 
 
 @pytest.mark.parametrize("patched", [True, False])
@@ -107,7 +107,7 @@ def test_a_hybrids_failed_load_is_recomputed(start, store, template, patched, fa
         engine = start()
         engine.ranks[0].faults.inject("read", error=errno.EIO)
         with pytest.raises(fault) if fails else contextlib.nullcontext():
-            assert engine.answer(tokens).given == 0
+            assert engine.answer(tokens).cached_tokens == 0
 
 
 @pytest.mark.parametrize("kind", ["gated delta"])
@@ -116,7 +116,7 @@ def test_a_hybrid_is_refused_unpatched_where_it_could_not_recover(start):
     with (
         pytest.raises(UnsupportedError, match="ENABLE_UCM") if needed else contextlib.nullcontext()
     ):
-        assert start().answer(prompt(5)).computed == 5
+        assert start().answer(prompt(5)).computed_tokens == 5
 
 
 @pytest.mark.parametrize("patched", [True, False])
@@ -186,7 +186,7 @@ def test_a_failed_start_stops_its_workers_only_with_its_patch(model, store, monk
     with (
         patches(without=[] if patched else ["startup_cleanup"]),
         pytest.raises(ConfigError, match="cannot see") as failed,
-        whole(model, store, distributed_executor_backend="mp"),
+        running_llm(model, store, distributed_executor_backend="mp"),
     ):
         pass
     workers = [each for each in multiprocessing.active_children() if "Worker" in each.name]

@@ -13,9 +13,9 @@ from tests.cpu_engines.server import Server, connector
 from tests.engines.support.client import complete
 from tests.engines.support.gpu_backends import backend
 from tests.engines.support.harness import BLOCK, patches
-from tests.engines.support.llm import whole
+from tests.engines.support.llm import running_llm
 from tests.engines.support.oracle import prompt
-from tests.engines.support.sparse_reference import Masked
+from tests.engines.support.sparse_reference import MaskedReference
 from tests.sparse import example
 from ucm_adapt.errors import CompatibilityError
 from ucm_adapt.sparse import method
@@ -42,8 +42,11 @@ def sparse(model, store, name="ESA", ratio=0.3, settings=(), without=(), **llm_a
         "ucm_sparse_config": {name: {"sparse_ratio": ratio, "min_blocks": 4}},
         **dict(settings),
     }
-    with patches(without), whole(model, store, settings, **llm_args) as engine:
-        yield engine, Masked(model, method.load(SparseConfig(name)), ratio, engine.span)
+    with patches(without), running_llm(model, store, settings, **llm_args) as engine:
+        yield (
+            engine,
+            MaskedReference(model, method.load(SparseConfig(name)), ratio, engine.alignment),
+        )
 
 
 def ask_together(engine, prompts, count):
@@ -108,7 +111,7 @@ def test_a_mixed_batch_equals_masked_attention_and_leaves_prefill_exact(model, s
 @pytest.mark.parametrize("use_layerwise", [False, True])
 @pytest.mark.parametrize("name", ["ESA", "GSAOnDevice", "KVStarMultiStep"])
 def test_blocks_that_a_dense_server_stored_are_chosen_from(model, store, name, use_layerwise):
-    with whole(model, store) as dense:
+    with running_llm(model, store) as dense:
         dense.ask(PROMPT, 1)
     with sparse(model, store, name, 0.4, {"use_layerwise": use_layerwise}) as (engine, masked):
         answer, hits = engine.ask(PROMPT, 7)
@@ -145,7 +148,7 @@ def test_it_goes_on_after_a_sleep(model, store):
 @pytest.mark.parametrize("kind", ["sliding window", "gated delta", "mamba2", "short convolution"])
 def test_only_the_full_attention_layers_of_a_hybrid_are_narrowed(model_of, store, kind):
     with sparse(model_of(kind), store, ratio=0.6) as (engine, masked):
-        tokens = prompt(6 * engine.span - 2)
+        tokens = prompt(6 * engine.alignment - 2)
         answer, _ = engine.ask(tokens, 5)
         assert is_sparse(masked, tokens, answer)
         engine.correct_hits(tokens + answer.tokens, 1)
@@ -176,8 +179,8 @@ def test_a_tensor_parallel_server_runs_the_manuals_method(model, store, tmp_path
     flags = ("--tensor-parallel-size", 2, "--block-size", BLOCK, "--max-model-len", 512)
     with Server(model, config, *flags, directory=tmp_path, env=env) as server:
         answer, _ = complete(server, PROMPT, 8)
-        assert is_sparse(Masked(model, example.method(), ranks=2), PROMPT, answer)
-        assert Masked(model, example.method(), ranks=1).matching(PROMPT, answer) < 8
+        assert is_sparse(MaskedReference(model, example.method(), ranks=2), PROMPT, answer)
+        assert MaskedReference(model, example.method(), ranks=1).matching(PROMPT, answer) < 8
         assert "sparse attention changes answers" in server.log
         assert "ENABLE_SPARSE" not in server.log
 
@@ -189,7 +192,7 @@ def test_each_stage_of_a_pipeline_narrows_its_own_layers(model, store, tmp_path)
     env = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
     with Server(model, config, *flags, directory=tmp_path, env=env) as server:
         answer, _ = complete(server, PROMPT, 8)
-    assert is_sparse(Masked(model, method.load(SparseConfig("ESA"))), PROMPT, answer)
+    assert is_sparse(MaskedReference(model, method.load(SparseConfig("ESA"))), PROMPT, answer)
 
 
 @full
@@ -214,4 +217,4 @@ def test_decoded_blocks_stay_out_of_the_prefix_cache_only_with_its_patch(start, 
     with patches(without=[] if patched else ["cache_prompts_only"]):
         engine = start(ucm_sparse_config={"ESA": {}}, prefix_caching=True)
         first = engine.answer(prompt(2 * BLOCK + 5), 2 * BLOCK)
-        assert engine.answer(first.tokens).given == (2 if patched else 4) * BLOCK
+        assert engine.answer(first.tokens).cached_tokens == (2 if patched else 4) * BLOCK

@@ -29,10 +29,10 @@ def test_a_damaged_block_is_recomputed_counted_and_written_again(
     start().answer(PROMPT)
     damage(files_of(store, PROMPT, BLOCK)[block])
     engine = start(prefix_caching=prefix_caching)
-    assert engine.answer(PROMPT, 3).given == block * BLOCK
+    assert engine.answer(PROMPT, 3).cached_tokens == block * BLOCK
     assert engine.ranks[0].transfers.load_counts[Outcome.DAMAGED] == 1
     assert "1 damaged" in caplog.text
-    assert start().answer(PROMPT).given == 6 * BLOCK
+    assert start().answer(PROMPT).cached_tokens == 6 * BLOCK
 
 
 def test_a_block_evicted_between_lookup_and_load_is_recomputed(start, store):
@@ -42,7 +42,7 @@ def test_a_block_evicted_between_lookup_and_load_is_recomputed(start, store):
     engine.await_lookups()
     files_of(store, PROMPT, BLOCK)[4].unlink()
     engine.drain()
-    assert job.given == 4 * BLOCK
+    assert job.cached_tokens == 4 * BLOCK
     assert engine.ranks[0].transfers.load_counts[Outcome.MISSING] == 1
 
 
@@ -50,7 +50,7 @@ def test_a_load_that_fails_while_lookups_still_hit_is_tried_once(start):
     start().answer(PROMPT)
     engine = start()
     engine.ranks[0].faults.inject("read", error=errno.EIO)
-    assert engine.answer(PROMPT).given == 0
+    assert engine.answer(PROMPT).cached_tokens == 0
     assert engine.ranks[0].faults.calls("read") == 6
 
 
@@ -60,7 +60,7 @@ def test_requests_behind_a_failed_load_do_not_take_turns_to_fail(start):
     engine.ranks[0].faults.inject("read", hang=True)
     jobs = [engine.add(PROMPT) for _ in range(10)]
     engine.drain()
-    assert sum(job.computed for job in jobs) < 2 * len(PROMPT) + 10 * BLOCK
+    assert sum(job.computed_tokens for job in jobs) < 2 * len(PROMPT) + 10 * BLOCK
 
 
 @pytest.mark.parametrize("async_scheduling", [False, True])
@@ -70,15 +70,15 @@ def test_all_ranks_keep_only_what_the_worst_rank_loaded(start, store, async_sche
     flip_a_byte(files_of(store, PROMPT, BLOCK, shard=1)[2])
     engine = start(ranks=2, async_scheduling=async_scheduling)
     engine.ranks[1].faults.inject("read", delay_ms=30)
-    assert engine.answer(PROMPT, 3).given == 2 * BLOCK
-    assert start(ranks=2).answer(PROMPT).given == 6 * BLOCK
+    assert engine.answer(PROMPT, 3).cached_tokens == 2 * BLOCK
+    assert start(ranks=2).answer(PROMPT).cached_tokens == 6 * BLOCK
 
 
-def test_a_block_that_lacks_one_shard_is_not_offered(start, store):
+def test_a_block_that_lacks_one_shard_does_not_hit(start, store):
     start(ranks=2).answer(PROMPT)
     files_of(store, PROMPT, BLOCK, shard=1)[3].unlink()
     engine = start(ranks=2)
-    assert engine.answer(PROMPT).given == 3 * BLOCK
+    assert engine.answer(PROMPT).cached_tokens == 3 * BLOCK
     assert engine.ranks[1].transfers.load_counts == {Outcome.OK: 3}
 
 
@@ -89,7 +89,7 @@ def test_a_request_aborted_during_its_lookup_leaves_nothing(start):
     engine.step()
     engine.abort(job)
     engine.drain()
-    assert job.computed == 0
+    assert job.computed_tokens == 0
     assert not engine.scheduler.connector._scheduler.planner._requests
 
 
@@ -106,7 +106,7 @@ def test_a_late_read_never_lands_in_reused_blocks(start, ending):
     engine.drain()
 
     heir = engine.add(prompt(8 * BLOCK, seed=1), 40)
-    engine.run_until(lambda: heir.computed)
+    engine.run_until(lambda: heir.computed_tokens)
     disk.heal()
     engine.run_until(lambda: disk.calls("close") >= 6)
     engine.drain()
@@ -121,14 +121,14 @@ def test_other_requests_run_while_one_waits_for_storage(start):
     assert is_loading(waiting)
     engine.heal()
     engine.drain()
-    assert waiting.given == 6 * BLOCK
+    assert waiting.cached_tokens == 6 * BLOCK
 
 
 def test_a_lookup_past_its_deadline_is_a_miss(start, caplog):
     start().answer(PROMPT)
     engine = start(lookup_timeout_ms=50)
     engine.lookup_faults.inject("stat", hang=True)
-    assert engine.answer(PROMPT).given == 0
+    assert engine.answer(PROMPT).cached_tokens == 0
     assert "lookup_timeout_ms" in caplog.text
 
 
@@ -141,14 +141,14 @@ def test_a_stuck_mount_costs_hits_until_it_comes_back_by_itself(start, caplog):
     for faults in engine.faults:
         faults.inject("*", hang=True)
     engine.drain()
-    assert caught.given == 0
+    assert caught.cached_tokens == 0
     engine.run_until(lambda: all(store.health().state is State.STALLED for store in stores))
-    assert engine.answer(PROMPT).given == 0
+    assert engine.answer(PROMPT).cached_tokens == 0
     assert "storage is not answering" in caplog.text
 
     engine.heal()
     engine.run_until(lambda: all(store.health().state is State.OK for store in stores))
-    assert engine.answer(PROMPT).given == 6 * BLOCK
+    assert engine.answer(PROMPT).cached_tokens == 6 * BLOCK
 
 
 def test_shutdown_does_not_wait_for_a_stuck_mount(start):
@@ -165,7 +165,7 @@ def test_a_full_disk_drops_saves_and_still_serves_hits(start, caplog):
     start().answer(PROMPT[: 3 * BLOCK])
     engine = start()
     engine.ranks[0].faults.inject("write", error=errno.ENOSPC)
-    assert engine.answer(PROMPT).given == 3 * BLOCK
+    assert engine.answer(PROMPT).cached_tokens == 3 * BLOCK
     assert "3 failed" in caplog.text and "No space left on device" in caplog.text
 
 
@@ -221,7 +221,7 @@ def test_slow_storage_drops_saves_rather_than_hold_up_requests(start, store):
     assert engine.scheduler.connector._scheduler.planner.saves.dropped_blocks > 0
     engine.heal()
     engine.drain()
-    assert start().answer(prompts[-1]).given == 30 * BLOCK
+    assert start().answer(prompts[-1]).cached_tokens == 30 * BLOCK
 
 
 @pytest.mark.parametrize("async_scheduling", [False, True])
@@ -236,7 +236,7 @@ def test_a_request_preempted_during_its_save_stores_nothing_overwritten(start, a
     engine.heal()
     engine.drain()
     restarted = start()
-    assert sum(restarted.answer(job.tokens).given for job in jobs) >= 15 * BLOCK
+    assert sum(restarted.answer(job.tokens).cached_tokens for job in jobs) >= 15 * BLOCK
 
 
 def test_a_preempted_request_resumes_from_its_own_saves(start):
@@ -262,7 +262,7 @@ def test_waiting_loads_and_a_request_that_does_not_fit_all_finish(start, prefix_
     engine.add(prompt(17 * BLOCK, seed=99), 20)
     jobs += [engine.add(tokens, 20) for tokens in stored[4:]]
     engine.drain()
-    assert {job.given for job in jobs} == {5 * BLOCK}
+    assert {job.cached_tokens for job in jobs} == {5 * BLOCK}
 
 
 @pytest.mark.usefixtures("patched")
@@ -270,17 +270,17 @@ def test_the_child_that_is_not_chosen_loads_and_reports_nothing(start, two_child
     start().answer(PROMPT[: 4 * BLOCK])
     start(kv_transfer=ucm(tmp_path / "second")).answer(PROMPT[: 2 * BLOCK])
     engine = start(kv_transfer=two_children)
-    assert engine.answer(PROMPT).given == 4 * BLOCK
+    assert engine.answer(PROMPT).cached_tokens == 4 * BLOCK
     chosen, other = (child._worker.transfers for child in engine.ranks[0].connector._connectors)
     assert chosen.load_counts == {Outcome.OK: 4} and not other.load_counts
-    assert start(kv_transfer=ucm(tmp_path / "second")).answer(PROMPT).given == 6 * BLOCK
+    assert start(kv_transfer=ucm(tmp_path / "second")).answer(PROMPT).cached_tokens == 6 * BLOCK
 
 
 @pytest.mark.usefixtures("patched")
 def test_a_childs_failed_load_is_recomputed_too(start, store, two_children):
     start().answer(PROMPT)
     flip_a_byte(files_of(store, PROMPT, BLOCK)[1])
-    assert start(kv_transfer=two_children).answer(PROMPT).given == BLOCK
+    assert start(kv_transfer=two_children).answer(PROMPT).cached_tokens == BLOCK
 
 
 @pytest.mark.usefixtures("patched")
@@ -302,4 +302,4 @@ def test_a_reset_drops_pending_saves_and_keeps_stored_blocks(start):
     job = engine.add(prompt(3 * BLOCK, seed=1))
     engine.run_until(job.request.is_finished)
     assert engine.scheduler.reset_connector_cache()
-    assert engine.answer(PROMPT).given == 6 * BLOCK
+    assert engine.answer(PROMPT).cached_tokens == 6 * BLOCK

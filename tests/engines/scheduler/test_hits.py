@@ -23,12 +23,12 @@ def test_every_whole_block_hits_after_a_restart(
         "chunk": chunk,
         "ranks": ranks,
     }
-    assert start(**options).answer(PROMPT, 3).given == 0
+    assert start(**options).answer(PROMPT, 3).cached_tokens == 0
     assert len(block_files(store)) == 6 * ranks
-    assert start(**options).answer(PROMPT, 3).given == 6 * BLOCK
+    assert start(**options).answer(PROMPT, 3).cached_tokens == 6 * BLOCK
 
 
-def test_these_tests_go_red_on_zeroed_kv(start, store):
+def test_the_oracle_fails_on_zeroed_kv(start, store):
     start().answer(PROMPT)
     forge_zeroed_kv(files_of(store, PROMPT, BLOCK)[2])
     with pytest.raises(WrongKV, match=f"token {2 * BLOCK}"):
@@ -37,24 +37,24 @@ def test_these_tests_go_red_on_zeroed_kv(start, store):
 
 @pytest.mark.parametrize("prefix_caching", [False, True])
 def test_a_whole_prompt_hit_leaves_one_token_to_compute(start, prefix_caching):
-    whole = PROMPT[: 4 * BLOCK]
-    start().answer(whole)
+    aligned = PROMPT[: 4 * BLOCK]
+    start().answer(aligned)
     engine = start(prefix_caching=prefix_caching)
     for _ in range(2):
-        assert engine.answer(whole).computed == 1
+        assert engine.answer(aligned).computed_tokens == 1
 
 
 def test_a_hit_ends_at_the_first_different_token(start):
     start().answer(PROMPT)
     other = [*PROMPT[: 3 * BLOCK + 15], 0, *PROMPT[4 * BLOCK :]]
-    assert start().answer(other).given == 3 * BLOCK
+    assert start().answer(other).cached_tokens == 3 * BLOCK
 
 
-def test_a_load_continues_the_engines_own_hit_and_is_logged(start, caplog):
+def test_a_load_continues_the_local_hit_and_is_logged(start, caplog):
     start().answer(PROMPT)
     engine = start(prefix_caching=True)
     engine.answer(PROMPT[: 2 * BLOCK + 1])
-    assert engine.answer(PROMPT, id="two\nlines").given == 6 * BLOCK
+    assert engine.answer(PROMPT, id="two\nlines").cached_tokens == 6 * BLOCK
     line = r"request_id: two\nlines, total_blocks_num: 6, hit hbm: 2, hit external: 4"
     assert caplog.messages.count(line) == 1
     assert engine.ranks[0].faults.calls("read") == 6
@@ -63,7 +63,7 @@ def test_a_load_continues_the_engines_own_hit_and_is_logged(start, caplog):
 @pytest.mark.parametrize("async_scheduling", [False, True])
 def test_a_chats_next_turn_hits_the_generated_tokens(start, async_scheduling):
     first = start(async_scheduling=async_scheduling).answer(PROMPT[:20], 3 * BLOCK)
-    assert start().answer(first.tokens + prompt(30, seed=1)).given == 4 * BLOCK
+    assert start().answer(first.tokens + prompt(30, seed=1)).cached_tokens == 4 * BLOCK
 
 
 @pytest.mark.parametrize("async_scheduling", [False, True])
@@ -80,10 +80,10 @@ def test_a_block_is_not_copied_before_the_step_that_writes_it(start, async_sched
     first, second = engine.add(PROMPT, 2), engine.add(PROMPT, 2)
     engine.await_lookups()
     engine.step()
-    assert (first.given, second.given) == (0, 6 * BLOCK)
+    assert (first.cached_tokens, second.cached_tokens) == (0, 6 * BLOCK)
     assert not engine.scheduler.connector.has_pending_push_work()
     engine.drain()
-    assert start().answer(PROMPT).given == 6 * BLOCK
+    assert start().answer(PROMPT).cached_tokens == 6 * BLOCK
 
 
 @pytest.mark.parametrize("prefix_caching", [False, True])
@@ -96,7 +96,7 @@ def test_fifty_requests_read_their_shared_prefix_once(start, prefix_caching):
     engine.run_until(lambda: engine.used_blocks == (3 if prefix_caching else 150))
     disk.heal()
     engine.drain()
-    assert {job.given for job in jobs} == {3 * BLOCK}
+    assert {job.cached_tokens for job in jobs} == {3 * BLOCK}
     assert disk.calls("read") == 3
 
 
@@ -105,7 +105,7 @@ def test_a_queued_request_hits_what_was_saved_while_it_waited(start):
     first, queued = engine.add(PROMPT, 300), engine.add(PROMPT)
     engine.await_lookups()
     engine.drain()
-    assert (first.given, queued.given) == (0, 6 * BLOCK)
+    assert (first.cached_tokens, queued.cached_tokens) == (0, 6 * BLOCK)
 
 
 def test_a_long_answer_is_saved_while_it_is_generated(start, store):
@@ -133,7 +133,7 @@ def test_a_prompt_under_the_threshold_is_neither_looked_up_nor_saved(start, stor
 def test_a_consumer_loads_but_does_not_save(start, store):
     start().answer(PROMPT[: 2 * BLOCK])
     consumer = start(kv_transfer=ucm(store) | {"kv_role": "kv_consumer"})
-    assert consumer.answer(PROMPT).given == 2 * BLOCK
+    assert consumer.answer(PROMPT).cached_tokens == 2 * BLOCK
     assert len(block_files(store)) == 2
 
 
@@ -141,7 +141,7 @@ def test_a_consumer_loads_but_does_not_save(start, store):
 def test_prompt_logprobs_are_computed_but_still_saved(start, store, skips_cache):
     sampling = {"prompt_logprobs": 0, "skip_reading_prefix_cache": skips_cache}
     for _ in range(2):
-        assert start().answer(PROMPT, sampling=sampling).given == 0
+        assert start().answer(PROMPT, sampling=sampling).cached_tokens == 0
         assert len(block_files(store)) == 6
 
 
@@ -156,4 +156,4 @@ def test_each_physical_order_of_the_kv_round_trips(start, template, order):
         return dict(zip(template.tensors, layers, strict=True))
 
     start(tensors=tensors).answer(PROMPT)
-    assert start(tensors=tensors).answer(PROMPT).given == 6 * BLOCK
+    assert start(tensors=tensors).answer(PROMPT).cached_tokens == 6 * BLOCK

@@ -34,9 +34,9 @@ def first_step(engine, tokens):
     job = engine.add(tokens)
     engine.await_lookups()
     engine.step()
-    computed = job.computed
+    computed_tokens = job.computed_tokens
     engine.drain()
-    return computed
+    return computed_tokens
 
 
 @pytest.mark.parametrize(("store_pipeline", "opens"), [("Posix", LAYERS), ("Cache|Posix", 1)])
@@ -141,13 +141,13 @@ def test_a_layer_that_shares_kv_waits_for_it_too(sharer, layerwise):
     (rank,), job = engine.ranks, engine.add(PROMPT)
     rank.faults.inject("read", delay_ms=20)
     engine.await_lookups()
-    rank.glue.pre_forward(engine.scheduler.schedule())
+    rank.runner_connector.pre_forward(engine.scheduler.schedule())
     rank.connector.wait_for_layer_load(sharer)
     (table,) = engine.scheduler.kv_cache_manager.get_block_ids(job.request.request_id)
     assert not next(iter(rank.tensors.values()))[table[:6]].isnan().any()
 
 
-def test_a_sharers_hook_does_not_pass_for_its_owners(sharer, layerwise, caplog):
+def test_the_hook_of_a_kv_sharing_layer_does_not_count_for_the_owner(sharer, layerwise, caplog):
     engine = layerwise()
     rank, forward = engine.ranks[0], engine.ranks[0].model.forward
     rank.layers_without_hook.add(owner := next(iter(rank.tensors)))
@@ -161,7 +161,7 @@ def test_a_seeded_request_risks_no_pass(layerwise):
     job.request.sampling_params.seed = 1
     engine.ranks[0].faults.inject("read", error=errno.EIO)
     engine.drain()
-    assert job.computed == len(PROMPT)
+    assert job.computed_tokens == len(PROMPT)
 
 
 @pytest.mark.parametrize("kind", ["gated delta"])
@@ -171,7 +171,7 @@ def test_a_failed_pass_reads_no_stray_bytes_as_a_state(layerwise):
     rank.faults.inject("read", error=errno.EIO)
     engine.await_lookups()
     step = engine.scheduler.schedule()
-    rank.glue.pre_forward(step)
+    rank.runner_connector.pre_forward(step)
     tables = engine.scheduler.kv_cache_manager.get_block_ids(job.request.request_id)
     work = Work(job.sequence, tables, 6 * BLOCK, len(PROMPT))
     layer = next(iter(rank.tensors))
@@ -181,7 +181,7 @@ def test_a_failed_pass_reads_no_stray_bytes_as_a_state(layerwise):
 def test_a_whole_hit_has_nothing_to_overlap_and_waits_outside_the_batch(layerwise):
     engine = layerwise()
     assert first_step(engine, PROMPT[: 4 * BLOCK]) == 0
-    assert engine.jobs["r0"].computed == 1
+    assert engine.jobs["r0"].computed_tokens == 1
 
 
 @pytest.mark.parametrize("async_scheduling", [False, True])
@@ -207,7 +207,7 @@ def test_a_failed_load_spoils_no_request_of_a_batch_that_shares_its_blocks(
     engine.drain()
     assert first.request.num_preemptions == 1
     assert engine.ranks[-1].transfers.load_counts[Outcome.DAMAGED] == 1
-    assert start(ranks=ranks).answer(PROMPT).given == 6 * BLOCK
+    assert start(ranks=ranks).answer(PROMPT).cached_tokens == 6 * BLOCK
 
 
 def test_a_request_aborted_before_its_failure_is_known_leaves_nothing_cached(layerwise, store):
@@ -217,8 +217,8 @@ def test_a_request_aborted_before_its_failure_is_known_leaves_nothing_cached(lay
     engine.await_lookups()
     engine.step()
     engine.abort(job)
-    assert job.computed == 5
-    assert engine.answer(PROMPT).given == 2 * BLOCK
+    assert job.computed_tokens == 5
+    assert engine.answer(PROMPT).cached_tokens == 2 * BLOCK
 
 
 def test_requests_with_other_prefixes_load_in_one_pass(layerwise, start):
@@ -228,7 +228,7 @@ def test_requests_with_other_prefixes_load_in_one_pass(layerwise, start):
     jobs = [engine.add(PROMPT), engine.add(other)]
     engine.await_lookups()
     engine.step()
-    assert [job.computed for job in jobs] == [5, 5]
+    assert [job.computed_tokens for job in jobs] == [5, 5]
     engine.drain()
 
 

@@ -2,14 +2,8 @@
 
 import errno
 import json
-import uuid
 
-import msgspec
 import pytest
-from prometheus_client import REGISTRY
-from vllm.config import KVTransferConfig
-from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorLogging, KVConnectorProm
 
 from tests.block_files import files_of, flip_a_byte
 from tests.engines.support.harness import BLOCK, ucm
@@ -21,47 +15,12 @@ pytestmark = pytest.mark.usefixtures("patched")
 PROMPT = prompt(6 * BLOCK + 5)
 
 
-class FrontEnd:
-    """What an API server does with the stats of the second of two data-parallel engines."""
-
-    def __init__(self, template, kv_transfer, serialised=True):
-        self._model, self._serialised = uuid.uuid4().hex, serialised
-        labels = {engine: [self._model, str(engine)] for engine in range(2)}
-        config = template.configure(kv_transfer, {})
-        self._prometheus = KVConnectorProm(config, ["model_name", "engine"], labels)
-        self.log = KVConnectorLogging(KVTransferConfig(**kv_transfer))
-
-    def __call__(self, stats):
-        if (data := stats.kv_connector_stats) is not None:
-            if self._serialised:
-                data = msgspec.msgpack.decode(msgspec.msgpack.encode(data))
-            self.log.observe(data)
-            self._prometheus.observe(data, 1)
-
-    def value(self, name, engine=1):
-        labels = {"model_name": self._model, "engine": str(engine)}
-        return REGISTRY.get_sample_value(f"ucm:{name}", labels)
-
-    def totals(self, *names):
-        return [self.value(f"{name}_total") for name in names]
-
-
-@pytest.fixture
-def watched(start, template, store, monkeypatch):
-    monkeypatch.setattr(KVConnectorFactory, "_registry", dict(KVConnectorFactory._registry))
-
-    def watched(kv_transfer=None, serialised=True, **options):
-        kv_transfer = kv_transfer or ucm(store, cache_buffer_capacity_gb=0.25)
-        front = FrontEnd(template, kv_transfer, serialised)
-        return start(kv_transfer=kv_transfer, on_stats=front, **options), front
-
-    return watched
-
-
 @pytest.mark.parametrize(("ranks", "async_scheduling"), [(1, False), (2, True)])
-def test_an_idle_engine_has_reported_every_hit_by_its_tier(start, watched, ranks, async_scheduling):
+def test_an_idle_engine_has_reported_every_hit_by_its_tier(
+    start, start_with_metrics, ranks, async_scheduling
+):
     start(ranks=ranks).answer(PROMPT[: 4 * BLOCK])
-    engine, front = watched(ranks=ranks, async_scheduling=async_scheduling)
+    engine, front = start_with_metrics(ranks=ranks, async_scheduling=async_scheduling)
     engine.answer(PROMPT)
     assert front.totals("posix_lookup_query_blocks", "posix_lookup_hit_blocks") == [6, 4]
     assert front.totals("posix_served_blocks", "posix_stored_blocks") == [4 * ranks, 2 * ranks]
@@ -80,17 +39,17 @@ def test_an_idle_engine_has_reported_every_hit_by_its_tier(start, watched, ranks
     assert front.value("ucm_hit_tokens_total", engine=0) == 0
 
 
-def test_the_engines_own_hits_are_told_apart(watched):
-    engine, front = watched(prefix_caching=True)
+def test_local_hits_are_told_apart(start_with_metrics):
+    engine, front = start_with_metrics(prefix_caching=True)
     for _ in range(2):
         engine.answer(PROMPT)
     assert front.totals("gpu_hbm_hit_tokens", "gpu_hbm_hit_blocks", "ucm_hit_tokens") == [96, 6, 0]
 
 
-def test_damage_recomputes_and_lost_saves_are_counted(start, watched, store):
+def test_damage_recomputes_and_lost_saves_are_counted(start, start_with_metrics, store):
     start(ranks=2).answer(PROMPT)
     flip_a_byte(files_of(store, PROMPT, BLOCK)[4])
-    engine, front = watched(ucm(store, store_pipeline="Posix"), ranks=2)
+    engine, front = start_with_metrics(ucm(store, store_pipeline="Posix"), ranks=2)
     engine.ranks[0].faults.inject("write", error=errno.ENOSPC)
     engine.answer(PROMPT)
     assert front.totals("posix_damaged_blocks", "save_dropped_blocks") == [1, 1]
@@ -104,9 +63,13 @@ def test_damage_recomputes_and_lost_saves_are_counted(start, watched, store):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_failed_layerwise_load_is_counted_once_and_whole(start, watched, store, caplog, ranks):
+def test_a_failed_layerwise_load_is_counted_once_and_whole(
+    start, start_with_metrics, store, caplog, ranks
+):
     start(ranks=ranks).answer(PROMPT)
-    engine, front = watched(ucm(store, use_layerwise=True), ranks=ranks, use_layerwise=True)
+    engine, front = start_with_metrics(
+        ucm(store, use_layerwise=True), ranks=ranks, use_layerwise=True
+    )
     for rank in engine.ranks:
         rank.faults.inject("read", error=errno.EIO)
     engine.answer(PROMPT)
@@ -117,11 +80,11 @@ def test_a_failed_layerwise_load_is_counted_once_and_whole(start, watched, store
 
 @pytest.mark.parametrize("serialised", [True, False])
 def test_a_multi_connectors_children_add_up(
-    start, watched, two_children, tmp_path, monkeypatch, serialised
+    start, start_with_metrics, two_children, tmp_path, monkeypatch, serialised
 ):
     monkeypatch.setattr(store_meter, "_INTERVAL_S", 0)  # so that both have news in one step
     start(kv_transfer=ucm(tmp_path / "second")).answer(PROMPT)
-    engine, front = watched(two_children, serialised)
+    engine, front = start_with_metrics(two_children, serialised)
     engine.answer(PROMPT)
     assert front.totals("total_prefix_query_tokens", "ucm_hit_tokens") == [len(PROMPT), 96]
     assert front.totals("load_blocks", "save_blocks") == [6, 6]
@@ -132,13 +95,13 @@ def test_a_multi_connectors_children_add_up(
     assert "'loaded blocks': 6" in lines[0]
 
 
-def test_metrics_can_be_turned_off(watched, store, two_children):
-    engine, front = watched(ucm(store, enable_metrics=False))
+def test_metrics_can_be_turned_off(start_with_metrics, store, two_children):
+    engine, front = start_with_metrics(ucm(store, enable_metrics=False))
     engine.answer(PROMPT)
     assert front.value("save_blocks_total") is None
 
     two_children["kv_connector_extra_config"]["connectors"][0] = ucm(store, enable_metrics=False)
-    engine, front = watched(two_children)
+    engine, front = start_with_metrics(two_children)
     engine.answer(prompt(2 * BLOCK, seed=1))
     assert front.totals("save_blocks", "total_prefix_query_blocks") == [2, 2]
 

@@ -50,13 +50,13 @@ def lose_one(store):
 @pytest.mark.parametrize("lose", [prune, expire, evict_the_end, lose_one])
 @pytest.mark.parametrize("prefix_caching", [True, False])
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_head_that_only_memory_has_is_saved_again(start, store, lose, prefix_caching, ranks):
+def test_a_prefix_that_only_memory_has_is_saved_again(start, store, lose, prefix_caching, ranks):
     options = {"ranks": ranks, "max_age_hours": 1}
     engine = start(prefix_caching=prefix_caching, **options)
     engine.answer(SYSTEM + document(1, blocks=0))
     lose(store)
-    assert answer_after_lookups(engine, SYSTEM + document(2)).given == 10 * BLOCK
-    assert start(**options).answer(SYSTEM + document(2)).given == 12 * BLOCK
+    assert answer_after_lookups(engine, SYSTEM + document(2)).cached_tokens == 10 * BLOCK
+    assert start(**options).answer(SYSTEM + document(2)).cached_tokens == 12 * BLOCK
 
 
 def test_an_answer_is_saved_with_its_prompt(start, store):
@@ -64,27 +64,27 @@ def test_an_answer_is_saved_with_its_prompt(start, store):
     engine.answer(tokens)
     prune(store)
     chat = engine.answer(tokens, 8 * BLOCK).tokens
-    assert start().answer(chat).given == 18 * BLOCK
+    assert start().answer(chat).cached_tokens == 18 * BLOCK
 
 
 @pytest.mark.usefixtures("patched")
 @pytest.mark.parametrize("kind", ["window only", "sliding window", "gated delta", "mixed"])
 @pytest.mark.parametrize("prefix_is_local", [True, False])
 def test_a_window_or_a_state_is_saved_again_too(start, store, template, prefix_is_local):
-    span = template.block_size
-    system, engine = prompt(6 * span), start(prefix_caching=True)
+    alignment = template.block_size
+    system, engine = prompt(6 * alignment), start(prefix_caching=True)
     engine.answer([*system, 1])
     prune(store)
     assert prefix_is_local or engine.scheduler.reset_prefix_cache()
-    tokens = system + document(1, blocks=1, block_tokens=span)
-    assert answer_after_lookups(engine, tokens).given == 6 * span
-    assert start().answer(tokens).given == 7 * span
+    tokens = system + document(1, blocks=1, block_tokens=alignment)
+    assert answer_after_lookups(engine, tokens).cached_tokens == 6 * alignment
+    assert start().answer(tokens).cached_tokens == 7 * alignment
     # A state that was loaded is saved again only if vLLM keeps it in its cache.
     if prefix_is_local or not template.scheduler_kv_config.has_mamba_layers:
-        assert start().answer([*system, 2]).given == 6 * span
+        assert start().answer([*system, 2]).cached_tokens == 6 * alignment
 
 
-def test_a_head_that_is_there_costs_a_few_lookups_once_and_no_save(start):
+def test_a_stored_prefix_costs_a_few_lookups_once_and_no_save(start):
     system, engine = prompt(60 * BLOCK), start(prefix_caching=True)
     engine.answer([*system, 1])
     stats, saves = engine.lookup_faults.calls("stat"), engine.ranks[0].transfers.save_counts
@@ -109,7 +109,7 @@ def test_a_chain_is_scanned_at_most_once_and_only_with_both_tiers(start, store_p
     assert counted.call_count == scans
 
 
-def test_a_hole_in_a_long_head_is_found_as_the_sample_moves(start, store):
+def test_a_hole_in_a_long_prefix_is_found_as_the_sample_moves(start, store):
     system, engine = prompt(60 * BLOCK), start(prefix_caching=True)
     engine.answer([*system, 1])
     for hole in (30, 31):
@@ -129,17 +129,19 @@ def test_nothing_waits_for_the_check_and_a_late_answer_serves_the_next_request(s
     assert len(block_files(store)) == 2
     engine.heal()
     answer_after_lookups(engine, SYSTEM + document(2))
-    assert start().answer(tokens).given == 10 * BLOCK
+    assert start().answer(tokens).cached_tokens == 10 * BLOCK
 
 
-def test_a_request_that_opts_out_saves_no_head_and_the_next_one_does(start, store):
+def test_a_request_that_opts_out_saves_no_prefix_and_the_next_one_does(start, store):
     engine = start(prefix_caching=True)
     engine.answer(SYSTEM[: 5 * BLOCK + 1])
     prune(store)
     answer_after_lookups(engine, SYSTEM + document(1), params={"ucm_save": False})
     assert not block_files(store)
-    assert answer_after_lookups(engine, SYSTEM + document(2)).given == 10 * BLOCK
-    assert start().answer(SYSTEM + document(1), params={"ucm_save": False}).given == 10 * BLOCK
+    assert answer_after_lookups(engine, SYSTEM + document(2)).cached_tokens == 10 * BLOCK
+    assert (
+        start().answer(SYSTEM + document(1), params={"ucm_save": False}).cached_tokens == 10 * BLOCK
+    )
     assert len(block_files(store)) == 12
 
 
@@ -152,4 +154,4 @@ def test_a_requests_failed_save_is_tried_again_once_storage_is_back(start, store
     engine.run_until(lambda: rank.transfers.save_counts)
     engine.heal()
     engine.drain()
-    assert start().answer(job.tokens).given == len(job.tokens) // BLOCK * BLOCK
+    assert start().answer(job.tokens).cached_tokens == len(job.tokens) // BLOCK * BLOCK

@@ -25,9 +25,9 @@ from tests.cpu_engines.adapters import PROJECTOR, make_adapter, merged
 from tests.cpu_engines.in_process import in_process
 from tests.cpu_engines.models import IMAGE_TOKEN, reference
 from tests.cpu_engines.server import Server
-from tests.engines.namespace.test_isolation import answer_with, with_medium
 from tests.engines.support.harness import BLOCK, is_needed, patches, ucm
-from tests.engines.support.llm import generate, settle, whole
+from tests.engines.support.inputs import answer_with, with_media_item
+from tests.engines.support.llm import generate, running_llm, settle
 from tests.engines.support.oracle import prompt
 from ucm_adapt.vllm.connector import UCMConnector
 
@@ -64,7 +64,7 @@ def retrain(vision, tmp_path):
 @pytest.mark.parametrize("new_id", [1, 2])
 def test_nothing_is_saved_from_an_old_adapters_embeddings(vision, store, tmp_path, retrain, new_id):
     old, new = (LoRARequest("name", id, str(tmp_path / "adapter")) for id in (1, new_id))
-    with whole(vision, store, **TOWER) as engine:
+    with running_llm(vision, store, **TOWER) as engine:
         engine.correct_hits(TOKENS, image=CAT, lora_request=old, like=retrain(1))
         like = retrain(2)
         assert engine.llm.llm_engine.remove_lora(1) and engine.llm.llm_engine.add_lora(new)
@@ -77,7 +77,7 @@ def test_nothing_is_saved_from_an_old_adapters_embeddings(vision, store, tmp_pat
         # Its prefix cache still has the KV of those embeddings.
         engine.llm.llm_engine.reset_encoder_cache()
         engine.ask([*TOKENS, *TEXT], image=CAT, lora_request=new)
-    with whole(vision, store, **TOWER) as fresh:
+    with running_llm(vision, store, **TOWER) as fresh:
         assert fresh.correct_hits(TOKENS, image=CAT, lora_request=new, like=like) == 1
         assert fresh.correct_hits(TOKENS, image=DOG, lora_request=new, like=like) == 4
     assert any("reset the encoder cache" in line for line in engine.log)
@@ -87,7 +87,7 @@ def test_nothing_is_saved_from_an_old_adapters_embeddings(vision, store, tmp_pat
 @pytest.mark.usefixtures("patched")
 def test_new_weights_save_an_image_only_once_it_is_encoded_again(vision, store, retrain):
     like = retrain(1)
-    with whole(vision, store) as engine:
+    with running_llm(vision, store) as engine:
         engine.correct_hits(TOKENS, image=CAT)
         projector = engine.core.model_executor.driver_worker.get_model().multi_modal_projector
         tuned = load_file(like / "model.safetensors")
@@ -115,7 +115,7 @@ def test_an_image_bypasses_where_an_encoder_connector_can_bring_it(start, store,
     if role is not None:
         transfer = ECTransferConfig(ec_connector="ECExampleConnector", ec_role=role)
         engine.config.ec_transfer_config = transfer
-    answer_with(engine, **with_medium("image", "a" * 64))
+    answer_with(engine, **with_media_item("image", "a" * 64))
     assert len(block_files(store)) == files
 
 
@@ -167,17 +167,17 @@ def test_a_prefix_is_saved_again_once_no_foreign_copy_is_left(
 ):
     engine, empty_theirs = with_foreign_kv()
     brought = engine.answer(TEXT)
-    assert brought.given == 4 * BLOCK and not block_files(store)
+    assert brought.cached_tokens == 4 * BLOCK and not block_files(store)
     empty_theirs()
     evict(engine, brought.request.block_hashes[:evicted])
     sampling = {"skip_reading_prefix_cache": not evicted}
-    assert engine.answer(TEXT[: recomputed * BLOCK + 1], sampling=sampling).given == 0
-    assert engine.answer(TEXT + TEXT).given == 4 * BLOCK
+    assert engine.answer(TEXT[: recomputed * BLOCK + 1], sampling=sampling).cached_tokens == 0
+    assert engine.answer(TEXT + TEXT).cached_tokens == 4 * BLOCK
     assert len(block_files(store)) == files
 
 
 @pytest.mark.parametrize(("reset_connector", "files"), [(False, 4), (True, 8)])
-def test_beside_offloading_only_a_reset_of_connectors_ends_the_doubt(
+def test_beside_offloading_only_a_reset_of_connectors_clears_the_taint(
     with_foreign_kv, store, reset_connector, files
 ):
     # vLLM's offloading needs a GPU to copy from.
@@ -186,8 +186,8 @@ def test_beside_offloading_only_a_reset_of_connectors_ends_the_doubt(
     engine.answer(TEXT)
     empty_theirs()
     assert engine.scheduler.reset_prefix_cache(reset_connector=reset_connector)
-    assert engine.answer(TEXT).given == 0
-    assert engine.answer(TEXT + TEXT).given == 4 * BLOCK
+    assert engine.answer(TEXT).cached_tokens == 0
+    assert engine.answer(TEXT + TEXT).cached_tokens == 4 * BLOCK
     assert len(block_files(store)) == files
 
 
@@ -199,8 +199,8 @@ def test_foreign_kv_of_a_request_that_never_ran_is_not_saved(with_foreign_kv, st
     engine.run_until(lambda: pool.get_cached_block(job.request.block_hashes[0], [0]))
     engine.abort(job)
     pool.free_blocks(taken)
-    assert engine.answer(TEXT + TEXT).given == 4 * BLOCK
-    assert job.given is None and not block_files(store)
+    assert engine.answer(TEXT + TEXT).cached_tokens == 4 * BLOCK
+    assert job.cached_tokens is None and not block_files(store)
 
 
 def beside(store, name, **settings):

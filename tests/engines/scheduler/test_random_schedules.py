@@ -33,26 +33,28 @@ def disturb(engine, store, rng):
 @pytest.mark.parametrize("kind", ["dense", "gated delta", "window only", "mixed"])
 def test_no_schedule_gives_wrong_kv_or_leaks_a_block(start, store, template, kind, seed):
     rng = random.Random(f"{kind} {seed}")
-    span, kv_config = template.block_size, template.scheduler_kv_config
+    alignment, kv_config = template.block_size, template.scheduler_kv_config
     options = {
         "prefix_caching": seed % 2 == 0 or kv_config.has_mamba_layers,
         "use_layerwise": rng.random() < 0.5,
         "async_scheduling": seed % 4 < 2,
         "ranks": 1 + seed % 3 // 2,
-        "chunk": rng.choice([2 * span + 8, 1024]),
+        "chunk": rng.choice([2 * alignment + 8, 1024]),
         "store_pipeline": rng.choice(["Posix", "Cache|Posix", "Cache|Compress|Posix"]),
         "cache_buffer_capacity_gb": rng.choice([0.0002, 0.01]),
         "posix_capacity_gb": rng.choice([0, 0.002]),
         "blocks": rng.choice([18, 40]) * (2 if kind == "mixed" else 1),
     }
-    documents = [prompt(8 * span, document) for document in range(3)]
+    documents = [prompt(8 * alignment, document) for document in range(3)]
     warm = start(**options)
     for document in documents[:2]:
         warm.answer(document)
 
     engine = start(**options)
     for _ in range(25):
-        shared = rng.choice(documents)[: rng.choice([rng.randrange(1, 8 * span), 8 * span])]
+        shared = rng.choice(documents)[
+            : rng.choice([rng.randrange(1, 8 * alignment), 8 * alignment])
+        ]
         engine.add(shared + prompt(rng.randrange(20), rng.random()), rng.randrange(1, 40))
         for _ in range(rng.randrange(6)):
             engine.step()
@@ -65,4 +67,4 @@ def test_no_schedule_gives_wrong_kv_or_leaks_a_block(start, store, template, kin
     restarted = start(ranks=options["ranks"])
     again = [restarted.add(job.tokens) for job in engine.jobs.values()]
     restarted.drain()
-    assert any(job.given for job in again)
+    assert any(job.cached_tokens for job in again)

@@ -26,9 +26,9 @@ def attention_layers(template):
 @pytest.mark.parametrize(("settings", "stored"), [({}, 4), (SPARSE, 2)], ids=["dense", "sparse"])
 @pytest.mark.parametrize("kind", ["dense", pytest.param("mixed", marks=pytest.mark.full)])
 def test_only_a_prompts_blocks_are_stored(patched, start, template, settings, stored):
-    span = template.block_size
-    first = start(**settings).answer(prompt(2 * span + 5), 2 * span)
-    assert start().answer(first.tokens).given == stored * span
+    alignment = template.block_size
+    first = start(**settings).answer(prompt(2 * alignment + 5), 2 * alignment)
+    assert start().answer(first.tokens).cached_tokens == stored * alignment
 
 
 def test_output_that_is_prefilled_after_a_preemption_enters_neither_cache(patched, start):
@@ -38,7 +38,7 @@ def test_output_that_is_prefilled_after_a_preemption_enters_neither_cache(patche
     assert engine.scheduler.reset_prefix_cache(reset_running_requests=True)
     engine.drain()
     assert job.request.num_preemptions == 1
-    assert engine.answer(job.tokens).given == 2 * BLOCK
+    assert engine.answer(job.tokens).cached_tokens == 2 * BLOCK
 
 
 def test_a_request_with_streaming_input_never_decodes_sparsely(patched, start):
@@ -125,7 +125,7 @@ def test_cascade_attention_is_refused_where_a_release_has_it(patched, start, set
         with pytest.raises(UnsupportedError, match="cascade attention"):
             start(changes=changes, **settings)
     else:
-        assert start(**settings).answer(prompt(5)).computed == 5
+        assert start(**settings).answer(prompt(5)).computed_tokens == 5
 
 
 def test_a_layer_that_cannot_be_narrowed_is_refused_by_name(patched, start, template, monkeypatch):

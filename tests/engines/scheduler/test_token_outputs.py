@@ -6,9 +6,8 @@ import pytest
 from vllm import SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 
-from tests.engines.startup.test_refusals import configure, is_selected
-from tests.engines.support.harness import BLOCK, ucm
-from tests.engines.support.llm import whole
+from tests.engines.support.harness import BLOCK, is_selected, ucm
+from tests.engines.support.llm import configure, running_llm
 from tests.engines.support.oracle import prompt
 from ucm_adapt.errors import UnsupportedError
 
@@ -34,7 +33,7 @@ def test_a_scoring_request_keeps_off_the_blocks_of_a_load_that_may_fail(start, a
     scored = engine.add(PROMPT, 3, sampling=scoring(4 * BLOCK))
     engine.await_lookups()
     engine.drain()  # which checks every token
-    assert scored.given <= 4 * BLOCK
+    assert scored.cached_tokens <= 4 * BLOCK
 
 
 def test_a_request_that_skips_the_cache_is_deferred_and_keeps_its_limit(start, monkeypatch):
@@ -47,9 +46,9 @@ def test_a_request_that_skips_the_cache_is_deferred_and_keeps_its_limit(start, m
         )
         for _ in range(2):
             engine.step()
-        assert not job.computed
+        assert not job.computed_tokens
     engine.drain()
-    assert job.given == 0
+    assert job.cached_tokens == 0
 
 
 def routing(engine, tokens, **sampling):
@@ -67,7 +66,7 @@ def test_routed_experts_are_a_requests_own_or_are_refused(model_of, store):
             configure(model, ucm(store), **ROUTING)
         return
     cleanup_dist_env_and_memory()  # the harness leaves process groups with none for experts
-    with whole(model, store, {"use_layerwise": True}, **ROUTING) as engine:
+    with running_llm(model, store, {"use_layerwise": True}, **ROUTING) as engine:
         assert any("whole blocks" in line and "routed experts" in line for line in engine.log)
         rows, _ = routing(engine, PROMPT)
         assert len(rows) == len(PROMPT) + 1
@@ -75,7 +74,7 @@ def test_routed_experts_are_a_requests_own_or_are_refused(model_of, store):
             assert engine.llm.reset_prefix_cache()
             again, _ = routing(engine, tokens)
         assert again == rows
-    with whole(model, store, **ROUTING) as restarted:
+    with running_llm(model, store, **ROUTING) as restarted:
         assert routing(restarted, PROMPT) == (rows, 0)
         assert restarted.llm.reset_prefix_cache()
         last, _ = routing(restarted, PROMPT, routed_experts_prompt_start=6 * BLOCK)

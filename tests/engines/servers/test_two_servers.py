@@ -84,7 +84,9 @@ def streamed(url, model, tokens):
     return answer, event["id"]
 
 
-def test_two_servers_answer_as_one_and_the_decoder_computes_a_block_at_most(servers, router, model):
+def test_two_servers_answer_as_one_and_the_consumer_computes_a_block_at_most(
+    servers, router, model
+):
     prefill, decode = servers
     for seed, length in enumerate((6 * BLOCK + 7, 4 * BLOCK)):
         tokens = prompt(length, seed)

@@ -18,9 +18,9 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from tests.cpu_engines.adapters import make_adapter
 from tests.cpu_engines.models import prompt
 from tests.cpu_engines.server import connector
-from tests.engines.namespace.test_isolation import answer_with, with_medium
 from tests.engines.support.harness import BLOCK
-from tests.engines.support.llm import whole
+from tests.engines.support.inputs import answer_with, with_media_item
+from tests.engines.support.llm import running_llm
 from ucm_adapt.compat.settings.table import Entry, Treatment, table_of
 from ucm_adapt.errors import UcmError, UnsupportedError
 from ucm_adapt.vllm.namespace.fields import image_settings, namespace_of
@@ -83,7 +83,7 @@ def test_harmless_settings_leave_the_namespace_as_it_was(start, store):
         "attention_config.backend_per_kind": {"full_attention": AttentionBackendEnum.CUSTOM},
         "model_config.code_revision": "v2",
     }
-    assert start(changes=changes).answer(PROMPT).given == 4 * BLOCK
+    assert start(changes=changes).answer(PROMPT).cached_tokens == 4 * BLOCK
     (fields,) = manifests(store)
     assert "settings" not in fields
 
@@ -166,17 +166,22 @@ def test_a_keyed_variable_splits_the_namespace_only_when_it_is_on(template, monk
 
 @pytest.mark.usefixtures("patched")
 def test_an_image_misses_on_a_server_whose_encoder_has_other_scales(start, tmp_path):
-    def given(scales=None, name="scales.json"):
+    def hit_blocks(scales=None, name="scales.json"):
         flags = {}
         if scales is not None:
             (tmp_path / name).write_text(json.dumps({"layer": dict.fromkeys("qkv", scales)}))
             flags = {"mm_encoder_attn_dtype": "fp8"}
             flags["mm_encoder_fp8_scale_path"] = str(tmp_path / name)
         changes = {"model_config.multimodal_config": vllm.config.MultiModalConfig(**flags)}
-        image = with_medium("image", "a" * 64, 2 * BLOCK)
-        return answer_with(start(changes=changes), **image).given // BLOCK
+        image = with_media_item("image", "a" * 64, 2 * BLOCK)
+        return answer_with(start(changes=changes), **image).cached_tokens // BLOCK
 
-    assert [given(), given(1.0), given(1.0, "copy.json"), given(9.0)] == [0, 2, 4, 2]
+    assert [hit_blocks(), hit_blocks(1.0), hit_blocks(1.0, "copy.json"), hit_blocks(9.0)] == [
+        0,
+        2,
+        4,
+        2,
+    ]
 
 
 def with_a_new_setting(template, **moved):
@@ -189,7 +194,7 @@ def with_a_new_setting(template, **moved):
     return {"cache_config": new}
 
 
-def test_an_unclassed_setting_shares_only_with_its_like_and_is_named(template, caplog):
+def test_an_unclassed_setting_shares_only_with_an_equal_value_and_is_named(template, caplog):
     usual = namespace(template)
     assert namespace(template, with_a_new_setting(template)) == usual
     assert not caplog.records
@@ -200,7 +205,9 @@ def test_an_unclassed_setting_shares_only_with_its_like_and_is_named(template, c
 
 def test_an_unclassed_value_misses_or_is_refused_as_its_setting_can_be(start, caplog):
     start().answer(PROMPT)
-    assert start(changes={"attention_config.flash_attn_version": 9}).answer(PROMPT).given == 0
+    assert (
+        start(changes={"attention_config.flash_attn_version": 9}).answer(PROMPT).cached_tokens == 0
+    )
     assert "AttentionConfig.flash_attn_version=9" in caplog.text
     with pytest.raises(UnsupportedError, match="--mamba-ssm-cache-dtype int2"):
         start(changes={"cache_config.mamba_ssm_cache_dtype": "int2"})
@@ -213,7 +220,7 @@ class Louder(Qwen3ForCausalLM):
 
 
 def answer_and_hits(model, store, **flags):
-    with whole(model, store, **flags) as engine:
+    with running_llm(model, store, **flags) as engine:
         return engine.ask(PROMPT)
 
 
@@ -235,7 +242,7 @@ def test_made_up_routing_leaves_nothing_for_a_real_server(model_of, store, monke
     with monkeypatch.context() as simulating:
         simulating.setenv("VLLM_MOE_ROUTING_SIMULATION_STRATEGY", "uniform_random")
         answer_and_hits(model_of("experts"), store)
-    with whole(model_of("experts"), store) as engine:
+    with running_llm(model_of("experts"), store) as engine:
         assert engine.correct_hits(PROMPT) == 0
 
 
@@ -276,7 +283,7 @@ def test_what_is_said_to_be_keyed_changes_its_field(model_of, store, row):
     treatments = {rule.treatment for e, rule in TABLE.rules.items() if e.setting == setting}
     assert Treatment.KEYED in treatments
     for each in ({}, flags):
-        with whole(model_of(kind), store, enable_lora=setting.startswith("LoRA"), **each):
+        with running_llm(model_of(kind), store, enable_lora=setting.startswith("LoRA"), **each):
             pass
     one, other = (fields | fields["ranks"][0] for fields in manifests(store))
     assert one.get(field) != other.get(field)
@@ -302,7 +309,7 @@ def test_what_is_said_to_be_in_an_adapters_key_is(model_of, store, tmp_path):
     }
     settings = {re.sub(r"\w+\.", "", e.setting) for e in classed(Treatment.KEYED, by="adapter")}
     assert settings == moved.keys()
-    with whole(model_of("dense"), store, enable_lora=True) as engine:
+    with running_llm(model_of("dense"), store, enable_lora=True) as engine:
         manager = engine.core.model_executor.driver_worker.model_runner.lora_manager
         usual, digests = manager.lora_config, {lora.current_digest(manager, request)}
         for name, value in moved.items():

@@ -7,15 +7,14 @@ import shutil
 import pytest
 import torch
 from safetensors import SafetensorError
-from vllm import EngineArgs
 from vllm.config import DeviceConfig, KVTransferConfig
 
 from tests.cpu_engines.drafts import make_draft
-from tests.cpu_engines.in_process import DEFAULTS, in_process, starting_here
+from tests.cpu_engines.in_process import in_process
 from tests.cpu_engines.models import KINDS, prompt
 from tests.cpu_engines.server import UPSTREAM_MODULE, Server, StartError, connector
 from tests.engines.support.harness import BLOCK, patches, ucm
-from tests.engines.support.llm import whole
+from tests.engines.support.llm import configure, running_llm
 from ucm_adapt.compat import matrix
 from ucm_adapt.errors import CompatibilityError, ConfigError, UnsupportedError
 
@@ -60,23 +59,9 @@ def launch(model, kv_transfer, **flags):
         pass
 
 
-def configure(model, kv_transfer, **flags):
-    """All that a front end does before it starts an engine."""
-    transfer = KVTransferConfig(**kv_transfer)
-    with starting_here():
-        args = EngineArgs(str(model), kv_transfer_config=transfer, **DEFAULTS | flags)
-        return args.create_engine_config()
-
-
 def multi(*children):
     extra = {"connectors": list(children)}
     return connector(extra) | {"kv_connector": "MultiConnector"}
-
-
-def is_selected(variant):
-    return variant in matrix.selected(
-        matrix.load()["vllm"].variants, matrix.installed_release("vllm")
-    )
 
 
 @pytest.mark.parametrize("is_patched", [True, False])
@@ -250,7 +235,7 @@ def test_an_indexer_is_refused_once_it_is_built(unreadable, store, monkeypatch):
 def test_chunked_attention_hits_with_the_flag_that_its_refusal_names(model_of, store):
     model, tokens = model_of("chunked"), prompt(5 * BLOCK + 3)
     for expected in (0, 5):
-        with whole(model, store, disable_hybrid_kv_cache_manager=True) as engine:
+        with running_llm(model, store, disable_hybrid_kv_cache_manager=True) as engine:
             assert engine.correct_hits(tokens) == expected
 
 

@@ -26,7 +26,7 @@ WATCHED = (f"{ROOT}/ucm_adapt/{ENGINE}/", f"{ROOT}/patches/")
 HOOK = "_contract_trace_touch"
 
 
-class Touch(NamedTuple):
+class Access(NamedTuple):
     path: str
     first_line: int  # of the statement
     last_line: int
@@ -85,12 +85,12 @@ class Recorder:
         kind = owner if isinstance(owner, (type, types.ModuleType)) else type(owner)
         if (kind, name, place) not in self._seen:
             self._seen.add((kind, name, place))
-            if self._is_the_engines(kind, name, stores):
+            if self._belongs_to_engine(kind, name, stores):
                 with Path(self._directory, f"{os.getpid()}.jsonl").open("a") as file:
-                    print(json.dumps(Touch(*place, name, kind.__name__)), file=file)
+                    print(json.dumps(Access(*place, name, kind.__name__)), file=file)
         return owner
 
-    def _is_the_engines(self, kind, name, stores):
+    def _belongs_to_engine(self, kind, name, stores):
         if name.startswith("__"):
             return False
         if isinstance(kind, types.ModuleType):
@@ -139,22 +139,22 @@ def recording(directory):
                 function.__code__ = code
 
 
-def touches(directory):
+def read_accesses(directory):
     lines = (
         line for file in Path(directory).glob("*.jsonl") for line in file.read_text().splitlines()
     )
-    return {Touch(*json.loads(line)) for line in lines}
+    return {Access(*json.loads(line)) for line in lines}
 
 
-def outside_the_contract(touched, uses):
+def outside_the_contract(accessed, uses):
     """The touches for which the contract has no use of that name in that same statement."""
     places = {(use.path, use.line, re.split("[.:]", use.symbol)[-1]) for use in uses}
     return sorted(
-        touch
-        for touch in touched
+        access
+        for access in accessed
         if not any(
-            (touch.path, line, touch.name) in places
-            for line in range(touch.first_line, touch.last_line + 1)
+            (access.path, line, access.name) in places
+            for line in range(access.first_line, access.last_line + 1)
         )
     )
 
@@ -175,12 +175,12 @@ def pytest_configure(config):
 def pytest_sessionfinish(session):
     from ucm_adapt.check import check_installed
 
-    touched = touches(session.config.contract_trace)
-    missed = outside_the_contract(touched, check_installed(ENGINE).uses)
-    print(f"\n{len(touched)} uses of {ENGINE} ran, of which {len(missed)} are not in the contract")
-    for touch in missed:
-        print(f"  {touch.path}:{touch.first_line}: {touch.owner}.{touch.name}")
-    if missed or not touched:
+    accessed = read_accesses(session.config.contract_trace)
+    missed = outside_the_contract(accessed, check_installed(ENGINE).uses)
+    print(f"\n{len(accessed)} uses of {ENGINE} ran, of which {len(missed)} are not in the contract")
+    for access in missed:
+        print(f"  {access.path}:{access.first_line}: {access.owner}.{access.name}")
+    if missed or not accessed:
         session.exitstatus = session.exitstatus or 1
 
 

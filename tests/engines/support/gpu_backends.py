@@ -49,8 +49,8 @@ def _write(key, value, key_cache, value_cache, slots, *_):
         cache[slots[real] // size, slots[real] % size] = new[: len(slots)][real]
 
 
-def _attend(q, k, v, out, cu_seqlens_q, seqused_k, max_seqlen_k, block_table, **given):
-    planned = given["scheduler_metadata"]
+def _attend(q, k, v, out, cu_seqlens_q, seqused_k, max_seqlen_k, block_table, **options):
+    planned = options["scheduler_metadata"]
     assert planned is None or planned.equal(seqused_k), "scheduled for other lengths"
     assert block_table.dtype == seqused_k.dtype == torch.int32 and block_table.stride(1) == 1
     assert len(block_table) == len(seqused_k) == len(cu_seqlens_q) - 1
@@ -62,6 +62,6 @@ def _attend(q, k, v, out, cu_seqlens_q, seqused_k, max_seqlen_k, block_table, **
         out[start:end] = torch.nn.functional.scaled_dot_product_attention(
             *(each.transpose(0, 1) for each in (q[start:end], *context)),
             attn_mask=torch.ones(end - start, length).tril(length - end + start).bool(),
-            scale=given["softmax_scale"],
+            scale=options["softmax_scale"],
             enable_gqa=True,
         ).transpose(0, 1)

@@ -34,7 +34,7 @@ from ucm_adapt.store import Faults, Store
 
 BLOCK = 16
 (_STATS_FLAG,) = inspect.signature(Scheduler).parameters.keys() & {"log_stats", "collect_stats"}
-_GLUE_ARGUMENTS = inspect.signature(ActiveKVConnector).parameters
+_RUNNER_CONNECTOR_PARAMETERS = inspect.signature(ActiveKVConnector).parameters
 
 
 def ucm(directory, **settings):
@@ -49,13 +49,13 @@ def ucm(directory, **settings):
 def patches(without=()):
     """Every patch that the release needs, but for those with the names in `without`."""
 
-    def fewer(*args):
+    def remaining_modules(*args):
         modules = modules_for(*args)
         return [
             PatchModule(m.name, [p for p in m.patches if p.name not in without]) for m in modules
         ]
 
-    with mock.patch("ucm_adapt.compat.activation.modules_for", fewer):
+    with mock.patch("ucm_adapt.compat.activation.modules_for", remaining_modules):
         activate("vllm")
     try:
         yield
@@ -68,8 +68,14 @@ def is_needed(module, patch):
     return patch in matrix.selected(ranges, matrix.installed_release("vllm"))
 
 
-def _with_faults(half, faults):
-    return mock.patch(f"ucm_adapt.vllm.{half}.side.Store", functools.partial(Store, faults=faults))
+def is_selected(variant):
+    return variant in matrix.selected(
+        matrix.load()["vllm"].variants, matrix.installed_release("vllm")
+    )
+
+
+def _with_faults(side, faults):
+    return mock.patch(f"ucm_adapt.vllm.{side}.side.Store", functools.partial(Store, faults=faults))
 
 
 class Rank:
@@ -82,13 +88,15 @@ class Rank:
                 config, KVConnectorRole.WORKER, template.worker_kv_config
             )
         with mock.patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", self.connector):
-            offered = {
+            arguments = {
                 "vllm_config": config,
                 "kv_cache_config": template.worker_kv_config,
                 "kv_caches_dict": tensors,
                 "output_copy_stream": torch.Stream("cpu"),
             }
-            self.glue = ActiveKVConnector(**{name: offered[name] for name in _GLUE_ARGUMENTS})
+            self.runner_connector = ActiveKVConnector(
+                **{name: arguments[name] for name in _RUNNER_CONNECTOR_PARAMETERS}
+            )
             (self.handshake,) = template.worker.get_kv_connector_handshake_metadata().values()
 
     @property
@@ -98,9 +106,9 @@ class Rank:
     def execute(self, step, work):
         self.model.clear(step.new_block_ids_to_zero or ())
         if not step.total_num_scheduled_tokens:
-            return copy.copy(self.glue.no_forward(step))
-        self.model.carry_states_over(work)
-        self.glue.pre_forward(step)
+            return copy.copy(self.runner_connector.no_forward(step))
+        self.model.copy_states_forward(work)
+        self.runner_connector.pre_forward(step)
         for layer in self.tensors:
             hooked = layer not in self.layers_without_hook
             if hooked:
@@ -112,9 +120,9 @@ class Rank:
         if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__:
             fields["req_id_to_index"] = {id: index for index, id in enumerate(fields["req_ids"])}
         output = ModelRunnerOutput(**fields)
-        output.kv_connector_output = self.glue.post_forward(step.finished_req_ids)
-        if hasattr(self.glue, "transfer_results_taker") and (
-            take := self.glue.transfer_results_taker()
+        output.kv_connector_output = self.runner_connector.post_forward(step.finished_req_ids)
+        if hasattr(self.runner_connector, "transfer_results_taker") and (
+            take := self.runner_connector.transfer_results_taker()
         ):
             take(output)
         return output
@@ -126,8 +134,8 @@ class Job:
 
     request: Request
     sequence: Sequence
-    computed: int = 0  # tokens, recomputed ones included
-    given: int | None = None  # tokens that were there when it first ran
+    computed_tokens: int = 0  # tokens, recomputed ones included
+    cached_tokens: int | None = None  # tokens that were there when it first ran
     params: dict | None = None  # the kv_transfer_params of its answer
 
     @property
@@ -285,17 +293,17 @@ class Engine:
 
     def close(self):
         self.heal()
-        for half in (self.scheduler.connector, *(rank.connector for rank in self.ranks)):
-            half.shutdown()
+        for side in (self.scheduler.connector, *(rank.connector for rank in self.ranks)):
+            side.shutdown()
 
     def _execute(self, step):
         work = {}
         for request_id, count in step.num_scheduled_tokens.items():
             job = self.jobs[request_id]
             end = job.request.num_computed_tokens
-            job.computed += count
-            if job.given is None:
-                job.given = end - count
+            job.computed_tokens += count
+            if job.cached_tokens is None:
+                job.cached_tokens = end - count
             tables = self.scheduler.kv_cache_manager.get_block_ids(request_id)
             work[request_id] = Work(job.sequence, tables, end - count, end)
         for group, by_request in (getattr(step, "mamba_prefill_checkpoints", None) or {}).items():

@@ -5,11 +5,11 @@ import logging
 import re
 import time
 
-from vllm import SamplingParams
+from vllm import EngineArgs, SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 
-from tests.cpu_engines.in_process import in_process
+from tests.cpu_engines.in_process import DEFAULTS, in_process, starting_here
 from tests.cpu_engines.models import Answer, reference
 from tests.engines.support.harness import ucm
 from ucm_adapt.log import logger
@@ -22,6 +22,14 @@ class _Lines(logging.Handler):
 
     def emit(self, record):
         self.lines.append(record.getMessage())
+
+
+def configure(model, kv_transfer, **flags):
+    """All that a front end does before it starts an engine."""
+    transfer = KVTransferConfig(**kv_transfer)
+    with starting_here():
+        args = EngineArgs(str(model), kv_transfer_config=transfer, **DEFAULTS | flags)
+        return args.create_engine_config()
 
 
 def generate(llm, prompt, count, image=None, **options):
@@ -42,11 +50,11 @@ def settle(llm):
         core.step_fn()
 
 
-class Whole:
+class CheckedLLM:
     def __init__(self, llm, model, log):
         self.llm, self.model, self.log = llm, model, log
         self.core = llm.llm_engine.engine_core.engine_core
-        self.span = self.core.scheduler.block_size
+        self.alignment = self.core.scheduler.block_size
         self.transfers = get_kv_transfer_group()._worker.transfers
 
     def ask(self, prompt, count=3, *, image=None, settle=True, **options):
@@ -68,11 +76,11 @@ class Whole:
 
 
 @contextlib.contextmanager
-def whole(model, store, settings=(), **llm_args):
+def running_llm(model, store, settings=(), **llm_args):
     config, log = KVTransferConfig(**ucm(store, **dict(settings))), _Lines()
     logger.addHandler(log)
     try:
         with in_process(model, kv_transfer_config=config, **llm_args) as llm:
-            yield Whole(llm, model, log.lines)
+            yield CheckedLLM(llm, model, log.lines)
     finally:
         logger.removeHandler(log)

@@ -44,12 +44,12 @@ class Work:
     tables: tuple
     start: int
     end: int
-    spoiled: bool = False
+    saw_wrong_kv: bool = False
     # By group: the tokens into the step, and the block outside the table that gets that state.
     checkpoints: dict = field(default_factory=dict)
 
     def sample(self):
-        return (self.sequence.tokens[self.end] + self.spoiled) % VOCABULARY
+        return (self.sequence.tokens[self.end] + self.saw_wrong_kv) % VOCABULARY
 
 
 class Model:
@@ -68,7 +68,7 @@ class Model:
         for layer in self._tensors.keys() - self._states:
             self._tensors[layer][list(block_ids)] = 0
 
-    def carry_states_over(self, batch):
+    def copy_states_forward(self, batch):
         """As vLLM's runners do, before they let a connector start."""
         for layer, work in itertools.product(self._states, batch):
             if work.start:
@@ -82,7 +82,7 @@ class Model:
         """Check each request's KV from before its `start`, and write it up to its `end`."""
         base = 1000 * (list(self._tensors).index(layer) + 8 * self._shard)
         for work in batch:
-            (self._recur if layer in self._states else self._attend)(layer, work, base)
+            (self._update_state if layer in self._states else self._attend)(layer, work, base)
 
     def running_state(self, layer, work):
         return [piece[self._state_block(layer, work, work.end)] for piece in self._pieces(layer)]
@@ -99,18 +99,18 @@ class Model:
         kv = work.sequence.states[positions, None, None] + pattern
         wrong = (tensor[blocks[:old], :, offsets[:old]] != kv[:old]).flatten(1).any(1)
         if wrong.any():
-            self._spoil(work, f"{layer}, token {first + wrong.nonzero()[0].item()}")
-        tensor[blocks[old:], :, offsets[old:]] = kv[old:] + work.spoiled
+            self._report_wrong_kv(work, f"{layer}, token {first + wrong.nonzero()[0].item()}")
+        tensor[blocks[old:], :, offsets[old:]] = kv[old:] + work.saw_wrong_kv
 
-    def _recur(self, layer, work, base):
+    def _update_state(self, layer, work, base):
         states, block = work.sequence.states, self._state_block(layer, work, work.end)
         for piece in self._pieces(layer):
             if work.start and (piece[block] != states[work.start - 1] + base).any():
-                self._spoil(work, f"{layer}, the state after {work.start} tokens")
-            piece[block] = states[work.end - 1] + base + work.spoiled
+                self._report_wrong_kv(work, f"{layer}, the state after {work.start} tokens")
+            piece[block] = states[work.end - 1] + base + work.saw_wrong_kv
             passed, checkpoint = self._checkpoint(layer, work)
             if passed > work.start and checkpoint:
-                piece[checkpoint] = states[passed - 1] + base + work.spoiled
+                piece[checkpoint] = states[passed - 1] + base + work.saw_wrong_kv
 
     def _checkpoint(self, layer, work):
         """The tokens after which a prefill leaves a second state, and the block that gets it."""
@@ -126,8 +126,8 @@ class Model:
         )
         return passed, self._state_block(layer, work, slot_end)
 
-    def _spoil(self, work, where):
-        work.spoiled = True
+    def _report_wrong_kv(self, work, where):
+        work.saw_wrong_kv = True
         if not self._lenient:
             raise WrongKV(f"shard {self._shard}, {where}")
 

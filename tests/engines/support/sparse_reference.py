@@ -17,7 +17,7 @@ FIRST, LATEST, SHORTEST, STRIDE = 1, 2, 4, 5  # the default settings
 
 
 @dataclass
-class Masked:
+class MaskedReference:
     directory: object
     method: Method
     ratio: float = 0.3

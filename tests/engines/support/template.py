@@ -45,7 +45,7 @@ class Template:
             llm_args |= {"kv_transfer_config": KVTransferConfig(**in_memory), "max_num_seqs": 128}
             llm = LLM(str(model), **DEFAULTS | llm_args, num_gpu_blocks_override=blocks)
         _engines.append(llm)
-        half, tensors = spy.call_args.args
+        worker_connector, tensors = spy.call_args.args
         core = llm.llm_engine.engine_core.engine_core
         core.scheduler.connector.shutdown()
         ensure_kv_transfer_shutdown()
@@ -55,7 +55,7 @@ class Template:
             core,
             core.model_executor.driver_worker,
             core.scheduler.kv_cache_config,
-            half._kv_cache_config,
+            worker_connector._kv_cache_config,
             {name: tensors[name] for name in layers if name in tensors},
             core.scheduler.block_size,
         )

@@ -87,18 +87,20 @@ def test_a_pair_of_tensors_comes_back_byte_for_byte(start, template, layout, use
     tensors = functools.partial(pairs, template, **layout)
     start(tensors=tensors).answer(PROMPT)
     restarted = start(tensors=tensors, use_layerwise=use_layerwise)
-    assert restarted.answer(PROMPT, 3).given == 4 * BLOCK
+    assert restarted.answer(PROMPT, 3).cached_tokens == 4 * BLOCK
 
 
 def test_each_order_has_a_namespace_of_its_own(start, template):
     layouts = [None, lambda: pairs(template), lambda: pairs(template, heads_first=True)]
-    assert [start(tensors=tensors).answer(PROMPT).given for tensors in layouts] == [0, 0, 0]
+    assert [start(tensors=tensors).answer(PROMPT).cached_tokens for tensors in layouts] == [0, 0, 0]
 
 
 @pytest.mark.parametrize("kind", ["mla"])
 def test_tiled_latents_have_a_namespace_of_their_own(start):
     settings = [{}, {"enable_kv_nz": False, "other": 1}, {"enable_kv_nz": True}]
-    hits = [start(changes={"additional_config": each}).answer(PROMPT).given for each in settings]
+    hits = [
+        start(changes={"additional_config": each}).answer(PROMPT).cached_tokens for each in settings
+    ]
     assert hits == [0, 4 * BLOCK, 0]
 
 
@@ -152,7 +154,7 @@ def test_only_its_specs_of_plain_layers_are_accepted(
         group.kv_cache_spec = as_ascends(group.kv_cache_spec)
     monkeypatch.setattr(template, "worker_kv_config", config)
     with contextlib.nullcontext() if is_accepted else pytest.raises(UnsupportedError, match=name):
-        assert [start().answer(PROMPT).given for _ in range(2)] == [0, 4 * BLOCK]
+        assert [start().answer(PROMPT).cached_tokens for _ in range(2)] == [0, 4 * BLOCK]
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from tests.engines.support.llm import whole
+from tests.engines.support.llm import running_llm
 from tests.engines.support.oracle import prompt
 from tests.gpu.stand_in import driver, each_call, says_so
 from tests.scenarios import restart
@@ -47,7 +47,7 @@ def test_an_engine_starts_and_hits_with_any_driver_call_broken(
     model, store, on_stand_in, caplog, call
 ):
     on_stand_in.StandInBreak(call.encode())
-    with whole(model, store, SETTINGS) as engine:
+    with running_llm(model, store, SETTINGS) as engine:
         assert hits_after_saving(engine) == 4
     assert says_so(call, [r.getMessage() for r in caplog.records if r.levelno >= logging.WARNING])
 
@@ -63,7 +63,7 @@ def test_an_engine_goes_past_a_path_that_returns_wrong_bytes(
     model, store, on_stand_in, call, path, instead
 ):
     on_stand_in.StandInCorrupt(call.encode())
-    with whole(model, store, SETTINGS) as engine:
+    with running_llm(model, store, SETTINGS) as engine:
         assert hits_after_saving(engine) == 4
     log = "\n".join(engine.log)
     assert f"the self-test of {path} copies failed: it got other bytes back" in log
@@ -72,7 +72,7 @@ def test_an_engine_goes_past_a_path_that_returns_wrong_bytes(
 
 def test_an_engine_answers_past_a_copy_that_never_ends(model, store, on_stand_in):
     settings = SETTINGS | {"cuda_copy": "batch", "copy_timeout_ms": 1000}
-    with whole(model, store, settings) as engine:
+    with running_llm(model, store, settings) as engine:
         assert hits_after_saving(engine) == 4
         assert engine.llm.reset_prefix_cache()
         on_stand_in.StandInHang(b"cuMemcpyBatchAsync")

@@ -52,9 +52,9 @@ def on_gpu(template, monkeypatch):
 def test_gpu_blocks_hit_after_a_restart_and_damage_is_recomputed(start, store, on_gpu, cuda_copy):
     options = {"tensors": on_gpu, "cuda_copy": cuda_copy, "ranks": 2, "async_scheduling": True}
     start(**options).answer(PROMPT, 3)
-    assert start(**options).answer(PROMPT, 3).given == 6 * BLOCK
+    assert start(**options).answer(PROMPT, 3).cached_tokens == 6 * BLOCK
     flip_a_byte(files_of(store, PROMPT, BLOCK, shard=1)[2])
-    assert start(**options).answer(PROMPT, 3).given == 2 * BLOCK
+    assert start(**options).answer(PROMPT, 3).cached_tokens == 2 * BLOCK
     assert (driver().StandInCalls(b"cuMemcpyBatchAsync") == 0) is (cuda_copy in ("plain", "torch"))
 
 
@@ -65,14 +65,14 @@ def test_a_save_waits_for_compute_that_is_still_queued_on_the_gpu(start, on_gpu)
         tensor.buffer.compute(tensor.buffer.read())
         tensor.zero_()
     engine.drain()
-    assert start(tensors=on_gpu).answer(PROMPT).given == 6 * BLOCK
+    assert start(tensors=on_gpu).answer(PROMPT).cached_tokens == 6 * BLOCK
 
 
 def test_a_failed_gpu_copy_is_recomputed(start, on_gpu, caplog):
     start(tensors=on_gpu).answer(PROMPT)
     engine = start(tensors=on_gpu, cuda_copy="batch")
     driver().StandInFail(b"cuMemcpyBatchAsync", 0)
-    assert engine.answer(PROMPT).given < 6 * BLOCK
+    assert engine.answer(PROMPT).cached_tokens < 6 * BLOCK
     assert "cuMemcpyBatchAsync failed" in caplog.text
 
 
@@ -90,7 +90,7 @@ CORE = {"cuInit", "cuMemcpyBatchAsync", "cuMemHostRegister"}
 def test_the_start_goes_on_with_any_driver_call_broken(start, on_gpu, caplog, call):
     driver().StandInBreak(call.encode())
     start(tensors=on_gpu).answer(PROMPT, 3)
-    assert start(tensors=on_gpu).answer(PROMPT, 3).given == 6 * BLOCK
+    assert start(tensors=on_gpu).answer(PROMPT, 3).cached_tokens == 6 * BLOCK
     assert says_so(call, [r.getMessage() for r in caplog.records if r.levelno >= logging.WARNING])
 
 
@@ -129,7 +129,7 @@ def land_late_copies_under_a_full_cache(engine):
     assert engine.used_blocks > 0
     free = engine.scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
     job = engine.add(prompt(free * BLOCK - 8, seed=7), 6)
-    engine.run_until(lambda: job.computed > len(job.request.prompt_token_ids))
+    engine.run_until(lambda: job.computed_tokens > len(job.request.prompt_token_ids))
     driver().StandInHeal()
     until(lambda: driver().StandInQueuedCopies() == 0)
     engine.run_until(job.request.is_finished)
@@ -182,4 +182,4 @@ def test_a_save_that_never_ends_gives_its_blocks_back_and_stores_nothing(hanging
     hanging().answer(other)
     driver().StandInHeal()
     until(lambda: driver().StandInQueuedCopies() == 0)
-    assert start(tensors=on_gpu).answer(other).given == 0
+    assert start(tensors=on_gpu).answer(other).cached_tokens == 0

@@ -9,7 +9,7 @@ from vllm.distributed.kv_transfer import has_kv_transfer_group
 from vllm.v1.worker.gpu_worker import Worker
 
 from tests.cpu_engines.models import prompt
-from tests.engines.support.llm import whole
+from tests.engines.support.llm import running_llm
 
 pytestmark = [
     pytest.mark.full,
@@ -35,7 +35,7 @@ def extensible(model, store, **options):
     with (
         standing_in() as flags,
         mock.patch.object(Worker, "execute_model", note),
-        whole(model, store, **flags | SMALL_STEPS | options) as engine,
+        running_llm(model, store, **flags | SMALL_STEPS | options) as engine,
     ):
         assert with_connector and not any(with_connector), "warm-up came before the connector"
         cache = engine.core.model_executor.driver_worker.model_runner.extensible_kv_cache
@@ -63,7 +63,7 @@ def use_the_last_blocks_first(engine):
 def test_a_restart_hits_with_equal_answers(model_of, store, kind, settings):
     model = model_of(kind)
     with extensible(model, store, settings=settings) as cold:
-        tokens = prompt(2 * cold.span + 5)
+        tokens = prompt(2 * cold.alignment + 5)
         assert cold.correct_hits(tokens) == 0
     with extensible(model, store, settings=settings) as restarted:
         use_the_last_blocks_first(restarted)
@@ -72,7 +72,7 @@ def test_a_restart_hits_with_equal_answers(model_of, store, kind, settings):
 
 def test_blocks_are_shared_with_a_server_whose_cache_is_not_extensible(model, store):
     with extensible(model, store) as first:
-        tokens = prompt(2 * first.span + 5)
+        tokens = prompt(2 * first.alignment + 5)
         first.ask(tokens)
-    with whole(model, store) as second:
+    with running_llm(model, store) as second:
         assert second.correct_hits(tokens) == 2

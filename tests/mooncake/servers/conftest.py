@@ -7,4 +7,4 @@ from tests.engines.conftest import (  # noqa: F401
     template,
     template_of,
 )
-from tests.engines.scheduler.test_metrics import watched  # noqa: F401
+from tests.engines.scheduler.conftest import start_with_metrics  # noqa: F401
