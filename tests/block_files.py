@@ -9,11 +9,12 @@ HEADER_BYTES = 4096
 
 
 def block_files(root):
+    """Returns the path of every stored block, without temporary files."""
     return sorted(root.glob("ucm-adapt-v1/*/???/[!.]*"))
 
 
 def files_of(root, tokens, block_tokens, shard=0):
-    """The paths of a prompt's whole blocks, in order, in a store that has one namespace."""
+    """Returns the paths of a prompt's full blocks, in order, in a store with one namespace."""
     (namespace,) = root.glob("ucm-adapt-v1/*/")
     chain = Chain(bytes.fromhex(namespace.name), block_tokens)
     chain.extend(tokens, len(tokens) // block_tokens)
@@ -35,7 +36,7 @@ def truncate(path):
 
 
 def forge_zeroed_kv(path):
-    """Replace a block with a sound file of zeros, which no checksum can catch."""
+    """Replaces a block with a valid file of zeros, which passes every checksum."""
     header = path.read_bytes()[:HEADER_BYTES]
     (parts,) = struct.unpack_from("<I", header, 20)
     sizes = [struct.unpack_from("<Q", header, 96 + 32 * part)[0] for part in range(parts)]

@@ -1,3 +1,5 @@
+"""The options and fixtures that all test suites share."""
+
 import functools
 
 import pytest
@@ -12,7 +14,8 @@ def pytest_addoption(parser):
 
 @pytest.fixture(scope="session")
 def model_of(tmp_path_factory):
-    from tests.cpu_engines.models import make_model  # only engines' environments have torch
+    """Gives the directory of a tiny random model of a kind, which is built once for each run."""
+    from tests.cpu_engines.models import make_model  # Only the engines' environments have torch.
 
     return functools.cache(lambda kind: make_model(tmp_path_factory.mktemp("model"), kind))
 
@@ -24,5 +27,6 @@ def model(model_of):
 
 @pytest.fixture
 def store(tmp_path):
+    """An empty directory for the test's store."""
     (tmp_path / "store").mkdir()
     return tmp_path / "store"

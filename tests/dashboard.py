@@ -12,7 +12,7 @@ _ADDED_BY_PROMETHEUS = {"instance"}
 
 
 def queries():
-    """In plain PromQL, as Grafana would send them."""
+    """Returns the dashboard's queries in plain PromQL, with Grafana's variables filled in."""
     found = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["targets"]]
     for variable in DASHBOARD["templating"]["list"]:
         if parts := re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]):
@@ -21,7 +21,7 @@ def queries():
 
 
 def unanswered(page):
-    """The metrics that a query needs, and that the page lacks, or has without a label it uses."""
+    """Returns the queried metrics that `page` lacks, or has without a label that a query uses."""
     labels = {
         sample.name: sample.labels.keys() | _ADDED_BY_PROMETHEUS
         for family in text_string_to_metric_families(page)

@@ -1,10 +1,10 @@
-"""Waits for what another thread or process does in its own time."""
+"""Waits for work that another thread or process is doing."""
 
 import time
 
 
 def until(condition, seconds=60):
-    """The condition's first true result."""
+    """Polls `condition`, and returns its first true result."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"still not so after {seconds} s"
@@ -13,7 +13,7 @@ def until(condition, seconds=60):
 
 
 def wait_for_lookups(planner):
-    """Returns once storage has answered all that a vLLM planner has asked it."""
+    """Waits until storage has answered every lookup that a vLLM planner has started."""
     for request in planner._requests.values():
         assert request.lookup.current is None or request.lookup.current.poll(timeout=60)
     for checks in planner._prefix_repair._unanswered.values():

@@ -1,4 +1,4 @@
-"""Damages and deletes a store's files, and slows its mount, for as long as it is entered."""
+"""The storage faults of the chaos run."""
 
 import collections
 import contextlib
@@ -12,6 +12,8 @@ DAMAGES = (flip_a_byte, truncate, zero_the_file, Path.unlink)
 
 
 class Faults:
+    """A context manager whose thread damages and deletes a store's files, and slows its mount."""
+
     def __init__(self, store, mount, seed):
         self.counts = collections.Counter()
         self._store, self._mount, self._rng = store, mount, random.Random(seed)
@@ -30,7 +32,7 @@ class Faults:
         self._mount.delay(0)
 
     def inject_one(self):
-        """Once for each request, so that a slower machine meets no more faults."""
+        """Triggers one fault. Each request calls this, so a slower machine gets no more faults."""
         self._due.release()
 
     def _run(self):
@@ -38,7 +40,8 @@ class Faults:
             self._mount.delay(delay := self._rng.choices([0, 0.02, 1], [40, 8, 1])[0])
             self.counts["slowed"] += delay > 0
             damage, position = self._rng.choice(DAMAGES), self._rng.random()
-            # The store can get there first, and a file can be harmed twice.
+            # The store may have removed the file already, and a file that was damaged before may be
+            # too short to damage again.
             with contextlib.suppress(FileNotFoundError, IndexError):
                 # Most files are never asked for again, so prefer those that were used lately.
                 files = sorted(block_files(self._store), key=lambda path: -path.stat().st_mtime)

@@ -1,4 +1,4 @@
-"""Shared prefixes, preemption, aborts, damage and slow storage, all at once."""
+"""A real server answers correctly under shared prefixes, preemption, aborts and bad storage."""
 
 import json
 import random
@@ -16,17 +16,18 @@ from tests.mounts.fuse_mount import Mount
 
 BLOCK = 32
 CLIENTS = 8
-FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # which starts sooner
+FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # A forked engine starts sooner.
 POOL_BLOCKS = {"dense": 16, "gated delta": 24}
 
 
 def workload(seed, count):
-    """Each request's body, and the seconds after which its client goes away, if it does."""
+    """Yields each request's body, and the seconds after which its client disconnects, or None."""
     rng = random.Random(seed)
     documents = [prompt(4 * BLOCK, rng.random()) for _ in range(6)]
     for _ in range(count):
         shared = rng.choice(documents)[: BLOCK * rng.randint(1, 4)]
-        # An answer that crosses into a new block is what brings a preemption.
+        # Preemption happens when an answer needs a new block, so most prompts end near a block's
+        # end.
         own = prompt(rng.choice([2, BLOCK - 2, BLOCK - 1, BLOCK - 1, BLOCK]), rng.random())
         body = {"prompt": shared + own, "max_tokens": rng.randint(1, 5), "temperature": 0}
         body |= {"ignore_eos": True, "logprobs": 0, "return_token_ids": True}
@@ -63,7 +64,7 @@ def test_no_wrong_answer_failure_hang_or_leak(tmp_path, pytestconfig, kind, mode
     flags += ("--enable-prefix-caching", "--num-gpu-blocks-override", POOL_BLOCKS[kind])
     with Mount(store, tmp_path / "mount") as mount:
         settings = {"storage_backends": str(mount.point), "use_layerwise": mode == "layerwise"}
-        # A memory tier of a few blocks, so that most hits have to read the files.
+        # The memory tier holds only a few blocks, so that most hits have to read the files.
         settings |= {"timeout_ms": 1500, "cache_buffer_capacity_gb": 0.0005}
         with Server(model, connector(settings), *flags, directory=tmp_path, env=FORK) as server:
             with Faults(store, mount, seed) as faults, ThreadPoolExecutor(CLIENTS) as clients:

@@ -1,3 +1,5 @@
+"""The fixtures of the vLLM suite. Most tests use `start`, which gives an engine of the harness."""
+
 import functools
 
 import pytest
@@ -11,17 +13,21 @@ from tests.scenarios.asking import BLOCK
 
 @pytest.fixture(scope="session")
 def template_of(model_of):
+    """Gives the `Template` for a kind of model, and boots vLLM only if none is cached."""
+
     @functools.cache
     def boot(kind):
         if kind != "mixed":
             return Template.boot(model_of(kind))
-        # Full attention and a state in blocks of 16 tokens, and a window in blocks of 32.
+        # The mixed model has full attention and a state in blocks of 16 tokens, and a sliding
+        # window in blocks of 32.
         window = Template.boot(model_of("sliding window"), block_size=32)
         hybrid = Template.boot(model_of("short convolution"))
         return hybrid.with_group_of(window, "model.layers.0.self_attn.attn")
 
     def template_of(kind):
-        if not model_parallel_is_initialized():  # a whole engine has come and gone since
+        # A real `LLM` has shut down since, and has destroyed the templates' process groups.
+        if not model_parallel_is_initialized():
             boot.cache_clear()
         return boot(kind)
 
@@ -30,7 +36,7 @@ def template_of(model_of):
 
 @pytest.fixture
 def kind():
-    """Of the model behind `start`. A test can parametrize this."""
+    """The kind of model that `start` imitates. A test can parametrize this fixture."""
     return "dense"
 
 
@@ -41,7 +47,7 @@ def template(template_of, kind):
 
 @pytest.fixture
 def launch():
-    """For tests/scenarios."""
+    """Builds a real server, in the way that the shared tests in tests/scenarios expect."""
 
     def launch(model, store, ranks=1, hybrid=False, **settings):
         config = connector({"storage_backends": str(store), **settings})
@@ -54,7 +60,10 @@ def launch():
 
 @pytest.fixture
 def start(template, store):
-    """Starts an engine with empty KV memory on the test's store; a second call is a restart."""
+    """Starts a harness engine with empty KV memory on the test's store.
+
+    A second call acts as a restart, since the new engine shares only the store with the first.
+    """
     engines = []
 
     def start(**options):
@@ -68,6 +77,7 @@ def start(template, store):
 
 @pytest.fixture
 def two_children(store, tmp_path):
+    """The configuration of a MultiConnector with two of our connectors, each on its own store."""
     (tmp_path / "second").mkdir()
     return {
         "kv_connector": "MultiConnector",
@@ -78,12 +88,14 @@ def two_children(store, tmp_path):
 
 @pytest.fixture
 def patched():
+    """Applies every patch that the installed release needs, for the length of the test."""
     with patches():
         yield
 
 
 @pytest.fixture(autouse=True)
 def our_log(caplog):
+    """Lets `caplog` see ucm-adapt's log, at every level."""
     from ucm_adapt.log import logger
 
     caplog.set_level("DEBUG", logger.name)

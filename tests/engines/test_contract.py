@@ -1,4 +1,4 @@
-"""The contract that `check` derives from our sources holds all that our code really touches."""
+"""The static check's contract covers every engine attribute that our code accesses."""
 
 from tests.engines.support.contract_trace import (
     ENGINE,
@@ -29,6 +29,6 @@ def test_every_engine_attribute_that_is_accessed_is_in_the_contract(start, tmp_p
     assert files >= {"scheduler/side.py", "worker/side.py"}
     assert outside_the_contract(accessed, report.uses) == []
 
-    # The comparison notices a hole.
+    # The comparison notices a use that is missing from the contract.
     incomplete = [use for use in report.uses if not use.symbol.endswith(".request_id")]
     assert {access.name for access in outside_the_contract(accessed, incomplete)} == {"request_id"}

@@ -1,4 +1,4 @@
-"""vLLM's other features, each on a whole engine."""
+"""The cache works together with vLLM's other features, such as LoRA, images and speculation."""
 
 import contextlib
 import random

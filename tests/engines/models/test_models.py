@@ -1,4 +1,4 @@
-"""Each kind of model on a whole engine: restart, hit, and match the uncached log-probabilities."""
+"""Each kind of model hits after a restart, with the log-probabilities of an uncached run."""
 
 import importlib.util
 
@@ -12,7 +12,8 @@ from ucm_adapt.store import Outcome
 
 pytestmark = pytest.mark.usefixtures("patched")
 
-# With the cache manager of the group whose zeroing has to show.
+# Each kind of model names the cache manager of the group whose zeroed blocks must change the
+# answer.
 KINDS = {
     "gated delta": "MambaManager",
     "mamba2": "MambaManager",

@@ -1,4 +1,4 @@
-"""Every way for a weight to leave `state_dict`, on the engine's own layers."""
+"""The fingerprint covers weights that are missing from `state_dict`, on vLLM's own layers."""
 
 import contextlib
 import re
@@ -57,7 +57,7 @@ def load(template, store):
 
 
 def format_1_fingerprint(model):
-    """As the first release took it. Its stored blocks are found by this."""
+    """Computes the fingerprint as the first release did, whose stored blocks must still hit."""
     fields = []
     for name, tensor in sorted(model.state_dict().items()):
         flat = tensor.flatten()
@@ -87,12 +87,12 @@ def take(layer, emptied=False):
 
 
 def into_a_wrapper(layer):
-    """As gpt-oss's MXFP4 experts, which Triton's kernels wrap."""
+    """Hides the weight in a wrapper, as Triton's kernels do with gpt-oss's MXFP4 experts."""
     layer.weight = types.SimpleNamespace(storage=types.SimpleNamespace(data=take(layer)))
 
 
 def into_the_kernel(layer):
-    """As B12X's experts. A scale stays, so the layer does not look empty."""
+    """Hides the weight as B12X's experts do. A scale stays, so the layer does not look empty."""
     layer.weight_scale = torch.nn.Parameter(torch.ones(1))
     layer.quant_method = types.SimpleNamespace(prepared=(take(layer, emptied=True),))
 
@@ -160,7 +160,7 @@ def test_a_checkpoint_with_a_gap_stands_in_for_nothing(load):
 
 def test_planning_a_weight_update_is_left_undisturbed(load):
     class Traced(torch.Tensor):
-        """As vLLM's, which takes any operation for one of the model's."""
+        """Imitates vLLM's tracing tensor, which takes any operation for one of the model's."""
 
         def detach(self):
             raise AssertionError
@@ -326,7 +326,7 @@ def test_a_parameter_that_nothing_fills_starts_as_zeros():
 
 
 def test_a_checkpoints_tensor_is_sampled_in_a_few_runs():
-    """Each run costs a rank a read from a file of which it may need nothing else."""
+    """Each contiguous run costs a rank one read, from a file that it may not otherwise need."""
     places = torch.arange(4096 * 4096, dtype=torch.int32).view(4096, 4096)
     sampled = torch.frombuffer(bytearray(samples.in_runs(places)), dtype=torch.int32)
     assert (len(sampled), int((sampled.diff() != 1).sum()) + 1) == (samples.SAMPLES, 8)

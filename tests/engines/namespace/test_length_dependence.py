@@ -80,7 +80,7 @@ def test_an_encoders_rope_and_vllms_own_are_accepted(template):
 def test_a_models_own_dynamic_rope_is_known_by_its_class():
     attributes = {"__module__": "transformers_modules.internlm2"}
     layer = type("InternLM2DynamicNTKScalingRotaryEmbedding", (torch.nn.Module,), attributes)()
-    assert is_refused(layer, 16)  # it does not say from where
+    assert is_refused(layer, 16)  # The layer does not say from which length it rescales.
     layer.max_position_embeddings = 256
     assert (is_refused(layer, 256), is_refused(layer, 257)) == (False, True)
 
@@ -120,7 +120,8 @@ def test_dynamic_rope_is_refused_with_a_length_that_works(dynamic, store, patche
     for tokens, blocks in ((250, 0), (200, 12)):
         with running_llm(dynamic, store, model_impl="transformers", max_model_len=256) as engine:
             assert engine.correct_hits(prompt(250)[:tokens]) == blocks
-    # The first release let a longer server save under the same fields, but for this one.
+    # The first release let a longer server save blocks under the same fields. Only this field keeps
+    # those blocks apart.
     (manifest,) = store.glob("*/*/manifest.json")
     assert json.loads(manifest.read_text())["fields"]["ranks"][0]["rescales_positions"] is False
 

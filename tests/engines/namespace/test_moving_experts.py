@@ -51,7 +51,7 @@ def balancing(model, store):
 
 
 def rebalance(worker):
-    """Under a load that wants the first two experts, which one rank has, kept apart."""
+    """Rebalances under a load that separates the first two experts, which start on one rank."""
     balancer, model = worker.model_runner.eplb_state, worker.get_model()
     before = fingerprint_model(model)
     for state in balancer.model_states.values():

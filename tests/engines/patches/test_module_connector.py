@@ -1,4 +1,4 @@
-"""Each patch, with and without it, on the release's own classes."""
+"""Tests vLLM's own classes with and without each patch of the `connector` module."""
 
 import contextlib
 import errno
@@ -72,7 +72,7 @@ def reload(template):
 
 
 def update_sparsely(template):
-    """No sample need change in a live update, so here none does."""
+    """Imitates a live weight update. Such an update can miss every sample, as this one does."""
     with mock.patch.multiple(
         template.worker.worker, weight_transfer_engine=mock.Mock(), _weight_update_active=True
     ):
@@ -102,7 +102,7 @@ def test_new_weights_get_a_private_namespace_only_with_their_patch(
             template.core.collective_rpc(lambda worker: None)
             assert engine.answer(PROMPT).cached_tokens == 2 * BLOCK
             change(template)
-        # The first is planned before the scheduler has heard.
+        # The first request is planned before the scheduler side hears of the new weights.
         with contextlib.nullcontext() if patched else pytest.raises(WrongKV):
             hits = [engine.answer(PROMPT, identity="new").cached_tokens for _ in range(3)]
             assert hits[0] == 0 and hits[2] == 2 * BLOCK

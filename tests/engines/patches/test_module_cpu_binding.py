@@ -1,4 +1,4 @@
-"""The patch, with and without it, on the engine's own worker and this process's real threads."""
+"""Tests vLLM's worker with and without the `cpu_binding` patch, on this process's real threads."""
 
 import contextlib
 import copy
@@ -16,7 +16,7 @@ from ucm_adapt.patches import cpu_binding
 
 @pytest.fixture
 def initialize(template, store, monkeypatch):
-    """Takes a copy of the worker through the step that opens its store, which `opens` does."""
+    """Runs a copy of the worker through the step that opens its store, by calling `opens`."""
     monkeypatch.setenv("VLLM_CPU_AFFINITY", "1")
     threads = torch.get_num_threads()
 

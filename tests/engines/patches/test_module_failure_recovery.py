@@ -1,4 +1,7 @@
-"""Each patch, with and without it. Outside its range, the engine has to manage alone."""
+"""Tests vLLM with and without each patch of the `failure_recovery` module.
+
+A release outside a patch's range has to pass without that patch.
+"""
 
 import contextlib
 import errno
@@ -124,7 +127,8 @@ def test_a_failed_layerwise_load_gives_no_wrong_token_only_with_its_patch(
     start, monkeypatch, patched
 ):
     tokens = prompt(4 * BLOCK + 5)
-    if not patched:  # or we would defer the request for ever, since the patch ends its wait
+    # The patch ends a deferred request's wait, so without the patch we must not defer it.
+    if not patched:
         monkeypatch.setattr("ucm_adapt.vllm.scheduler.deferrals.note_answer", lambda *_, **__: None)
     with patches(without=[] if patched else ["spoiled_passes"]):
         start().answer(tokens)
@@ -176,7 +180,7 @@ def test_a_pipeline_recovers_from_a_layerwise_load(model, store, monkeypatch, pa
 
 @pytest.mark.parametrize("patched", [True, False])
 def test_a_failed_start_stops_its_workers_only_with_its_patch(model, store, monkeypatch, patched):
-    # The scheduler's half refuses a directory in which it does not see the workers' marks.
+    # The scheduler side refuses a directory in which it does not see the workers' markers.
     monkeypatch.setattr(
         "ucm_adapt.store.markers.collect_markers", lambda config, marks: list(marks)
     )

@@ -1,4 +1,7 @@
-"""Each patch, with and without it. Outside its range, the engine has to manage alone."""
+"""Tests vLLM with and without each patch of the `hybrid_mamba` module.
+
+A release outside a patch's range has to pass without that patch.
+"""
 
 import contextlib
 

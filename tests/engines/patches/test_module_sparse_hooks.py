@@ -1,4 +1,4 @@
-"""Sparse attention on a whole engine, beside transformers with masks; and each patch left out."""
+"""Sparse attention on a real engine matches the masked reference, and needs each of its patches."""
 
 import contextlib
 import importlib.util
@@ -23,7 +23,7 @@ from ucm_adapt.sparse.config import SparseConfig
 from ucm_adapt.sparse.selector import Selector
 
 full = pytest.mark.full
-PROMPT = prompt(14 * BLOCK - 3)  # its answer soon begins a block
+PROMPT = prompt(14 * BLOCK - 3)  # The answer crosses into a new block after three tokens.
 RUNNERS = [pytest.param("1", id="V2")]
 if importlib.util.find_spec("vllm.v1.worker.gpu_model_runner"):
     RUNNERS.append(pytest.param("0", id="V1", marks=full))
@@ -37,7 +37,7 @@ def v2_runner(request, monkeypatch):
 
 @contextlib.contextmanager
 def sparse(model, store, name="ESA", ratio=0.3, settings=(), without=(), **llm_args):
-    """An engine, and the reference that it should match."""
+    """Yields an engine with sparse attention, and the reference that it should match."""
     settings = {
         "ucm_sparse_config": {name: {"sparse_ratio": ratio, "min_blocks": 4}},
         **dict(settings),
@@ -62,7 +62,7 @@ def ask_together(engine, prompts, count):
 
 
 def is_sparse(masked, tokens, answer):
-    """As the reference has it, which is not as dense attention would."""
+    """Tells whether the answer matches the sparse reference, and differs from dense attention's."""
     count = len(answer.tokens)
     is_dense = answer.matches(reference(masked.directory, tokens, count))
     return masked.matching(tokens, answer) == count and not is_dense
@@ -77,7 +77,7 @@ def had_a_mixed_batch(steps):
 
 
 def in_order(step_tokens):
-    """With no lookups, no request overtakes another."""
+    """Returns options that turn lookups off, so that no request overtakes another."""
     return {"settings": {"persist_token_threshold": 1000}, "max_num_batched_tokens": step_tokens}
 
 

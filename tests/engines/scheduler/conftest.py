@@ -9,6 +9,7 @@ from tests.engines.support.harness import ucm
 
 @pytest.fixture
 def start_with_metrics(start, template, store, monkeypatch):
+    """Like `start`, but also returns the `FrontEnd` that receives the engine's stats."""
     monkeypatch.setattr(KVConnectorFactory, "_registry", dict(KVConnectorFactory._registry))
 
     def start_with_metrics(kv_transfer=None, serialised=True, **options):

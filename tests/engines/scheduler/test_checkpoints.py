@@ -1,4 +1,4 @@
-"""The state that a prefill leaves at a boundary which its step runs past."""
+"""Saving checkpoints: the recurrent states at boundaries that a prefill step runs past."""
 
 import errno
 
@@ -75,7 +75,7 @@ def test_a_checkpoint_block_that_the_engine_has_since_freed_is_not_saved(start, 
     cache = engine.scheduler.kv_cache_manager
     for group, manager in enumerate(cache.coordinator.single_type_managers):
         if type(manager).__name__ == "MambaManager":
-            # As after a speculative step, whose offer waits for the next pass of the scheduler.
+            # After a speculative step, vLLM leaves such an entry for the scheduler's next pass.
             pending_offload = job.request.request_id, group, cache.block_pool.blocks[-1], alignment
             vars(manager).get("_pending_boundary_state_offloads", []).append(pending_offload)
     engine.drain()

@@ -105,8 +105,8 @@ def test_a_late_read_never_lands_in_reused_blocks(start, ending):
         engine.abort(job)
     engine.drain()
 
-    heir = engine.add(prompt(8 * BLOCK, seed=1), 40)
-    engine.run_until(lambda: heir.computed_tokens)
+    next_job = engine.add(prompt(8 * BLOCK, seed=1), 40)
+    engine.run_until(lambda: next_job.computed_tokens)
     disk.heal()
     engine.run_until(lambda: disk.calls("close") >= 6)
     engine.drain()
@@ -211,7 +211,7 @@ def test_slow_storage_drops_saves_rather_than_hold_up_requests(start, store):
     engine = start(blocks=60, timeout_ms=600_000, **SMALL_BUFFERS)
     rank = engine.ranks[0]
     rank.faults.inject("write", hang=True)
-    # Each needs more than the half of the pool that saves can hold.
+    # Each prompt needs more than half of the pool, which is the most that saves can pin.
     prompts = [prompt(40 * BLOCK + 1, seed) for seed in range(4)]
     jobs = [engine.add(tokens) for tokens in prompts]
     engine.await_lookups()
@@ -227,7 +227,8 @@ def test_slow_storage_drops_saves_rather_than_hold_up_requests(start, store):
 @pytest.mark.parametrize("async_scheduling", [False, True])
 def test_a_request_preempted_during_its_save_stores_nothing_overwritten(start, async_scheduling):
     engine = start(blocks=48, async_scheduling=async_scheduling, **SMALL_BUFFERS)
-    # Buffers for 21 blocks, so the rest are still waiting to be copied when preemption comes.
+    # There are buffers for 21 blocks, so the other blocks are still waiting to be copied at the
+    # preemption.
     engine.ranks[0].faults.inject("write", hang=True)
     jobs = [engine.add(prompt(15 * BLOCK, seed), 3 * BLOCK) for seed in range(3)]
     engine.run_until(lambda: any(job.request.num_preemptions for job in jobs))

@@ -1,4 +1,4 @@
-"""A prefill engine and a decode engine that share only a store; and what a request can ask for."""
+"""A producer hands KV to a consumer through the store, and a request can limit loads and saves."""
 
 import errno
 

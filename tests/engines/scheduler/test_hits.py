@@ -75,7 +75,7 @@ def test_a_block_completed_by_the_last_sampled_token_is_not_saved(start, store, 
 
 @pytest.mark.parametrize("async_scheduling", [False, True])
 def test_a_block_is_not_copied_before_the_step_that_writes_it(start, async_scheduling):
-    """The second request is given the first one's blocks in the step that computes them."""
+    """The second request has a local hit on blocks that the same step is still computing."""
     engine = start(prefix_caching=True, async_scheduling=async_scheduling)
     first, second = engine.add(PROMPT, 2), engine.add(PROMPT, 2)
     engine.await_lookups()

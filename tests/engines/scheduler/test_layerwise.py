@@ -1,4 +1,7 @@
-"""Loads that run inside the forward pass. Here wrong KV gives wrong tokens, as a model's does."""
+"""Layerwise loads, which run inside the forward pass.
+
+The oracle is lenient here: like a real model, it answers wrong KV with wrong tokens.
+"""
 
 import errno
 from unittest import mock
@@ -30,7 +33,7 @@ def layerwise(start, patched):
 
 
 def first_step(engine, tokens):
-    """How many tokens the request computes in the step that admits it."""
+    """Returns how many tokens the request computes in the step that admits it."""
     job = engine.add(tokens)
     engine.await_lookups()
     engine.step()
@@ -72,7 +75,7 @@ each_way_of_loading = pytest.mark.parametrize(
 
 
 def run_as(rank, order):
-    """The rank's model runs its layers in that order, and each read takes a while."""
+    """Makes the rank run its layers in `order`, and slows each of its reads."""
     names = list(rank.tensors)
     rank.tensors = Order(rank.tensors, [names[index] for index in order])
     rank.faults.inject("read", delay_ms=20)
@@ -111,7 +114,10 @@ def test_a_pass_reads_ahead_in_the_order_of_the_last(layerwise, monkeypatch):
 
 @pytest.fixture
 def sharer(template, monkeypatch):
-    """The name of a layer that is built last, reads the first one's KV, and is listed before it."""
+    """Adds a layer that reads the first layer's KV, and returns its name.
+
+    The layer is built last, but is listed before the layer whose KV it shares.
+    """
     owner, name = next(iter(template.tensors)), "model.layers.9.self_attn.attn"
     monkeypatch.setitem(template._layers, name, template._layers[owner])
     listed, register = specs.layers_by_group, WorkerSide.register
@@ -306,7 +312,7 @@ def test_a_child_of_a_multi_connector_recovers_too(start, store, two_children):
 
 
 def graphs_of(model, kv_transfer, **flags):
-    """The mode that vLLM settles on, for a platform that has graphs."""
+    """Returns the CUDA graph mode that vLLM would choose on a platform that has graphs."""
     args = EngineArgs(str(model), kv_transfer_config=KVTransferConfig(**kv_transfer), **flags)
     args.enable_prefix_caching = True
     args.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE

@@ -1,4 +1,4 @@
-"""Our metrics on their way through the release's own stats, log and Prometheus classes."""
+"""Our metrics pass through vLLM's own stats, logging and Prometheus classes."""
 
 import errno
 import json
@@ -82,7 +82,8 @@ def test_a_failed_layerwise_load_is_counted_once_and_whole(
 def test_a_multi_connectors_children_add_up(
     start, start_with_metrics, two_children, tmp_path, monkeypatch, serialised
 ):
-    monkeypatch.setattr(store_meter, "_INTERVAL_S", 0)  # so that both have news in one step
+    # This makes both children report in the same step.
+    monkeypatch.setattr(store_meter, "_INTERVAL_S", 0)
     start(kv_transfer=ucm(tmp_path / "second")).answer(PROMPT)
     engine, front = start_with_metrics(two_children, serialised)
     engine.answer(PROMPT)

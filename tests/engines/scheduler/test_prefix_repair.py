@@ -1,4 +1,4 @@
-"""A chain's new blocks are saved with whatever storage lacks of those before them."""
+"""When a request saves new blocks, it also saves the earlier blocks that storage has lost."""
 
 import errno
 import os
@@ -21,7 +21,7 @@ def document(seed, blocks=2, block_tokens=BLOCK):
 
 
 def answer_after_lookups(engine, *args, **kwargs):
-    """A tiny model's steps could otherwise be over before storage has said anything."""
+    """Waits for storage first, since the harness could otherwise finish before storage answers."""
     job = engine.add(*args, **kwargs)
     engine.await_lookups()
     engine.drain()

@@ -1,4 +1,7 @@
-"""KV that one of the engine's other caches has spoiled is not saved, nor is what follows it."""
+"""Tainted KV is not saved, and neither is the KV that follows it.
+
+KV is tainted if it comes from stale image embeddings or from another connector.
+"""
 
 import base64
 import inspect
@@ -50,7 +53,7 @@ def vision(model_of):
 
 @pytest.fixture
 def retrain(vision, tmp_path):
-    """Writes a projector's adapter over the last one, and gives the model that it amounts to."""
+    """Overwrites a LoRA adapter for the projector, and returns the model with it merged in."""
 
     def retrain(seed):
         adapter = make_adapter(tmp_path / "adapter", vision, seed, PROJECTOR)
@@ -74,7 +77,7 @@ def test_nothing_is_saved_from_an_old_adapters_embeddings(vision, store, tmp_pat
             stale, _ = engine.ask(TOKENS, image=CAT, lora_request=new)
             assert not stale.matches(reference(like, TOKENS, 3, CAT)), "vLLM has mended its cache"
         engine.correct_hits(TOKENS, image=DOG, lora_request=new, like=like)
-        # Its prefix cache still has the KV of those embeddings.
+        # vLLM's prefix cache still has the KV of the stale embeddings.
         engine.llm.llm_engine.reset_encoder_cache()
         engine.ask([*TOKENS, *TEXT], image=CAT, lora_request=new)
     with running_llm(vision, store, **TOWER) as fresh:
@@ -131,12 +134,15 @@ def test_a_step_that_ends_on_an_images_opening_token_reads_no_embedding(start, s
 
 
 class Foreign(UCMConnector):
-    """Under this name, it is any other connector that loads in the background."""
+    """Our connector under another name, which stands for any connector with asynchronous loads."""
 
 
 @pytest.fixture
 def with_foreign_kv(patched, start, store, tmp_path):
-    """Starts an engine whose other connector has TEXT, and gives a way to take that from it."""
+    """Starts an engine whose other connector has TEXT stored.
+
+    It also returns a function that empties the other connector's store.
+    """
 
     def with_foreign_kv():
         (theirs := tmp_path / "theirs").mkdir()
@@ -195,7 +201,8 @@ def test_foreign_kv_of_a_request_that_never_ran_is_not_saved(with_foreign_kv, st
     engine, _ = with_foreign_kv()
     job, pool = engine.add(TEXT), engine.scheduler.kv_cache_manager.block_pool
     engine.run_until(lambda: job.request.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
-    taken = pool.get_new_blocks(pool.get_num_free_blocks())  # so its last tokens find no room
+    # Taking every free block leaves no room for the request's last tokens.
+    taken = pool.get_new_blocks(pool.get_num_free_blocks())
     engine.run_until(lambda: pool.get_cached_block(job.request.block_hashes[0], [0]))
     engine.abort(job)
     pool.free_blocks(taken)
@@ -222,11 +229,11 @@ def ask(llm, tokens, **options):
 def test_kv_that_another_connector_brings_is_not_saved(model, store):
     """vLLM's connector for benchmarks fills all but a prompt's last token with a constant."""
     with in_process(model, kv_transfer_config=beside(store, "DecodeBenchConnector")) as llm:
-        # The second has the first's blocks from the prefix cache.
+        # The second prompt has a local hit on the first prompt's blocks.
         for tokens in (TEXT, TEXT[: 4 * BLOCK + 1]):
             assert not ask(llm, tokens).matches(reference(model, tokens, 3))
         assert not block_files(store)
-        # It brings nothing for a prompt of one token.
+        # That connector loads nothing for a prompt of one token.
         generate(llm, [7], BLOCK + 1)
         settle(llm)
         assert len(block_files(store)) == 1

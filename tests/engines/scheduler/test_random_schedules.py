@@ -16,13 +16,14 @@ def disturb(engine, store, rng):
         case 0:
             engine.abort(rng.choice(list(engine.jobs.values())))
         case 1 if files := block_files(store):
-            with contextlib.suppress(FileNotFoundError):  # the store can get there first
+            with contextlib.suppress(FileNotFoundError):  # The store may have removed the file.
                 rng.choice([flip_a_byte, lambda path: path.unlink()])(rng.choice(files))
         case 2:
             rng.choice(engine.faults).inject(rng.choice(["read", "write", "stat"]), error=errno.EIO)
         case 3:
             rng.choice(engine.faults).inject(rng.choice(["read", "write", "stat"]), delay_ms=3)
-        case 4 if not engine.is_mid_step:  # or vLLM has blocks that it is yet to free
+        # In the middle of a step, vLLM has blocks that it has yet to free.
+        case 4 if not engine.is_mid_step:
             assert engine.scheduler.reset_prefix_cache(True, reset_connector=rng.random() < 0.5)
         case _:
             engine.heal()

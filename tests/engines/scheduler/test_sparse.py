@@ -149,7 +149,9 @@ def test_a_multi_connector_is_refused(patched, start, store, two_children):
     two_children["kv_connector_extra_config"]["connectors"][0] = ucm(store, **SPARSE)
     with pytest.raises(UnsupportedError, match="cannot run with MultiConnector"):
         start(kv_transfer=two_children)
-    (worker,) = events._workers  # an engine would shut it down; the harness has lost it
+    # A real engine would shut this worker down, but the harness has no reference to it after a
+    # failed start.
+    (worker,) = events._workers
     worker.close()
 
 

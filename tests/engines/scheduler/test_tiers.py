@@ -46,7 +46,7 @@ def test_the_learned_policy_keeps_part_of_a_loop_that_lru_loses_whole(start, opt
     prompts = [prompt(6 * BLOCK + 5, seed) for seed in range(20)]
 
     def hit_blocks(rounds, **policy):
-        """The blocks that hit in the last round."""
+        """Returns how many blocks hit in the last round."""
         capacity = {"store_pipeline": "Cache", "cache_buffer_capacity_gb": 60 * BLOCK_GB}
         engine = start(**capacity, **options, **policy)
         return sum([engine.answer(each).cached_tokens for each in prompts * rounds][-20:]) // BLOCK
@@ -83,7 +83,8 @@ def test_a_hit_runs_on_from_files_into_memory(start, store):
     start().answer(PROMPT[: 3 * BLOCK])
     engine = start(prefix_caching=True)
     engine.answer(PROMPT[: 3 * BLOCK + 1])
-    engine.scheduler.reset_connector_cache()  # the head is now in the engine's cache and in files
+    # The prefix is now only in vLLM's prefix cache and in files.
+    engine.scheduler.reset_connector_cache()
     engine.ranks[0].faults.inject("write", error=errno.ENOSPC)
     engine.answer(PROMPT)
     assert len(block_files(store)) == 3 and engine.scheduler.reset_prefix_cache()

@@ -1,4 +1,4 @@
-"""What vLLM returns for each token of a prompt is the same with us as without."""
+"""vLLM's outputs for each prompt token are the same with our connector as without it."""
 
 import errno
 
@@ -18,7 +18,10 @@ pytestmark = pytest.mark.usefixtures("patched")
 
 
 def scoring(start):
-    """A request that may hit in vLLM's own cache before `start`, where the release allows it."""
+    """Returns sampling options that ask for prompt log-probabilities.
+
+    Where the release allows it, the request can have a local hit on the tokens before `start`.
+    """
     if "prompt_logprob_start" not in SamplingParams.__struct_fields__:
         return {"prompt_logprobs": 0}
     return {"prompt_logprobs": 0, "prompt_logprob_start": start, "skip_reading_prefix_cache": False}
@@ -32,7 +35,7 @@ def test_a_scoring_request_keeps_off_the_blocks_of_a_load_that_may_fail(start, a
     engine.add(PROMPT, 3)
     scored = engine.add(PROMPT, 3, sampling=scoring(4 * BLOCK))
     engine.await_lookups()
-    engine.drain()  # which checks every token
+    engine.drain()  # This checks every token.
     assert scored.cached_tokens <= 4 * BLOCK
 
 
@@ -65,7 +68,7 @@ def test_routed_experts_are_a_requests_own_or_are_refused(model_of, store):
         with pytest.raises((ValueError, UnsupportedError), match="--enable-return-routed-experts"):
             configure(model, ucm(store), **ROUTING)
         return
-    cleanup_dist_env_and_memory()  # the harness leaves process groups with none for experts
+    cleanup_dist_env_and_memory()  # The template's process groups lack the one for experts.
     with running_llm(model, store, {"use_layerwise": True}, **ROUTING) as engine:
         assert any("whole blocks" in line and "routed experts" in line for line in engine.log)
         rows, _ = routing(engine, PROMPT)

@@ -1,4 +1,4 @@
-"""Other ways to launch a real server. These are left out of the core set."""
+"""Other ways to launch a real server. The core set leaves these tests out."""
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +22,8 @@ PROMPT = prompt(6 * BLOCK + 7)
 
 def serve(model, store, *flags, config=None, **env):
     config = config or connector({"storage_backends": str(store)})
-    env["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"  # quicker; the restart tests spawn
+    # Forking is quicker. test_restart.py covers spawning.
+    env["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
     return Server(model, config, "--block-size", BLOCK, *flags, directory=store.parent, env=env)
 
 

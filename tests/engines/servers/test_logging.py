@@ -1,4 +1,4 @@
-"""What a client's text can do to a server's log."""
+"""Text from a client cannot forge a line in a server's log."""
 
 import json
 
@@ -18,7 +18,8 @@ def test_a_request_id_cannot_forge_a_line_under_a_root_handler(model, store, tmp
         "root": {"handlers": ["all"], "level": "INFO"},
     }
     (path := tmp_path / "logging.json").write_text(json.dumps(logging_config))
-    # A forked engine would inherit the handler of our own, from before that file was read.
+    # A forked engine would inherit our own log handler, which was installed before logging.json was
+    # read.
     env = {"VLLM_LOGGING_CONFIG_PATH": str(path), "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
     config = connector({"storage_backends": str(store)})
     with Server(model, config, "--block-size", 32, directory=tmp_path, env=env) as server:

@@ -66,7 +66,7 @@ def server(model, directory, runner, files):
 
 
 class TestAfterARestart(restart.AfterARestart):
-    """One pair of starts serves all of these. The last one ends the server's hits."""
+    """These tests share one restart. The last test stops the server from hitting."""
 
     def test_the_log_names_the_modules_and_the_failure_policy(self, server, runner):
         if runner:

@@ -1,4 +1,4 @@
-"""A prefill server and a decode server behind vllm-router, as docs/operations.md has them."""
+"""A producer and a consumer behind vllm-router, set up as in docs/operations.md."""
 
 import contextlib
 import json

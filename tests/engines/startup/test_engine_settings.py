@@ -1,4 +1,4 @@
-"""The table of vLLM's settings is whole, and what it says of each is what a launch does."""
+"""The table of vLLM's settings is complete, and a launch treats each setting as the table says."""
 
 import copy
 import dataclasses
@@ -39,7 +39,7 @@ PATHS |= {"AttentionConfig": "attention_config"}
 
 
 def classed(treatment, by):
-    """The installed release's entries of that class."""
+    """Returns the table's entries for the installed release that have this treatment."""
     return [
         entry
         for entry, rule in TABLE.rules.items()
@@ -117,7 +117,7 @@ def test_what_other_code_is_said_to_refuse_is_refused(template, template_of, ent
     value, named = REFUSED_BY_SUPPORT[entry.setting]
     changes = change(entry.setting, entry.value or value)
     if entry.setting == "ModelConfig.runner":
-        changes["model_config.runner_type"] = value  # which vLLM derives from it
+        changes["model_config.runner_type"] = value  # vLLM derives this field from `runner`.
     plan = template.scheduler_kv_config
     if entry.setting == "CacheConfig.mamba_cache_mode":
         plan = template_of("short convolution").scheduler_kv_config
@@ -158,7 +158,8 @@ def test_another_revision_of_remote_code_does_not_share(template):
 @pytest.mark.parametrize("name", TABLE.variables)
 def test_a_keyed_variable_splits_the_namespace_only_when_it_is_on(template, monkeypatch, name):
     config = template.configure(connector({}), {"model_config.quantization": "awq"})
-    ranks = [{"attention_backends": ["ROCM_AITER_FA"]}]  # so that each of them can act
+    # With this backend, every keyed variable has an effect.
+    ranks = [{"attention_backends": ["ROCM_AITER_FA"]}]
     for value, is_on in (("0", False), (TABLE.variables[name], False), ("1", True)):
         monkeypatch.setenv(name, value)
         assert bool(engine_settings.namespace_fields(config, ranks)) == is_on
@@ -185,7 +186,7 @@ def test_an_image_misses_on_a_server_whose_encoder_has_other_scales(start, tmp_p
 
 
 def with_a_new_setting(template, **moved):
-    """The cache's configuration, as a release that adds `state_key` would have it."""
+    """Imitates a release that adds the setting `state_key` to `CacheConfig`."""
     old = template.core.vllm_config.cache_config
     field = ("state_key", str, dataclasses.field(default="plain"))
     new = copy.copy(old)
@@ -246,7 +247,8 @@ def test_made_up_routing_leaves_nothing_for_a_real_server(model_of, store, monke
         assert engine.correct_hits(PROMPT) == 0
 
 
-# Real launches, each with the field that it has to change. test_isolation.py has further ones.
+# Each row is a real launch and the namespace field that it has to change.
+# namespace/test_isolation.py has more.
 LAUNCHES = [
     ("ModelConfig.dtype", "dense", {"dtype": "bfloat16"}, "dtype"),
     ("CacheConfig.block_size", "dense", {"block_size": 32}, "block_tokens"),

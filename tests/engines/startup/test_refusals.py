@@ -1,4 +1,7 @@
-"""A launch that we cannot serve ends before its weights are read. Here they are unreadable."""
+"""A launch that we cannot serve is refused before its weights are read.
+
+To prove that, the tests use models whose weights are unreadable.
+"""
 
 import contextlib
 import json

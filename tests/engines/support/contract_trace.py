@@ -1,7 +1,12 @@
-"""Records the engine attributes that our code really touches, to compare with the derived contract.
+"""Records which of vLLM's attributes our code accesses at run time.
 
-Each `owner.name` in the adapter and the patches is recompiled to report its owner first. A test
-uses `recording`. For a whole run, server processes included, load this file as a plugin:
+The static check derives a *contract* from our source: the list of the engine's names that we use.
+An access that is missing from the contract would go unchecked on a new release, so this trace looks
+for such accesses.
+
+The adapter and the patches are recompiled so that each `owner.name` becomes `hook(owner, "name",
+...).name`. The hook records the access, and returns `owner`. A single test uses `recording`. To
+trace a whole run, server processes included, load this file as a plugin:
 
     python -m pytest -p tests.engines.support.contract_trace tests/engines
 """
@@ -27,20 +32,26 @@ HOOK = "_contract_trace_touch"
 
 
 class Access(NamedTuple):
+    """A statement's use of the attribute `name` of the engine's class or module `owner`."""
+
     path: str
-    first_line: int  # of the statement
+    first_line: int  # The lines are those of the enclosing statement.
     last_line: int
     name: str
     owner: str
 
 
 class Instrumenter(ast.NodeTransformer):
+    """Wraps the owner in each attribute access, `getattr`, `hasattr` and `setattr` in the hook."""
+
     def __init__(self, path):
         self._path = os.path.relpath(path, ROOT)
         self._lines = (0, 0)
 
     def visit(self, node):
-        if isinstance(node, (ast.pattern, ast.arg)):  # these cannot hold a call, or are not run
+        """Tracks the current statement's lines. For an `if` or a `def`, they are its header's."""
+        # A pattern cannot hold a call, and an argument's annotation is never run.
+        if isinstance(node, (ast.pattern, ast.arg)):
             return node
         outer = self._lines
         if isinstance(node, ast.stmt):
@@ -74,7 +85,7 @@ class Instrumenter(ast.NodeTransformer):
 
 
 class Recorder:
-    """Appends each new touch to a file at once, since servers are killed rather than stopped."""
+    """The hook. It appends each new access to a file at once, because tests kill their servers."""
 
     def __init__(self, directory):
         self._directory = directory
@@ -91,6 +102,7 @@ class Recorder:
         return owner
 
     def _belongs_to_engine(self, kind, name, stores):
+        """Tells whether the engine defines the attribute, rather than our subclass or a library."""
         if name.startswith("__"):
             return False
         if isinstance(kind, types.ModuleType):
@@ -110,14 +122,15 @@ class Recorder:
 @contextlib.contextmanager
 def recording(directory):
     """Instruments the functions that exist already, and the modules that are imported later."""
-    # Code that is loaded meanwhile stays instrumented, so it has to find a hook afterwards too.
+    # A module that is imported during the recording stays instrumented, so it needs a hook that
+    # does nothing afterwards.
     vars(builtins).setdefault(HOOK, lambda owner, *_: owner)
     get_code = SourceFileLoader.get_code
 
     def load(loader, name):
         return _compiled(loader.path) if loader.path.startswith(WATCHED) else get_code(loader, name)
 
-    gc.unfreeze()  # the engine freezes its heap at start-up, which hides it from `get_objects`
+    gc.unfreeze()  # vLLM freezes its heap at start-up, which hides it from `get_objects`.
     originals = {
         function: function.__code__
         for function in gc.get_objects()
@@ -140,6 +153,7 @@ def recording(directory):
 
 
 def read_accesses(directory):
+    """Returns the accesses that all processes have recorded in `directory`."""
     lines = (
         line for file in Path(directory).glob("*.jsonl") for line in file.read_text().splitlines()
     )
@@ -147,7 +161,7 @@ def read_accesses(directory):
 
 
 def outside_the_contract(accessed, uses):
-    """The touches for which the contract has no use of that name in that same statement."""
+    """Returns the accesses for which the contract has no use of that name in that statement."""
     places = {(use.path, use.line, re.split("[.:]", use.symbol)[-1]) for use in uses}
     return sorted(
         access
@@ -160,6 +174,7 @@ def outside_the_contract(accessed, uses):
 
 
 def pytest_configure(config):
+    """Starts recording in this process and, through a sitecustomize.py, in its children."""
     stack = contextlib.ExitStack()
     config.add_cleanup(stack.close)
     directory = config.contract_trace = stack.enter_context(tempfile.TemporaryDirectory())
@@ -173,6 +188,7 @@ def pytest_configure(config):
 
 
 def pytest_sessionfinish(session):
+    """Fails the run if an access is missing from the contract, or if none was recorded."""
     from ucm_adapt.check import check_installed
 
     accessed = read_accesses(session.config.contract_trace)
@@ -194,6 +210,7 @@ def _compiled(path):
 
 
 def _nested(code):
+    """Yields a code object and those of all the functions and classes inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
@@ -201,4 +218,5 @@ def _nested(code):
 
 
 def _key(code):
+    """Identifies a function's code in both its original and its instrumented form."""
     return code.co_filename, code.co_firstlineno, code.co_name, code.co_freevars

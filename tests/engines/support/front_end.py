@@ -9,7 +9,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorLogg
 
 
 class FrontEnd:
-    """What an API server does with the stats of the second of two data-parallel engines."""
+    """Logs and exports stats as an API server does for the second of two data-parallel engines."""
 
     def __init__(self, template, kv_transfer, serialised=True):
         self._model, self._serialised = uuid.uuid4().hex, serialised

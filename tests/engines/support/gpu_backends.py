@@ -1,4 +1,4 @@
-"""vLLM's own GPU attention backends, in an engine on the CPU."""
+"""Runs vLLM's own GPU attention backends in an engine on the CPU."""
 
 import contextlib
 from unittest import mock
@@ -14,7 +14,11 @@ PATHS = {
 
 @contextlib.contextmanager
 def backend(name):
-    """Triton's kernels run in its interpreter. FlashAttention's are compiled: torch stands in."""
+    """Makes vLLM select that attention backend.
+
+    Triton's kernels run in Triton's interpreter. FlashAttention's kernels are compiled for a GPU,
+    so functions in torch replace them.
+    """
     with contextlib.ExitStack() as stack:
         chooser = mock.patch.object(type(current_platform), "get_attn_backend_cls")
         stack.enter_context(chooser).return_value = PATHS[name]

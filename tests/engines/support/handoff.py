@@ -4,7 +4,7 @@ FOR_EVER = 600_000  # A handoff_timeout_ms that no test reaches.
 
 
 def prefill_unwritten(producer, tokens):
-    """Answers with every write held up, as a slow mount would."""
+    """Prefills while every write hangs, and returns the kv_transfer_params for the consumer."""
     for rank in producer.ranks:
         rank.faults.inject("write", hang=True)
     job = producer.add(tokens)
@@ -13,6 +13,7 @@ def prefill_unwritten(producer, tokens):
 
 
 def is_kept_waiting(engine, job):
+    """Tells whether the request has still computed nothing after 20 more steps."""
     engine.await_lookups()
     for _ in range(20):
         engine.step()

@@ -1,6 +1,11 @@
-"""The release's real scheduler, cache manager and connector glue, over real tensors and no model.
+"""Runs vLLM's real scheduler and KV cache manager with our connector, on real tensors but no model.
 
-Each `Engine` is a copy of a template's parts, which starts in milliseconds.
+An `Engine` is built from the parts of a `Template`, so it starts in milliseconds. The test drives
+the engine's loop itself, and the oracle (oracle.py) checks all KV in every step. A typical test is:
+
+    start().answer(tokens)          # Computes the prompt, and saves its blocks.
+    job = start().answer(tokens)    # A restart: a new engine on the same store.
+    assert job.cached_tokens == 6 * BLOCK
 """
 
 import collections
@@ -33,21 +38,25 @@ from ucm_adapt.compat.registry import PatchModule, modules_for
 from ucm_adapt.store import Faults, Store
 
 BLOCK = 16
+# These two constructors' parameters differ between releases.
 (_STATS_FLAG,) = inspect.signature(Scheduler).parameters.keys() & {"log_stats", "collect_stats"}
 _RUNNER_CONNECTOR_PARAMETERS = inspect.signature(ActiveKVConnector).parameters
 
 
 def ucm(directory, **settings):
-    """A connector's launch configuration. Slow test machines must not turn hits into misses."""
+    """Returns the `kv_transfer_config` for our connector, with a store in `directory`.
+
+    The lookup timeout is long, so that a slow test machine does not turn hits into misses.
+    """
     defaults = {"storage_backends": str(directory), "lookup_timeout_ms": 30_000, "io_direct": False}
-    # Probes would add to the file operations that tests count.
+    # Health probes would add to the file operations that tests count.
     defaults["store_health"] = {"health_check_interval_s": 3600}
     return connector(defaults | settings, "ucm_adapt.vllm")
 
 
 @contextlib.contextmanager
 def patches(without=()):
-    """Every patch that the release needs, but for those with the names in `without`."""
+    """Applies every patch that the installed release needs, except those named in `without`."""
 
     def remaining_modules(*args):
         modules = modules_for(*args)
@@ -64,22 +73,32 @@ def patches(without=()):
 
 
 def is_needed(module, patch):
+    """Tells whether the matrix selects that patch for the installed release."""
     ranges = matrix.load()["vllm"].modules[module]
     return patch in matrix.selected(ranges, matrix.installed_release("vllm"))
 
 
 def is_selected(variant):
+    """Tells whether the matrix selects that variant for the installed release."""
     return variant in matrix.selected(
         matrix.load()["vllm"].variants, matrix.installed_release("vllm")
     )
 
 
 def _with_faults(side, faults):
+    """Makes the store that the "scheduler" or the "worker" side opens obey `faults`."""
     return mock.patch(f"ucm_adapt.vllm.{side}.side.Store", functools.partial(Store, faults=faults))
 
 
 class Rank:
-    model: Model  # once there is a scheduler
+    """One worker: its KV tensors, its worker-side connector, and the oracle as its model.
+
+    `runner_connector` is vLLM's own `ActiveKVConnector`, through which a model runner calls a
+    connector. `faults` injects errors and delays into this rank's file operations. The layers in
+    `layers_without_hook` run without calling the connector's per-layer hooks.
+    """
+
+    model: Model  # `Engine` sets this, since the oracle needs the scheduler's cache managers.
 
     def __init__(self, template, config, tensors):
         self.faults, self.tensors, self.layers_without_hook = Faults(), tensors, set()
@@ -104,6 +123,7 @@ class Rank:
         return self.connector._worker.transfers
 
     def execute(self, step, work):
+        """Does what vLLM's model runner does with the `SchedulerOutput` in `step`."""
         self.model.clear(step.new_block_ids_to_zero or ())
         if not step.total_num_scheduled_tokens:
             return copy.copy(self.runner_connector.no_forward(step))
@@ -130,13 +150,15 @@ class Rank:
 
 @dataclass
 class Job:
-    """A request, and what the model was asked to do for it."""
+    """A request, with the harness's record of what was computed for it."""
 
     request: Request
     sequence: Sequence
-    computed_tokens: int = 0  # tokens, recomputed ones included
-    cached_tokens: int | None = None  # tokens that were there when it first ran
-    params: dict | None = None  # the kv_transfer_params of its answer
+    computed_tokens: int = 0  # A token that is computed twice counts twice.
+    # The tokens that already had KV, from a local hit or a load, when the request first ran. It is
+    # None until then.
+    cached_tokens: int | None = None
+    params: dict | None = None  # The kv_transfer_params that came with the answer.
 
     @property
     def tokens(self):
@@ -144,6 +166,15 @@ class Job:
 
 
 class Engine:
+    """A scheduler and its ranks, with a loop that runs only when the test steps it.
+
+    `blocks` is the size of the KV pool, and `chunk` is the most tokens in one step. Prefix caching
+    is off by default, so that every hit comes from the store, unless the model has Mamba layers,
+    which need it. `changes` edits vLLM's configuration, as in `Template.configure`. `tensors` is a
+    function that makes one rank's KV tensors, and `on_stats` receives the scheduler's stats. Any
+    other keyword is a setting of the connector, unless `kv_transfer` gives the whole configuration.
+    """
+
     def __init__(
         self,
         template,
@@ -211,21 +242,28 @@ class Engine:
 
     @property
     def faults(self):
+        """The fault injectors of the scheduler side's store and of every rank's store."""
         return [self.lookup_faults, *(rank.faults for rank in self.ranks)]
 
     @property
     def is_mid_step(self):
+        """Whether a step has run whose output the scheduler has not received yet."""
         return bool(self._in_flight)
 
     @property
     def used_blocks(self):
         pool = self.scheduler.kv_cache_manager.block_pool
-        return pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()  # less the null block
+        return pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()  # The 1 is the null block.
 
     def add(
         self, prompt, new_tokens=1, *, identity=None, sampling=(), id=None, params=None, **fields
     ):
-        """`identity` stands for whatever, beside its tokens and salt, shapes the request's KV."""
+        """Queues a request, and returns its `Job`.
+
+        `identity` stands for any input other than the tokens and the salt that affects the KV, such
+        as a LoRA adapter: the oracle expects different KV for different identities. `params` are
+        the request's kv_transfer_params, and `fields` go to vLLM's `Request`.
+        """
         if params is not None:
             sampling = dict(sampling, extra_args={"kv_transfer_params": params})
         request = Request(
@@ -244,14 +282,17 @@ class Engine:
         return job
 
     def await_lookups(self):
-        """Otherwise a request can overtake one whose lookup is slower."""
+        """Waits for all lookups, so that no request overtakes another whose lookup is slower."""
         wait_for_lookups(self.scheduler.connector._scheduler.planner)
 
     def abort(self, job):
         self.scheduler.finish_requests(job.request.request_id, RequestStatus.FINISHED_ABORTED)
 
     def step(self):
-        """One turn of the engine's loop. With async scheduling, results come a turn late."""
+        """Runs one iteration of the engine's loop.
+
+        With async scheduling, the scheduler receives a step's output one iteration later.
+        """
         if self.scheduler.has_requests():
             step = self.scheduler.schedule()
             self._in_flight.append((step, self._execute(step)))
@@ -273,7 +314,7 @@ class Engine:
             self.step()
 
     def drain(self):
-        """Run as long as the real loop would, and check that nothing is lost or left over."""
+        """Steps until the engine is idle, and checks that no block leaked and no token is wrong."""
         self.run_until(lambda: not self.scheduler.has_requests() and not self._in_flight)
         assert self.used_blocks == 0
         assert not self.scheduler.requests
@@ -283,11 +324,13 @@ class Engine:
             assert job.tokens == job.sequence.tokens[: len(job.tokens)]
 
     def answer(self, *args, **kwargs):
+        """Adds a request, runs the engine until it is idle, and returns the request's `Job`."""
         job = self.add(*args, **kwargs)
         self.drain()
         return job
 
     def heal(self):
+        """Removes every injected fault."""
         for faults in self.faults:
             faults.heal()
 
@@ -297,6 +340,7 @@ class Engine:
             side.shutdown()
 
     def _execute(self, step):
+        """Runs a scheduled step on every rank, and merges their outputs as vLLM's executor does."""
         work = {}
         for request_id, count in step.num_scheduled_tokens.items():
             job = self.jobs[request_id]

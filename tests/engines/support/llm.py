@@ -1,4 +1,4 @@
-"""A whole engine in this process, with its real model runner, checked against transformers."""
+"""Runs a real vLLM `LLM` in the test's process, and checks its answers against transformers."""
 
 import contextlib
 import logging
@@ -16,6 +16,8 @@ from ucm_adapt.log import logger
 
 
 class _Lines(logging.Handler):
+    """Collects the messages of a log."""
+
     def __init__(self):
         super().__init__()
         self.lines = []
@@ -25,7 +27,7 @@ class _Lines(logging.Handler):
 
 
 def configure(model, kv_transfer, **flags):
-    """All that a front end does before it starts an engine."""
+    """Builds the `VllmConfig`, which is all that a front end does before it starts an engine."""
     transfer = KVTransferConfig(**kv_transfer)
     with starting_here():
         args = EngineArgs(str(model), kv_transfer_config=transfer, **DEFAULTS | flags)
@@ -33,6 +35,7 @@ def configure(model, kv_transfer, **flags):
 
 
 def generate(llm, prompt, count, image=None, **options):
+    """Returns `count` greedy tokens and their log-probabilities."""
     request = {"prompt_token_ids": prompt}
     if image is not None:
         request["multi_modal_data"] = {"image": image}
@@ -43,7 +46,7 @@ def generate(llm, prompt, count, image=None, **options):
 
 
 def settle(llm):
-    """Step until the saves are written, as a server's loop does."""
+    """Steps the engine until its saves are written, as a server's loop would."""
     core, give_up = llm.llm_engine.engine_core.engine_core, time.monotonic() + 60
     while core.scheduler.has_requests() or core.batch_queue:
         assert time.monotonic() < give_up, "the engine is stuck"
@@ -51,6 +54,8 @@ def settle(llm):
 
 
 class CheckedLLM:
+    """An `LLM` with our connector, its model's directory, and the lines that we have logged."""
+
     def __init__(self, llm, model, log):
         self.llm, self.model, self.log = llm, model, log
         self.core = llm.llm_engine.engine_core.engine_core
@@ -58,7 +63,7 @@ class CheckedLLM:
         self.transfers = get_kv_transfer_group()._worker.transfers
 
     def ask(self, prompt, count=3, *, image=None, settle=True, **options):
-        """The answer, and the blocks that we offered for it."""
+        """Returns the answer, and the number of blocks that hit in the store."""
         answer = generate(self.llm, prompt, count, image, **options)
         if settle:
             self.settle()
@@ -66,6 +71,10 @@ class CheckedLLM:
         return answer, int(hits[-1])
 
     def correct_hits(self, prompt, count=3, *, like=None, image=None, **options):
+        """Returns the blocks that hit, after checking the answer against transformers.
+
+        `like` is the model to compare with, if that is not the engine's own.
+        """
         answer, hits = self.ask(prompt, count, image=image, **options)
         expected = reference(like or self.model, prompt, count, image)
         assert answer.matches(expected), (answer, expected)
@@ -77,6 +86,7 @@ class CheckedLLM:
 
 @contextlib.contextmanager
 def running_llm(model, store, settings=(), **llm_args):
+    """Runs a `CheckedLLM` on `store`. `settings` go to the connector, and `llm_args` to vLLM."""
     config, log = KVTransferConfig(**ucm(store, **dict(settings))), _Lines()
     logger.addHandler(log)
     try:

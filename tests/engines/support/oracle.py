@@ -1,7 +1,10 @@
-"""A stand-in for the model that notices any wrong byte of KV.
+"""The oracle: a stand-in for the model that notices any wrong byte of KV.
 
-A token's KV is a function of every token up to it, and of whatever else should set the request
-apart. Each forward pass checks the whole context against that function before it adds to it.
+As in a real model, a token's KV depends on every token up to it. Here it is a rolling hash of those
+tokens, seeded with the request's identity, plus an offset for the layer, the shard and the element.
+So the right KV is known for every position. Each forward pass compares all the KV that it would
+read with those values, and then writes the KV of its new tokens. A block from another prompt, layer
+or rank, or one that was never loaded, raises `WrongKV`.
 """
 
 import itertools
@@ -14,15 +17,18 @@ from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from tests.cpu_engines.models import VOCABULARY
 from tests.cpu_engines.models import prompt as prompt
 
-_MODULUS = 1_000_003  # small enough for float32 to hold every value exactly
+_MODULUS = 1_000_003  # This is small enough for float32 to hold every value exactly.
 
 
 class WrongKV(AssertionError):
-    pass
+    """A forward pass found KV that does not belong to its request."""
 
 
 class Sequence:
-    """A prompt, its greedy continuation, and the state behind each position's KV."""
+    """A prompt and the tokens that a correct engine generates for it.
+
+    `states[i]` is the rolling hash of the tokens up to position i, from which their KV is made.
+    """
 
     def __init__(self, prompt_tokens, new_tokens, identity):
         self.tokens, states = list(prompt_tokens), []
@@ -38,22 +44,32 @@ class Sequence:
 
 @dataclass
 class Work:
-    """A request's part in one step."""
+    """One request's share of a step: the tokens from `start` to `end`.
+
+    `tables` holds the request's block table for each cache group.
+    """
 
     sequence: Sequence
     tables: tuple
     start: int
     end: int
     saw_wrong_kv: bool = False
-    # By group: the tokens into the step, and the block outside the table that gets that state.
+    # For each cache group: how many tokens into the step its checkpoint is taken, and the block
+    # outside the block table that receives it.
     checkpoints: dict = field(default_factory=dict)
 
     def sample(self):
+        """Returns the next token, which is wrong if the pass has read wrong KV."""
         return (self.sequence.tokens[self.end] + self.saw_wrong_kv) % VOCABULARY
 
 
 class Model:
-    """One rank's layers. A `lenient` one answers wrong KV as a real one does, with wrong tokens."""
+    """One rank's layers, which check and write KV in the engine's real tensors.
+
+    A `lenient` model does not raise `WrongKV`. Like a real model, it goes on to write wrong KV and
+    to sample a wrong token. Layerwise loads need that, since a pass can run on a load that fails,
+    and the connector then has to discard its results.
+    """
 
     def __init__(self, tensors, groups, managers, shard, lenient):
         self._tensors, self._shard, self._lenient = tensors, shard, lenient
@@ -65,11 +81,15 @@ class Model:
         self._states = [name for name in tensors if isinstance(self._groups[name][1], MambaManager)]
 
     def clear(self, block_ids):
+        """Zeroes the attention layers' blocks that the scheduler asks a runner to zero."""
         for layer in self._tensors.keys() - self._states:
             self._tensors[layer][list(block_ids)] = 0
 
     def copy_states_forward(self, batch):
-        """As vLLM's runners do, before they let a connector start."""
+        """Copies each request's recurrent state into the block that this step will update.
+
+        vLLM's runners do the same before they let a connector start its loads.
+        """
         for layer, work in itertools.product(self._states, batch):
             if work.start:
                 for piece in self._pieces(layer):
@@ -79,7 +99,7 @@ class Model:
                     piece[after] = piece[before].clone()
 
     def forward(self, layer, batch):
-        """Check each request's KV from before its `start`, and write it up to its `end`."""
+        """Checks each request's KV before its `start`, and writes its KV up to its `end`."""
         base = 1000 * (list(self._tensors).index(layer) + 8 * self._shard)
         for work in batch:
             (self._update_state if layer in self._states else self._attend)(layer, work, base)
@@ -88,6 +108,7 @@ class Model:
         return [piece[self._state_block(layer, work, work.end)] for piece in self._pieces(layer)]
 
     def _attend(self, layer, work, base):
+        """Runs an attention layer, which reads the earlier tokens that are within its window."""
         (index, manager), tensor = self._groups[layer], self._tensors[layer]
         tensor = tensor if tensor.dim() == 4 else tensor.unsqueeze(1)
         _, heads, block_tokens, channels = tensor.shape
@@ -103,6 +124,7 @@ class Model:
         tensor[blocks[old:], :, offsets[old:]] = kv[old:] + work.saw_wrong_kv
 
     def _update_state(self, layer, work, base):
+        """Runs a recurrent layer, which reads only the state after the previous token."""
         states, block = work.sequence.states, self._state_block(layer, work, work.end)
         for piece in self._pieces(layer):
             if work.start and (piece[block] != states[work.start - 1] + base).any():
@@ -113,13 +135,13 @@ class Model:
                 piece[checkpoint] = states[passed - 1] + base + work.saw_wrong_kv
 
     def _checkpoint(self, layer, work):
-        """The tokens after which a prefill leaves a second state, and the block that gets it."""
+        """Returns the token count of a prefill's extra state, and the block that receives it."""
         index, manager = self._groups[layer]
         if hasattr(manager, "take_pending_prefill_checkpoints"):
             offset, block = work.checkpoints.get(index, (0, None))
             return work.start + offset, block
-        # Given the block before its own, a prefill leaves there the state at the last place
-        # where a hit can end, which need not be that block's end.
+        # In other releases the checkpoint goes into the table's block before the running state's.
+        # It is the state at the last place where a hit can end, which need not be that block's end.
         slot_end, passed = (
             (work.end - 1) // size * size
             for size in (manager.block_size, manager.scheduler_block_size)
@@ -132,9 +154,11 @@ class Model:
             raise WrongKV(f"shard {self._shard}, {where}")
 
     def _pieces(self, layer):
+        """Returns the tensors that make up a recurrent layer's state."""
         tensor = self._tensors[layer]
         return tensor if isinstance(tensor, list) else [tensor.view(torch.float32)]
 
     def _state_block(self, layer, work, tokens):
+        """Returns the block that holds the state after that many tokens."""
         index, manager = self._groups[layer]
         return work.tables[index][(tokens - 1) // manager.block_size]

@@ -1,6 +1,7 @@
-"""Sparse attention's reference: transformers, in one pass, with the unchosen blocks masked.
+"""The reference for sparse attention: one pass of transformers, with unselected blocks masked.
 
-It has no cache, table or batch, and shares only the method's two functions with the product.
+The reference has no KV cache, block table or batch. It shares only the sparse method's `summarise`
+and `score` with the code under test.
 """
 
 import copy
@@ -13,11 +14,13 @@ import transformers
 from tests.cpu_engines.models import Answer, _load
 from ucm_adapt.sparse.method import Method
 
-FIRST, LATEST, SHORTEST, STRIDE = 1, 2, 4, 5  # the default settings
+FIRST, LATEST, SHORTEST, STRIDE = 1, 2, 4, 5  # These are the defaults of the sparse settings.
 
 
 @dataclass
 class MaskedReference:
+    """Computes what the model in `directory` should answer under a sparse method."""
+
     directory: object
     method: Method
     ratio: float = 0.3
@@ -26,7 +29,7 @@ class MaskedReference:
 
     @torch.inference_mode()
     def answer(self, prompt, tokens):
-        """The likeliest token at each place of an answer, given the tokens before it."""
+        """Returns the likeliest token at each position of `tokens`, after the tokens before it."""
         self._prompt_tokens = len(prompt)
         transformers.AttentionInterface.register("masked", self._attend)
         model = copy.deepcopy(_load(self.directory))
@@ -36,7 +39,7 @@ class MaskedReference:
         return Answer(best.tolist(), logprobs.tolist())
 
     def matching(self, prompt, answer):
-        """How many of the answer's leading tokens and log-probabilities are this reference's."""
+        """Counts the answer's leading tokens that match the reference, in log-probability too."""
         ours = self.answer(prompt, answer.tokens)
         pairs = zip(ours.tokens, answer.tokens, ours.logprobs, answer.logprobs, strict=True)
         return [*(a == b and abs(x - y) < 1e-4 for a, b, x, y in pairs), False].index(False)
@@ -56,6 +59,7 @@ class MaskedReference:
         return output.transpose(1, 2).contiguous(), None
 
     def _hide(self, visible, query, key):
+        """Clears, in the mask `visible`, the blocks that each decoded token does not select."""
         block_of, chosen_at = torch.arange(key.shape[1]) // self.block, -math.inf
         for at in range(max(self._prompt_tokens, (SHORTEST - 1) * self.block), key.shape[1]):
             if at % self.block == 0 or at - chosen_at >= STRIDE:
@@ -63,6 +67,7 @@ class MaskedReference:
             visible[:, at] &= torch.isin(block_of, torch.tensor(chosen))
 
     def _choose(self, query, key, blocks):
+        """Returns the first blocks, the best-scoring blocks and the latest blocks."""
         others = key[:, FIRST * self.block : (blocks - LATEST) * self.block]
         summary = self.method.summarise(others.unflatten(1, (-1, self.block)).transpose(0, 1))
         grouped = query.unflatten(0, (1, len(key), -1))

@@ -1,4 +1,8 @@
-"""One real engine's parts, which show how this release configures itself and lays out its KV."""
+"""Boots one real vLLM engine, whose parts the harness copies for each of its own engines.
+
+That way the harness uses the installed release's real configuration, cache groups and KV layout,
+and the tests pay for vLLM's slow start only once for each kind of model.
+"""
 
 import copy
 import dataclasses
@@ -15,22 +19,26 @@ from tests.cpu_engines.in_process import DEFAULTS, starting_here
 from tests.cpu_engines.server import connector
 from ucm_adapt.vllm.connector import UCMConnector
 
-# One that is collected takes the process groups of all the others with it.
+# Every `LLM` is kept alive, because collecting one destroys the process groups that all of them
+# share.
 _engines = []
 
 
 @dataclasses.dataclass
 class Template:
+    """The parts of a real engine that has started, and that serves no request."""
+
     llm: LLM
     core: object
     worker: object
     scheduler_kv_config: object
     worker_kv_config: object
-    tensors: dict  # by layer, as the model runs them
-    block_size: int  # the scheduler's
+    tensors: dict  # The KV tensors by layer name, in the order in which the model runs them.
+    block_size: int  # The scheduler's block size, which is the alignment.
 
     @classmethod
     def boot(cls, model, blocks=512, **llm_args):
+        """Starts vLLM on `model`, and records the KV tensors that it gives to the connector."""
         with (
             starting_here(),
             mock.patch.object(
@@ -39,7 +47,8 @@ class Template:
                 autospec=True,
                 side_effect=UCMConnector.register_kv_caches,
             ) as spy,
-            mock.patch("ucm_adapt.vllm.startup.support.require_patches"),  # it serves no request
+            # A template serves no request, so it needs no patches.
+            mock.patch("ucm_adapt.vllm.startup.support.require_patches"),
         ):
             in_memory = connector({"store_pipeline": "Cache"}, "ucm_adapt.vllm")
             llm_args |= {"kv_transfer_config": KVTransferConfig(**in_memory), "max_num_seqs": 128}
@@ -61,7 +70,7 @@ class Template:
         )
 
     def with_group_of(self, other, layer):
-        """As if the model also had the cache group in which `other` keeps that layer."""
+        """Returns a template that also has the cache group in which `other` keeps `layer`."""
 
         def joined(ours, theirs):
             (group,) = (g for g in theirs.kv_cache_groups if layer in g.layer_names)
@@ -80,7 +89,7 @@ class Template:
         )
 
     def configure(self, kv_transfer, changes):
-        """A copy of the engine's configuration, with changes such as {"cache_config.x": 1}."""
+        """Returns a copy of the `VllmConfig`, with `changes` such as {"cache_config.x": 1}."""
         config = copy.copy(self.core.vllm_config)
         for part in ("model", "cache", "scheduler", "parallel", "attention", "compilation"):
             setattr(config, f"{part}_config", copy.copy(getattr(config, f"{part}_config")))
@@ -91,7 +100,7 @@ class Template:
         return config
 
     def empty_tensors(self):
-        """With the same strides and shared bytes, and NaN in every element."""
+        """Returns new KV tensors with the real ones' strides and shared storage, full of NaN."""
         storages = {}
 
         def like(tensor):

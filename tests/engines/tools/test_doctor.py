@@ -42,7 +42,7 @@ def refuse(module):
 
 @pytest.fixture
 def scratch(tmp_path, monkeypatch):
-    """Where the trial makes its directories."""
+    """The directory in which the trial makes its temporary directories."""
     (tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
     return tmp_path / "scratch"
@@ -118,7 +118,7 @@ def the_states(files):
 @pytest.mark.parametrize(("kind", "choose"), [("plain", one_block), (HYBRID, the_states)])
 def test_the_trial_fails_on_zeroed_kv(scratch, kind, choose):
     if kind == "short-convolution":
-        choose = one_block  # such a state is forgotten long before the prompt ends
+        choose = one_block  # This model forgets a zeroed state long before the prompt ends.
 
     def forge_before_the_restart(step):
         if step.endswith("restarting the server"):

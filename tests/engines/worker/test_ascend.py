@@ -1,4 +1,7 @@
-"""vllm-ascend's tensors, specs and connector names, rebuilt on a CPU from its source."""
+"""The connector handles vllm-ascend's tensors, specs and connector names.
+
+The tests rebuild those on a CPU, after vllm-ascend's source.
+"""
 
 import contextlib
 import copy
@@ -159,7 +162,10 @@ def test_only_its_specs_of_plain_layers_are_accepted(
 
 @pytest.fixture
 def registered():
-    """As vllm-ascend's plugin leaves the registry. Its module cannot be imported here either."""
+    """Fills the connector registry as vllm-ascend's plugin does.
+
+    The module that the plugin registers cannot be imported here either.
+    """
     with mock.patch.dict(KVConnectorFactory._registry):
         for name in ("UCMConnector", "UCMConnectorV1"):
             KVConnectorFactory._registry.pop(name, None)

@@ -1,4 +1,4 @@
-"""Whole engines whose KV goes by the portable device, or by a CUDA driver that has a fault."""
+"""Real engines hit through torch's copy path, and in spite of faults in the CUDA driver."""
 
 import logging
 
@@ -35,7 +35,7 @@ def on_stand_in(monkeypatch):
 
 
 def hits_after_saving(engine):
-    """Both directions, since the engine's own cache is emptied in between."""
+    """Saves a new prompt, empties vLLM's prefix cache, and returns the blocks that then load."""
     assert engine.correct_hits(NEW) == 0
     assert engine.llm.reset_prefix_cache()
     return engine.correct_hits(NEW)
@@ -81,7 +81,8 @@ def test_an_engine_answers_past_a_copy_that_never_ends(model, store, on_stand_in
         assert any("has not ended after 1000 ms" in line for line in engine.log)
         on_stand_in.StandInHeal()
         until(lambda: on_stand_in.StandInQueuedCopies() == 0)
-        for tokens in (NEW, STORED):  # from the engine's own cache, where the late copy is not
+        # These are local hits, which show that the late copy has not damaged vLLM's prefix cache.
+        for tokens in (NEW, STORED):
             engine.correct_hits(tokens)
 
 

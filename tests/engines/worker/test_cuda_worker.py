@@ -1,4 +1,4 @@
-"""The connector's worker side on KV that only the (stand-in) CUDA driver can reach."""
+"""The worker side loads and saves KV that only the stand-in CUDA driver can reach."""
 
 import logging
 import types
@@ -33,7 +33,8 @@ def on_gpu(template, monkeypatch):
         for name, like in template.tensors.items():
             buffer = StandInBuffer(like.numel() * like.element_size())
             flat = torch.frombuffer(buffer.bytes, dtype=like.dtype).fill_(torch.nan)
-            # Heads outermost, as FlashInfer can have them: a block has a fragment for each.
+            # The heads are outermost, as FlashInfer can have them, so a block has one fragment for
+            # each head.
             layer = flat.view(like.transpose(0, 1).shape).transpose(0, 1)
             made[name] = layer.as_subclass(OnStandIn)
             made[name].buffer = buffer
@@ -80,7 +81,8 @@ def test_the_calls_that_are_broken_in_turn_are_all_that_the_driver_has(on_gpu):
     assert sorted(each_call()) == sorted(driver().StandInFunctions().decode().split())
 
 
-# The core set has one call that leads to torch, to another path, and to pageable memory.
+# The core set breaks three calls, which fall back to torch, to another copy path and to pageable
+# memory.
 CORE = {"cuInit", "cuMemcpyBatchAsync", "cuMemHostRegister"}
 
 
@@ -124,7 +126,10 @@ def answer_without_draining(engine, tokens):
 
 
 def land_late_copies_under_a_full_cache(engine):
-    """The oracle would notice a late copy in a block that has gone to another request."""
+    """Lets the stalled copies run while another request uses the free blocks.
+
+    The oracle would notice a late copy into a block that has gone to that request.
+    """
     engine.run_until(lambda: not engine.scheduler.has_requests() and not engine.is_mid_step)
     assert engine.used_blocks > 0
     free = engine.scheduler.kv_cache_manager.block_pool.get_num_free_blocks()

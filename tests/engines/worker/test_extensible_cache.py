@@ -1,4 +1,7 @@
-"""The order of a GPU's start, in which vLLM builds the connector last, on the final KV views."""
+"""With an extensible KV cache, vLLM builds the connector last, on the final views of the KV.
+
+These tests follow that order of a GPU's start.
+"""
 
 import contextlib
 from unittest import mock
@@ -45,7 +48,7 @@ def extensible(model, store, **options):
 
 
 def use_the_last_blocks_first(engine):
-    """They lie at the edge of the committed memory."""
+    """Reverses the free list, because the last blocks lie at the edge of the committed memory."""
     queue = engine.core.scheduler.kv_cache_manager.block_pool.free_block_queue
     queue.append_n(queue.popleft_n(queue.num_free_blocks)[::-1])
 

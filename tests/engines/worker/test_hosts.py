@@ -1,4 +1,4 @@
-"""Workers share out the memory of the host, or the container, that each is really on."""
+"""Workers divide the memory of the host or container on which they really run."""
 
 import os
 
@@ -25,7 +25,7 @@ def small_host(monkeypatch):
 @pytest.mark.usefixtures("small_host")
 @pytest.mark.parametrize("are_apart", [False, True])
 def test_ranks_divide_memory_only_with_those_beside_them(model, store, monkeypatch, are_apart):
-    """As under Ray, the flags say that there is one node."""
+    """The flags claim a single node even if the ranks are apart, as they do under Ray."""
     monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "fork")
     if are_apart:
         monkeypatch.setattr(hosts, "memory_identity", lambda: (get_world_group().rank,))
