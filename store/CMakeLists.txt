@@ -42,7 +42,7 @@ add_library(ucm_store STATIC
   src/format/crc32c.cc
   src/stages/block_copy.cc
   src/stages/buffer_pool.cc
-  src/stages/cache/block_table.cc
+  src/stages/cache/block_index.cc
   src/stages/cache/cache_stage.cc
   src/stages/cache/policy/cached_chains.cc
   src/stages/cache/policy/learned_policy.cc

@@ -35,9 +35,9 @@ struct Use {
 
   // Returns the use of the block at this index among the used blocks.
   Use Of(size_t block) const { return {time_ns, depth + block}; }
-  // The block with the lowest rank is evicted first. Each level of depth subtracts 100 ns, which is
-  // the finest step in a time that all common file systems keep.
-  int64_t Rank() const { return time_ns - 100 * static_cast<int64_t>(depth); }
+  // The block with the earliest such time is evicted first. Each level of depth subtracts 100 ns,
+  // which is the finest step in a time that all common file systems keep.
+  int64_t EvictionTime() const { return time_ns - 100 * static_cast<int64_t>(depth); }
 };
 
 // A load or a dump. The block `hashes[i]` moves to or from the slot `slots[i]` of `memory`.

@@ -29,7 +29,7 @@ class Recency {
   int64_t TimeOf(Use use) const {
     const auto step = std::clamp<int64_t>((use.time_ns - oldest_) / 32, 1, longest_step_);
     use.time_ns -= use.time_ns % static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(step)));
-    return use.Rank();
+    return use.EvictionTime();
   }
 
   // Returns the time to set on the block's file, or nothing if this process has already set one

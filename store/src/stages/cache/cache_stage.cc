@@ -6,14 +6,14 @@
 #include "core/thread_pool.h"
 #include "stages/batch.h"
 #include "stages/block_copy.h"
-#include "stages/cache/block_table.h"
+#include "stages/cache/block_index.h"
 #include "stages/next_stage.h"
 #include "stages/shared_reads.h"
 
 namespace ucm {
 namespace {
 
-using Buffer = BlockTable::Buffer;
+using Buffer = BlockIndex::Buffer;
 using Wanted = std::function<bool()>;
 
 // The deadline for repeating a write that failed. No caller waits for that write.
@@ -25,7 +25,7 @@ class CacheExecutor : public std::enable_shared_from_this<CacheExecutor> {
  public:
   CacheExecutor(const CacheOptions& options, std::unique_ptr<Stage> next_stage,
                 std::unique_ptr<CachePolicy> policy)
-      : table(options, std::move(policy), *counters),
+      : block_index(options, std::move(policy), *counters),
         next(std::move(next_stage)),
         max_dirty_bytes_(options.capacity_bytes / 2),
         load_pool_("ucm-cache-out", options.copy_threads, options.max_queued_blocks),
@@ -41,7 +41,7 @@ class CacheExecutor : public std::enable_shared_from_this<CacheExecutor> {
   // pool.
   bool QueueLoad(const Block& block) {
     const auto self = shared_from_this();
-    if (Buffer bytes = table.Find(block.address(), block.memory(), block.use())) {
+    if (Buffer bytes = block_index.Find(block.address(), block.memory(), block.use())) {
       return QueueCopy(block, bytes, counters.get());
     }
     if (!next) {
@@ -72,7 +72,7 @@ class CacheExecutor : public std::enable_shared_from_this<CacheExecutor> {
     if (!next) return;
     next->Touch(partition, hashes, use);
     for (size_t i = 0; i < hashes.size() && HasDirtyRoom(); ++i) {
-      const auto [bytes, source] = table.TakeFailedWrite({hashes[i], partition});
+      const auto [bytes, source] = block_index.TakeFailedWrite({hashes[i], partition});
       if (!bytes) continue;
       const auto batch = std::make_shared<const Batch>(
           std::make_shared<Task>(1, kRewriteTimeout),
@@ -82,7 +82,7 @@ class CacheExecutor : public std::enable_shared_from_this<CacheExecutor> {
   }
 
   const std::shared_ptr<Counters> counters = std::make_shared<Counters>();
-  BlockTable table;
+  BlockIndex block_index;
   const std::unique_ptr<Stage> next;
 
  private:
@@ -95,13 +95,13 @@ class CacheExecutor : public std::enable_shared_from_this<CacheExecutor> {
     const Wanted wanted = [&] { return reads_.StillWanted(key); };
     const Memory& shape = first.memory();
     // The block may have arrived while this job was queued.
-    Buffer bytes = table.Find(first.address(), shape, first.use());
+    Buffer bytes = block_index.Find(first.address(), shape, first.use());
     Counters* hit_counters = bytes ? counters.get() : nullptr;
     const Status status = bytes ? Status{} : CatchAsStatus([&]() -> Status {
-      if (!(bytes = table.Allocate(shape.block_size(), wanted))) return {Outcome::kCancelled};
+      if (!(bytes = block_index.Allocate(shape.block_size(), wanted))) return {Outcome::kCancelled};
       const Status loaded =
           TransferWithNextStage(*next, &Stage::Load, first, bytes->segments, wanted);
-      if (loaded.ok()) table.Insert(first.address(), shape, bytes, first.use());
+      if (loaded.ok()) block_index.Insert(first.address(), shape, bytes, first.use());
       return loaded;
     });
     if (status.outcome == Outcome::kCancelled) return;
@@ -126,7 +126,7 @@ class CacheExecutor : public std::enable_shared_from_this<CacheExecutor> {
     const Wanted wanted = [&] { return block.Pending(); };
     const Memory& shape = block.memory();
     const auto reservation = next ? ReserveDirtyBytes(shape.block_size(), wanted) : nullptr;
-    const Buffer bytes = table.Allocate(shape.block_size(), wanted);
+    const Buffer bytes = block_index.Allocate(shape.block_size(), wanted);
     if (!bytes) return {Outcome::kCancelled};
     StartCopy(block, Device::Direction::kFromEngine, AsBlockBuffer(bytes),
               [=, this] { return InsertAndFlush(block, bytes, reservation); });
@@ -135,7 +135,7 @@ class CacheExecutor : public std::enable_shared_from_this<CacheExecutor> {
 
   Status InsertAndFlush(const Block& block, const Buffer& bytes,
                         const std::shared_ptr<void>& reservation) {
-    table.Insert(block.address(), block.memory(), bytes, block.use());
+    block_index.Insert(block.address(), block.memory(), bytes, block.use());
     counters->CountDump(block.memory().block_size());
     if (next) {
       QueueFlush(block, bytes, reservation);
@@ -148,7 +148,7 @@ class CacheExecutor : public std::enable_shared_from_this<CacheExecutor> {
   void QueueFlush(const Block& block, const Buffer& bytes,
                   const std::shared_ptr<void>& reservation) {
     const auto end = [self = shared_from_this(), block](const Status& status) {
-      if (!status.ok()) self->table.MarkWriteFailed(block.address(), block.transfer().memory);
+      if (!status.ok()) self->block_index.MarkWriteFailed(block.address(), block.transfer().memory);
       block.Settle(status);
     };
     const bool queued =
@@ -208,7 +208,7 @@ class CacheStage final : public Stage, public MemoryTier {
   ~CacheStage() override { executor_->Stop(); }
 
   void Prepare(const Memory& memory) override {
-    executor_->table.Prepare(memory);
+    executor_->block_index.Prepare(memory);
     // The next stage only ever sees this stage's host buffers, and never the engine's memory.
     // Prepare() reads just the shape of a memory, so any non-null address will do here.
     const Segment unread(reinterpret_cast<std::byte*>(this), memory.block_size());
@@ -216,7 +216,7 @@ class CacheStage final : public Stage, public MemoryTier {
   }
 
   void Lookup(std::shared_ptr<Task> task, Query query) override {
-    const std::vector<bool> found = executor_->table.Contains(query);
+    const std::vector<bool> found = executor_->block_index.Contains(query);
     executor_->counters->lookup_blocks += found.size();
     executor_->counters->lookup_hits += std::ranges::count(found, true);
     task->SettleWhere(found, Outcome::kOk);
@@ -238,14 +238,14 @@ class CacheStage final : public Stage, public MemoryTier {
   }
 
   void Touch(const Partition& partition, const std::vector<Hash>& hashes, Use use) override {
-    executor_->table.Observe(partition, hashes, use);
+    executor_->block_index.Observe(partition, hashes, use);
     for (size_t i = 0; i < hashes.size(); ++i)
-      executor_->table.Touch({hashes[i], partition}, use.Of(i));
+      executor_->block_index.Touch({hashes[i], partition}, use.Of(i));
     executor_->TouchNext(partition, hashes, use);
   }
 
   Health CheckHealth() override {
-    executor_->table.DropExpired();  // An idle server calls no other method.
+    executor_->block_index.DropExpired();  // An idle server calls no other method.
     return next_ ? next_->CheckHealth() : Health{};
   }
 
@@ -263,12 +263,12 @@ class CacheStage final : public Stage, public MemoryTier {
     QueueLoads(std::move(task), std::move(transfer));
   }
 
-  void Clear() override { executor_->table.Clear(); }
-  std::vector<Change> TakeChanges() override { return executor_->table.TakeChanges(); }
+  void Clear() override { executor_->block_index.Clear(); }
+  std::vector<Change> TakeChanges() override { return executor_->block_index.TakeChanges(); }
 
  private:
   void Observe(const Transfer& transfer) {
-    executor_->table.Observe(transfer.partition, transfer.hashes, transfer.use);
+    executor_->block_index.Observe(transfer.partition, transfer.hashes, transfer.use);
   }
 
   void QueueLoads(std::shared_ptr<Task> task, Transfer transfer) {

@@ -35,9 +35,9 @@ void Collector::Run() {
                                                  double(options_.capacity_bytes);
   };
   std::unique_lock lock(mutex_);
-  for (bool settled = true; !stopped_;) {
-    if (settled) changed_.wait(lock, due);
-    settled = !changed_.wait_for(lock, kLandingTime, due);
+  for (bool is_quiet = true; !stopped_;) {
+    if (is_quiet) changed_.wait(lock, due);
+    is_quiet = !changed_.wait_for(lock, kLandingTime, due);
     if (stopped_) return;
     unsurveyed_ = 0;
     lock.unlock();
@@ -90,16 +90,16 @@ bool Collector::Admit(size_t bytes, const std::function<bool()>& wanted) {
 void Collector::Collect() {
   const FanOutDirectories fan_outs = ListFanOutDirectories();
   std::vector<const FanOutDirectories::value_type*> shuffled;
-  for (const auto& prefix : fan_outs) shuffled.push_back(&prefix);
+  for (const auto& hash_prefix : fan_outs) shuffled.push_back(&hash_prefix);
   std::ranges::shuffle(shuffled, random_);
 
   std::vector<File> sample;
-  size_t sampled_prefixes = 0, sampled_blocks = 0, sampled_bytes = 0;
-  for (; sampled_prefixes < fan_outs.size() && sampled_blocks < kSampleBlocks && !stopped_;
-       ++sampled_prefixes) {
-    const auto& [prefix, directories] = *shuffled[sampled_prefixes];
+  size_t sampled_fan_outs = 0, sampled_blocks = 0, sampled_bytes = 0;
+  for (; sampled_fan_outs < fan_outs.size() && sampled_blocks < kSampleBlocks && !stopped_;
+       ++sampled_fan_outs) {
+    const auto& [hash_prefix, directories] = *shuffled[sampled_fan_outs];
     for (const std::string& directory : directories) {
-      for (File& file : BlocksIn(directory, prefix)) {
+      for (File& file : BlocksIn(directory, hash_prefix)) {
         sampled_blocks += file.name.ends_with(".0");
         sampled_bytes += file.size;
         sample.push_back(std::move(file));
@@ -107,14 +107,14 @@ void Collector::Collect() {
     }
   }
   const auto publish_total = [&] {
-    counters_.used_bytes = sampled_bytes * fan_outs.size() / std::max<size_t>(sampled_prefixes, 1);
+    counters_.used_bytes = sampled_bytes * fan_outs.size() / std::max<size_t>(sampled_fan_outs, 1);
   };
   publish_total();
   if (sample.empty()) return void(allowance_ = kMinAllowance);
   std::ranges::sort(sample);
   recency_.NoteOldest(sample.front().time_ns);
   const double capacity =
-      double(options_.capacity_bytes) * double(sampled_prefixes) / double(fan_outs.size());
+      double(options_.capacity_bytes) * double(sampled_fan_outs) / double(fan_outs.size());
   // A store that is far over its capacity has many writers, so each may write only one block for
   // each survey.
   const double room = 1 - double(sampled_bytes) / capacity;
@@ -125,10 +125,10 @@ void Collector::Collect() {
   while (double(sampled_bytes -= last_evicted->size) > kCollectDownTo * capacity) ++last_evicted;
   publish_total();
   for (const auto* entry : shuffled) {
-    const auto& [prefix, directories] = *entry;
+    const auto& [hash_prefix, directories] = *entry;
     if (stopped_) return;
     for (const std::string& directory : directories) {
-      for (const File& file : BlocksIn(directory, prefix)) {
+      for (const File& file : BlocksIn(directory, hash_prefix)) {
         if (file <= *last_evicted && Remove(directory + "/" + file.name)) Credit(file.size);
       }
     }
@@ -136,10 +136,10 @@ void Collector::Collect() {
 }
 
 void Collector::Expire() {
-  for (const auto& [prefix, directories] : ListFanOutDirectories()) {
+  for (const auto& [hash_prefix, directories] : ListFanOutDirectories()) {
     for (const std::string& directory : directories) {
       if (stopped_) return;
-      for (const File& file : BlocksIn(directory, prefix)) {
+      for (const File& file : BlocksIn(directory, hash_prefix)) {
         if (recency_.HasExpired(file.time_ns)) Remove(directory + "/" + file.name);
       }
     }
@@ -152,9 +152,9 @@ Collector::FanOutDirectories Collector::ListFanOutDirectories() {
     const std::string top = root + "/" + std::string(names::kTop) + "/";
     for (const std::string& ns : List(top)) {
       if (!names::IsNamespace(ns)) continue;
-      for (const std::string& prefix : List(top + ns)) {
-        if (names::IsHex(prefix, names::kFanDigits))
-          fan_outs[prefix].push_back(top + ns + "/" + prefix);
+      for (const std::string& hash_prefix : List(top + ns)) {
+        if (names::IsHex(hash_prefix, names::kFanDigits))
+          fan_outs[hash_prefix].push_back(top + ns + "/" + hash_prefix);
       }
     }
   }
@@ -164,10 +164,10 @@ Collector::FanOutDirectories Collector::ListFanOutDirectories() {
 // Returns the block files in a fan-out directory, and deletes abandoned temporary files on the way.
 // A file with any other name is not ours, and is left alone.
 std::vector<Collector::File> Collector::BlocksIn(const std::string& directory,
-                                                 const std::string& prefix) {
+                                                 const std::string& hash_prefix) {
   std::vector<File> blocks;
   for (std::string& name : List(directory)) {
-    const bool is_block = names::IsBlock(name, prefix);
+    const bool is_block = names::IsBlock(name, hash_prefix);
     FileInfo info;
     if (!is_block && !names::IsTemporary(name)) continue;
     if (files_.Stat(directory + "/" + name, info) < 0 || !info.regular) continue;

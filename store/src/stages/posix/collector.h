@@ -53,7 +53,7 @@ class Collector {
   void Collect();
   void Expire();
   FanOutDirectories ListFanOutDirectories();
-  std::vector<File> BlocksIn(const std::string& directory, const std::string& prefix);
+  std::vector<File> BlocksIn(const std::string& directory, const std::string& hash_prefix);
   std::vector<std::string> List(const std::string& directory);
   bool Remove(const std::string& path);
   void Credit(size_t bytes);

@@ -46,7 +46,7 @@ class PosixExecutor : public std::enable_shared_from_this<PosixExecutor> {
         collector_(options_, *files_, recency_, health, *counters),
         read_buffers_(options.buffer_bytes / 2),
         write_buffers_(options.buffer_bytes / 2),
-        maintenance_pool_("ucm-upkeep", 3, 3),
+        maintenance_pool_("ucm-maintenance", 3, 3),
         lookup_pool_("ucm-lookup", options.lookup_threads, options.max_queued_blocks),
         read_pool_("ucm-read", options.transfer_threads, options.max_queued_blocks),
         copy_pool_("ucm-copy", kPosixCopyThreads, options.max_queued_blocks),

@@ -1,4 +1,4 @@
-// The LRU eviction policy, which orders blocks by Use::Rank().
+// The LRU eviction policy, which orders blocks by Use::EvictionTime().
 #include <set>
 #include <unordered_map>
 
@@ -14,10 +14,10 @@ class LruPolicy final : public CachePolicy {
   void InsertOrTouch(const Address& address, Use use) override {
     const auto [entry, is_new] = positions_.try_emplace(address);
     if (is_new) {
-      entry->second = order_.emplace(use.Rank(), &entry->first).first;
-    } else if (use.Rank() > entry->second->first) {
+      entry->second = order_.emplace(use.EvictionTime(), &entry->first).first;
+    } else if (use.EvictionTime() > entry->second->first) {
       auto node = order_.extract(entry->second);
-      node.value().first = use.Rank();
+      node.value().first = use.EvictionTime();
       entry->second = order_.insert(std::move(node)).position;
     }
   }
@@ -29,7 +29,7 @@ class LruPolicy final : public CachePolicy {
   }
 
   std::optional<Address> ChooseVictim(const IsEvictable& is_evictable) override {
-    for (const auto& [rank, address] : order_) {
+    for (const auto& [time, address] : order_) {
       if (is_evictable(*address)) return *address;
     }
     return std::nullopt;

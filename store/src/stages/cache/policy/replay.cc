@@ -11,8 +11,8 @@
 namespace ucm {
 namespace {
 
-// Requests are this far apart in time, so that Use::Rank() never sorts a deep block among an
-// earlier request's blocks.
+// Requests are this far apart in time, so that Use::EvictionTime() never sorts a deep block among
+// an earlier request's blocks.
 constexpr int64_t kRequestGapNs = int64_t{1} << 32;
 
 Hash HashOf(uint64_t id) {

@@ -1,17 +1,17 @@
-#include "stages/cache/block_table.h"
+#include "stages/cache/block_index.h"
 
 #include <algorithm>
 #include <utility>
 
 namespace ucm {
 
-void BlockTable::Observe(const Partition& partition, std::span<const Hash> hashes, Use use) {
+void BlockIndex::Observe(const Partition& partition, std::span<const Hash> hashes, Use use) {
   std::lock_guard lock(mutex_);
   Expire();
   policy_->Observe(partition, hashes, use);
 }
 
-BlockTable::Buffer BlockTable::Allocate(size_t size, const std::function<bool()>& wanted) {
+BlockIndex::Buffer BlockIndex::Allocate(size_t size, const std::function<bool()>& wanted) {
   while (wanted()) {
     if (Buffer buffer = pool_.TryAcquireScattered(size, Clock::duration::zero())) return buffer;
     if (EvictOne()) continue;
@@ -22,7 +22,7 @@ BlockTable::Buffer BlockTable::Allocate(size_t size, const std::function<bool()>
   return nullptr;
 }
 
-void BlockTable::Insert(const Address& address, const Memory& shape, Buffer bytes, Use use) {
+void BlockIndex::Insert(const Address& address, const Memory& shape, Buffer bytes, Use use) {
   std::lock_guard lock(mutex_);
   const auto [entry, is_new] = entries_.try_emplace(address, Entry{bytes, shape.shape()});
   if (is_new) {
@@ -33,7 +33,7 @@ void BlockTable::Insert(const Address& address, const Memory& shape, Buffer byte
   RecordUse(*entry, use);
 }
 
-BlockTable::Buffer BlockTable::Find(const Address& address, const Memory& shape, Use use) {
+BlockIndex::Buffer BlockIndex::Find(const Address& address, const Memory& shape, Use use) {
   std::lock_guard lock(mutex_);
   Expire();
   const auto entry = entries_.find(address);
@@ -45,12 +45,12 @@ BlockTable::Buffer BlockTable::Find(const Address& address, const Memory& shape,
   return entry->second.bytes;
 }
 
-void BlockTable::Touch(const Address& address, Use use) {
+void BlockIndex::Touch(const Address& address, Use use) {
   std::lock_guard lock(mutex_);
   if (const auto entry = entries_.find(address); entry != entries_.end()) RecordUse(*entry, use);
 }
 
-void BlockTable::MarkWriteFailed(const Address& address, std::shared_ptr<Memory> source) {
+void BlockIndex::MarkWriteFailed(const Address& address, std::shared_ptr<Memory> source) {
   std::lock_guard lock(mutex_);
   const auto entry = entries_.find(address);
   if (entry != entries_.end() && entry->second.shape == source->shape()) {
@@ -58,7 +58,7 @@ void BlockTable::MarkWriteFailed(const Address& address, std::shared_ptr<Memory>
   }
 }
 
-std::pair<BlockTable::Buffer, std::shared_ptr<Memory>> BlockTable::TakeFailedWrite(
+std::pair<BlockIndex::Buffer, std::shared_ptr<Memory>> BlockIndex::TakeFailedWrite(
     const Address& address) {
   std::lock_guard lock(mutex_);
   const auto entry = entries_.find(address);
@@ -66,7 +66,7 @@ std::pair<BlockTable::Buffer, std::shared_ptr<Memory>> BlockTable::TakeFailedWri
   return {entry->second.bytes, std::exchange(entry->second.failed_write_source, nullptr)};
 }
 
-std::vector<bool> BlockTable::Contains(const Query& query) {
+std::vector<bool> BlockIndex::Contains(const Query& query) {
   std::vector<bool> found(query.hashes.size());
   std::lock_guard lock(mutex_);
   Expire();
@@ -78,18 +78,18 @@ std::vector<bool> BlockTable::Contains(const Query& query) {
   return found;
 }
 
-void BlockTable::Clear() {
+void BlockIndex::Clear() {
   std::lock_guard lock(mutex_);
   while (!entries_.empty()) Erase(entries_.begin());
 }
 
-void BlockTable::DropExpired() {
+void BlockIndex::DropExpired() {
   if (max_age_ == Clock::duration::zero()) return;
   std::lock_guard lock(mutex_);
   Expire();
 }
 
-std::vector<MemoryTier::Change> BlockTable::TakeChanges() {
+std::vector<MemoryTier::Change> BlockIndex::TakeChanges() {
   std::lock_guard lock(mutex_);
   Expire();
   if (!changes_) {
@@ -99,9 +99,9 @@ std::vector<MemoryTier::Change> BlockTable::TakeChanges() {
   return std::exchange(*changes_, {});
 }
 
-// A block is evictable only if the table holds the last reference to its buffer. Evicting a block
+// A block is evictable only if the index holds the last reference to its buffer. Evicting a block
 // that is being copied or written would free nothing.
-bool BlockTable::EvictOne() {
+bool BlockIndex::EvictOne() {
   std::lock_guard lock(mutex_);
   const auto victim = policy_->ChooseVictim(
       [this](const Address& address) { return entries_.at(address).bytes.use_count() == 1; });
@@ -109,7 +109,7 @@ bool BlockTable::EvictOne() {
   return victim.has_value();
 }
 
-void BlockTable::Expire() {
+void BlockIndex::Expire() {
   if (max_age_ == Clock::duration::zero()) return;
   for (const auto limit = Clock::now() - max_age_; !oldest_first_.empty();) {
     const auto oldest = entries_.find(*oldest_first_.front());
@@ -118,13 +118,13 @@ void BlockTable::Expire() {
   }
 }
 
-void BlockTable::RecordUse(Entries::value_type& entry, Use use) {
+void BlockIndex::RecordUse(Entries::value_type& entry, Use use) {
   policy_->InsertOrTouch(entry.first, use);
   entry.second.last_used = Clock::now();
   oldest_first_.splice(oldest_first_.end(), oldest_first_, entry.second.position);
 }
 
-void BlockTable::Erase(Entries::iterator entry) {
+void BlockIndex::Erase(Entries::iterator entry) {
   if (changes_) changes_->push_back({entry->first, false});
   policy_->Remove(entry->first);
   oldest_first_.erase(entry->second.position);

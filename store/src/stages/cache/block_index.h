@@ -11,14 +11,14 @@
 
 namespace ucm {
 
-// Thread-safe. The table must outlive the buffers that it returns.
-class BlockTable {
+// Thread-safe. The index must outlive the buffers that it returns.
+class BlockIndex {
  public:
   // A block may be scattered over several gaps. If it needed a single gap, a large block would keep
   // evicting small ones until enough neighbours happened to be gone.
   using Buffer = BufferPool::ScatteredBuffer;
 
-  BlockTable(const CacheOptions& options, std::unique_ptr<CachePolicy> policy, Counters& counters)
+  BlockIndex(const CacheOptions& options, std::unique_ptr<CachePolicy> policy, Counters& counters)
       : pool_(options.capacity_bytes),
         max_age_(options.max_age),
         counters_(counters),
