@@ -32,7 +32,8 @@ if TYPE_CHECKING:
     from vllm.v1.core.kv_cache_manager import KVCacheManager
     from vllm.v1.core.sched.scheduler import Scheduler
 
-# Added to an image's hash if that is the hash of a name. The scheduler then has its request bypass.
+# Added to an image's hash if it comes from a name, such as a client's `uuid`. A request with such
+# an image bypasses the cache.
 _NAMED = "-named"
 _WHITE = (255, 255, 255)
 # The RPCs of vLLM's own that leave the weights alone. A readiness probe keeps calling the first.
@@ -273,7 +274,7 @@ def reset_past_loads(
     dropped the blocks that vLLM offloaded to host memory.
     """
     return events.reset_scheduler(
-        self, wrapped, preempts=reset_running_requests, offloaded=reset_connector
+        self, wrapped, preempts=reset_running_requests, drops_offloaded=reset_connector
     )
 
 

@@ -101,7 +101,7 @@ def spoiled_passes(
     """
     if events.has_scheduler():
         results: KVConnectorOutput | None = model_runner_output.kv_connector_output
-        events.step_has_output(
+        events.restart_failed_passes(
             self,
             scheduler_output.num_scheduled_tokens,
             set() if results is None else results.invalid_block_ids,

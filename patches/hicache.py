@@ -120,7 +120,7 @@ def pass_on_opt_outs(wrapped: Call[TokenizedGenerateReqInput]) -> TokenizedGener
 
 
 @patch("sglang.srt.managers.scheduler:Scheduler._prefetch_kvcache")
-def hold_back_loads(wrapped: Call[object], self: Scheduler, req: Req) -> object:
+def skip_opted_out_loads(wrapped: Call[object], self: Scheduler, req: Req) -> object:
     """Load nothing for a request that has opted out, or that needs every token computed."""
     if events.may_load(req):
         return wrapped()
@@ -158,7 +158,7 @@ def keep_back_plain_pages(wrapped: Call[None], node: TreeNode) -> None:
 
 
 @patch("sglang.srt.mem_cache.hiradix_cache:HiRadixCache.write_backup_storage")
-def repair_plain_prefix(wrapped: Call[None], self: HiRadixCache, node: TreeNode) -> None:
+def repair_prefix_in_hiradix(wrapped: Call[None], self: HiRadixCache, node: TreeNode) -> None:
     """Do as `repair_prefix` in `HiRadixCache`."""
 
     def repairable_ancestors() -> Iterator[TreeNode]:

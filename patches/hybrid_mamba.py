@@ -54,5 +54,5 @@ def short_convolution_hooks(wrapped: Call[object], self: ShortConv) -> object:
     "QwenGatedDeltaNetAttention._forward_core"
 )
 def gated_delta_hooks(wrapped: Call[object], self: QwenGatedDeltaNetAttention) -> object:
-    """Make a gated delta layer wait. Only a batch with no prefill, so no load, skips this call."""
+    """Make a gated delta layer wait. Decode-only batches skip this method, and have no load."""
     return events.run_layer(self.prefix, wrapped)

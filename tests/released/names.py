@@ -43,6 +43,7 @@ def dangling_aliases(engine):
     """Each old attribute or keyword whose new name has itself been changed since."""
     dangling = []
     for path, cls, new in _entries(table.MEMBERS, engine):
+        new = new.partition(".")[0]
         is_declared = hasattr(cls, new) or new in inspect.get_annotations(cls)
         sources = (inspect.getsource(base) for base in cls.__mro__[:-1])
         if not is_declared and not any(re.search(rf"self\.{new}\b", each) for each in sources):

@@ -70,7 +70,8 @@ def test_a_malformed_matrix_names_the_entry(load, content, message):
 
 @pytest.mark.parametrize(("release", "holds"), [("1.9.2", False), ("1.10.0+cu130", True)])
 def test_a_flag_is_true_within_its_range(load, monkeypatch, release, holds):
-    engines, flag = load(TOML), matrix.flag.__wrapped__
+    engines, flag = load(TOML), matrix.flag
+    monkeypatch.setattr(matrix, "_installed_flags", matrix._installed_flags.__wrapped__)
     monkeypatch.setattr(matrix, "load", lambda: engines)
     monkeypatch.setattr(matrix, "installed_release", lambda engine: Version(release))
     assert flag("toy", "has_option") is holds

@@ -47,3 +47,9 @@ def test_patches_has_one_file_for_each_module():
     modules = {name for engine in ENGINES for name in engine.modules}
     files = {path.stem for path in (ROOT / "patches").rglob("*.py")}
     assert files == modules | {"__init__"}
+
+
+def test_the_derived_settings_of_every_tested_vllm_release_have_been_read():
+    """Extending this flag after a release would change namespaces that users already have."""
+    vllm = matrix.load(ROOT / "compat_matrix.toml")["vllm"]
+    assert all(vllm.flag_values(each)["derived_settings_are_known"] for each in vllm.tested)

@@ -1,7 +1,7 @@
 """Keeps the import paths and names of earlier releases working. `table.py` lists them.
 
 An import hook looks up each of our modules in that table. The old path of a module that has moved
-gives the very same module object as its new path, so patching one patches the other. Our own
+gives the very same module object as its new path, so no module is ever run twice. Our own
 source cannot use an old name by mistake, since mypy does not see them.
 """
 
@@ -36,13 +36,16 @@ class _Finder:
     ) -> ModuleSpec | None:
         if not name.startswith(_PREFIX):
             return None
-        if name.removeprefix(_PREFIX) in MODULES:
-            return ModuleSpec(name, _MovedModuleLoader())  # type: ignore[arg-type]
-        if name.removeprefix(_PREFIX) not in _WITH_OLD_NAMES:
+        asked = name.removeprefix(_PREFIX)
+        if (new_path := _moved_to(asked)) is not None:
+            return ModuleSpec(name, _MovedModuleLoader(asked, new_path))  # type: ignore[arg-type]
+        if asked not in _WITH_OLD_NAMES:
             return None
         for finder in sys.meta_path:
-            spec = None if isinstance(finder, _Finder) else finder.find_spec(name, path, target)
-            if spec is not None:
+            # Before Python 3.12, a finder need not have this method.
+            if isinstance(finder, _Finder) or not hasattr(finder, "find_spec"):
+                continue
+            if (spec := finder.find_spec(name, path, target)) is not None:
                 spec.loader = _OldNamesLoader(spec.loader)  # type: ignore[assignment]
                 return spec
         return None
@@ -51,15 +54,19 @@ class _Finder:
 class _MovedModuleLoader:
     """Puts today's module under an old path."""
 
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
+    def __init__(self, old_path: str, new_path: str) -> None:
+        self._old_path = old_path
+        self._new_path = new_path
 
-    def exec_module(self, placeholder: ModuleType) -> None:
-        old_path = placeholder.__name__.removeprefix(_PREFIX)
-        module = _import(MODULES[old_path])
-        _add_old_names(module, old_path)
-        # An import statement returns whatever `sys.modules` holds once the loader is done.
-        sys.modules[placeholder.__name__] = module
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        """The module is complete before it enters `sys.modules`, where other threads can see it."""
+        module = _import(self._new_path)
+        _add_old_names(module, self._old_path)
+        self._own_spec = module.__spec__
+        return module
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__spec__ = self._own_spec  # Python has just replaced it with the old path's
 
 
 class _OldNamesLoader:
@@ -85,14 +92,27 @@ class _OldNamesLoader:
 class _OldMember:
     """A descriptor that reads and writes another attribute of the same object or class."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, dotted: str) -> None:
+        *self._holders, self._name = dotted.split(".")
 
     def __get__(self, instance: object, owner: type) -> Any:
-        return getattr(owner if instance is None else instance, self._name)
+        start = owner if instance is None else instance
+        return getattr(functools.reduce(getattr, self._holders, start), self._name)
 
     def __set__(self, instance: object, value: object) -> None:
-        setattr(instance, self._name, value)
+        setattr(functools.reduce(getattr, self._holders, instance), self._name, value)
+
+    def __delete__(self, instance: object) -> None:
+        delattr(functools.reduce(getattr, self._holders, instance), self._name)
+
+
+def _moved_to(path: str) -> str | None:
+    """Today's path of a module that has moved, by itself or with its package."""
+    if path in MODULES:
+        return MODULES[path]
+    package, _, name = path.rpartition(".")
+    new_package = _moved_to(package) if package else None
+    return None if new_package is None else f"{new_package}.{name}"
 
 
 def _import(path: str) -> ModuleType:

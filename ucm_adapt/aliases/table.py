@@ -159,7 +159,17 @@ NAMES: dict[str, dict[str, str]] = {
     },
     "metrics": {"Figures": "Snapshot", "Tally": "Metrics"},
     "metrics.tally": {"Figures": "Snapshot", "Tally": "Metrics"},
+    "sglang.admission": {
+        "counts_prefix": "local_hit_from_prefix_len",
+        "lists_prefix": "local_hit_from_prefix_indices",
+    },
+    "sglang.backend": {
+        "reports_every_hit": "result_with_every_hit",
+        "reports_longest_hit": "result_with_longest_hit",
+    },
     "sglang.launch": {
+        "groups_flags": "launch_from_arg_groups",
+        "lists_flags": "launch_from_server_args",
         "may_loop_layers": "loops_layers",
         "runs_layers_once": "aliases.constants:returns_false",
     },
@@ -170,7 +180,9 @@ NAMES: dict[str, dict[str, str]] = {
         "server_fields": "sglang.namespace.fields:server_fields",
     },
     "sglang.pools": {
+        "has_a_pool_package": "entries_from_pool_package",
         "has_one_format": "aliases.constants:returns_none",
+        "has_one_pool_module": "entries_from_pool_module",
         "tags_its_format": "_format",
     },
     "sglang.sharing": {"Sharing": "BypassGuard"},
@@ -181,6 +193,8 @@ NAMES: dict[str, dict[str, str]] = {
         "keeps_host_pages": "aliases.constants:returns_false",
         "launch_warnings": "sglang.startup.launch_warnings:launch_warnings",
         "may_only_buffer": "_only_buffers",
+        "replicates_latents": "replicated_if_mla",
+        "says_what_is_replicated": "replicated_as_declared",
     },
     "sparse.step": {
         "Due": "RetrievalRequest",
@@ -252,7 +266,12 @@ NAMES: dict[str, dict[str, str]] = {
         "workers": "vllm.sparse.events:_workers",
     },
     "vllm.sparse.connector": {"SparseSide": "SparseAttention"},
-    "vllm.sparse.room": {"require": "require_summaries_fit", "shortage": "out_of_memory_error"},
+    "vllm.sparse.room": {
+        "may_take_all_memory": "resolved_utilization",
+        "require": "require_summaries_fit",
+        "shortage": "out_of_memory_error",
+        "takes_a_set_share": "configured_utilization",
+    },
     "vllm.sparse.scheduler": {"Turn": "vllm.sparse.messages:ScheduledRequest"},
     "vllm.sparse.support": {
         "may_cascade": "cascades",
@@ -268,8 +287,8 @@ NAMES: dict[str, dict[str, str]] = {
         "may_calculate_scales": "_calculates_scales",
         "may_load": "vllm.scheduler.bypass:_accepts_hits",
         "may_replay_states": "_replays_states",
-        "reads_unless_hit_limited": "vllm.scheduler.bypass:reads_unless_hit_limited",
-        "reads_unless_skipping": "vllm.scheduler.bypass:reads_unless_skipping",
+        "reads_unless_hit_limited": "vllm.scheduler.bypass:hits_allowed_by_hit_limit",
+        "reads_unless_skipping": "vllm.scheduler.bypass:hits_allowed_by_skip_flag",
         "uncovered_input": "vllm.scheduler.bypass:uncovered_input",
     },
     "vllm.unverified": {"Unverified": "LayerwiseGuard"},
@@ -278,7 +297,8 @@ NAMES: dict[str, dict[str, str]] = {
     "vllm.worker": {"WorkerSide": "vllm.worker.side:WorkerSide"},
 }
 
-# By today's module and class: the old and the new name of each attribute or method.
+# By today's module and class: the old and the new name of each attribute or method. A new name
+# with a dot is an attribute of an attribute.
 MEMBERS: dict[str, dict[str, dict[str, str]]] = {
     "check.projects": {
         "Project": {"parts": "components"},
@@ -372,7 +392,7 @@ MEMBERS: dict[str, dict[str, dict[str, str]]] = {
         "Report": {"figures": "metrics"},
     },
     "vllm.metadata": {
-        "Handshake": {"hookless": "layer_without_hook"},
+        "Handshake": {"hookless": "layer_without_hook", "marks": "markers"},
         "UCMConnectorMetadata": {"turns": "sparse_requests"},
     },
     "vllm.planner.groups": {
@@ -414,6 +434,7 @@ MEMBERS: dict[str, dict[str, dict[str, str]]] = {
             "unverified": "layerwise_guard",
             "watched": "active_requests",
             "weights_in_doubt": "_must_recheck_weights",
+            "has_saved_local_hits": "has_used_local_hits",
             "adapters": "lora_keys",
             "arrive": "add_request",
             "offer": "match",
@@ -445,9 +466,21 @@ MEMBERS: dict[str, dict[str, dict[str, str]]] = {
     },
     "vllm.planner.request_state": {
         "RequestState": {
+            "may_load": "lookup.may_load",
+            "saved": "save.next_block",
             "adapter": "lora_key",
+            "search": "lookup.current",
+            "searching": "lookup.is_pending",
+            "rechecked": "lookup.retried_miss",
             "local_tokens": "local_hit",
+            "last_load": "load.latest",
+            "leader": "load.leader",
+            "load_failed": "load.has_failed",
             "prefill": "prefill_tokens",
+            "holds": "save.pinned",
+            "may_save": "save.may_save",
+            "promise": "save.producer",
+            "wait": "lookup.consumer",
             "run": "block_run",
         },
     },
@@ -620,7 +653,7 @@ KEYWORDS: dict[str, dict[str, dict[str, str]]] = {
         "Report.__init__": {"figures": "metrics"},
     },
     "vllm.metadata": {
-        "Handshake.__init__": {"hookless": "layer_without_hook"},
+        "Handshake.__init__": {"hookless": "layer_without_hook", "marks": "markers"},
         "UCMConnectorMetadata.__init__": {"turns": "sparse_requests"},
     },
     "vllm.planner.groups": {

@@ -103,13 +103,12 @@ def installed_release(engine: str) -> Version:
         raise CompatibilityError(f"cannot tell which {engine} is installed: {error}") from error
 
 
-@functools.cache
 def flag(engine: str, name: str) -> bool:
     """Whether the installed release is in the range of `[ENGINE.flags]` that has this name.
 
     Pass string literals, so that `ucm-adapt check` can leave out the code that a flag rules out.
     """
-    values = load()[engine].flag_values(installed_release(engine))
+    values = _installed_flags(engine)
     if name not in values:
         raise MatrixError(f"{FILE_NAME} has no flag {name!r} in [{engine}.flags]")
     return values[name]
@@ -127,6 +126,12 @@ def variant(engine: str, *candidates: _Function) -> _Function:
             "and exactly one is needed: is this release supported?"
         )
     return chosen[0]
+
+
+@functools.cache
+def _installed_flags(engine: str) -> dict[str, bool]:
+    """An adapter tests its first flag at start-up, so no later test has to read the file."""
+    return load()[engine].flag_values(installed_release(engine))
 
 
 def _installed_matrix() -> Path:

@@ -24,6 +24,7 @@ TOO_MANY = f"there are more values than the limit of {MAX_VALUES:,}"
 _MAX_TOKENS = 5 * MAX_VALUES
 _BLANKS = re.compile("[ \t\ufeff]*")
 # Text that is pasted from a web page can have no-break spaces in its indents or after its colons.
+# YAML takes them for part of a key or a value, so its own error would name the wrong cause.
 _NO_BREAK_SPACE = re.compile("^[ -]*\u00a0|^[^#\n]*:\u00a0", re.MULTILINE)
 
 

@@ -1,4 +1,4 @@
-"""The namespace fields that every engine has. docs/format.md lists them.
+"""The namespace fields that every engine has. docs/architecture.md lists all fields.
 
 The fields are hashed into the namespace's id, so a change to any name or value here makes every
 user's stored blocks unreachable.

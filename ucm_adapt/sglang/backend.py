@@ -222,13 +222,13 @@ def _prefix_keys(extra_info: HiCacheStorageExtraInfo | None) -> Sequence[str]:
     return (extra_info and extra_info.prefix_keys) or ()
 
 
-def reports_longest_hit(ends: list[int], furthest: dict[str, int]) -> PoolTransferResult:
+def result_with_longest_hit(ends: list[int], furthest: dict[str, int]) -> PoolTransferResult:
     return PoolTransferResult(max(ends, default=0), furthest)
 
 
-def reports_every_hit(ends: list[int], furthest: dict[str, int]) -> PoolTransferResult:
+def result_with_every_hit(ends: list[int], furthest: dict[str, int]) -> PoolTransferResult:
     return PoolTransferResult(max(ends, default=0), furthest, ends)
 
 
 # Newer releases take every length at which a hit can end, and older ones only the longest.
-_result = variant("sglang", reports_longest_hit, reports_every_hit)
+_result = variant("sglang", result_with_longest_hit, result_with_every_hit)

@@ -14,10 +14,8 @@ def ends(stored: Sequence[bool], needed: int | None) -> set[int]:
     `stored` says for each page of the prompt whether the pool has it. A hit needs its last `needed`
     pages, which is 1 for a Mamba-family state, or every page if that is None.
     """
-
-    def needed_pages(end: int) -> range:
-        return range(0 if needed is None else max(end - needed, 0), end)
-
-    pages = StoredBlocks({"pool": needed_pages})
+    if needed is None:  # as with full attention, a hit can end anywhere before the first gap
+        return set(range(1, [*stored, False].index(False) + 1))
+    pages = StoredBlocks({"pool": lambda end: range(max(end - needed, 0), end)})
     pages.add("pool", itertools.compress(itertools.count(), stored))
     return set(pages.hit_ends(range(1, len(stored) + 1)))

@@ -231,7 +231,7 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
     def save_kv_layer(
         self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: object, **kwargs: Any
     ) -> None:
-        """Saves nothing, since blocks are saved whole in a later step. It lets a load read on."""
+        """Saves nothing, since blocks are saved whole in a later step. A load reads ahead here."""
         self._worker.layer_is_done()
 
     def wait_for_save(self) -> None:

@@ -84,24 +84,26 @@ def reset_block_pool(cache_manager: object, reset: Reset) -> bool:
     return reset()
 
 
-def reset_scheduler(scheduler: object, reset: Reset, *, preempts: bool, offloaded: bool) -> bool:
+def reset_scheduler(
+    scheduler: object, reset: Reset, *, preempts: bool, drops_offloaded: bool
+) -> bool:
     """Runs `Scheduler.reset_prefix_cache` in a way that pending loads do not make it fail.
 
-    `preempts` says that the reset preempts every request, and `offloaded` that it also drops the
-    blocks that vLLM has offloaded to host memory.
+    `preempts` says that the reset preempts every request, and `drops_offloaded` that it also drops
+    the blocks that vLLM has offloaded to host memory.
     """
     sides = schedulers_of(scheduler)
     if preempts:
         for side in sides:
             reset = functools.partial(side.reset_despite_loads, reset)
     was_reset = reset()
-    if was_reset and offloaded:
+    if was_reset and drops_offloaded:
         for side in sides:
             side.on_engine_caches_emptied()
     return was_reset
 
 
-def step_has_output(
+def restart_failed_passes(
     scheduler: object,
     scheduled: Mapping[str, int],
     invalid_blocks: set[int],

@@ -24,7 +24,7 @@ class Handshake(KVConnectorHandshakeMetadata):
     layer_without_hook: str | None  # a layer that would not wait for a layerwise load
     lookahead: int  # how many later tokens a token's KV depends on, as a draft model's does
     fields: dict[str, Any]  # this rank's part of the namespace
-    marks: dict[str, str]  # files that the scheduler has to be able to see
+    markers: dict[str, str]  # files that the scheduler has to be able to see
 
 
 @dataclass

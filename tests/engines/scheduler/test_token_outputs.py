@@ -64,7 +64,7 @@ def routing(engine, tokens, **sampling):
 @pytest.mark.full
 def test_routed_experts_are_a_requests_own_or_are_refused(model_of, store):
     model = model_of("experts")
-    if is_selected("returns_routing_by_model_flag") or is_selected("returns_routing_unchecked"):
+    if is_selected("routing_from_model_config") or is_selected("routing_without_hit_check"):
         with pytest.raises((ValueError, UnsupportedError), match="--enable-return-routed-experts"):
             configure(model, ucm(store), **ROUTING)
         return
@@ -84,7 +84,7 @@ def test_routed_experts_are_a_requests_own_or_are_refused(model_of, store):
         assert last == rows[6 * BLOCK :]
 
 
-if is_selected("may_publish_routing"):
+if is_selected("routing_with_shared_objects"):
 
     def test_routed_experts_as_shared_objects_are_refused(model_of, store):
         from vllm.config import AuxOutputConfig

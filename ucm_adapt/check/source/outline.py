@@ -6,9 +6,7 @@ few regular expressions do it.
 
 The standard library's `ast` could find the statements too, but it is the worse choice:
 
-- It is slower. On Python 3.11, for the 229 files (4 MB) that a check of vLLM opens, this module
-  took 0.42 s of CPU time, and `ast.parse` with slicing by line took 0.59 s. For SGLang's 179 files
-  (5 MB), the times were 0.57 s and 0.78 s.
+- It is slower: it takes about 1.4 times as long on the files that a check opens.
 - It accepts only the running interpreter's grammar, whereas an engine or a plugin may be written
   for a newer Python.
 - One bad statement makes it reject the whole file. Here that statement fails only if the check

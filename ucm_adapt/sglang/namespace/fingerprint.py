@@ -69,7 +69,7 @@ def _offloaded() -> Iterator[tuple[int, Callable[[], torch.Tensor]]]:
                 )
 
 
-def offloads_in_utils() -> list[Any]:
+def offloaded_by_utils_module() -> list[Any]:
     from sglang.srt.utils.offloader import OffloaderV2, get_offloader
 
     offloader = get_offloader()
@@ -77,7 +77,7 @@ def offloads_in_utils() -> list[Any]:
     return [each for layer in layers for each in layer._param_offloaders.values()]
 
 
-def offloads_in_layers() -> list[Any]:
+def offloaded_by_layers_package() -> list[Any]:
     from sglang.srt.layers.offloader import OffloaderV2, get_offloader
 
     offloader = get_offloader()
@@ -85,4 +85,4 @@ def offloads_in_layers() -> list[Any]:
     return [each for layer in layers for each in layer._param_offloaders.values()]
 
 
-_offloaded_parameters = variant("sglang", offloads_in_utils, offloads_in_layers)
+_offloaded_parameters = variant("sglang", offloaded_by_utils_module, offloaded_by_layers_package)

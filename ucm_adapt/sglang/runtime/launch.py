@@ -34,7 +34,7 @@ class Launch(NamedTuple):
     load_format: str = "auto"
 
 
-def lists_flags(scheduler: Scheduler) -> Launch:
+def launch_from_server_args(scheduler: Scheduler) -> Launch:
     flags = scheduler.server_args
     return Launch(
         replicas=flags.dp_size,
@@ -51,7 +51,7 @@ def lists_flags(scheduler: Scheduler) -> Launch:
     )
 
 
-def groups_flags(scheduler: Scheduler) -> Launch:
+def launch_from_arg_groups(scheduler: Scheduler) -> Launch:
     from sglang.srt.arg_groups.fields.disagg import Disagg
     from sglang.srt.arg_groups.fields.exec_ import ExecMoe
     from sglang.srt.arg_groups.fields.model import Model
@@ -98,7 +98,7 @@ class Resolved(NamedTuple):
     attention_ranks: int  # the tensor-parallel ranks that serve the same requests
 
 
-def resolves_listed_flags() -> Resolved:
+def resolved_from_server_args() -> Resolved:
     from sglang.srt.server_args import ServerArgs
 
     memory: ServerArgs = runtime_context.get_memory()
@@ -119,7 +119,7 @@ def resolves_listed_flags() -> Resolved:
     )
 
 
-def resolves_grouped_flags() -> Resolved:
+def resolved_from_arg_groups() -> Resolved:
     from sglang.srt.arg_groups.fields.device import Device
     from sglang.srt.arg_groups.fields.disagg import Disagg
     from sglang.srt.arg_groups.fields.memory import Memory
@@ -159,7 +159,7 @@ class Features(NamedTuple):
     hidden_states: str | None
 
 
-def lists_features() -> Features:
+def features_from_server_args() -> Features:
     from sglang.srt.server_args import ServerArgs
 
     memory: ServerArgs = runtime_context.get_memory()
@@ -181,7 +181,7 @@ def lists_features() -> Features:
     )
 
 
-def groups_features() -> Features:
+def features_from_arg_groups() -> Features:
     from sglang.srt.arg_groups.fields.exec_ import ExecDeterministic, ExecDllm, ExecFeatures
     from sglang.srt.arg_groups.fields.memory import Memory
 
@@ -204,7 +204,7 @@ def groups_features() -> Features:
     )
 
 
-def lists_host_memory_mode() -> bool:
+def buffer_only_from_server_args() -> bool:
     if not flag("sglang", "has_host_memory_mode"):
         return False
     from sglang.srt.server_args import ServerArgs
@@ -213,7 +213,7 @@ def lists_host_memory_mode() -> bool:
     return bool(memory.hicache_host_memory_mode == "buffer_only")
 
 
-def groups_host_memory_mode() -> bool:
+def buffer_only_from_arg_groups() -> bool:
     from sglang.srt.arg_groups.fields.memory import Memory
 
     memory: Memory = runtime_context.get_memory()
@@ -221,7 +221,7 @@ def groups_host_memory_mode() -> bool:
 
 
 def shards_pools() -> bool:
-    if not flag("sglang", "has_kv_cache_sharding"):
+    if not flag("sglang", "has_enable_kv_cache_sharding"):
         return False
     from sglang.srt.arg_groups.fields.parallel import Parallel
 
@@ -247,8 +247,8 @@ def has_unpatched_tokenizers() -> bool:
     return bool(flags.tokenizer_worker_num > 1)
 
 
-launch_of = variant("sglang", lists_flags, groups_flags)
-resolved = variant("sglang", resolves_listed_flags, resolves_grouped_flags)
-features = variant("sglang", lists_features, groups_features)
+launch_of = variant("sglang", launch_from_server_args, launch_from_arg_groups)
+resolved = variant("sglang", resolved_from_server_args, resolved_from_arg_groups)
+features = variant("sglang", features_from_server_args, features_from_arg_groups)
 # Whether the host pool only passes pages on to storage, and keeps none.
-only_buffers = variant("sglang", lists_host_memory_mode, groups_host_memory_mode)
+only_buffers = variant("sglang", buffer_only_from_server_args, buffer_only_from_arg_groups)

@@ -33,19 +33,19 @@ def name_of(pool: object) -> str:
     return str(getattr(pool, "value", pool))
 
 
-def has_one_pool_module(host: Any) -> list[Any]:
+def entries_from_pool_module(host: Any) -> list[Any]:
     from sglang.srt.mem_cache.memory_pool_host import HostPoolGroup
 
     return host.entries if isinstance(host, HostPoolGroup) else []
 
 
-def has_a_pool_package(host: Any) -> list[Any]:
+def entries_from_pool_package(host: Any) -> list[Any]:
     from sglang.srt.mem_cache.pool_host.group import HostPoolGroup
 
     return host.entries if isinstance(host, HostPoolGroup) else []
 
 
-_entries_of = variant("sglang", has_one_pool_module, has_a_pool_package)
+_entries_of = variant("sglang", entries_from_pool_module, entries_from_pool_package)
 
 
 def host_pools(controller: HiCacheController) -> dict[str, HostPool]:

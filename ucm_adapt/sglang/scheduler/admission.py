@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Admission:
-    """Sees every request once, on the scheduler's thread. It needs the patches."""
+    """Sees every request as it is queued, on the scheduler's thread. It needs the patches."""
 
     def __init__(self, scheduler: Scheduler, rank: Rank) -> None:
         self._scheduler = scheduler
@@ -80,13 +80,13 @@ def _keep_out(request: Req) -> bool:
     return True
 
 
-def lists_prefix(request: Req) -> int:
+def local_hit_from_prefix_indices(request: Req) -> int:
     return int(len(request.prefix_indices) + request.host_hit_length)
 
 
-def counts_prefix(request: Req) -> int:
+def local_hit_from_prefix_len(request: Req) -> int:
     return int(request.prefix_len + request.host_hit_length)
 
 
 # Returns the request's local hit: its tokens that SGLang has on the device or in the host pool.
-_local_tokens = variant("sglang", lists_prefix, counts_prefix)
+_local_tokens = variant("sglang", local_hit_from_prefix_indices, local_hit_from_prefix_len)

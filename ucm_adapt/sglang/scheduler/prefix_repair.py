@@ -80,11 +80,11 @@ def repairable_ancestors(tree: UnifiedRadixCache, node_id: int) -> Iterator[int]
         parent = _parent(tree, parent)
 
 
-def nodes_name_parents(tree: UnifiedRadixCache, node_id: int) -> int | None:
+def parent_from_node(tree: UnifiedRadixCache, node_id: int) -> int | None:
     return int(tree.tree_core.node_by_id(node_id).parent.id)
 
 
-def snapshots_name_parents(tree: UnifiedRadixCache, node_id: int) -> int | None:
+def parent_from_snapshot(tree: UnifiedRadixCache, node_id: int) -> int | None:
     """These releases may keep the tree in Rust, where only a snapshot shows a node's parent.
 
     Only a node on the device has a snapshot. That is enough, because a node and its ancestors are
@@ -94,9 +94,9 @@ def snapshots_name_parents(tree: UnifiedRadixCache, node_id: int) -> int | None:
     return None if snapshot is None else int(snapshot.parent_node_id)
 
 
-def trees_name_parents(tree: UnifiedRadixCache, node_id: int) -> int | None:
+def parent_from_tree(tree: UnifiedRadixCache, node_id: int) -> int | None:
     parent: int | None = tree.tree_core.get_parent_node_id(node_id)
     return parent
 
 
-_parent = variant("sglang", nodes_name_parents, snapshots_name_parents, trees_name_parents)
+_parent = variant("sglang", parent_from_node, parent_from_snapshot, parent_from_tree)

@@ -77,7 +77,7 @@ def require_supported_launch(
     config: HiCacheStorageConfig,
     store: StoreConfig,
 ) -> None:
-    """Applies every rule, once SGLang has built the model and the host pools."""
+    """Applies the rules for flags, once SGLang has built the model and the host pools."""
     built = _BuiltCache(
         only_buffers=_only_buffers(controller),
         is_replicated=is_replicated(config) and config.tp_size > 1,
@@ -195,11 +195,11 @@ def _refused_pools(
     return [cannot_cache(*feature) for feature, is_used in refused.items() if is_used]
 
 
-def replicates_latents(config: HiCacheStorageConfig) -> bool:
+def replicated_if_mla(config: HiCacheStorageConfig) -> bool:
     return bool(config.is_mla_model)
 
 
-def says_what_is_replicated(config: HiCacheStorageConfig) -> bool:
+def replicated_as_declared(config: HiCacheStorageConfig) -> bool:
     return bool(config.is_rank_replicated)
 
 
@@ -217,6 +217,6 @@ def _is_running(scheduler: Scheduler) -> bool:
 
 
 # Whether every rank has the same KV pages, as with MLA. Only the first rank then saves them.
-is_replicated = variant("sglang", replicates_latents, says_what_is_replicated)
+is_replicated = variant("sglang", replicated_if_mla, replicated_as_declared)
 # Whether SGLang's own page hashes cover a request's salt and `extra_key`.
 HASHES_SALTS = flag("sglang", "hashes_salts")

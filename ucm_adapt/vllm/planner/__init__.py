@@ -6,4 +6,11 @@ the one class that owns each part of the request's state:
     Lookups (lookups.py)    how much of the prompt is stored
     Loads (loads.py)        which blocks the workers fill, and who waits for whom
     Saves (saves.py)        which blocks are pinned, saved and unpinned
+
+The other modules serve those:
+
+    Types       groups, inputs, options, pool, request_state
+    Lookups     prefix_lookup, tiers, memory_index, prefetches, handoff, state_boundary, lora_keys
+    Loads       layerwise_guard, quarantine
+    Saves       save_schedule, saved_windows, prefix_repair
 """

@@ -37,8 +37,8 @@ class Group:
     def needed_blocks(self, tokens: int) -> range:
         """The positions of the blocks that a request needs in order to resume after `tokens`.
 
-        With blocks of 16 and 64 tokens, full attention needs blocks 0 to 3, a window of 32 tokens
-        needs blocks 2 and 3, and a recurrent group needs block 3 alone.
+        With 16-token blocks and `tokens=64`, full attention needs blocks 0 to 3, a window of 32
+        tokens needs blocks 2 and 3, and a recurrent group needs block 3 alone.
         """
         first = max(self.skipped_tokens(tokens), 0) // self.block_tokens
         return range(first, -(-tokens // self.block_tokens))

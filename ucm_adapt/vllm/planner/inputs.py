@@ -13,7 +13,7 @@ class LoraAdapter(NamedTuple):
     """A request's LoRA adapter."""
 
     id: int
-    name: str  # vLLM's prefix cache knows the adapter by this alone
+    name: str  # vLLM's prefix cache knows the adapter by this, and in newer releases by its path
     source: Any  # vLLM's `LoRARequest`, which a worker needs in order to read the weights
 
 

@@ -83,7 +83,7 @@ class Planner:
         self.lora_keys = LoraKeys(options.ranks)
         self.layerwise_guard = LayerwiseGuard(pool, groups)
         # Whether a request in this namespace has run on KV that it neither computed nor loaded.
-        self.has_saved_local_hits = False
+        self.has_used_local_hits = False
 
         self._pool = pool
         self._groups = groups
@@ -293,7 +293,7 @@ class Planner:
         return self.saves.pins(self._requests.values()) + self._quarantine.pins()
 
     def recheck_weights(self) -> None:
-        """Has the workers fingerprint their weights again, before they next load or compute."""
+        """Has the workers fingerprint their weights again, before they next load or save."""
         self._must_recheck_weights = True
 
     def reset(self) -> None:
@@ -304,7 +304,7 @@ class Planner:
 
     def move_to(self, namespace: bytes) -> None:
         """Leaves the namespace, since it stands for weights that the workers no longer have."""
-        self.namespace, self.has_saved_local_hits = namespace, False
+        self.namespace, self.has_used_local_hits = namespace, False
         self._clear_memory_tiers()
         self._rehash(lambda request: True)
 
@@ -394,7 +394,7 @@ class Planner:
 
         # Cached tokens that we did not load come from vLLM's prefix cache or another connector.
         if request.local_hit or (start and not has_loaded):
-            self.has_saved_local_hits = True
+            self.has_used_local_hits = True
             adapter = request.inputs.adapter
             if adapter is not None and self.lora_keys.is_ambiguous(adapter):
                 self._remove(request)  # those tokens may be from other weights, so it saves nothing

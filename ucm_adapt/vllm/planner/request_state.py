@@ -23,7 +23,7 @@ from ucm_adapt.vllm.planner.saved_windows import SavedWindows
 
 
 class RequestStatus(enum.Enum):
-    """How far a request has come. Only `Planner` changes it.
+    """How far a request has come. Only `Planner` changes it. vLLM has its own enum of this name.
 
     ```
     WAITING --> LOADING --> RUNNING --> FINISHED

@@ -107,7 +107,7 @@ class SaveSchedule:
         else:
             savable = min(min(committed, len(request.inputs.tokens)) - self._lookahead, limit)
         # vLLM frees a windowed group's blocks right after their step, so they are pinned as far as
-        # that step goes. They also come first when pins are short, since no hit can do without.
+        # that step goes. They also come first when pins are short, since every hit needs them.
         windowed_end = savable if last_chance else min(scheduled, limit)
         for group in self._groups.windowed:
             self._saves.pin(request, group, windowed_end, last_chance)

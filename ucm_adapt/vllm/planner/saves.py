@@ -8,7 +8,8 @@ A block goes through these steps:
 3. `on_copied` unpins it when every rank has copied it out of the KV cache.
 4. `on_written` forgets the save when every rank has written it, or has failed to.
 
-If the request stops between steps 1 and 2, `unpin_unsaved` unpins the block instead.
+If the request stops between steps 1 and 2, `unpin_unsaved` unpins the block instead. `start` also
+unpins a block whose hash another request is already saving.
 """
 
 from __future__ import annotations

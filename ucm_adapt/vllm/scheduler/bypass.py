@@ -48,12 +48,12 @@ def may_load(request: Request) -> bool:
     return _accepts_hits(request) and sampling.prompt_logprobs is None
 
 
-def reads_unless_skipping(request: Request) -> bool:
+def hits_allowed_by_skip_flag(request: Request) -> bool:
     return not request.skip_reading_prefix_cache
 
 
-def reads_unless_hit_limited(request: Request) -> bool:
+def hits_allowed_by_hit_limit(request: Request) -> bool:
     return not request.skip_reading_external_kv
 
 
-_accepts_hits = variant("vllm", reads_unless_skipping, reads_unless_hit_limited)
+_accepts_hits = variant("vllm", hits_allowed_by_skip_flag, hits_allowed_by_hit_limit)

@@ -45,7 +45,7 @@ def lift_hit_limit(request: Request) -> Restore | None:
     return None
 
 
-def lifts_skip_flag(request: Request) -> Restore | None:
+def clear_skip_flag(request: Request) -> Restore | None:
     if not request.skip_reading_prefix_cache:
         return None
 
@@ -56,7 +56,7 @@ def lifts_skip_flag(request: Request) -> Restore | None:
     return restore
 
 
-def lifts_hit_limit(request: Request) -> Restore | None:
+def clear_hit_limit(request: Request) -> Restore | None:
     if (limit := request.prefix_cache_hit_limit) is None:
         return None
 
@@ -67,4 +67,4 @@ def lifts_hit_limit(request: Request) -> Restore | None:
     return restore
 
 
-_lift = variant("vllm", lifts_skip_flag, lifts_hit_limit)
+_lift = variant("vllm", clear_skip_flag, clear_hit_limit)

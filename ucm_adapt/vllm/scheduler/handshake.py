@@ -33,7 +33,7 @@ def verified_ranks(
     unseen = [
         (rank.rank, root)
         for rank in ranks
-        for root in markers.collect_markers(settings.store, rank.marks)
+        for root in markers.collect_markers(settings.store, rank.markers)
     ]
     if unseen:
         worker, root = unseen[0]

@@ -50,22 +50,22 @@ class RemoteKVWaits:
         no block is ever freed, so the waiting requests have to go in this order:
 
         1. Those whose load has ended and that hold its blocks. They need the fewest new blocks.
-        2. Those whose load failed and that lost their blocks. They may fit only after group 1 ends.
-        3. New requests. They may fit only after group 2 runs, since vLLM reserves room for it.
+        2. Those whose load failed and that lost their blocks. They may fit only once the first end.
+        3. New requests. They may fit only after the second run, for which vLLM reserves room.
 
-        vLLM asks us only about the requests of groups 2 and 3.
+        vLLM asks us only about requests of the second and third kind.
         """
         if self._engine.running or not self._requests:
             return False
-        is_in_group_2 = request in self._requests
+        has_lost_its_load = request in self._requests
         other: Request
         for other in self._requests:
             if other.is_finished() or other.request_id in self._still_loading:
                 continue
             is_promoted = other.status != RequestStatus.WAITING_FOR_REMOTE_KVS
-            other_is_in_group_1 = other.num_computed_tokens > 0 or not is_promoted
-            # Group 2 yields to group 1, and group 3 yields to group 2.
-            if other_is_in_group_1 == is_in_group_2:
+            other_holds_blocks = other.num_computed_tokens > 0 or not is_promoted
+            # The second kind yields to the first, and the third kind yields to the second.
+            if other_holds_blocks == has_lost_its_load:
                 return True
         return False
 
@@ -79,7 +79,7 @@ class RemoteKVWaits:
     def restart_all(self) -> dict[str, list[int]]:
         """Makes every one of these requests compute from its first token.
 
-        Returns, by request id, the blocks that each still holds because a load may write to them.
+        Returns the id of each restarted request, with the blocks that it still holds, if any.
         """
         engine, held = self._engine, {}
         request: Request

@@ -136,7 +136,7 @@ class SchedulerSide:
         if self._settings.sparse:  # tokens that are decoded with sparse attention have inexact KV
             inputs = inputs.with_save_limit(request.num_prompt_tokens)
         params = read_params(request.kv_transfer_params, self._warn_of_params)
-        # A request that opts out of saving is not traced either: a trace outlasts it, too.
+        # A request that opts out of saving is not traced, since a trace is a stored record too.
         if params.save and params.max_saved_tokens >= request.num_prompt_tokens:
             namespace = self.planner.namespace
             self._tracing.begin(request_id, namespace, inputs, request.prompt_token_ids)
@@ -280,7 +280,7 @@ class SchedulerSide:
         """Resets vLLM's prefix cache, which refuses to be reset while any block is referenced."""
         with self._unpinned(self.planner.pins()):
             was_reset = reset()
-        if was_reset and self._prefix_cache_is_stale and self.planner.has_saved_local_hits:
+        if was_reset and self._prefix_cache_is_stale and self.planner.has_used_local_hits:
             # What we saved since the update may rest on KV of the old weights.
             self._go_private("vLLM's prefix cache had outlived the weights")
         if was_reset and not self._engine_offloads:

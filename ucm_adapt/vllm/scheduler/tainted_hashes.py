@@ -39,7 +39,7 @@ class TaintedHashes:
     def add(self, hashes: Sequence[bytes], first: int, start: int) -> None:
         """Taints a request's hashes from block `first` on. Those before `start` are known."""
         # Any hit on a later block also covers the first. So the later ones need taints of their own
-        # only if the first one's can be dropped, and with offloading it never is.
+        # only if the first one's can be dropped, and with offloading that is only at capacity.
         end = first + 1 if self._is_offloaded else len(hashes)
         for block_hash in hashes[start:end]:
             self._hashes[block_hash] = None

@@ -28,7 +28,7 @@ def require_summaries_fit(cache: CacheConfig, device: torch.device, summary_byte
     if sized_by_hand or (total := device_bytes(device)) is None:
         return
     highest = math.floor(100 * (1 - summary_bytes / total - _TEMPORARY_FRACTION)) / 100
-    if _utilisation(cache) > highest:
+    if _utilization(cache) > highest:
         advice = f"set --gpu-memory-utilization to {highest:g} or less"
         raise out_of_memory_error(summary_bytes, advice)
 
@@ -43,12 +43,12 @@ def device_bytes(device: torch.device) -> int | None:
     return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else None
 
 
-def takes_a_set_share(cache: CacheConfig) -> float:
+def configured_utilization(cache: CacheConfig) -> float:
     return float(cache.gpu_memory_utilization)
 
 
-def may_take_all_memory(cache: CacheConfig) -> float:
+def resolved_utilization(cache: CacheConfig) -> float:
     return float(cache.resolved_gpu_memory_utilization)
 
 
-_utilisation = variant("vllm", takes_a_set_share, may_take_all_memory)
+_utilization = variant("vllm", configured_utilization, resolved_utilization)

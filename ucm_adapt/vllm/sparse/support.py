@@ -44,4 +44,4 @@ def require_supported_launch(config: VllmConfig) -> None:
 
 def cascades(model: ModelConfig) -> bool:
     """Whether the launch may use cascade attention, which reads a shared prefix only once."""
-    return flag("vllm", "has_cascade_attention") and not model.disable_cascade_attn
+    return flag("vllm", "has_disable_cascade_attn") and not model.disable_cascade_attn

@@ -1,7 +1,7 @@
-"""Handles the outputs that vLLM can return for each token of a prompt.
+"""Refuses a launch that would return routed experts for each token, with a hit's left out.
 
-Those are prompt log-probabilities and routed experts. A load restores only KV, so a loaded token
-has neither.
+A load restores only KV, so a loaded token has no such output. `scheduler/bypass.py` deals with
+prompt log-probabilities, which a request asks for itself.
 """
 
 from __future__ import annotations
@@ -32,24 +32,24 @@ def returns_routing(config: VllmConfig) -> bool:
     return _routing(config).is_returned
 
 
-def returns_routing_by_model_flag(config: VllmConfig) -> Routing:
+def routing_from_model_config(config: VllmConfig) -> Routing:
     """These releases refuse the flag together with any connector, so we need not."""
     return Routing(bool(config.model_config.enable_return_routed_experts))
 
 
-def returns_routing_unchecked(config: VllmConfig) -> Routing:
+def routing_without_hit_check(config: VllmConfig) -> Routing:
     """These releases accept a hit without checking that they have its tokens' routed experts."""
     if config.aux_output_config.enabled:
         return Routing(True, ", which this release expects of loaded tokens too")
     return Routing(False)
 
 
-def caps_hits_to_routing(config: VllmConfig) -> Routing:
+def routing_with_hit_check(config: VllmConfig) -> Routing:
     """These releases accept a hit only where they have the routed experts, or none are wanted."""
     return Routing(bool(config.aux_output_config.enabled))
 
 
-def may_publish_routing(config: VllmConfig) -> Routing:
+def routing_with_shared_objects(config: VllmConfig) -> Routing:
     """These releases can also publish routed experts as shared objects, one for each block.
 
     The objects' prefix is new at each start, so vLLM would list objects for loaded blocks that
@@ -62,8 +62,8 @@ def may_publish_routing(config: VllmConfig) -> Routing:
 
 _routing = variant(
     "vllm",
-    returns_routing_by_model_flag,
-    returns_routing_unchecked,
-    caps_hits_to_routing,
-    may_publish_routing,
+    routing_from_model_config,
+    routing_without_hit_check,
+    routing_with_hit_check,
+    routing_with_shared_objects,
 )

@@ -190,7 +190,7 @@ def _calculates_scales(cache: CacheConfig) -> bool:
 
 
 def _replays_states(cache: CacheConfig) -> bool:
-    return flag("vllm", "has_replayssm") and bool(cache.use_replayssm)
+    return flag("vllm", "has_use_replayssm") and bool(cache.use_replayssm)
 
 
 def _aligns_states(cache: CacheConfig) -> bool:

@@ -13,7 +13,7 @@ from ucm_adapt.vllm.transfer.shards import ShardedStore
 from ucm_adapt.vllm.transfer.tasks import LoadTask, StalledCopies, cancel_all
 
 
-class Loads:
+class LoadRunner:
     """Runs the loads, and decides whether this rank can load layer by layer.
 
     An asynchronous load fills whole blocks while its request waits for remote KV, for as many steps

@@ -9,7 +9,7 @@ from ucm_adapt.vllm.transfer.shards import ShardedStore
 from ucm_adapt.vllm.transfer.tasks import cancel_all
 
 
-class Prefetches:
+class PrefetchRunner:
     """Tracks the running prefetches, so that they can be cancelled when their request ends."""
 
     def __init__(self, shards: ShardedStore, reporter: Reporter) -> None:

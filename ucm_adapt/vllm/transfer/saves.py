@@ -11,7 +11,7 @@ from ucm_adapt.vllm.transfer.shards import ShardedStore
 from ucm_adapt.vllm.transfer.tasks import StalledCopies, cancel_all
 
 
-class Saves:
+class SaveRunner:
     """Runs the saves, and reports each of them twice.
 
     A save is *copied* once it no longer reads the KV cache, so that the scheduler can unpin its

@@ -8,10 +8,10 @@ from ucm_adapt.log import logger
 from ucm_adapt.store import State
 from ucm_adapt.vllm.messages import Hint, Load, Plan, Report, Save, Shortfall
 from ucm_adapt.vllm.transfer.layerwise import LayerwisePass
-from ucm_adapt.vllm.transfer.loads import Loads
-from ucm_adapt.vllm.transfer.prefetches import Prefetches
+from ucm_adapt.vllm.transfer.loads import LoadRunner
+from ucm_adapt.vllm.transfer.prefetches import PrefetchRunner
 from ucm_adapt.vllm.transfer.reporting import Reporter
-from ucm_adapt.vllm.transfer.saves import Saves
+from ucm_adapt.vllm.transfer.saves import SaveRunner
 from ucm_adapt.vllm.transfer.shards import ShardedStore
 from ucm_adapt.vllm.transfer.tasks import StalledCopies, cancel_all
 
@@ -19,8 +19,8 @@ from ucm_adapt.vllm.transfer.tasks import StalledCopies, cancel_all
 class Transfers:
     """All of one worker's loads, saves and prefetches.
 
-    In each step, the worker side calls `start` before the forward pass, and then `poll` and
-    `take_report` after it. The store's own threads do the I/O in between, and across steps.
+    In each step, the worker side calls `start`, and after the forward pass `poll` and
+    `take_report`. The store's own threads do the I/O in between, and across steps.
     """
 
     def __init__(
@@ -31,9 +31,9 @@ class Transfers:
         self._store = shards.store
         self._reporter = reporter = Reporter(shards, metered)
         self._stalled = StalledCopies()
-        self._loads = Loads(shards, reporter, self._stalled, layer_order, self._check_health)
-        self._saves = Saves(shards, reporter, self._stalled)
-        self._prefetches = Prefetches(shards, reporter)
+        self._loads = LoadRunner(shards, reporter, self._stalled, layer_order, self._check_health)
+        self._saves = SaveRunner(shards, reporter, self._stalled)
+        self._prefetches = PrefetchRunner(shards, reporter)
         # How many blocks have had each outcome since start-up. The reporter updates these.
         self.load_counts = reporter.load_counts
         self.save_counts = reporter.save_counts
@@ -115,7 +115,7 @@ class Transfers:
         cancel_all(self._loads.tasks())
 
     def before_sleep(self) -> None:
-        """Waits until every copy has ended or stalled, since the KV cache is about to be unmapped.
+        """Cancels the copies and waits until each has ended or stalled: the KV is to be unmapped.
 
         A save that has already been copied out of the KV cache goes on.
         """

@@ -34,7 +34,8 @@ class WorkerSide:
 
     vLLM sets it up in three calls: the constructor opens the store, `register` gives it the KV
     tensors, and `handshake` identifies the model to the scheduler. The last two can be repeated
-    after a sleep. Each step then calls `start` before the forward pass, and `poll` after it.
+    after a sleep. Each step then calls `start`, and `poll` after its forward pass. `start` comes
+    before the pass if the step has a layerwise load. Otherwise, newer releases call it after.
     """
 
     def __init__(
@@ -88,7 +89,7 @@ class WorkerSide:
             layer_without_hook=kv_cache.layer_without_hook(),
             lookahead=self._identity.lookahead,
             fields=self._identity.fields,
-            marks=markers.write_markers(self.store.config),
+            markers=markers.write_markers(self.store.config),
         )
 
     # A step.
