@@ -28,6 +28,20 @@ jobs:
       - run: pip install nox
       - run: nox -s lint types imports unit native package check
 
+  released:
+    if: github.event_name != 'schedule'
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # the last release's tests come from the history
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: sudo apt-get install -y libzstd-dev libibverbs1
+      - run: pip install nox
+      - run: nox -s released
+
   releases:
     if: github.event_name != 'schedule'
     runs-on: ubuntu-latest
