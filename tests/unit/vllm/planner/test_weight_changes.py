@@ -62,6 +62,8 @@ def test_in_a_new_namespace_a_waiting_request_starts_over_and_a_running_one_bypa
     engine.planner.move_to(b"new" + bytes(13))
     plan = engine.step("running", len(other), len(other) + 1)
     assert plan.namespace.startswith(b"new") and plan.clear_cache and not plan.saves
+    engine.planner.on_finished("running", len(other) + 1)
+    assert not engine.plan().saves
     assert engine.admit("waiting").tokens == 0
     engine.step("waiting", 0, len(TOKENS))
     assert engine.step("waiting", len(TOKENS), len(TOKENS) + 1).saves
