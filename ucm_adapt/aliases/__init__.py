@@ -145,8 +145,8 @@ def _accept_old_keywords(module: ModuleType, dotted: str, keywords: Mapping[str,
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        for old in kwargs.keys() & keywords.keys():
-            kwargs[keywords[old]] = kwargs.pop(old)
+        if kwargs:
+            kwargs = {keywords.get(key, key): value for key, value in kwargs.items()}
         return function(*args, **kwargs)
 
     is_bound = isinstance(vars(owner).get(name), (classmethod, staticmethod))

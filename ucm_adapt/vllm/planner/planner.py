@@ -201,12 +201,16 @@ class Planner:
         is_first_step = request.status is not RequestStatus.RUNNING
         if is_first_step:
             self._start_running(request, start, end)
-        if request.status is RequestStatus.RUNNING and request.save.may_save:
-            self._prefix_repair.check(request, end)
-            if self._prefix_repair.repair(request, is_first_step) or is_first_step:
-                self._save_schedule.activate(request)
+            if request.status is RequestStatus.FINISHED:
+                return
+        if not request.save.may_save:
+            return
+        has_lost_blocks = self._prefix_repair.on_step(request, end, is_first_step)
+        if is_first_step or has_lost_blocks:
+            self._save_schedule.activate(request)
+        if checkpoints:
             self._save_schedule.pin_checkpoints(request, start, checkpoints)
-            self._save_schedule.on_step(request, committed, start, end)
+        self._save_schedule.on_step(request, committed, start, end)
 
     def on_preempted(self, request_id: str) -> None:
         """The request has lost its blocks. It can load what it has saved when it resumes."""

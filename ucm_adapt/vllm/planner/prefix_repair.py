@@ -60,21 +60,17 @@ class PrefixRepair:
         in_memory = {group: self._tokens_in_memory(request, group) for group in self._tiers.groups}
         if prefixes := {group: tokens for group, tokens in in_memory.items() if tokens}:
             self._unchecked[request.id] = prefixes
-            self.check(request, len(request.inputs.tokens))
+            self._check_if_saving(request, len(request.inputs.tokens))
 
     def remove(self, request: RequestState) -> None:
         self._unchecked.pop(request.id, None)
         self._unanswered.pop(request.id, None)
 
-    def check(self, request: RequestState, tokens: int) -> None:
-        """Asks storage about the prefix, once `tokens` give the request a later block to save."""
-        if (prefixes := self._unchecked.get(request.id)) is None:
-            return
-        savable = self._tiers.groups.align_down(min(tokens, request.inputs.save_limit))
-        if savable > max(prefixes.values()):
-            del self._unchecked[request.id]
-            checks = (self._start_check(request, group, end) for group, end in prefixes.items())
-            self._unanswered[request.id] = [check for check in checks if check is not None]
+    def on_step(self, request: RequestState, end: int, is_first_step: bool) -> bool:
+        """A step takes the request to token `end`. Returns whether it has lost blocks to save."""
+        if request.id in self._unchecked:
+            self._check_if_saving(request, end)
+        return request.id in self._unanswered and self.repair(request, is_first_step)
 
     def repair(self, request: RequestState, is_first_step: bool = False) -> bool:
         """Has a running request save again what storage has lost. Returns whether it lost any."""
@@ -92,6 +88,15 @@ class PrefixRepair:
                 self._saves.rewind_to(request, group.index, max(first_lost, first_held))
                 has_lost = True
         return has_lost
+
+    def _check_if_saving(self, request: RequestState, tokens: int) -> None:
+        """Asks storage about the prefix, once `tokens` give the request a later block to save."""
+        prefixes = self._unchecked[request.id]
+        savable = self._tiers.groups.align_down(min(tokens, request.inputs.save_limit))
+        if savable > max(prefixes.values()):
+            del self._unchecked[request.id]
+            checks = (self._start_check(request, group, end) for group, end in prefixes.items())
+            self._unanswered[request.id] = [check for check in checks if check is not None]
 
     def _tokens_in_memory(self, request: RequestState, group: Group) -> int:
         """Where the last of the request's blocks that is in the workers' memory ends."""

@@ -194,7 +194,9 @@ class SchedulerSide:
         self._unreported.discard(request_id)
         self._provenance.on_finished(request)
         self._tracing.end(request_id, request.num_output_tokens)
-        last_block = self.planner.on_finished(request_id, _committed_tokens(request))
+        # vLLM counts a token as computed once it is scheduled, so those in flight are taken off.
+        committed = request.num_computed_tokens - request.num_in_flight_tokens
+        last_block = self.planner.on_finished(request_id, committed)
         return None if last_block is None else {LAST_BLOCK: last_block.hex()}
 
     # Each step.
@@ -222,7 +224,7 @@ class SchedulerSide:
             request: Request = self._requests[request_id]
             start = request.num_computed_tokens
             end = start + scheduled.get(request_id, 0)
-            committed = _committed_tokens(request)
+            committed = start - request.num_in_flight_tokens
             planner.on_scheduled(request_id, committed, start, end, states.get(request_id, ()))
         return planner.build_plan(scheduled)
 
@@ -320,11 +322,6 @@ class SchedulerSide:
     def _go_private(self, why: str) -> None:
         logger.warning("%s, so this server moves to a private namespace", why)
         self.planner.move_to(self._select_namespace(private=True))
-
-
-def _committed_tokens(request: Request) -> int:
-    """vLLM counts a token as computed once it is scheduled, so those in flight are taken off."""
-    return int(request.num_computed_tokens - request.num_in_flight_tokens)
 
 
 def _recompute_failed_loads(config: VllmConfig) -> None:

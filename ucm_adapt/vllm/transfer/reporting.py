@@ -63,10 +63,14 @@ class Reporter:
         self, what: str, run: BlockRun, summary: TaskSummary, totals: Counter[Outcome]
     ) -> str:
         """Logs a finished transfer, adds it to `totals`, and returns what went wrong with it."""
-        totals += Counter({Outcome.OK: summary.blocks, **summary.failures})
+        if summary.blocks:
+            totals[Outcome.OK] += summary.blocks
         logger.debug(
             "%s, group: %d, rank: %d, %s, bandwidth: %.2f GB/s",
             *(what, run.group, self._shards.rank, summary, summary.gb_per_s),
         )
+        if not summary.failures:
+            return ""
+        totals.update(summary.failures)
         failures = summary.describe_failures(totals=totals)
-        return f"{failures}; {summary.error}" if failures and summary.error else failures
+        return f"{failures}; {summary.error}" if summary.error else failures

@@ -70,7 +70,8 @@ class Transfers:
         self._slept = False
         for hint in plan.prefetches:
             self._prefetches.start(hint)
-        self._saves.cancel(plan.cancelled_saves)
+        if plan.cancelled_saves:
+            self._saves.cancel(plan.cancelled_saves)
 
     def poll(self, finished_requests: Iterable[str]) -> list[tuple[Load, Shortfall]]:
         """Collects finished work, and returns each load that has ended since the last call.
