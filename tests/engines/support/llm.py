@@ -4,6 +4,7 @@ import contextlib
 import logging
 import re
 import time
+from unittest import mock
 
 from vllm import EngineArgs, SamplingParams
 from vllm.config import KVTransferConfig
@@ -90,7 +91,22 @@ def running_llm(model, store, settings=(), **llm_args):
     config, log = KVTransferConfig(**ucm(store, **dict(settings))), _Lines()
     logger.addHandler(log)
     try:
-        with in_process(model, kv_transfer_config=config, **llm_args) as llm:
+        with (
+            _leaving_transformers_unchanged(llm_args),
+            in_process(model, kv_transfer_config=config, **llm_args) as llm,
+        ):
             yield CheckedLLM(llm, model, log.lines)
     finally:
         logger.removeHandler(log)
+
+
+def _leaving_transformers_unchanged(llm_args):
+    """Keeps vLLM's Transformers backend from preparing transformers' own class for compilation.
+
+    vLLM changes that class for good. In older releases it can then be built only inside an engine,
+    but these tests also build it for their reference answers. They never compile a model.
+    """
+    if llm_args.get("model_impl") != "transformers":
+        return contextlib.nullcontext()
+    decorator = "vllm.model_executor.models.transformers.base.support_torch_compile"
+    return mock.patch(decorator, lambda **options: lambda cls: cls)
