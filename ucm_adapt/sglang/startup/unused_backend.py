@@ -45,10 +45,14 @@ def require_hicache_flags() -> None:
 def require_enabled_tree() -> None:
     """Refuses, as the backend is built, a radix tree that has HiCache but keeps nothing."""
     from sglang.srt.mem_cache.base_prefix_cache import BasePrefixCache
+    from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 
-    tree = enclosing(BasePrefixCache)
-    # An older release's `HiRadixCache` builds its backend before it has set `disable`.
-    if getattr(tree, "disable", False) or features().no_radix_cache:
+    # At a start, the tree's parameters are asked, since an older release's `HiRadixCache` builds
+    # its backend before it has set its own `disable`. A running server has only the tree.
+    params: CacheInitParams | None = enclosing(CacheInitParams, name=None)
+    tree: BasePrefixCache | None = enclosing(BasePrefixCache)
+    is_disabled = params.disable if params is not None else tree is not None and tree.disable
+    if is_disabled or features().no_radix_cache:
         raise _without_radix_cache()
 
 
