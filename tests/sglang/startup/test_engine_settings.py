@@ -156,8 +156,16 @@ def test_an_adapter_misses_where_other_parts_of_it_are_used(model_of, store, tmp
     file = adapter / "adapter_config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"target_modules": "all-linear"}))
     flags = ("--enable-lora", "--lora-backend", "torch_native", "--lora-paths", f"a={adapter}")
-    answers = []
-    for modules in (["qkv_proj"], ["qkv_proj", "o_proj"]):
+
+    def answer_with(*modules):
         with serve(model, store, *flags, "--lora-target-modules", *modules) as server:
-            answers.append(cold_answer(server, store, lora_path="a"))
-    assert not answers[0].matches(answers[1])
+            return cold_answer(server, store, lora_path="a")
+
+    try:
+        partial = answer_with("qkv_proj")
+    except ConnectionError:
+        # The oldest release crashes if it is to use only part of an adapter, and saves nothing.
+        (log,) = store.parent.glob("server-*.log")
+        assert "Cannot find target module name" in log.read_text() and not block_files(store)
+    else:
+        assert not partial.matches(answer_with("qkv_proj", "o_proj"))
