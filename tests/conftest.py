@@ -1,6 +1,8 @@
 """The options and fixtures that all test suites share."""
 
 import functools
+import json
+import shutil
 
 import pytest
 
@@ -23,6 +25,20 @@ def model_of(tmp_path_factory):
 @pytest.fixture(scope="session")
 def model(model_of):
     return model_of("dense")
+
+
+@pytest.fixture
+def corrupt_model(model_of, tmp_path):
+    """A function that copies a model, overrides its configuration, and corrupts its weights."""
+
+    def copy_model(kind="dense", **config):
+        copy = shutil.copytree(model_of(kind), tmp_path / "model")
+        (copy / "model.safetensors").write_bytes(b"These are not weights.")
+        file = copy / "config.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | config))
+        return copy
+
+    return copy_model
 
 
 @pytest.fixture

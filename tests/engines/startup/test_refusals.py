@@ -4,8 +4,6 @@ To prove that, the tests use models whose weights are unreadable.
 """
 
 import contextlib
-import json
-import shutil
 
 import pytest
 import torch
@@ -45,18 +43,6 @@ def chunked_kind(monkeypatch):
     monkeypatch.setitem(KINDS, "chunked", ("llama4_text", CHUNKED))
 
 
-@pytest.fixture
-def unreadable(model_of, tmp_path):
-    def unreadable(kind="dense", **config):
-        directory = shutil.copytree(model_of(kind), tmp_path / "model")
-        (directory / "model.safetensors").write_bytes(b"these are no weights")
-        file = directory / "config.json"
-        file.write_text(json.dumps(json.loads(file.read_text()) | config))
-        return directory
-
-    return unreadable
-
-
 def launch(model, kv_transfer, **flags):
     with in_process(model, kv_transfer_config=KVTransferConfig(**kv_transfer), **flags):
         pass
@@ -76,13 +62,13 @@ def multi(*children):
     ],
 )
 def test_flags_are_refused_with_or_without_the_patches(
-    unreadable, store, kind, flags, named, is_patched
+    corrupt_model, store, kind, flags, named, is_patched
 ):
     with (
         patches() if is_patched else contextlib.nullcontext(),
         pytest.raises(UnsupportedError, match=named),
     ):
-        configure(unreadable(kind), ucm(store), **flags)
+        configure(corrupt_model(kind), ucm(store), **flags)
 
 
 @pytest.mark.parametrize(
@@ -121,13 +107,13 @@ def test_offloading_without_us_and_beside_us_is_accepted(model, store):
 
 @pytest.mark.parametrize("is_patched", [True, False])
 @pytest.mark.parametrize("is_child", [False, True])
-def test_a_missing_directory_is_refused(unreadable, store, is_patched, is_child):
+def test_a_missing_directory_is_refused(corrupt_model, store, is_patched, is_child):
     missing = ucm(store / "missing")
     with (
         patches() if is_patched else contextlib.nullcontext(),
         pytest.raises(ConfigError, match='missing" does not exist; create or mount it'),
     ):
-        configure(unreadable(), multi(ucm(store), missing) if is_child else missing)
+        configure(corrupt_model(), multi(ucm(store), missing) if is_child else missing)
 
 
 @pytest.mark.parametrize(
@@ -138,14 +124,14 @@ def test_a_missing_directory_is_refused(unreadable, store, is_patched, is_child)
         (["refuse_flags_early", "refuse_before_weights"], SafetensorError),
     ],
 )
-def test_either_patch_spares_the_weights(unreadable, store, without, error):
+def test_either_patch_spares_the_weights(corrupt_model, store, without, error):
     with patches(without), pytest.raises(error):
-        launch(unreadable(), ucm(store / "missing"))
+        launch(corrupt_model(), ucm(store / "missing"))
 
 
 @pytest.mark.usefixtures("patched")
-def test_other_settings_that_cannot_work_are_refused(unreadable, store, monkeypatch):
-    model = unreadable()
+def test_other_settings_that_cannot_work_are_refused(corrupt_model, store, monkeypatch):
+    model = corrupt_model()
     (store / "file").touch()
     with pytest.raises(ConfigError, match="set trace_directory"):
         configure(model, ucm(store, enable_record_traces=True, trace_directory=f"{store}/file"))
@@ -171,7 +157,7 @@ def test_other_settings_that_cannot_work_are_refused(unreadable, store, monkeypa
     ],
 )
 def test_a_copy_path_is_refused_on_a_platform_that_lacks_it(
-    unreadable, store, monkeypatch, device, hip, path, is_refused
+    corrupt_model, store, monkeypatch, device, hip, path, is_refused
 ):
     platform = DeviceConfig("cpu")
     platform.device = torch.device(device)
@@ -179,11 +165,11 @@ def test_a_copy_path_is_refused_on_a_platform_that_lacks_it(
     monkeypatch.setattr("torch.version.hip", hip)
     refused = pytest.raises(UnsupportedError, match=f"{path} needs an NVIDIA GPU.* set it to auto")
     with refused if is_refused else contextlib.nullcontext():
-        configure(unreadable(), ucm(store, cuda_copy=path))
+        configure(corrupt_model(), ucm(store, cuda_copy=path))
 
 
-def test_what_needs_the_patches_is_refused_without_them(unreadable, store, monkeypatch):
-    model = unreadable()
+def test_what_needs_the_patches_is_refused_without_them(corrupt_model, store, monkeypatch):
+    model = corrupt_model()
     with pytest.raises(UnsupportedError, match="only with ENABLE_UCM_PATCH=1"):
         configure(model, ucm(store), enable_sleep_mode=True)
     monkeypatch.setenv("ENABLE_UCM_PATCH", "1")
@@ -211,13 +197,13 @@ def test_a_hybrid_with_a_draft_is_refused_only_where_states_are_misplaced(
         ("dense", PREFIX_LM, "a model whose prompt attends both ways"),
     ],
 )
-def test_layers_are_refused_once_they_are_built(unreadable, store, kind, config, named):
+def test_layers_are_refused_once_they_are_built(corrupt_model, store, kind, config, named):
     with pytest.raises(UnsupportedError, match=named):
-        launch(unreadable(kind, **config), ucm(store))
+        launch(corrupt_model(kind, **config), ucm(store))
 
 
 @pytest.mark.usefixtures("patched")
-def test_an_indexer_is_refused_once_it_is_built(unreadable, store, monkeypatch):
+def test_an_indexer_is_refused_once_it_is_built(corrupt_model, store, monkeypatch):
     from vllm.model_executor.models.deepseek_v2 import DeepseekV32IndexerCache
     from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
 
@@ -231,7 +217,7 @@ def test_an_indexer_is_refused_once_it_is_built(unreadable, store, monkeypatch):
 
     monkeypatch.setattr(Qwen3ForCausalLM, "__init__", with_indexer)
     with pytest.raises(UnsupportedError, match="an indexer cache"):
-        launch(unreadable(), ucm(store))
+        launch(corrupt_model(), ucm(store))
 
 
 @pytest.mark.usefixtures("patched")
@@ -243,17 +229,17 @@ def test_chunked_attention_hits_with_the_flag_that_its_refusal_names(model_of, s
 
 
 @pytest.mark.usefixtures("patched")
-def test_a_launch_without_our_connector_is_untouched(unreadable, store):
+def test_a_launch_without_our_connector_is_untouched(corrupt_model, store):
     other = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
     other["kv_connector_extra_config"] = {"shared_storage_path": str(store)}
     with pytest.raises(SafetensorError):
-        launch(unreadable("chunked"), multi(other), enable_prefix_caching=False)
+        launch(corrupt_model("chunked"), multi(other), enable_prefix_caching=False)
 
 
 @pytest.mark.usefixtures("patched")
-def test_a_hybrid_architecture_with_attention_alone_needs_no_prefix_caching(unreadable, store):
+def test_a_hybrid_architecture_with_attention_alone_needs_no_prefix_caching(corrupt_model, store):
     layers = 4 * ["full_attention"]
-    model = unreadable("short convolution", layer_types=layers, tie_word_embeddings=False)
+    model = corrupt_model("short convolution", layer_types=layers, tie_word_embeddings=False)
     configure(model, ucm(store), enable_prefix_caching=False)
 
 
@@ -261,18 +247,20 @@ def test_a_hybrid_architecture_with_attention_alone_needs_no_prefix_caching(unre
 @pytest.mark.parametrize(
     "flags", [{"data_parallel_size_local": 0}, {"data_parallel_backend": "ray"}]
 )
-def test_a_front_end_needs_no_directory_if_its_engines_may_be_elsewhere(unreadable, store, flags):
+def test_a_front_end_needs_no_directory_if_its_engines_may_be_elsewhere(
+    corrupt_model, store, flags
+):
     flags |= {"data_parallel_size": 2, "data_parallel_address": "127.0.0.1"}
-    configure(unreadable(), ucm(store / "missing"), distributed_executor_backend="mp", **flags)
+    configure(corrupt_model(), ucm(store / "missing"), distributed_executor_backend="mp", **flags)
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("switch", ["1", "0"])
-def test_a_server_ends_before_it_starts_an_engine(unreadable, store, switch):
+def test_a_server_ends_before_it_starts_an_engine(corrupt_model, store, switch):
     env = {"ENABLE_UCM_PATCH": switch}
     with (
         pytest.raises(StartError) as refused,
-        Server(unreadable(), ucm(store / "missing"), directory=store.parent, env=env),
+        Server(corrupt_model(), ucm(store / "missing"), directory=store.parent, env=env),
     ):
         pass
     assert "does not exist; create or mount it" in str(refused.value)

@@ -6,7 +6,6 @@ loader's own error, which tells it apart from a launch that we refused in time.
 
 import contextlib
 import json
-import shutil
 
 import pytest
 
@@ -38,20 +37,6 @@ def register():
 
     registry.register_radix_cache_backend("plain", build)
 """
-
-
-@pytest.fixture
-def corrupt_model(model_of, tmp_path):
-    """A function that copies a model, overrides its configuration, and corrupts its weights."""
-
-    def copy_model(kind="dense", **config):
-        copy = shutil.copytree(model_of(kind), tmp_path / "model")
-        (copy / "model.safetensors").write_bytes(b"These are not weights.")
-        file = copy / "config.json"
-        file.write_text(json.dumps(json.loads(file.read_text()) | config))
-        return copy
-
-    return copy_model
 
 
 def refusal_of(server):

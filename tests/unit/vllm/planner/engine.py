@@ -4,10 +4,9 @@ tests/engines shows that vLLM calls the planner in this way. These tests show wh
 """
 
 import itertools
-import time
 from collections import Counter
 
-from tests.waiting import wait_for_lookups
+from tests.waiting import until, wait_for_lookups
 from ucm_adapt.keys import Chain
 from ucm_adapt.params import Params
 from ucm_adapt.store import Faults, Memory, Partition, Store, StoreConfig
@@ -117,11 +116,7 @@ class Engine:
         return match
 
     def wait_for_match(self, request_id):
-        deadline = time.monotonic() + 60
-        while (match := self.ask(request_id)) is None:
-            assert time.monotonic() < deadline
-            time.sleep(0.001)
-        return match
+        return until(lambda: self.ask(request_id))
 
     def admit(self, request_id, local_hit=0):
         """Asks for a match and takes it, as vLLM does when the request fits."""
