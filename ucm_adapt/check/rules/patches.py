@@ -9,7 +9,7 @@ import libcst as cst
 from ucm_adapt.check.errors import SourceError
 from ucm_adapt.check.findings import Kind, Role
 from ucm_adapt.check.resolve.names.definitions import Class, Definition, Function, Module, Variable
-from ucm_adapt.check.resolve.names.program import External, Missing, Program, Resolution
+from ucm_adapt.check.resolve.names.program import Missing, Program, Resolution, is_our_function
 from ucm_adapt.check.rules.context import RuleContext
 from ucm_adapt.check.source.outline import Statement
 from ucm_adapt.check.source.syntax import string_value
@@ -24,10 +24,7 @@ def declared_target(program: Program, function: Function) -> tuple[Statement, st
         node = decorator.node
         if not isinstance(node, cst.Call):
             continue
-        found = program.resolve_expression(function.parent, node.func)
-        if found == External(_DECORATOR.replace(":", ".")) or (
-            isinstance(found, Function) and found.symbol == _DECORATOR
-        ):
+        if is_our_function(program.resolve_expression(function.parent, node.func), _DECORATOR):
             target = _constant(program, function, node.args[0].value) if node.args else None
             if target is None or ":" not in target:
                 raise SourceError(

@@ -49,6 +49,16 @@ class Missing:
 Resolution = Definition | External | Missing
 
 
+def is_our_function(found: object, symbol: str) -> bool:
+    """Say whether a name resolved to `symbol`, such as "ucm_adapt.compat.matrix:flag".
+
+    The function is External when another package is checked, since our sources are not read then.
+    """
+    if isinstance(found, Function):
+        return found.symbol == symbol
+    return found == External(symbol.replace(":", "."))
+
+
 class Program:
     """The checked code and one engine release, seen as a single set of modules."""
 

@@ -6,7 +6,7 @@ import libcst as cst
 
 from ucm_adapt.check.findings import Severity, severity_of
 from ucm_adapt.check.resolve.names.definitions import Class, Definition, Function
-from ucm_adapt.check.resolve.names.program import External, Missing
+from ucm_adapt.check.resolve.names.program import External, Missing, is_our_function
 from ucm_adapt.check.resolve.types import operations, reachability, values
 from ucm_adapt.check.resolve.types.annotations import value_of_annotation
 from ucm_adapt.check.resolve.types.frame import REFLECTION, Frame
@@ -105,10 +105,10 @@ def _dispatch(
             if method in ("append", "add") and path in frame.known:
                 frame.known[path] = CollectionValue(union([element(owner), *arguments]))
             return union(values.container_method(container, method) for container in containers)
+    if is_our_function(callee, _VARIANT):
+        return _variant(frame, node, arguments)
     if isinstance(callee, External):
         return _external_call(frame, callee.name, node, given)
-    if isinstance(callee, Function) and callee.symbol == _VARIANT:
-        return _variant(frame, node, arguments)
     is_super_init = isinstance(owner, Instance) and owner.via_super and method == "__init__"
     frame.observer.call([owner] if is_super_init else union_items(callee), node, given, usage)
     result = union(_result(frame, option) for option in union_items(callee))
@@ -162,8 +162,6 @@ def _external_call(frame: Frame, name: str, node: cst.Call, given: ArgumentValue
         return value_of_annotation(frame.program, frame.scope, node.args[0].value)
     if name in ("builtins.getattr", "builtins.hasattr") and len(node.args) >= 2:
         return _getattr(frame, node, arguments, is_hasattr=name == "builtins.hasattr")
-    if name == _VARIANT.replace(":", "."):
-        return _variant(frame, node, arguments)
     return values.builtin_result(name, arguments)
 
 

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import libcst as cst
 
-from ucm_adapt.check.resolve.names.definitions import Function
-from ucm_adapt.check.resolve.names.program import External
+from ucm_adapt.check.resolve.names.program import is_our_function
 from ucm_adapt.check.resolve.types.frame import Frame
 from ucm_adapt.check.source.syntax import string_value
 
@@ -35,7 +34,4 @@ def flag_truth(frame: Frame, test: cst.BaseExpression) -> bool | None:
 
 
 def _is_flag(frame: Frame, callee: cst.BaseExpression) -> bool:
-    found = frame.program.resolve_expression(frame.scope, callee)
-    if isinstance(found, Function):
-        return found.symbol == _FLAG
-    return found == External(_FLAG.replace(":", "."))
+    return is_our_function(frame.program.resolve_expression(frame.scope, callee), _FLAG)
