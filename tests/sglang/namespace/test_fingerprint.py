@@ -13,18 +13,6 @@ from ucm_adapt.model import loading
 from ucm_adapt.sglang.namespace.fingerprint import fingerprint_weights
 
 
-def test_paged_experts_are_refused():
-    layer = torch.nn.Linear(4, 4)
-    before = fingerprint_weights(layer)
-    layer.quant_method = object()
-    assert fingerprint_weights(layer) == before
-    # This is a stand-in, since older releases have no such class, and the real one needs a GPU.
-    attributes = {"__module__": "sglang.srt.layers.moe.paged_experts.method"}
-    layer.quant_method = type("PagedExpertsMoEMethod", (), attributes)()
-    with pytest.raises(UnsupportedError, match="--enable-paged-experts"):
-        fingerprint_weights(layer)
-
-
 def test_a_watched_model_still_shows_its_own_loading_method():
     """--load-format flash_rl looks for a mark on the model's original `load_weights` function."""
     from sglang.srt.models.qwen3 import Qwen3ForCausalLM as Model
@@ -34,6 +22,12 @@ def test_a_watched_model_still_shows_its_own_loading_method():
         return model
 
     assert loading.watch(build).load_weights.__func__ is Model.load_weights
+
+
+def shard_without_a_gpu(module, parameter):
+    """Leaves what the `post_init` of a sharded offloader does on one rank, but in host memory."""
+    parameter.sharded_param_handles = [parameter._param.data.clone()]
+    module._move_param_to_meta(parameter._module, parameter._param_name)
 
 
 @contextlib.contextmanager
@@ -46,18 +40,23 @@ def offloaded(mode, weight):
     one_rank = mock.Mock(tp_size=1, get_rank=lambda: 0, get_world_size=lambda: 1)
     one_rank.malloc = lambda shape, dtype: torch.empty(shape, dtype=dtype)
     getters = ("get_naive_distributed", "get_host_shared_memory_manager", "get_parallel")
-    with mock.patch.multiple(module, create=True, **dict.fromkeys(getters, lambda: one_rank)):
+    stand_ins = dict.fromkeys(getters, lambda: one_rank)
+    stand_ins["_empty_strided_like"] = lambda like, **_: torch.empty_like(like, device="cpu")
+    stand_ins["_instance"] = offloader = object.__new__(module.OffloaderV2)
+    with mock.patch.multiple(module, create=True, **stand_ins):
         parameter = module._BaseParamOffloader.create(mode, module=layer, param_name="weight")
-        parameter.post_init()
-    offloader = object.__new__(module.OffloaderV2)
-    offloader.offloaders = [mock.Mock(_param_offloaders={"weight": parameter})]
-    with mock.patch.object(module, "_instance", offloader):
+        if mode == "sharded_gpu":
+            shard_without_a_gpu(module, parameter)
+        else:
+            parameter.post_init()
+        offloader.offloaders = [mock.Mock(_param_offloaders={"weight": parameter})]
         yield layer
 
 
-def test_weights_that_an_offloader_keeps_in_shared_memory_are_read_there():
+@pytest.mark.parametrize("mode", ["shm_cpu", "sharded_gpu"])
+def test_offloaded_weights_are_read_where_the_offloader_keeps_them(mode):
     def fingerprint(weight):
-        with offloaded("shm_cpu", weight) as layer:
+        with offloaded(mode, weight) as layer:
             assert layer.weight.is_meta
             return fingerprint_weights(layer)
 

@@ -11,6 +11,7 @@ import pytest
 
 from tests.cpu_engines.sglang_server import backend
 from tests.sglang.launching import OURS, UNPATCHED, dynamic, log_of_failed, serve, serve_with
+from ucm_adapt.compat.matrix import flag
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.store import StoreConfig
 
@@ -187,6 +188,15 @@ def test_outputs_that_a_load_does_not_restore_are_refused(corrupt_model, store):
     flags = ("--enable-return-routed-experts", "--enable-return-indexer-topk")
     log = refusal_of(serve(corrupt_model("experts"), store, *flags))
     assert all(f"cannot cache a server with {flag}: start without it" in log for flag in flags)
+
+
+@pytest.mark.full
+def test_paged_experts_are_refused_by_us_or_unknown_to_sglang(corrupt_model, store):
+    log = refusal_of(serve(corrupt_model("experts"), store, "--enable-paged-experts"))
+    if flag("sglang", "has_enable_paged_experts"):
+        assert "cannot cache --enable-paged-experts: start without it" in log
+    else:
+        assert "unrecognized arguments: --enable-paged-experts" in log
 
 
 @pytest.mark.full

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ucm_adapt.compat.matrix import variant
+from ucm_adapt.compat.matrix import flag
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.keys import digest
 from ucm_adapt.model.fingerprint import fingerprint_model
@@ -31,11 +31,6 @@ def fingerprint_rank(scheduler: Scheduler) -> str:
 
 def fingerprint_weights(model: torch.nn.Module) -> str:
     """Returns a hash of the weights, including those that SGLang has offloaded."""
-    if any(map(_has_paged_experts, model.modules())):
-        raise UnsupportedError(
-            "ucm-adapt cannot cache --enable-paged-experts, whose parameters hold only the experts "
-            "in use: start without it, or with another storage backend"
-        )
     return fingerprint_model(model, real_values=dict(_offloaded()))
 
 
@@ -46,43 +41,35 @@ def _as_numbers(value: Any) -> object:
     return value.tolist() if isinstance(value, torch.Tensor) else value
 
 
-def _has_paged_experts(layer: torch.nn.Module) -> bool:
-    return ".paged_experts." in type(getattr(layer, "quant_method", None)).__module__
-
-
 def _offloaded() -> Iterator[tuple[int, Callable[[], torch.Tensor]]]:
     """Yields the `id` of each offloaded parameter, with a function that returns its real values.
 
     With --offload-mode shm_cpu or sharded_gpu, the model keeps only a placeholder on the meta
     device, which has no bytes to sample.
     """
-    for parameter in _offloaded_parameters():
-        if parameter._param.is_meta:
-            if hasattr(parameter, "shm_cpu_data"):
-                yield id(parameter._param), parameter.shm_cpu_data.detach
-            elif hasattr(parameter, "sharded_param_handles"):
-                yield id(parameter._param), parameter.create_device_tensor
+    if flag("sglang", "has_offloader_in_layers"):
+        from sglang.srt.layers import offloader as offloading
+    else:
+        from sglang.srt.utils import offloader as offloading
+
+    offloader = offloading.get_offloader()
+    if not isinstance(offloader, offloading.OffloaderV2):
+        return
+    layers: list[offloading._ModuleOffloader] = offloader.offloaders
+    for layer in layers:
+        parameters: dict[str, offloading._BaseParamOffloader] = layer._param_offloaders
+        for parameter in parameters.values():
+            placeholder: torch.Tensor = parameter._param
+            if not placeholder.is_meta:
+                continue
+            if isinstance(parameter, offloading._ShmCpuParamOffloader):
+                values: torch.Tensor = parameter.shm_cpu_data
+                yield id(placeholder), values.detach
+            elif isinstance(parameter, offloading._ShardedGpuParamOffloader):
+                gather: Callable[[], torch.Tensor] = parameter.create_device_tensor
+                yield id(placeholder), gather
             else:
                 raise UnsupportedError(
                     "ucm-adapt cannot cache --offload-mode meta, which runs on uninitialised "
                     "weights: choose another mode"
                 )
-
-
-def offloaded_by_utils_module() -> list[Any]:
-    from sglang.srt.utils.offloader import OffloaderV2, get_offloader
-
-    offloader = get_offloader()
-    layers = offloader.offloaders if isinstance(offloader, OffloaderV2) else []
-    return [each for layer in layers for each in layer._param_offloaders.values()]
-
-
-def offloaded_by_layers_package() -> list[Any]:
-    from sglang.srt.layers.offloader import OffloaderV2, get_offloader
-
-    offloader = get_offloader()
-    layers = offloader.offloaders if isinstance(offloader, OffloaderV2) else []
-    return [each for layer in layers for each in layer._param_offloaders.values()]
-
-
-_offloaded_parameters = variant("sglang", offloaded_by_utils_module, offloaded_by_layers_package)

@@ -239,6 +239,16 @@ def loops_layers(scheduler: Scheduler) -> bool:
     return bool(model.training_free_loop)
 
 
+def uses_paged_experts() -> bool:
+    if not flag("sglang", "has_enable_paged_experts"):
+        return False
+    from sglang.srt.arg_groups.fields.exec_ import ExecMoe
+
+    groups: Any = runtime_context.get_exec()
+    experts: ExecMoe = groups.moe
+    return bool(experts.enable_paged_experts)
+
+
 def has_unpatched_tokenizers() -> bool:
     """Whether the launch has several tokenizer workers, and they do not apply our patches."""
     if flag("sglang", "tokenizer_workers_load_plugins"):

@@ -20,6 +20,7 @@ from ucm_adapt.sglang.runtime.launch import (
     only_buffers,
     resolved,
     shards_pools,
+    uses_paged_experts,
 )
 from ucm_adapt.sglang.runtime.refusals import LEAVE_OUT, cannot_cache, refusal
 from ucm_adapt.sglang.startup import unused_backend
@@ -149,7 +150,9 @@ def _refused_flags(scheduler: Scheduler, built: _BuiltCache = _NOT_BUILT_YET) ->
         ("--forward-hooks", LEAVE_OUT): launch.forward_hooks,
         ("--kt-weight-path", LEAVE_OUT): launch.kt_weight_path,
         ("--training-free-loop", LEAVE_OUT): loops_layers(scheduler),
-        # This format reads experts from disk as they are needed, so the fingerprint misses them.
+        # With either of these, the model holds only the experts in use, so the fingerprint would
+        # miss the others.
+        ("--enable-paged-experts", LEAVE_OUT): uses_paged_experts(),
         ("--load-format expert_pack", LEAVE_OUT): launch.load_format == "expert_pack",
         # SGLang keeps these two outputs beside each token's KV on the device. A load restores only
         # the KV, and leaves these outputs unfilled.
