@@ -20,6 +20,7 @@ from tests.cpu_engines.serving import StartError
 from tests.scenarios.asking import NEW_TOKENS, three_blocks
 from tests.sglang.launching import serve
 from tests.waiting import until
+from ucm_adapt.compat import matrix
 from ucm_adapt.compat.settings import launch
 from ucm_adapt.compat.settings.table import Entry, table_of
 from ucm_adapt.errors import UnsupportedError
@@ -164,7 +165,8 @@ def test_an_adapter_misses_where_other_parts_of_it_are_used(model_of, store, tmp
     try:
         partial = answer_with("qkv_proj")
     except ConnectionError:
-        # The oldest release crashes if it is to use only part of an adapter, and saves nothing.
+        # An older release crashes if it is to use only part of an adapter, and saves nothing.
+        assert matrix.installed_release("sglang") < matrix.load()["sglang"].tested[-1]
         (log,) = store.parent.glob("server-*.log")
         assert "Cannot find target module name" in log.read_text() and not block_files(store)
     else:
