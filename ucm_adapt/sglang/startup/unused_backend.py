@@ -47,8 +47,8 @@ def require_enabled_tree() -> None:
     from sglang.srt.mem_cache.base_prefix_cache import BasePrefixCache
     from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 
-    # At a start, the tree's parameters are asked, since an older release's `HiRadixCache` builds
-    # its backend before it has set its own `disable`. A running server has only the tree.
+    # At start-up, read `disable` from the tree's parameters, because an older `HiRadixCache` builds
+    # its backend before it sets its own `disable`. A running server has only the tree.
     params: CacheInitParams | None = enclosing(CacheInitParams, name=None)
     tree: BasePrefixCache | None = enclosing(BasePrefixCache)
     is_disabled = params.disable if params is not None else tree is not None and tree.disable

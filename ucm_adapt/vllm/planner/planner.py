@@ -205,8 +205,8 @@ class Planner:
                 return
         if not request.save.may_save:
             return
-        has_lost_blocks = self._prefix_repair.on_step(request, end, is_first_step)
-        if is_first_step or has_lost_blocks:
+        must_save_again = self._prefix_repair.on_step(request, end, is_first_step)
+        if is_first_step or must_save_again:
             self._save_schedule.activate(request)
         if checkpoints:
             self._save_schedule.pin_checkpoints(request, start, checkpoints)

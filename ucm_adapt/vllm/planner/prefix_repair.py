@@ -60,16 +60,19 @@ class PrefixRepair:
         in_memory = {group: self._tokens_in_memory(request, group) for group in self._tiers.groups}
         if prefixes := {group: tokens for group, tokens in in_memory.items() if tokens}:
             self._unchecked[request.id] = prefixes
-            self._check_if_saving(request, len(request.inputs.tokens))
+            self._start_checks_when_due(request, len(request.inputs.tokens))
 
     def remove(self, request: RequestState) -> None:
         self._unchecked.pop(request.id, None)
         self._unanswered.pop(request.id, None)
 
     def on_step(self, request: RequestState, end: int, is_first_step: bool) -> bool:
-        """A step takes the request to token `end`. Returns whether it has lost blocks to save."""
+        """A step takes the request to token `end`.
+
+        Returns whether storage has lost blocks that the request must save again.
+        """
         if request.id in self._unchecked:
-            self._check_if_saving(request, end)
+            self._start_checks_when_due(request, end)
         return request.id in self._unanswered and self.repair(request, is_first_step)
 
     def repair(self, request: RequestState, is_first_step: bool = False) -> bool:
@@ -89,7 +92,7 @@ class PrefixRepair:
                 has_lost = True
         return has_lost
 
-    def _check_if_saving(self, request: RequestState, tokens: int) -> None:
+    def _start_checks_when_due(self, request: RequestState, tokens: int) -> None:
         """Asks storage about the prefix, once `tokens` give the request a later block to save."""
         prefixes = self._unchecked[request.id]
         savable = self._tiers.groups.align_down(min(tokens, request.inputs.save_limit))

@@ -224,7 +224,7 @@ class SchedulerSide:
             request: Request = self._requests[request_id]
             start = request.num_computed_tokens
             end = start + scheduled.get(request_id, 0)
-            committed = start - request.num_in_flight_tokens
+            committed = start - request.num_in_flight_tokens  # `start` counts those in flight too
             planner.on_scheduled(request_id, committed, start, end, states.get(request_id, ()))
         return planner.build_plan(scheduled)
 
