@@ -1,6 +1,7 @@
 """Finds and tampers with a store's files, as a faulty disk or an operator would."""
 
 import struct
+from collections import defaultdict
 
 from ucm_adapt.keys import Chain
 from ucm_adapt.store import Memory, Partition, Store, StoreConfig
@@ -11,6 +12,14 @@ HEADER_BYTES = 4096
 def block_files(root):
     """Returns the path of every stored block, without temporary files."""
     return sorted(root.glob("ucm-adapt-v1/*/???/[!.]*"))
+
+
+def files_by_group(root):
+    """Returns a list of the stored blocks for each cache group, the shortest list first."""
+    groups = defaultdict(list)
+    for path in block_files(root):
+        groups[path.suffixes[0]].append(path)
+    return sorted(groups.values(), key=len)
 
 
 def files_of(root, tokens, block_tokens, shard=0):

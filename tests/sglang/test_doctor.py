@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.block_files import block_files, forge_zeroed_kv
+from tests.block_files import files_by_group, forge_zeroed_kv
 from ucm_adapt.cli import main
 from ucm_adapt.tools.doctor.findings import Level
 from ucm_adapt.tools.doctor.software.configuration import DEFAULTS
@@ -37,11 +37,15 @@ def test_the_trial_passes(capsys):
 
 
 @pytest.mark.full
-def test_the_trial_fails_on_one_zeroed_block(tmp_path):
+@pytest.mark.parametrize(("kind", "pages"), [("plain", 1), ("short-convolution", 256)])
+def test_the_trial_fails_on_zeroed_kv(tmp_path, kind, pages):
+    """The hybrid's pages are single tokens, so it loses about 128 from each of two prompts."""
+
     def forge_before_the_restart(step):
         if step.endswith("restarting the server"):
             (store,) = tmp_path.glob("*/store")
-            forge_zeroed_kv(block_files(store)[0])
+            for path in files_by_group(store)[-1][:pages]:
+                forge_zeroed_kv(path)
 
-    finding = restart.run_trial("sglang", "plain", DEFAULTS, None, forge_before_the_restart)
+    finding = restart.run_trial("sglang", kind, DEFAULTS, None, forge_before_the_restart)
     assert finding.level is Level.PROBLEM and "the answers are not equal" in finding.text

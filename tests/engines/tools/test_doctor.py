@@ -5,13 +5,12 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections import defaultdict
 from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.block_files import block_files, forge_zeroed_kv
+from tests.block_files import files_by_group, forge_zeroed_kv
 from tests.mounts.fuse_mount import Mount
 from tests.waiting import until
 from ucm_adapt.cli import main
@@ -103,27 +102,25 @@ def test_the_trial_fails_if_detached_checkpoints_are_not_saved(scratch, in_every
     assert "applied connector" in Path(finding.figures["logs"], "first.log").read_text()
 
 
-def one_block(files):
-    return files[:1]
+def one_attention_block(store):
+    return files_by_group(store)[-1][:1]
 
 
-def the_states(files):
-    groups = defaultdict(list)
-    for path in files:
-        groups[path.suffixes[0]].append(path)
-    return min(groups.values(), key=len)
+def the_states(store):
+    return files_by_group(store)[0]
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("kind", "choose"), [("plain", one_block), (HYBRID, the_states)])
+@pytest.mark.parametrize(("kind", "choose"), [("plain", one_attention_block), (HYBRID, the_states)])
 def test_the_trial_fails_on_zeroed_kv(scratch, kind, choose):
     if kind == "short-convolution":
-        choose = one_block  # This model forgets a zeroed state long before the prompt ends.
+        # This model forgets a zeroed state long before the prompt ends.
+        choose = one_attention_block
 
     def forge_before_the_restart(step):
         if step.endswith("restarting the server"):
             (store,) = scratch.glob("*/store")
-            for path in choose(block_files(store)):
+            for path in choose(store):
                 forge_zeroed_kv(path)
 
     finding = restart.run_trial("vllm", kind, DEFAULTS, None, forge_before_the_restart)

@@ -42,6 +42,10 @@ def write(kind: str, directory: Path) -> Iterator[Path]:
         name: _weight(name, shape, kind, generator).to(torch.bfloat16)
         for name, shape in shapes.items()
     }
+    if config["tie_word_embeddings"]:
+        # The embeddings take the output layer's small scale. At their own, the last token would
+        # predict itself with certainty, whatever KV came before it.
+        weights["model.embed_tokens.weight"] = weights.pop("lm_head.weight")
     directory.mkdir()
     save_file(weights, directory / "model.safetensors", {"format": "pt"})
     words = {f"t{token}": token for token in range(_VOCAB_SIZE)}
@@ -150,6 +154,7 @@ def _short_convolution() -> tuple[dict[str, object], _Shapes]:
         "conv_dim": _HIDDEN_SIZE,
         "block_dim": _HIDDEN_SIZE,
         "block_auto_adjust_ff_dim": False,
+        "tie_word_embeddings": True,  # vLLM ties them for this architecture in any case
     }
     layers = [convolution | norms_and_mlp, attention | norms_and_mlp]
     return config, _stack(layers) | {"embedding_norm.weight": (_HIDDEN_SIZE,)}
