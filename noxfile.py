@@ -169,8 +169,9 @@ def native(session: nox.Session) -> None:
 
 @nox.session(python=False)
 def engines(session: nox.Session) -> None:
-    """vLLM's core set on its newest release, and the tests that need only torch."""
-    tests = session.posargs or [SUITES["vllm"], "tests/gpu", "tests/sparse", "-m", "not full"]
+    """vLLM's core set on its newest release, and the other tests that need that environment."""
+    others = ["tests/gpu", "tests/sparse", "tests/benchmarks"]
+    tests = session.posargs or [SUITES["vllm"], *others, "-m", "not full"]
     if engine_suite(session, TESTED["vllm"][-1], *tests):
         session.error("vLLM's suite failed")
 

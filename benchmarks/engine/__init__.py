@@ -6,6 +6,7 @@ import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
+from benchmarks import model
 from benchmarks.engine import servers
 from benchmarks.results import Row
 from ucm_adapt.cli.arguments import count
@@ -24,7 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def measure(args: argparse.Namespace, scratch: Path) -> Iterator[Row]:
     if {"hits", "misses"} & set(args.only):
-        launcher = servers.Launcher(scratch, args.hit_tokens, args.miss_tokens)
+        checkpoint = Path(model.download())
+        launcher = servers.Launcher(checkpoint, scratch, args.hit_tokens, args.miss_tokens)
         with launcher.start(servers.OURS) as ours:
             if "hits" in args.only:
                 with launcher.start(servers.OFFLOADING) as peer:

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from benchmarks import model
 from benchmarks.engine.client import Client
 from benchmarks.model import BLOCK_TOKENS
 from benchmarks.results import Row, at_least, at_most
@@ -32,14 +31,16 @@ NEW_TOKENS = 8
 class Launcher:
     """Starts vLLM servers that differ only in their connector."""
 
-    def __init__(self, scratch: Path, hit_tokens: int, miss_tokens: int) -> None:
+    def __init__(self, checkpoint: Path, scratch: Path, hit_tokens: int, miss_tokens: int) -> None:
         self._scratch = scratch
         self._engine_id = str(uuid.uuid4())
-        self._model = model.download()
+        self._model = checkpoint
         self._max_tokens = max(hit_tokens, miss_tokens) + 2 * BLOCK_TOKENS
-        config = json.loads(Path(self._model, "config.json").read_text())
+        config = json.loads((checkpoint / "config.json").read_text())
         # A value in float32 takes 4 bytes.
-        head_bytes = 4 * config["hidden_size"] // config["num_attention_heads"]
+        head_bytes = 4 * config.get(
+            "head_dim", config["hidden_size"] // config["num_attention_heads"]
+        )
         token_bytes = 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * head_bytes
         self._tier_bytes = int(TIER_PROMPTS * hit_tokens * token_bytes)
 
@@ -133,4 +134,4 @@ def misses(ours: Client, plain: Client, tokens: int, rounds: int) -> Iterator[Ro
 
 
 def _prompt(tokens: int) -> list[int]:
-    return random.choices(range(1000, 30_000), k=tokens)
+    return random.choices(range(1, 256), k=tokens)  # The tests' tiny models have these ids too.

@@ -1,32 +1,57 @@
-"""Lets vLLM's own OffloadingConnector run on a CPU, so that the benchmarks can compare with it."""
+"""Lets vLLM's own OffloadingConnector run on a CPU, so that the benchmarks can compare with it.
 
-import contextlib
+vLLM asks a platform's `DeviceRuntime` for its copies, and has no such runtime for a CPU.
+"""
+
 import ctypes
+import time
 
-from vllm import _custom_ops
-from vllm.platforms import current_platform
-from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
-from vllm.v1.worker.cpu.shm import _EventPlaceholder, _StreamPlaceholder
-
-
-def copy_batch(sources, targets, sizes, **options):
-    for copy in zip(targets.tolist(), sources.tolist(), sizes.tolist(), strict=True):
-        ctypes.memmove(*copy)
+import numpy as np
+from vllm.platforms import PlatformEnum
+from vllm.v1.kv_offload.cpu.engines.base import CopyBatch, CopyEngine, CopyStream
+from vllm.v1.kv_offload.cpu.platforms.base import DeviceRuntime, RuntimeCapabilities
+from vllm.v1.kv_offload.cpu.platforms.factory import DeviceRuntimeFactory
 
 
-def get_worker_on_any_platform(spec, kv_caches):
-    if not spec._worker:
-        spec._worker = spec.create_worker(kv_caches)
-    return spec._worker
+class MemmoveStream(CopyStream):
+    """A copy has ended when `submit` returns, so there is never anything to wait for."""
+
+    def submit(self, batch, num_ops):
+        started = time.perf_counter()
+        columns = (batch.dst_ptrs, batch.src_ptrs, batch.sizes)
+        for copy in zip(*(column[:num_ops].tolist() for column in columns), strict=True):
+            ctypes.memmove(*copy)
+        self._seconds = time.perf_counter() - started
+
+    def elapsed_seconds(self):
+        return self._seconds
+
+    def done(self):
+        return True
+
+    def _do_nothing(self, *arguments):
+        pass
+
+    wait_for = wait_for_compute = make_compute_wait = synchronize = abort = _do_nothing
+
+
+class MemmoveEngine(CopyEngine):
+    def __init__(self, device_to_cpu):
+        self.device_to_cpu = device_to_cpu
+
+    def new_stream(self):
+        return MemmoveStream()
+
+    def new_batch(self, num_ops):
+        return CopyBatch(*np.zeros((3, num_ops), np.uint64))
+
+
+class CpuRuntime(DeviceRuntime):
+    capabilities = RuntimeCapabilities(cpu_offload=True, shared_region=True)
+
+    def create_copy_engine(self, *, device_to_cpu, **options):
+        return MemmoveEngine(device_to_cpu)
 
 
 def install():
-    _custom_ops.swap_blocks_batch = copy_batch
-    CPUOffloadingSpec.get_worker = get_worker_on_any_platform
-
-    # A CPU copy has finished when its call returns, so streams and events have nothing to do.
-    platform = type(current_platform)
-    platform.Stream = platform.current_stream = _StreamPlaceholder
-    platform.stream = staticmethod(contextlib.nullcontext)
-    _EventPlaceholder.query = lambda event: True
-    _EventPlaceholder.elapsed_time = lambda start, end: 1.0  # Only metrics use this time.
+    DeviceRuntimeFactory.register(PlatformEnum.CPU, __name__, CpuRuntime.__name__)

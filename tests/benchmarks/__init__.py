@@ -1,0 +1,1 @@
+"""Tests of what the benchmarks rely on. They time nothing, and run on the newest vLLM."""
