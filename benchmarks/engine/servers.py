@@ -134,4 +134,6 @@ def misses(ours: Client, plain: Client, tokens: int, rounds: int) -> Iterator[Ro
 
 
 def _prompt(tokens: int) -> list[int]:
-    return random.choices(range(1, 256), k=tokens)  # The tests' tiny models have these ids too.
+    """Returns a new prompt, with ids that the tests' tiny models have too."""
+    # vLLM seeds the global generator, so that one could repeat a prompt.
+    return random.Random().choices(range(1, 256), k=tokens)
