@@ -14,10 +14,10 @@ def block_files(root):
     return sorted(root.glob("ucm-adapt-v1/*/???/[!.]*"))
 
 
-def files_by_group(root):
-    """Returns a list of the stored blocks for each cache group, the shortest list first."""
+def by_cache_group(files):
+    """Divides block files into a list for each cache group, and puts the shortest list first."""
     groups = defaultdict(list)
-    for path in block_files(root):
+    for path in files:
         groups[path.suffixes[0]].append(path)
     return sorted(groups.values(), key=len)
 

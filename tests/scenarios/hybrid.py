@@ -1,6 +1,6 @@
 """A hybrid model, whose hits need a recurrent state as well as the attention KV."""
 
-from tests.block_files import block_files, flip_a_byte, forge_zeroed_kv
+from tests.block_files import block_files, by_cache_group, flip_a_byte, forge_zeroed_kv
 from tests.cpu_engines.models import prompt
 from tests.scenarios.asking import BLOCK, ask, hit
 from tests.waiting import until
@@ -15,10 +15,7 @@ def _save_states(server, model, store, tokens):
     """Sends a new prompt, and returns its states' files: those of the group with fewer files."""
 
     def groups():
-        by_group = {}
-        for path in set(block_files(store)) - before:
-            by_group.setdefault(path.suffixes[0], []).append(path)
-        return sorted(by_group.values(), key=len)
+        return by_cache_group(set(block_files(store)) - before)
 
     before = set(block_files(store))
     assert server.ask(tokens, 1)[2] == 0

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.block_files import files_by_group, forge_zeroed_kv
+from tests.block_files import block_files, by_cache_group, forge_zeroed_kv
 from ucm_adapt.cli import main
 from ucm_adapt.tools.doctor.findings import Level
 from ucm_adapt.tools.doctor.software.configuration import DEFAULTS
@@ -44,7 +44,7 @@ def test_the_trial_fails_on_zeroed_kv(tmp_path, kind, pages):
     def forge_before_the_restart(step):
         if step.endswith("restarting the server"):
             (store,) = tmp_path.glob("*/store")
-            for path in files_by_group(store)[-1][:pages]:
+            for path in by_cache_group(block_files(store))[-1][:pages]:
                 forge_zeroed_kv(path)
 
     finding = restart.run_trial("sglang", kind, DEFAULTS, None, forge_before_the_restart)

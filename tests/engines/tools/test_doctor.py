@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.block_files import files_by_group, forge_zeroed_kv
+from tests.block_files import block_files, by_cache_group, forge_zeroed_kv
 from tests.mounts.fuse_mount import Mount
 from tests.waiting import until
 from ucm_adapt.cli import main
@@ -103,11 +103,11 @@ def test_the_trial_fails_if_detached_checkpoints_are_not_saved(scratch, in_every
 
 
 def one_attention_block(store):
-    return files_by_group(store)[-1][:1]
+    return by_cache_group(block_files(store))[-1][:1]
 
 
 def the_states(store):
-    return files_by_group(store)[0]
+    return by_cache_group(block_files(store))[0]
 
 
 @pytest.mark.full
