@@ -190,7 +190,6 @@ def test_outputs_that_a_load_does_not_restore_are_refused(corrupt_model, store):
     assert all(f"cannot cache a server with {flag}: start without it" in log for flag in flags)
 
 
-@pytest.mark.full
 def test_paged_experts_are_refused_by_us_or_unknown_to_sglang(corrupt_model, store):
     log = refusal_of(serve(corrupt_model("experts"), store, "--enable-paged-experts"))
     if flag("sglang", "has_enable_paged_experts"):
