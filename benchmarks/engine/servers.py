@@ -37,10 +37,8 @@ class Launcher:
         self._model = checkpoint
         self._max_tokens = max(hit_tokens, miss_tokens) + 2 * BLOCK_TOKENS
         config = json.loads((checkpoint / "config.json").read_text())
-        # A value in float32 takes 4 bytes.
-        head_bytes = 4 * config.get(
-            "head_dim", config["hidden_size"] // config["num_attention_heads"]
-        )
+        head_dim = config.get("head_dim", config["hidden_size"] // config["num_attention_heads"])
+        head_bytes = 4 * head_dim  # The servers run in float32.
         token_bytes = 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * head_bytes
         self._tier_bytes = int(TIER_PROMPTS * hit_tokens * token_bytes)
 
@@ -135,5 +133,5 @@ def misses(ours: Client, plain: Client, tokens: int, rounds: int) -> Iterator[Ro
 
 def _prompt(tokens: int) -> list[int]:
     """Returns a new prompt, with ids that the tests' tiny models have too."""
-    # vLLM seeds the global generator, so that one could repeat a prompt.
+    # This has a generator of its own, because vLLM seeds the global one and prompts would repeat.
     return random.Random().choices(range(1, 256), k=tokens)

@@ -25,7 +25,7 @@ def test_a_watched_model_still_shows_its_own_loading_method():
 
 
 def shard_without_a_gpu(module, parameter):
-    """Leaves what the `post_init` of a sharded offloader does on one rank, but in host memory."""
+    """Replaces the sharded offloader's `post_init`, which needs a GPU, for a single rank."""
     parameter.sharded_param_handles = [parameter._param.data.clone()]
     module._move_param_to_meta(parameter._module, parameter._param_name)
 

@@ -6,5 +6,6 @@ in the control flow, and tells an `observer` of each use that it meets. It is bu
 `calls`, `containers` and `narrowing`, and `patterns` applies it to a `case`.
 
 `operations`, `access` and `callers` answer the rules' questions about values. `reachability` and
-`version_tests` decide which branches of a plugin run on this release.
+`version_tests` decide which branches of a plugin run on this release, and `flags` does the same for
+our own code.
 """

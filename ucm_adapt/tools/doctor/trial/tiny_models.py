@@ -43,8 +43,8 @@ def write(kind: str, directory: Path) -> Iterator[Path]:
         for name, shape in shapes.items()
     }
     if config["tie_word_embeddings"]:
-        # The embeddings take the output layer's small scale. At their own, the last token would
-        # predict itself with certainty, whatever KV came before it.
+        # One matrix serves as both, so it gets the small weights of `lm_head`. With the larger
+        # weights of `embed_tokens`, the model would always repeat its last token, whatever its KV.
         weights["model.embed_tokens.weight"] = weights.pop("lm_head.weight")
     directory.mkdir()
     save_file(weights, directory / "model.safetensors", {"format": "pt"})
@@ -154,7 +154,7 @@ def _short_convolution() -> tuple[dict[str, object], _Shapes]:
         "conv_dim": _HIDDEN_SIZE,
         "block_dim": _HIDDEN_SIZE,
         "block_auto_adjust_ff_dim": False,
-        "tie_word_embeddings": True,  # vLLM ties them for this architecture in any case
+        "tie_word_embeddings": True,  # vLLM ties LFM2's embeddings even if this is false
     }
     layers = [convolution | norms_and_mlp, attention | norms_and_mlp]
     return config, _stack(layers) | {"embedding_norm.weight": (_HIDDEN_SIZE,)}
