@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import json
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,7 +18,11 @@ SCHEME = b"ucm-adapt keys 1"
 
 def digest(*fields: bytes) -> bytes:
     """SHA-256 over length-prefixed fields, so that ("ab", "c") differs from ("a", "bc")."""
-    return hashlib.sha256(b"".join([_length(len(field)) + field for field in fields])).digest()
+    return hashlib.sha256(length_prefixed(fields)).digest()
+
+
+def length_prefixed(fields: Iterable[bytes]) -> bytes:
+    return b"".join([_length(len(field)) + field for field in fields])
 
 
 def _length(size: int) -> bytes:

@@ -32,6 +32,7 @@ class Settings:
     trace_capacity_gb: float = setting(1.0, minimum=0.000001)
     # The key is `ucm_sparse_config`, which `ucm_adapt.config.sparse` reads.
     sparse: SparseConfig | None = None
+    chunk_tokens: int = setting(256, minimum=1, maximum=4096)
 
     def as_mapping(self) -> dict[str, Any]:
         """Every setting that has a value, in the short form that `read_mapping` accepts."""

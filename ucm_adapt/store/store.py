@@ -14,6 +14,7 @@ from typing import NamedTuple
 from ucm_adapt.errors import ConfigError
 from ucm_adapt.log import logger
 from ucm_adapt.store import _native, host_memory, mooncake, mounts
+from ucm_adapt.store.address import Partition
 from ucm_adapt.store.memory import Memory
 from ucm_adapt.store.options import StoreConfig
 from ucm_adapt.store.policy_state import PolicyStateFile
@@ -22,14 +23,6 @@ from ucm_adapt.store.task import Task
 
 # The longest that `close` waits for the last save of the policy state.
 _LAST_SAVE_S = 0.5
-
-
-class Partition(NamedTuple):
-    """A namespace (16 bytes), a cache group and a shard. With a hash, it addresses one block."""
-
-    namespace: bytes
-    group: int = 0
-    shard: int = 0
 
 
 class Use(NamedTuple):
