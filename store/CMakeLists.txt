@@ -56,6 +56,7 @@ add_library(ucm_store STATIC
   src/stages/posix/directory.cc
   src/stages/posix/faulty_file_system.cc
   src/stages/posix/file_system.cc
+  src/stages/posix/finder.cc
   src/stages/posix/mount.cc
   src/stages/posix/posix_stage.cc
   src/stages/remote/agents.cc

@@ -1,7 +1,6 @@
 #include "ucm/posix_stage.h"
 
 #include <algorithm>
-#include <atomic>
 #include <deque>
 #include <stdexcept>
 
@@ -11,6 +10,7 @@
 #include "stages/buffer_pool.h"
 #include "stages/posix/collector.h"
 #include "stages/posix/directory.h"
+#include "stages/posix/finder.h"
 #include "stages/posix/mount.h"
 #include "stages/shared_reads.h"
 
@@ -19,20 +19,7 @@ namespace {
 
 constexpr size_t kPosixCopyThreads = 2;
 constexpr size_t kTouchThreads = 4;
-// A lookup gets one thread for each 32 files, and after 32 files a thread lets other lookups run.
-constexpr size_t kFilesPerLookupTurn = 32;
 constexpr size_t kBlocksPerTouchJob = 64;
-
-// One lookup, shared by the threads that work on it. `next` is the index of the next block to
-// check.
-struct LookupJob {
-  LookupJob(std::shared_ptr<Task> t, Query q) : task(std::move(t)), query(std::move(q)) {}
-
-  const std::shared_ptr<Task> task;
-  const Query query;
-  std::atomic<size_t> next = 0;
-  std::atomic<bool> fanned_out = false;
-};
 
 // The Posix stage's state and thread pools. Every job holds a reference to this object, because a
 // thread that is stuck on a mount outlives the stage.
@@ -46,8 +33,8 @@ class PosixExecutor : public std::enable_shared_from_this<PosixExecutor> {
         collector_(options_, *files_, recency_, health, *counters),
         read_buffers_(options.buffer_bytes / 2),
         write_buffers_(options.buffer_bytes / 2),
+        finder_(options, *counters, std::bind_front(&PosixExecutor::Find, this)),
         maintenance_pool_("ucm-maintenance", 3, 3),
-        lookup_pool_("ucm-lookup", options.lookup_threads, options.max_queued_blocks),
         read_pool_("ucm-read", options.transfer_threads, options.max_queued_blocks),
         copy_pool_("ucm-copy", kPosixCopyThreads, options.max_queued_blocks),
         write_pool_("ucm-write", options.transfer_threads, options.max_queued_blocks),
@@ -76,8 +63,9 @@ class PosixExecutor : public std::enable_shared_from_this<PosixExecutor> {
   void Stop() {
     health.Stop();
     collector_.Stop();
-    for (ThreadPool* pool : {&maintenance_pool_, &lookup_pool_, &read_pool_, &copy_pool_,
-                             &write_pool_, &touch_pool_}) {
+    finder_.Stop();
+    for (ThreadPool* pool :
+         {&maintenance_pool_, &read_pool_, &copy_pool_, &write_pool_, &touch_pool_}) {
       pool->Stop();
     }
   }
@@ -88,8 +76,8 @@ class PosixExecutor : public std::enable_shared_from_this<PosixExecutor> {
     write_buffers_.Prepare(size, memory.device());
   }
 
-  bool QueueLookup(const std::shared_ptr<LookupJob>& lookup) {
-    return lookup_pool_.Submit([self = shared_from_this(), lookup] { self->Find(lookup); });
+  void QueueLookup(std::shared_ptr<Task> task, Query query) {
+    finder_.Lookup(shared_from_this(), std::move(task), std::move(query));
   }
 
   bool QueueRead(const Block& block) {
@@ -145,32 +133,9 @@ class PosixExecutor : public std::enable_shared_from_this<PosixExecutor> {
     return {};
   }
 
-  void Find(const std::shared_ptr<LookupJob>& lookup) {
-    const auto& [partitions, hashes, prefix, fresh] = lookup->query;
-    size_t files = 0;
-    for (size_t i; (i = lookup->next++) < hashes.size() && !lookup->task->Done();) {
-      if (!lookup->task->Pending(i)) continue;
-      const Hash& hash = hashes[i];
-      Status status;
-      for (const Partition& partition : partitions) {
-        status = Attempt(HealthMonitor::kLookup,
-                         [&] { return DirectoryOf(hash).Find({hash, partition}, fresh); });
-        if (!status.ok()) break;
-      }
-      counters->lookup_hits += status.ok();
-      lookup->task->Settle(i, status.outcome, status.error);
-      if (prefix && !status.ok()) return lookup->task->SettleFrom(i, Outcome::kMissing);
-      // Most lookups that miss do so at their first block, so more threads join only after that
-      // block.
-      if (!lookup->fanned_out.exchange(true)) {
-        const size_t left = (hashes.size() - i) * partitions.size();
-        size_t threads = std::min(options_.lookup_threads, left / kFilesPerLookupTurn);
-        while (threads > 1 && QueueLookup(lookup)) --threads;
-      }
-      // The job requeues itself, or one long lookup could hold every thread until other lookups had
-      // expired.
-      if ((files += partitions.size()) >= kFilesPerLookupTurn && QueueLookup(lookup)) return;
-    }
+  Status Find(const Address& address, bool fresh) {
+    return Attempt(HealthMonitor::kLookup,
+                   [&] { return DirectoryOf(address.hash).Find(address, fresh); });
   }
 
   void Read(const SharedReads::Key& key, const Block& first) {
@@ -234,8 +199,9 @@ class PosixExecutor : public std::enable_shared_from_this<PosixExecutor> {
   // Reads and writes have separate buffers, so that stuck writes cannot starve loads.
   BufferPool read_buffers_, write_buffers_;
   SharedReads reads_;
+  Finder finder_;
   // The maintenance pool runs three loops: the health probe, eviction and expiry.
-  ThreadPool maintenance_pool_, lookup_pool_, read_pool_, copy_pool_, write_pool_, touch_pool_;
+  ThreadPool maintenance_pool_, read_pool_, copy_pool_, write_pool_, touch_pool_;
 };
 
 // Accepts requests and queues their blocks on the executor. Destroying the stage stops the
@@ -252,10 +218,7 @@ class PosixStage final : public Stage {
 
   void Lookup(std::shared_ptr<Task> task, Query query) override {
     executor_->counters->lookup_blocks += task->PendingBlocks();
-    if (Admit(task) &&
-        !executor_->QueueLookup(std::make_shared<LookupJob>(task, std::move(query)))) {
-      task->SettleFrom(0, Outcome::kDropped, kQueueFull);
-    }
+    if (Admit(task)) executor_->QueueLookup(std::move(task), std::move(query));
   }
 
   void Load(std::shared_ptr<Task> task, Transfer transfer) override {
