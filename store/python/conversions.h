@@ -2,6 +2,7 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/variant.h>
 
 #include <algorithm>
 #include <cstring>
@@ -9,6 +10,7 @@
 #include <stdexcept>
 #include <string>
 #include <tuple>
+#include <variant>
 #include <vector>
 
 #include "ucm/address.h"
@@ -16,8 +18,9 @@
 
 namespace ucm {
 
-// A namespace id, a cache group and a shard.
-using PyPartition = std::tuple<nanobind::bytes, uint32_t, uint32_t>;
+// A Partition, which is a namespace id, a cache group and a shard. A ChunkPartition adds an owner.
+using PyPartition = std::variant<std::tuple<nanobind::bytes, uint32_t, uint32_t>,
+                                 std::tuple<nanobind::bytes, uint32_t, uint32_t, nanobind::bytes>>;
 
 // Decodes a message as Python decodes file names, because messages quote paths that need not be
 // UTF-8.
@@ -37,8 +40,15 @@ Array FixedBytes(const nanobind::bytes& bytes, const std::string& what) {
 }
 
 inline Partition ToPartition(const PyPartition& partition) {
-  const auto& [ns, group, shard] = partition;
-  return {FixedBytes<NamespaceId>(ns, "a namespace"), group, shard};
+  const auto without_owner = [](const auto& fields) {
+    return Partition{FixedBytes<NamespaceId>(std::get<0>(fields), "a namespace"),
+                     std::get<1>(fields), std::get<2>(fields)};
+  };
+  Partition converted = std::visit(without_owner, partition);
+  if (const auto* fields = std::get_if<1>(&partition)) {
+    converted.owner = FixedBytes<OwnerTag>(std::get<3>(*fields), "an owner tag");
+  }
+  return converted;
 }
 
 inline std::vector<Hash> ToHashes(const std::vector<nanobind::bytes>& hashes) {

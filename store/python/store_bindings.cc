@@ -44,8 +44,9 @@ void BindTask(nb::module_& m) {
 
 Transfer ToTransfer(const PyPartition& partition, const std::vector<nb::bytes>& hashes,
                     const MemoryHandle& memory, std::vector<size_t> slots, PyUse use) {
-  return {ToPartition(partition), ToHashes(hashes), memory.memory, std::move(slots), {}, nullptr,
-          {use.first, use.second}};
+  return {{ToPartition(partition), ToHashes(hashes), {use.first, use.second}},
+          memory.memory,
+          std::move(slots)};
 }
 
 }  // namespace
@@ -108,7 +109,7 @@ void BindStore(nb::module_& m) {
       .def("touch",
            [](StoreHandle& store, const PyPartition& partition,
               const std::vector<nb::bytes>& hashes, PyUse use) {
-             store.Touch(ToPartition(partition), ToHashes(hashes), {use.first, use.second});
+             store.Touch({ToPartition(partition), ToHashes(hashes), {use.first, use.second}});
            })
       .def("clear_cache", &Store::ClearMemoryTier, NoGil())
       .def("cache_changes",

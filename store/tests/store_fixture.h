@@ -149,7 +149,7 @@ class StoreFixture {
 
   // Returns a transfer in which block i uses slot i of `slots`.
   Transfer TransferOf(const Slots& slots, const std::vector<size_t>& blocks) const {
-    Transfer transfer{partition, {}, slots.memory, blocks, slots.memory->all_parts()};
+    Transfer transfer{{partition, {}}, slots.memory, blocks, slots.memory->all_parts()};
     transfer.use.time_ns = WallTimeNs();
     for (size_t block : blocks) transfer.hashes.push_back(HashOf(block));
     return transfer;

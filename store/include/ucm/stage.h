@@ -24,6 +24,10 @@ struct Query {
   // If set, another host may just have stored the blocks, so a stage does not trust a "not found"
   // that this host has cached.
   bool fresh = false;
+  // The blocks of the chunk that each hash names. If this is empty, each chunk is one block.
+  std::vector<Extent> extents{};
+
+  size_t BlocksOf(size_t chunk) const { return extents.empty() ? 1 : extents[chunk].blocks; }
 };
 
 // One request's use of consecutive blocks of a chain. A chain is the blocks of one token sequence,
@@ -40,15 +44,36 @@ struct Use {
   int64_t EvictionTime() const { return time_ns - 100 * static_cast<int64_t>(depth); }
 };
 
-// A load or a dump. The block `hashes[i]` moves to or from the slot `slots[i]` of `memory`.
-struct Transfer {
+// The chunks of one partition that a request uses.
+struct Usage {
   Partition partition;
   std::vector<Hash> hashes;
+  Use use{};
+  // The blocks that are used of each chunk. Format 1 has none: a hash names one block, whose
+  // position is not stored.
+  std::vector<Extent> extents{};
+
+  Address AddressOf(size_t chunk) const { return {hashes[chunk], partition}; }
+  Extent ExtentOf(size_t chunk) const { return extents.empty() ? Extent{} : extents[chunk]; }
+  // In format 2, a chunk's depth is the position of its last block, so `use.depth` is ignored.
+  Use UseOf(size_t chunk) const {
+    return extents.empty() ? use.Of(chunk) : Use{use.time_ns, extents[chunk].end() - 1};
+  }
+  // Returns the usage of that chunk alone.
+  Usage Only(size_t chunk) const {
+    Usage one{partition, {hashes[chunk]}, UseOf(chunk)};
+    if (!extents.empty()) one.extents = {extents[chunk]};
+    return one;
+  }
+};
+
+// A load or a dump. `slots` has a slot of `memory` for each block of each chunk, in order, and the
+// task has an outcome for each of those blocks.
+struct Transfer : Usage {
   std::shared_ptr<Memory> memory;
   std::vector<size_t> slots;
   PartRange parts{};               // The parts to load. A dump always takes every part.
   std::shared_ptr<Fence> after{};  // If set, no copy starts before this fence.
-  Use use{};
 };
 
 // Every method is thread-safe, and returns without waiting for storage. A stage settles each block
@@ -66,7 +91,7 @@ class Stage {
   virtual void Dump(std::shared_ptr<Task> task, Transfer transfer) = 0;
   // Records a use that moves no bytes, such as a local hit in the engine. Loads and dumps record
   // their own uses.
-  virtual void Touch(const Partition& partition, const std::vector<Hash>& hashes, Use use) = 0;
+  virtual void Touch(const Usage& usage) = 0;
   virtual Health CheckHealth() = 0;
   // Returns the warnings for the operator that belong to no task. Each is returned once.
   virtual std::vector<std::string> TakeNotices() = 0;

@@ -25,7 +25,7 @@ class Store {
   std::shared_ptr<Task> Lookup(Query query, Clock::duration timeout);
   std::shared_ptr<Task> Load(Transfer transfer, Clock::duration timeout);
   std::shared_ptr<Task> Dump(Transfer transfer, Clock::duration timeout);
-  void Touch(const Partition& partition, const std::vector<Hash>& hashes, Use use);
+  void Touch(const Usage& usage);
   Health CheckHealth();
   std::vector<std::string> TakeNotices();
   // This method takes no lock, and still works after Close().

@@ -61,9 +61,9 @@ std::shared_ptr<Task> Store::Dump(Transfer transfer, Clock::duration timeout) {
   return task;
 }
 
-void Store::Touch(const Partition& partition, const std::vector<Hash>& hashes, Use use) {
+void Store::Touch(const Usage& usage) {
   std::lock_guard lock(mutex_);
-  OpenStage().Touch(partition, hashes, use);
+  OpenStage().Touch(usage);
 }
 
 std::shared_ptr<Task> Store::Prefetch(Transfer transfer, Clock::duration timeout) {

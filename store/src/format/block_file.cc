@@ -101,7 +101,7 @@ size_t BlockFile::Encode(const Address& address, std::span<std::byte> image,
     end += stored.size();
   }
   std::ranges::fill(image.first(AlignUp(end)).subspan(end), std::byte{0});
-  const auto& [ns, group, shard] = address.partition;
+  const auto& [ns, group, shard, owner] = address.partition;
   Put(image, 0,
       Header{kMagic, 0, static_cast<uint32_t>(offset(0)), kVersion, kCrc32c,
              static_cast<uint32_t>(parts()), group, shard, ns, address.hash});

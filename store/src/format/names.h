@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <span>
 #include <string>
@@ -11,9 +12,11 @@
 
 namespace ucm::names {
 
-inline constexpr std::string_view kTop = "ucm-adapt-v1";
+inline constexpr std::string_view kTopV1 = "ucm-adapt-v1";
+inline constexpr std::string_view kTopV2 = "ucm-adapt-v2";
+inline constexpr std::array kTops{kTopV1, kTopV2};
 inline constexpr std::string_view kTemporaryPrefix = ".tmp-";
-// The leading hex digits of a block's hash that name its fan-out directory.
+// The leading hex digits of a chunk's hash that name its fan-out directory.
 inline constexpr size_t kFanDigits = 3;
 inline constexpr size_t kRandomBytes = 16;
 // A temporary file older than this was abandoned by its writer. An hour is far longer than any
@@ -29,11 +32,21 @@ inline std::string Hex(std::span<const uint8_t> bytes) {
   return text;
 }
 
+// The path of the partition's namespace, relative to a root.
+inline std::string NamespacePath(const Partition& partition) {
+  return std::string(partition.owner ? kTopV2 : kTopV1) + "/" + Hex(partition.ns);
+}
+
+inline std::string ChunkName(const Address& address) {
+  const auto& [ns, group, shard, owner] = address.partition;
+  return Hex(address.hash) + "." + std::to_string(group) + "." + std::to_string(shard) +
+         (owner ? "." + Hex(*owner) : "");
+}
+
 inline std::string BlockPath(const std::string& root, const Address& address) {
-  const auto& [ns, group, shard] = address.partition;
-  const std::string name = Hex(address.hash);
-  return root + "/" + std::string(kTop) + "/" + Hex(ns) + "/" + name.substr(0, kFanDigits) + "/" +
-         name + "." + std::to_string(group) + "." + std::to_string(shard);
+  const std::string name = ChunkName(address);
+  return root + "/" + NamespacePath(address.partition) + "/" + name.substr(0, kFanDigits) + "/" +
+         name;
 }
 
 inline bool IsHex(std::string_view name, size_t digits) {
@@ -55,6 +68,19 @@ inline bool IsBlock(std::string_view name, std::string_view prefix) {
   return numbers.starts_with('.') && !numbers.ends_with('.') && numbers.find("..") == name.npos &&
          std::ranges::count(numbers, '.') == 2 &&
          numbers.find_first_not_of(".0123456789") == name.npos;
+}
+
+// Returns whether `name` has the form HASH.GROUP.SHARD.OWNER, with a hash that starts with
+// `prefix`.
+inline bool IsChunk(std::string_view name, std::string_view prefix) {
+  const size_t dot = name.rfind('.');
+  return dot != name.npos && IsHex(name.substr(dot + 1), 2 * sizeof(OwnerTag)) &&
+         IsBlock(name.substr(0, dot), prefix);
+}
+
+// Returns whether `name` is that of a stored file, in the format whose directory is `top`.
+inline bool IsStored(std::string_view top, std::string_view name, std::string_view prefix) {
+  return top == kTopV2 ? IsChunk(name, prefix) : IsBlock(name, prefix);
 }
 
 }  // namespace ucm::names

@@ -26,8 +26,8 @@ struct Block {
 
   const Transfer& transfer() const { return batch->transfer; }
   const Memory& memory() const { return *transfer().memory; }
-  Address address() const { return {transfer().hashes[index], transfer().partition}; }
-  Use use() const { return transfer().use.Of(index); }
+  Address address() const { return transfer().AddressOf(index); }
+  Use use() const { return transfer().UseOf(index); }
   bool Pending() const { return batch->task->Pending(index); }
   void Settle(const Status& status) const {
     batch->task->Settle(index, status.outcome, status.error);

@@ -35,9 +35,8 @@ inline Status TransferWithNextStage(Stage& next, TransferMethod method, const Bl
   const auto memory = AsMemory(block.memory(), bytes);
   // This inner task is cancelled when the outer one ends, so it needs no real deadline.
   const auto task = std::make_shared<Task>(1, std::chrono::hours(24 * 365));
-  const auto [hash, partition] = block.address();
   std::invoke(method, next, task,
-              Transfer{partition, {hash}, memory, {0}, memory->all_parts(), nullptr, block.use()});
+              Transfer{block.transfer().Only(block.index), memory, {0}, memory->all_parts()});
   while (!task->Wait(Clock::now() + kRecheck)) {
     next.CheckHealth();  // This drops the task if storage has stalled.
     if (wanted()) continue;

@@ -5,10 +5,10 @@
 
 namespace ucm {
 
-void BlockIndex::Observe(const Partition& partition, std::span<const Hash> hashes, Use use) {
+void BlockIndex::Observe(const Usage& usage) {
   std::lock_guard lock(mutex_);
   Expire();
-  policy_->Observe(partition, hashes, use);
+  policy_->Observe(usage.partition, usage.hashes, usage.use);
 }
 
 BlockIndex::Buffer BlockIndex::Allocate(size_t size, const std::function<bool()>& wanted) {

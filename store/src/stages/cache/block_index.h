@@ -30,7 +30,7 @@ class BlockIndex {
 
   // Reports a request's use to the policy. Call it before the methods below for the blocks of that
   // use.
-  void Observe(const Partition& partition, std::span<const Hash> hashes, Use use);
+  void Observe(const Usage& usage);
   // Returns a buffer for one block, and evicts other blocks to make room. While every block is in
   // use it waits, and returns null once `wanted` is false.
   Buffer Allocate(size_t size, const std::function<bool()>& wanted);

@@ -68,15 +68,14 @@ class CacheExecutor : public std::enable_shared_from_this<CacheExecutor> {
   // Reports a use to the next stage, and repeats the writes of these blocks that had failed, as in
   // an outage. The engine never saves a block again while it hits, so this is the only chance to
   // store it.
-  void TouchNext(const Partition& partition, const std::vector<Hash>& hashes, Use use) {
+  void TouchNext(const Usage& usage) {
     if (!next) return;
-    next->Touch(partition, hashes, use);
-    for (size_t i = 0; i < hashes.size() && HasDirtyRoom(); ++i) {
-      const auto [bytes, source] = block_index.TakeFailedWrite({hashes[i], partition});
+    next->Touch(usage);
+    for (size_t i = 0; i < usage.hashes.size() && HasDirtyRoom(); ++i) {
+      const auto [bytes, source] = block_index.TakeFailedWrite(usage.AddressOf(i));
       if (!bytes) continue;
-      const auto batch = std::make_shared<const Batch>(
-          std::make_shared<Task>(1, kRewriteTimeout),
-          Transfer{partition, {hashes[i]}, source, {}, {}, nullptr, use.Of(i)});
+      const auto batch = std::make_shared<const Batch>(std::make_shared<Task>(1, kRewriteTimeout),
+                                                       Transfer{usage.Only(i), source, {}});
       QueueFlush({batch, 0}, bytes, ReserveDirtyBytes(source->block_size(), [] { return false; }));
     }
   }
@@ -237,11 +236,11 @@ class CacheStage final : public Stage, public MemoryTier {
                 [&](const Block& block) { return executor_->QueueDump(block); });
   }
 
-  void Touch(const Partition& partition, const std::vector<Hash>& hashes, Use use) override {
-    executor_->block_index.Observe(partition, hashes, use);
-    for (size_t i = 0; i < hashes.size(); ++i)
-      executor_->block_index.Touch({hashes[i], partition}, use.Of(i));
-    executor_->TouchNext(partition, hashes, use);
+  void Touch(const Usage& usage) override {
+    executor_->block_index.Observe(usage);
+    for (size_t i = 0; i < usage.hashes.size(); ++i)
+      executor_->block_index.Touch(usage.AddressOf(i), usage.UseOf(i));
+    executor_->TouchNext(usage);
   }
 
   Health CheckHealth() override {
@@ -267,12 +266,10 @@ class CacheStage final : public Stage, public MemoryTier {
   std::vector<Change> TakeChanges() override { return executor_->block_index.TakeChanges(); }
 
  private:
-  void Observe(const Transfer& transfer) {
-    executor_->block_index.Observe(transfer.partition, transfer.hashes, transfer.use);
-  }
+  void Observe(const Transfer& transfer) { executor_->block_index.Observe(transfer); }
 
   void QueueLoads(std::shared_ptr<Task> task, Transfer transfer) {
-    executor_->TouchNext(transfer.partition, transfer.hashes, transfer.use);
+    executor_->TouchNext(transfer);
     QueueBlocks(std::move(task), std::move(transfer),
                 [&](const Block& block) { return executor_->QueueLoad(block); });
   }

@@ -149,7 +149,7 @@ void Collector::Expire() {
 Collector::FanOutDirectories Collector::ListFanOutDirectories() {
   FanOutDirectories fan_outs;
   for (const std::string& root : options_.roots) {
-    const std::string top = root + "/" + std::string(names::kTop) + "/";
+    const std::string top = root + "/" + std::string(names::kTopV1) + "/";
     for (const std::string& ns : List(top)) {
       if (!names::IsNamespace(ns)) continue;
       for (const std::string& hash_prefix : List(top + ns)) {

@@ -40,7 +40,7 @@ bool Finder::Queue(const std::shared_ptr<Job>& job) {
 }
 
 void Finder::Run(const std::shared_ptr<Job>& job) {
-  const auto& [partitions, hashes, prefix, fresh] = job->query;
+  const auto& [partitions, hashes, prefix, fresh, extents] = job->query;
   size_t files = 0;
   for (size_t i; (i = job->next++) < hashes.size() && !job->task->Done();) {
     if (!job->task->Pending(i)) continue;

@@ -95,13 +95,13 @@ class PosixExecutor : public std::enable_shared_from_this<PosixExecutor> {
     });
   }
 
-  void QueueTouches(const Partition& partition, const std::vector<Hash>& hashes, Use use) {
+  void QueueTouches(const Usage& usage) {
     std::vector<std::pair<Address, int64_t>> due;
-    for (size_t i = 0; i < hashes.size(); ++i) {
-      const Address address{hashes[i], partition};
-      if (const auto time = recency_.TimeToSet(address, use.Of(i)))
+    for (size_t i = 0; i < usage.hashes.size(); ++i) {
+      const Address address = usage.AddressOf(i);
+      if (const auto time = recency_.TimeToSet(address, usage.UseOf(i)))
         due.emplace_back(address, *time);
-      if (due.size() < kBlocksPerTouchJob && (due.empty() || i + 1 < hashes.size())) continue;
+      if (due.size() < kBlocksPerTouchJob && (due.empty() || i + 1 < usage.hashes.size())) continue;
       const bool queued = touch_pool_.Submit([self = shared_from_this(), due] {
         for (const auto& [block, time] : due) self->DirectoryOf(block.hash).Touch(block, time);
       });
@@ -224,7 +224,7 @@ class PosixStage final : public Stage {
   void Load(std::shared_ptr<Task> task, Transfer transfer) override {
     if (!Admit(task)) return;
     QueueBlocks(std::move(task), transfer, [&](const Block& b) { return executor_->QueueRead(b); });
-    executor_->QueueTouches(transfer.partition, transfer.hashes, transfer.use);
+    executor_->QueueTouches(transfer);
   }
 
   void Dump(std::shared_ptr<Task> task, Transfer transfer) override {
@@ -233,9 +233,8 @@ class PosixStage final : public Stage {
                 [&](const Block& block) { return executor_->QueueWrite(block); });
   }
 
-  void Touch(const Partition& partition, const std::vector<Hash>& hashes, Use use) override {
-    if (CheckHealth().state != Health::State::kStalled)
-      executor_->QueueTouches(partition, hashes, use);
+  void Touch(const Usage& usage) override {
+    if (CheckHealth().state != Health::State::kStalled) executor_->QueueTouches(usage);
   }
 
   // On a stuck mount every store thread may be blocked, so the calling thread drops the waiting

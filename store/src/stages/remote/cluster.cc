@@ -15,15 +15,13 @@ using enum Remote::Call;
 constexpr int kConfirmations = 10;
 
 std::string KeyOf(const Address& address) {
-  const auto& [ns, group, shard] = address.partition;
-  return std::string(names::kTop) + "/" + names::Hex(ns) + "/" + names::Hex(address.hash) + "." +
-         std::to_string(group) + "." + std::to_string(shard);
+  return names::NamespacePath(address.partition) + "/" + names::ChunkName(address);
 }
 
 }  // namespace
 
 Status Cluster::Probe() {
-  const Status status = remote_.Run(kProbe, {{std::string(names::kTop) + "/probe"}})[0].status;
+  const Status status = remote_.Run(kProbe, {{std::string(names::kTopV1) + "/probe"}})[0].status;
   return status.outcome == Outcome::kMissing ? Status{} : status;
 }
 

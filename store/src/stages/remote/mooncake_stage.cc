@@ -120,11 +120,11 @@ class MooncakeExecutor : public std::enable_shared_from_this<MooncakeExecutor> {
     });
   }
 
-  void QueueTouches(const Partition& partition, const std::vector<Hash>& hashes, Use use) {
+  void QueueTouches(const Usage& usage) {
     const auto find = [self = shared_from_this()](const auto& due) { self->cluster_.Find(due); };
-    for (size_t i = 0; i < hashes.size(); ++i) {
-      const Address address{hashes[i], partition};
-      if (recency_.TimeToSet(address, use.Of(i)) && !touch_batcher_.Submit(address, 0, find)) {
+    for (size_t i = 0; i < usage.hashes.size(); ++i) {
+      const Address address = usage.AddressOf(i);
+      if (recency_.TimeToSet(address, usage.UseOf(i)) && !touch_batcher_.Submit(address, 0, find)) {
         return health.Notice("touch", "Mooncake is too slow to record every use");
       }
     }
@@ -226,11 +226,10 @@ class MooncakeExecutor : public std::enable_shared_from_this<MooncakeExecutor> {
     const ContiguousBuffer image = write_buffers_.TryAcquire(file.size(), Clock::duration::zero());
     if (!image) return;
     std::ranges::copy(data, image->data() + file.offset(0));
-    const auto [hash, partition] = loaded.address();
     file.Encode(loaded.address(), *image);
-    const auto batch =
-        std::make_shared<const Batch>(std::make_shared<Task>(1, kRefillTimeout),
-                                      Transfer{partition, {hash}, loaded.transfer().memory, {}});
+    const auto batch = std::make_shared<const Batch>(
+        std::make_shared<Task>(1, kRefillTimeout),
+        Transfer{loaded.transfer().Only(loaded.index), loaded.transfer().memory, {}});
     QueueWrite(std::make_shared<PendingSave>(Block{batch, 0}, image, 1));
   }
 
@@ -327,7 +326,7 @@ class MooncakeStage final : public Stage {
 
   void Load(std::shared_ptr<Task> task, Transfer transfer) override {
     if (Bypassed(task, &Stage::Load, transfer)) return;
-    if (next_) next_->Touch(transfer.partition, transfer.hashes, transfer.use);
+    if (next_) next_->Touch(transfer);
     QueueBlocks(std::move(task), std::move(transfer),
                 [&](const Block& block) { return executor_->QueueRead(block); });
   }
@@ -338,9 +337,9 @@ class MooncakeStage final : public Stage {
                 [&](const Block& block) { return executor_->QueueDump(block); });
   }
 
-  void Touch(const Partition& partition, const std::vector<Hash>& hashes, Use use) override {
-    if (OwnHealth().state != kStalled) executor_->QueueTouches(partition, hashes, use);
-    if (next_) next_->Touch(partition, hashes, use);
+  void Touch(const Usage& usage) override {
+    if (OwnHealth().state != kStalled) executor_->QueueTouches(usage);
+    if (next_) next_->Touch(usage);
   }
 
   // The result is kStalled only if both stages are stalled. If just one is, the result is kFailing,

@@ -147,7 +147,7 @@ TEST_CASE("CUDA: blocks that queue up share one wait") {
   const auto task = fixture.store->Load(transfer, 60s);
   // The prefetch needs no copy but uses the same threads, so it ends once they have taken all the
   // loads.
-  Await(fixture.store->Prefetch({fixture.partition, {HashOf(5)}, fixture.memory, {}}, 60s));
+  Await(fixture.store->Prefetch({{fixture.partition, {HashOf(5)}}, fixture.memory, {}}, 60s));
   StandInHeal();
   REQUIRE(Await(task) == Outcomes(500, kOk));
   REQUIRE(fixture.Slot(2) == fixture.Image(5));

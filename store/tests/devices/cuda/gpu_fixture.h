@@ -66,7 +66,7 @@ class GpuFixture : public StoreFixture {
   }
 
   Transfer TransferOf(size_t block, size_t slot) const {
-    return {partition, {HashOf(block)}, memory, {slot}, {0, 1}, memory->device()->Mark(0)};
+    return {{partition, {HashOf(block)}}, memory, {slot}, {0, 1}, memory->device()->Mark(0)};
   }
 
   Outcome Save(size_t block, size_t slot) {

@@ -49,7 +49,7 @@ TEST_CASE("Cache evicts the oldest use first and within it the deepest block") {
   Await(fixture.Dump({6}));
   Await(fixture.Dump({7}));
   REQUIRE(fixture.Present(8) == std::vector<size_t>{0, 1, 2, 3, 6, 7});
-  fixture.store->Touch(fixture.partition, {HashOf(3)}, {WallTimeNs(), 0});
+  fixture.store->Touch({fixture.partition, {HashOf(3)}, {WallTimeNs(), 0}});
   Await(fixture.Dump({8}));
   REQUIRE(fixture.Present(9) == std::vector<size_t>{0, 1, 3, 6, 7, 8});
 }
@@ -143,7 +143,7 @@ TEST_CASE("Cache writes a block on its next use if its write was lost") {
   REQUIRE(Await(fixture.Dump({0, 1})) == Outcomes{kFailed, kFailed});
   fixture.faults->Heal();
   Await(fixture.Load({0}));
-  fixture.store->Touch(fixture.partition, {HashOf(1)}, {WallTimeNs(), 1});
+  fixture.store->Touch({fixture.partition, {HashOf(1)}, {WallTimeNs(), 1}});
   REQUIRE_EVENTUALLY(fixture.faults->Calls("renamed") == 2);
   fixture.Reopen();
   REQUIRE(Await(fixture.Load({0, 1})) == Outcomes{kOk, kOk});

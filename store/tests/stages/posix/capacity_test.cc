@@ -19,8 +19,7 @@ struct CappedFixture : StoreFixture {
 
   // Returns a transfer of `count` blocks of a chain, starting at block `first`.
   Transfer Chain(size_t first, size_t count, Use use = {WallTimeNs(), 0}) const {
-    Transfer transfer{partition, {},      small.memory, std::vector<size_t>(count),
-                      {0, 1},    nullptr, use};
+    Transfer transfer{{partition, {}, use}, small.memory, std::vector<size_t>(count), {0, 1}};
     for (size_t i = 0; i < count; ++i) transfer.hashes.push_back(HashOf(first + i));
     return transfer;
   }
@@ -147,7 +146,7 @@ TEST_CASE("a use is recorded once in each step and as the present on another use
   const size_t before = fixture.faults->Calls("backdate");
   const Use use{WallTimeNs() + 1'000'000'000, 0};
   for (int round = 0; round < 50; ++round)
-    fixture.store->Touch(fixture.partition, {HashOf(0)}, use);
+    fixture.store->Touch({fixture.partition, {HashOf(0)}, use});
   REQUIRE_EVENTUALLY(fs::last_write_time(fixture.PathOf(0)) >
                      fs::file_time_type::clock::now() - 1min);
   REQUIRE(fixture.faults->Calls("backdate") == before + 1);

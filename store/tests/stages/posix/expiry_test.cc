@@ -57,7 +57,7 @@ TEST_CASE("a block in memory expires unless it is used and the scheduler is told
   fixture.store->TakeMemoryTierChanges();
   std::vector<MemoryTier::Change> changes;
   REQUIRE(Eventually([&] {
-    fixture.store->Touch(fixture.partition, {HashOf(0)}, {WallTimeNs(), 0});
+    fixture.store->Touch({fixture.partition, {HashOf(0)}, {WallTimeNs(), 0}});
     return !(changes = fixture.store->TakeMemoryTierChanges()).empty();
   }));
   REQUIRE(changes.size() == 1);

@@ -157,7 +157,7 @@ TEST_CASE("Mooncake serves while the files are stuck") {
 
 TEST_CASE("Mooncake is told of a use that moved no bytes") {
   MooncakeFixture fixture(false);
-  fixture.store->Touch(fixture.partition, {HashOf(0)}, {WallTimeNs()});
+  fixture.store->Touch({fixture.partition, {HashOf(0)}, {WallTimeNs()}});
   REQUIRE_EVENTUALLY(fixture.remote->Calls(kFind) == 1);
 }
 

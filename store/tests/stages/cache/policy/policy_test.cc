@@ -36,7 +36,7 @@ struct TierFixture : StoreFixture {
   }
 
   Transfer Run(const std::vector<uint64_t>& chain, size_t first, size_t end) const {
-    Transfer run{partition, {}, small.memory, Range(end - first), {0, 2}, nullptr, {now, first}};
+    Transfer run{{partition, {}, {now, first}}, small.memory, Range(end - first), {0, 2}};
     for (size_t i = first; i < end; ++i) run.hashes.push_back(HashOf(chain[i]));
     return run;
   }
