@@ -10,9 +10,8 @@ import hashlib
 import struct
 from collections.abc import Sequence
 
-from ucm_adapt.keys import Medium, digest, length_prefixed
+from ucm_adapt.keys import SCHEME_2, Medium, digest, length_prefixed
 
-SCHEME = b"ucm-adapt keys 2"
 LINK_TOKENS = 16
 _TOKEN_BYTES = 8
 _OWNER_BYTES = 8
@@ -20,7 +19,7 @@ _OWNER_BYTES = 8
 
 def owner_tag(salt: str | None) -> bytes:
     """The tag that the names of all chunks with this `cache_salt` carry."""
-    return digest(SCHEME, b"owner", _encoded(salt))[:_OWNER_BYTES]
+    return digest(SCHEME_2, b"owner", _encoded(salt))[:_OWNER_BYTES]
 
 
 class TokenChain:
@@ -44,7 +43,7 @@ class TokenChain:
         self.owner = owner_tag(salt)
         self._tokens = tokens
         # Item i is the hash of the first 16 * i tokens, so the first item is the seed.
-        self._links = [digest(SCHEME, _encoded(salt), adapter)]
+        self._links = [digest(SCHEME_2, _encoded(salt), adapter)]
         self._media: dict[int, list[Medium]] = {}  # by the link that has the medium's first token
         for medium in sorted(media):
             self._media.setdefault(medium.offset // LINK_TOKENS, []).append(medium)

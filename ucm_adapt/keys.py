@@ -1,7 +1,7 @@
-"""Computes the keys of KV blocks: a server's namespace, and a request's chain of hashes.
+"""Computes a namespace's id in either format, and format 1's chain of hashes.
 
-docs/format.md is the specification. A change to any hash here would turn every block that users
-have stored into a miss, so the tests fix their values.
+Format 2's chain is in `ucm_adapt.chain`. docs/format.md is the specification. A change to any hash
+here would turn all that users have stored into misses, so the tests fix their values.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 SCHEME = b"ucm-adapt keys 1"
+SCHEME_2 = b"ucm-adapt keys 2"
 
 
 def digest(*fields: bytes) -> bytes:
@@ -38,10 +39,21 @@ class Namespace:
 
     @classmethod
     def of(cls, fields: Mapping[str, Any], **notes: object) -> Namespace:
-        """Hash `fields`, which are JSON values. `notes` go in the manifest, but not in the id."""
+        """Format 1's namespace for these JSON values. `notes` go only in the manifest."""
+        return cls._hashed(SCHEME, fields, notes)
+
+    @classmethod
+    def of_chunks(cls, fields: Mapping[str, Any], **notes: object) -> Namespace:
+        """Format 2's namespace for these JSON values. `notes` go only in the manifest."""
+        return cls._hashed(SCHEME_2, fields, notes)
+
+    @classmethod
+    def _hashed(
+        cls, scheme: bytes, fields: Mapping[str, Any], notes: Mapping[str, object]
+    ) -> Namespace:
         canonical = json.dumps(fields, sort_keys=True, separators=(",", ":"))
         manifest = json.dumps({**notes, "fields": json.loads(canonical)}, indent=2)
-        return cls(digest(SCHEME, canonical.encode())[:16], manifest + "\n")
+        return cls(digest(scheme, canonical.encode())[:16], manifest + "\n")
 
 
 class Medium(NamedTuple):
@@ -53,7 +65,7 @@ class Medium(NamedTuple):
 
 
 class Chain:
-    """One request's block hashes. Each covers its block's tokens and everything before them.
+    """One request's block hashes in format 1. Each covers its block and everything before it.
 
     `block_tokens` is the hash block size, which the attribute `unit` holds. The first hash also
     covers the namespace, the request's `salt` and the digests of its LoRA `adapter`.

@@ -1,7 +1,7 @@
 """The namespace fields that every engine has. docs/architecture.md lists all fields.
 
-The fields are hashed into the namespace's id, so a change to any name or value here makes every
-user's stored blocks unreachable.
+The fields are hashed into the namespace's id in both formats, so a change to any name or value here
+makes all that users have stored unreachable. See `format_1` before you add one.
 """
 
 from __future__ import annotations

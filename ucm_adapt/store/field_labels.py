@@ -41,6 +41,7 @@ _LABELS = (
     _Label(r"quantization\[1\](.*)", r"--quantization-config\1"),
     _Label(r"(?:ranks#\.)?kv_cache_dtype", "--kv-cache-dtype"),
     _Label("block_tokens", "--block-size", "--page-size"),
+    _Label("chunk_tokens", "chunk_tokens, in whole blocks,"),
     _Label(r"ranks#\.attention_backends.*", "--attention-backend"),
     _Label(r"ranks#\.kv_layout\.\w+\.layout", "--hicache-mem-layout"),
     _Label("max_model_len", "--max-model-len", "--context-length"),

@@ -156,19 +156,21 @@ def differences(ours: Manifest, theirs: Manifest) -> list[Difference]:
     return sorted(first.values(), key=lambda found: field_labels.sort_key(found.field))
 
 
-def read_all(root: str) -> list[Manifest]:
-    """Every usable manifest under a storage directory. This blocks if the mount is stuck."""
-    return list(_readable(names.directories(Path(root, names.TOP), names.NAMESPACE)))
+def read_all(root: str, stored_as: names.Format) -> list[Manifest]:
+    """A format's usable manifests under a storage directory. This blocks if the mount is stuck."""
+    return list(_readable(names.directories(Path(root, stored_as.top), names.NAMESPACE)))
 
 
-def log_near_match(root: str, namespace: str, text: str) -> None:
+def log_near_match(
+    root: str, namespace: str, text: str, stored_as: names.Format = names.FORMAT_1
+) -> None:
     """Warn if a new namespace, whose manifest is `text`, nearly matches one under `root`.
 
     This reads every manifest there, and blocks if the mount is stuck.
     """
     try:
         ours = Manifest.parse(namespace, text)
-        match = nearest(ours, read_all(root))
+        match = nearest(ours, read_all(root, stored_as))
     except (OSError, ValueError) as error:
         logger.warning("cannot compare the namespace with the others in %s: %s", root, error)
         return

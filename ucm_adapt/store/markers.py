@@ -19,18 +19,18 @@ from ucm_adapt.store.storage_calls import call_on_roots
 
 
 def write_markers(config: StoreConfig) -> dict[str, str]:
-    """Write a marker in each directory that allows it. Returns the file's name by directory."""
-    name = f"mark-{secrets.token_hex(16)}"
+    """Write a marker in each directory that allows it. Returns the file's path by directory."""
+    marker = Path(names.FORMAT_2.top, f"mark-{secrets.token_hex(16)}")
 
     def write(root: str) -> None:
-        publish(root, Path(root, names.TOP, name), b"")
+        publish(root, root / marker, b"")
 
     markers = {}
     for root, result in call_on_roots(config, write):
         if error := result.exception():
             logger.warning("cannot write to %s, so it can only serve hits: %s", root, error)
         else:
-            markers[root] = name
+            markers[root] = str(root / marker)
     return markers
 
 
@@ -39,7 +39,7 @@ def collect_markers(config: StoreConfig, markers: Mapping[str, str]) -> list[str
 
     def remove(root: str) -> None:
         if root in markers:
-            Path(root, names.TOP, markers[root]).unlink()
+            Path(markers[root]).unlink()
 
     missing = [root for root in markers if root not in config.storage_backends]
     for root, result in call_on_roots(config, remove):

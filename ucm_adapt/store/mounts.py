@@ -11,6 +11,7 @@ import os
 import stat
 import threading
 from collections import deque
+from collections.abc import Sequence
 from pathlib import Path
 
 from ucm_adapt.errors import ConfigError
@@ -27,7 +28,8 @@ _COMPARE_S = 0.1
 _MANIFEST_READERS = 16
 _SLOW_MANIFESTS = (
     "not all the manifests in %s were read within health_check_timeout_s, so this server may "
-    "overlook a namespace that it could have joined; raise that setting, or prune unused namespaces"
+    "overlook format-1 blocks that it could have read; raise that setting, or prune unused "
+    "namespaces"
 )
 
 
@@ -53,16 +55,18 @@ def require_directories(config: StoreConfig) -> None:
             logger.warning("%s gives an error, so requests may miss: %s", root, error.strerror)
 
 
-def write_manifest(config: StoreConfig, namespace: bytes, text: str) -> None:
+def write_manifest(
+    config: StoreConfig, namespace: bytes, text: str, stored_as: names.Format = names.FORMAT_1
+) -> None:
     """Write a namespace's manifest in each directory that lacks it.
 
-    People, tools and later starts read the manifest, but no request does. If the namespace is new
+    People and tools read the manifest, but no request does. If the namespace is new
     and a stored one nearly matches it, a warning names the fields in which the two differ.
     """
 
     def write(root: str) -> bool:
         """Returns whether the namespace is new in this directory."""
-        path = Path(root, names.TOP, namespace.hex(), names.MANIFEST)
+        path = Path(root, stored_as.top, namespace.hex(), names.MANIFEST)
         if path.exists():
             return False
         publish(root, path, text.encode())
@@ -76,27 +80,27 @@ def write_manifest(config: StoreConfig, namespace: bytes, text: str) -> None:
         # the comparison is all the more useful.
         is_new[root] = bool(error) or result.result()
     if is_new and all(is_new.values()):
-        arguments = (min(is_new), namespace.hex(), text)
+        arguments = (min(is_new), namespace.hex(), text, stored_as)
         thread = threading.Thread(target=manifests.log_near_match, args=arguments, daemon=True)
         thread.start()
         thread.join(_COMPARE_S)
 
 
-def read_manifests(config: StoreConfig, unless_stored: bytes) -> list[manifests.Manifest]:
-    """Return every manifest that can be read in time.
-
-    If the namespace `unless_stored` already has a manifest, the caller needs no other, so nothing
-    is read and the list is empty.
-    """
-    own = Path(names.TOP, unless_stored.hex(), names.MANIFEST)
+def roots_without(config: StoreConfig, namespace: bytes) -> list[str]:
+    """The storage directories that are known to lack this format-1 namespace."""
+    directory = Path(names.FORMAT_1.top, namespace.hex())
     roots = []
-    for root, has_own in call_on_roots(config, lambda root: (root / own).exists()):
-        if error := has_own.exception():
-            logger.warning("cannot look for the namespace's manifest in %s: %s", root, error)
-        elif has_own.result():
-            return []
-        else:
+    for root, status in call_on_roots(config, lambda root: os.stat(root / directory)):
+        error = status.exception()
+        if isinstance(error, (FileNotFoundError, NotADirectoryError)):
             roots.append(root)
+        elif error:
+            logger.warning("cannot look for format 1's blocks in %s: %s", root, error)
+    return roots
+
+
+def read_manifests(config: StoreConfig, roots: Sequence[str]) -> list[manifests.Manifest]:
+    """Return every format-1 manifest in `roots` that can be read in time."""
     if not roots:
         return []
     found: list[manifests.Manifest] = []
@@ -111,7 +115,7 @@ def read_manifests(config: StoreConfig, unless_stored: bytes) -> list[manifests.
 
 def _read_manifests_into(found: list[manifests.Manifest], stop: threading.Event, root: str) -> None:
     """Append each manifest as it is read, so that a caller that times out keeps what came."""
-    unread = deque(names.directories(Path(root, names.TOP), names.NAMESPACE))
+    unread = deque(names.directories(Path(root, names.FORMAT_1.top), names.NAMESPACE))
 
     def read() -> None:
         while not stop.is_set():

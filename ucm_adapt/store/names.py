@@ -11,20 +11,36 @@ import os
 import re
 import stat
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
-# A block's path is ROOT/TOP/NAMESPACE/FAN/BLOCK.
-TOP = "ucm-adapt-v1"
+# A chunk's path is ROOT/ucm-adapt-v2/NAMESPACE/FAN/CHUNK, and in format 1 a block's path is
+# ROOT/ucm-adapt-v1/NAMESPACE/FAN/BLOCK.
 MANIFEST = "manifest.json"
 POLICY_STATE = "lessons"
 NAMESPACE = re.compile(r"[0-9a-f]{32}")
 FAN = re.compile(r"[0-9a-f]{3}")  # A fan-out directory: the first three digits of a hash.
 _NUMBER = r"(0|[1-9][0-9]{0,8})"
 BLOCK = re.compile(rf"([0-9a-f]{{64}})\.{_NUMBER}\.{_NUMBER}")  # HASH.GROUP.SHARD
+CHUNK = re.compile(rf"{BLOCK.pattern}\.([0-9a-f]{{16}})")  # HASH.GROUP.SHARD.OWNER
 TEMPORARY = re.compile(r"\.tmp-[0-9a-f]{32}")
 # A temporary file of this age has lost its writer. An hour is far longer than any write takes, and
 # than the skew between hosts' clocks.
 ABANDONED_AFTER_NS = 3600 * 10**9
+
+
+class Format(NamedTuple):
+    """Where the files of one stored format are, and what they are called."""
+
+    number: int
+    top: str  # The directory, in a root, that has the format's namespaces.
+    file_name: re.Pattern[str]
+    noun: str  # What one of those files holds.
+
+
+FORMAT_1 = Format(1, "ucm-adapt-v1", BLOCK, "block")
+FORMAT_2 = Format(2, "ucm-adapt-v2", CHUNK, "chunk")
+FORMATS = (FORMAT_2, FORMAT_1)
+TOP = FORMAT_1.top
 
 
 def directories(parent: Path, name: re.Pattern[str]) -> list[Path]:

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import os
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 
 from ucm_adapt.log import logger
 from ucm_adapt.store import _native, atomic_files, names
+from ucm_adapt.store.address import ChunkPartition, Partition
 
 # The state is saved periodically, because an engine is often killed before it can close its store.
 SAVE_EVERY_S = 60.0
 _MAX_FILE_BYTES = 1 << 20
+
+
+def path_of(root: str, stored_as: names.Format, namespace: bytes) -> Path:
+    """The path of a namespace's policy file."""
+    return Path(root, stored_as.top, namespace.hex(), names.POLICY_STATE)
 
 
 class PolicyStateFile:
@@ -28,14 +36,19 @@ class PolicyStateFile:
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
 
-    def start(self, namespace: bytes) -> None:
-        """Start the thread, with the file in this namespace's directory. Later calls do nothing.
+    def start(self, partition: Partition | ChunkPartition, format_1: bytes | None = None) -> None:
+        """Start the thread, with the file in this partition's namespace. Later calls do nothing.
 
+        While that file does not exist, the state comes from the format-1 namespace `format_1`.
         A server that moves to another namespace still has the same clients, so its state remains
         valid and stays in the first file.
         """
         if self._thread is None and self._state is not None and self._root is not None:
-            arguments = (self._state, self._root, namespace)
+            stored_as = names.FORMAT_2 if isinstance(partition, ChunkPartition) else names.FORMAT_1
+            paths = [path_of(self._root, stored_as, partition[0])]
+            if format_1 is not None:
+                paths.append(path_of(self._root, names.FORMAT_1, format_1))
+            arguments = (self._state, self._root, paths)
             self._thread = threading.Thread(
                 target=self._run, args=arguments, name="ucm-policy-state", daemon=True
             )
@@ -47,11 +60,13 @@ class PolicyStateFile:
         if self._thread is not None and timeout > 0:
             self._thread.join(timeout)
 
-    def _run(self, state: _native.PolicyState, root: str, namespace: bytes) -> None:
-        path = Path(root, names.TOP, namespace.hex(), names.POLICY_STATE)
-        if problem := _restore(state, path):
+    def _run(self, state: _native.PolicyState, root: str, paths: Sequence[Path]) -> None:
+        """Restores the first of `paths` that exists, and then keeps saving to `paths[0]`."""
+        path = paths[0]
+        source = next(filter(os.path.lexists, paths), path)
+        if problem := _restore(state, source):
             logger.warning(
-                "the cache policy starts afresh, since it cannot use %s: %s", path, problem
+                "the cache policy starts afresh, since it cannot use %s: %s", source, problem
             )
         closing = failing = False
         while not closing:

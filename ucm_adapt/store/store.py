@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ucm_adapt.errors import ConfigError
 from ucm_adapt.log import logger
 from ucm_adapt.store import _native, host_memory, mooncake, mounts
-from ucm_adapt.store.address import Partition
+from ucm_adapt.store.address import ChunkPartition, Partition
 from ucm_adapt.store.memory import Memory
 from ucm_adapt.store.options import StoreConfig
 from ucm_adapt.store.policy_state import PolicyStateFile
@@ -122,6 +122,14 @@ class Store:
             ) from None
         self._log_notices()
 
+    def resume_policy(self, namespace: bytes, format_1: bytes | None = None) -> None:
+        """Keep what the cache policy learns in this format-2 namespace. Only the first call counts.
+
+        If nothing is kept there yet, the policy goes on from the format-1 namespace `format_1`.
+        Call this before the first transfer, whose own namespace is otherwise used.
+        """
+        self._policy_file.start(ChunkPartition(namespace), format_1)
+
     def lookup(
         self,
         partitions: Partition | Sequence[Partition],
@@ -172,7 +180,7 @@ class Store:
             memory.device.record_fence(stream),
             (parts.start, parts.stop),
         )
-        self._policy_file.start(partition[0])
+        self._policy_file.start(partition)
         return self._track(task, memory, tag)
 
     def dump(
@@ -193,13 +201,13 @@ class Store:
         task = self._native.dump(
             partition, hashes, memory.native, slots, use or Use.now(), seconds, after
         )
-        self._policy_file.start(partition[0])
+        self._policy_file.start(partition)
         return self._track(task, memory, tag)
 
     def touch(self, partition: Partition, hashes: Sequence[bytes], use: Use | None = None) -> None:
         """Record a use that moved no bytes, such as a hit in the engine's own cache."""
         self._native.touch(partition, hashes, use or Use.now())
-        self._policy_file.start(partition[0])
+        self._policy_file.start(partition)
 
     def prefetch(
         self,

@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +15,7 @@ from tests.engines.support.harness import BLOCK
 from tests.engines.support.inputs import PROMPT, answer_with, with_media_item
 from ucm_adapt.cli import main
 from ucm_adapt.errors import CompatibilityError, ConfigError, UnsupportedError
-from ucm_adapt.store import markers, mounts, names
+from ucm_adapt.store import markers, mounts
 
 
 def test_each_salt_hits_only_its_own_blocks(start):
@@ -224,7 +225,7 @@ def test_a_directory_that_workers_do_not_share_is_refused(start, store, monkeypa
 
     def on_another_disk(config):
         marks = write_markers(config)
-        (store / names.TOP / marks[str(store)]).unlink()
+        Path(marks[str(store)]).unlink()
         return marks
 
     monkeypatch.setattr(markers, "write_markers", on_another_disk)

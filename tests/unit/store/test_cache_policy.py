@@ -67,6 +67,21 @@ def test_what_was_learned_outlasts_a_restart(tmp_path, path, caplog):
         assert loop(store, 5) > 150
 
 
+def test_format_2_goes_on_from_format_1s_file_and_then_from_its_own(tmp_path, path, caplog):
+    caplog.set_level("INFO", "ucm_adapt")
+    with Store(config(tmp_path)) as store:
+        loop(store, 40)
+    until(path.exists)
+    old, own = path.read_bytes(), tmp_path / "ucm-adapt-v2" / bytes(16).hex() / "lessons"
+    for source in (path, own):
+        with Store(config(tmp_path)) as store:
+            store.resume_policy(bytes(16), PARTITION.namespace)
+            until(lambda source=source: f"goes on from {source}" in caplog.text)
+            assert loop(store, 5) > 150
+        until(own.exists)
+    assert path.read_bytes() == old
+
+
 @pytest.mark.parametrize("create", [lambda path: path.write_bytes(b"\xff" * 17440), os.mkfifo])
 def test_a_bad_file_is_named_and_replaced_without_a_close(
     tmp_path, path, caplog, monkeypatch, create

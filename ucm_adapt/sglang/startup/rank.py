@@ -11,7 +11,7 @@ from sglang.srt.mem_cache.utils import get_hash_str
 
 from ucm_adapt.keys import Namespace
 from ucm_adapt.log import logger
-from ucm_adapt.namespace.selection import NamespaceSelector
+from ucm_adapt.namespace.selection import Format1Selector as NamespaceSelector
 from ucm_adapt.sglang.namespace.equivalence import normalizer_for
 from ucm_adapt.sglang.namespace.fields import rank_fields, server_fields
 from ucm_adapt.sglang.reporting import Reporter

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import secrets
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,6 @@ from ucm_adapt.compat.matrix import installed_release
 from ucm_adapt.keys import Namespace, digest
 from ucm_adapt.model.configs import is_within_trained_length, portable
 from ucm_adapt.namespace.fields import base_fields
-from ucm_adapt.namespace.selection import private_namespace
 from ucm_adapt.vllm.namespace import derived
 from ucm_adapt.vllm.startup import engine_settings
 
@@ -25,11 +25,23 @@ def namespace_of(
     user_text: str,
     private: bool = False,
 ) -> Namespace:
-    """Returns the namespace that this server's own fields hash to.
+    """Returns the namespace that the launch's fields hash to in format 1.
+
+    A `private` namespace is shared with no other server, and with no later start of this one.
+    """
+    fields = server_fields(config, block_tokens, ranks, user_text)
+    if private:
+        fields["private"] = secrets.token_hex(16)
+    return Namespace.of(fields, **manifest_notes(config))
+
+
+def server_fields(
+    config: VllmConfig, block_tokens: int, ranks: Sequence[Mapping[str, Any]], user_text: str
+) -> dict[str, Any]:
+    """Returns the fields that describe the launch.
 
     `ranks` has what each worker found: the fingerprint of its weights, and its KV layout.
-    `user_text` is the setting `cache_namespace`. A `private` namespace is shared with no other
-    server, and with no later start of this one.
+    `user_text` is the setting `cache_namespace`.
     """
     model = config.model_config
     release = installed_release("vllm")
@@ -60,16 +72,18 @@ def namespace_of(
     # With `enable_kv_nz`, vllm-ascend orders MLA's channels in tiles. No shape or stride shows it.
     if isinstance(extra := config.additional_config, dict) and extra.get("enable_kv_nz"):
         fields["enable_kv_nz"] = extra["enable_kv_nz"]
-    fields |= engine_settings.namespace_fields(config, ranks)
-    own = Namespace.of(
-        fields,
-        first_written_for=model.model,
+    return fields | engine_settings.namespace_fields(config, ranks)
+
+
+def manifest_notes(config: VllmConfig) -> dict[str, object]:
+    """Returns what the manifest says besides the fields."""
+    return {
+        "first_written_for": config.model_config.model,
         # The fields show only the number of ranks, which is the product of these two sizes. The
         # manifest notes both, so that `ucm-adapt store explain` can name the one that differs.
-        tensor_parallel_size=config.parallel_config.tensor_parallel_size,
-        pipeline_parallel_size=config.parallel_config.pipeline_parallel_size,
-    )
-    return private_namespace(own) if private else own
+        "tensor_parallel_size": config.parallel_config.tensor_parallel_size,
+        "pipeline_parallel_size": config.parallel_config.pipeline_parallel_size,
+    }
 
 
 def image_settings(config: VllmConfig) -> bytes:
