@@ -1,0 +1,1 @@
+"""Simulates a server under a production trace, with a modelled GPU and modelled storage."""
