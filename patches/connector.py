@@ -192,6 +192,19 @@ def recheck_weights_after_rpc(wrapped: Call[object], method: object) -> object:
     return wrapped()
 
 
+@patch("vllm.lora.lora_model:LoRAModel.from_lora_tensors")
+def hash_adapter_checkpoint(
+    wrapped: Call[LoRAModel], tensors: dict[str, torch.Tensor]
+) -> LoRAModel:
+    """Hash a LoRA adapter's tensors under their own names and types, which vLLM does not keep."""
+    adapter = wrapped()
+    if events.has_worker():
+        from ucm_adapt.vllm.worker import lora
+
+        lora.record_checkpoint(adapter, tensors)
+    return adapter
+
+
 @patch("vllm.lora.worker_manager:WorkerLoRAManager._load_adapter")
 def hash_adapter(wrapped: Call[LoRAModel], self: WorkerLoRAManager) -> LoRAModel:
     """Hash each LoRA adapter as it is read, since its name can come to mean other weights."""

@@ -2,5 +2,5 @@
 
 `fingerprint` identifies the weights, with the help of `samples`, `loading` and `hidden_weights`.
 `configs` turns the model's configuration into namespace fields, and `length_scaling` refuses the
-models whose KV no key could identify.
+models whose KV no key could identify. `adapters` identifies a LoRA adapter.
 """

@@ -23,10 +23,11 @@ class BlockRun(NamedTuple):
 
 
 class LoraKey(NamedTuple):
-    """The LoRA weights that a request's hashes stand for: an adapter's digest on each rank."""
+    """The LoRA weights that a request's hashes stand for."""
 
     id: int
-    digests: tuple[bytes, ...]
+    digests: tuple[bytes, ...]  # format 1's, for each rank; the rank's own report starts with it
+    checkpoint: bytes = b""  # format 2's one digest
 
 
 @dataclass

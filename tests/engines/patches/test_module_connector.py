@@ -210,16 +210,16 @@ def test_a_pause_lasts_until_no_load_can_write(start):
     assert job.cached_tokens == 2 * BLOCK
 
 
-@pytest.mark.parametrize("patched", [True, False])
-def test_an_adapter_is_cached_only_with_its_patch(model, store, tmp_path, patched):
+@pytest.mark.parametrize("without", [[], ["hash_adapter"], ["hash_adapter_checkpoint"]])
+def test_an_adapter_is_cached_only_with_its_patches(model, store, tmp_path, without):
     request = LoRARequest("name", 1, str(make_adapter(tmp_path / "adapter", model, seed=1)))
     options = {"enable_lora": True, "enable_prefix_caching": False}
     with (
-        patches(without=[] if patched else ["hash_adapter"]),
+        patches(without=without),
         running_llm(model, store, **options) as engine,
     ):
         hits = [engine.ask(PROMPT, 1, lora_request=request)[1] for _ in range(2)]
-    assert hits == [0, 2 if patched else 0]
+    assert hits == [0, 0 if without else 2]
 
 
 def test_no_adapter_is_hashed_for_a_launch_without_us(model, tmp_path):

@@ -318,7 +318,8 @@ def test_what_is_said_to_be_in_an_adapters_key_is(model_of, store, tmp_path):
             manager.lora_config = copy.copy(usual)
             object.__setattr__(manager.lora_config, name, value)
             digests.add(lora.current_digest(manager, request))
-    assert len(digests - {b""}) == 1 + len(moved)
+    for of_a_format in (slice(0, 32), slice(32, 64)):
+        assert len({each[of_a_format] for each in digests} - {b""}) == 1 + len(moved)
 
 
 def test_a_setting_that_cannot_act_on_this_model_keeps_its_id(template, monkeypatch):

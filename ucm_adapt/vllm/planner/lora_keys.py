@@ -10,8 +10,12 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from ucm_adapt.keys import digest
 from ucm_adapt.vllm.messages import LoraKey
 from ucm_adapt.vllm.planner.inputs import LoraAdapter
+
+# A rank reports format 1's digest of an adapter, followed by format 2's.
+_FORMAT_1_BYTES = _CHECKPOINT_BYTES = 32
 
 
 class LoraVersion(NamedTuple):
@@ -51,18 +55,26 @@ class LoraKeys:
         digests = self._digests.get(adapter.id, {})
         if len(digests) < self._ranks:
             return None
-        return LoraKey(adapter.id, tuple(digests[rank] for rank in range(self._ranks)))
+        reports = [digests[rank] for rank in range(self._ranks)]
+        format_1 = tuple(report[:_FORMAT_1_BYTES] for report in reports)
+        checkpoints = [report[-_CHECKPOINT_BYTES:] for report in reports]
+        # With expert parallelism a rank reads only its own experts, and two hosts can have
+        # different files at one path. The key then covers what each rank has read.
+        is_unanimous = len(set(checkpoints)) == 1
+        return LoraKey(
+            adapter.id, format_1, checkpoints[0] if is_unanimous else digest(*checkpoints)
+        )
 
     def update(self, answers: Iterable[tuple[int, int, bytes]]) -> set[int]:
         """Takes in `Report.adapters`, and returns the ids that some rank could not read."""
         unreadable = set()
-        for rank, adapter_id, digest in answers:
+        for rank, adapter_id, report in answers:
             digests = self._digests.setdefault(adapter_id, {})
-            if digests.get(rank, digest) != digest:
+            if digests.get(rank, report) != report:
                 self._revisions[adapter_id] += 1
-            if digest:
-                digests[rank] = digest
-                self._digests_seen.setdefault(adapter_id, set()).add((rank, digest))
+            if report:
+                digests[rank] = report
+                self._digests_seen.setdefault(adapter_id, set()).add((rank, report))
             else:
                 digests.pop(rank, None)
                 unreadable.add(adapter_id)

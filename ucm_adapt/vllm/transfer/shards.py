@@ -100,6 +100,8 @@ class ShardedStore:
 
     def _timeout(self, lora: LoraKey | None) -> float | None:
         """Returns 0 if the work was planned for other weights, or None for the store's default."""
-        if lora is not None and self.lora_digests.get(lora.id) != lora.digests[self.rank]:
+        if lora is not None and not self.lora_digests.get(lora.id, b"").startswith(
+            lora.digests[self.rank]
+        ):
             return 0
         return 0 if self.namespace == self.outdated_namespace else None
