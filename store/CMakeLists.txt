@@ -23,6 +23,8 @@ add_library(ucm_store STATIC
   ${CMAKE_CURRENT_BINARY_DIR}/kernel_ptx.cc
   src/core/memory.cc
   src/core/placement.cc
+  src/core/prefix_search.cc
+  src/core/query.cc
   src/core/store.cc
   src/core/task.cc
   src/core/thread_pool.cc

@@ -78,6 +78,15 @@ void BindStore(nb::module_& m) {
              nb::gil_scoped_release release;
              return store.Lookup(std::move(query), Seconds(timeout));
            })
+      .def("lookup_prefix",
+           [](StoreHandle& store, const std::vector<PyPartition>& partitions,
+              const std::vector<nb::bytes>& hashes, size_t chunk_blocks, size_t first, bool exact,
+              bool fresh, double timeout) {
+             PrefixQuery query{{}, ToHashes(hashes), chunk_blocks, first, exact, fresh};
+             for (const auto& each : partitions) query.partitions.push_back(ToPartition(each));
+             nb::gil_scoped_release release;
+             return store.LookupPrefix(std::move(query), Seconds(timeout));
+           })
       .def(
           "load",
           [](StoreHandle& store, const PyPartition& partition, const std::vector<nb::bytes>& hashes,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from ucm_adapt.store.options import StoreConfig
 
-_Partition = tuple[bytes, int, int]
+_Partition = tuple[bytes, int, int] | tuple[bytes, int, int, bytes]
 _Use = tuple[int, int]
 
 def place_threads(cpus: Sequence[int], /) -> None: ...
@@ -137,6 +137,17 @@ class Store:
         prefix: bool,
         timeout: float,
         fresh: bool,
+        /,
+    ) -> Task: ...
+    def lookup_prefix(
+        self,
+        partitions: Sequence[_Partition],
+        hashes: Sequence[bytes],
+        chunk_blocks: int,
+        first: int,
+        exact: bool,
+        fresh: bool,
+        timeout: float,
         /,
     ) -> Task: ...
     def load(

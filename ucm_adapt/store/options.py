@@ -71,7 +71,7 @@ class StoreConfig:
     timeout_ms: int = setting(30_000, minimum=1)
     lookup_timeout_ms: int = setting(1_000, minimum=1)
     posix_data_trans_concurrency: int = setting(16, minimum=1, maximum=1024, stages=_POSIX)
-    posix_lookup_concurrency: int = setting(8, minimum=1, maximum=1024, stages=_POSIX)
+    posix_lookup_concurrency: int = setting(64, minimum=1, maximum=1024, stages=_POSIX)
     max_queued_blocks: int = setting(262_144, minimum=1)
     io_buffer_mb: int = setting(192, minimum=1, maximum=2**20, stages=_POSIX + _MOONCAKE)
     store_health: HealthConfig = setting(HealthConfig(), stages=_POSIX + _MOONCAKE)

@@ -151,6 +151,41 @@ class Store:
         task = self._native.lookup(partitions, hashes, prefix, timeout, fresh)
         return self._track(task, None, tag)
 
+    def lookup_prefix(
+        self,
+        partitions: Partition | ChunkPartition | Sequence[Partition] | Sequence[ChunkPartition],
+        hashes: Sequence[bytes],
+        *,
+        chunk_blocks: int = 1,
+        first: int = 0,
+        exact: bool = True,
+        fresh: bool = False,
+        timeout: float | None = None,
+        tag: object = None,
+    ) -> Task:
+        """Find how many leading blocks are in every partition, as whole chunks and then a tail.
+
+        `hashes[i]` is the name that a chunk would have if it ended with the block at position
+        `first + i`. The task has an outcome for each block, and its `prefix` is the answer. If it
+        is late or cancelled, that is what it had found by then.
+
+        Without `exact`, most chunks are looked for in one partition only, so the answer can reach
+        past a missing file: docs/architecture.md says when. `fresh` is as for `lookup`, and
+        implies `exact`.
+        """
+        if chunk_blocks < 1 or first < 0:
+            raise ValueError(
+                f"expected chunk_blocks of 1 or more and first of 0 or more, "
+                f"not {chunk_blocks} and {first}"
+            )
+        shards = [partitions] if isinstance(partitions, Partition | ChunkPartition) else partitions
+        if timeout is None:
+            timeout = self.config.lookup_timeout_ms / 1000
+        task = self._native.lookup_prefix(
+            shards, hashes, chunk_blocks, first, exact, fresh, timeout
+        )
+        return self._track(task, None, tag)
+
     def load(
         self,
         partition: Partition,

@@ -10,25 +10,10 @@
 #include "ucm/counters.h"
 #include "ucm/health.h"
 #include "ucm/memory.h"
+#include "ucm/query.h"
 #include "ucm/task.h"
 
 namespace ucm {
-
-// A lookup. A block counts as present only if it is present in every one of the partitions.
-struct Query {
-  std::vector<Partition> partitions;
-  std::vector<Hash> hashes;
-  // If set, only the leading hits matter, so a stage may report every block after a miss as
-  // missing.
-  bool prefix = false;
-  // If set, another host may just have stored the blocks, so a stage does not trust a "not found"
-  // that this host has cached.
-  bool fresh = false;
-  // The blocks of the chunk that each hash names. If this is empty, each chunk is one block.
-  std::vector<Extent> extents{};
-
-  size_t BlocksOf(size_t chunk) const { return extents.empty() ? 1 : extents[chunk].blocks; }
-};
 
 // One request's use of consecutive blocks of a chain. A chain is the blocks of one token sequence,
 // and a block's depth is its index there. Eviction takes the oldest use first. Within one use it

@@ -11,18 +11,21 @@
 
 namespace ucm {
 
+class StageGate;
+
 // Thread-safe. Only Close() and the destructor wait for tasks, and they never wait for stuck
 // storage or a stalled copy. A malformed request throws std::invalid_argument, and a request after
 // Close() throws std::logic_error.
 class Store {
  public:
-  explicit Store(std::unique_ptr<Stage> stage)
-      : counters_(stage->ListCounters()), stage_(std::move(stage)) {}
+  explicit Store(std::unique_ptr<Stage> stage);
   ~Store() { Close(Clock::duration::zero()); }
 
   // Sets up the buffers for this memory now. Without this call, the first transfer does so.
   void Prepare(const Memory& memory);
   std::shared_ptr<Task> Lookup(Query query, Clock::duration timeout);
+  // The task has an outcome for each block, and keeps what it has found if it is late.
+  std::shared_ptr<Task> LookupPrefix(PrefixQuery query, Clock::duration timeout);
   std::shared_ptr<Task> Load(Transfer transfer, Clock::duration timeout);
   std::shared_ptr<Task> Dump(Transfer transfer, Clock::duration timeout);
   void Touch(const Usage& usage);
@@ -48,6 +51,7 @@ class Store {
   std::shared_ptr<Task> NewTask(size_t blocks, Clock::duration timeout);
 
   const CountersByStage counters_;
+  const std::shared_ptr<StageGate> gate_;
   std::mutex mutex_;
 
   // Guarded by mutex_:

@@ -5,11 +5,13 @@
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <set>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace ucm {
@@ -63,6 +65,9 @@ class Task {
   bool Wait(Clock::time_point until = Clock::time_point::max());
   void Cancel();
   std::vector<Outcome> Outcomes();
+  // Returns the number of leading blocks that are kOk, and the outcome of the block after them,
+  // which is kOk if there is none.
+  std::pair<size_t, Outcome> Prefix();
   // Returns the message of the first block that was settled with one, or "".
   std::string Error();
   // Returns the time from submission until the task was done, or until now if it is not.
@@ -82,9 +87,19 @@ class Task {
   // Settles every pending block from the index `first` on.
   void SettleFrom(size_t first, Outcome outcome, std::string_view error = {});
   void SettleWhere(const std::vector<bool>& blocks, Outcome outcome);
+  // If the task expires or is cancelled, its first `blocks` blocks end as kOk all the same. A later
+  // call can take that back. This method never calls back.
+  void Presume(size_t blocks);
+  // Makes every method that settles a block call `callback` before it returns, with no lock of the
+  // task held. Several threads may be in the callback at once, and Wait() may repeat a call. Call
+  // this once, before a stage gets the task.
+  void OnSettled(std::function<void(Task&)> callback) { on_settled_ = std::move(callback); }
 
  private:
+  class Lock;
+
   // These methods require mutex_.
+  void GiveUp(Outcome outcome);
   void ApplyDeadline();
   void SettleLocked(size_t first, size_t end, Outcome outcome, std::string_view error);
   void Release(size_t block);
@@ -93,6 +108,7 @@ class Task {
 
   const Clock::time_point started_;
   const Clock::time_point deadline_;
+  std::function<void(Task&)> on_settled_;
   std::mutex mutex_;
   std::condition_variable done_;
 
@@ -102,6 +118,8 @@ class Task {
   size_t pending_;
   size_t unreleased_;
   size_t copying_ = 0;
+  size_t leading_ok_ = 0;  // Prefix() goes on from here.
+  size_t presumed_ = 0;
   std::set<size_t> stalled_;
   Clock::time_point finished_;
   std::string error_;

@@ -4,6 +4,8 @@
 #include <iterator>
 #include <stdexcept>
 
+#include "core/prefix_search.h"
+
 namespace ucm {
 namespace {
 
@@ -24,6 +26,11 @@ void Validate(const Transfer& transfer) {
 
 }  // namespace
 
+Store::Store(std::unique_ptr<Stage> stage)
+    : counters_(stage->ListCounters()),
+      gate_(std::make_shared<StageGate>(*stage)),
+      stage_(std::move(stage)) {}
+
 void Store::Prepare(const Memory& memory) {
   std::lock_guard lock(mutex_);
   PrepareLocked(memory);
@@ -34,6 +41,16 @@ std::shared_ptr<Task> Store::Lookup(Query query, Clock::duration timeout) {
   std::lock_guard lock(mutex_);
   auto task = NewTask(query.hashes.size(), timeout);
   OpenStage().Lookup(task, std::move(query));
+  return task;
+}
+
+std::shared_ptr<Task> Store::LookupPrefix(PrefixQuery query, Clock::duration timeout) {
+  if (query.partitions.empty()) throw std::invalid_argument("a lookup needs a partition");
+  if (query.chunk_blocks == 0) throw std::invalid_argument("a chunk needs at least one block");
+  std::lock_guard lock(mutex_);
+  OpenStage();
+  auto task = NewTask(query.hashes.size(), timeout);
+  StartPrefixSearch(gate_, task, std::move(query), Clock::now() + timeout);
   return task;
 }
 
@@ -117,6 +134,7 @@ void Store::Close(Clock::duration drain) {
       task->Wait();
     }
   }
+  gate_->Close();
 }
 
 Stage& Store::OpenStage() {

@@ -4,6 +4,21 @@
 
 namespace ucm {
 
+// Holds a task's mutex. If a block was settled meanwhile, it calls back after releasing the mutex.
+class Task::Lock : public std::unique_lock<std::mutex> {
+ public:
+  explicit Lock(Task& task) : unique_lock(task.mutex_), task_(task), pending_(task.pending_) {}
+  ~Lock() {
+    if (task_.pending_ == pending_ || !task_.on_settled_) return;
+    unlock();
+    task_.on_settled_(task_);
+  }
+
+ private:
+  Task& task_;
+  const size_t pending_;
+};
+
 Task::Task(size_t blocks, Clock::duration timeout)
     : started_(Clock::now()),
       deadline_(started_ + timeout),
@@ -14,63 +29,74 @@ Task::Task(size_t blocks, Clock::duration timeout)
       finished_(started_) {}
 
 bool Task::Done() {
-  std::lock_guard lock(mutex_);
+  Lock lock(*this);
   ApplyDeadline();
   return DoneLocked();
 }
 
 bool Task::Released() {
-  std::lock_guard lock(mutex_);
+  Lock lock(*this);
   ApplyDeadline();
   return unreleased_ == 0 && copying_ == 0 && stalled_.empty();
 }
 
 std::vector<size_t> Task::Stalled() {
-  std::lock_guard lock(mutex_);
+  Lock lock(*this);
   return {stalled_.begin(), stalled_.end()};
 }
 
 bool Task::Wait(Clock::time_point until) {
-  std::unique_lock lock(mutex_);
+  Lock lock(*this);
   const auto done = [this] { return DoneLocked(); };
   if (done_.wait_until(lock, std::min(until, deadline_), done)) return true;
   ApplyDeadline();
   return pending_ == 0 && done_.wait_until(lock, until, done);
 }
 
-void Task::Cancel() { SettleFrom(0, Outcome::kCancelled); }
+void Task::Cancel() {
+  Lock lock(*this);
+  ApplyDeadline();
+  GiveUp(Outcome::kCancelled);
+}
 
 std::vector<Outcome> Task::Outcomes() {
-  std::lock_guard lock(mutex_);
+  Lock lock(*this);
   ApplyDeadline();
   return outcomes_;
 }
 
+std::pair<size_t, Outcome> Task::Prefix() {
+  Lock lock(*this);
+  ApplyDeadline();
+  while (leading_ok_ < outcomes_.size() && outcomes_[leading_ok_] == Outcome::kOk) ++leading_ok_;
+  return {leading_ok_, leading_ok_ < outcomes_.size() ? outcomes_[leading_ok_] : Outcome::kOk};
+}
+
 std::string Task::Error() {
-  std::lock_guard lock(mutex_);
+  Lock lock(*this);
   return error_;
 }
 
 Clock::duration Task::Elapsed() {
-  std::lock_guard lock(mutex_);
+  Lock lock(*this);
   ApplyDeadline();
   return (DoneLocked() ? finished_ : Clock::now()) - started_;
 }
 
 bool Task::Pending(size_t block) {
-  std::lock_guard lock(mutex_);
+  Lock lock(*this);
   ApplyDeadline();
   return outcomes_[block] == Outcome::kPending;
 }
 
 size_t Task::PendingBlocks() {
-  std::lock_guard lock(mutex_);
+  Lock lock(*this);
   ApplyDeadline();
   return pending_;
 }
 
 bool Task::BeginCopy(size_t block) {
-  std::lock_guard lock(mutex_);
+  Lock lock(*this);
   ApplyDeadline();
   if (outcomes_[block] != Outcome::kPending) return false;
   ++copying_;
@@ -78,7 +104,7 @@ bool Task::BeginCopy(size_t block) {
 }
 
 void Task::StallCopy(size_t block, const Status& status) {
-  std::lock_guard lock(mutex_);
+  Lock lock(*this);
   --copying_;
   stalled_.insert(block);
   SettleLocked(block, block + 1, status.outcome, status.error);
@@ -86,7 +112,7 @@ void Task::StallCopy(size_t block, const Status& status) {
 }
 
 void Task::EndCopy(size_t block, const Status& status) {
-  std::lock_guard lock(mutex_);
+  Lock lock(*this);
   if (stalled_.erase(block)) return;
   --copying_;
   Release(block);
@@ -95,29 +121,37 @@ void Task::EndCopy(size_t block, const Status& status) {
 }
 
 void Task::Settle(size_t block, Outcome outcome, std::string_view error) {
-  std::lock_guard lock(mutex_);
+  Lock lock(*this);
   ApplyDeadline();
   SettleLocked(block, block + 1, outcome, error);
 }
 
 void Task::SettleFrom(size_t first, Outcome outcome, std::string_view error) {
-  std::lock_guard lock(mutex_);
+  Lock lock(*this);
   ApplyDeadline();
   SettleLocked(first, outcomes_.size(), outcome, error);
 }
 
 void Task::SettleWhere(const std::vector<bool>& blocks, Outcome outcome) {
-  std::lock_guard lock(mutex_);
+  Lock lock(*this);
   ApplyDeadline();
   for (size_t block = 0; block < blocks.size(); ++block) {
     if (blocks[block]) SettleLocked(block, block + 1, outcome, {});
   }
 }
 
+void Task::Presume(size_t blocks) {
+  Lock lock(*this);
+  presumed_ = blocks;
+}
+
+void Task::GiveUp(Outcome outcome) {
+  SettleLocked(0, presumed_, Outcome::kOk, {});
+  SettleLocked(presumed_, outcomes_.size(), outcome, {});
+}
+
 void Task::ApplyDeadline() {
-  if (pending_ > 0 && Clock::now() >= deadline_) {
-    SettleLocked(0, outcomes_.size(), Outcome::kExpired, {});
-  }
+  if (pending_ > 0 && Clock::now() >= deadline_) GiveUp(Outcome::kExpired);
 }
 
 void Task::SettleLocked(size_t first, size_t end, Outcome outcome, std::string_view error) {

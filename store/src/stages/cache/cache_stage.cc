@@ -216,8 +216,10 @@ class CacheStage final : public Stage, public MemoryTier {
 
   void Lookup(std::shared_ptr<Task> task, Query query) override {
     const std::vector<bool> found = executor_->block_index.Contains(query);
-    executor_->counters->lookup_blocks += found.size();
-    executor_->counters->lookup_hits += std::ranges::count(found, true);
+    query.CountAsked(executor_->counters, *task);
+    for (size_t i = 0; i < found.size(); ++i) {
+      if (found[i]) query.CountHit(*executor_->counters, i);
+    }
     task->SettleWhere(found, Outcome::kOk);
     if (!next_) return task->SettleFrom(0, Outcome::kMissing);
     if (!task->Done()) next_->Lookup(std::move(task), std::move(query));

@@ -217,7 +217,7 @@ class PosixStage final : public Stage {
   void Prepare(const Memory& memory) override { executor_->Prepare(memory); }
 
   void Lookup(std::shared_ptr<Task> task, Query query) override {
-    executor_->counters->lookup_blocks += task->PendingBlocks();
+    query.CountAsked(executor_->counters, *task);
     if (Admit(task)) executor_->QueueLookup(std::move(task), std::move(query));
   }
 

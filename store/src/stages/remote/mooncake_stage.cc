@@ -160,7 +160,7 @@ class MooncakeExecutor : public std::enable_shared_from_this<MooncakeExecutor> {
         const auto own = std::span(statuses).subspan(k * shards, shards);
         const auto miss = std::ranges::find_if_not(own, &Status::ok);
         if (miss == own.end()) {
-          ++counters->lookup_hits;
+          query.CountHit(*counters, blocks[k]);
           task->Settle(blocks[k], Outcome::kOk);
         } else if (alone) {
           task->Settle(blocks[k], miss->outcome, miss->error);
@@ -319,7 +319,7 @@ class MooncakeStage final : public Stage {
   }
 
   void Lookup(std::shared_ptr<Task> task, Query query) override {
-    executor_->counters->lookup_blocks += task->PendingBlocks();
+    query.CountAsked(executor_->counters, *task);
     if (Bypassed(task, &Stage::Lookup, query)) return;
     if (!executor_->QueueLookup(task, query)) task->SettleFrom(0, Outcome::kDropped, kQueueFull);
   }

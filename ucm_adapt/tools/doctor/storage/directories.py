@@ -27,8 +27,9 @@ _WORKLOAD = Workload(block_size=1 << 20, fragments=64, blocks=16)
 _LOOKUPS = 5
 # The directories that are diagnosed at once. Each takes a process, with the workload in its memory.
 _MAX_CHILDREN = 8
-# The lookup of a long prompt has to find about this many blocks within its deadline.
-_PROMPT_BLOCKS = 256
+# The lookup of a long prompt has to find about this many files within its deadline. However many
+# threads it has, it also waits for about this many answers one after another.
+_PROMPT_FILES, _SERIAL_ANSWERS = 256, 8
 _LOW_SPACE_BYTES = GIB
 # Longer mount options are not shown, since an overlay mount lists every one of its layers.
 _MAX_OPTION_LENGTH = 40
@@ -116,13 +117,13 @@ def assess_latency(topic: Topic, latency: float, config: StoreConfig) -> Finding
     """Compares the seconds that one `stat` takes with the deadline of a lookup."""
     milliseconds = latency * 1000
     text = f"looking for a file takes {milliseconds:.3g} ms"
-    prompt_ms = milliseconds * max(_PROMPT_BLOCKS / config.posix_lookup_concurrency, 1)
+    prompt_ms = milliseconds * (_SERIAL_ANSWERS + _PROMPT_FILES / config.posix_lookup_concurrency)
     if prompt_ms <= config.lookup_timeout_ms:
         return topic.ok(text, latency_ms=milliseconds)
     fix = "raise lookup_timeout_ms or posix_lookup_concurrency, or use a nearer mount"
     if milliseconds > config.lookup_timeout_ms:
         return topic.problem(f"{text}, so every lookup would be late", fix, latency_ms=milliseconds)
-    text += f", so the lookup of {_PROMPT_BLOCKS} blocks would be late"
+    text += ", so the lookup of a long prompt would be late"
     return topic.warning(text, fix, latency_ms=milliseconds)
 
 
