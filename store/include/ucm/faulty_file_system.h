@@ -15,11 +15,11 @@ namespace ucm {
 // Thread-safe.
 //
 // The operations are "open", "read", "write", "close", "stat", "touch", "chmod", "rename",
-// "unlink", "mkdir", "list", "ping" and "revalidate". Three more names select special cases:
-// "direct" is a read or write with O_DIRECT, "backdate" is a touch that sets an explicit time, and
-// "renamed" is the reply to a rename that has taken effect. An unknown name throws
+// "unlink", "mkdir", "list", "ping", "space" and "revalidate". Three more names select special
+// cases: "direct" is a read or write with O_DIRECT, "backdate" is a touch that sets an explicit
+// time, and "renamed" is the reply to a rename that has taken effect. An unknown name throws
 // std::invalid_argument.
-class FaultyFileSystem final : public FileSystem {
+class FaultyFileSystem : public FileSystem {
  public:
   struct Fault {
     // The errno to fail with, or 0.
@@ -48,6 +48,7 @@ class FaultyFileSystem final : public FileSystem {
   int List(const std::string& path, std::vector<std::string>& names) override;
   int Ping(const std::string& path) override;
   int Revalidate(const std::string& path) override;
+  int Space(const std::string& path, DiskSpace& space) override;
 
  private:
   // Counts the call and applies its fault. Returns a negated errno, or 0 to let the call through.

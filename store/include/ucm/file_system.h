@@ -21,6 +21,13 @@ struct FileInfo {
   bool regular = false;
 };
 
+// What is left on a file system for a user without privileges. A figure that the file system does
+// not keep is empty.
+struct DiskSpace {
+  uint64_t device = 0;  // Equal for paths on one file system.
+  std::optional<uint64_t> free_bytes, free_files;
+};
+
 // Thread-safe. Each method returns a negated errno on failure. On a stuck mount, any method may
 // block for ever.
 class FileSystem {
@@ -48,6 +55,7 @@ class FileSystem {
   // Makes the client forget a cached "not found" for `path`, so that the next lookup asks the
   // server. Fails if the parent directory cannot be opened.
   virtual int Revalidate(const std::string& path) = 0;
+  virtual int Space(const std::string& path, DiskSpace& space) = 0;
 };
 
 std::shared_ptr<FileSystem> LocalFileSystem();
@@ -62,7 +70,7 @@ int64_t WallTimeNs();
 // ESTALE.
 bool IsGone(int64_t result);
 std::string ErrorText(int64_t result);
-// Returns kFailed, with the message "cannot ACTION PATH: CAUSE".
+// Returns kFailed, with the message "cannot ACTION PATH: CAUSE" and the errno.
 Status Failure(std::string_view action, const std::string& path, int64_t result);
 
 }  // namespace ucm

@@ -37,6 +37,7 @@ enum class Outcome : uint8_t {
 struct Status {
   Outcome outcome = Outcome::kOk;
   std::string error{};
+  int error_number = 0;  // The errno, if a file operation failed.
 
   bool ok() const { return outcome == Outcome::kOk; }
 };

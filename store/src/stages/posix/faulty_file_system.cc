@@ -11,9 +11,9 @@
 namespace ucm {
 namespace {
 
-constexpr std::array<std::string_view, 16> kOperations = {
-    "open",  "read", "write", "close",  "stat",    "chmod", "rename",   "unlink",
-    "mkdir", "list", "ping",  "direct", "renamed", "touch", "backdate", "revalidate"};
+constexpr std::array<std::string_view, 17> kOperations = {
+    "open", "read", "write",  "close",   "stat",  "chmod",    "rename",     "unlink", "mkdir",
+    "list", "ping", "direct", "renamed", "touch", "backdate", "revalidate", "space"};
 
 void Validate(const std::string& operation) {
   if (std::ranges::count(kOperations, operation) == 0) {
@@ -123,6 +123,11 @@ int FaultyFileSystem::Ping(const std::string& path) {
 int FaultyFileSystem::Revalidate(const std::string& path) {
   if (int error = Enter("revalidate")) return error;
   return real_->Revalidate(path);
+}
+
+int FaultyFileSystem::Space(const std::string& path, DiskSpace& space) {
+  if (int error = Enter("space")) return error;
+  return real_->Space(path, space);
 }
 
 }  // namespace ucm

@@ -101,6 +101,17 @@ class PosixFileSystem final : public FileSystem {
     const int fd = Open(directory, O_RDONLY | O_DIRECTORY);
     return fd < 0 ? fd : Close(fd);
   }
+
+  int Space(const std::string& path, DiskSpace& space) override {
+    struct stat status;
+    struct statvfs disk;
+    if (const int error = RetryOnEintr([&] { return stat(path.c_str(), &status); })) return error;
+    if (const int error = RetryOnEintr([&] { return statvfs(path.c_str(), &disk); })) return error;
+    space = {status.st_dev, {}, {}};
+    if (disk.f_blocks > 0) space.free_bytes = disk.f_bavail * disk.f_frsize;
+    if (disk.f_files > 0) space.free_files = disk.f_favail;
+    return 0;
+  }
 };
 
 }  // namespace
@@ -119,8 +130,8 @@ std::string ErrorText(int64_t result) {
 }
 
 Status Failure(std::string_view action, const std::string& path, int64_t result) {
-  return {Outcome::kFailed,
-          "cannot " + std::string(action) + " " + path + ": " + ErrorText(result)};
+  return {Outcome::kFailed, "cannot " + std::string(action) + " " + path + ": " + ErrorText(result),
+          static_cast<int>(-result)};
 }
 
 }  // namespace ucm

@@ -100,6 +100,9 @@ class MountedFiles final : public FileSystem {
   int Ping(const std::string& path) override {
     return At(path, [&](auto& name) { return files_->Ping(name); });
   }
+  int Space(const std::string& path, DiskSpace& space) override {
+    return At(path, [&](auto& name) { return files_->Space(name, space); });
+  }
 
  private:
   // Every path of the store starts with one of its roots.
