@@ -32,7 +32,7 @@ class NoCache:
 class Ours:
     """Our connector with its defaults, but for `settings` and the size of the memory tier."""
 
-    settings: Mapping[str, object] = field(default_factory=dict)
+    settings: Mapping[str, object] = field(default_factory=dict, hash=False)
 
     # A file's header and its padding together take one page.
     header_bytes: ClassVar[int] = 4096
@@ -63,7 +63,7 @@ class Peer:
 
     def __str__(self) -> str:
         dropping = f", {self.backpressure.lower()} backpressure" if self.backpressure else ""
-        return f"peer: chunks of {self.chunk_tokens}, {self.threads} threads{dropping}"
+        return f"peer ({self.chunk_tokens} tokens, {self.threads} threads{dropping})"
 
     def kv_transfer(self, directory: Path) -> dict[str, Any]:
         tier: dict[str, object] = {

@@ -103,10 +103,13 @@ class Server:
         self._gpu = gpu
         self.gpu_busy_s = 0.0
         self.computed_tokens = 0
+        # The time between steps that were meant to run back to back.
+        self.gpu_starved_s = 0.0
         self._gpu_free_at = 0.0
         self._steps: collections.deque[_Step] = collections.deque()
         self._ids = itertools.count()
         self._open: dict[str, tuple[float, Answer]] = {}
+        self._without_token: set[str] = set()
 
         self.worker_connector, self._runner, handshake = None, NO_OP_KV_CONNECTOR, None
         if kv_transfer is not None:
@@ -130,18 +133,25 @@ class Server:
         if handshake:
             self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(handshake)
 
-    def serve(self, arrivals: Sequence[Arrival], limit_s: float = 600) -> list[Answer]:
-        """Runs until every request is answered, or for `limit_s`. `arrivals` are in time order."""
+    def serve(
+        self, arrivals: Sequence[Arrival], limit_s: float = 600, *, to_the_end: bool = True
+    ) -> list[Answer]:
+        """Runs until every request has its last token, or else its first, or for `limit_s`.
+
+        `arrivals` are in the order of their times.
+        """
         answers = [Answer() for _ in arrivals]
         # vLLM hashes a request on another thread than the engine's, so that is not timed.
         coming = collections.deque(
             zip(arrivals, map(self._request, arrivals), answers, strict=True)
         )
         start = time.monotonic()
-        while (coming or self._open) and (elapsed := time.monotonic() - start) < limit_s:
+        awaited = self._open if to_the_end else self._without_token
+        while (coming or awaited) and (elapsed := time.monotonic() - start) < limit_s:
             while coming and coming[0][0].at_s <= elapsed:
                 arrival, request, answer = coming.popleft()
                 self._open[request.request_id] = start + arrival.at_s, answer
+                self._without_token.add(request.request_id)
                 request.arrival_time = time.time()
                 self.scheduler.add_request(request)
             if self._has_work():
@@ -211,7 +221,10 @@ class Server:
             if (answer := self._open[request_id][1]).cached_tokens is None:
                 answer.cached_tokens = request.num_computed_tokens - count
         seconds = self._gpu.seconds(scheduled.total_num_scheduled_tokens, decoding_context)
-        self._gpu_free_at = max(self._gpu_free_at, time.monotonic()) + seconds
+        starts_at = max(self._gpu_free_at, time.monotonic())
+        if self._steps and self._steps[-1].scheduled.total_num_scheduled_tokens:
+            self.gpu_starved_s += starts_at - self._gpu_free_at
+        self._gpu_free_at = starts_at + seconds
         self.gpu_busy_s += seconds
         self.computed_tokens += scheduled.total_num_scheduled_tokens
         self._runner.finish_forward()
@@ -233,6 +246,7 @@ class Server:
             answer.new_tokens += len(output.new_token_ids)
             if answer.first_token_s is None and output.new_token_ids:
                 answer.first_token_s = now - arrived_at
+                self._without_token.remove(output.request_id)
             if output.finished:
                 answer.last_token_s = now - arrived_at
                 del self._open[output.request_id]
