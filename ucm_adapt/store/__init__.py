@@ -3,7 +3,8 @@
 The work is done in C++, in store/ at the top of the repository, and `_native` is its binding. The
 modules of this package fall into three groups:
 
-- The API: `store`, `address`, `task`, `memory`, `device`, `options`, `stats` and `placement`.
+- The API: `store`, `address`, `task`, `memory`, `layout`, `device`, `options`, `stats` and
+  `placement`.
 - What opening a store needs: `host_memory`, `policy_state` and `mooncake`.
 - The files beside the blocks: `names`, `mounts`, `markers`, `manifests` and `field_labels`, over
   `storage_calls` and `atomic_files`.

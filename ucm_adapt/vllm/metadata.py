@@ -25,6 +25,7 @@ class Handshake(KVConnectorHandshakeMetadata):
     lookahead: int  # how many later tokens a token's KV depends on, as a draft model's does
     fields: dict[str, Any]  # this rank's part of the namespace
     markers: dict[str, str]  # files that the scheduler has to be able to see
+    format_1_shards: dict[int, int] = field(default_factory=dict)  # `shards`, in format 1
 
 
 @dataclass

@@ -15,6 +15,8 @@ from dataclasses import dataclass, replace
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.store import Fragment
 
+_AXIS_NAMES = {"S": "token", "H": "head", "N": "token", "C": "channel"}
+
 
 @dataclass(frozen=True)
 class Page:
@@ -56,6 +58,8 @@ class LayerLayout:
     # the same, whatever the pool's size. It has the axes in memory order, outermost first:
     # "bfloat16 N16 H3 C128" is 16 tokens, each with 3 heads of 128 channels.
     description: str
+    # The same axes by name and length, for a page that is one `[heads, tokens, channels]` view.
+    axes: tuple[tuple[str, int], ...] = ()
 
 
 def layer_layout(view: View, page: Page, blocks: int) -> LayerLayout:
@@ -87,6 +91,10 @@ def layer_layout(view: View, page: Page, blocks: int) -> LayerLayout:
     if _overlaps(_by_step([*axes, (steps[0] * split, blocks, "B")]), view.element_size):
         raise refuse("its elements overlap")
     order = " ".join(f"{name}{count}" for _, count, name in reversed(axes))
+    named_axes = tuple((_AXIS_NAMES[name], count) for _, count, name in reversed(axes))
+    # A layout takes the outer of two token axes for the higher digit, which S has to be.
+    if "S" in order and "N" in order and order.index("S") > order.index("N"):
+        named_axes = ()
 
     # The innermost axes merge into one contiguous run of bytes. Each combination of indices on the
     # remaining axes is a fragment of that length.
@@ -95,7 +103,7 @@ def layer_layout(view: View, page: Page, blocks: int) -> LayerLayout:
         run *= axes.pop(0)[1]
     offsets = itertools.product(*(range(0, step * n, step) for step, n, _ in reversed(axes)))
     fragments = [Fragment(view.address + sum(at), run, steps[0] * split) for at in offsets]
-    return LayerLayout(fragments, f"{view.dtype} {order}")
+    return LayerLayout(fragments, f"{view.dtype} {order}", named_axes)
 
 
 def paired_layout(views: Sequence[View], page: Page, blocks: int) -> LayerLayout:

@@ -13,8 +13,9 @@ from ucm_adapt.vllm.messages import BlockRun, Hint, Load, LoraKey, Save
 class Shard:
     """The portion of one cache group's blocks that this rank holds.
 
-    Ranks with equal KV, as under MLA, have the same `index`, and divide its saves among them. With
-    4 such ranks, the one whose `writer_index` is 1 writes the saves with ids 1, 5, 9 and so on.
+    Ranks with equal KV, as under MLA or with more ranks than KV heads, have the same `index`, and
+    divide its saves among them. With 4 such ranks, the one whose `writer_index` is 1 writes the
+    saves with ids 1, 5, 9 and so on.
     """
 
     memory: Memory
@@ -22,6 +23,7 @@ class Shard:
     index: int  # The shard's number in the store.
     writer_index: int = 0
     writers: int = 1
+    format_1_index: int = 0  # Its number in format 1, which stored a KV head for each of its ranks.
 
 
 class ShardedStore:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,7 @@ from ucm_adapt.store import Store
 from ucm_adapt.vllm.messages import Load
 from ucm_adapt.vllm.transfer.shards import Shard
 from ucm_adapt.vllm.worker import specs
+from ucm_adapt.vllm.worker.contents import PageContents
 from ucm_adapt.vllm.worker.tensors import GroupMemory, Tensors
 
 if TYPE_CHECKING:
@@ -44,6 +46,7 @@ class RegisteredKVCache:
         """`groups` has each cache group's layers by name, and `blocks` is the size of the pool."""
         self._config = config
         self._groups = groups
+        self._contents = PageContents(config)
         self._tensors = Tensors(kv_caches)
         page_sizes = [specs.page(spec).size for group in groups for spec in group.values()]
         self.device = open_device(self._tensors.flat, store.config, min(page_sizes, default=0))
@@ -84,20 +87,21 @@ class RegisteredKVCache:
                 self._tensors.zero(self.shards[run.group].layers, run.block_ids)
 
     def _shard(self, group: int, memory: GroupMemory, rank: int, *, is_shared: bool) -> Shard:
-        """Each rank has a shard of its own, unless the tensor-parallel ranks have equal KV.
+        """Each rank has a shard of its own, unless several tensor-parallel ranks have equal KV.
 
-        Those ranks then use the shard of the first of them. With 4 tensor-parallel ranks and 2
-        pipeline stages, ranks 0 to 3 use shard 0, and ranks 4 to 7 use shard 4.
+        Those ranks then use the shard of the first of them. Under MLA with 4 tensor-parallel ranks
+        and 2 pipeline stages, ranks 0 to 3 use shard 0, and ranks 4 to 7 use shard 4. With 2 KV
+        heads in place of MLA, the shards are 0, 2, 4 and 6.
         """
-        layers = tuple(memory.layers)
-        if not all(map(specs.is_replicated, self._groups[group].values())):
-            return Shard(memory.memory, layers, rank)
-        tp_size = self._config.parallel_config.tensor_parallel_size
-        tp_rank = rank % tp_size
-        if not is_shared:
-            # With no storage, a rank can load only what it has saved to its own memory tier.
-            return Shard(memory.memory, layers, rank - tp_rank)
-        return Shard(memory.memory, layers, rank - tp_rank, writer_index=tp_rank, writers=tp_size)
+        layers, group_specs = tuple(memory.layers), self._groups[group]
+        tp_size: int = self._config.parallel_config.tensor_parallel_size
+        is_latent = all(map(specs.is_replicated, group_specs.values()))
+        format_1_index = rank - rank % tp_size if is_latent else rank
+        replicas = tp_size if is_latent else math.gcd(*map(self._contents.replicas, layers))
+        replica = rank % replicas
+        # With no storage, a rank can load only what it has saved to its own memory tier.
+        writer_index, writers = (replica, replicas) if is_shared else (0, 1)
+        return Shard(memory.memory, layers, rank - replica, writer_index, writers, format_1_index)
 
     def _layer_names(self) -> list[str]:
         return [name for shard in self.shards.values() for name in shard.layers]

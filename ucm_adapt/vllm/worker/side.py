@@ -90,6 +90,7 @@ class WorkerSide:
             lookahead=self._identity.lookahead,
             fields=self._identity.fields,
             markers=markers.write_markers(self.store.config),
+            format_1_shards={g: shard.format_1_index for g, shard in kv_cache.shards.items()},
         )
 
     # A step.
