@@ -21,11 +21,12 @@ struct TraceHandle {
 };
 
 size_t Hits(const TraceHandle& self, const std::string& policy, size_t capacity,
-            const Progress& progress) {
+            size_t chunk_blocks, const Progress& progress) {
+  if (chunk_blocks == 0) throw std::invalid_argument("a chunk needs at least one block");
   if (policy == "optimal") return ReplayOptimal(self.trace, capacity, progress);
-  if (policy == "lru") return Replay(self.trace, capacity, *NewLruPolicy(), progress);
+  if (policy == "lru") return Replay(self.trace, capacity, *NewLruPolicy(), chunk_blocks, progress);
   if (policy == "learned")
-    return Replay(self.trace, capacity, *NewLearnedPolicy(nullptr), progress);
+    return Replay(self.trace, capacity, *NewLearnedPolicy(nullptr), chunk_blocks, progress);
   throw std::invalid_argument("there is no policy " + policy);
 }
 

@@ -66,6 +66,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the tokens that each of the trace's ids stands for (default: 512)",
     )
     parser.add_argument(
+        "--chunk-tokens",
+        metavar="N",
+        type=count,
+        help="the servers' chunk_tokens, if that is several of the trace's ids (default: one id)",
+    )
+    parser.add_argument(
         "--plot", metavar="FILE", type=Path, help="draw the ratios in an .svg, .png or .pdf file"
     )
     parser.add_argument("--format", choices=("text", "json"), default="text")
@@ -82,7 +88,8 @@ def run(args: argparse.Namespace) -> int:
     sizes = list(dict.fromkeys(args.capacity))
     with progress_bar() as progress:
         chains = read_chains(args.traces, args.block_tokens, progress)
-        points = curves.replay(chains, names, sizes, progress)
+        chunk_blocks = max(1, (args.chunk_tokens or 0) // args.block_tokens)
+        points = curves.replay(chains, names, sizes, progress, chunk_blocks)
     if args.format == "json":
         print(json.dumps([point._asdict() for point in points], indent=2))
     else:

@@ -21,7 +21,9 @@ class Trace:
     """Requests for `ucm-adapt replay`, each a list of 64-bit block ids."""
 
     def append(self, ids: bytes, /) -> None: ...
-    def hits(self, policy: str, capacity: int, progress: Callable[[int], None], /) -> int: ...
+    def hits(
+        self, policy: str, capacity: int, chunk_blocks: int, progress: Callable[[int], None], /
+    ) -> int: ...
 
 class PolicyState:
     """What the learned cache policy has learned, as bytes that can be kept across restarts."""

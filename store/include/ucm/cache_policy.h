@@ -4,7 +4,6 @@
 #include <functional>
 #include <memory>
 #include <optional>
-#include <span>
 
 #include "ucm/stage.h"
 
@@ -17,22 +16,23 @@ class CachePolicy {
 
   virtual ~CachePolicy() = default;
 
-  // Reports that a request uses these consecutive blocks of a chain, whether or not they are in the
-  // tier. The call precedes InsertOrTouch() for each block, so a block that is inserted without it
+  // Reports that a request uses these consecutive chunks of a chain, whether or not they are in the
+  // tier. The call precedes InsertOrTouch() for each chunk, so a chunk that is inserted without it
   // was prefetched.
-  virtual void Observe(const Partition& partition, std::span<const Hash> hashes, Use use) = 0;
-  // Reports that the block has entered the tier, or that it is used while there.
-  virtual void InsertOrTouch(const Address& address, Use use) = 0;
-  // Reports that the block has left the tier. REQUIRES: the block was inserted.
+  virtual void Observe(const Usage& usage) = 0;
+  // Reports that the chunk has entered the tier, or that it is used while there. The tier holds
+  // this many blocks of it.
+  virtual void InsertOrTouch(const Address& address, Use use, size_t blocks) = 0;
+  // Reports that the chunk has left the tier. REQUIRES: the chunk was inserted.
   virtual void Remove(const Address& address) = 0;
-  // Returns the block to evict next, without removing it. The result is empty only if no block in
+  // Returns the chunk to evict next, without removing it. The result is empty only if no chunk in
   // the tier is evictable.
   virtual std::optional<Address> ChooseVictim(const IsEvictable& is_evictable) = 0;
 };
 
 class PolicyState;
 
-// Evicts the least recently used block first, and among the blocks of one use the deepest.
+// Evicts the least recently used chunk first, and among the chunks of one use the deepest.
 std::unique_ptr<CachePolicy> NewLruPolicy();
 // Starts as LRU, and departs from LRU where the reuse that it observes justifies that. The policy
 // restores and publishes what it has learned through `policy_state`, which may be null.

@@ -82,6 +82,12 @@ def test_several_traces_merge_by_time(tmp_path, lru):
     assert (lru(1, one), lru(1, one, other), lru(2, one, other)) == (0.5, 0, 0.5)
 
 
+def test_a_chunk_hits_only_as_a_whole(trace, lru):
+    trace.write_text("\n".join(map(line, [[1, 2, 3], [1, 2, 3, 4, 5], [1, 6]])))
+    assert lru(9, trace) == lru(9, trace, "--chunk-tokens", 256) == (3 + 1) / 10
+    assert lru(9, trace, "--chunk-tokens", 1024) == 3 / 10
+
+
 def test_block_tokens_is_the_size_of_the_traces_blocks(trace, lru, caplog):
     trace.write_text(f"{line([1, 2, 3], input_length=40)}\n{line([1, 4, 3], input_length=40)}")
     assert lru(9, trace, "--block-tokens", 16) == 1 / 4

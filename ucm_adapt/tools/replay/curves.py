@@ -31,6 +31,7 @@ def replay(
     policies: Sequence[str],
     capacities: Sequence[int],
     progress: Progress,
+    chunk_blocks: int = 1,
 ) -> list[Point]:
     """Runs each policy at each capacity, starting with an empty cache and no policy state."""
     trace = _native.Trace()
@@ -45,7 +46,8 @@ def replay(
 
     points = []
     for run, (policy, capacity) in enumerate(runs):
-        hits = trace.hits(policy, min(capacity, sys.maxsize), functools.partial(report, run))
+        sizes = min(capacity, sys.maxsize), min(chunk_blocks, sys.maxsize)
+        hits = trace.hits(policy, *sizes, functools.partial(report, run))
         points.append(Point(policy, capacity, hits / uses))
     return points
 

@@ -8,7 +8,7 @@ namespace ucm {
 void BlockIndex::Observe(const Usage& usage) {
   std::lock_guard lock(mutex_);
   Expire();
-  policy_->Observe(usage.partition, usage.hashes, usage.use);
+  policy_->Observe(usage);
 }
 
 BlockIndex::Buffer BlockIndex::Allocate(size_t size, const std::function<bool()>& wanted) {
@@ -119,7 +119,7 @@ void BlockIndex::Expire() {
 }
 
 void BlockIndex::RecordUse(Entries::value_type& entry, Use use) {
-  policy_->InsertOrTouch(entry.first, use);
+  policy_->InsertOrTouch(entry.first, use, 1);
   entry.second.last_used = Clock::now();
   oldest_first_.splice(oldest_first_.end(), oldest_first_, entry.second.position);
 }

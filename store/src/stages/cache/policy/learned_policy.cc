@@ -1,6 +1,6 @@
-// The learned eviction policy. It evicts the block with the lowest hit density, which is the
-// expected hits for the time that the block would stay cached. None of the constants describes a
-// workload: they bound work and memory, or weigh evidence.
+// The learned eviction policy. It evicts the chunk with the lowest hit density, which is the
+// expected hits of each of its blocks for the time that it would stay cached. None of the constants
+// describes a workload: they bound work and memory, or weigh evidence.
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -25,7 +25,7 @@ constexpr double kHalfLifeInHistories = 2;
 // left, the policy behaves as LRU again.
 constexpr double kKeptAfterLosses = 1.0 / 8;
 
-// The kind of a block whose request has not used it yet, such as a prefetched block.
+// The kind of a chunk whose request has not used it yet, such as a prefetched chunk.
 constexpr Kind kAwaited = UINT8_MAX;
 
 class LearnedPolicy final : public CachePolicy {
@@ -33,18 +33,22 @@ class LearnedPolicy final : public CachePolicy {
   explicit LearnedPolicy(std::shared_ptr<PolicyState> policy_state)
       : policy_state_(std::move(policy_state)) {}
 
-  void Observe(const Partition& partition, std::span<const Hash> hashes, Use use) override {
-    if (hashes.empty()) return;
+  void Observe(const Usage& usage) override {
+    if (usage.hashes.empty()) return;
     const Tick length = std::clamp(kHistoryPerBlock * Blocks(), kShortestHistory, kOldestAge);
     history_.Trim(length, full_ ? chains_.block_count() : SIZE_MAX);
 
+    const UseHistory::Effects effects = history_.Add(usage);
+    for (const Address& tail : effects.superseded)
+      chains_.SetAside(tail, history_.Find(tail)->kind);
     double hits = 0, lru_hits = 0;
     bool unbroken = true;
-    for (const auto [index, lru_hit] : history_.Add(partition, hashes, use)) {
-      const CachedChains::Block* block = chains_.Find(Address{hashes[index], partition});
-      unbroken &= block && !block->prefetched;
-      hits += unbroken;
-      lru_hits += lru_hit;
+    for (const auto [index, lru_hit] : effects.reuses) {
+      const CachedChains::Chunk* chunk = chains_.Find(usage.AddressOf(index));
+      const auto blocks = double(usage.ExtentOf(index).blocks);
+      unbroken &= chunk && !chunk->prefetched;
+      hits += unbroken * blocks;
+      lru_hits += lru_hit * blocks;
     }
     const auto restored = policy_state_ ? policy_state_->TakeRestored() : nullptr;
     if (restored) model_.Add(*restored);
@@ -58,15 +62,19 @@ class LearnedPolicy final : public CachePolicy {
     chosen_.reset();
   }
 
-  void InsertOrTouch(const Address& address, Use use) override {
-    const CachedChains::Block* before = chains_.Find(address);
-    if (before && before->kind != kAwaited && use.time_ns <= before->chain->id.first) return;
+  void InsertOrTouch(const Address& address, Use use, size_t blocks) override {
+    const CachedChains::Chunk* before = chains_.Find(address);
+    if (before && before->kind != kAwaited && use.time_ns <= before->chain->id.time_ns) {
+      return chains_.Resize(address, blocks);
+    }
     const UseHistory::Record* record = history_.Find(address);
     const bool awaited = !record || record->time_ns < use.time_ns;
     const bool prefetched = awaited && (!before || before->prefetched);
-    CachedChains::Block& block = chains_.Put(address, use, history_.now());
-    block.kind = awaited ? kAwaited : record->kind;
-    block.prefetched = prefetched;
+    CachedChains::Chunk& chunk = chains_.Put(address, use, history_.now());
+    chunk.kind = awaited ? kAwaited : record->kind;
+    chunk.prefetched = prefetched;
+    chains_.Resize(address, blocks);
+    if (!awaited && IsSuperseded(record->kind)) chains_.SetAside(address, record->kind);
   }
 
   void Remove(const Address& address) override {
@@ -77,15 +85,16 @@ class LearnedPolicy final : public CachePolicy {
   std::optional<Address> ChooseVictim(const IsEvictable& is_evictable) override {
     if (chains_.block_count() == 0) return std::nullopt;
     full_ = true;
-    // A chain's blocks of one kind have the same hit density, so the last choice is reused while
+    // A chain's chunks of one kind have the same hit density, so the last choice is reused while
     // they last.
     const Chain* chain = chosen_ ? chains_.Find(chosen_->first) : nullptr;
-    if (!chain || chain->tail().second.kind != chosen_->second ||
-        !is_evictable(chain->tail().first)) {
+    if (!chain || chain->deepest().second.kind != chosen_->second ||
+        !is_evictable(chain->deepest().first)) {
       chain = &Choose(is_evictable);
-      chosen_.emplace(chain->id, chain->tail().second.kind);
+      chosen_.emplace(chain->id, chain->deepest().second.kind);
     }
-    return is_evictable(chain->tail().first) ? chain->tail().first : OldestEvictable(is_evictable);
+    return is_evictable(chain->deepest().first) ? chain->deepest().first
+                                                : OldestEvictable(is_evictable);
   }
 
  private:
@@ -100,9 +109,9 @@ class LearnedPolicy final : public CachePolicy {
 
   HitDensity HitDensityOf(const Chain& chain) const {
     const Tick age = history_.now() - chain.tick;
-    const Kind kind = chain.tail().second.kind;
+    const Kind kind = chain.deepest().second.kind;
     if (kind != kAwaited) return model_.HitDensityOf(kind, age);
-    // An awaited block is protected for as long as LRU would be sure to keep it, and is the first
+    // An awaited chunk is protected for as long as LRU would be sure to keep it, and is the first
     // to go after that.
     const float density = age < Blocks() ? std::numeric_limits<float>::infinity() : 0;
     return {density, 0, density};
@@ -118,7 +127,7 @@ class LearnedPolicy final : public CachePolicy {
     if (lowest == 0 || versus_lru_.OverLossBudget()) return *choice;
     const auto consider = [&](const Chain& chain) {
       if (const float density = ahead ? HitDensityOf(chain).estimate : HitDensityOf(chain).upper;
-          density < lowest && is_evictable(chain.tail().first)) {
+          density < lowest && is_evictable(chain.deepest().first)) {
         lowest = density;
         choice = &chain;
       }
@@ -133,7 +142,7 @@ class LearnedPolicy final : public CachePolicy {
 
   std::optional<Address> OldestEvictable(const IsEvictable& is_evictable) const {
     for (const Chain& chain : chains_.oldest_first()) {
-      for (auto each = chain.blocks.rbegin(); each != chain.blocks.rend(); ++each) {
+      for (auto each = chain.chunks.rbegin(); each != chain.chunks.rend(); ++each) {
         if (is_evictable(each->second->first)) return each->second->first;
       }
     }
@@ -148,7 +157,7 @@ class LearnedPolicy final : public CachePolicy {
   Tick refitted_ = 0;
   bool full_ = false;
   std::optional<std::pair<CachedChains::Id, Kind>> chosen_;
-  // The seed is the same on every rank, so that the ranks tend to keep the same blocks.
+  // The seed is the same on every rank, so that the ranks tend to keep the same chunks.
   std::minstd_rand random_;
 };
 

@@ -1,4 +1,4 @@
-// The LRU eviction policy, which orders blocks by Use::EvictionTime().
+// The LRU eviction policy, which orders chunks by Use::EvictionTime().
 #include <set>
 #include <unordered_map>
 
@@ -9,9 +9,9 @@ namespace {
 
 class LruPolicy final : public CachePolicy {
  public:
-  void Observe(const Partition&, std::span<const Hash>, Use) override {}
+  void Observe(const Usage&) override {}
 
-  void InsertOrTouch(const Address& address, Use use) override {
+  void InsertOrTouch(const Address& address, Use use, size_t) override {
     const auto [entry, is_new] = positions_.try_emplace(address);
     if (is_new) {
       entry->second = order_.emplace(use.EvictionTime(), &entry->first).first;

@@ -17,10 +17,15 @@ constexpr std::array<char, 12> kSnapshotMagic = {'U', 'C', 'M', 'L', 'E', 'S',
 // too long to outweigh it.
 constexpr double kLargestCount = 1e20;
 
+struct SavedTable {
+  std::array<std::array<LifeTable::Cell, kBands>, kSavedKinds> cells;
+  double run_weight, run_weight_squared;
+};
+
 struct Snapshot {
   std::array<char, 12> magic;
   uint32_t checksum;
-  std::array<double, sizeof(LifeTable) / sizeof(double)> table;
+  std::array<double, sizeof(SavedTable) / sizeof(double)> table;
 
   uint32_t Checksum() const { return Crc32c(std::as_bytes(std::span(table))); }
 };
@@ -48,8 +53,11 @@ bool PolicyState::Restore(std::string_view bytes) {
       !std::ranges::all_of(snapshot.table, is_count)) {
     return false;
   }
+  const auto saved = std::bit_cast<SavedTable>(snapshot.table);
   std::lock_guard lock(mutex_);
-  restored_ = std::make_unique<LifeTable>(std::bit_cast<LifeTable>(snapshot.table));
+  restored_ =
+      std::make_unique<LifeTable>(LifeTable{{}, saved.run_weight, saved.run_weight_squared});
+  std::ranges::copy(saved.cells, restored_->cells.begin());
   latest_.reset();
   return true;
 }
@@ -57,7 +65,9 @@ bool PolicyState::Restore(std::string_view bytes) {
 std::string PolicyState::TakeSnapshot() {
   std::lock_guard lock(mutex_);
   if (!latest_) return {};
-  Snapshot snapshot{kSnapshotMagic, 0, std::bit_cast<decltype(Snapshot::table)>(*latest_)};
+  SavedTable saved{{}, latest_->run_weight, latest_->run_weight_squared};
+  std::copy_n(latest_->cells.begin(), kSavedKinds, saved.cells.begin());
+  Snapshot snapshot{kSnapshotMagic, 0, std::bit_cast<decltype(Snapshot::table)>(saved)};
   latest_.reset();
   snapshot.checksum = snapshot.Checksum();
   return {reinterpret_cast<const char*>(&snapshot), sizeof snapshot};

@@ -5,7 +5,6 @@
 #include <set>
 #include <tuple>
 #include <unordered_map>
-#include <unordered_set>
 #include <utility>
 
 namespace ucm {
@@ -31,37 +30,59 @@ void Report(const Progress& progress, size_t requests) {
   if (progress && requests % 1024 == 0) progress(requests);
 }
 
-size_t LeadingHits(const std::vector<uint64_t>& chain, const auto& cached) {
-  return std::ranges::find_if(chain, [&](uint64_t id) { return !cached.contains(id); }) -
-         chain.begin();
+// Returns the blocks of the chain's leading whole chunks that are cached, and of the longest tail
+// after those. A chunk has the id of its last block.
+size_t LeadingHits(const std::vector<uint64_t>& chain, size_t chunk_blocks, const auto& cached) {
+  size_t whole = 0;
+  while (chain.size() - whole >= chunk_blocks && cached.contains(chain[whole + chunk_blocks - 1])) {
+    whole += chunk_blocks;
+  }
+  size_t end = whole + std::min(chunk_blocks - 1, chain.size() - whole);
+  while (end > whole && !cached.contains(chain[end - 1])) --end;
+  return end;
+}
+
+// Returns the chunks that hold the chain's blocks from `first` to `end`.
+Usage ChunksOf(const std::vector<uint64_t>& chain, size_t first, size_t end, size_t chunk_blocks,
+               Use use) {
+  Usage usage{{}, {}, use};
+  for (size_t at = first - first % chunk_blocks; first < end; at = first) {
+    first = at + std::min(chunk_blocks, end - at);
+    usage.hashes.push_back(HashOf(chain[first - 1]));
+    usage.extents.push_back({at, first - at});
+  }
+  return usage;
 }
 
 }  // namespace
 
-size_t Replay(const Trace& trace, size_t capacity, CachePolicy& policy, const Progress& progress) {
+size_t Replay(const Trace& trace, size_t capacity, CachePolicy& policy, size_t chunk_blocks,
+              const Progress& progress) {
   const CachePolicy::IsEvictable always = [](const Address&) { return true; };
-  std::unordered_set<uint64_t> cached;
-  std::vector<Hash> hashes;
-  size_t hits = 0;
+  std::unordered_map<uint64_t, size_t> cached;  // The blocks of each chunk.
+  size_t cached_blocks = 0, hits = 0;
   Use use;
   for (const auto& chain : trace) {
     Report(progress, &chain - trace.data());
     use.time_ns += kRequestGapNs;
-    const size_t found = LeadingHits(chain, cached);
+    const size_t found = LeadingHits(chain, chunk_blocks, cached);
     hits += found;
-    hashes.resize(chain.size());
-    std::ranges::transform(chain, hashes.begin(), HashOf);
     // The policy sees what an engine would send: first the load of the hit, and then the save of
     // the rest.
     for (const auto& [first, end] : {std::pair(size_t{0}, found), std::pair(found, chain.size())}) {
-      policy.Observe({}, std::span(hashes).subspan(first, end - first), use.Of(first));
-      for (size_t i = first; i < end; ++i) policy.InsertOrTouch({hashes[i], {}}, use.Of(i));
+      const Usage usage = ChunksOf(chain, first, end, chunk_blocks, use);
+      policy.Observe(usage);
+      for (size_t i = 0; i < usage.hashes.size(); ++i) {
+        const auto [chunk, is_new] =
+            cached.try_emplace(IdOf(usage.AddressOf(i)), usage.extents[i].blocks);
+        if (is_new) cached_blocks += chunk->second;
+        policy.InsertOrTouch(usage.AddressOf(i), usage.UseOf(i), chunk->second);
+      }
     }
-    cached.insert(chain.begin(), chain.end());
-    while (cached.size() > capacity) {
+    while (cached_blocks > capacity) {
       const Address victim = policy.ChooseVictim(always).value();
       policy.Remove(victim);
-      cached.erase(IdOf(victim));
+      cached_blocks -= cached.extract(IdOf(victim)).mapped();
     }
   }
   return hits;
@@ -87,7 +108,7 @@ size_t ReplayOptimal(const Trace& trace, size_t capacity, const Progress& progre
   size_t hits = 0;
   for (const auto& chain : trace) {
     Report(progress, &chain - trace.data());
-    hits += LeadingHits(chain, cached);
+    hits += LeadingHits(chain, 1, cached);
     for (size_t depth = 0; depth < chain.size(); ++depth, next_uses.pop_back()) {
       const auto [entry, is_new] = cached.try_emplace(chain[depth]);
       if (!is_new) order.erase(entry->second);

@@ -17,10 +17,12 @@ using Progress = std::function<void(size_t)>;
 
 // Both functions return the number of block uses that hit. A block hits only if all blocks before
 // it in the request hit too. `capacity` is in blocks, and is enforced between requests.
-size_t Replay(const Trace& trace, size_t capacity, CachePolicy& policy,
+//
+// Each request saves chunks of `chunk_blocks` blocks, and a tail where it ends.
+size_t Replay(const Trace& trace, size_t capacity, CachePolicy& policy, size_t chunk_blocks = 1,
               const Progress& progress = {});
-// Belady's algorithm: evicts the block whose next use is furthest away, and among those the
-// deepest.
+// Belady's algorithm on single blocks, which no policy for chunks can beat. It evicts the block
+// whose next use is furthest away, and among those the deepest.
 size_t ReplayOptimal(const Trace& trace, size_t capacity, const Progress& progress = {});
 
 }  // namespace ucm

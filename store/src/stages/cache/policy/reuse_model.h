@@ -4,7 +4,8 @@
 // Time is counted in block uses, called ticks. Blocks fall into kinds (see use_history.cc), and
 // ages into bands. For each kind and band, a life table has the time that blocks spent at those
 // ages (the exposure) and the number of reuses. Blocks that have not been reused yet add exposure
-// too, so the rates are not biased towards early reuse.
+// too, so the rates are not biased towards early reuse. A chunk counts as its blocks, so the table
+// does not depend on the size of chunks.
 #pragma once
 
 #include <array>
@@ -17,7 +18,9 @@ namespace ucm {
 using Tick = int64_t;
 using Kind = uint8_t;
 
-inline constexpr size_t kKinds = 32;
+// The kinds from kSavedKinds on are those of superseded tails. The lessons file has no room for
+// them, so they are learned afresh after each start.
+inline constexpr size_t kSavedKinds = 32, kKinds = kSavedKinds + 3;
 inline constexpr size_t kBands = 34;
 
 // There are two bands for each doubling of the age, so they start at 0, 16, 24, 32, 48, 64 and so
@@ -50,10 +53,10 @@ struct LifeTable {
   double run_weight = 0, run_weight_squared = 0;
 };
 
-// One block use, as the life table counts it.
+// One use of a chunk, as the life table counts it. Its weight is the sum of its blocks' weights.
 struct Sample {
   Kind kind;
-  uint16_t weight;
+  int64_t weight;
 };
 
 // The expected hits for each tick in the cache, if the block is kept for the length of time that
@@ -66,11 +69,11 @@ struct HitDensity {
 // Not thread-safe.
 class ReuseModel {
  public:
-  // Record that a block enters or leaves an age band at `time`.
-  void Enter(Sample block, size_t band, Tick time) { Move(block.kind, band, time, +block.weight); }
-  void Leave(Sample block, size_t band, Tick time) { Move(block.kind, band, time, -block.weight); }
-  void CountReuse(Sample block, size_t band) {
-    table_.cells[block.kind][band].reuses += block.weight;
+  // Record that a chunk enters or leaves an age band at `time`.
+  void Enter(Sample chunk, size_t band, Tick time) { Move(chunk.kind, band, time, +chunk.weight); }
+  void Leave(Sample chunk, size_t band, Tick time) { Move(chunk.kind, band, time, -chunk.weight); }
+  void CountReuse(Sample chunk, size_t band) {
+    table_.cells[chunk.kind][band].reuses += double(chunk.weight);
   }
   // Records the total weight of blocks of one kind that were reused together.
   void CountRun(double weight);
@@ -90,7 +93,7 @@ class ReuseModel {
     int64_t exposure = 0;
   };
 
-  void Move(Kind kind, size_t band, Tick time, int change) {
+  void Move(Kind kind, size_t band, Tick time, int64_t change) {
     waiting_[kind][band].weight += change;
     waiting_[kind][band].exposure -= change * (time - refitted_);
   }

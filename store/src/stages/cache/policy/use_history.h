@@ -1,9 +1,9 @@
-// The most recent block uses, whether or not the blocks are still cached. The history does not
-// depend on evictions, so the policy also learns about the blocks that it has evicted.
+// The most recent uses of chunks, whether or not the chunks are still cached. The history does not
+// depend on evictions, so the policy also learns about the chunks that it has evicted.
 #pragma once
 
 #include <deque>
-#include <span>
+#include <optional>
 #include <unordered_map>
 #include <vector>
 
@@ -12,58 +12,83 @@
 
 namespace ucm {
 
+// A tail is superseded when a request that used it goes on to a longer chunk with the same blocks.
+// Only a prompt that leaves that request's tokens before the longer chunk ends still needs it.
+inline bool IsSuperseded(Kind kind) { return kind >= kSavedKinds; }
+
 // Not thread-safe.
 class UseHistory {
  public:
-  // A block's latest use.
+  // A chunk's latest use.
   struct Record {
-    Tick tick;
+    size_t entry;  // The number of uses before it.
     int64_t time_ns;
     Kind kind;
-    // The block's uses, plus the earlier turns of the conversation that it extended.
+    // The chunk's uses, plus the earlier turns of the conversation that it extended.
     uint8_t count;
-    bool reused;
+    uint8_t reuses;
   };
   struct Reuse {
-    size_t index;  // The index in `hashes`.
+    size_t index;  // The chunk's index in the usage.
     bool lru_hit;
+  };
+  struct Effects {
+    std::vector<Reuse> reuses;        // The chunks that had been used before.
+    std::vector<Address> superseded;  // These tails have a new kind.
   };
 
   explicit UseHistory(ReuseModel& model) : model_(model) {}
 
-  // Records a use of consecutive blocks, and updates the model. Returns the blocks that had been
-  // used before.
-  std::vector<Reuse> Add(const Partition& partition, std::span<const Hash> hashes, Use use);
-  // Keeps only the latest `length` uses, and limits the simulated LRU cache to `capacity` blocks.
+  // Records a use of consecutive chunks, and updates the model.
+  Effects Add(const Usage& usage);
+  // Keeps only the uses of the latest `length` ticks, and limits the simulated LRU cache to
+  // `capacity` blocks.
   void Trim(Tick length, size_t capacity);
 
   const Record* Find(const Address& address) const;
-  Tick now() const { return first_ + static_cast<Tick>(samples_.size()); }
-  size_t blocks() const { return records_.size(); }
+  Tick now() const { return now_; }
+  size_t chunks() const { return records_.size(); }
 
  private:
-  // The point at which a request's chain leaves the known blocks. It is remembered because the
-  // request's load and saves arrive in separate calls.
-  struct Fork {
-    uint64_t use = 0;
-    size_t depth = 0;
+  // One use of a chunk. The clock has a tick for each of its blocks, and `tick` is the middle one.
+  struct Entry {
+    uint64_t key;
+    Tick tick;
+    uint32_t blocks;
+    uint16_t block_weight;
+    Kind kind;
+
+    Sample sample() const { return {kind, int64_t{block_weight} * blocks}; }
+  };
+  // What is remembered of a request, because its load and its saves arrive in separate calls.
+  struct Request {
+    uint64_t id = 0;
+    // The depth at which its chain leaves the known chunks, and the `count` of its new chunks.
+    size_t fork_depth = 0;
     uint8_t count = 1;
+    // Its chunk that ends furthest.
+    Hash deepest{};
+    Extent deepest_extent{0, 0};
   };
 
-  Fork& ForkOf(const Partition& partition, Use use);
+  Entry& EntryAt(size_t number) { return entries_[number - first_]; }
+  Request& RequestOf(const Usage& usage);
+  static std::optional<Hash> Extend(Request& request, const Hash& hash, Extent extent);
+  bool Supersede(const Address& tail, int64_t time_ns);
   void Retire(const Record& record);
-  void Age(Tick since);
+  void Age();
 
   ReuseModel& model_;
   std::unordered_map<uint64_t, Record> records_;
-  // These two queues are indexed by tick, starting at `first_`.
-  std::deque<Sample> samples_;
-  std::deque<uint64_t> keys_;
-  Tick first_ = 0;
-  // The simulated LRU cache holds the blocks whose latest use is at this tick or later.
-  Tick lru_from_ = 0;
+  std::deque<Entry> entries_;
+  size_t first_ = 0;  // The number of the oldest entry.
+  Tick now_ = 0;
+  // For each band, the number of the oldest entry that is too young for it.
+  std::array<size_t, kBands> too_young_from_{};
+  // The simulated LRU cache holds the chunks whose latest use is this entry or a later one.
+  size_t lru_from_ = 0;
   size_t lru_blocks_ = 0;
-  std::array<Fork, 1024> forks_{};
+  std::array<Request, 1024> requests_{};
 };
 
 }  // namespace ucm

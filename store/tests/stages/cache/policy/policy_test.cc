@@ -10,8 +10,9 @@
 namespace ucm::testing {
 namespace {
 
-double Hits(const Trace& trace, size_t capacity, const std::unique_ptr<CachePolicy>& policy) {
-  return double(Replay(trace, capacity, *policy));
+double Hits(const Trace& trace, size_t capacity, const std::unique_ptr<CachePolicy>& policy,
+            size_t chunk_blocks = 1) {
+  return double(Replay(trace, capacity, *policy, chunk_blocks));
 }
 
 std::string PolicyStateAfter(const Trace& trace, size_t capacity) {
@@ -25,6 +26,41 @@ std::unique_ptr<CachePolicy> RestoredPolicy(const std::string& snapshot) {
   REQUIRE(policy_state->Restore(snapshot));
   return NewLearnedPolicy(policy_state);
 }
+
+// Passes a replay's calls to a policy, and counts for how many requests it keeps superseded tails.
+struct TailWatcher final : CachePolicy {
+  explicit TailWatcher(std::unique_ptr<CachePolicy> p) : policy(std::move(p)) {}
+
+  // A replay observes each request's load, and then its save.
+  void Observe(const Usage& usage) override {
+    policy->Observe(usage);
+    if (usage.use.time_ns != load.use.time_ns) {
+      load = usage;
+      requests_kept += superseded.size();
+      for (size_t i = 0; i < load.hashes.size(); ++i) superseded.erase(load.AddressOf(i));
+    } else if (!load.hashes.empty() && !usage.hashes.empty() &&
+               load.extents.back().first == usage.extents.front().first) {
+      superseded.insert(load.AddressOf(load.hashes.size() - 1));
+      ++tails;
+    }
+  }
+  void InsertOrTouch(const Address& address, Use use, size_t blocks) override {
+    policy->InsertOrTouch(address, use, blocks);
+  }
+  void Remove(const Address& address) override {
+    policy->Remove(address);
+    superseded.erase(address);
+  }
+  std::optional<Address> ChooseVictim(const IsEvictable& is_evictable) override {
+    return policy->ChooseVictim(is_evictable);
+  }
+  double MeanStay() const { return double(requests_kept) / double(tails); }
+
+  const std::unique_ptr<CachePolicy> policy;
+  Usage load;
+  std::set<Address> superseded;
+  size_t tails = 0, requests_kept = 0;
+};
 
 // A Cache stage, alone or in front of files, that is driven as an engine would drive it.
 struct TierFixture : StoreFixture {
@@ -67,22 +103,34 @@ TEST_CASE("replay counts only leading hits and optimal looks ahead") {
   REQUIRE(Hits({{1}, {2, 1}}, 9, NewLruPolicy()) == 0);
 }
 
-TEST_CASE("every policy evicts an evictable block that it holds whenever there is one") {
+TEST_CASE("replay finds whole chunks and then the longest tail") {
+  const Trace trace{{1, 2, 3, 4, 5}, {1, 2, 3, 4, 5, 6, 7}, {1, 2, 3, 4, 5, 6, 8}, {1, 2, 9}};
+  REQUIRE(Hits(trace, 99, NewLruPolicy(), 4) == 5 + 5);
+  // A chunk takes room for each of its blocks.
+  REQUIRE(Hits(trace, 4, NewLruPolicy(), 4) == 4 + 4);
+  REQUIRE(Hits(trace, 3, NewLruPolicy(), 4) == 0);
+}
+
+TEST_CASE("every policy evicts an evictable chunk that it holds whenever there is one") {
   for (const bool learned : {false, true}) {
     CAPTURE(learned);
     const auto policy = learned ? NewLearnedPolicy(nullptr) : NewLruPolicy();
     std::mt19937_64 random(1);
     std::set<Address> held;
     for (int64_t step = 0; step < 3000; ++step) {
-      // Uses arrive late or twice, some blocks are inserted without Observe(), and any block can be
-      // removed.
+      // Uses arrive late or twice, some chunks overlap or are inserted without Observe(), and any
+      // can be removed.
       const Use use{1000 * (step - int64_t(random() % 4)), random() % 3};
       const Partition partition{{}, uint32_t(random() % 2)};
-      std::vector<Hash> hashes(random() % 6);
-      for (Hash& hash : hashes) hash = {uint8_t(random() % 100)};
-      if (random() % 4) policy->Observe(partition, hashes, use);
-      for (size_t i = 0; i < hashes.size(); ++i) {
-        policy->InsertOrTouch(*held.insert({hashes[i], partition}).first, use.Of(i));
+      Usage usage{partition, std::vector<Hash>(random() % 6), use};
+      for (Hash& hash : usage.hashes) {
+        hash = {uint8_t(random() % 100)};
+        if (partition.group) usage.extents.push_back({random() % 4 * 16, 1 + random() % 16});
+      }
+      if (random() % 4) policy->Observe(usage);
+      for (size_t i = 0; i < usage.hashes.size(); ++i) {
+        policy->InsertOrTouch(*held.insert(usage.AddressOf(i)).first, usage.UseOf(i),
+                              usage.ExtentOf(i).blocks);
       }
       const auto is_evictable = [busy = random() % 130](const Address& a) {
         return a.hash[0] >= busy;
@@ -106,8 +154,8 @@ TEST_CASE("the learned policy's history is bounded") {
   UseHistory history(model);
   for (int64_t step = 1; step < 2000; ++step) {
     history.Trim(100, 10);
-    history.Add({}, std::vector{HashOf(0), HashOf(step)}, {step, 0});
-    REQUIRE(history.blocks() <= 102);
+    history.Add({{}, {HashOf(0), HashOf(step)}, {step, 0}});
+    REQUIRE(history.chunks() <= 102);
   }
   REQUIRE(history.Find({HashOf(1990), {}}) != nullptr);
   REQUIRE(history.Find({HashOf(1900), {}}) == nullptr);
@@ -130,6 +178,36 @@ TEST_CASE("a restored policy state gives hits at once and a damaged one is refus
   }
   REQUIRE_FALSE(policy_state.TakeRestored());
   REQUIRE(policy_state.TakeSnapshot().size() == 0);
+}
+
+TEST_CASE("a policy state that was learned on single blocks serves chunks at once") {
+  const std::string snapshot = PolicyStateAfter(Workloads(1, 20'000).Loop(40, 32), 400);
+  const Trace next = Workloads(2, 2500).Loop(40, 32);
+  REQUIRE(Hits(next, 400, RestoredPolicy(snapshot), 8) > 800);
+  REQUIRE(Hits(next, 400, NewLearnedPolicy(nullptr), 8) < 400);
+}
+
+TEST_CASE("a superseded tail does not linger") {
+  const Trace trace = Workloads(1, 30'000).Chat(50, 0.8);
+  TailWatcher lru(NewLruPolicy()), learned(NewLearnedPolicy(nullptr));
+  const size_t lru_hits = Replay(trace, 1000, lru, 8);
+  REQUIRE(Replay(trace, 1000, learned, 8) > lru_hits);
+  REQUIRE(learned.MeanStay() < lru.MeanStay() / 5);
+}
+
+TEST_CASE("a superseded tail stays if its prompt comes again") {
+  // Each prompt is followed by an answer that never recurs, and comes again 20 prompts later.
+  Trace trace;
+  for (uint64_t step = 20, answer = 1 << 20; step < 1000; ++step) {
+    for (const uint64_t prompt : {step - 20, step}) {
+      const std::vector chain{3 * prompt, 3 * prompt + 1, 3 * prompt + 2};
+      trace.insert(trace.end(), 2, chain);
+      trace.back().push_back(answer++);
+    }
+  }
+  const double best = Hits(trace, 1 << 20, NewLruPolicy(), 4);
+  REQUIRE(Hits(trace, 200, NewLruPolicy(), 4) < 0.7 * best);
+  REQUIRE(Hits(trace, 200, NewLearnedPolicy(nullptr), 4) > 0.9 * best);
 }
 
 TEST_CASE("the learned policy keeps part of a loop on which LRU never hits") {
@@ -170,12 +248,14 @@ TEST_CASE("the learned policy keeps blocks that are prefetched or loaded in part
 #ifdef NDEBUG
 
 TEST_CASE("the learned policy is within 1% of LRU on every workload and mostly above it") {
-  size_t runs = 0, well_above = 0;
+  size_t chunk_blocks = 1, runs = 0, well_above = 0;
+  SUBCASE("single blocks") {}
+  SUBCASE("chunks with tails") { chunk_blocks = 4; }
   for (const auto& [shape, trace] : Workloads(7, 50'000).All()) {
     for (size_t capacity : {300, 1000, 3000}) {
       CAPTURE(capacity);
-      const double lru = Hits(trace, capacity, NewLruPolicy());
-      const double learned = Hits(trace, capacity, NewLearnedPolicy(nullptr));
+      const double lru = Hits(trace, capacity, NewLruPolicy(), chunk_blocks);
+      const double learned = Hits(trace, capacity, NewLearnedPolicy(nullptr), chunk_blocks);
       CAPTURE(shape);
       REQUIRE(learned >= 0.99 * lru);
       ++runs;
