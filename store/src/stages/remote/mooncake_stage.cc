@@ -19,7 +19,7 @@ using ContiguousBuffer = BufferPool::Buffer;
 constexpr auto kStalled = Health::State::kStalled;
 constexpr size_t kMooncakeCopyThreads = 2;
 constexpr size_t kCallThreads = 4;  // Lookups, reads and writes each get this many.
-constexpr size_t kBlocksPerLookup = 512;
+constexpr size_t kKeysPerLookup = 1024;
 constexpr std::chrono::seconds kRefillTimeout{30};
 static_assert(3 * kCallThreads + 2 == Remote::kCallers, "with one for touches and one for probes");
 
@@ -100,9 +100,11 @@ class MooncakeExecutor : public std::enable_shared_from_this<MooncakeExecutor> {
     if (next) fetch_buffers_.Prepare(size, memory.device());
   }
 
-  bool QueueLookup(const std::shared_ptr<Task>& task, const Query& query) {
-    return lookup_pool_.Submit(
-        [self = shared_from_this(), task, query] { self->Find(task, query); });
+  void QueueLookup(const std::shared_ptr<Task>& task, const std::shared_ptr<const Query>& query,
+                   size_t first) {
+    const bool queued = lookup_pool_.Submit(
+        [self = shared_from_this(), task, query, first] { self->Find(task, query, first); });
+    if (!queued) task->SettleFrom(0, Outcome::kDropped, kQueueFull);
   }
 
   bool QueueRead(const Block& block) {
@@ -144,31 +146,37 @@ class MooncakeExecutor : public std::enable_shared_from_this<MooncakeExecutor> {
   // Blocks that Mooncake lacks stay pending, and go to the next stage. While that stage is stalled,
   // they are reported as missing instead. Its error would otherwise end the search for a hybrid
   // model's state, or a decode server's wait for its prefill.
-  void Find(const std::shared_ptr<Task>& task, const Query& query) {
+  //
+  // This makes one call, for the hashes from the index `i` on. The rest go to the back of the
+  // queue, so that a short lookup does not wait for the whole of a long one.
+  void Find(const std::shared_ptr<Task>& task, const std::shared_ptr<const Query>& query,
+            size_t i) {
     const bool alone = !next || next->CheckHealth().state == kStalled;
-    const size_t shards = query.partitions.size();
-    for (size_t i = 0; i < query.hashes.size();) {
-      std::vector<size_t> blocks;
-      std::vector<Address> addresses;
-      for (; i < query.hashes.size() && blocks.size() < kBlocksPerLookup; ++i) {
-        if (!task->Pending(i)) continue;
-        blocks.push_back(i);
-        for (const Partition& each : query.partitions) addresses.push_back({query.hashes[i], each});
-      }
-      const std::vector<Status> statuses = cluster_.Find(addresses);
-      for (size_t k = 0; k < blocks.size(); ++k) {
-        const auto own = std::span(statuses).subspan(k * shards, shards);
-        const auto miss = std::ranges::find_if_not(own, &Status::ok);
-        if (miss == own.end()) {
-          query.CountHit(*counters, blocks[k]);
-          task->Settle(blocks[k], Outcome::kOk);
-        } else if (alone) {
-          task->Settle(blocks[k], miss->outcome, miss->error);
-          if (query.prefix) return task->SettleFrom(blocks[k], Outcome::kMissing);
-        }
+    std::vector<size_t> asked;
+    std::vector<Address> addresses;
+    for (; i < query->hashes.size() && addresses.size() < kKeysPerLookup; ++i) {
+      if (!task->Pending(i)) continue;
+      asked.push_back(i);
+      for (const Partition& each : query->partitions) addresses.push_back({query->hashes[i], each});
+    }
+    const std::vector<Status> statuses = cluster_.Find(addresses);
+    const size_t shards = query->partitions.size();
+    for (size_t k = 0; k < asked.size(); ++k) {
+      const auto own = std::span(statuses).subspan(k * shards, shards);
+      const auto miss = std::ranges::find_if_not(own, &Status::ok);
+      if (miss == own.end()) {
+        query->CountHit(*counters, asked[k]);
+        task->Settle(asked[k], Outcome::kOk);
+      } else if (alone) {
+        task->Settle(asked[k], miss->outcome, miss->error);
+        if (!query->prefix) continue;
+        task->SettleFrom(asked[k], Outcome::kMissing);
+        break;
       }
     }
-    if (!alone && !task->Done()) next->Lookup(task, query);
+    if (task->Done()) return;
+    if (i < query->hashes.size()) return QueueLookup(task, query, i);
+    if (next) next->Lookup(task, *query);
   }
 
   void Read(std::vector<Block> blocks) {
@@ -321,7 +329,7 @@ class MooncakeStage final : public Stage {
   void Lookup(std::shared_ptr<Task> task, Query query) override {
     query.CountAsked(executor_->counters, *task);
     if (Bypassed(task, &Stage::Lookup, query)) return;
-    if (!executor_->QueueLookup(task, query)) task->SettleFrom(0, Outcome::kDropped, kQueueFull);
+    executor_->QueueLookup(task, std::make_shared<const Query>(std::move(query)), 0);
   }
 
   void Load(std::shared_ptr<Task> task, Transfer transfer) override {
