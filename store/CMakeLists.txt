@@ -39,6 +39,7 @@ add_library(ucm_store STATIC
   src/devices/cuda/self_test.cc
   src/devices/host_device.cc
   src/devices/portable_device.cc
+  src/devices/streaming_copy.cc
   src/format/block_file.cc
   src/format/codec.cc
   src/format/crc32c.cc

@@ -81,7 +81,7 @@ class Device {
   virtual std::vector<std::string> TakeNotices() { return {}; }
 };
 
-// Returns the device for a KV cache in host memory. It copies with memcpy, inside Submit().
+// Returns the device for a KV cache in host memory. It copies inside Submit().
 std::shared_ptr<Device> HostDevice();
 
 }  // namespace ucm

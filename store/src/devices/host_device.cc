@@ -1,6 +1,7 @@
 // The device for a KV cache in host memory.
 #include <cstring>
 
+#include "devices/streaming_copy.h"
 #include "ucm/device.h"
 
 namespace ucm {
@@ -14,11 +15,13 @@ class Host final : public Device {
     for (const Run& run : runs) {
       auto* engine = reinterpret_cast<std::byte*>(run.engine);
       if (direction == Direction::kToEngine) {
-        std::memcpy(engine, run.buffer, run.size);
+        StreamingCopy(engine, run.buffer, run.size);
       } else {
+        // The checksum reads these bytes next, so they should stay in the CPU's cache.
         std::memcpy(run.buffer, engine, run.size);
       }
     }
+    FinishStreamingCopies();
     copy->End({});
   }
 
