@@ -40,10 +40,11 @@ add_library(ucm_store STATIC
   src/devices/host_device.cc
   src/devices/portable_device.cc
   src/devices/streaming_copy.cc
-  src/format/block_file.cc
+  src/format/chunk_encoder.cc
+  src/format/chunk_file.cc
+  src/format/chunk_header.cc
   src/format/codec.cc
   src/format/crc32c.cc
-  src/stages/block_copy.cc
   src/stages/buffer_pool.cc
   src/stages/cache/block_index.cc
   src/stages/cache/cache_stage.cc
@@ -54,13 +55,18 @@ add_library(ucm_store STATIC
   src/stages/cache/policy/replay.cc
   src/stages/cache/policy/reuse_model.cc
   src/stages/cache/policy/use_history.cc
+  src/stages/chunk_copy.cc
   src/stages/health_monitor.cc
+  src/stages/next_stage.cc
   src/stages/posix/collector.cc
   src/stages/posix/directory.cc
   src/stages/posix/faulty_file_system.cc
+  src/stages/posix/file_reader.cc
   src/stages/posix/file_system.cc
+  src/stages/posix/file_writer.cc
   src/stages/posix/finder.cc
   src/stages/posix/mount.cc
+  src/stages/posix/open_file.cc
   src/stages/posix/posix_stage.cc
   src/stages/remote/agents.cc
   src/stages/remote/child_process.cc

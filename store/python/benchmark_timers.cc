@@ -5,7 +5,7 @@
 
 #include "bindings.h"
 #include "conversions.h"
-#include "format/block_file.h"
+#include "format/chunk_encoder.h"
 #include "format/codec.h"
 #include "format/crc32c.h"
 
@@ -31,17 +31,19 @@ std::tuple<size_t, double, double> TimeCodec(std::span<const std::byte> data, si
       !codec::Supports(element_size)) {
     throw std::invalid_argument("expected whole parts, of elements of 1, 2 or 4 bytes");
   }
-  const BlockFile file(std::vector(data.size() / part_size, part_size));
+  const ChunkFile file({}, {}, std::vector(data.size() / part_size, part_size));
   std::vector<std::byte> image(file.size());
-  const auto payload = std::span(image).subspan(file.offset(0), data.size());
+  const auto payload = std::span(image).subspan(file.header().size, data.size());
   std::ranges::copy(data, payload.begin());
   size_t size = 0;
   Clock::duration encoding{}, decoding{};
   for (size_t round = 0; round < rounds; ++round) {
     const auto started = Clock::now();
-    size = file.Encode({}, image, element_size);
+    size = ChunkEncoder(file, {}, element_size).Encode(file.all_parts(), image).bytes.size();
     const auto encoded = Clock::now();
-    const Status status = file.Decode({}, image, size, {0, file.parts()});
+    ChunkHeader header{};
+    Status status = header.Parse(image);
+    if (status.ok()) status = ChunkFile(header).DecodeAll(image, size);
     decoding += Clock::now() - encoded;
     encoding += encoded - started;
     if (!status.ok() || !std::ranges::equal(data, payload)) {

@@ -95,7 +95,8 @@ void BindMemory(nb::module_& m) {
       .def(
           "__init__",
           [](MemoryHandle* self, const std::vector<std::vector<PyFragment>>& parts, size_t slots,
-             nb::object owner, const DeviceHandle& device, size_t element_size) {
+             nb::object owner, const DeviceHandle& device, size_t element_size, size_t chunk_blocks,
+             size_t block_tokens, std::string layout) {
             std::vector<std::vector<Fragment>> converted;
             for (const auto& part : parts) {
               auto& fragments = converted.emplace_back();
@@ -103,10 +104,12 @@ void BindMemory(nb::module_& m) {
                 fragments.push_back({address, size, stride});
             }
             new (self) MemoryHandle(
-                std::make_shared<Memory>(device.device, converted, slots, element_size));
+                std::make_shared<Memory>(device.device, converted, slots, element_size,
+                                         Chunking{chunk_blocks, block_tokens, std::move(layout)}));
             self->owner = std::move(owner);
           },
-          "parts"_a, "slots"_a, "owner"_a.none(), "device"_a, "element_size"_a);
+          "parts"_a, "slots"_a, "owner"_a.none(), "device"_a, "element_size"_a,
+          "chunk_blocks"_a = 1, "block_tokens"_a = 0, "layout"_a = "");
 }
 
 }  // namespace

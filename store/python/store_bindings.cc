@@ -42,11 +42,34 @@ void BindTask(nb::module_& m) {
            [](Task& task) { return std::chrono::duration<double>(task.Elapsed()).count(); });
 }
 
-Transfer ToTransfer(const PyPartition& partition, const std::vector<nb::bytes>& hashes,
+// Hashes for a Partition, or a hash, a first block and a number of blocks for a ChunkPartition.
+using PyChunks =
+    std::variant<std::vector<nb::bytes>, std::vector<std::tuple<nb::bytes, int64_t, int64_t>>>;
+
+std::pair<std::vector<Hash>, std::vector<Extent>> ToChunks(const PyChunks& chunks) {
+  if (const auto* hashes = std::get_if<0>(&chunks)) return {ToHashes(*hashes), {}};
+  std::vector<Hash> hashes;
+  std::vector<Extent> extents;
+  for (const auto& [hash, first, blocks] : std::get<1>(chunks)) {
+    if (first < 0 || blocks < 1) {
+      throw std::invalid_argument(
+          "a chunk needs `first` of 0 or more and `blocks` of 1 or more, not " +
+          std::to_string(first) + " and " + std::to_string(blocks));
+    }
+    hashes.push_back(FixedBytes<Hash>(hash, "a hash"));
+    extents.push_back({static_cast<size_t>(first), static_cast<size_t>(blocks)});
+  }
+  return {std::move(hashes), std::move(extents)};
+}
+
+Usage ToUsage(const PyPartition& partition, const PyChunks& chunks, PyUse use) {
+  auto [hashes, extents] = ToChunks(chunks);
+  return {ToPartition(partition), std::move(hashes), {use.first, use.second}, std::move(extents)};
+}
+
+Transfer ToTransfer(const PyPartition& partition, const PyChunks& chunks,
                     const MemoryHandle& memory, std::vector<size_t> slots, PyUse use) {
-  return {{ToPartition(partition), ToHashes(hashes), {use.first, use.second}},
-          memory.memory,
-          std::move(slots)};
+  return {ToUsage(partition, chunks, use), memory.memory, std::move(slots)};
 }
 
 }  // namespace
@@ -72,8 +95,9 @@ void BindStore(nb::module_& m) {
           NoGil())
       .def("lookup",
            [](StoreHandle& store, const std::vector<PyPartition>& partitions,
-              const std::vector<nb::bytes>& hashes, bool prefix, double timeout, bool fresh) {
-             Query query{{}, ToHashes(hashes), prefix, fresh};
+              const PyChunks& chunks, bool prefix, double timeout, bool fresh) {
+             auto [hashes, extents] = ToChunks(chunks);
+             Query query{{}, std::move(hashes), prefix, fresh, std::move(extents)};
              for (const auto& each : partitions) query.partitions.push_back(ToPartition(each));
              nb::gil_scoped_release release;
              return store.Lookup(std::move(query), Seconds(timeout));
@@ -87,39 +111,34 @@ void BindStore(nb::module_& m) {
              nb::gil_scoped_release release;
              return store.LookupPrefix(std::move(query), Seconds(timeout));
            })
-      .def(
-          "load",
-          [](StoreHandle& store, const PyPartition& partition, const std::vector<nb::bytes>& hashes,
-             const MemoryHandle& memory, std::vector<size_t> slots, PyUse use, double timeout,
-             const FenceHandle& after, std::pair<size_t, size_t> parts) {
-            Transfer transfer = ToTransfer(partition, hashes, memory, std::move(slots), use);
-            nb::gil_scoped_release release;
-            transfer.parts = {parts.first, parts.second};
-            transfer.after = after.fence;
-            return store.Load(std::move(transfer), Seconds(timeout));
-          })
+      .def("load",
+           [](StoreHandle& store, const PyPartition& partition, const PyChunks& chunks,
+              const MemoryHandle& memory, std::vector<size_t> slots, PyUse use, double timeout,
+              const FenceHandle& after, std::pair<size_t, size_t> parts) {
+             Transfer transfer = ToTransfer(partition, chunks, memory, std::move(slots), use);
+             nb::gil_scoped_release release;
+             transfer.parts = {parts.first, parts.second};
+             transfer.after = after.fence;
+             return store.Load(std::move(transfer), Seconds(timeout));
+           })
       .def("dump",
-           [](StoreHandle& store, const PyPartition& partition,
-              const std::vector<nb::bytes>& hashes, const MemoryHandle& memory,
-              std::vector<size_t> slots, PyUse use, double timeout, const FenceHandle& after) {
-             Transfer transfer = ToTransfer(partition, hashes, memory, std::move(slots), use);
+           [](StoreHandle& store, const PyPartition& partition, const PyChunks& chunks,
+              const MemoryHandle& memory, std::vector<size_t> slots, PyUse use, double timeout,
+              const FenceHandle& after) {
+             Transfer transfer = ToTransfer(partition, chunks, memory, std::move(slots), use);
              nb::gil_scoped_release release;
              transfer.after = after.fence;
              return store.Dump(std::move(transfer), Seconds(timeout));
            })
-      .def(
-          "prefetch",
-          [](StoreHandle& store, const PyPartition& partition, const std::vector<nb::bytes>& hashes,
-             const MemoryHandle& memory, PyUse use, double timeout) {
-            Transfer transfer = ToTransfer(partition, hashes, memory, {}, use);
-            nb::gil_scoped_release release;
-            return store.Prefetch(std::move(transfer), Seconds(timeout));
-          })
-      .def("touch",
-           [](StoreHandle& store, const PyPartition& partition,
-              const std::vector<nb::bytes>& hashes, PyUse use) {
-             store.Touch({ToPartition(partition), ToHashes(hashes), {use.first, use.second}});
+      .def("prefetch",
+           [](StoreHandle& store, const PyPartition& partition, const PyChunks& chunks,
+              const MemoryHandle& memory, PyUse use, double timeout) {
+             Transfer transfer = ToTransfer(partition, chunks, memory, {}, use);
+             nb::gil_scoped_release release;
+             return store.Prefetch(std::move(transfer), Seconds(timeout));
            })
+      .def("touch", [](StoreHandle& store, const PyPartition& partition, const PyChunks& chunks,
+                       PyUse use) { store.Touch(ToUsage(partition, chunks, use)); })
       .def("clear_cache", &Store::ClearMemoryTier, NoGil())
       .def("cache_changes",
            [](StoreHandle& store) {

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from ucm_adapt.store.options import StoreConfig
 
 _Partition = tuple[bytes, int, int] | tuple[bytes, int, int, bytes]
+_Chunks = Sequence[bytes] | Sequence[tuple[bytes, int, int]]
 _Use = tuple[int, int]
 
 def place_threads(cpus: Sequence[int], /) -> None: ...
@@ -14,7 +15,7 @@ def time_codec(
     data: bytes, part_size: int, element_size: int, rounds: int, /
 ) -> tuple[int, float, float]: ...
 def check_block(
-    file: bytes, namespace: bytes, hash: bytes, group: int, shard: int, /
+    file: bytes, namespace: bytes, hash: bytes, group: int, shard: int, owner: bytes | None = None
 ) -> tuple[int, str]: ...
 
 class Trace:
@@ -87,6 +88,9 @@ class Memory:
         owner: object,
         device: Device,
         element_size: int,
+        chunk_blocks: int = 1,
+        block_tokens: int = 0,
+        layout: str = "",
     ) -> None: ...
 
 class Faults:
@@ -135,7 +139,7 @@ class Store:
     def lookup(
         self,
         partitions: Sequence[_Partition],
-        hashes: Sequence[bytes],
+        hashes: _Chunks,
         prefix: bool,
         timeout: float,
         fresh: bool,
@@ -155,7 +159,7 @@ class Store:
     def load(
         self,
         partition: _Partition,
-        hashes: Sequence[bytes],
+        hashes: _Chunks,
         memory: Memory,
         slots: Sequence[int],
         use: _Use,
@@ -167,7 +171,7 @@ class Store:
     def dump(
         self,
         partition: _Partition,
-        hashes: Sequence[bytes],
+        hashes: _Chunks,
         memory: Memory,
         slots: Sequence[int],
         use: _Use,
@@ -178,13 +182,13 @@ class Store:
     def prefetch(
         self,
         partition: _Partition,
-        hashes: Sequence[bytes],
+        hashes: _Chunks,
         memory: Memory,
         use: _Use,
         timeout: float,
         /,
     ) -> Task: ...
-    def touch(self, partition: _Partition, hashes: Sequence[bytes], use: _Use, /) -> None: ...
+    def touch(self, partition: _Partition, hashes: _Chunks, use: _Use, /) -> None: ...
     def clear_cache(self) -> None: ...
     def cache_changes(self) -> list[tuple[int, bytes, bool]]: ...
     def health(self) -> tuple[int, str]: ...

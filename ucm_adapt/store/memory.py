@@ -28,6 +28,10 @@ class Memory:
     `owner` is any object that keeps the addresses valid, such as the tensors. It is referenced
     until no copy can touch them. The memory is on the host unless `device` says otherwise.
     `element_size` is the size of the KV's data type in bytes, and only guides compression.
+
+    The keywords are for chunks. `chunk_blocks` is the most blocks that a chunk has. Each chunk's
+    header records `block_tokens` (0 if unknown) and `layout`, which is JSON text that describes the
+    order of a block's bytes, or is empty if that order is opaque.
     """
 
     def __init__(
@@ -37,14 +41,42 @@ class Memory:
         owner: object,
         device: Device | None = None,
         element_size: int = 2,
+        *,
+        chunk_blocks: int = 1,
+        block_tokens: int = 0,
+        layout: str = "",
     ) -> None:
+        if chunk_blocks < 1 or block_tokens < 0:
+            raise ValueError(
+                "expected chunk_blocks of 1 or more and block_tokens of 0 or more, "
+                f"not {chunk_blocks} and {block_tokens}"
+            )
         self.device = device or Device.host()
-        self.native = _native.Memory(parts, slots, owner, self.device.native, element_size)
+        self.native = _native.Memory(
+            parts,
+            slots,
+            owner,
+            self.device.native,
+            element_size,
+            chunk_blocks,
+            block_tokens,
+            layout,
+        )
+        self.chunk_blocks = chunk_blocks
         self.slots = slots
         self.part_sizes = tuple(sum(fragment.size for fragment in part) for part in parts)
 
     @classmethod
-    def from_buffer(cls, buffer: Any, part_sizes: Sequence[int], element_size: int = 2) -> Memory:
+    def from_buffer(
+        cls,
+        buffer: Any,
+        part_sizes: Sequence[int],
+        element_size: int = 2,
+        *,
+        chunk_blocks: int = 1,
+        block_tokens: int = 0,
+        layout: str = "",
+    ) -> Memory:
         """Describe slots that lie back to back in a writable buffer, such as a `bytearray`.
 
         A buffer of 900 bytes with `part_sizes=[100, 200]` has three slots.
@@ -56,4 +88,12 @@ class Memory:
         view = (ctypes.c_char * size).from_buffer(buffer)
         starts = itertools.accumulate(part_sizes, initial=ctypes.addressof(view))
         parts = [[Fragment(at, n, slot_size)] for at, n in zip(starts, part_sizes, strict=False)]
-        return cls(parts, size // slot_size, view, element_size=element_size)
+        return cls(
+            parts,
+            size // slot_size,
+            view,
+            element_size=element_size,
+            chunk_blocks=chunk_blocks,
+            block_tokens=block_tokens,
+            layout=layout,
+        )

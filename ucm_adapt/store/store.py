@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ucm_adapt.errors import ConfigError
 from ucm_adapt.log import logger
 from ucm_adapt.store import _native, host_memory, mooncake, mounts
-from ucm_adapt.store.address import ChunkPartition, Partition
+from ucm_adapt.store.address import Chunk, ChunkPartition, Partition
 from ucm_adapt.store.memory import Memory
 from ucm_adapt.store.options import StoreConfig
 from ucm_adapt.store.policy_state import PolicyStateFile
@@ -31,6 +31,7 @@ class Use(NamedTuple):
     Eviction removes the blocks of the oldest use first. Within one use it removes the deepest block
     first, since a block is useless without those before it. So give all the transfers of a request
     the same time: if it loads 10 blocks with `Use(t)`, it saves the next ones with `Use(t, 10)`.
+    A `Chunk` has its own position, so `depth` is ignored for it.
     """
 
     time_ns: int
@@ -61,6 +62,9 @@ class Store:
 
     Use a store from one thread at a time, and not across a fork. Once the store is open, no method
     but `close` waits for storage: a lookup or a transfer returns a `Task` at once.
+
+    With a `ChunkPartition`, `hashes` has a `Chunk` for each stored object. With a `Partition`, it
+    has a hash for each block. Either way a transfer has one slot and one outcome for each block.
 
     Timeouts are in seconds, and default to those of the configuration. On a GPU, `stream` is the
     handle of a CUDA stream, and a transfer's copies wait for the work that is already queued on it.
@@ -132,23 +136,23 @@ class Store:
 
     def lookup(
         self,
-        partitions: Partition | Sequence[Partition],
-        hashes: Sequence[bytes],
+        partitions: Partition | ChunkPartition | Sequence[Partition] | Sequence[ChunkPartition],
+        hashes: Sequence[bytes] | Sequence[Chunk],
         *,
         prefix: bool = False,
         timeout: float | None = None,
         tag: object = None,
         fresh: bool = False,
     ) -> Task:
-        """Find the blocks that are in every partition. With `prefix`, stop at the first miss.
+        """Find the hashes that are in every partition. With `prefix`, stop at the first miss.
 
+        A `Chunk` has one outcome, and is found by its hash, whichever blocks are stored under it.
         An NFS client caches "not found" for up to a minute. `fresh` makes it ask its server again.
         """
-        if isinstance(partitions, Partition):
-            partitions = [partitions]
+        shards = [partitions] if isinstance(partitions, Partition | ChunkPartition) else partitions
         if timeout is None:
             timeout = self.config.lookup_timeout_ms / 1000
-        task = self._native.lookup(partitions, hashes, prefix, timeout, fresh)
+        task = self._native.lookup(shards, hashes, prefix, timeout, fresh)
         return self._track(task, None, tag)
 
     def lookup_prefix(
@@ -188,8 +192,8 @@ class Store:
 
     def load(
         self,
-        partition: Partition,
-        hashes: Sequence[bytes],
+        partition: Partition | ChunkPartition,
+        hashes: Sequence[bytes] | Sequence[Chunk],
         memory: Memory,
         slots: Sequence[int],
         *,
@@ -199,7 +203,11 @@ class Store:
         timeout: float | None = None,
         tag: object = None,
     ) -> Task:
-        """Verify each block `hashes[i]`, and copy it to `slots[i]`, whole or only its `parts`."""
+        """Verify each block, and copy it to its slot, whole or only its `parts`.
+
+        A `Chunk` may ask for any run of the blocks that are stored under its hash, and is missing
+        if some of them are not. A chunk that fails may have written some of its slots.
+        """
         if parts is None:
             parts = range(len(memory.part_sizes))
         if parts.step != 1 or min(parts.start, parts.stop) < 0:
@@ -220,8 +228,8 @@ class Store:
 
     def dump(
         self,
-        partition: Partition,
-        hashes: Sequence[bytes],
+        partition: Partition | ChunkPartition,
+        hashes: Sequence[bytes] | Sequence[Chunk],
         memory: Memory,
         slots: Sequence[int],
         *,
@@ -230,7 +238,10 @@ class Store:
         timeout: float | None = None,
         tag: object = None,
     ) -> Task:
-        """Save `slots[i]` as block `hashes[i]`. Do not change the slots until `Task.released`."""
+        """Save the block in each slot. Do not change the slots until `Task.released`.
+
+        A `Chunk` replaces a stored one that has its hash and fewer blocks.
+        """
         seconds = self._transfer_timeout(timeout)
         after = memory.device.record_fence(stream)
         task = self._native.dump(
@@ -239,15 +250,20 @@ class Store:
         self._policy_file.start(partition)
         return self._track(task, memory, tag)
 
-    def touch(self, partition: Partition, hashes: Sequence[bytes], use: Use | None = None) -> None:
+    def touch(
+        self,
+        partition: Partition | ChunkPartition,
+        hashes: Sequence[bytes] | Sequence[Chunk],
+        use: Use | None = None,
+    ) -> None:
         """Record a use that moved no bytes, such as a hit in the engine's own cache."""
         self._native.touch(partition, hashes, use or Use.now())
         self._policy_file.start(partition)
 
     def prefetch(
         self,
-        partition: Partition,
-        hashes: Sequence[bytes],
+        partition: Partition | ChunkPartition,
+        hashes: Sequence[bytes] | Sequence[Chunk],
         memory: Memory,
         *,
         use: Use | None = None,

@@ -23,13 +23,13 @@ struct Counters {
   Count used_bytes, capacity_bytes;
   Count stalled;
 
-  void CountDump(size_t bytes) {
-    ++dumped_blocks;
+  void CountDump(size_t blocks, size_t bytes) {
+    dumped_blocks += blocks;
     dumped_bytes += bytes;
   }
 
-  void CountFault(const Status& status) {
-    damaged_blocks += status.outcome == Outcome::kDamaged;
+  void CountFault(const Status& status, size_t blocks = 1) {
+    if (status.outcome == Outcome::kDamaged) damaged_blocks += blocks;
     errors += status.outcome == Outcome::kFailed;
   }
 };

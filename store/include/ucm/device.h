@@ -35,8 +35,8 @@ class Device {
     size_t size;
   };
 
-  // The copy of one block. The object keeps its host buffer valid for as long as it lives. The
-  // device calls its methods from any thread, but never two at once.
+  // The copy of a chunk, or of some of its parts. The object keeps its host buffer valid for as
+  // long as it lives. The device calls its methods from any thread, but never two at once.
   class Copy {
    public:
     virtual ~Copy() = default;
@@ -60,8 +60,10 @@ class Device {
   virtual ~Device() = default;
 
   // Starts or queues the copy. The call never waits for an accelerator, so one thread can keep many
-  // blocks in flight.
+  // copies in flight.
   virtual void Submit(Direction direction, std::unique_ptr<Copy> copy) = 0;
+  // Returns whether the CPU makes each copy, inside Submit().
+  virtual bool CopiesInline() const { return false; }
 
   // Pins as much of `buffers` as possible, until the result is destroyed. `owner` keeps the buffers
   // mapped, and the device holds it until they are unpinned.

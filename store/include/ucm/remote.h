@@ -16,7 +16,7 @@ class Remote {
  public:
   // kFind and kGet count as a use of the value, for the remote's own eviction. kPut never replaces
   // a value that exists.
-  enum class Call { kProbe, kFind, kGet, kPut, kRemove };
+  enum class Call { kProbe, kFind, kGet, kPut, kRemove, kSize };
 
   struct Item {
     std::string key;
@@ -27,7 +27,8 @@ class Remote {
   struct Result {
     // The outcome is kOk, kMissing or kFailed, or kDropped during an outage.
     Status status;
-    // The size of the value that a kGet found. A value that is larger than the buffer is not read.
+    // The size of the value that a kGet or kSize found. A value that is larger than the buffer is
+    // not read.
     size_t size = 0;
   };
 

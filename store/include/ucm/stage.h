@@ -44,6 +44,11 @@ struct Usage {
   Use UseOf(size_t chunk) const {
     return extents.empty() ? use.Of(chunk) : Use{use.time_ns, extents[chunk].end() - 1};
   }
+  size_t Blocks() const {
+    size_t blocks = 0;
+    for (size_t chunk = 0; chunk < hashes.size(); ++chunk) blocks += ExtentOf(chunk).blocks;
+    return blocks;
+  }
   // Returns the usage of that chunk alone.
   Usage Only(size_t chunk) const {
     Usage one{partition, {hashes[chunk]}, UseOf(chunk)};

@@ -14,6 +14,8 @@
 #include <utility>
 #include <vector>
 
+#include "ucm/address.h"
+
 namespace ucm {
 
 using Clock = std::chrono::steady_clock;
@@ -78,12 +80,17 @@ class Task {
 
   bool Pending(size_t block);
   size_t PendingBlocks();
-  // Registers a running copy, or returns false if the block is already settled. After true, the
-  // stage must call EndCopy() when the copy ends.
-  bool BeginCopy(size_t block);
-  // In StallCopy() and EndCopy(), a status that is not kOk settles the block.
-  void StallCopy(size_t block, const Status& status);
-  void EndCopy(size_t block, const Status& status);
+  // Registers a running copy, or returns false if the blocks are already settled. They must always
+  // be settled together, and can have several copies at once. After true, the stage must call
+  // EndCopy() when the copy ends, or else StallCopy() and later EndStalledCopy().
+  bool BeginCopy(Extent blocks);
+  // In StallCopy() and EndCopy(), a status that is not kOk settles the blocks.
+  void StallCopy(Extent blocks, const Status& status);
+  void EndCopy(Extent blocks, const Status& status);
+  void EndStalledCopy(Extent blocks);
+  // Records that no further copy of these blocks will begin. Settling a block does that too.
+  void Release(Extent blocks);
+  void Settle(Extent blocks, const Status& status);
   void Settle(size_t block, Outcome outcome, std::string_view error = {});
   // Settles every pending block from the index `first` on.
   void SettleFrom(size_t first, Outcome outcome, std::string_view error = {});
@@ -103,7 +110,7 @@ class Task {
   void GiveUp(Outcome outcome);
   void ApplyDeadline();
   void SettleLocked(size_t first, size_t end, Outcome outcome, std::string_view error);
-  void Release(size_t block);
+  void ReleaseLocked(size_t block);
   bool DoneLocked() const { return pending_ == 0 && copying_ == 0; }
   void AnnounceIfDone();
 
@@ -121,7 +128,7 @@ class Task {
   size_t copying_ = 0;
   size_t leading_ok_ = 0;  // Prefix() goes on from here.
   size_t presumed_ = 0;
-  std::set<size_t> stalled_;
+  std::multiset<Extent> stalled_;
   Clock::time_point finished_;
   std::string error_;
 };

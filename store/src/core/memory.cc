@@ -10,6 +10,9 @@
 namespace ucm {
 namespace {
 
+constexpr size_t kLargestChunk = size_t{1} << 40;
+constexpr size_t kLargestLayout = 1 << 20;
+
 void Validate(const Fragment& fragment, size_t slots) {
   if (fragment.address == 0) throw std::invalid_argument("a fragment's address is null");
   if (fragment.size == 0) throw std::invalid_argument("a fragment is empty");
@@ -23,11 +26,27 @@ void Validate(const Fragment& fragment, size_t slots) {
   }
 }
 
+void Validate(const Chunking& chunking, size_t block_size) {
+  if (chunking.blocks == 0 || chunking.blocks > UINT32_MAX ||
+      block_size > kLargestChunk / chunking.blocks) {
+    throw std::invalid_argument("a chunk has at least one block and at most 1 TiB, but not " +
+                                std::to_string(chunking.blocks) + " blocks of " +
+                                std::to_string(block_size) + " bytes");
+  }
+  if (chunking.block_tokens > UINT32_MAX) throw std::invalid_argument("block_tokens is too large");
+  if (chunking.layout.size() > kLargestLayout) {
+    throw std::invalid_argument("a layout has at most 1 MiB of text");
+  }
+}
+
 }  // namespace
 
 Memory::Memory(std::shared_ptr<Device> device, const std::vector<std::vector<Fragment>>& parts,
-               size_t slots, size_t element_size)
-    : slots_(slots), element_size_(element_size), device_(std::move(device)) {
+               size_t slots, size_t element_size, Chunking chunking)
+    : slots_(slots),
+      element_size_(element_size),
+      chunking_(std::move(chunking)),
+      device_(std::move(device)) {
   if (slots == 0 || parts.empty()) throw std::invalid_argument("memory needs a slot and a part");
   if (!codec::Supports(element_size)) throw std::invalid_argument("an element has 1, 2 or 4 bytes");
   for (const auto& fragments : parts) {
@@ -47,27 +66,37 @@ Memory::Memory(std::shared_ptr<Device> device, const std::vector<std::vector<Fra
     }
     part_offsets_.push_back(part_offsets_.back() + size);
   }
+  Validate(chunking_, block_size());
   shape_ = Crc32c(std::as_bytes(std::span(part_sizes_)));
 }
 
-void Memory::AppendRuns(size_t slot, PartRange parts, std::byte* buffer,
+void Memory::AppendRuns(std::span<const size_t> slots, PartRange parts, Pages buffer,
                         std::vector<Device::Run>& runs) const {
-  const size_t first = runs.size();
-  size_t last_stride = 0;
+  const Fragment* last_fragment = nullptr;
+  size_t last_slot = 0;
+  // A run cannot span two of a GPU's allocations, even if they touch. A fragment's slots lie in one
+  // allocation. So do two fragments of one slot that touch and have equal strides, because they
+  // interleave, as when each layer's page directly follows the previous layer's.
+  const auto shares_allocation = [&](const Fragment& fragment, size_t slot) {
+    return last_fragment == &fragment || (last_fragment && last_slot == slot && slots_ > 1 &&
+                                          last_fragment->stride == fragment.stride);
+  };
   for (size_t part = parts.first; part < parts.end; ++part) {
-    for (const Fragment& fragment : parts_[part]) {
-      const Device::Run run{fragment.address + slot * fragment.stride, buffer, fragment.size};
-      buffer += run.size;
-      // In some layouts each layer's page directly follows the previous layer's, so a whole block
-      // is one run. Equal strides show that the two fragments interleave, and therefore lie in one
-      // allocation.
-      if (runs.size() > first && runs.back().engine + runs.back().size == run.engine &&
-          slots_ > 1 && fragment.stride == last_stride) {
-        runs.back().size += run.size;
-      } else {
-        runs.push_back(run);
+    std::byte* at = buffer.data + PartsSize({parts.first, part}) * buffer.blocks +
+                    part_sizes_[part] * buffer.skipped;
+    for (const size_t slot : slots) {
+      for (const Fragment& fragment : parts_[part]) {
+        const uintptr_t engine = fragment.address + slot * fragment.stride;
+        if (shares_allocation(fragment, slot) && runs.back().engine + runs.back().size == engine &&
+            runs.back().buffer + runs.back().size == at) {
+          runs.back().size += fragment.size;
+        } else {
+          runs.push_back({engine, at, fragment.size});
+        }
+        at += fragment.size;
+        last_fragment = &fragment;
+        last_slot = slot;
       }
-      last_stride = fragment.stride;
     }
   }
 }

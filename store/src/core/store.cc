@@ -9,11 +9,27 @@
 namespace ucm {
 namespace {
 
+void Validate(const Usage& usage, size_t most_blocks = SIZE_MAX) {
+  if (usage.extents.size() != (usage.partition.owner ? usage.hashes.size() : 0)) {
+    throw std::invalid_argument("a ChunkPartition takes chunks, and a Partition takes hashes");
+  }
+  for (const Extent extent : usage.extents) {
+    if (extent.blocks == 0) throw std::invalid_argument("a chunk needs at least one block");
+    if (extent.blocks > most_blocks) {
+      throw std::invalid_argument("a chunk has " + std::to_string(extent.blocks) +
+                                  " blocks, but the memory's chunk_blocks is " +
+                                  std::to_string(most_blocks));
+    }
+  }
+}
+
 void Validate(const Transfer& transfer) {
   using std::to_string;
   if (!transfer.memory) throw std::invalid_argument("a transfer needs memory");
-  if (transfer.hashes.size() != transfer.slots.size()) {
-    throw std::invalid_argument(to_string(transfer.hashes.size()) + " hashes, but " +
+  Validate(transfer, transfer.memory->chunking().blocks);
+  if (transfer.Blocks() != transfer.slots.size()) {
+    throw std::invalid_argument(to_string(transfer.Blocks()) +
+                                (transfer.partition.owner ? " blocks, but " : " hashes, but ") +
                                 to_string(transfer.slots.size()) + " slots");
   }
   for (size_t slot : transfer.slots) {
@@ -63,7 +79,7 @@ std::shared_ptr<Task> Store::Load(Transfer transfer, Clock::duration timeout) {
   }
   std::lock_guard lock(mutex_);
   PrepareLocked(*transfer.memory);
-  auto task = NewTask(transfer.hashes.size(), timeout);
+  auto task = NewTask(transfer.Blocks(), timeout);
   OpenStage().Load(task, std::move(transfer));
   return task;
 }
@@ -73,12 +89,13 @@ std::shared_ptr<Task> Store::Dump(Transfer transfer, Clock::duration timeout) {
   transfer.parts = transfer.memory->all_parts();
   std::lock_guard lock(mutex_);
   PrepareLocked(*transfer.memory);
-  auto task = NewTask(transfer.hashes.size(), timeout);
+  auto task = NewTask(transfer.Blocks(), timeout);
   OpenStage().Dump(task, std::move(transfer));
   return task;
 }
 
 void Store::Touch(const Usage& usage) {
+  Validate(usage);
   std::lock_guard lock(mutex_);
   OpenStage().Touch(usage);
 }
@@ -87,10 +104,11 @@ std::shared_ptr<Task> Store::Prefetch(Transfer transfer, Clock::duration timeout
   if (!transfer.memory || !transfer.slots.empty()) {
     throw std::invalid_argument("a prefetch needs memory, and no slots");
   }
+  Validate(transfer, transfer.memory->chunking().blocks);
   std::lock_guard lock(mutex_);
   MemoryTier& tier = Tier();
   PrepareLocked(*transfer.memory);
-  auto task = NewTask(transfer.hashes.size(), timeout);
+  auto task = NewTask(transfer.Blocks(), timeout);
   tier.Prefetch(task, std::move(transfer));
   return task;
 }

@@ -42,7 +42,11 @@ bool Task::Released() {
 
 std::vector<size_t> Task::Stalled() {
   Lock lock(*this);
-  return {stalled_.begin(), stalled_.end()};
+  std::set<size_t> blocks;
+  for (const Extent copy : stalled_) {
+    for (size_t block = copy.first; block < copy.end(); ++block) blocks.insert(block);
+  }
+  return {blocks.begin(), blocks.end()};
 }
 
 bool Task::Wait(Clock::time_point until) {
@@ -95,29 +99,43 @@ size_t Task::PendingBlocks() {
   return pending_;
 }
 
-bool Task::BeginCopy(size_t block) {
+bool Task::BeginCopy(Extent blocks) {
   Lock lock(*this);
   ApplyDeadline();
-  if (outcomes_[block] != Outcome::kPending) return false;
+  if (outcomes_[blocks.first] != Outcome::kPending) return false;
   ++copying_;
   return true;
 }
 
-void Task::StallCopy(size_t block, const Status& status) {
+void Task::StallCopy(Extent blocks, const Status& status) {
   Lock lock(*this);
   --copying_;
-  stalled_.insert(block);
-  SettleLocked(block, block + 1, status.outcome, status.error);
+  stalled_.insert(blocks);
+  SettleLocked(blocks.first, blocks.end(), status.outcome, status.error);
   AnnounceIfDone();
 }
 
-void Task::EndCopy(size_t block, const Status& status) {
+void Task::EndCopy(Extent blocks, const Status& status) {
   Lock lock(*this);
-  if (stalled_.erase(block)) return;
   --copying_;
-  Release(block);
-  if (!status.ok()) SettleLocked(block, block + 1, status.outcome, status.error);
+  if (!status.ok()) SettleLocked(blocks.first, blocks.end(), status.outcome, status.error);
   AnnounceIfDone();
+}
+
+void Task::EndStalledCopy(Extent blocks) {
+  Lock lock(*this);
+  stalled_.erase(stalled_.find(blocks));
+}
+
+void Task::Release(Extent blocks) {
+  Lock lock(*this);
+  for (size_t block = blocks.first; block < blocks.end(); ++block) ReleaseLocked(block);
+}
+
+void Task::Settle(Extent blocks, const Status& status) {
+  Lock lock(*this);
+  ApplyDeadline();
+  SettleLocked(blocks.first, blocks.end(), status.outcome, status.error);
 }
 
 void Task::Settle(size_t block, Outcome outcome, std::string_view error) {
@@ -160,14 +178,14 @@ void Task::SettleLocked(size_t first, size_t end, Outcome outcome, std::string_v
     if (outcomes_[block] != Outcome::kPending) continue;
     outcomes_[block] = outcome;
     --pending_;
-    Release(block);
+    ReleaseLocked(block);
   }
   if (pending_ == before) return;
   if (error_.empty()) error_ = error;
   AnnounceIfDone();
 }
 
-void Task::Release(size_t block) {
+void Task::ReleaseLocked(size_t block) {
   if (released_[block]) return;
   released_[block] = true;
   --unreleased_;

@@ -16,6 +16,8 @@
 namespace ucm {
 namespace {
 
+using WeightedJob = std::pair<std::function<void()>, size_t>;
+
 constexpr std::chrono::milliseconds kStuckAfter{200};
 
 // Asynchronous signals are left to the host program's own threads.
@@ -38,7 +40,8 @@ struct ThreadPool::State {
   std::mutex mutex;
   std::condition_variable work;
   std::condition_variable idle;
-  std::deque<std::function<void()>> queue;
+  std::deque<WeightedJob> queue;
+  size_t queued_weight = 0;
   std::vector<std::thread> threads;
   size_t busy = 0;
   bool stopped = false;
@@ -55,7 +58,8 @@ struct ThreadPool::State {
     while (true) {
       work.wait(lock, [this] { return stopped || !queue.empty(); });
       if (stopped) return;
-      auto job = std::move(queue.front());
+      auto [job, weight] = std::move(queue.front());
+      queued_weight -= weight;
       queue.pop_front();
       ++busy;
       lock.unlock();
@@ -74,10 +78,10 @@ ThreadPool::ThreadPool(std::string name, size_t max_threads, size_t max_queued)
   state_->max_queued = max_queued;
 }
 
-bool ThreadPool::Submit(std::function<void()> job) {
+bool ThreadPool::Submit(std::function<void()> job, size_t weight) {
   State& s = *state_;
   std::unique_lock lock(s.mutex);
-  if (s.stopped || s.queue.size() >= s.max_queued) return false;
+  if (s.stopped || s.queued_weight >= s.max_queued) return false;
   if (s.busy + s.queue.size() >= s.threads.size() && s.threads.size() < s.max_threads) {
     try {
       s.threads.emplace_back([state = state_] { state->Serve(); });
@@ -85,7 +89,8 @@ bool ThreadPool::Submit(std::function<void()> job) {
       if (s.threads.empty()) return false;  // Otherwise an existing thread runs the job.
     }
   }
-  s.queue.push_back(std::move(job));
+  s.queue.emplace_back(std::move(job), weight);
+  s.queued_weight += weight;
   lock.unlock();
   s.work.notify_one();
   return true;
@@ -93,7 +98,7 @@ bool ThreadPool::Submit(std::function<void()> job) {
 
 void ThreadPool::Stop() {
   State& s = *state_;
-  std::deque<std::function<void()>> discarded;
+  std::deque<WeightedJob> discarded;
   std::vector<std::thread> threads;
   std::unique_lock lock(s.mutex);
   if (s.stopped) return;

@@ -16,8 +16,9 @@ class ThreadPool {
 
   // Queues the job. Returns false if the queue is full, the pool has stopped, or no thread can be
   // started. The job must not throw. It must own everything that it uses, because it can outlive
-  // the pool.
-  [[nodiscard]] bool Submit(std::function<void()> job);
+  // the pool. `weight` is how much of `max_queued` the job takes, and only the last job may overrun
+  // that.
+  [[nodiscard]] bool Submit(std::function<void()> job, size_t weight = 1);
 
   // Discards the queued jobs and joins the threads. If a job is still running after 200 ms, the
   // threads are detached instead.

@@ -25,6 +25,7 @@ class Host final : public Device {
     copy->End({});
   }
 
+  bool CopiesInline() const override { return true; }
   std::string Describe() const override { return "host memory"; }
 };
 

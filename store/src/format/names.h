@@ -49,6 +49,8 @@ inline std::string BlockPath(const std::string& root, const Address& address) {
          name;
 }
 
+inline std::string Parent(const std::string& path) { return path.substr(0, path.rfind('/')); }
+
 inline bool IsHex(std::string_view name, size_t digits) {
   return name.size() == digits && name.find_first_not_of("0123456789abcdef") == name.npos;
 }

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <chrono>
 
-#include "format/block_file.h"
+#include "format/alignment.h"
 
 namespace ucm {
 namespace {
@@ -30,6 +30,11 @@ void BufferPool::Prepare(size_t size, const std::shared_ptr<Device>& device) {
       }
     }
   }
+}
+
+size_t BufferPool::LargestBuffer() {
+  std::lock_guard lock(mutex_);
+  return arenas_.empty() ? 0 : arenas_.back().pages->bytes().size();
 }
 
 template <typename Take>

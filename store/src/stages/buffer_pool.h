@@ -42,6 +42,8 @@ class BufferPool {
   // Makes the pool ready for buffers of `size`, even if one such buffer exceeds the budget, and
   // pins the pool for `device`. Throws std::bad_alloc, or whatever `adopt` throws.
   void Prepare(size_t size, const std::shared_ptr<Device>& device);
+  // A request for more than this would never be served.
+  size_t LargestBuffer();
 
   // Waits for a buffer. Returns null once `wanted` is false.
   Buffer Acquire(size_t size, const std::function<bool()>& wanted);

@@ -1,4 +1,4 @@
-// Scatter/gather over a block that lies in several segments of a stage's memory.
+// Scatter/gather over a chunk that lies in several segments of a stage's memory.
 #pragma once
 
 #include <algorithm>
@@ -9,30 +9,30 @@ namespace ucm {
 
 using Segment = std::span<std::byte>;
 
-// Walks over a list of segments as if they were one contiguous buffer.
+// Walks forward over a list of segments as if they were one contiguous buffer.
 class SegmentCursor {
  public:
   explicit SegmentCursor(std::span<const Segment> segments) : segments_(segments) {}
 
-  // Advances by `size` bytes, and calls `visit` with each segment's share of them.
+  // Calls `visit` with each segment's share of the `size` bytes at `offset`. REQUIRES: `offset` is
+  // not before the end of the previous call's bytes.
   template <typename Visit>
-  void Advance(size_t size, Visit visit) {
+  void ForEachShare(size_t offset, size_t size, Visit visit) {
     while (size > 0) {
-      const Segment rest = segments_.front().subspan(offset_);
-      const Segment some = rest.first(std::min(size, rest.size()));
-      visit(some);
-      size -= some.size();
-      offset_ += some.size();
-      if (some.size() == rest.size()) {
-        segments_ = segments_.subspan(1);
-        offset_ = 0;
+      for (; offset >= passed_ + segments_.front().size(); segments_ = segments_.subspan(1)) {
+        passed_ += segments_.front().size();
       }
+      const Segment rest = segments_.front().subspan(offset - passed_);
+      const Segment share = rest.first(std::min(size, rest.size()));
+      visit(share);
+      offset += share.size();
+      size -= share.size();
     }
   }
 
  private:
   std::span<const Segment> segments_;
-  size_t offset_ = 0;  // The position within the first segment.
+  size_t passed_ = 0;  // The bytes before the first of `segments_`.
 };
 
 }  // namespace ucm

@@ -82,7 +82,13 @@ class Client:
 
     def serve(self, fd: int) -> None:
         """Reply to the requests on one socket until the store closes it."""
-        verbs = {"find": self._find, "get": self._get, "put": self._put, "remove": self._remove}
+        verbs = {
+            "find": self._find,
+            "get": self._get,
+            "put": self._put,
+            "remove": self._remove,
+            "size": self._size,
+        }
         # The store may have closed the socket by the time that a reply is ready.
         with socket.socket(fileno=fd) as channel, contextlib.suppress(ConnectionError):
             for request in channel.makefile():
@@ -115,6 +121,9 @@ class Client:
     def _remove(self, keys: list[str]) -> list[int]:
         # Our own read of the damaged value has taken a lease on it, which only `force` overrides.
         return list(self._store.batch_remove(keys, force=True))
+
+    def _size(self, keys: list[str]) -> list[int]:
+        return [self._store.get_size(key) for key in keys]
 
     def _locate(self, items: list[str]) -> tuple[list[str], list[int], list[int]]:
         """Parse the items of a get or put into keys, addresses in this process, and sizes."""

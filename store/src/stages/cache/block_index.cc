@@ -5,6 +5,18 @@
 
 namespace ucm {
 
+bool BlockIndex::Entry::Serves(const Chunk& chunk) const {
+  return shape == chunk.memory().shape() && extent.Contains(chunk.extent()) &&
+         bytes->size >= extent.blocks * chunk.memory().block_size();
+}
+
+// The pool learns the largest chunk first, so that it maps only one arena. It learns the smallest
+// so that a short chunk takes no more room than it needs.
+void BlockIndex::Prepare(const Memory& memory) {
+  pool_.Prepare(memory.chunk_size(), memory.device());
+  pool_.Prepare(memory.block_size(), memory.device());
+}
+
 void BlockIndex::Observe(const Usage& usage) {
   std::lock_guard lock(mutex_);
   Expire();
@@ -22,27 +34,31 @@ BlockIndex::Buffer BlockIndex::Allocate(size_t size, const std::function<bool()>
   return nullptr;
 }
 
-void BlockIndex::Insert(const Address& address, const Memory& shape, Buffer bytes, Use use) {
+void BlockIndex::Insert(const Chunk& chunk, Buffer bytes) {
   std::lock_guard lock(mutex_);
-  const auto [entry, is_new] = entries_.try_emplace(address, Entry{bytes, shape.shape()});
+  const auto [found, is_new] = entries_.try_emplace(chunk.address());
+  Entry& entry = found->second;
   if (is_new) {
-    entry->second.position = oldest_first_.insert(oldest_first_.end(), &entry->first);
-    counters_.used_bytes += bytes->size;
-    if (changes_) changes_->push_back({address, true});
+    entry.position = oldest_first_.insert(oldest_first_.end(), &found->first);
+    if (changes_) changes_->push_back({found->first, true});
   }
-  RecordUse(*entry, use);
+  if (is_new || !entry.extent.Contains(chunk.extent())) {
+    counters_.used_bytes += bytes->size - (is_new ? 0 : entry.bytes->size);
+    entry.bytes = std::move(bytes);
+    entry.extent = chunk.extent();
+    entry.shape = chunk.memory().shape();
+    entry.failed_write_source = nullptr;
+  }
+  RecordUse(*found, chunk.use());
 }
 
-BlockIndex::Buffer BlockIndex::Find(const Address& address, const Memory& shape, Use use) {
+BlockIndex::Held BlockIndex::Find(const Chunk& chunk) {
   std::lock_guard lock(mutex_);
   Expire();
-  const auto entry = entries_.find(address);
-  if (entry == entries_.end() || entry->second.shape != shape.shape() ||
-      entry->second.bytes->size < shape.block_size()) {
-    return nullptr;
-  }
-  RecordUse(*entry, use);
-  return entry->second.bytes;
+  const auto entry = entries_.find(chunk.address());
+  if (entry == entries_.end() || !entry->second.Serves(chunk)) return {};
+  RecordUse(*entry, chunk.use());
+  return entry->second;
 }
 
 void BlockIndex::Touch(const Address& address, Use use) {
@@ -50,20 +66,20 @@ void BlockIndex::Touch(const Address& address, Use use) {
   if (const auto entry = entries_.find(address); entry != entries_.end()) RecordUse(*entry, use);
 }
 
-void BlockIndex::MarkWriteFailed(const Address& address, std::shared_ptr<Memory> source) {
+void BlockIndex::MarkWriteFailed(const Chunk& chunk) {
   std::lock_guard lock(mutex_);
-  const auto entry = entries_.find(address);
-  if (entry != entries_.end() && entry->second.shape == source->shape()) {
-    entry->second.failed_write_source = std::move(source);
+  const auto entry = entries_.find(chunk.address());
+  if (entry != entries_.end() && entry->second.Serves(chunk)) {
+    entry->second.failed_write_source = chunk.transfer().memory;
   }
 }
 
-std::pair<BlockIndex::Buffer, std::shared_ptr<Memory>> BlockIndex::TakeFailedWrite(
+std::pair<BlockIndex::Held, std::shared_ptr<Memory>> BlockIndex::TakeFailedWrite(
     const Address& address) {
   std::lock_guard lock(mutex_);
   const auto entry = entries_.find(address);
   if (entry == entries_.end() || !entry->second.failed_write_source) return {};
-  return {entry->second.bytes, std::exchange(entry->second.failed_write_source, nullptr)};
+  return {entry->second, std::exchange(entry->second.failed_write_source, nullptr)};
 }
 
 std::vector<bool> BlockIndex::Contains(const Query& query) {
@@ -119,7 +135,7 @@ void BlockIndex::Expire() {
 }
 
 void BlockIndex::RecordUse(Entries::value_type& entry, Use use) {
-  policy_->InsertOrTouch(entry.first, use, 1);
+  policy_->InsertOrTouch(entry.first, use, entry.second.extent.blocks);
   entry.second.last_used = Clock::now();
   oldest_first_.splice(oldest_first_.end(), oldest_first_, entry.second.position);
 }

@@ -6,6 +6,7 @@
 #include <optional>
 #include <unordered_map>
 
+#include "stages/batch.h"
 #include "stages/buffer_pool.h"
 #include "ucm/cache_stage.h"
 
@@ -26,7 +27,14 @@ class BlockIndex {
     counters.capacity_bytes = options.capacity_bytes;
   }
 
-  void Prepare(const Memory& memory) { pool_.Prepare(memory.block_size(), memory.device()); }
+  // A chunk's bytes, which must not change once they are in the index, and the blocks that they
+  // hold.
+  struct Held {
+    Buffer bytes{};
+    Extent extent{};
+  };
+
+  void Prepare(const Memory& memory);
 
   // Reports a request's use to the policy. Call it before the methods below for the blocks of that
   // use.
@@ -34,19 +42,18 @@ class BlockIndex {
   // Returns a buffer for one block, and evicts other blocks to make room. While every block is in
   // use it waits, and returns null once `wanted` is false.
   Buffer Allocate(size_t size, const std::function<bool()>& wanted);
-  // The bytes must not change after this call. If the block is already here, only its use is
-  // recorded.
-  void Insert(const Address& address, const Memory& shape, Buffer bytes, Use use);
-  // Returns the block's bytes and records the use. Returns null if the block is absent or has
-  // another shape.
-  Buffer Find(const Address& address, const Memory& shape, Use use);
+  // If the entry that is here already has these blocks, only its use is recorded. Otherwise it is
+  // replaced.
+  void Insert(const Chunk& chunk, Buffer bytes);
+  // Returns the entry and records the use. Its bytes are null if it is absent, lacks some of the
+  // chunk's blocks, or has another shape.
+  Held Find(const Chunk& chunk);
   void Touch(const Address& address, Use use);
-  // Marks a block that the next stage failed to store. `source` is the memory that the block came
-  // from.
-  void MarkWriteFailed(const Address& address, std::shared_ptr<Memory> source);
-  // If the block has that mark, clears it and returns the block's bytes and source. Otherwise both
-  // are null.
-  std::pair<Buffer, std::shared_ptr<Memory>> TakeFailedWrite(const Address& address);
+  // Marks a chunk that the next stage failed to store.
+  void MarkWriteFailed(const Chunk& chunk);
+  // If the entry has that mark, clears it and returns the entry with the memory that it came from.
+  // Otherwise that memory is null.
+  std::pair<Held, std::shared_ptr<Memory>> TakeFailedWrite(const Address& address);
   // Returns, for each block of the query, whether it is here in every partition.
   std::vector<bool> Contains(const Query& query);
   void Clear();
@@ -56,9 +63,10 @@ class BlockIndex {
   std::vector<MemoryTier::Change> TakeChanges();
 
  private:
-  struct Entry {
-    Buffer bytes;
-    uint32_t shape;
+  struct Entry : Held {
+    bool Serves(const Chunk& chunk) const;
+
+    uint32_t shape = 0;
     Clock::time_point last_used{};
     std::list<const Address*>::iterator position{};
     std::shared_ptr<Memory> failed_write_source{};

@@ -5,8 +5,8 @@
 
 #include "core/thread_pool.h"
 #include "stages/batch.h"
-#include "stages/block_copy.h"
 #include "stages/cache/block_index.h"
+#include "stages/chunk_copy.h"
 #include "stages/next_stage.h"
 #include "stages/shared_reads.h"
 
@@ -14,6 +14,7 @@ namespace ucm {
 namespace {
 
 using Buffer = BlockIndex::Buffer;
+using Held = BlockIndex::Held;
 using Wanted = std::function<bool()>;
 
 // The deadline for repeating a write that failed. No caller waits for that write.
@@ -39,44 +40,47 @@ class CacheExecutor : public std::enable_shared_from_this<CacheExecutor> {
 
   // Hits go straight to the load pool, so they never queue behind reads of storage in the fetch
   // pool.
-  bool QueueLoad(const Block& block) {
+  bool QueueLoad(const Chunk& chunk) {
     const auto self = shared_from_this();
-    if (Buffer bytes = block_index.Find(block.address(), block.memory(), block.use())) {
-      return QueueCopy(block, bytes, counters.get());
+    if (const Held held = block_index.Find(chunk); held.bytes) {
+      return QueueCopy(chunk, held, counters.get());
     }
     if (!next) {
-      block.Settle({Outcome::kMissing});
+      chunk.Settle({Outcome::kMissing});
       return true;
     }
-    // A load of some parts fetches the whole block, because the other parts are usually loaded
+    // A load of some parts fetches all the parts, because the other parts are usually loaded
     // next.
-    const auto key = SharedReads::KeyOf(block, block.memory().all_parts());
-    return reads_.Join(key, block, [&] {
-      return fetch_pool_.Submit([self, key, block] { self->Fetch(key, block); });
+    const auto key = SharedReads::KeyOf(chunk, chunk.memory().all_parts());
+    return reads_.Join(key, chunk, [&] {
+      return fetch_pool_.Submit([self, key, chunk] { self->Fetch(key, chunk); },
+                                chunk.in_task.blocks);
     });
   }
 
-  bool QueueDump(const Block& block) {
-    return save_pool_.Submit([self = shared_from_this(), block] {
-      if (const Status status = CatchAsStatus([&] { return self->CopyOut(block); }); !status.ok()) {
+  bool QueueDump(const Chunk& chunk) {
+    const auto copy_out = [self = shared_from_this(), chunk] {
+      if (const Status status = CatchAsStatus([&] { return self->CopyOut(chunk); }); !status.ok()) {
         self->counters->CountFault(status);
-        block.Settle(status);
+        chunk.Settle(status);
       }
-    });
+    };
+    return save_pool_.Submit(copy_out, chunk.in_task.blocks);
   }
 
-  // Reports a use to the next stage, and repeats the writes of these blocks that had failed, as in
-  // an outage. The engine never saves a block again while it hits, so this is the only chance to
+  // Reports a use to the next stage, and repeats the writes of these chunks that had failed, as in
+  // an outage. The engine never saves a chunk again while it hits, so this is the only chance to
   // store it.
   void TouchNext(const Usage& usage) {
     if (!next) return;
     next->Touch(usage);
     for (size_t i = 0; i < usage.hashes.size() && HasDirtyRoom(); ++i) {
-      const auto [bytes, source] = block_index.TakeFailedWrite(usage.AddressOf(i));
-      if (!bytes) continue;
-      const auto batch = std::make_shared<const Batch>(std::make_shared<Task>(1, kRewriteTimeout),
-                                                       Transfer{usage.Only(i), source, {}});
-      QueueFlush({batch, 0}, bytes, ReserveDirtyBytes(source->block_size(), [] { return false; }));
+      const auto [held, source] = block_index.TakeFailedWrite(usage.AddressOf(i));
+      if (!source) continue;
+      Transfer rewrite{usage.Only(i), source, {}};
+      if (usage.partition.owner) rewrite.extents = {held.extent};
+      const Chunk chunk = Chunk::Alone(std::move(rewrite), kRewriteTimeout);
+      QueueFlush(chunk, held.bytes, ReserveDirtyBytes(chunk.raw_size(), [] { return false; }));
     }
   }
 
@@ -85,77 +89,78 @@ class CacheExecutor : public std::enable_shared_from_this<CacheExecutor> {
   const std::unique_ptr<Stage> next;
 
  private:
-  BlockBuffer AsBlockBuffer(const Buffer& bytes) {
-    return {shared_from_this(), bytes, bytes->segments.front().data(), bytes->segments};
+  ChunkBuffer AsChunkBuffer(const Held& held) {
+    const auto& segments = held.bytes->segments;
+    return {shared_from_this(), held.bytes, segments.front().data(), held.extent, 0, segments};
   }
 
-  // Reads a block from the next stage into the tier, for all the loads that wait for it.
-  void Fetch(const SharedReads::Key& key, const Block& first) {
+  // Reads a chunk from the next stage into the tier, for all the loads that wait for it.
+  void Fetch(const SharedReads::Key& key, const Chunk& first) {
     const Wanted wanted = [&] { return reads_.StillWanted(key); };
-    const Memory& shape = first.memory();
-    // The block may have arrived while this job was queued.
-    Buffer bytes = block_index.Find(first.address(), shape, first.use());
-    Counters* hit_counters = bytes ? counters.get() : nullptr;
-    const Status status = bytes ? Status{} : CatchAsStatus([&]() -> Status {
-      if (!(bytes = block_index.Allocate(shape.block_size(), wanted))) return {Outcome::kCancelled};
+    // The chunk may have arrived while this job was queued.
+    Held held = block_index.Find(first);
+    Counters* hit_counters = held.bytes ? counters.get() : nullptr;
+    const Status status = held.bytes ? Status{} : CatchAsStatus([&]() -> Status {
+      held = {block_index.Allocate(first.raw_size(), wanted), first.extent()};
+      if (!held.bytes) return {Outcome::kCancelled};
       const Status loaded =
-          TransferWithNextStage(*next, &Stage::Load, first, bytes->segments, wanted);
-      if (loaded.ok()) block_index.Insert(first.address(), shape, bytes, first.use());
+          TransferWithNextStage(*next, &Stage::Load, first, held.bytes->segments, wanted);
+      if (loaded.ok()) block_index.Insert(first, held.bytes);
       return loaded;
     });
     if (status.outcome == Outcome::kCancelled) return;
     // The copies go to the load pool, because a copy may have to wait for the engine's compute, and
     // the next fetch should not.
-    for (const Block& block : reads_.Finish(key)) {
+    for (const Chunk& chunk : reads_.Finish(key)) {
       if (!status.ok()) {
-        block.Settle(status);
-      } else if (!QueueCopy(block, bytes, hit_counters)) {
-        block.Settle({Outcome::kDropped, std::string(kQueueFull)});
+        chunk.Settle(status);
+      } else if (!QueueCopy(chunk, held, hit_counters)) {
+        chunk.Settle({Outcome::kDropped, std::string(kQueueFull)});
       }
     }
   }
 
-  bool QueueCopy(const Block& block, const Buffer& bytes, Counters* hit_counters) {
-    return load_pool_.Submit([self = shared_from_this(), block, bytes, hit_counters] {
-      CompleteLoad(block, {}, self->AsBlockBuffer(bytes), hit_counters);
-    });
+  bool QueueCopy(const Chunk& chunk, const Held& held, Counters* hit_counters) {
+    const auto copy = [self = shared_from_this(), chunk, held, hit_counters] {
+      CopyToEngine(chunk, chunk.transfer().parts, self->AsChunkBuffer(held), hit_counters);
+    };
+    return load_pool_.Submit(copy, chunk.in_task.blocks);
   }
 
-  Status CopyOut(const Block& block) {
-    const Wanted wanted = [&] { return block.Pending(); };
-    const Memory& shape = block.memory();
-    const auto reservation = next ? ReserveDirtyBytes(shape.block_size(), wanted) : nullptr;
-    const Buffer bytes = block_index.Allocate(shape.block_size(), wanted);
+  Status CopyOut(const Chunk& chunk) {
+    const Wanted wanted = [&] { return chunk.Pending(); };
+    const auto reservation = next ? ReserveDirtyBytes(chunk.raw_size(), wanted) : nullptr;
+    const Buffer bytes = block_index.Allocate(chunk.raw_size(), wanted);
     if (!bytes) return {Outcome::kCancelled};
-    StartCopy(block, Device::Direction::kFromEngine, AsBlockBuffer(bytes),
-              [=, this] { return InsertAndFlush(block, bytes, reservation); });
+    CopyFromEngine(chunk, chunk.transfer().parts, AsChunkBuffer({bytes, chunk.extent()}),
+                   [=, this] { return InsertAndFlush(chunk, bytes, reservation); });
     return {};
   }
 
-  Status InsertAndFlush(const Block& block, const Buffer& bytes,
+  Status InsertAndFlush(const Chunk& chunk, const Buffer& bytes,
                         const std::shared_ptr<void>& reservation) {
-    block_index.Insert(block.address(), block.memory(), bytes, block.use());
-    counters->CountDump(block.memory().block_size());
+    block_index.Insert(chunk, bytes);
+    counters->CountDump(chunk.in_task.blocks, chunk.raw_size());
     if (next) {
-      QueueFlush(block, bytes, reservation);
+      QueueFlush(chunk, bytes, reservation);
     } else {
-      block.Settle({});
+      chunk.Settle({});
     }
     return {};
   }
 
-  void QueueFlush(const Block& block, const Buffer& bytes,
+  void QueueFlush(const Chunk& chunk, const Buffer& bytes,
                   const std::shared_ptr<void>& reservation) {
-    const auto end = [self = shared_from_this(), block](const Status& status) {
-      if (!status.ok()) self->block_index.MarkWriteFailed(block.address(), block.transfer().memory);
-      block.Settle(status);
+    const auto end = [self = shared_from_this(), chunk](const Status& status) {
+      if (!status.ok()) self->block_index.MarkWriteFailed(chunk);
+      chunk.Settle(status);
     };
     const bool queued =
-        flush_pool_.Submit([this, self = shared_from_this(), end, block, bytes, reservation] {
-          const Wanted wanted = [&] { return block.Pending(); };
+        flush_pool_.Submit([this, self = shared_from_this(), end, chunk, bytes, reservation] {
+          const Wanted wanted = [&] { return chunk.Pending(); };
           if (!wanted()) return end({Outcome::kCancelled});
           end(CatchAsStatus([&] {
-            return TransferWithNextStage(*next, &Stage::Dump, block, bytes->segments, wanted);
+            return TransferWithNextStage(*next, &Stage::Dump, chunk, bytes->segments, wanted);
           }));
         });
     if (!queued) end({Outcome::kDropped, std::string(kQueueFull)});
@@ -166,7 +171,7 @@ class CacheExecutor : public std::enable_shared_from_this<CacheExecutor> {
     return dirty_bytes_ < max_dirty_bytes_;
   }
 
-  // Dirty blocks, which wait to be written to the next stage, cannot be evicted. They are limited
+  // Dirty chunks, which wait to be written to the next stage, cannot be evicted. They are limited
   // to half of the tier, so that slow writes cannot starve loads. This waits for room while
   // `wanted` is true, and the reservation lasts until the result is destroyed.
   std::shared_ptr<void> ReserveDirtyBytes(size_t size, const Wanted& wanted) {
@@ -196,7 +201,7 @@ class CacheExecutor : public std::enable_shared_from_this<CacheExecutor> {
   ThreadPool load_pool_, save_pool_, fetch_pool_, flush_pool_;
 };
 
-// Accepts requests and queues their blocks on the executor. Destroying the stage stops the
+// Accepts requests and queues their chunks on the executor. Destroying the stage stops the
 // executor's pools.
 class CacheStage final : public Stage, public MemoryTier {
  public:
@@ -209,9 +214,7 @@ class CacheStage final : public Stage, public MemoryTier {
   void Prepare(const Memory& memory) override {
     executor_->block_index.Prepare(memory);
     // The next stage only ever sees this stage's host buffers, and never the engine's memory.
-    // Prepare() reads just the shape of a memory, so any non-null address will do here.
-    const Segment unread(reinterpret_cast<std::byte*>(this), memory.block_size());
-    if (next_) next_->Prepare(*AsMemory(memory, {&unread, 1}));
+    if (next_) next_->Prepare(*AsMemory(memory, 1, {}));
   }
 
   void Lookup(std::shared_ptr<Task> task, Query query) override {
@@ -227,15 +230,15 @@ class CacheStage final : public Stage, public MemoryTier {
 
   void Load(std::shared_ptr<Task> task, Transfer transfer) override {
     // A layer-by-layer load counts as a use only when its last part is requested. Until then the
-    // policy treats the blocks like prefetched ones, which still await their request.
+    // policy treats the chunks like prefetched ones, which still await their request.
     if (transfer.parts.end == transfer.memory->all_parts().end) Observe(transfer);
     QueueLoads(std::move(task), std::move(transfer));
   }
 
   void Dump(std::shared_ptr<Task> task, Transfer transfer) override {
     Observe(transfer);
-    QueueBlocks(std::move(task), std::move(transfer),
-                [&](const Block& block) { return executor_->QueueDump(block); });
+    QueueChunks(std::move(task), std::move(transfer),
+                [&](const Chunk& chunk) { return executor_->QueueDump(chunk); });
   }
 
   void Touch(const Usage& usage) override {
@@ -272,8 +275,8 @@ class CacheStage final : public Stage, public MemoryTier {
 
   void QueueLoads(std::shared_ptr<Task> task, Transfer transfer) {
     executor_->TouchNext(transfer);
-    QueueBlocks(std::move(task), std::move(transfer),
-                [&](const Block& block) { return executor_->QueueLoad(block); });
+    QueueChunks(std::move(task), std::move(transfer),
+                [&](const Chunk& chunk) { return executor_->QueueLoad(chunk); });
   }
 
   const std::shared_ptr<CacheExecutor> executor_;

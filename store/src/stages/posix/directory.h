@@ -1,15 +1,14 @@
-// Reads and writes the block files under one root. Processes share a root without any lock, index
-// or coordinator, also on NFS.
+// The stored files under one root, which open_file.h reads and writes. Processes share a root
+// without any lock, index or coordinator, also on NFS.
 #pragma once
 
 #include <atomic>
 #include <mutex>
+#include <optional>
 #include <set>
-#include <span>
 #include <string>
 #include <unordered_set>
 
-#include "format/block_file.h"
 #include "stages/health_monitor.h"
 #include "stages/recency.h"
 #include "ucm/file_system.h"
@@ -29,33 +28,28 @@ class Directory {
   Status Probe();
   // With `fresh`, a miss is confirmed with the file server.
   Status Find(const Address& address, bool fresh = false);
-  // Reads and verifies the parts, and leaves them at their offsets in `image`. Deletes the file if
-  // it is damaged. REQUIRES: `image` is kAlignment bytes larger than the file.
-  Status Read(const Address& address, const BlockFile& file, PartRange parts,
-              std::span<std::byte> image);
-  // Like Touch(), but returns false for a file whose last read failed. So true means that the block
-  // needs no write.
-  bool TouchIfUsable(const Address& address, int64_t time_ns);
-  // Writes the image to a temporary file and renames it, so that readers see the whole block or
-  // none of it.
-  Status Write(const Address& address, std::span<const std::byte> image, int64_t time_ns);
-  // Advances the file's modification time to `time_ns`, and returns whether the block is there.
-  bool Touch(const Address& address, int64_t time_ns);
+  // Like Touch(), but returns nothing for a file whose last read failed, which needs a new write.
+  std::optional<size_t> TouchIfUsable(const Address& address, int64_t time_ns);
+  // Advances the file's modification time to `time_ns`. Returns the file's size, if it is there.
+  std::optional<size_t> Touch(const Address& address, int64_t time_ns);
 
  private:
+  friend class OpenFile;
+  friend class StoredFile;
+  friend class NewFile;
+
   int StatBlock(const std::string& path, FileInfo& info);
   bool Exists(const std::string& path);
   int Revalidate(const std::string& path);
   void SetTime(const std::string& path, int64_t time_ns);
   void NoteRead(const std::string& path, int change, bool good);
-  template <typename Attempt>
-  int64_t WithDirectFallback(Attempt attempt);
-  int WriteTemporary(const std::string& path, int flags, std::span<const std::byte> image);
+  void GiveUpDirectIo();
   int MakeDirectories(const std::string& path);
   void ShareWithGroup(const std::string& path, unsigned mode);
   void RemoveOrNotice(const std::string& path);
   void MarkUnreadable(const Address& address);
   bool TakeUnreadable(const Address& address);
+  bool ClaimSweep(const std::string& directory);
   void SweepIfDue(const std::string& directory);
 
   const std::string root_;

@@ -6,18 +6,16 @@
 
 #include "core/thread_pool.h"
 #include "stages/batch.h"
-#include "stages/block_copy.h"
-#include "stages/buffer_pool.h"
 #include "stages/posix/collector.h"
 #include "stages/posix/directory.h"
+#include "stages/posix/file_reader.h"
+#include "stages/posix/file_writer.h"
 #include "stages/posix/finder.h"
 #include "stages/posix/mount.h"
-#include "stages/shared_reads.h"
 
 namespace ucm {
 namespace {
 
-constexpr size_t kPosixCopyThreads = 2;
 constexpr size_t kTouchThreads = 4;
 constexpr size_t kBlocksPerTouchJob = 64;
 
@@ -31,13 +29,11 @@ class PosixExecutor : public std::enable_shared_from_this<PosixExecutor> {
         files_(OnlyWhileMounted(std::move(files), options.roots)),
         recency_(options.max_age),
         collector_(options_, *files_, recency_, health, *counters),
-        read_buffers_(options.buffer_bytes / 2),
-        write_buffers_(options.buffer_bytes / 2),
+        reader_(options, *counters),
+        writer_(options, recency_, health, *counters,
+                std::bind_front(&Collector::Admit, &collector_)),
         finder_(options, *counters, std::bind_front(&PosixExecutor::Find, this)),
         maintenance_pool_("ucm-maintenance", 3, 3),
-        read_pool_("ucm-read", options.transfer_threads, options.max_queued_blocks),
-        copy_pool_("ucm-copy", kPosixCopyThreads, options.max_queued_blocks),
-        write_pool_("ucm-write", options.transfer_threads, options.max_queued_blocks),
         touch_pool_("ucm-touch", kTouchThreads,
                     options.max_queued_blocks / kBlocksPerTouchJob + 1) {
     for (const std::string& root : options.roots) {
@@ -64,35 +60,27 @@ class PosixExecutor : public std::enable_shared_from_this<PosixExecutor> {
     health.Stop();
     collector_.Stop();
     finder_.Stop();
-    for (ThreadPool* pool :
-         {&maintenance_pool_, &read_pool_, &copy_pool_, &write_pool_, &touch_pool_}) {
-      pool->Stop();
-    }
+    reader_.Stop();
+    writer_.Stop();
+    maintenance_pool_.Stop();
+    touch_pool_.Stop();
   }
 
   void Prepare(const Memory& memory) {
-    const size_t size = BlockFile(memory.part_sizes()).size();
-    read_buffers_.Prepare(size + kAlignment, memory.device());
-    write_buffers_.Prepare(size, memory.device());
+    reader_.Prepare(memory);
+    writer_.Prepare(memory);
   }
 
   void QueueLookup(std::shared_ptr<Task> task, Query query) {
     finder_.Lookup(shared_from_this(), std::move(task), std::move(query));
   }
 
-  bool QueueRead(const Block& block) {
-    const auto key = SharedReads::KeyOf(block, block.transfer().parts);
-    return reads_.Join(key, block, [&] {
-      return read_pool_.Submit([self = shared_from_this(), key, block] { self->Read(key, block); });
-    });
+  bool QueueRead(const Chunk& chunk) {
+    return reader_.Queue(shared_from_this(), DirectoryOf(chunk.address().hash), chunk);
   }
 
-  bool QueueWrite(const Block& block) {
-    return copy_pool_.Submit([self = shared_from_this(), block] {
-      if (Status status = CatchAsStatus([&] { return self->CopyOut(block); }); !status.ok()) {
-        block.Settle(status);
-      }
-    });
+  bool QueueWrite(const Chunk& chunk) {
+    return writer_.Queue(shared_from_this(), DirectoryOf(chunk.address().hash), chunk);
   }
 
   void QueueTouches(const Usage& usage) {
@@ -138,73 +126,20 @@ class PosixExecutor : public std::enable_shared_from_this<PosixExecutor> {
                    [&] { return DirectoryOf(address.hash).Find(address, fresh); });
   }
 
-  void Read(const SharedReads::Key& key, const Block& first) {
-    BufferPool::Buffer image;
-    std::byte* data = nullptr;
-    const Status status = CatchAsStatus([&]() -> Status {
-      const BlockFile file(first.memory().part_sizes());
-      image =
-          read_buffers_.Acquire(file.size() + kAlignment, [&] { return reads_.StillWanted(key); });
-      if (!image) return {Outcome::kCancelled};
-      data = image->data() + file.offset(0);
-      const Address address = first.address();
-      return DirectoryOf(address.hash).Read(address, file, first.transfer().parts, *image);
-    });
-    if (status.outcome == Outcome::kCancelled) return;
-    counters->CountFault(status);
-    for (const Block& block : reads_.Finish(key)) {
-      CompleteLoad(block, status, {shared_from_this(), image, data}, counters.get());
-    }
-  }
-
-  // Copies have their own pool, so that the engine gets its slots back even while writes are slow.
-  Status CopyOut(const Block& block) {
-    const BlockFile file(block.memory().part_sizes());
-    const auto image = write_buffers_.Acquire(file.size(), [&] { return block.Pending(); });
-    if (!image) return {Outcome::kCancelled};
-    StartCopy(block, Device::Direction::kFromEngine,
-              {shared_from_this(), image, image->data() + file.offset(0)},
-              [=, this] { return QueueImage(block, file, image); });
-    return {};
-  }
-
-  Status QueueImage(const Block& block, const BlockFile& file, const BufferPool::Buffer& image) {
-    const bool queued = write_pool_.Submit([self = shared_from_this(), block, file, image] {
-      if (!block.Pending()) return;
-      block.Settle(
-          self->Attempt(HealthMonitor::kWrite, [&] { return self->Write(block, file, *image); }));
-    });
-    return queued ? Status{} : Status{Outcome::kDropped, std::string(kQueueFull)};
-  }
-
-  Status Write(const Block& block, const BlockFile& file, std::span<std::byte> image) {
-    const Address address = block.address();
-    const int64_t time =
-        recency_.TimeToSet(address, block.use()).value_or(recency_.TimeOf(block.use()));
-    Directory& directory = DirectoryOf(address.hash);
-    if (directory.TouchIfUsable(address, time)) return {};
-    const size_t size =
-        file.Encode(address, image, options_.compress ? block.memory().element_size() : 0);
-    if (!collector_.Admit(size, [&] { return block.Pending(); })) return {Outcome::kCancelled};
-    Status status = directory.Write(address, image.first(size), time);
-    if (status.ok()) counters->CountDump(block.memory().block_size());
-    return status;
-  }
-
   const PosixOptions options_;
   const std::shared_ptr<FileSystem> files_;
   std::deque<Directory> directories_;
   Recency recency_;
   Collector collector_;
   // Reads and writes have separate buffers, so that stuck writes cannot starve loads.
-  BufferPool read_buffers_, write_buffers_;
-  SharedReads reads_;
+  FileReader reader_;
+  FileWriter writer_;
   Finder finder_;
   // The maintenance pool runs three loops: the health probe, eviction and expiry.
-  ThreadPool maintenance_pool_, read_pool_, copy_pool_, write_pool_, touch_pool_;
+  ThreadPool maintenance_pool_, touch_pool_;
 };
 
-// Accepts requests and queues their blocks on the executor. Destroying the stage stops the
+// Accepts requests and queues their chunks on the executor. Destroying the stage stops the
 // executor's pools.
 class PosixStage final : public Stage {
  public:
@@ -223,14 +158,15 @@ class PosixStage final : public Stage {
 
   void Load(std::shared_ptr<Task> task, Transfer transfer) override {
     if (!Admit(task)) return;
-    QueueBlocks(std::move(task), transfer, [&](const Block& b) { return executor_->QueueRead(b); });
+    QueueChunks(std::move(task), transfer,
+                [&](const Chunk& chunk) { return executor_->QueueRead(chunk); });
     executor_->QueueTouches(transfer);
   }
 
   void Dump(std::shared_ptr<Task> task, Transfer transfer) override {
     if (!Admit(task)) return;
-    QueueBlocks(std::move(task), std::move(transfer),
-                [&](const Block& block) { return executor_->QueueWrite(block); });
+    QueueChunks(std::move(task), std::move(transfer),
+                [&](const Chunk& chunk) { return executor_->QueueWrite(chunk); });
   }
 
   void Touch(const Usage& usage) override {

@@ -18,7 +18,7 @@ namespace {
 
 constexpr std::chrono::milliseconds kRestartAfter{500};
 // The agent's command for each Remote::Call.
-constexpr std::array kVerbs = {"find", "find", "get", "put", "remove"};
+constexpr std::array kVerbs = {"find", "find", "get", "put", "remove", "size"};
 
 // Keeps one agent running, and restarts it when it exits. On its control socket, the agent sends an
 // empty line once it has connected, and may send the reason before it exits. Thread-safe.

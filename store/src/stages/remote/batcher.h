@@ -21,11 +21,13 @@ class Batcher {
 
   // Queues the item, or returns false as ThreadPool::Submit() does. The item may be passed to the
   // `serve` of another call, as part of its batch. `serve` must keep this Batcher alive.
-  [[nodiscard]] bool Submit(Item item, size_t bytes, std::function<void(std::vector<Item>)> serve) {
+  [[nodiscard]] bool Submit(Item item, size_t bytes, std::function<void(std::vector<Item>)> serve,
+                            size_t weight = 1) {
     std::lock_guard lock(mutex_);
-    const bool queued = threads_.Submit([this, serve = std::move(serve)] {
+    auto job = [this, serve = std::move(serve)] {
       if (std::vector<Item> batch = Take(); !batch.empty()) serve(std::move(batch));
-    });
+    };
+    const bool queued = threads_.Submit(std::move(job), weight);
     if (queued) items_.emplace_back(std::move(item), bytes);
     return queued;
   }

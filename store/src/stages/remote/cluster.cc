@@ -4,18 +4,38 @@
 #include <thread>
 
 #include "format/names.h"
+#include "stages/batch.h"
 
 namespace ucm {
 namespace {
 
 using enum Remote::Call;
 
-// How many times a write checks that its block is visible, which gives another writer of the same
-// block time to finish.
+// How many times a write checks that its chunk is visible, which gives another writer of the same
+// chunk time to finish.
 constexpr int kConfirmations = 10;
 
 std::string KeyOf(const Address& address) {
   return names::NamespacePath(address.partition) + "/" + names::ChunkName(address);
+}
+
+std::string KeyOf(const Cluster::Image& image) { return KeyOf(image.file.header().address); }
+
+// `size` is that of the value, which is in the image only if it fits.
+Cluster::Value Decode(const Cluster::Image& image, size_t size, size_t most_room) {
+  ChunkHeader header{image.file.header().address};
+  const auto needs = [&](size_t room) -> Cluster::Value {
+    if (!header.address.partition.owner) return {{Outcome::kDamaged, "it is too long"}};
+    if (room > most_room) return {{Outcome::kFailed, "it is larger than the memory's chunks"}};
+    return {{Outcome::kDropped, std::string(kQueueFull)}, room};
+  };
+  if (size > image.bytes.size()) return needs(AlignUp(size));
+  if (Status status = header.Parse(image.bytes.first(size)); !status.ok()) return {status};
+  const ChunkFile file(header);
+  if (Status status = file.Serves(image.file); !status.ok()) return {status};
+  const size_t decoded_size = AlignUp(header.size + file.RawSize(file.all_parts()));
+  if (decoded_size > image.bytes.size()) return needs(decoded_size);
+  return {file.DecodeAll(image.bytes, size), 0, image.bytes.data() + header.size, header.extent};
 }
 
 }  // namespace
@@ -33,39 +53,37 @@ std::vector<Status> Cluster::Find(const std::vector<Address>& addresses) {
   return statuses;
 }
 
-std::vector<Status> Cluster::Read(const std::vector<Image>& images) {
-  std::vector<Remote::Item> items, damaged;
-  for (const Image& image : images) items.push_back({KeyOf(image.address), image.bytes});
-  std::vector<Status> statuses;
+std::vector<Cluster::Value> Cluster::Read(const std::vector<Image>& images, size_t most_room) {
+  std::vector<Remote::Item> items, useless;
+  for (const Image& image : images) items.push_back({KeyOf(image), image.bytes});
+  std::vector<Value> values;
   for (const auto& [got, size] : Run(kGet, items, HealthMonitor::kRead)) {
-    const auto& [address, shape, bytes] = images[statuses.size()];
-    Status& status = statuses.emplace_back(got);
-    if (!got.ok()) continue;
-    status = size > bytes.size()
-                 ? Status{Outcome::kDamaged, "it is too long"}
-                 : BlockFile(shape.part_sizes()).Decode(address, bytes, size, shape.all_parts());
-    if (status.ok()) continue;
-    counters_.CountFault(status);
-    status.error = "cannot use " + KeyOf(address) + " from Mooncake: " + status.error;
-    if (status.outcome == Outcome::kDamaged) damaged.push_back({KeyOf(address)});
+    const Image& image = images[values.size()];
+    Value& value = values.emplace_back(got.ok() ? Decode(image, size, most_room) : Value{got});
+    Status& status = value.status;
+    if (!got.ok() || status.ok() || value.room > 0) continue;
+    counters_.CountFault(status, image.file.header().extent.blocks);
+    // Padding can hide that a value has fewer blocks, in which case no write would replace it.
+    const bool hides_lack = status.error.empty() && size >= image.file.size();
+    if (status.outcome == Outcome::kDamaged || hides_lack) useless.push_back({KeyOf(image)});
+    if (!status.error.empty()) {
+      status.error = "cannot use " + KeyOf(image) + " from Mooncake: " + status.error;
+    }
   }
-  for (const auto& [status, _] : Run(kRemove, damaged, HealthMonitor::kWrite)) {
-    if (status.error.empty()) continue;
-    health_.Notice("remove", "cannot remove a damaged block: " + status.error);
-  }
-  return statuses;
+  Remove(useless);
+  return values;
 }
 
 std::vector<Status> Cluster::Write(const std::vector<Image>& images) {
   std::vector<Status> statuses(images.size());
   std::vector<size_t> unfinished(images.size());
   std::iota(unfinished.begin(), unfinished.end(), 0);
-  // Makes one call for the unfinished blocks. Only those whose outcome is `continue_on` stay
+  // Makes one call for the unfinished chunks. Only those whose outcome is `continue_on` stay
   // unfinished.
   const auto step = [&](Remote::Call call, Outcome continue_on) {
     std::vector<Remote::Item> items;
     for (size_t i : unfinished) {
-      items.push_back({KeyOf(images[i].address)});
+      items.push_back({KeyOf(images[i])});
       if (call == kPut) items.back().bytes = images[i].bytes;
     }
     const auto results =
@@ -75,9 +93,10 @@ std::vector<Status> Cluster::Write(const std::vector<Image>& images) {
   };
 
   step(kFind, Outcome::kMissing);
+  for (const size_t i : RemoveShorter(images, statuses)) unfinished.push_back(i);
   step(kPut, Outcome::kOk);
   // A put also succeeds when another writer has begun to put the same key, even if that writer has
-  // since died. So a put counts only once the block can be found.
+  // since died. So a put counts only once the chunk can be found.
   const std::vector<size_t> put = unfinished;
   for (int round = 0; round < kConfirmations && !unfinished.empty(); ++round) {
     if (round > 0) std::this_thread::sleep_for(kRecheck);
@@ -87,17 +106,46 @@ std::vector<Status> Cluster::Write(const std::vector<Image>& images) {
     statuses[i] = {Outcome::kDropped, "another writer has an unfinished put of it in Mooncake"};
   }
   for (size_t i : put) {
-    if (statuses[i].ok()) counters_.CountDump(images[i].shape.block_size());
+    const ChunkFile& file = images[i].file;
+    if (statuses[i].ok())
+      counters_.CountDump(file.header().extent.blocks, file.RawSize(file.all_parts()));
   }
   return statuses;
+}
+
+// A put never replaces a value. Values are not compressed, so a smaller one has fewer blocks.
+std::vector<size_t> Cluster::RemoveShorter(const std::vector<Image>& images,
+                                           const std::vector<Status>& found) {
+  std::vector<size_t> stored, removed;
+  std::vector<Remote::Item> items, shorter;
+  for (size_t i = 0; i < images.size(); ++i) {
+    if (!found[i].ok() || images[i].file.header().extent.blocks == 1) continue;
+    stored.push_back(i);
+    items.push_back({KeyOf(images[i])});
+  }
+  const auto results = Run(kSize, items, HealthMonitor::kLookup);
+  for (size_t k = 0; k < stored.size(); ++k) {
+    if (!results[k].status.ok() || results[k].size >= images[stored[k]].file.size()) continue;
+    removed.push_back(stored[k]);
+    shorter.push_back(items[k]);
+  }
+  Remove(shorter);
+  return removed;
+}
+
+void Cluster::Remove(const std::vector<Remote::Item>& items) {
+  for (const auto& [status, _] : Run(kRemove, items, HealthMonitor::kWrite)) {
+    if (status.error.empty()) continue;
+    health_.Notice("remove", "cannot remove a damaged or outgrown value: " + status.error);
+  }
 }
 
 std::vector<Remote::Result> Cluster::Run(Remote::Call call, const std::vector<Remote::Item>& items,
                                          HealthMonitor::Activity activity) {
   if (items.empty()) return {};
   auto results = remote_.Run(call, items);
-  // A lost storage node fails only its own blocks, so a call counts against health only if all its
-  // blocks failed.
+  // A lost storage node fails only its own chunks, so a call counts against health only if all its
+  // chunks failed.
   Status batch_status = results[0].status;
   for (const auto& [status, _] : results) {
     counters_.CountFault(status);

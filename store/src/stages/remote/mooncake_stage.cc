@@ -3,8 +3,9 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "stages/block_copy.h"
+#include "format/chunk_encoder.h"
 #include "stages/buffer_pool.h"
+#include "stages/chunk_copy.h"
 #include "stages/next_stage.h"
 #include "stages/recency.h"
 #include "stages/remote/batcher.h"
@@ -23,27 +24,37 @@ constexpr size_t kKeysPerLookup = 1024;
 constexpr std::chrono::seconds kRefillTimeout{30};
 static_assert(3 * kCallThreads + 2 == Remote::kCallers, "with one for touches and one for probes");
 
-BlockFile FileOf(const Block& block) { return BlockFile(block.memory().part_sizes()); }
+// A value to read, and the size of the buffer for it.
+struct ValueRead {
+  Chunk chunk;
+  size_t room;
+};
 
-// Mooncake returns a whole value, so loads of different parts of a block share one read.
-SharedReads::Key ReadKeyOf(const Block& block) {
-  return SharedReads::KeyOf(block, block.memory().all_parts());
+// Turns an image, which has the chunk's parts after room for its header, into the chunk's file.
+void EncodeValue(const Chunk& chunk, std::span<std::byte> image) {
+  ChunkEncoder(chunk.File(), chunk.memory().chunking().layout)
+      .Encode(chunk.memory().all_parts(), image);
 }
 
-// An encoded block that is being written to one or two stages. The block is settled when all of
+// Mooncake returns a whole value, so loads of different parts of a chunk share one read.
+SharedReads::Key ReadKeyOf(const Chunk& chunk) {
+  return SharedReads::KeyOf(chunk, chunk.memory().all_parts());
+}
+
+// An encoded chunk that is being written to one or two stages. The chunk is settled when all of
 // them have answered, and succeeds if any of them stored it. Thread-safe.
 class PendingSave {
  public:
-  PendingSave(Block b, ContiguousBuffer i, int stages)
-      : block(std::move(b)), image(std::move(i)), stages_left_(stages) {}
+  PendingSave(Chunk c, ContiguousBuffer i, int stages)
+      : chunk(std::move(c)), image(std::move(i)), stages_left_(stages) {}
 
   void End(const Status& status) {
     std::lock_guard lock(mutex_);
     if (status.ok() || !best_) best_ = status;
-    if (--stages_left_ == 0) block.Settle(*best_);
+    if (--stages_left_ == 0) chunk.Settle(*best_);
   }
 
-  const Block block;
+  const Chunk chunk;
   const ContiguousBuffer image;
 
  private:
@@ -94,7 +105,8 @@ class MooncakeExecutor : public std::enable_shared_from_this<MooncakeExecutor> {
   }
 
   void Prepare(const Memory& memory) {
-    const size_t size = BlockFile(memory.part_sizes()).size();
+    const Address in_format_2{{}, {.owner = OwnerTag{}}};
+    const size_t size = ChunkFile(in_format_2, {0, memory.chunking().blocks}, memory).size();
     read_buffers_.Prepare(size, memory.device());
     write_buffers_.Prepare(size, memory.device());
     if (next) fetch_buffers_.Prepare(size, memory.device());
@@ -107,19 +119,18 @@ class MooncakeExecutor : public std::enable_shared_from_this<MooncakeExecutor> {
     if (!queued) task->SettleFrom(0, Outcome::kDropped, kQueueFull);
   }
 
-  bool QueueRead(const Block& block) {
-    return reads_.Join(ReadKeyOf(block), block, [&] {
-      return get_batcher_.Submit(block, FileOf(block).size(),
-                                 std::bind_front(&MooncakeExecutor::Read, shared_from_this()));
-    });
+  bool QueueRead(const Chunk& chunk) {
+    return reads_.Join(ReadKeyOf(chunk), chunk,
+                       [&] { return QueueGet({chunk, chunk.File().size()}); });
   }
 
-  bool QueueDump(const Block& block) {
-    return copy_pool_.Submit([self = shared_from_this(), block] {
-      if (Status status = CatchAsStatus([&] { return self->CopyOut(block); }); !status.ok()) {
-        block.Settle(status);
+  bool QueueDump(const Chunk& chunk) {
+    const auto copy_out = [self = shared_from_this(), chunk] {
+      if (Status status = CatchAsStatus([&] { return self->CopyOut(chunk); }); !status.ok()) {
+        chunk.Settle(status);
       }
-    });
+    };
+    return copy_pool_.Submit(copy_out, chunk.in_task.blocks);
   }
 
   void QueueTouches(const Usage& usage) {
@@ -179,78 +190,94 @@ class MooncakeExecutor : public std::enable_shared_from_this<MooncakeExecutor> {
     if (next) next->Lookup(task, *query);
   }
 
-  void Read(std::vector<Block> blocks) {
+  bool QueueGet(const ValueRead& value) {
+    const auto read = std::bind_front(&MooncakeExecutor::Read, shared_from_this());
+    return get_batcher_.Submit(value, value.room, read, value.chunk.in_task.blocks);
+  }
+
+  void Read(std::vector<ValueRead> batch) {
     // The batch takes a single buffer. Threads that each held some buffers while waiting for more
     // could deadlock.
     size_t size = 0;
-    for (const Block& block : blocks) size += FileOf(block).size();
+    for (const ValueRead& each : batch) size += each.room;
     const ContiguousBuffer buffer = read_buffers_.Acquire(size, [&] {
-      std::erase_if(blocks, [&](const Block& b) { return !reads_.StillWanted(ReadKeyOf(b)); });
-      return !blocks.empty();
+      std::erase_if(
+          batch, [&](const ValueRead& each) { return !reads_.StillWanted(ReadKeyOf(each.chunk)); });
+      return !batch.empty();
     });
     if (!buffer) return;
     std::vector<Cluster::Image> images;
-    for (std::span<std::byte> rest = *buffer; const Block& block : blocks) {
-      images.push_back({block.address(), block.memory(), rest.first(FileOf(block).size())});
-      rest = rest.subspan(images.back().bytes.size());
+    for (std::span<std::byte> rest = *buffer; const auto& [chunk, room] : batch) {
+      images.push_back({chunk.File(), rest.first(room)});
+      rest = rest.subspan(room);
     }
-    const std::vector<Status> statuses = cluster_.Read(images);
-    for (size_t i = 0; i < blocks.size(); ++i) {
-      if (!statuses[i].ok() && next && QueueFetch(blocks[i], statuses[i])) continue;
-      std::byte* data = images[i].bytes.data() + FileOf(blocks[i]).offset(0);
-      for (const Block& block : reads_.Finish(ReadKeyOf(blocks[i]))) {
-        CompleteLoad(block, statuses[i], {shared_from_this(), buffer, data}, counters.get());
+    const std::vector<Cluster::Value> values = cluster_.Read(images, read_buffers_.LargestBuffer());
+    for (size_t i = 0; i < batch.size(); ++i) {
+      const Chunk& chunk = batch[i].chunk;
+      const auto& [status, room, data, extent] = values[i];
+      if (room > 0 && QueueGet({chunk, room})) continue;
+      if (!status.ok() && next && QueueFetch(chunk, status)) continue;
+      CompleteLoads(chunk, status, {shared_from_this(), buffer, data, extent}, counters.get());
+    }
+  }
+
+  void CompleteLoads(const Chunk& first, const Status& status, const ChunkBuffer& bytes,
+                     Counters* hit_counters) {
+    for (const Chunk& chunk : reads_.Finish(ReadKeyOf(first))) {
+      if (status.ok()) {
+        CopyToEngine(chunk, chunk.transfer().parts, bytes, hit_counters);
+      } else {
+        chunk.Settle(status);
       }
     }
   }
 
-  bool QueueFetch(const Block& block, const Status& cause) {
+  bool QueueFetch(const Chunk& chunk, const Status& cause) {
     NoteFallback(cause);
-    return fetch_pool_.Submit([self = shared_from_this(), block] { self->Fetch(block); });
+    return fetch_pool_.Submit([self = shared_from_this(), chunk] { self->Fetch(chunk); },
+                              chunk.in_task.blocks);
   }
 
-  // Loads a block from the next stage. Fetches have their own buffers, so that trouble in one stage
+  // Loads a chunk from the next stage. Fetches have their own buffers, so that trouble in one stage
   // does not delay hits in the other.
-  void Fetch(const Block& first) {
+  void Fetch(const Chunk& first) {
     const auto wanted = [&, key = ReadKeyOf(first)] { return reads_.StillWanted(key); };
     ContiguousBuffer bytes;
     const Status status = CatchAsStatus([&]() -> Status {
-      bytes = fetch_buffers_.Acquire(first.memory().block_size(), wanted);
+      bytes = fetch_buffers_.Acquire(first.raw_size(), wanted);
       if (!bytes) return {Outcome::kCancelled};
       return TransferWithNextStage(*next, &Stage::Load, first, {bytes.get(), 1}, wanted);
     });
     if (status.outcome == Outcome::kCancelled) return;
-    for (const Block& block : reads_.Finish(ReadKeyOf(first))) {
-      CompleteLoad(block, status, {shared_from_this(), bytes, bytes ? bytes->data() : nullptr},
-                   nullptr);
-    }
-    if (status.ok()) Refill(first, bytes->first(first.memory().block_size()));
+    std::byte* data = bytes ? bytes->data() : nullptr;
+    CompleteLoads(first, status, {shared_from_this(), bytes, data, first.extent()}, nullptr);
+    if (status.ok()) Refill(first, bytes->first(first.raw_size()));
   }
 
-  // Writes a block that came from the next stage back to Mooncake. The engine never saves a block
-  // that hit, so this is how a cluster that lost its blocks warms up again.
-  void Refill(const Block& loaded, std::span<const std::byte> data) {
-    const BlockFile file = FileOf(loaded);
+  // Writes a chunk that came from the next stage back to Mooncake. The engine never saves a chunk
+  // that hit, so this is how a cluster that lost its chunks warms up again.
+  void Refill(const Chunk& loaded, std::span<const std::byte> data) {
+    const ChunkFile file = loaded.File();
     const ContiguousBuffer image = write_buffers_.TryAcquire(file.size(), Clock::duration::zero());
     if (!image) return;
-    std::ranges::copy(data, image->data() + file.offset(0));
-    file.Encode(loaded.address(), *image);
-    const auto batch = std::make_shared<const Batch>(
-        std::make_shared<Task>(1, kRefillTimeout),
-        Transfer{loaded.transfer().Only(loaded.index), loaded.transfer().memory, {}});
-    QueueWrite(std::make_shared<PendingSave>(Block{batch, 0}, image, 1));
+    std::ranges::copy(data, image->data() + file.header().size);
+    EncodeValue(loaded, *image);
+    const Chunk refill =
+        Chunk::Alone({loaded.usage(), loaded.transfer().memory, {}}, kRefillTimeout);
+    QueueWrite(std::make_shared<PendingSave>(refill, image, 1));
   }
 
-  // Copies have their own pool, so that the engine gets its slots back even while writes are slow.
-  Status CopyOut(const Block& block) {
-    const BlockFile file = FileOf(block);
+  // Copies have their own pool, so that the engine batch its slots back even while writes are slow.
+  Status CopyOut(const Chunk& chunk) {
+    const ChunkFile file = chunk.File();
     const ContiguousBuffer image =
-        write_buffers_.Acquire(file.size(), [&] { return block.Pending(); });
+        write_buffers_.Acquire(file.size(), [&] { return chunk.Pending(); });
     if (!image) return {Outcome::kCancelled};
-    std::byte* data = image->data() + file.offset(0);
-    StartCopy(block, Device::Direction::kFromEngine, {shared_from_this(), image, data}, [=, this] {
-      file.Encode(block.address(), *image);
-      const auto save = std::make_shared<PendingSave>(block, image, next ? 2 : 1);
+    std::byte* data = image->data() + file.header().size;
+    const ChunkBuffer bytes{shared_from_this(), image, data, chunk.extent()};
+    CopyFromEngine(chunk, file.all_parts(), bytes, [=, this] {
+      EncodeValue(chunk, *image);
+      const auto save = std::make_shared<PendingSave>(chunk, image, next ? 2 : 1);
       QueueWrite(save);
       if (next) QueueFlush(save, data);
       return Status{};
@@ -260,16 +287,16 @@ class MooncakeExecutor : public std::enable_shared_from_this<MooncakeExecutor> {
 
   void QueueWrite(const std::shared_ptr<PendingSave>& save) {
     const auto write = std::bind_front(&MooncakeExecutor::Write, shared_from_this());
-    if (!put_batcher_.Submit(save, save->image->size(), write)) {
+    if (!put_batcher_.Submit(save, save->image->size(), write, save->chunk.in_task.blocks)) {
       save->End({Outcome::kDropped, std::string(kQueueFull)});
     }
   }
 
   void Write(std::vector<std::shared_ptr<PendingSave>> saves) {
-    std::erase_if(saves, [](const auto& save) { return !save->block.Pending(); });
+    std::erase_if(saves, [](const auto& save) { return !save->chunk.Pending(); });
     std::vector<Cluster::Image> images;
     for (const auto& save : saves) {
-      images.push_back({save->block.address(), save->block.memory(), *save->image});
+      images.push_back({save->chunk.File(), *save->image});
     }
     for (auto save = saves.begin(); const Status& status : cluster_.Write(images)) {
       if (next) NoteFallback(status);
@@ -279,11 +306,11 @@ class MooncakeExecutor : public std::enable_shared_from_this<MooncakeExecutor> {
 
   void QueueFlush(const std::shared_ptr<PendingSave>& save, std::byte* data) {
     const bool queued = flush_pool_.Submit([self = shared_from_this(), save, data] {
-      const auto wanted = [&] { return save->block.Pending(); };
+      const auto wanted = [&] { return save->chunk.Pending(); };
       if (!wanted()) return;
       const Status status = CatchAsStatus([&] {
-        const Segment bytes(data, save->block.memory().block_size());
-        return TransferWithNextStage(*self->next, &Stage::Dump, save->block, {&bytes, 1}, wanted);
+        const Segment bytes(data, save->chunk.raw_size());
+        return TransferWithNextStage(*self->next, &Stage::Dump, save->chunk, {&bytes, 1}, wanted);
       });
       self->NoteFallback(status);
       save->End(status);
@@ -303,13 +330,13 @@ class MooncakeExecutor : public std::enable_shared_from_this<MooncakeExecutor> {
   Recency recency_;
   BufferPool read_buffers_, write_buffers_, fetch_buffers_;
   SharedReads reads_;
-  Batcher<Block> get_batcher_;
+  Batcher<ValueRead> get_batcher_;
   Batcher<std::shared_ptr<PendingSave>> put_batcher_;
   Batcher<Address> touch_batcher_;
   ThreadPool probe_pool_, lookup_pool_, copy_pool_, fetch_pool_, flush_pool_;
 };
 
-// Accepts requests and queues their blocks on the executor. Unlike the Posix stage, it need not
+// Accepts requests and queues their chunks on the executor. Unlike the Posix stage, it need not
 // drop running work in an outage, because every call to the remote has a deadline.
 class MooncakeStage final : public Stage {
  public:
@@ -335,14 +362,14 @@ class MooncakeStage final : public Stage {
   void Load(std::shared_ptr<Task> task, Transfer transfer) override {
     if (Bypassed(task, &Stage::Load, transfer)) return;
     if (next_) next_->Touch(transfer);
-    QueueBlocks(std::move(task), std::move(transfer),
-                [&](const Block& block) { return executor_->QueueRead(block); });
+    QueueChunks(std::move(task), std::move(transfer),
+                [&](const Chunk& chunk) { return executor_->QueueRead(chunk); });
   }
 
   void Dump(std::shared_ptr<Task> task, Transfer transfer) override {
     if (Bypassed(task, &Stage::Dump, transfer)) return;
-    QueueBlocks(std::move(task), std::move(transfer),
-                [&](const Block& block) { return executor_->QueueDump(block); });
+    QueueChunks(std::move(task), std::move(transfer),
+                [&](const Chunk& chunk) { return executor_->QueueDump(chunk); });
   }
 
   void Touch(const Usage& usage) override {

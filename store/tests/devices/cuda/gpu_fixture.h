@@ -66,7 +66,9 @@ class GpuFixture : public StoreFixture {
   }
 
   Transfer TransferOf(size_t block, size_t slot) const {
-    return {{partition, {HashOf(block)}}, memory, {slot}, {0, 1}, memory->device()->Mark(0)};
+    // This can throw, and GCC 12 destroys a member twice if that happens inside the braces.
+    const auto after = memory->device()->Mark(0);
+    return {{partition, {HashOf(block)}}, memory, {slot}, {0, 1}, after};
   }
 
   Outcome Save(size_t block, size_t slot) {

@@ -1,0 +1,47 @@
+// The Posix stage's dumps, which copy, encode and write each file a slice at a time.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "core/thread_pool.h"
+#include "stages/batch.h"
+#include "stages/buffer_pool.h"
+#include "stages/posix/open_file.h"
+#include "stages/posix/slices.h"
+#include "ucm/posix_stage.h"
+
+namespace ucm {
+
+// A copy thread takes a chunk's slices in order, as buffers become free. A write job runs only
+// while the file's next slice is ready, and never waits for a copy or a buffer. So every buffer
+// that is held gets written, and the two pools cannot deadlock. Thread-safe.
+class FileWriter {
+ public:
+  // Waits until the store has room for a file of this size. Returns false once `wanted` is false.
+  using Admit = std::function<bool(size_t bytes, const std::function<bool()>& wanted)>;
+
+  FileWriter(const PosixOptions& options, Recency& recency, HealthMonitor& health,
+             Counters& counters, Admit admit);
+
+  void Prepare(const Memory& memory);
+  // Returns false if the queue is full. `stage` must keep this object and the directory alive.
+  bool Queue(const std::shared_ptr<void>& stage, Directory& directory, const Chunk& chunk);
+  void Stop();
+
+ private:
+  struct AbandonedFile;
+  class Save;
+
+  const bool compress_;
+  const Slicer slicer_;
+  Recency& recency_;
+  HealthMonitor& health_;
+  Counters& counters_;
+  const Admit admit_;
+  BufferPool buffers_;
+  // Copies have their own pool, so that the engine gets its slots back even while writes are slow.
+  ThreadPool copy_pool_, write_pool_;
+};
+
+}  // namespace ucm
