@@ -40,6 +40,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             metavar=kind.__name__.upper(),
             help=f"{meaning} (default: {default})",
         )
+    parser.add_argument(
+        "--chunk-blocks",
+        type=count,
+        metavar="COUNT",
+        help="the blocks in a file, which is chunk_tokens over the engine's block size "
+        "(default: 16, or fewer if that gives under 8 files)",
+    )
     parser.add_argument("--buffered", action="store_true", help="as with io_direct: false")
     parser.add_argument("--format", choices=("text", "json"), default="text")
 
@@ -52,6 +59,7 @@ def run(args: argparse.Namespace) -> int:
 
     directories = paths.from_arguments([args.directory])
     workload = Workload.within(args.total_size, args.block_size, args.fragments)
+    workload = workload.in_chunks(args.chunk_blocks)
     # SIGTERM raises KeyboardInterrupt, as Ctrl-C does, so that the temporary files are removed.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -44,6 +44,28 @@ def test_json_holds_the_workload_and_figures_that_agree(bench, capsys):
     assert ratio == pytest.approx(raw_files["seconds"] / store["seconds"])
 
 
+@pytest.mark.parametrize(
+    ("options", "blocks_in_files"),
+    [
+        (["--chunk-blocks", "3"], [2, 3, 3]),
+        (["--total-size", "512K"], 8 * [4]),
+        (["--total-size", "4M"], 16 * [16]),
+    ],
+)
+def test_the_store_and_the_raw_files_hold_the_same_chunks(
+    bench, capsys, monkeypatch, options, blocks_in_files
+):
+    def count(directory):
+        for pattern in ("raw/*", "ucm-adapt-v2/*/???/*"):
+            found.append(sorted(path.stat().st_size // 16384 for path in directory.glob(pattern)))
+
+    found = []
+    monkeypatch.setattr(mount, "drop_from_page_cache", count)
+    assert bench(*options, "--rounds", "1") == 0
+    assert found == 2 * [blocks_in_files]
+    assert f"{blocks_in_files[-1]} to a chunk" in capsys.readouterr().out
+
+
 def test_blocks_that_are_not_whole_pages_use_buffered_io(bench, capsys):
     assert bench("--block-size", "3000", "--fragments", "3") == 0
     assert "buffered I/O" in capsys.readouterr().out
@@ -100,6 +122,7 @@ def test_a_mount_without_direct_io_is_recognised(tmp_path, monkeypatch):
     ("options", "message"),
     [
         (["--fragments", "5"], "does not divide into 5 equal fragments"),
+        (["--chunk-blocks", "9"], "8 blocks fill no chunk of 9"),
         (["--total-size", "4K"], "holds no block of 16384"),
         (["--total-size", "1000000G"], "lower --total-size"),
     ],

@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ucm_adapt.store import Partition, Store, StoreConfig
+from ucm_adapt.store import Chunk, ChunkPartition, Store, StoreConfig
 from ucm_adapt.tools.bench.raw import RawFiles, drop_from_page_cache, supports_direct_io
 from ucm_adapt.tools.bench.report import Report, Timing
 from ucm_adapt.tools.bench.workload import BenchError, Pages, Workload, finish, seconds
@@ -19,7 +19,7 @@ from ucm_adapt.tools.output.progress import Progress
 
 OPERATIONS = ("dump", "cold load", "warm load", "lookup")
 
-_PARTITION = Partition(bytes(16))
+_PARTITION = ChunkPartition(bytes(16))
 # The deadlines are an hour, because a slow mount is a result to report and not a failure.
 _TIMEOUT_MS = 3_600_000
 
@@ -97,6 +97,9 @@ class _Round:
         self._source = source
         self._target = target
         self._hashes = [os.urandom(32) for _ in range(workload.blocks)]
+        self._chunks = [
+            Chunk(self._hashes[each[-1]], each[0], len(each)) for each in workload.chunks
+        ]
         threads = StoreConfig.posix_data_trans_concurrency
         self._raw = RawFiles(directory / "raw", workload, threads, direct)
 
@@ -105,7 +108,7 @@ class _Round:
         with self._store("Posix") as store:
             store_s = seconds(
                 lambda: finish(
-                    store.dump(_PARTITION, self._hashes, source.memory, source.slots),
+                    store.dump(_PARTITION, self._chunks, source.memory, source.slots),
                     len(self._hashes),
                 )
             )
@@ -127,7 +130,10 @@ class _Round:
         with self._store("Posix") as store:
             store_s = seconds(
                 lambda: finish(
-                    store.lookup(_PARTITION, self._hashes, prefix=True), len(self._hashes)
+                    store.lookup_prefix(
+                        _PARTITION, self._hashes, chunk_blocks=self._workload.chunk_blocks
+                    ),
+                    len(self._hashes),
                 )
             )
         return store_s, seconds(self._raw.stat)
@@ -135,7 +141,7 @@ class _Round:
     def _load(self, store: Store) -> float:
         return self._read(
             lambda target: finish(
-                store.load(_PARTITION, self._hashes, target.memory, target.slots), len(self._hashes)
+                store.load(_PARTITION, self._chunks, target.memory, target.slots), len(self._hashes)
             )
         )
 

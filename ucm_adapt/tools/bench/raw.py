@@ -13,11 +13,11 @@ from ucm_adapt.tools.bench.workload import Pages, Workload
 
 
 class RawFiles:
-    """One plain file for each block, without the store's header, checksum, rename or copy."""
+    """One plain file for each chunk, without the store's header, checksum, rename or copy."""
 
     def __init__(self, directory: Path, workload: Workload, threads: int, direct: bool) -> None:
         directory.mkdir()
-        self._paths = [str(directory / str(block)) for block in range(workload.blocks)]
+        self._paths = {str(directory / str(n)): blocks for n, blocks in enumerate(workload.chunks)}
         self._block_size = workload.block_size
         self._threads = threads
         self._direct = os.O_DIRECT if direct else 0
@@ -38,15 +38,15 @@ class RawFiles:
     def _transfer(
         self, pages: Pages, flags: int, syscall: Callable[[int, list[memoryview]], int]
     ) -> None:
-        """Reads or writes every file. The threads take their blocks from one shared iterator."""
-        blocks, size = iter(enumerate(self._paths)), self._block_size
+        """Reads or writes every file. The threads take their files from one shared iterator."""
+        files, size = iter(self._paths.items()), self._block_size
         stopped = False
 
         def work() -> None:
-            for block, path in blocks:
+            for path, blocks in files:
                 if stopped:
                     return
-                remaining = memoryview(pages.buffer)[block * size : (block + 1) * size]
+                remaining = memoryview(pages.buffer)[blocks.start * size : blocks.stop * size]
                 descriptor = os.open(path, flags, 0o600)
                 try:
                     while remaining and (count := syscall(descriptor, [remaining])):
@@ -59,7 +59,7 @@ class RawFiles:
                 for worker in [pool.submit(work) for _ in range(self._threads)]:
                     worker.result()
             finally:
-                # After an error or Ctrl-C, the other threads end at their next block.
+                # After an error or Ctrl-C, the other threads end at their next file.
                 stopped = True
 
 

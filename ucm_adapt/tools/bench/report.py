@@ -47,6 +47,7 @@ class Report:
         title = (
             f"{printable(self.directory)}: {workload.blocks} blocks of "
             f"{workload.block_label} in {workload.fragments} fragments, "
+            f"{workload.chunk_blocks} to a chunk, "
             f"{'direct' if self.direct_io else 'buffered'} I/O, median of {self.rounds}"
         )
         rows = [["", "store", "raw", "speed", "raw is"]]
