@@ -48,8 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, summary in (
         ("ls", "List the namespaces, with their model, size and age."),
         ("explain", "Name the fields that keep namespaces from sharing blocks."),
-        ("scrub", "Verify every block, and remove the damaged ones."),
-        ("prune", "Remove namespaces, or the blocks that have gone unused longest."),
+        ("scrub", "Verify every file, and remove the damaged ones."),
+        ("prune", "Remove namespaces, or the files that have gone unused longest."),
     ):
         action = actions.add_parser(name, help=summary, description=summary)
         action.set_defaults(dry_run=False)
@@ -62,8 +62,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
                 default=[],
                 help="only this one, by the start of its id; can be repeated",
             )
+        action.add_argument(
+            "--stored-format",
+            type=int,
+            choices=(1, 2),
+            help="only the namespaces in this format; earlier releases wrote format 1",
+        )
         if name == "prune":
-            action.epilog = "With --namespace alone, the whole namespace goes."
+            action.epilog = "With --namespace or --stored-format alone, whole namespaces go."
             action.add_argument(
                 "--older-than", metavar="AGE", type=age, help="unused for so long, such as 7d"
             )
@@ -77,12 +83,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from ucm_adapt.config import paths
+    from ucm_adapt.store.names import FORMATS
     from ucm_adapt.tools.output.progress import progress_bar
     from ucm_adapt.tools.store.tree import Tree
 
     roots = [Path(root) for root in paths.from_arguments(args.directories)]
+    formats = [each for each in FORMATS if args.stored_format in (None, each.number)]
     with progress_bar() as progress:
-        tree = Tree(roots, progress, args.dry_run)
+        tree = Tree(roots, progress, args.dry_run, formats)
         report = _run_action(tree, args)
     if args.format == "json":
         print(json.dumps({**dataclasses.asdict(report), "errors": tree.errors}, indent=2))
@@ -104,6 +112,9 @@ def _run_action(
         return explain.explain(tree, args.namespace)
     if args.action == "scrub":
         return scrub.scrub(tree, args.namespace)
-    if not args.namespace and args.older_than is None and args.max_size is None:
-        raise UcmError("say what to prune, with --namespace, --older-than or --max-size")
+    has_limit = args.older_than is not None or args.max_size is not None
+    if not (args.namespace or args.stored_format or has_limit):
+        raise UcmError(
+            "say what to prune, with --namespace, --stored-format, --older-than or --max-size"
+        )
     return prune.prune(tree, args.namespace, args.older_than, args.max_size)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -123,10 +123,17 @@ class Match(NamedTuple):
         return lines
 
 
-def nearest(ours: Manifest, others: Iterable[Manifest]) -> Match | None:
-    """The other namespace that is most like ours, or None if there is no other."""
+def nearest(
+    ours: Manifest,
+    others: Iterable[Manifest],
+    align: Callable[[Manifest, Manifest], tuple[Manifest, Manifest]] | None = None,
+) -> Match | None:
+    """The other namespace that is most like ours, or None if there is no other.
+
+    `align` removes from each pair of manifests whatever is not to be compared.
+    """
     matches = [
-        Match(ours, other, differences(ours, other))
+        Match(ours, other, differences(*(align(ours, other) if align else (ours, other))))
         for other in others
         if other.namespace != ours.namespace
     ]

@@ -27,3 +27,9 @@ def age_text(seconds: float | None) -> str:
 def counted(count: int, noun: str) -> str:
     """Formats a count with its noun: `1 block`, `2 blocks`."""
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def files_text(chunks: int, blocks: int) -> str:
+    """Counts format 2's files and format 1's: `2 chunks`, or `2 chunks and 1 block`."""
+    counts = [counted(n, noun) for n, noun in ((chunks, "chunk"), (blocks, "block")) if n]
+    return " and ".join(counts) or "0 files"

@@ -1,4 +1,4 @@
-"""`ucm-adapt store prune`: removes whole namespaces, or blocks in the order of eviction."""
+"""`ucm-adapt store prune`: removes whole namespaces, or files in the order of eviction."""
 
 from __future__ import annotations
 
@@ -10,23 +10,46 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ucm_adapt.store import names
-from ucm_adapt.tools.output.units import counted, size_text
+from ucm_adapt.tools.output.units import counted, files_text, size_text
 from ucm_adapt.tools.store.tree import File, StoredNamespace, Tree
 
-# Blocks with the same time of use are ordered by this many hex digits of their hashes.
+# Files with the same time of use are ordered by this many hex digits of their hashes.
 _TIE_DIGITS = 8
 _SIZE_BITS = 64
 
 
 @dataclass
 class NamespaceTotals:
-    """What was removed from one namespace, and what it keeps."""
+    """What was removed from one namespace, and what it keeps.
+
+    A file counts as a chunk in format 2, and as a block in format 1.
+    """
 
     namespace: str
     removed_blocks: int = 0
     removed_bytes: int = 0
     kept_blocks: int = 0
     kept_bytes: int = 0
+    format: int = 1
+    removed_chunks: int = 0
+    kept_chunks: int = 0
+
+    def count(self, size: int, is_removed: bool) -> None:
+        chunks, blocks = (1, 0) if self.format == 2 else (0, 1)
+        if is_removed:
+            self.removed_chunks += chunks
+            self.removed_blocks += blocks
+            self.removed_bytes += size
+        else:
+            self.kept_chunks += chunks
+            self.kept_blocks += blocks
+            self.kept_bytes += size
+
+    def line(self) -> str:
+        files = files_text(
+            self.removed_chunks + self.kept_chunks, self.removed_blocks + self.kept_blocks
+        )
+        return f"{self.namespace}: {self.removed_chunks + self.removed_blocks} of {files}"
 
 
 @dataclass(frozen=True)
@@ -37,17 +60,15 @@ class PruneReport:
     removed_blocks: int
     removed_bytes: int
     namespaces: list[NamespaceTotals]
+    removed_chunks: int = 0
 
     def lines(self) -> list[str]:
         verb = "Would remove" if self.dry_run else "Removed"
         kept = size_text(sum(total.kept_bytes for total in self.namespaces))
+        removed = files_text(self.removed_chunks, self.removed_blocks)
         return [
-            *(
-                f"{total.namespace}: {total.removed_blocks} of "
-                f"{counted(total.removed_blocks + total.kept_blocks, 'block')}"
-                for total in self.namespaces
-            ),
-            f"{verb} {counted(self.removed_blocks, 'block')} ({size_text(self.removed_bytes)}), "
+            *(total.line() for total in self.namespaces),
+            f"{verb} {removed} ({size_text(self.removed_bytes)}), "
             f"leaving {kept} in {counted(len(self.namespaces), 'namespace')}.",
         ]
 
@@ -57,19 +78,19 @@ def prune(
 ) -> PruneReport:
     """Prunes the namespaces that `prefixes` selects.
 
-    Blocks that have gone unused for `older_than_s` are removed, and so are the least recently used
-    blocks beyond `max_bytes`. With neither limit, the namespaces are removed altogether.
+    Files that have gone unused for `older_than_s` are removed, and so are the least recently used
+    files beyond `max_bytes`. With neither limit, the namespaces are removed altogether.
     """
     namespaces = tree.select(prefixes)
     remove_all = older_than_s is None and max_bytes is None
-    # A block is removed if its `_recency` is below the cutoff.
+    # A file is removed if its `_recency` is below the cutoff.
     cutoff = math.inf if remove_all else -math.inf
     if older_than_s is not None:
         cutoff = (time.time_ns() - round(older_than_s * 1e9)) << 4 * _TIE_DIGITS
     if max_bytes is not None:
         cutoff = max(cutoff, _recency_cutoff(tree, namespaces, max_bytes))
 
-    # The files' times are read again here, so a block that has been used since the cutoff was
+    # The files' times are read again here, so one that has been used since the cutoff was
     # computed is kept.
     def prune_directory(fan_out: Path) -> list[tuple[int, bool]]:
         results = [
@@ -80,24 +101,19 @@ def prune(
             _remove_directory(tree, fan_out)
         return results
 
-    totals = {namespace.id: NamespaceTotals(namespace.id) for namespace in namespaces}
+    totals = {each: NamespaceTotals(each.id, format=each.format.number) for each in namespaces}
     for namespace, results in tree.visit(namespaces, "pruning", prune_directory):
-        total = totals[namespace.id]
-        for size, removed in results:
-            if removed:
-                total.removed_blocks += 1
-                total.removed_bytes += size
-            else:
-                total.kept_blocks += 1
-                total.kept_bytes += size
+        for size, is_removed in results:
+            totals[namespace].count(size, is_removed)
     if remove_all:
-        for namespace in namespaces:
-            # The manifest stays for as long as any block that it describes may be left.
-            if not totals[namespace.id].kept_blocks and not tree.failed_within(namespace):
+        for namespace, total in totals.items():
+            # The manifest stays for as long as any file that it describes may be left.
+            if not (total.kept_chunks or total.kept_blocks or tree.failed_within(namespace)):
                 _remove_metadata(tree, namespace)
+    chunks = sum(total.removed_chunks for total in totals.values())
     blocks = sum(total.removed_blocks for total in totals.values())
     size = sum(total.removed_bytes for total in totals.values())
-    return PruneReport(tree.dry_run, blocks, size, list(totals.values()))
+    return PruneReport(tree.dry_run, blocks, size, list(totals.values()), chunks)
 
 
 def _recency(file: File) -> int:

@@ -1,4 +1,4 @@
-"""`ucm-adapt store scrub`: verifies every block as a load would, and removes the damaged ones."""
+"""`ucm-adapt store scrub`: verifies every file as a load would, and removes the damaged ones."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ucm_adapt.store import Outcome, _native, names
-from ucm_adapt.tools.output.units import counted, size_text
+from ucm_adapt.tools.output.units import counted, files_text, size_text
 from ucm_adapt.tools.store.tree import File, Tree
 
-# Verification reads a whole file and then copies it. To bound the memory, files above 16 MiB are
+# Verification reads a whole file, and can copy it. To bound the memory, files above 16 MiB are
 # verified one at a time, and files above 4 GiB are not verified.
 _LARGE_FILE_BYTES, _MAX_FILE_BYTES = 1 << 24, 1 << 32
 _large_file_lock = threading.Lock()
@@ -30,7 +30,10 @@ class Finding:
 
 @dataclass
 class ScrubReport:
-    """The result of `store scrub`. The field names are the keys of the JSON output."""
+    """The result of `store scrub`. The field names are the keys of the JSON output.
+
+    A file counts as a chunk in format 2, and as a block in format 1.
+    """
 
     dry_run: bool
     checked_blocks: int = 0
@@ -40,18 +43,23 @@ class ScrubReport:
     damaged: list[Finding] = field(default_factory=list)
     # The files that could not be judged, such as those of a newer format. They are kept.
     unverified: list[Finding] = field(default_factory=list)
+    checked_chunks: int = 0
+    removed_chunks: int = 0
 
     def lines(self) -> list[str]:
+        checked = files_text(self.checked_chunks, self.checked_blocks)
         return [
             *(f"damaged: {each.path}: {each.reason}" for each in self.damaged),
             *(f"kept, but not verified: {each.path}: {each.reason}" for each in self.unverified),
-            f"Checked {counted(self.checked_blocks, 'block')} ({size_text(self.checked_bytes)}): "
+            f"Checked {checked} ({size_text(self.checked_bytes)}): "
             f"{len(self.damaged)} damaged. {'Would remove' if self.dry_run else 'Removed'} "
-            f"{counted(self.removed_blocks, 'block')} and "
+            f"{files_text(self.removed_chunks, self.removed_blocks)} and "
             f"{counted(self.removed_temporary_files, 'abandoned temporary file')}.",
         ]
 
     def add(self, other: ScrubReport) -> None:
+        self.checked_chunks += other.checked_chunks
+        self.removed_chunks += other.removed_chunks
         self.checked_blocks += other.checked_blocks
         self.checked_bytes += other.checked_bytes
         self.removed_blocks += other.removed_blocks
@@ -94,20 +102,25 @@ def _verify_file(tree: Tree, file: File, report: ScrubReport) -> None:
         os.posix_fadvise(source.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         data = source.read()
         os.posix_fadvise(source.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        block, group, shard = file.path.name.split(".")
+        name, group, shard, *owner = file.path.name.split(".")
         namespace = bytes.fromhex(file.path.parents[1].name)
         outcome, reason = _native.check_block(
-            data, namespace, bytes.fromhex(block), int(group), int(shard)
+            data, namespace, bytes.fromhex(name), int(group), int(shard), *map(bytes.fromhex, owner)
         )
         # A server may have found the same damage and replaced the file since it was opened here.
         # The new file must not be removed.
         is_still_damaged = outcome == Outcome.DAMAGED and os.path.samestat(
             os.fstat(source.fileno()), file.path.lstat()
         )
-    report.checked_blocks += 1
+    is_removed = is_still_damaged and tree.remove(file)
+    if owner:
+        report.checked_chunks += 1
+        report.removed_chunks += is_removed
+    else:
+        report.checked_blocks += 1
+        report.removed_blocks += is_removed
     report.checked_bytes += len(data)
     if is_still_damaged:
         report.damaged.append(Finding(str(file.path), reason))
-        report.removed_blocks += tree.remove(file)
-    elif outcome == Outcome.FAILED:
+    elif outcome not in (Outcome.OK, Outcome.DAMAGED):
         report.unverified.append(Finding(str(file.path), reason))

@@ -1,7 +1,8 @@
 """Walks a store's directories, and finds the files that have the store's own names.
 
-The layout is `ROOT/ucm-adapt-v1/NAMESPACE/FAN_OUT/BLOCK`, as docs/format.md describes. Servers may
-be running, so any file can appear, change or vanish at any moment.
+The layout is `ROOT/FORMAT/NAMESPACE/FAN_OUT/FILE`, as docs/format.md describes. A file is a chunk
+in format 2, and a block in format 1. Servers may be running, so any file can appear, change or
+vanish at any moment.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import re
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -40,7 +41,8 @@ class StoredNamespace:
     """A namespace on disk, with its directory in each root that has one."""
 
     id: str
-    directories: list[Path]
+    directories: list[Path] = field(compare=False)
+    format: names.Format = names.FORMAT_1
 
     def manifest(self) -> Manifest:
         """Reads the manifest from any root, or raises ValueError with the reason why not."""
@@ -54,20 +56,32 @@ class Tree:
     """The namespaces and files below one store's roots.
 
     A file that cannot be read or removed does not stop an action. It is skipped, and described in
-    `errors`. With `dry_run`, nothing is removed.
+    `errors`. With `dry_run`, nothing is removed. Only the namespaces of `formats` are seen.
     """
 
-    def __init__(self, roots: Sequence[Path], progress: Progress, dry_run: bool = False) -> None:
+    def __init__(
+        self,
+        roots: Sequence[Path],
+        progress: Progress,
+        dry_run: bool = False,
+        formats: Sequence[names.Format] = names.FORMATS,
+    ) -> None:
         self.dry_run = dry_run
         self._failures: dict[Path, str] = {}
         self._progress = progress
-        found: dict[str, list[Path]] = {}
+        found: dict[tuple[str, names.Format], list[Path]] = {}
         # Two roots may be the same directory by different paths, and it must be counted once.
-        tops = {top.resolve(): top for top in map(_top_of, roots)}
-        for top in tops.values():
-            for directory in self._directories(top, names.NAMESPACE):
-                found.setdefault(directory.name, []).append(directory)
-        self.namespaces = [StoredNamespace(*each) for each in sorted(found.items())]
+        tops = {top.resolve(): (top, each) for root in roots for top, each in _tops_of(root)}
+        for top, stored_as in tops.values():
+            for directory in (
+                self._directories(top, names.NAMESPACE) if stored_as in formats else ()
+            ):
+                found.setdefault((directory.name, stored_as), []).append(directory)
+        self.namespaces = [
+            StoredNamespace(name, directories, stored_as)
+            for (name, stored_as), directories in sorted(found.items())
+        ]
+        self._formats = {path: each.format for each in self.namespaces for path in each.directories}
 
     @property
     def errors(self) -> list[str]:
@@ -107,13 +121,17 @@ class Tree:
         finally:
             pool.shutdown(cancel_futures=True)
 
+    def format_of(self, fan_out: Path) -> names.Format:
+        return self._formats[fan_out.parent]
+
     def blocks(self, fan_out: Path) -> list[File]:
-        """Lists the block files that belong in a fan-out directory."""
+        """Lists the files of chunks or blocks that belong in a fan-out directory."""
+        pattern = self.format_of(fan_out).file_name
 
-        def is_block(name: str) -> bool:
-            return name.startswith(fan_out.name) and bool(names.BLOCK.fullmatch(name))
+        def belongs(name: str) -> bool:
+            return name.startswith(fan_out.name) and bool(pattern.fullmatch(name))
 
-        return self.files(fan_out, is_block)
+        return self.files(fan_out, belongs)
 
     def abandoned(self, directory: Path, now_ns: int) -> list[File]:
         """Lists the temporary files that are so old that their writer must have been killed."""
@@ -162,8 +180,8 @@ class Tree:
         return names.directories(parent, name)
 
 
-def _top_of(root: Path) -> Path:
-    """Returns the `ucm-adapt-v1` directory of a root. The user may also name it directly."""
+def _tops_of(root: Path) -> list[tuple[Path, names.Format]]:
+    """Returns each format's directory in a root. The user may also name one of them directly."""
     try:
         is_directory = stat.S_ISDIR(os.stat(root).st_mode)
     except OSError as error:
@@ -171,8 +189,10 @@ def _top_of(root: Path) -> Path:
     if not is_directory:
         raise UcmError(f'"{root}" is not a directory')
     resolved = root.resolve()
-    if names.TOP in resolved.parts[-3:-1]:
-        raise UcmError(f'"{root}" is inside a store; give the directory that holds {names.TOP}')
-    if resolved.name == names.TOP and not (root / names.TOP).exists():
-        return root
-    return root / names.TOP
+    tops = [(root / each.top, each) for each in names.FORMATS]
+    for each in names.FORMATS:
+        if each.top in resolved.parts[-3:-1]:
+            raise UcmError(f'"{root}" is inside a store; give the directory that holds {each.top}')
+        if resolved.name == each.top and not any(top.exists() for top, _ in tops):
+            return [(root, each)]
+    return tops
