@@ -112,11 +112,15 @@ KEYS = {
     ),
     **_replaced_by("enable_record_traces", flexkv="enable_trace"),
     **_replaced_by("trace_directory", flexkv="trace_file_path"),
-    **_advise(
-        "blocks have the engine's size, so remove it, and set vLLM's --block-size or SGLang's "
-        "--page-size",
+    **_replaced_by(
+        "chunk_tokens",
+        ", which counts tokens",
         lmcache="chunk_size",
         vllm="blocks_per_chunk store_chunk_size",
+    ),
+    **_advise(
+        "set vLLM's --block-size or SGLang's --page-size, and use \"chunk_tokens\" for the tokens "
+        "in a stored object",
         hicache="page_size",
         flexkv="tokens_per_block",
     ),

@@ -10,6 +10,7 @@ an *equivalent* namespace, which differs only in such settings.
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Sequence
 
@@ -17,10 +18,11 @@ from ucm_adapt.keys import Namespace
 from ucm_adapt.log import logger
 from ucm_adapt.namespace.equivalence import Normalizer
 from ucm_adapt.namespace.fields import Fields
-from ucm_adapt.store import StoreConfig, mounts, names, policy_state
+from ucm_adapt.store import StoreConfig, manifests, mounts, names, policy_state
 from ucm_adapt.store.manifests import Manifest, differences
 from ucm_adapt.store.storage_calls import call_on_roots
 
+_LOGGED_FIELDS = 6
 # The fields of format 1's id. Never add to these sets. The last three names in each are those that
 # keep a launch away from blocks which the last release stored for other KV, or stored wrongly.
 _SERVER_FIELDS = {
@@ -72,7 +74,20 @@ def _equivalent(own: Namespace, stored: Sequence[Manifest], normalize: Normalize
             differing = "; ".join(map(str, differences(ours, theirs)))
             logger.info("format 1 has the same KV in %s, although %s", theirs.namespace, differing)
             return bytes.fromhex(theirs.namespace)
+    _log_near_match(ours, stored, normalize)
     return None
+
+
+def _log_near_match(ours: Manifest, stored: Sequence[Manifest], normalize: Normalizer) -> None:
+    """Tells an operator who has just upgraded why a similar namespace's blocks will not hit."""
+
+    def normalized(manifest: Manifest) -> Manifest:
+        return dataclasses.replace(manifest, fields=dict(normalize(manifest.fields)))
+
+    match = manifests.nearest(normalized(ours), map(normalized, stored))
+    if match is not None and match.is_near and (reasons := match.describe(_LOGGED_FIELDS)):
+        name, because = match.theirs.namespace, "; ".join(reasons)
+        logger.info("the format-1 blocks of %s are not read, because %s", name, because)
 
 
 def _later_fields(fields: Fields) -> list[str]:

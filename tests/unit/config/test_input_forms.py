@@ -278,7 +278,8 @@ def test_a_servers_address_is_never_taken_for_a_directory():
     ("theirs", "ours"),
     [
         ("max_local_disk_size", '"posix_capacity_gb"'),
-        ("chunk_size", "--block-size"),
+        ("chunk_size", 'use "chunk_tokens"'),
+        ("page_size", "--page-size"),
         ("lmcache.max_local_cpu_size", '"cache_buffer_capacity_gb"'),
         ("LMCACHE_LOCAL_DISK", '"storage_backends"'),
         ("max_local_disk_sze", '"posix_capacity_gb"'),

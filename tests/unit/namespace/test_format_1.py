@@ -96,6 +96,16 @@ def test_a_launch_with_a_field_that_format_1_never_had_reads_none_of_it(config, 
     assert "format 1 is not read, since its namespaces do not cover later" in caplog.text
 
 
+def test_a_launch_says_why_it_reads_no_blocks_of_a_similar_one(config, caplog):
+    caplog.set_level("INFO", "ucm_adapt")
+    old = stored(config, launch(8192, dtype="half"))
+    assert choose(config, launch(dtype="float")).format_1 is None
+    because = 'dtype is "float", not "half"'
+    assert caplog.messages == [
+        f"the format-1 blocks of {old.hex()} are not read, because {because}"
+    ]
+
+
 def test_a_launch_prefers_its_own_id_to_an_equivalent_one(config):
     launches = [launch(2048), launch(4096)]
     ids = [stored(config, fields) for fields in launches]

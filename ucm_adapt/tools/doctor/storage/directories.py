@@ -18,12 +18,12 @@ from ucm_adapt.tools.bench.workload import BenchError, Workload, seconds
 from ucm_adapt.tools.doctor import child
 from ucm_adapt.tools.doctor.findings import Finding, Topic
 from ucm_adapt.tools.doctor.storage.mount_table import Mount, mount_of
-from ucm_adapt.tools.output.units import size_text
+from ucm_adapt.tools.output.units import counted, size_text
 
 # The time that a child process has for each finding.
 TIMEOUT_S = 20
 
-_WORKLOAD = Workload(block_size=1 << 20, fragments=64, blocks=16)
+_WORKLOAD = Workload(block_size=1 << 20, fragments=64, blocks=16, chunk_blocks=4)
 _LOOKUPS = 5
 # The directories that are diagnosed at once. Each takes a process, with the workload in its memory.
 _MAX_CHILDREN = 8
@@ -90,6 +90,7 @@ def diagnose_in_child(root: str, config: StoreConfig) -> Iterator[Finding]:
         yield (lookups := assess_latency(topic, latency, config))
         usage = shutil.disk_usage(root)
         yield assess_space(topic, usage.free, usage.total, config)
+        yield from _format_1_findings(topic, root)
         # On a mount that is already known to be slow, the measurement could take minutes.
         if not lookups.fix:
             yield _measure_speed(topic, Path(root), config)
@@ -144,6 +145,13 @@ def assess_space(topic: Topic, free: int, total: int, config: StoreConfig) -> Fi
     return topic.ok(text, **figures)
 
 
+def _format_1_findings(topic: Topic, root: str) -> Iterator[Finding]:
+    if found := len(names.directories(Path(root, names.FORMAT_1.top), names.NAMESPACE)):
+        text = f"an earlier release left {counted(found, 'namespace')} in format 1, which servers "
+        text += "also read; `ucm-adapt store prune --stored-format 1` removes that"
+        yield topic.ok(text, format_1_namespaces=found)
+
+
 def _lookup_seconds(root: str) -> float:
     """Times a `stat` of a random name, for which no client-side cache can have an answer."""
     path = Path(root, f"ucm-adapt-doctor-{secrets.token_hex(8)}")
@@ -154,17 +162,18 @@ def _measure_speed(topic: Topic, root: Path, config: StoreConfig) -> Finding:
     """Runs a small `ucm-adapt bench` in the directory."""
     # Another user's server may have created the store. Then this user needs write access only to
     # the store's own top directory, and not to the root.
-    directory = root / names.TOP if (root / names.TOP).is_dir() else root
+    top = root / names.FORMAT_2.top
+    directory = top if top.is_dir() else root
     if not os.access(directory, os.W_OK | os.X_OK):
         fix = "mount it for writing, give it a group of the server's user, and `chmod 2770` it"
         return topic.warning(f"{directory} cannot be written, so it can only serve hits", fix)
     try:
         report = measure(directory, _WORKLOAD, 1, config.io_direct, lambda *_: None)
     except BenchError as error:
-        return topic.problem(f"blocks cannot be stored: {error}", "make room, or mend the mount")
+        return topic.problem(f"chunks cannot be stored: {error}", "make room, or mend the mount")
     speeds = {timing.operation: _WORKLOAD.size / timing.store_s / 1e9 for timing in report.timings}
     save, load = speeds["dump"], speeds["cold load"]
-    text = f"{size_text(_WORKLOAD.size)} of blocks were saved at {save:.2g} GB/s"
+    text = f"{size_text(_WORKLOAD.size)} of chunks were saved at {save:.2g} GB/s"
     text += f" and loaded at {load:.2g}, with {'direct' if report.direct_io else 'buffered'} I/O"
     figures = {"save_gb_per_s": save, "load_gb_per_s": load, "direct_io": report.direct_io}
     if config.io_direct and not report.direct_io:
