@@ -124,8 +124,9 @@ void BindStore(nb::module_& m) {
       .def("dump",
            [](StoreHandle& store, const PyPartition& partition, const PyChunks& chunks,
               const MemoryHandle& memory, std::vector<size_t> slots, PyUse use, double timeout,
-              const FenceHandle& after) {
+              const FenceHandle& after, bool write_through) {
              Transfer transfer = ToTransfer(partition, chunks, memory, std::move(slots), use);
+             transfer.write_through = write_through;
              nb::gil_scoped_release release;
              transfer.after = after.fence;
              return store.Dump(std::move(transfer), Seconds(timeout));

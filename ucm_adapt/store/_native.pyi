@@ -177,6 +177,7 @@ class Store:
         use: _Use,
         timeout: float,
         after: Fence,
+        write_through: bool,
         /,
     ) -> Task: ...
     def prefetch(

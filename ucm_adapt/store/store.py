@@ -237,15 +237,19 @@ class Store:
         use: Use | None = None,
         timeout: float | None = None,
         tag: object = None,
+        write_through: bool = True,
     ) -> Task:
         """Save the block in each slot. Do not change the slots until `Task.released`.
 
-        A `Chunk` replaces a stored one that has its hash and fewer blocks.
+        A `Chunk` replaces a stored one that has its hash and fewer blocks. Without `write_through`,
+        the blocks go only to the memory tier.
         """
+        if not (write_through or self.config.has_memory_tier):
+            raise ValueError("a dump without write_through needs a pipeline with the Cache stage")
         seconds = self._transfer_timeout(timeout)
         after = memory.device.record_fence(stream)
         task = self._native.dump(
-            partition, hashes, memory.native, slots, use or Use.now(), seconds, after
+            partition, hashes, memory.native, slots, use or Use.now(), seconds, after, write_through
         )
         self._policy_file.start(partition)
         return self._track(task, memory, tag)

@@ -64,6 +64,7 @@ struct Transfer : Usage {
   std::vector<size_t> slots;
   PartRange parts{};               // The parts to load. A dump always takes every part.
   std::shared_ptr<Fence> after{};  // If set, no copy starts before this fence.
+  bool write_through = true;       // If not set, a dump ends in the Cache stage.
 };
 
 // Every method is thread-safe, and returns without waiting for storage. A stage settles each block

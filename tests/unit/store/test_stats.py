@@ -4,6 +4,8 @@ import errno
 import threading
 import time
 
+import pytest
+
 from tests.block_files import block_files
 from tests.unit.store.test_store import DATA, HASHES, PARTITION, PARTS, dump
 from tests.waiting import until
@@ -30,6 +32,17 @@ def test_each_tier_counts_what_it_served_itself(tmp_path):
         "cache": StageStats(4, 2, 1, BLOCK, 3, 3 * BLOCK, 0, 0, 2 * 8192, store.cache_bytes),
         "posix": StageStats(2, 1, 2, 2 * BLOCK, 3, 3 * BLOCK),
     }
+
+
+def test_a_dump_without_write_through_reaches_only_the_memory_tier(tmp_path):
+    with Store(StoreConfig([tmp_path], store_pipeline="Cache|Posix")) as store:
+        task = dump(store, write_through=False)
+        assert task.wait() and task.prefix() == 3
+        load(store, HASHES)
+    assert store.stats()["cache"].loaded_blocks == 3 and not block_files(tmp_path)
+    without_tier = Store(StoreConfig([tmp_path], store_pipeline="Posix"))
+    with without_tier as store, pytest.raises(ValueError, match="Cache stage"):
+        dump(store, write_through=False)
 
 
 def test_a_block_counts_once_however_it_is_saved_and_loaded(tmp_path):

@@ -127,9 +127,12 @@ class CacheExecutor : public std::enable_shared_from_this<CacheExecutor> {
     return load_pool_.Submit(copy, chunk.in_task.blocks);
   }
 
+  bool IsFlushed(const Chunk& chunk) const { return next && chunk.transfer().write_through; }
+
   Status CopyOut(const Chunk& chunk) {
     const Wanted wanted = [&] { return chunk.Pending(); };
-    const auto reservation = next ? ReserveDirtyBytes(chunk.raw_size(), wanted) : nullptr;
+    const auto reservation =
+        IsFlushed(chunk) ? ReserveDirtyBytes(chunk.raw_size(), wanted) : nullptr;
     const Buffer bytes = block_index.Allocate(chunk.raw_size(), wanted);
     if (!bytes) return {Outcome::kCancelled};
     CopyFromEngine(chunk, chunk.transfer().parts, AsChunkBuffer({bytes, chunk.extent()}),
@@ -141,7 +144,7 @@ class CacheExecutor : public std::enable_shared_from_this<CacheExecutor> {
                         const std::shared_ptr<void>& reservation) {
     block_index.Insert(chunk, bytes);
     counters->CountDump(chunk.in_task.blocks, chunk.raw_size());
-    if (next) {
+    if (IsFlushed(chunk)) {
       QueueFlush(chunk, bytes, reservation);
     } else {
       chunk.Settle({});

@@ -59,6 +59,7 @@ class FileReader::Read {
 
   void Run(Directory& directory) {
     const Status status = CatchAsStatus([&] {
+      const LinkShare::Turn turn = reader_.link_.Read();
       StoredFile source(directory, first_.address());
       return ReadSlices(source);
     });
@@ -174,10 +175,11 @@ class FileReader::Read {
   std::optional<std::vector<Chunk>> waiters_;
 };
 
-FileReader::FileReader(const PosixOptions& options, Counters& counters)
+FileReader::FileReader(const PosixOptions& options, Counters& counters, LinkShare& link)
     : expects_compression_(options.compress),
       slicer_(options.buffer_bytes / 2),
       counters_(counters),
+      link_(link),
       buffers_(options.buffer_bytes / 2),
       threads_("ucm-read", options.transfer_threads, options.max_queued_blocks) {}
 

@@ -5,6 +5,7 @@
 
 #include "core/thread_pool.h"
 #include "stages/buffer_pool.h"
+#include "stages/posix/link_share.h"
 #include "stages/posix/open_file.h"
 #include "stages/posix/slices.h"
 #include "stages/shared_reads.h"
@@ -19,7 +20,7 @@ Status ReadHeader(StoredFile& file, size_t expected_size, ChunkHeader& header, S
 // Thread-safe.
 class FileReader {
  public:
-  FileReader(const PosixOptions& options, Counters& counters);
+  FileReader(const PosixOptions& options, Counters& counters, LinkShare& link);
 
   void Prepare(const Memory& memory);
   // Returns false if the queue is full. `stage` must keep this object and the directory alive.
@@ -32,6 +33,7 @@ class FileReader {
   const bool expects_compression_;
   const Slicer slicer_;
   Counters& counters_;
+  LinkShare& link_;
   BufferPool buffers_;
   SharedReads reads_;
   ThreadPool threads_;

@@ -153,6 +153,8 @@ class FileWriter::Save : public std::enable_shared_from_this<Save> {
         return Status{Outcome::kCancelled};
       target_ = std::make_unique<NewFile>(directory_, chunk_.address());
     }
+    const LinkShare::Turn turn = writer_.link_.Write([&] { return chunk_.Pending(); });
+    if (!turn) return Status{Outcome::kCancelled};
     Status status = target_->Write(piece.offset, piece.bytes);
     if (status.ok() && !is_last) return std::nullopt;
     if (status.ok() && !is_first) {
@@ -194,12 +196,13 @@ class FileWriter::Save : public std::enable_shared_from_this<Save> {
 };
 
 FileWriter::FileWriter(const PosixOptions& options, Recency& recency, HealthMonitor& health,
-                       Counters& counters, Admit admit)
+                       Counters& counters, LinkShare& link, Admit admit)
     : compress_(options.compress),
       slicer_(options.buffer_bytes / 2),
       recency_(recency),
       health_(health),
       counters_(counters),
+      link_(link),
       admit_(std::move(admit)),
       buffers_(options.buffer_bytes / 2),
       copy_pool_("ucm-copy", kPosixCopyThreads, options.max_queued_blocks),

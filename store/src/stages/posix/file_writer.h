@@ -7,6 +7,7 @@
 #include "core/thread_pool.h"
 #include "stages/batch.h"
 #include "stages/buffer_pool.h"
+#include "stages/posix/link_share.h"
 #include "stages/posix/open_file.h"
 #include "stages/posix/slices.h"
 #include "ucm/posix_stage.h"
@@ -22,7 +23,7 @@ class FileWriter {
   using Admit = std::function<bool(size_t bytes, const std::function<bool()>& wanted)>;
 
   FileWriter(const PosixOptions& options, Recency& recency, HealthMonitor& health,
-             Counters& counters, Admit admit);
+             Counters& counters, LinkShare& link, Admit admit);
 
   void Prepare(const Memory& memory);
   // Returns false if the queue is full. `stage` must keep this object and the directory alive.
@@ -38,6 +39,7 @@ class FileWriter {
   Recency& recency_;
   HealthMonitor& health_;
   Counters& counters_;
+  LinkShare& link_;
   const Admit admit_;
   BufferPool buffers_;
   // Copies have their own pool, so that the engine gets its slots back even while writes are slow.

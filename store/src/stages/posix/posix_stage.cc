@@ -29,8 +29,9 @@ class PosixExecutor : public std::enable_shared_from_this<PosixExecutor> {
         files_(OnlyWhileMounted(std::move(files), options.roots)),
         recency_(options.max_age),
         collector_(options_, *files_, recency_, health, *counters),
-        reader_(options, *counters),
-        writer_(options, recency_, health, *counters,
+        link_(options.transfer_threads),
+        reader_(options, *counters, link_),
+        writer_(options, recency_, health, *counters, link_,
                 std::bind_front(&Collector::Admit, &collector_)),
         finder_(options, *counters, std::bind_front(&PosixExecutor::Find, this)),
         maintenance_pool_("ucm-maintenance", 3, 3),
@@ -131,6 +132,7 @@ class PosixExecutor : public std::enable_shared_from_this<PosixExecutor> {
   std::deque<Directory> directories_;
   Recency recency_;
   Collector collector_;
+  LinkShare link_;
   // Reads and writes have separate buffers, so that stuck writes cannot starve loads.
   FileReader reader_;
   FileWriter writer_;
