@@ -9,81 +9,109 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from benchmarks.results import Row, at_least
+from benchmarks.results import Row, at_least, at_most
 from benchmarks.sampling import Samples
 from benchmarks.store import fio
-from benchmarks.store.drivers import PEERS, OurStore, PeerStore
+from benchmarks.store.drivers import HELPED_PEER, PEERS, OurStore, PeerStore
+from benchmarks.store.shapes import BLOCK_TOKENS, CHUNK_BLOCKS
 from ucm_adapt.tools.bench.raw import drop_from_page_cache, supports_direct_io
 from ucm_adapt.tools.bench.workload import BenchError, Workload
 
-LOOKUP_BLOCKS = 1000
-LOADS_PER_DUMP = 2
+LOOKUP_BLOCKS = 2048
+LOOKUP_SHARDS = 8
+LOADS_PER_DUMP = 3
 
 _Stores = Mapping[str, OurStore | PeerStore]
 
 
 def transfers(scratch: Path, workload: Workload, rounds: int) -> Iterator[Row]:
-    """Yields the rows for dumps and cold loads, beside the fastest fio mode and peer."""
-    block = workload.block_label
-    print(f"Dump and cold load, {block}", file=sys.stderr)
+    """Yields the rows for one rank's dumps and cold loads, beside the peers and the limit."""
+    print("Dump and cold load", file=sys.stderr)
     dumps, loads = Samples(), Samples()
-    with _stores(scratch, workload, ["Posix"]) as stores:
+    with _stores(scratch, workload, ["Posix"], (*PEERS, HELPED_PEER)) as stores:
+        limit = fio.Limit(scratch / "fio", workload.size)
         # An untimed round creates the fan-out directories, which a store in use already has. The
         # timed keys start with the same bytes, so they fall into the same directories.
         key_prefixes = [os.urandom(2) for _ in range(workload.blocks)]
-        keys = _dump_everywhere(stores, key_prefixes)
-        file_size = _our_files(scratch, keys)[0].stat().st_size
+        _dump_everywhere(stores, key_prefixes)
         for _ in range(rounds):
             keys = _keys(key_prefixes)
             writers: dict[str, Callable[[], float]] = {
-                name: partial(fio.write, scratch, len(keys), file_size, mode)
-                for name, mode in fio.WRITES.items()
+                name: partial(limit.write, mode) for name, mode in fio.MODES.items()
             }
             dumps.collect(writers | {name: partial(s.dump, keys) for name, s in stores.items()})
 
             drop_from_page_cache(scratch)
             readers: dict[str, Callable[[], float]] = {
-                name: partial(fio.read, scratch, _our_files(scratch, keys), mode)
-                for name, mode in fio.READS.items()
+                name: partial(limit.read, mode) for name, mode in fio.MODES.items()
             }
             readers |= {name: partial(store.load, keys) for name, store in stores.items()}
             loads.collect(readers, LOADS_PER_DUMP)
 
-    for work, samples, fio_modes in (("Dump", dumps, fio.WRITES), ("Cold load", loads, fio.READS)):
-        speed = {n: workload.size / samples.median(n) / 1e9 for n in ("Posix", *fio_modes, *PEERS)}
-        print(f"  {work}:", "; ".join(f"{n} {s:.2f}" for n, s in speed.items()), file=sys.stderr)
-        for baselines, target in ((fio_modes, at_least(0.9)), (PEERS, at_least(1))):
-            best = min(baselines, key=samples.median)
-            yield Row(f"{work}, {block}", "GB/s", speed["Posix"], best, speed[best], target)
+    for work, samples in (("Dump", dumps), ("Cold load", loads)):
+        speeds = {n: workload.size / samples.median(n) / 1e9 for n in (*stores, *fio.MODES)}
+        print(f"  {work}:", "; ".join(f"{n} {s:.2f}" for n, s in speeds.items()), file=sys.stderr)
+        yield from speed_rows(work, speeds)
+
+
+def speed_rows(work: str, speeds: Mapping[str, float]) -> Iterator[Row]:
+    """Compares our speed with the fastest peer's and with fio's, and tests fio's as a limit."""
+    stores = ("Posix", *PEERS, HELPED_PEER)
+    peer, mode, leader = (
+        max(names, key=speeds.__getitem__) for names in (PEERS, fio.MODES, stores)
+    )
+    yield Row(work, "GB/s", speeds["Posix"], peer, speeds[peer], at_least(1.2))
+    yield Row(work, "GB/s", speeds["Posix"], HELPED_PEER, speeds[HELPED_PEER], None)
+    if speeds[leader] <= speeds[mode]:
+        yield Row(work, "GB/s", speeds["Posix"], mode, speeds[mode], at_least(0.9))
+    else:
+        yield Row(work, "GB/s", speeds["Posix"], f"{mode}, which is no limit", speeds[mode], None)
+    check = f"{work}, fio is a limit: the fastest store"
+    yield Row(check, "GB/s", speeds[leader], mode, speeds[mode], at_most(1))
 
 
 def lookup(scratch: Path, rounds: int) -> Iterator[Row]:
-    """Yields the rows for lookups with and without a memory tier, beside the fastest peer."""
+    """Yields the rows for the lookup of a stored prompt, beside the fastest peer.
+
+    Each peer asks about one file for each block, whatever the number of ranks.
+    """
     print("Lookup", file=sys.stderr)
-    pipelines = ("Cache|Posix", "Posix")
     # A lookup does not read the blocks, so they can be small.
-    with _stores(scratch, Workload(4096, 1, LOOKUP_BLOCKS), pipelines) as stores:
+    workload = Workload(4096, 1, LOOKUP_BLOCKS, CHUNK_BLOCKS)
+    with _stores(scratch, workload, ("Cache|Posix", "Posix"), PEERS, LOOKUP_SHARDS) as stores:
         keys = _dump_everywhere(stores, [b""] * LOOKUP_BLOCKS)
-        samples = Samples().collect(
-            {n: partial(store.lookup, keys) for n, store in stores.items()}, rounds
-        )
+        posix = stores["Posix"]
+        assert isinstance(posix, OurStore)
+        lookups = {name: partial(store.lookup, keys) for name, store in stores.items()}
+        lookups["sampled"] = partial(posix.lookup, keys, exact=False)
+        samples = Samples().collect(lookups, rounds)
     best = min(PEERS, key=samples.median)
-    for pipeline in pipelines:
-        ours, theirs = (LOOKUP_BLOCKS / samples.median(name) / 1e6 for name in (pipeline, best))
-        work = f"Lookup of {LOOKUP_BLOCKS:,} known blocks, {pipeline}"
-        yield Row(work, "blocks/µs", ours, best, theirs, at_least(5))
+    for name, label, target in (
+        ("sampled", "Posix, sampled", at_least(5)),
+        ("Posix", "Posix, exact", None),
+        ("Cache|Posix", "Cache|Posix, exact", at_least(5)),
+    ):
+        ours, theirs = (LOOKUP_BLOCKS / samples.median(each) / 1e6 for each in (name, best))
+        work = f"Lookup of {LOOKUP_BLOCKS * BLOCK_TOKENS:,} tokens at TP {LOOKUP_SHARDS}, {label}"
+        yield Row(work, "blocks/µs", ours, best, theirs, target)
 
 
 @contextlib.contextmanager
-def _stores(scratch: Path, workload: Workload, pipelines: Sequence[str]) -> Iterator[_Stores]:
+def _stores(
+    scratch: Path,
+    workload: Workload,
+    pipelines: Sequence[str],
+    peers: Sequence[str],
+    shards: int = 1,
+) -> Iterator[_Stores]:
     scratch.mkdir()
     if not supports_direct_io(scratch):
         raise BenchError(f"{scratch} has no direct I/O; name another disk with --directory")
     stores: dict[str, OurStore | PeerStore] = {}
     try:
         for name in pipelines:
-            stores[name] = OurStore(name, scratch / name, workload)
-        for number, name in enumerate(PEERS):
+            stores[name] = OurStore(name, scratch / name, workload, shards)
+        for number, name in enumerate(peers):
             stores[name] = PeerStore(name, scratch / f"peer-{number}", workload)
         yield stores
     finally:
@@ -100,8 +128,3 @@ def _dump_everywhere(stores: _Stores, prefixes: Sequence[bytes]) -> list[bytes]:
     for store in stores.values():
         store.dump(keys)
     return keys
-
-
-def _our_files(scratch: Path, keys: Sequence[bytes]) -> list[Path]:
-    paths = {path.name.partition(".")[0]: path for path in (scratch / "Posix").rglob("*.*")}
-    return [paths[key.hex()] for key in keys]

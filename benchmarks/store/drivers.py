@@ -1,55 +1,76 @@
 """Drives our store and the peers through one interface: `dump`, `load` and `lookup`.
 
-Each of those methods checks its result, and returns the seconds that the operation took.
+Each of those methods takes a key for each block, checks its result, and returns the seconds that
+the operation took.
 """
 
 from __future__ import annotations
 
 import json
+import random
 import subprocess
 from collections.abc import Sequence
-from dataclasses import astuple
 from pathlib import Path
 
 from benchmarks import peer_environment
-from ucm_adapt.store import Partition, Store, StoreConfig
+from benchmarks.store.shapes import CHUNK_BLOCKS
+from ucm_adapt.store import Chunk, ChunkPartition, Store, StoreConfig
 from ucm_adapt.tools.bench.workload import BenchError, Pages, Workload, finish, seconds
 
 PEERS = ("upstream, psync", "upstream, aio", "vLLM")
+# vLLM has no such option. This shows how much of our lead comes from huge pages alone.
+HELPED_PEER = "vLLM, given huge pages"
 
-_PARTITION = Partition(bytes(16))
+
+def chunks_of(keys: Sequence[bytes]) -> list[Chunk]:
+    """Returns the chunks that hold the blocks of `keys`. A chunk has its last block's name."""
+    starts = range(0, len(keys), CHUNK_BLOCKS)
+    return [Chunk(keys[first + CHUNK_BLOCKS - 1], first, CHUNK_BLOCKS) for first in starts]
 
 
 class OurStore:
-    """Our store, in this process."""
+    """Our store, in this process. It dumps to every one of its `shards`, and loads the first."""
 
-    def __init__(self, pipeline: str, root: Path | None, workload: Workload) -> None:
+    def __init__(
+        self, pipeline: str, root: Path | None, workload: Workload, shards: int = 1
+    ) -> None:
         self.source, self.target = Pages.random(workload), Pages(workload)
+        # An engine that has run for a while gives a request blocks that are not neighbours.
+        self._slots = random.sample(range(workload.blocks), workload.blocks)
+        self._partitions = [ChunkPartition(bytes(16), shard=shard) for shard in range(shards)]
         if root is not None:
             root.mkdir(parents=True)
         config = StoreConfig(
             [] if root is None else [str(root)],
             store_pipeline=pipeline,
-            cache_buffer_capacity_gb=workload.cache_gb,
+            cache_buffer_capacity_gb=workload.cache_gb * shards,
         )
         self._store = Store(config)
         self._store.prepare(self.source.memory)
 
     def dump(self, keys: Sequence[bytes]) -> float:
-        kv = self.source
-        return seconds(
-            lambda: finish(self._store.dump(_PARTITION, keys, kv.memory, kv.slots), len(keys))
-        )
+        arguments = (chunks_of(keys), self.source.memory, self._slots)
+
+        def work() -> None:
+            for partition in self._partitions:
+                finish(self._store.dump(partition, *arguments), len(keys))
+
+        return seconds(work)
 
     def load(self, keys: Sequence[bytes]) -> float:
-        kv = self.target
-        return kv.time_fill(
-            self.source,
-            lambda: finish(self._store.load(_PARTITION, keys, kv.memory, kv.slots), len(keys)),
+        arguments = (self._partitions[0], chunks_of(keys), self.target.memory, self._slots)
+        return self.target.time_fill(
+            self.source, lambda: finish(self._store.load(*arguments), len(keys))
         )
 
-    def lookup(self, keys: Sequence[bytes]) -> float:
-        return seconds(lambda: finish(self._store.lookup(_PARTITION, keys, prefix=True), len(keys)))
+    def lookup(self, keys: Sequence[bytes], exact: bool = True) -> float:
+        def work() -> None:
+            task = self._store.lookup_prefix(
+                self._partitions, keys, chunk_blocks=CHUNK_BLOCKS, exact=exact
+            )
+            finish(task, len(keys))
+
+        return seconds(work)
 
     def close(self) -> None:
         self._store.close(drain=0)
@@ -63,7 +84,8 @@ class PeerStore:
         self._name, self._log = name, root.with_suffix(".log")
         script = Path(__file__).with_name("peer_process.py")
         python = peer_environment.python_with_vllm_file_io()
-        arguments = (python, "-I", script, name, root, *astuple(workload))
+        sizes = (workload.block_size, workload.fragments, workload.blocks)
+        arguments = (python, "-I", script, name, root, *sizes)
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
                 list(map(str, arguments)),

@@ -14,6 +14,7 @@ from benchmarks import model
 from benchmarks.results import Row, at_least
 from benchmarks.sampling import Samples
 from benchmarks.store.drivers import OurStore
+from benchmarks.store.shapes import Shape
 from ucm_adapt.store import StoreConfig, _native
 from ucm_adapt.tools.bench.workload import Workload, seconds
 
@@ -24,9 +25,9 @@ _BYTES_PER_SAMPLE = 256 << 20
 _CODEC_REPEATS = 10
 
 
-def cache_load(workload: Workload, rounds: int) -> Row:
+def cache_load(name: str, workload: Workload, rounds: int) -> Row:
     """Compares a load from the memory tier with a memcpy on the same number of threads."""
-    work, threads = f"Load from Cache, {workload.block_label}", StoreConfig.cache_stream_number
+    work, threads = f"Load from Cache, {name}", StoreConfig.cache_stream_number
     print(work, file=sys.stderr)
     keys = [os.urandom(32) for _ in range(workload.blocks)]
     with (
@@ -45,28 +46,29 @@ def cache_load(workload: Workload, rounds: int) -> Row:
 
         ours.dump(keys)
         samples = Samples().collect({"ours": lambda: ours.load(keys), "memcpy": memcpy}, rounds)
-    speed, limit = (workload.size / samples.median(name) / 1e9 for name in ("ours", "memcpy"))
+    speed, limit = (workload.size / samples.median(each) / 1e9 for each in ("ours", "memcpy"))
     return Row(work, "GB/s", speed, f"memcpy, {threads} threads", limit, at_least(0.9))
 
 
-def checksum(workload: Workload, rounds: int) -> Row:
+def checksum(shape: Shape, rounds: int) -> Row:
     """Compares the checksum with its target, which is lowered on a machine with a slow memcpy."""
-    block_size = workload.block_size
-    data, target = os.urandom(block_size), ctypes.create_string_buffer(block_size)
-    repeats = _BYTES_PER_SAMPLE // block_size
+    # A checksum covers one layer of one chunk.
+    part_size = shape.chunk_bytes // shape.layers
+    data, target = os.urandom(part_size), ctypes.create_string_buffer(part_size)
+    repeats = _BYTES_PER_SAMPLE // part_size
 
     def copy() -> None:
         for _ in range(repeats):
-            ctypes.memmove(target, data, block_size)
+            ctypes.memmove(target, data, part_size)
 
     measurements = {
         "ours": lambda: _native.time_checksum(data, repeats),
         "memcpy": lambda: seconds(copy) / repeats,
     }
     samples = Samples().collect(measurements, rounds)
-    speed, copied = (block_size / samples.median(name) / 1e9 for name in measurements)
+    speed, copied = (part_size / samples.median(name) / 1e9 for name in measurements)
     floor, baseline = min((CHECKSUM_GB_PER_S, "the floor"), (copied / 2, "half of memcpy"))
-    work = f"Checksum on one core, {workload.block_label}"
+    work = f"Checksum on one core, {part_size >> 10} KiB"
     return Row(work, "GB/s", speed, baseline, floor, at_least(1))
 
 

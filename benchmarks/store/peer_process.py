@@ -10,6 +10,7 @@ its arguments, and returns a function that does the work to be timed.
 from __future__ import annotations
 
 import array
+import contextlib
 import ctypes
 import functools
 import json
@@ -27,16 +28,21 @@ import numpy as np
 Array = Any
 Work = Callable[[], object]
 
-# Some peers take only contiguous blocks, so the fragments are copied through a staging buffer. That
-# is done in batches of this size, so that the copies overlap the peer's I/O.
+# The peers move whole blocks, so the fragments are copied through a staging buffer. That is done in
+# batches of this size, so that the copies overlap the peer's I/O.
 BATCH_BYTES = 4 << 20
 # The default of vLLM's file tier, for each direction.
 VLLM_THREADS = 16
 
 
-def aligned(*shape: int) -> Array:
+def aligned(*shape: int, huge_pages: bool) -> Array:
     """Returns a page-aligned array of zeros, whose pages have already been touched."""
-    pages = np.frombuffer(mmap.mmap(-1, int(np.prod(shape)), flags=mmap.MAP_PRIVATE), np.uint8)
+    mapping = mmap.mmap(-1, int(np.prod(shape)), flags=mmap.MAP_PRIVATE)
+    if huge_pages:
+        # A kernel without huge pages refuses the advice, and then our store has none either.
+        with contextlib.suppress(OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    pages = np.frombuffer(mapping, np.uint8)
     pages[:] = 0
     return pages.reshape(shape)
 
@@ -47,11 +53,9 @@ def batches(staging: Array) -> list[slice]:
 
 
 class Upstream:
-    """Upstream's Posix store with its default I/O engine, which moves each fragment separately."""
+    """Upstream's Posix store on whole blocks, as it runs below its Cache stage."""
 
-    engine = "psync"
-
-    def __init__(self, root: str, staging: Array) -> None:
+    def __init__(self, root: str, staging: Array, engine: str) -> None:
         package = f"{sysconfig.get_path('platlib')}/ucm"
         ctypes.CDLL(f"{package}/shared/metrics/libmetrics.so", mode=os.RTLD_GLOBAL)
         sys.path.append(f"{package}/store/pipeline")
@@ -60,45 +64,15 @@ class Upstream:
         self.staging = staging
         settings = {
             "storage_backends": [root],
-            "tensor_size": staging[0, 0].nbytes,
+            "tensor_size": staging[0].nbytes,
             "shard_size": staging[0].nbytes,
             "block_size": staging[0].nbytes,
             "device_id": 0,
             "io_direct": True,
-            "posix_io_engine": self.engine,
+            "posix_io_engine": engine,
         }
         self.store = PipelineStore()
         self.store.Stack("Posix", f"{package}/store/posix/libposixstore.so", settings)
-
-    def dump(self, keys: list[bytes], kv: Array) -> Work:
-        arguments = self.describe(keys, kv)
-        return lambda: self.store.Wait(self.store.Dump(*arguments, 0))
-
-    def load(self, keys: list[bytes], kv: Array) -> Work:
-        arguments = self.describe(keys, kv)
-        return lambda: self.store.Wait(self.store.Load(*arguments))
-
-    def lookup(self, keys: list[bytes]) -> Callable[[], int]:
-        ids = np.frombuffer(b"".join(keys), np.uint8)
-        # `LookupOnPrefix` returns the index of the last hit.
-        return lambda: self.store.LookupOnPrefix(ids) + 1
-
-    @staticmethod
-    def describe(keys: list[bytes], kv: Array) -> tuple[Array, Array, Array]:
-        block, fragment = np.indices(kv.shape[:2])
-        addresses = kv.ctypes.data + block * kv.strides[0] + fragment * kv.strides[1]
-        ids = np.frombuffer(b"".join(keys), np.uint8)
-        return ids, array.array("Q", [0] * len(keys)), addresses.astype(np.uint64)
-
-
-class UpstreamAio(Upstream):
-    """Upstream's asynchronous I/O engine on whole blocks, as it runs below its Cache stage."""
-
-    engine = "aio"
-
-    def __init__(self, root: str, staging: Array) -> None:
-        super().__init__(root, staging.reshape(len(staging), 1, -1))
-        self.blocks = staging
 
     def dump(self, keys: list[bytes], kv: Array) -> Work:
         plan = self._plan(keys)
@@ -106,7 +80,7 @@ class UpstreamAio(Upstream):
         def work() -> None:
             tasks = []
             for batch, arguments in plan:
-                self.blocks[batch] = kv[batch]
+                self.staging[batch] = kv[batch]
                 tasks.append(self.store.Dump(*arguments, 0))
             for task in tasks:
                 self.store.Wait(task)
@@ -119,12 +93,23 @@ class UpstreamAio(Upstream):
         def work() -> None:
             for batch, task in [(batch, self.store.Load(*arguments)) for batch, arguments in plan]:
                 self.store.Wait(task)
-                kv[batch] = self.blocks[batch]
+                kv[batch] = self.staging[batch]
 
         return work
 
+    def lookup(self, keys: list[bytes]) -> Callable[[], int]:
+        ids = np.frombuffer(b"".join(keys), np.uint8)
+        # `LookupOnPrefix` returns the index of the last hit.
+        return lambda: self.store.LookupOnPrefix(ids) + 1
+
     def _plan(self, keys: list[bytes]) -> list[tuple[slice, tuple[Array, Array, Array]]]:
-        return [(b, self.describe(keys[b], self.staging[b])) for b in batches(self.staging)]
+        """Returns each batch with its ids, its shards' indices and its blocks' addresses."""
+        plan = []
+        for batch in batches(self.staging):
+            ids = np.frombuffer(b"".join(keys[batch]), np.uint8)
+            addresses = np.array([[block.ctypes.data] for block in self.staging[batch]], np.uint64)
+            plan.append((batch, (ids, array.array("Q", [0] * len(addresses)), addresses)))
+        return plan
 
 
 class Vllm:
@@ -164,7 +149,12 @@ class Vllm:
         return [f"{self.root}/{key.hex()[:3]}/{key.hex()}" for key in keys]
 
 
-PEERS = {"upstream, psync": Upstream, "upstream, aio": UpstreamAio, "vLLM": Vllm}
+PEERS = {
+    "upstream, psync": functools.partial(Upstream, engine="psync"),
+    "upstream, aio": functools.partial(Upstream, engine="aio"),
+    "vLLM": Vllm,
+    "vLLM, given huge pages": Vllm,
+}
 
 
 def serve(name: str, root: str, block_size: int, fragments: int, blocks: int) -> None:
@@ -172,9 +162,12 @@ def serve(name: str, root: str, block_size: int, fragments: int, blocks: int) ->
     answer = functools.partial(print, file=os.fdopen(os.dup(1), "w"), flush=True)
     os.dup2(2, 1)
     size = block_size // fragments
-    source, target = (aligned(fragments, blocks, size).swapaxes(0, 1) for _ in range(2))
+    source, target = (
+        aligned(fragments, blocks, size, huge_pages=True).swapaxes(0, 1) for _ in range(2)
+    )
     source[:] = np.random.default_rng().integers(0, 256, source.shape, np.uint8)
-    staging = aligned(blocks, fragments, size)
+    # The engine's KV is the same for every store, but neither peer asks for huge pages itself.
+    staging = aligned(blocks, fragments, size, huge_pages=name.endswith("huge pages"))
     peer: Any = PEERS[name](root, staging)
     answer(0)
 
