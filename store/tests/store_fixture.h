@@ -42,6 +42,7 @@ inline std::vector<size_t> Range(size_t count) {
 class Slots {
  public:
   static constexpr size_t kCount = 64;
+  static constexpr size_t kChunkBlocks = 16;
   static constexpr size_t kGap = 3;
   using Sizes = std::vector<std::vector<size_t>>;
 
@@ -61,9 +62,11 @@ class Slots {
       }
     }
     memory = std::make_shared<Memory>(device, parts, kCount);
+    chunked = std::make_shared<Memory>(device, parts, kCount, 2, Chunking{kChunkBlocks, 16, "{}"});
   }
   ~Slots() {
     memory->Revoke();
+    chunked->Revoke();
     for (Array& array : arrays_) StandInAdopt(array.bytes.data(), 0);
   }
 
@@ -90,7 +93,8 @@ class Slots {
 
   bool Untouched(size_t slot) const { return Holds(slot, 0, {0, 0}); }
 
-  std::shared_ptr<Memory> memory;
+  // Two descriptions of the same slots. The second is for chunks of up to kChunkBlocks.
+  std::shared_ptr<Memory> memory, chunked;
 
  private:
   // The bytes take only three values, so that blocks can be compressed.

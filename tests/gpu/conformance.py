@@ -5,7 +5,16 @@ import random
 import pytest
 
 from tests.block_files import block_files, flip_a_byte
-from ucm_adapt.store import Fragment, Memory, Outcome, Partition, Store, StoreConfig
+from ucm_adapt.store import (
+    Chunk,
+    ChunkPartition,
+    Fragment,
+    Memory,
+    Outcome,
+    Partition,
+    Store,
+    StoreConfig,
+)
 
 PARTITION = Partition(bytes(16))
 SLOTS = 6
@@ -36,7 +45,7 @@ class Slots:
             [f._replace(address=self.buffer.address + f.address) for f in part]
             for part in self.offsets
         ]
-        self.memory = Memory(parts, SLOTS, self.buffer, device)
+        self.memory = Memory(parts, SLOTS, self.buffer, device, chunk_blocks=SLOTS)
 
     def image(self, blocks, parts=slice(None)):
         """The expected bytes if slot i holds block `blocks[i]`. None means an empty slot."""
@@ -88,6 +97,19 @@ class Conformance:
         target = stored(store, new_buffer, device, LAYOUTS[layout])
         assert load(store, target, [5, 0, 3]) == [Outcome.OK] * 3
         assert target.buffer.read() == target.image([1, None, None, 2, None, 0])
+
+    @pytest.mark.parametrize("layout", LAYOUTS)
+    def test_a_run_of_a_chunks_blocks_round_trips(self, store, new_buffer, device, layout):
+        source, target = (Slots(new_buffer, device, LAYOUTS[layout]) for _ in range(2))
+        where, whole = ChunkPartition(bytes(16)), Chunk(HASHES[0], 12, SLOTS)
+        store.prepare(source.memory)
+        source.buffer.compute(source.image(range(SLOTS)))
+        task = store.dump(where, [whole], source.memory, range(SLOTS), stream=source.buffer.stream)
+        assert task.wait() and task.prefix() == SLOTS, task.error()
+        run = whole._replace(first=14, blocks=3)
+        task = store.load(where, [run], target.memory, [4, 5, 0], stream=target.buffer.stream)
+        assert task.wait() and task.outcomes() == [Outcome.OK] * 3
+        assert target.buffer.read() == target.image([4, None, None, None, 2, 3])
 
     def test_a_load_lands_after_the_slots_last_owner_has_written(self, store, new_buffer, device):
         target = stored(store, new_buffer, device, LAYOUTS["ragged"])

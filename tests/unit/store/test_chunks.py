@@ -1,6 +1,8 @@
 """The Python API on chunks. The stages are tested on them in C++, in store/tests."""
 
 import random
+import re
+from pathlib import Path
 
 import pytest
 
@@ -47,6 +49,13 @@ def store(config):
         assert writer.stats()["posix"].dumped_blocks == 19
     with Store(config) as reader:
         yield reader
+
+
+def test_the_manuals_example_of_chunks_runs(tmp_path):
+    manual = (Path(__file__).parents[3] / "docs" / "store.md").read_text()
+    example = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)[1]
+    exec(example.replace("/mnt/kv", str(tmp_path)), {})
+    assert len(list(tmp_path.glob("ucm-adapt-v2/*/???/*"))) == 2
 
 
 def test_a_load_has_a_slot_and_an_outcome_for_each_block(store):

@@ -67,18 +67,17 @@ Status Directory::Find(const Address& address, bool fresh) {
   return result < 0 ? Failure("look up", path, result) : Status{};
 }
 
-std::optional<size_t> Directory::TouchIfUsable(const Address& address, int64_t time_ns) {
-  return TakeUnreadable(address) ? std::nullopt : Touch(address, time_ns);
+bool Directory::TouchIfUsable(const Address& address, int64_t time_ns) {
+  return !TakeUnreadable(address) && Touch(address, time_ns);
 }
 
 // Processes round their times to different steps, so the file may already have a later time. That
 // time is kept.
-std::optional<size_t> Directory::Touch(const Address& address, int64_t time_ns) {
+bool Directory::Touch(const Address& address, int64_t time_ns) {
   const std::string path = names::BlockPath(root_, address);
   FileInfo info;
-  if (StatBlock(path, info) < 0) return std::nullopt;
-  if (info.changed_ns < time_ns) SetTime(path, time_ns);
-  return info.size;
+  if (StatBlock(path, info) < 0) return false;
+  return info.changed_ns >= time_ns || SetTime(path, time_ns);
 }
 
 // An expired block is reported as absent, so no use revives it, and a save replaces it.
@@ -102,12 +101,14 @@ int Directory::Revalidate(const std::string& path) {
 }
 
 // On another user's file only the present time can be set, which loses the order within a chain.
-void Directory::SetTime(const std::string& path, int64_t time_ns) {
+// Returns false if the file has gone.
+bool Directory::SetTime(const std::string& path, int64_t time_ns) {
   int result = files_.SetTime(path, time_ns);
   if (result == -EPERM) result = files_.SetTime(path, std::nullopt);
   if (result < 0 && !IsGone(result) && result != -EROFS) {
     health_.Notice("touch " + root_, Failure("record a use of", path, result).error);
   }
+  return !IsGone(result);
 }
 
 void Directory::NoteRead(const std::string& path, int change, bool good) {

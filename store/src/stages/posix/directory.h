@@ -4,7 +4,6 @@
 
 #include <atomic>
 #include <mutex>
-#include <optional>
 #include <set>
 #include <string>
 #include <unordered_set>
@@ -28,10 +27,10 @@ class Directory {
   Status Probe();
   // With `fresh`, a miss is confirmed with the file server.
   Status Find(const Address& address, bool fresh = false);
-  // Like Touch(), but returns nothing for a file whose last read failed, which needs a new write.
-  std::optional<size_t> TouchIfUsable(const Address& address, int64_t time_ns);
-  // Advances the file's modification time to `time_ns`. Returns the file's size, if it is there.
-  std::optional<size_t> Touch(const Address& address, int64_t time_ns);
+  // Like Touch(), but returns false for a file whose last read failed, which needs a new write.
+  bool TouchIfUsable(const Address& address, int64_t time_ns);
+  // Advances the file's modification time to `time_ns`, and returns whether the file is there.
+  bool Touch(const Address& address, int64_t time_ns);
 
  private:
   friend class OpenFile;
@@ -41,7 +40,7 @@ class Directory {
   int StatBlock(const std::string& path, FileInfo& info);
   bool Exists(const std::string& path);
   int Revalidate(const std::string& path);
-  void SetTime(const std::string& path, int64_t time_ns);
+  bool SetTime(const std::string& path, int64_t time_ns);
   void NoteRead(const std::string& path, int change, bool good);
   void GiveUpDirectIo();
   int MakeDirectories(const std::string& path);

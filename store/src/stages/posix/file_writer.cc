@@ -13,19 +13,16 @@ namespace {
 
 constexpr size_t kPosixCopyThreads = 2;
 
-// Returns whether the stored file of this chunk, which has `size` bytes, should stay. All files
-// under one hash end with the same block, so the one with more blocks has those of the other.
-bool IsFullEnough(Directory& directory, const Chunk& chunk, size_t size) {
-  const auto [first, blocks] = chunk.extent();
-  if (blocks == 1) return true;
-  const ChunkFile shorter(chunk.address(), {first + 1, blocks - 1}, chunk.memory());
-  if (size > shorter.size()) return true;
-
-  StoredFile file(directory, chunk.address());
-  ChunkHeader header{chunk.address()};
+// Returns whether the chunk's stored file should stay, because it has these blocks, has more
+// blocks, or is a newer release's. Opening it also asks an NFS server whether it is still there,
+// whereas the client can answer a stat for a minute after another host has removed the file.
+bool IsWorthKeeping(Directory& directory, const ChunkHeader& ours) {
+  StoredFile file(directory, ours.address);
+  ChunkHeader stored{ours.address};
   Status parsed;
-  if (!ReadHeader(file, shorter.header().size, header, parsed).ok()) return false;
-  return parsed.ok() ? header.extent.blocks >= blocks : parsed.outcome != Outcome::kDamaged;
+  if (!ReadHeader(file, ours.size, stored, parsed).ok()) return false;
+  if (!parsed.ok()) return parsed.outcome != Outcome::kDamaged;
+  return stored.extent.Contains(ours.extent) || stored.extent.blocks > ours.extent.blocks;
 }
 
 }  // namespace
@@ -171,8 +168,9 @@ class FileWriter::Save : public std::enable_shared_from_this<Save> {
     Recency& recency = writer_.recency_;
     time_ns_ =
         recency.TimeToSet(chunk_.address(), chunk_.use()).value_or(recency.TimeOf(chunk_.use()));
-    const std::optional<size_t> size = directory_.TouchIfUsable(chunk_.address(), time_ns_);
-    return size && IsFullEnough(directory_, chunk_, *size);
+    const ChunkHeader& header = encoder_.plan().header();
+    return directory_.TouchIfUsable(header.address, time_ns_) &&
+           (!header.address.partition.owner || IsWorthKeeping(directory_, header));
   }
 
   const std::shared_ptr<void> stage_;  // This is first, so that it outlives the buffers.

@@ -1,7 +1,8 @@
 // What only the Cache stage does. conformance_test.cc tests what all stages share.
 #include <cerrno>
 
-#include "store_fixture.h"
+#include "format/alignment.h"
+#include "stages/chunk_transfers.h"
 
 namespace ucm::testing {
 namespace {
@@ -91,6 +92,53 @@ TEST_CASE("Cache moves a block through the gaps that small ones leave") {
   REQUIRE(fixture.store->TakeMemoryTierChanges().size() == 5 + 1);
   REQUIRE(Await(fixture.Load({0})) == Outcomes{kOk});
   REQUIRE(fixture.target.Holds(0, 0));
+}
+
+TEST_CASE("Cache moves a chunk through the gaps that small blocks leave") {
+  CacheFixture fixture(32, true);
+  const Slots small(Slots::Sizes{{4096}});
+  const auto fill_with_small_blocks = [&] {
+    for (size_t i : Range(160)) {
+      Transfer transfer = fixture.TransferOf(small, {0});
+      transfer.hashes = {HashOf(100 + i)};
+      transfer.use.time_ns = 1000 * static_cast<int64_t>(1 + i + 1000 * (i % 2));
+      Await(fixture.store->Dump(transfer, 60s));
+    }
+    fixture.store->TakeMemoryTierChanges();
+  };
+  const size_t pages = 73;  // A whole chunk needs this many, and each gap is one.
+  fill_with_small_blocks();
+  REQUIRE(Await(DumpChunks(fixture, {kWhole})) == Outcomes(16, kOk));
+  REQUIRE(fixture.store->TakeMemoryTierChanges().size() == pages + 1);
+  fixture.Reopen();
+  fill_with_small_blocks();
+  REQUIRE(LoadChunks(fixture, {kWhole}) == Outcomes(16, kOk));
+  REQUIRE(LoadChunks(fixture, {{5, 4}}, {1, 3}) == Outcomes(4, kOk));
+  REQUIRE(fixture.store->TakeMemoryTierChanges().size() == pages + 1);
+}
+
+TEST_CASE("Cache fetches only the blocks that a load asks for, and serves any run of them") {
+  CacheFixture fixture(32, true);
+  Await(DumpChunks(fixture, {kWhole}));
+  fixture.Reopen();
+  const auto counters = fixture.store->counters();
+  REQUIRE(LoadChunks(fixture, {{12, 4}}) == Outcomes(4, kOk));
+  REQUIRE(counters.at("cache")->used_bytes == AlignUp(4 * fixture.source.memory->block_size()));
+  REQUIRE(LoadChunks(fixture, {kWhole}) == Outcomes(16, kOk));
+  REQUIRE(counters.at("cache")->used_bytes == AlignUp(16 * fixture.source.memory->block_size()));
+  REQUIRE(LoadChunks(fixture, {{2, 7}}) == Outcomes(7, kOk));
+  REQUIRE(counters.at("posix")->loaded_blocks == 4 + 16);
+}
+
+TEST_CASE("Cache writes all of a chunk whose write was lost, whichever blocks are used next") {
+  CacheFixture fixture(32, true);
+  fixture.faults->Inject("write", {.error = EIO});
+  REQUIRE(Await(DumpChunks(fixture, {kWhole})) == Outcomes(16, kFailed));
+  fixture.faults->Heal();
+  LoadChunks(fixture, {{3, 2}});
+  REQUIRE_EVENTUALLY(fixture.faults->Calls("renamed") == 1);
+  fixture.Reopen();
+  REQUIRE(LoadChunks(fixture, {kWhole}) == Outcomes(16, kOk));
 }
 
 TEST_CASE("Cache prefetch reads ahead and touches no slot") {

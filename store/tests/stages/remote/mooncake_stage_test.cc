@@ -1,6 +1,6 @@
 // What only the Mooncake stage does, mostly when its remote or its files fail. conformance_test.cc
 // tests what all stages share.
-#include "store_fixture.h"
+#include "stages/chunk_transfers.h"
 
 namespace ucm::testing {
 namespace {
@@ -159,6 +159,21 @@ TEST_CASE("Mooncake is told of a use that moved no bytes") {
   MooncakeFixture fixture(false);
   fixture.store->Touch({fixture.partition, {HashOf(0)}, {WallTimeNs()}});
   REQUIRE_EVENTUALLY(fixture.remote->Calls(kFind) == 1);
+}
+
+TEST_CASE("Mooncake removes a chunk that lacks blocks only if its size cannot show that") {
+  MooncakeFixture fixture(false);
+  Await(DumpChunks(fixture, {{10, 6}}));
+  REQUIRE(LoadChunks(fixture, {kWhole}) == Outcomes(16, kMissing));
+  REQUIRE(fixture.Values() == 1);
+
+  const Slots tiny(Slots::Sizes{{8}});
+  Await(fixture.store->Dump(ChunksOf(fixture, tiny, {{26, 6}}), 60s));
+  const Transfer whole = ChunksOf(fixture, tiny, {{16, 16}});
+  REQUIRE(Await(fixture.store->Load(whole, 60s)) == Outcomes(16, kMissing));
+  REQUIRE(fixture.Values() == 1);
+  Await(fixture.store->Dump(whole, 60s));
+  REQUIRE(Await(fixture.store->Load(whole, 60s)) == Outcomes(16, kOk));
 }
 
 }  // namespace ucm::testing
