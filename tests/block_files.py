@@ -3,36 +3,68 @@
 import struct
 from collections import defaultdict
 
-from ucm_adapt.keys import Chain
-from ucm_adapt.store import Memory, Partition, Store, StoreConfig
-
-HEADER_BYTES = 4096
+from ucm_adapt.chain import TokenChain
+from ucm_adapt.store import Chunk, ChunkPartition, Memory, Partition, Store, StoreConfig
 
 
 def block_files(root):
-    """Returns the path of every stored block, without temporary files."""
-    return sorted(root.glob("ucm-adapt-v1/*/???/[!.]*"))
+    """Returns the path of every stored chunk or block, without temporary files."""
+    return sorted(root.glob("ucm-adapt-v[12]/*/???/[!.]*"))
+
+
+def group_of(path):
+    return int(path.name.split(".")[1])
+
+
+def shard_of(path):
+    return int(path.name.split(".")[2])
+
+
+def is_chunk(path):
+    return path.parents[2].name == "ucm-adapt-v2"
+
+
+def extent_of(path):
+    """Returns the position of the first block in a chunk's file, and its number of blocks."""
+    with path.open("rb") as file:
+        return struct.unpack_from("<QI", file.read(100), 88)
+
+
+def count_blocks(files):
+    return sum(extent_of(path)[1] if is_chunk(path) else 1 for path in files)
+
+
+def stored_blocks(root):
+    """Counts the engine's blocks in all the files. One that a tail repeats counts twice."""
+    return count_blocks(block_files(root))
 
 
 def by_cache_group(files):
-    """Divides block files into a list for each cache group, and puts the shortest list first."""
+    """Divides files into a list for each cache group, the one with the fewest blocks first."""
     groups = defaultdict(list)
     for path in files:
-        groups[path.suffixes[0]].append(path)
-    return sorted(groups.values(), key=len)
+        groups[group_of(path)].append(path)
+    return sorted(groups.values(), key=count_blocks)
 
 
-def files_of(root, tokens, block_tokens, shard=0):
-    """Returns the paths of a prompt's full blocks, in order, in a store with one namespace."""
-    (namespace,) = root.glob("ucm-adapt-v1/*/")
-    chain = Chain(bytes.fromhex(namespace.name), block_tokens)
-    chain.extend(tokens, len(tokens) // block_tokens)
-    return [namespace / h.hex()[:3] / f"{h.hex()}.0.{shard}" for h in chain.hashes]
+def chunk_file(root, tokens, group=0, shard=0):
+    """Returns the path of the chunk that ends with `tokens`, in a store with one namespace."""
+    (namespace,) = (path.parent for path in root.glob("ucm-adapt-v2/*/manifest.json"))
+    chain = TokenChain(tokens)
+    name = chain.at(len(tokens)).hex()
+    return namespace / name[:3] / f"{name}.{group}.{shard}.{chain.owner.hex()}"
+
+
+def files_of(root, tokens, chunk_tokens, shard=0):
+    """Returns the paths of a prompt's whole chunks, in order."""
+    ends = range(chunk_tokens, len(tokens) + 1, chunk_tokens)
+    return [chunk_file(root, tokens[:end], shard=shard) for end in ends]
 
 
 def flip_a_byte(path):
     data = bytearray(path.read_bytes())
-    data[HEADER_BYTES + 10] ^= 1
+    (header_size,) = struct.unpack_from("<I", data, 12)
+    data[header_size + 10] ^= 1
     path.write_bytes(data)
 
 
@@ -45,13 +77,26 @@ def truncate(path):
 
 
 def forge_zeroed_kv(path):
-    """Replaces a block with a valid file of zeros, which passes every checksum."""
-    header = path.read_bytes()[:HEADER_BYTES]
-    (parts,) = struct.unpack_from("<I", header, 20)
-    sizes = [struct.unpack_from("<Q", header, 96 + 32 * part)[0] for part in range(parts)]
-    name, group, shard = path.name.split(".")
-    partition = Partition(bytes.fromhex(path.parents[1].name), int(group), int(shard))
+    """Replaces a file with a valid one of zeros, which passes every checksum."""
+    data = path.read_bytes()
+    (parts,) = struct.unpack_from("<I", data, 20)
+    name, group, shard, *owner = path.name.split(".")
+    where = bytes.fromhex(path.parents[1].name), int(group), int(shard)
+    if owner:
+        first, blocks, block_tokens = struct.unpack_from("<QII", data, 88)
+        partition = ChunkPartition(*where, bytes.fromhex(*owner))
+        stored, entries = Chunk(bytes.fromhex(name), first, blocks), range(160, len(data), 48)
+    else:
+        blocks, block_tokens = 1, 0
+        partition, stored, entries = (
+            Partition(*where),
+            bytes.fromhex(name),
+            range(80, len(data), 32),
+        )
+    sizes = [struct.unpack_from("<Q", data, at + 16)[0] // blocks for at in entries[:parts]]
     path.unlink()
     with Store(StoreConfig([path.parents[3]])) as store:
-        memory = Memory.from_buffer(bytearray(sum(sizes)), sizes)
-        store.dump(partition, [bytes.fromhex(name)], memory, [0])
+        memory = Memory.from_buffer(
+            bytearray(sum(sizes)), sizes, chunk_blocks=blocks, block_tokens=block_tokens
+        )
+        store.dump(partition, [stored], memory, [0] * blocks)

@@ -15,6 +15,7 @@ def until(condition, seconds=60):
 def wait_for_lookups(planner):
     """Waits until storage has answered every lookup that a vLLM planner has started."""
     for request in planner._requests.values():
-        assert request.lookup.current is None or request.lookup.current.poll(timeout=60)
+        for lookup in filter(None, [request.lookup.current, request.lookup.in_format_1]):
+            assert lookup.poll(timeout=60)
     for checks in planner._prefix_repair._unanswered.values():
         assert all(check.task.wait(60) for check in checks)

@@ -17,6 +17,11 @@ _TOKEN_BYTES = 8
 _OWNER_BYTES = 8
 
 
+def chunk_size(chunk_tokens: int, alignment: int) -> int:
+    """The setting `chunk_tokens`, rounded down to whole blocks of `alignment`, and at least one."""
+    return max(chunk_tokens // alignment, 1) * alignment
+
+
 def owner_tag(salt: str | None) -> bytes:
     """The tag that the names of all chunks with this `cache_salt` carry."""
     return digest(SCHEME_2, b"owner", _encoded(salt))[:_OWNER_BYTES]

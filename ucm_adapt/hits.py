@@ -10,7 +10,7 @@ that are stored at tokens 32 and 64. A hit can end at 32 or at 64, but not at 48
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Generic, TypeVar
 
 _Group = TypeVar("_Group", bound=Hashable)
@@ -19,7 +19,7 @@ _Group = TypeVar("_Group", bound=Hashable)
 class StoredBlocks(Generic[_Group]):
     """The blocks of one prompt that are stored, for each cache group that can limit its hit."""
 
-    def __init__(self, needed_blocks: Mapping[_Group, Callable[[int], range]]) -> None:
+    def __init__(self, needed_blocks: Mapping[_Group, Callable[[int], Sequence[int]]]) -> None:
         """`needed_blocks[group](end)` gives the blocks that a hit which ends at `end` needs."""
         self._needed_blocks = needed_blocks
         self._stored: dict[_Group, set[int]] = {group: set() for group in needed_blocks}

@@ -38,7 +38,7 @@ class Params(NamedTuple):
     save: bool = True
     # This server is the request's producer: it prefills, and another server decodes.
     do_remote_decode: bool = False
-    # On a consumer, the hash of the last block that the producer has saved or is saving.
+    # On a consumer, the name of the last block that the producer has saved or is saving.
     last_block: bytes | None = None
     # Counted from the start of the prompt. If it is 0, `save` is false.
     max_saved_tokens: int = sys.maxsize

@@ -124,5 +124,5 @@ def restarted(model, launch, store):
 
 def namespaces(store):
     """Map the id of each namespace in the store to its fields."""
-    manifests = store.glob("ucm-adapt-v1/*/*.json")
+    manifests = store.glob("ucm-adapt-v2/*/*.json")
     return {path.parent.name: json.loads(path.read_text())["fields"] for path in manifests}

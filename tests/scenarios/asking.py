@@ -1,6 +1,6 @@
 """Sends prompts to either engine's server, and compares its answers with those of transformers."""
 
-from tests.block_files import block_files
+from tests.block_files import block_files, count_blocks
 from tests.cpu_engines.models import Answer, prompt, reference
 from tests.waiting import until
 
@@ -26,9 +26,9 @@ def hit(server, model, tokens, **fields):
     return stored
 
 
-def save(server, model, store, tokens, files=3, **fields):
-    """Sends a new prompt, waits until it has left `files` files in the store, and returns them."""
+def save(server, model, store, tokens, blocks=3, **fields):
+    """Sends a new prompt, waits until `blocks` blocks of it are stored, and returns their files."""
     before = set(block_files(store))
     assert hit(server, model, tokens, **fields) == 0
-    until(lambda: len(set(block_files(store)) - before) >= files)
+    until(lambda: count_blocks(set(block_files(store)) - before) >= blocks)
     return sorted(set(block_files(store)) - before)

@@ -1,6 +1,12 @@
 """A hybrid model, whose hits need a recurrent state as well as the attention KV."""
 
-from tests.block_files import block_files, by_cache_group, flip_a_byte, forge_zeroed_kv
+from tests.block_files import (
+    block_files,
+    by_cache_group,
+    count_blocks,
+    flip_a_byte,
+    forge_zeroed_kv,
+)
 from tests.cpu_engines.models import prompt
 from tests.scenarios.asking import BLOCK, ask, hit
 from tests.waiting import until
@@ -12,14 +18,15 @@ TURN = [7, 9]
 
 
 def _save_states(server, model, store, tokens):
-    """Sends a new prompt, and returns its states' files: those of the group with fewer files."""
+    """Sends a new prompt, and returns its states' files: those of the group with fewer blocks."""
 
     def groups():
         return by_cache_group(set(block_files(store)) - before)
 
     before = set(block_files(store))
     assert server.ask(tokens, 1)[2] == 0
-    until(lambda: len(groups()) == 2 and len(groups()[1]) >= len(tokens) // server.block_tokens)
+    blocks = len(tokens) // server.block_tokens
+    until(lambda: len(groups()) == 2 and count_blocks(groups()[1]) >= blocks)
     return groups()[0]
 
 

@@ -1,6 +1,6 @@
 """Tensor parallelism over two ranks, each of which stores its own shard of every block."""
 
-from tests.block_files import flip_a_byte
+from tests.block_files import count_blocks, flip_a_byte, shard_of
 from tests.scenarios.asking import BLOCK, hit, save, three_blocks
 
 SOUND, HALF_DAMAGED, HALF_MISSING = map(three_blocks, range(3))
@@ -14,9 +14,10 @@ class TwoRanks:
     ):
         with launch(model, store, ranks=2) as server:
             files = [save(server, model, store, p, 6) for p in (SOUND, HALF_DAMAGED, HALF_MISSING)]
-        assert sorted(path.suffix for path in files[0]) == 3 * [".0"] + 3 * [".1"]
-        flip_a_byte(next(path for path in files[1] if path.suffix == ".1"))
-        next(path for path in files[2] if path.suffix == ".0").unlink()
+        by_shard = [[path for path in files[0] if shard_of(path) == shard] for shard in (0, 1)]
+        assert list(map(count_blocks, by_shard)) == [3, 3]
+        flip_a_byte(next(path for path in files[1] if shard_of(path) == 1))
+        next(path for path in files[2] if shard_of(path) == 0).unlink()
 
         with launch(model, store, ranks=2) as server:
             hit(server, model, HALF_DAMAGED)

@@ -6,20 +6,32 @@ In each step the scheduler sends one `Plan` to every worker, and each worker may
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ucm_adapt.metrics import Snapshot
-from ucm_adapt.store import Use
+from ucm_adapt.store import Chunk, Use
 
 
 class BlockRun(NamedTuple):
     """Some of a request's blocks in one cache group, in the order of their positions."""
 
     group: int
-    hashes: list[bytes]  # by which the store knows them
-    block_ids: list[int]  # where they are in the KV cache; empty in a `Hint`
+    hashes: list[bytes]  # the names of the chunks that hold them
+    block_ids: list[int]  # where each block is in the KV cache; empty in a `Hint`
     use: Use  # for eviction; `use.depth` is the first block's position in the request
+    spans: Sequence[range] = ()  # for each hash, the positions of our blocks in that chunk
+    owner: bytes | None = None  # the chunks' owner tag; None in format 1, whose chunks are blocks
+
+    @property
+    def blocks(self) -> int:
+        return len(self.hashes) if self.owner is None else sum(map(len, self.spans))
+
+    @property
+    def chunks(self) -> list[Chunk]:
+        spans = zip(self.hashes, self.spans, strict=True)
+        return [Chunk(name, span.start, len(span)) for name, span in spans]
 
 
 class LoraKey(NamedTuple):
@@ -71,6 +83,7 @@ class Plan:
     adapters_to_hash: list[Any]  # vLLM's `LoRARequest` for each LoRA adapter whose digest we need
     recheck_weights: bool  # whether to fingerprint the weights again
     clear_cache: bool  # whether to empty the memory tier
+    format_1_namespace: bytes | None = None  # that of the runs in format 1, if it is another
 
 
 Shortfall = dict[int, int]
@@ -90,7 +103,7 @@ class Report:
     copied: list[int] = field(default_factory=list)
     # The id of each save that has ended, and how many of its leading blocks were stored.
     saved: list[tuple[int, int]] = field(default_factory=list)
-    # A rank, and the group and hash of each block that entered (True) or left its memory tier.
+    # A rank, and the group and hash of each chunk that entered (True) or left its memory tier.
     cache_changes: list[tuple[int, list[tuple[int, bytes, bool]]]] = field(default_factory=list)
     # A rank, a LoRA adapter's id, and its digest, which is empty if the rank could not read it.
     adapters: list[tuple[int, int, bytes]] = field(default_factory=list)

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 from vllm.lora.request import LoRARequest
 
-from tests.block_files import block_files, forge_zeroed_kv
+from tests.block_files import block_files, forge_zeroed_kv, stored_blocks
 from tests.cpu_engines.adapters import make_adapter, merged
 from tests.cpu_engines.drafts import NGRAM, make_draft
 from tests.cpu_engines.models import IMAGE_TOKEN
@@ -71,7 +71,7 @@ class TestAdapters:
             assert not block_files(store)
             assert engine.llm.reset_prefix_cache()
             assert engine.correct_hits(PROMPT, **changed) == 0
-            assert len(block_files(store)) == 4
+            assert stored_blocks(store) == 4
 
 
 def test_a_hit_covers_the_same_image_and_ends_at_another(model_of, store):

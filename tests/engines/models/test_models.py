@@ -4,7 +4,7 @@ import importlib.util
 
 import pytest
 
-from tests.block_files import block_files, flip_a_byte, forge_zeroed_kv
+from tests.block_files import block_files, flip_a_byte, forge_zeroed_kv, group_of
 from tests.cpu_engines.models import reference
 from tests.engines.support.llm import running_llm
 from tests.engines.support.oracle import prompt
@@ -40,11 +40,11 @@ def test_a_restarted_engine_hits_and_answers_as_without_a_cache(
         blocks = 96 // cold.alignment
         sound, damaged, zeroed = (prompt(blocks * cold.alignment + 2, seed) for seed in range(3))
         managers = cold.core.scheduler.kv_cache_manager.coordinator.single_type_managers
-        group = f".{[type(manager).__name__ for manager in managers].index(KINDS[kind])}.0"
+        group = [type(manager).__name__ for manager in managers].index(KINDS[kind])
         for name, tokens in {"sound": sound, "damaged": damaged, "zeroed": zeroed}.items():
             before = set(block_files(store))
             assert cold.ask(tokens, 1)[1] == 0
-            files[name] = [p for p in set(block_files(store)) - before if p.name.endswith(group)]
+            files[name] = [p for p in set(block_files(store)) - before if group_of(p) == group]
     for path in files["damaged"]:
         flip_a_byte(path)
     for path in files["zeroed"]:

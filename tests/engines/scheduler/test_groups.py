@@ -4,7 +4,14 @@ import errno
 
 import pytest
 
-from tests.block_files import block_files, files_of, flip_a_byte, forge_zeroed_kv
+from tests.block_files import (
+    block_files,
+    chunk_file,
+    files_of,
+    flip_a_byte,
+    forge_zeroed_kv,
+    shard_of,
+)
 from tests.engines.support.harness import BLOCK
 from tests.engines.support.oracle import WrongKV, prompt
 from ucm_adapt.errors import UnsupportedError
@@ -73,7 +80,7 @@ def test_a_late_lookup_loads_what_it_found(start, caplog, alignment):
     tokens = prompt(60 * alignment + 5)
     start(ranks=2).answer(tokens)
     engine = start(ranks=2, lookup_timeout_ms=1000, posix_lookup_concurrency=1)
-    engine.lookup_faults.inject("stat", delay_ms=15)
+    engine.lookup_faults.inject("stat", delay_ms=25)
     assert 0 < engine.answer(tokens).cached_tokens < 60 * alignment
     assert "it took longer than lookup_timeout_ms" in caplog.text
 
@@ -143,11 +150,8 @@ def test_damage_in_any_group_on_any_rank_is_recomputed_and_saved_again(
 ):
     options = {"ranks": 2, "use_layerwise": use_layerwise, "async_scheduling": async_scheduling}
     start(ranks=2).answer(tokens)
-    last = files_of(store, tokens, template.core.scheduler.hash_block_size)
-    name = last[8 * alignment // template.core.scheduler.hash_block_size - 1].name.partition(".")[0]
     for group in range(len(template.worker_kv_config.kv_cache_groups)):
-        (path,) = store.rglob(f"{name}.{group}.{group % 2}")
-        flip_a_byte(path)
+        flip_a_byte(chunk_file(store, tokens[: 8 * alignment], group, shard=group % 2))
         assert start(**options).answer(tokens, 3).computed_tokens >= len(tokens)
         assert start(**options).answer(tokens, 3).computed_tokens < alignment
 
@@ -166,7 +170,7 @@ def test_the_oracle_fails_on_a_zeroed_state(start, store, template, tokens):
     start().answer(tokens)
     managers = start().scheduler.kv_cache_manager.coordinator.single_type_managers
     group = [type(manager).__name__ for manager in managers].index("MambaManager")
-    for path in store.rglob(f"*.{group}.0"):
+    for path in store.rglob(f"*.{group}.0.*"):
         forge_zeroed_kv(path)
     with pytest.raises(WrongKV, match="the state after"):
         start().answer(tokens)
@@ -202,7 +206,7 @@ def test_states_without_prefix_caching_are_refused_naming_the_flag(start):
 def test_latents_are_written_once_for_all_ranks(start, store, tokens, store_pipeline):
     engine = start(ranks=2, chunk=2 * BLOCK, store_pipeline=store_pipeline)
     engine.answer(tokens)
-    assert [path.suffix for path in block_files(store)] == 8 * [".0"]
+    assert list(map(shard_of, block_files(store))) == 8 * [0]
     assert [rank.faults.calls("rename") for rank in engine.ranks] == [4, 4]
     assert (
         engine.answer(tokens).cached_tokens

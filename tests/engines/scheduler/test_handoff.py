@@ -49,7 +49,7 @@ def test_the_consumer_waits_and_computes_no_more_than_the_last_block(
 def test_the_last_block_alone_does_not_end_the_wait(in_role, store):
     params = in_role("kv_producer").answer(PROMPT).params
     middle, *_, last = files_of(store, PROMPT, BLOCK)[2:]
-    assert params == {"ucm_last_block": last.name.partition(".")[0]}
+    assert params == {"ucm_last_block": last.parents[1].name + last.name[32:64]}
     aside = middle.rename(store / "aside")
     consumer = in_role("kv_consumer")
     job = consumer.add(PROMPT, params=params)

@@ -45,6 +45,7 @@ def test_no_schedule_gives_wrong_kv_or_leaks_a_block(start, store, template, kin
         "cache_buffer_capacity_gb": rng.choice([0.0002, 0.01]),
         "posix_capacity_gb": rng.choice([0, 0.002]),
         "blocks": rng.choice([18, 40]) * (2 if kind == "mixed" else 1),
+        "chunk_tokens": alignment * (3, 1, 4, 2, 16)[seed % 5],
     }
     documents = [prompt(8 * alignment, document) for document in range(3)]
     warm = start(**options)
@@ -65,7 +66,7 @@ def test_no_schedule_gives_wrong_kv_or_leaks_a_block(start, store, template, kin
     engine.drain()
 
     # Whatever was saved along the way has to be right, too.
-    restarted = start(ranks=options["ranks"])
+    restarted = start(ranks=options["ranks"], chunk_tokens=options["chunk_tokens"])
     again = [restarted.add(job.tokens) for job in engine.jobs.values()]
     restarted.drain()
     assert any(job.cached_tokens for job in again)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.block_files import block_files, files_of, flip_a_byte
+from tests.block_files import block_files, files_of, flip_a_byte, shard_of
 from tests.cpu_engines.models import make_model
 from tests.cpu_engines.server import Hits, Server, StartError, connector
 from tests.engines.support.client import correct_hits
@@ -74,7 +74,13 @@ def test_a_multi_connector_child_survives_preemption_and_damage(model, store, tm
         "kv_connector_extra_config": {
             "connectors": [
                 other,
-                connector({"storage_backends": str(store), "store_pipeline": "Posix"}),
+                connector(
+                    {
+                        "storage_backends": str(store),
+                        "store_pipeline": "Posix",
+                        "chunk_tokens": BLOCK,
+                    }
+                ),
             ]
         },
     }
@@ -116,7 +122,7 @@ def test_pipeline_stages_of_a_hybrid_hit_and_recover(model_of, store, use_layerw
         assert server.transferred("load")[0] == 6 + 2 * 2 * (1 + use_layerwise)
         assert ("load by layer" in server.log) is use_layerwise
 
-        flip_a_byte(next(path for path in block_files(store) if path.suffix == ".0"))
+        flip_a_byte(next(path for path in block_files(store) if shard_of(path) == 0))
         server.post("/reset_prefix_cache", {}).close()
         assert correct_hits(server, model, PROMPT).external == 6
         assert " damaged" in server.log

@@ -53,8 +53,8 @@ def directory(tmp_path_factory, runner):
 @pytest.fixture(scope="class")
 def files(model, directory, runner):
     with upstream_server(model, directory, PYTHONHASHSEED="1", **runner) as cold:
-        save(cold, model, directory / "store", WHOLE, files=2)
-        save(cold, model, directory / "store", CHAT, files=1)
+        save(cold, model, directory / "store", WHOLE, blocks=2)
+        save(cold, model, directory / "store", CHAT, blocks=1)
         return restart.fill(cold, model, directory / "store")
 
 

@@ -46,9 +46,12 @@ _RUNNER_CONNECTOR_PARAMETERS = inspect.signature(ActiveKVConnector).parameters
 def ucm(directory, **settings):
     """Returns the `kv_transfer_config` for our connector, with a store in `directory`.
 
-    The lookup timeout is long, so that a slow test machine does not turn hits into misses.
+    The lookup timeout is long, so that a slow test machine does not turn hits into misses. A chunk
+    is one block, so that short prompts have several files. test_chunks.py and the random schedules
+    use larger chunks, and so does every real server.
     """
     defaults = {"storage_backends": str(directory), "lookup_timeout_ms": 30_000, "io_direct": False}
+    defaults["chunk_tokens"] = BLOCK
     # Health probes would add to the file operations that tests count.
     defaults["store_health"] = {"health_check_interval_s": 3600}
     return connector(defaults | settings, "ucm_adapt.vllm")

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from ucm_adapt.config import Settings
 from ucm_adapt.namespace.fields import Fields
-from ucm_adapt.namespace.selection import Format1Selector, NamespaceSelector, Selection
+from ucm_adapt.namespace.selection import NamespaceSelector, Selection
 from ucm_adapt.vllm.namespace.equivalence import normalize
-from ucm_adapt.vllm.namespace.fields import manifest_notes, namespace_of, server_fields
+from ucm_adapt.vllm.namespace.fields import manifest_notes, server_fields
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -44,17 +44,3 @@ def _log_suffix(settings: Settings) -> str:
     places = [store.master_server_address, ":".join(store.storage_backends)]
     place = " and ".join(filter(None, places)) or "memory"
     return f" in {place}, by {store.store_pipeline}"
-
-
-def select_namespace(
-    config: VllmConfig,
-    settings: Settings,
-    block_tokens: int,
-    ranks: Sequence[Fields],
-    private: bool = False,
-) -> bytes:
-    """Returns the id of the namespace that the server shares, or of a new `private` one."""
-    own = namespace_of(config, block_tokens, ranks, settings.cache_namespace)
-    selector = Format1Selector(settings.store, own, _log_suffix(settings))
-    namespace = selector.go_private() if private else selector.start(normalize)
-    return namespace.id

@@ -5,12 +5,13 @@ the one class that owns each part of the request's state:
 
     Lookups (lookups.py)    how much of the prompt is stored
     Loads (loads.py)        which blocks the workers fill, and who waits for whom
-    Saves (saves.py)        which blocks are pinned, saved and unpinned
+    Saves (saves.py)        which chunks are pinned, saved and unpinned
 
 The other modules serve those:
 
-    Types       groups, inputs, options, pool, request_state
-    Lookups     prefix_lookup, tiers, memory_index, prefetches, handoff, state_boundary, lora_keys
+    Types       groups, chains, inputs, options, pool, request_state
+    Lookups     prefix_lookup, format_1_lookup, tiers, memory_index, prefetches, handoff,
+                state_boundary, lora_keys
     Loads       layerwise_guard, quarantine
-    Saves       save_schedule, saved_windows, prefix_repair
+    Saves       save_schedule, chunk_ends, save_pins, saved_windows, prefix_repair
 """

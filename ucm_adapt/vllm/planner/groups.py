@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ucm_adapt.hits import StoredBlocks
 
@@ -33,6 +33,8 @@ class Group:
     shards: tuple[tuple[int, int], ...] = ((0, 0),)
     # vLLM's `get_num_skipped_tokens`: of so many computed tokens, how many it no longer needs.
     skipped_tokens: Callable[[int], int] = lambda tokens: 0
+    chunk_blocks: int = 1  # a whole chunk ends after every so many blocks
+    format_1_shards: tuple[tuple[int, int], ...] = ()  # `shards` in format 1, if they differ
 
     def needed_blocks(self, tokens: int) -> range:
         """The positions of the blocks that a request needs in order to resume after `tokens`.
@@ -42,6 +44,26 @@ class Group:
         """
         first = max(self.skipped_tokens(tokens), 0) // self.block_tokens
         return range(first, -(-tokens // self.block_tokens))
+
+    def chunk_start(self, position: int) -> int:
+        """The last position, up to this one, at which a whole chunk starts."""
+        return position - position % self.chunk_blocks
+
+    def chunk_ending_at(self, end: int) -> range:
+        """The positions of the blocks in the chunk whose last block is at `end - 1`.
+
+        A chunk leaves out the blocks that no hit from its end on can need. With chunks of 16
+        blocks and `end=32`, full attention has blocks 16 to 31, a window of 8 blocks has 24 to 31,
+        and a recurrent group has block 31 alone.
+        """
+        needed = self.needed_blocks(end * self.block_tokens)
+        return range(max(self.chunk_start(end - 1), needed.start), end)
+
+    def needed_chunks(self, tokens: int) -> Sequence[int]:
+        """The position of the last block of each chunk that a hit which ends at `tokens` needs."""
+        needed, size = self.needed_blocks(tokens), self.chunk_blocks
+        whole = range(self.chunk_start(needed.start) + size - 1, needed.stop, size)
+        return [*whole, needed.stop - 1] if needed.stop % size else whole
 
 
 class Groups:
@@ -61,6 +83,7 @@ class Groups:
         block_sizes = [group.block_tokens for group in groups]
         self.hash_block_size = math.gcd(*block_sizes)
         self.alignment = math.lcm(*block_sizes)
+        self.chunk_tokens = max(group.chunk_blocks * group.block_tokens for group in groups)
         # Only on such a model can a request keep the part of a load that came before a failure.
         self.is_single_full_attention = len(groups) == 1 and not self.windowed
 
@@ -69,6 +92,12 @@ class Groups:
 
     def __getitem__(self, index: int) -> Group:
         return self._groups[index]
+
+    def in_format_1(self) -> Groups:
+        """The same groups as format 1 stores them, with a file for each block."""
+        return Groups(
+            [replace(g, chunk_blocks=1, shards=g.format_1_shards or g.shards) for g in self._groups]
+        )
 
     def align_down(self, tokens: int) -> int:
         """The last position, up to `tokens`, at which a hit can end."""
@@ -87,5 +116,5 @@ class Groups:
         return self.align_down(prompt_tokens - max(lookahead, 1 if self.windowed else 0))
 
     def new_windowed_blocks(self) -> StoredBlocks[Group]:
-        """An empty record of the blocks that the windowed groups have stored for one prompt."""
-        return StoredBlocks({group: group.needed_blocks for group in self.windowed})
+        """An empty record of one prompt's windowed chunks, each known by its last block."""
+        return StoredBlocks({group: group.needed_chunks for group in self.windowed})

@@ -1,7 +1,7 @@
 """Hands a prompt from the server that prefills it to the one that decodes it, through the store.
 
 The producer answers before its saves are written, and names in its answer the last block that is
-on its way. The consumer gets that name with the request. Blocks are written in no order, so the
+on its way. The consumer gets that name with the request. Chunks are written in no order, so the
 consumer repeats its lookup until the hit reaches the named block.
 """
 
@@ -10,7 +10,7 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 
-from ucm_adapt.keys import Chain
+from ucm_adapt.vllm.planner.chains import AnyChain, owner_of
 from ucm_adapt.vllm.planner.groups import Groups
 from ucm_adapt.vllm.planner.saved_windows import SavedWindows
 
@@ -26,8 +26,10 @@ class ProducerState:
         self.longest_hit = groups.longest_hit(prompt_tokens, lookahead)
         self._groups = groups
 
-    def last_block(self, chain: Chain, saved: Sequence[int], windows: SavedWindows) -> bytes | None:
-        """The hash to name: the end of the longest hit for which every block is on its way.
+    def last_block(
+        self, chain: AnyChain, saved: Sequence[int], windows: SavedWindows
+    ) -> bytes | None:
+        """The block to name: the end of the longest hit for which every block is on its way.
 
         `saved` has, for each group, the number of leading blocks that are stored or being saved.
         """
@@ -37,7 +39,7 @@ class ProducerState:
         if not end:
             return None
         position = end // groups.alignment - 1
-        return chain.of(groups.alignment, position, position + 1)[0]
+        return _name(chain, chain.of(groups.alignment, position, position + 1)[0])
 
 
 class ConsumerState:
@@ -55,3 +57,19 @@ class ConsumerState:
             return False
         self._pause = min(2 * self._pause, _LONGEST_PAUSE_S)
         return True
+
+
+def named_tokens(chain: AnyChain, last_block: bytes) -> int:
+    """Where the block of that name ends in the chain, or 0 if the chain has no such block."""
+    for blocks in range(len(chain.hashes), 0, -1):
+        if _name(chain, chain.hashes[blocks - 1]) == last_block:
+            return blocks * chain.unit
+    return 0
+
+
+def _name(chain: AnyChain, block: bytes) -> bytes:
+    """Format 2's hashes are the same in every namespace, so a name starts with the namespace.
+
+    A consumer in another namespace then knows at once that nothing is coming for it.
+    """
+    return block if owner_of(chain) is None else chain.namespace + block[len(chain.namespace) :]

@@ -42,12 +42,13 @@ class Loads:
     def start(self, request: RequestState, tokens: int, layerwise: bool) -> Load:
         """Plans the load of `tokens` into the blocks that vLLM has allocated for them."""
         groups, start, end = self._groups, request.local_hit, request.local_hit + tokens
-        runs = []
+        runs, lookup = [], request.lookup.best
+        assert lookup is not None  # vLLM takes only a match that a lookup has found
         for group in groups:
             needed = group.needed_blocks(end)
             if positions := range(max(needed.start, start // group.block_tokens), needed.stop):
                 ids = self._pool.table(request.id, group.index, positions.start, needed.stop)
-                runs.append(request.block_run(group, positions, ids, request.used_at_ns))
+                runs.append(lookup.run(group.index, positions, ids, request.used_at_ns))
         all_or_nothing = not groups.is_single_full_attention
         load = Load(request.id, runs, request.lora_key, layerwise, all_or_nothing)
         request.load.latest = load
@@ -68,13 +69,14 @@ class Loads:
         load = request.load.latest
         if load is None or not load.layerwise:
             return
-        for run in load.runs:
+        for index, run in enumerate(load.runs):
             group = self._groups[run.group]
             if group in self._groups.recurrent:
                 position = (step_end - 1) // group.block_tokens
                 ids = self._pool.table(request.id, run.group, position, position + 1)
                 run.block_ids.extend(ids)
                 run.hashes.append(run.hashes[-1])
+                load.runs[index] = run._replace(spans=[*run.spans, run.spans[-1]])
 
     def on_shortfall(self, request: RequestState, shortfall: Shortfall) -> None:
         """One rank could not load some blocks, so vLLM computes the request from there."""
@@ -82,7 +84,7 @@ class Loads:
         if load is not None and not request.load.has_failed:  # only the first rank's is counted
             loses_all = load.all_or_nothing or load.layerwise
             kept = 0 if loses_all else min(shortfall.values()) - load.runs[0].use.depth
-            self._metrics.count_recompute(sum(len(run.hashes) for run in load.runs) - kept)
+            self._metrics.count_recompute(sum(run.blocks for run in load.runs) - kept)
         request.load.has_failed = True
 
     def give_up(self, request: RequestState) -> None:

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 
 from ucm_adapt.log import ThrottledWarning
 from ucm_adapt.metrics import Metrics, catalogue
-from ucm_adapt.vllm.planner.handoff import ConsumerState
+from ucm_adapt.vllm.planner.chains import AnyChain
+from ucm_adapt.vllm.planner.format_1_lookup import Format1Lookup
+from ucm_adapt.vllm.planner.handoff import ConsumerState, named_tokens
 from ucm_adapt.vllm.planner.prefix_lookup import PrefixLookup
 from ucm_adapt.vllm.planner.request_state import RequestState
 from ucm_adapt.vllm.planner.saves import Saves
@@ -21,8 +23,11 @@ QUICK_LOOKUP_S = 0.001
 class Lookups:
     """The owner of each request's `LookupState`."""
 
-    def __init__(self, tiers: Tiers, saves: Saves, metrics: Metrics) -> None:
+    def __init__(self, tiers: Tiers, saves: Saves, metrics: Metrics, exact: bool = True) -> None:
+        """Without `exact`, a lookup may overlook a hole in storage, which its load then finds."""
         self._tiers = tiers
+        self._format_1_tiers = tiers.in_format_1()
+        self._exact = exact
         self._groups = tiers.groups
         self._saves = saves
         self._metrics = metrics
@@ -32,31 +37,38 @@ class Lookups:
 
     def expect_handoff(self, request: RequestState, last_block: bytes, timeout: float) -> None:
         """Makes the request wait until it hits as far as the block that a prefill server named."""
-        chain = request.chain
-        self._hash_all_tokens(request)
-        if last_block in chain.hashes:
-            tokens = (chain.hashes.index(last_block) + 1) * self._groups.hash_block_size
-            request.lookup.consumer = ConsumerState(tokens, timeout)
-        else:
-            advice = "compare the namespaces, unless it is one of a list of prompts"
-            self._note_missed_handoff(request, f"its prompt has no such block here: {advice}")
+        # During an upgrade, the prefill server may still write format 1.
+        for chain in filter(None, [request.chain, request.format_1_chain]):
+            self._hash_all_tokens(request, chain)
+            if tokens := named_tokens(chain, last_block):
+                request.lookup.consumer = ConsumerState(tokens, timeout)
+                return
+        advice = "compare the namespaces, unless it is one of a list of prompts"
+        self._note_missed_handoff(request, f"its prompt has no such block here: {advice}")
 
     def start(self, request: RequestState, known: Sequence[int] = ()) -> None:
         """Starts a lookup on the store's threads. `known` is as for `PrefixLookup`."""
         state = request.lookup
         if not state.may_load or request.load.has_failed:
             return
-        self._hash_all_tokens(request)
+        self._hash_all_tokens(request, request.chain)
+        tokens = request.inputs.tokens
+        is_consumer, is_producer = state.consumer is not None, request.save.producer is not None
         state.current = PrefixLookup(
             self._tiers,
             request.chain,
-            len(request.inputs.tokens),
-            # An NFS client may remember "not found" for a block that is written a moment later.
-            fresh=state.consumer is not None,
+            len(tokens),
+            # An NFS client may remember "not found" for a chunk that is written a moment later.
+            fresh=is_consumer,
             # A producer has to save whatever the consumer cannot see.
-            shared_only=request.save.producer is not None,
+            shared_only=is_producer,
             known=known,
+            exact=self._exact or is_consumer or is_producer,
         )
+        if (chain := request.format_1_chain) is not None:
+            state.in_format_1 = Format1Lookup(
+                self._format_1_tiers, chain, tokens, state.current, is_consumer, self._exact
+            )
         state.is_pending = True
 
     def restart(self, request: RequestState) -> None:
@@ -66,9 +78,10 @@ class Lookups:
 
     def stop(self, request: RequestState) -> None:
         """The request runs or has gone, so nobody needs its lookup any more."""
-        if request.lookup.current is not None:
-            request.lookup.current.cancel()
-            request.lookup.current = None
+        state = request.lookup
+        for lookup in filter(None, [state.current, state.in_format_1]):
+            lookup.cancel()
+        state.current = state.in_format_1 = None
 
     def final_hit(self, request: RequestState) -> int | None:
         """How many leading tokens the request can load, or None if it has to wait some more."""
@@ -83,11 +96,11 @@ class Lookups:
                 return None
         if state.consumer and self._awaits_handoff(request, state.consumer, state.current):
             return None
-        return self.allowed_hit(request, state.current)
+        return self.allowed_hit(request, state.best or state.current)
 
     def is_done(self, request: RequestState, lookup: PrefixLookup) -> bool:
         """Whether the request's current lookup has its result. This never waits for storage."""
-        return lookup.poll() and self._has_result(request, lookup)
+        return self._poll(request, lookup, 0) and self._has_result(request, lookup)
 
     def allowed_hit(self, request: RequestState, lookup: PrefixLookup) -> int:
         """As much of the lookup's hit as the request's own `max_load_tokens` lets us load."""
@@ -97,24 +110,30 @@ class Lookups:
         # The lookup found a window or a state only for the end of the whole hit.
         return 0 if self._groups.windowed else self._groups.align_down(limit)
 
-    def _hash_all_tokens(self, request: RequestState) -> None:
+    def _hash_all_tokens(self, request: RequestState, chain: AnyChain) -> None:
         tokens = request.inputs.tokens
-        request.chain.extend(tokens, len(tokens) // self._groups.hash_block_size)
+        chain.extend(tokens, len(tokens) // self._groups.hash_block_size)
+
+    def _poll(self, request: RequestState, lookup: PrefixLookup, timeout: float) -> bool:
+        older = request.lookup.in_format_1
+        return lookup.poll(timeout) and (older is None or older.poll(timeout))
 
     def _has_result(self, request: RequestState, lookup: PrefixLookup) -> bool:
         """Polls the lookup. The first time that it is done, this also takes its result in."""
         if not request.lookup.is_pending:
             return True
-        if not lookup.poll(QUICK_LOOKUP_S if self._lookups_are_quick else 0):
+        if not self._poll(request, lookup, QUICK_LOOKUP_S if self._lookups_are_quick else 0):
             return False
         request.lookup.is_pending = False
         if lookup.slowest_round_s:
             self._lookups_are_quick = lookup.slowest_round_s <= QUICK_LOOKUP_S
         self._saves.skip_stored(request, lookup.stored_blocks, lookup.hit)
         self._count(lookup)
-        if lookup.error:
-            beyond = f" beyond {lookup.hit} tokens" if lookup.hit else ""
-            self._warn_of_error(f"a lookup counts as a miss{beyond}: {lookup.error}")
+        older = request.lookup.in_format_1
+        if error := lookup.error or (older and older.result and older.result.error):
+            hit = (request.lookup.best or lookup).hit
+            beyond = f" beyond {hit} tokens" if hit else ""
+            self._warn_of_error(f"a lookup counts as a miss{beyond}: {error}")
         return True
 
     def _count(self, lookup: PrefixLookup) -> None:
@@ -147,7 +166,8 @@ class Lookups:
         It gives up only after a lookup that started past the deadline. So a request that sat in
         vLLM's queue for longer than the timeout still gets one fresh lookup.
         """
-        has_arrived = max(lookup.hit, request.local_hit) >= consumer.tokens
+        hit = (request.lookup.best or lookup).hit
+        has_arrived = max(hit, request.local_hit) >= consumer.tokens
         if not (has_arrived or lookup.error or lookup.started >= consumer.deadline):
             if consumer.should_look_again(lookup.started):
                 self.start(request, known=lookup.stored_blocks)
@@ -155,7 +175,7 @@ class Lookups:
         request.lookup.consumer = None
         self._metrics.observe(catalogue.HANDOFF_MS, (time.monotonic() - consumer.started) * 1e3)
         if not has_arrived:
-            late = f"{lookup.hit} of {consumer.tokens} tokens came within handoff_timeout_ms"
+            late = f"{hit} of {consumer.tokens} tokens came within handoff_timeout_ms"
             self._note_missed_handoff(request, lookup.error or late)
         return False
 

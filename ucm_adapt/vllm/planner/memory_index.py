@@ -1,4 +1,4 @@
-"""The scheduler's index of the blocks in the workers' memory tiers."""
+"""The scheduler's index of the chunks in the workers' memory tiers."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ucm_adapt.vllm.planner.groups import Groups
 class MemoryIndex:
     """Is built from the workers' reports, so that a lookup need not ask the workers.
 
-    The index can be a step behind. A block that has just left a memory tier is then loaded from
+    The index can be a step behind. A chunk that has just left a memory tier is then loaded from
     storage, or at worst computed again.
     """
 
@@ -20,7 +20,7 @@ class MemoryIndex:
         self._ranks_by_hash: list[dict[bytes, int]] = [{} for _ in groups]
 
     def has(self, group: int, block: bytes) -> bool:
-        """Whether every rank that needs the block with this hash has it in memory."""
+        """Whether every rank that needs the chunk with this hash has it in memory."""
         return self._ranks_by_hash[group].get(block) == self._all_ranks[group]
 
     def clear(self) -> None:
@@ -28,7 +28,7 @@ class MemoryIndex:
             ranks_by_hash.clear()
 
     def update(self, rank: int, changes: Iterable[tuple[int, bytes, bool]]) -> None:
-        """Each change is a group, a block's hash, and whether the block entered or left."""
+        """Each change is a group, a chunk's hash, and whether the chunk entered or left."""
         bit = 1 << rank
         for group, block, entered in changes:
             ranks = self._ranks_by_hash[group].pop(block, 0)

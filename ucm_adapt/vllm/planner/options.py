@@ -27,6 +27,9 @@ class PlannerOptions:
     only_prefills: bool = False  # then another server decodes every request
     handoff_timeout: float = 0  # the seconds that a request may wait for a block that was named
     keeps_states_inside_blocks: bool = False  # as vLLM does with --prefix-match-unit
+    # Whether the planner's own namespace is in format 2, as it is in every server. Format 1 needs
+    # groups whose `chunk_blocks` is 1.
+    uses_chunks: bool = False
 
     def blocks_for(self, groups: Groups, tokens: int) -> int:
         """The most blocks that a request of so many tokens can need, over all groups."""

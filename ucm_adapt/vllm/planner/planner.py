@@ -18,11 +18,12 @@ import time
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import NamedTuple
 
-from ucm_adapt.keys import Chain
 from ucm_adapt.metrics import Metrics
 from ucm_adapt.params import NO_PARAMS, Params
 from ucm_adapt.store import Store
 from ucm_adapt.vllm.messages import Hint, LoraKey, Plan, Report, Shortfall
+from ucm_adapt.vllm.planner.chains import chain_in_format_1, chain_in_format_2
+from ucm_adapt.vllm.planner.chunk_ends import ChunkEnds
 from ucm_adapt.vllm.planner.groups import Groups
 from ucm_adapt.vllm.planner.handoff import ProducerState
 from ucm_adapt.vllm.planner.inputs import Checkpoint, Inputs
@@ -75,9 +76,14 @@ class Planner:
         groups: Groups,
         options: PlannerOptions,
         metrics: Metrics | None = None,
+        format_1_namespace: bytes | None = None,
     ) -> None:
-        """`store` is only for lookups, and is None if the pipeline has no shared stage."""
+        """`store` is only for lookups, and is None if the pipeline has no shared stage.
+
+        `format_1_namespace` has this model's blocks in format 1, which are read but not written.
+        """
         self.namespace = namespace
+        self._format_1_namespace = format_1_namespace
         self.metrics = Metrics() if metrics is None else metrics
         self.saves = Saves(pool, options.ranks, options.draft_tokens > 0, self.metrics)
         self.lora_keys = LoraKeys(options.ranks)
@@ -89,7 +95,9 @@ class Planner:
         self._groups = groups
         self._options = options
         self._tiers = Tiers(store, groups, options.has_memory_tier)
-        self._lookups = Lookups(self._tiers, self.saves, self.metrics)
+        # A hole that a lookup overlooks is cheap only if the load keeps the blocks before it.
+        exact = options.layerwise or not groups.is_single_full_attention
+        self._lookups = Lookups(self._tiers, self.saves, self.metrics, exact)
         self._prefetches = Prefetches(self._lookups, groups)
         self._loads = Loads(groups, pool, options.has_prefix_cache, self.metrics)
         self._quarantine = Quarantine(pool, options.ranks)
@@ -224,7 +232,7 @@ class Planner:
     def on_finished(self, request_id: str, committed: int) -> bytes | None:
         """Call this before vLLM frees the request's blocks.
 
-        Returns the hash of the block that a decode server should wait for, if there is one.
+        Returns the name of the block that a decode server should wait for, if there is one.
         """
         self._awaiting_blocks.pop(request_id, None)
         self._awaiting_lora.pop(request_id, None)
@@ -262,6 +270,7 @@ class Planner:
             adapters_to_hash=self.lora_keys.take_digest_requests(),
             recheck_weights=recheck_weights,
             clear_cache=self._must_clear_memory,
+            format_1_namespace=self._format_1_namespace,
         )
         self._touches, self._must_clear_memory = [], False
         if recheck_weights:
@@ -309,6 +318,8 @@ class Planner:
     def move_to(self, namespace: bytes) -> None:
         """Leaves the namespace, since it stands for weights that the workers no longer have."""
         self.namespace, self.has_used_local_hits = namespace, False
+        self._format_1_namespace = None
+        self.saves.forget_hashes()
         self._clear_memory_tiers()
         self._rehash(lambda request: True)
 
@@ -321,14 +332,9 @@ class Planner:
         lora_key: LoraKey | None,
     ) -> RequestState:
         groups, options = self._groups, self._options
-        chain = Chain(
-            self.namespace,
-            groups.hash_block_size,
-            inputs.salt,
-            adapter=lora_key.digests if lora_key else (),
-            media=inputs.media,
-            lookahead=options.lookahead,
-        )
+        own_chain = chain_in_format_2 if options.uses_chunks else chain_in_format_1
+        naming = inputs, lora_key, groups.hash_block_size, options.lookahead
+        older = self._format_1_namespace
         may_save = options.may_save and params.save
         producer = None
         is_decoded_elsewhere = params.do_remote_decode or options.only_prefills
@@ -344,10 +350,14 @@ class Planner:
             request_id,
             inputs.with_save_limit(params.max_saved_tokens),
             params,
-            chain,
+            own_chain(self.namespace, *naming),
             lora_key,
             LookupState(may_load and params.load),
-            SaveState(may_save, [0 for _ in groups], SavedWindows(groups), producer),
+            SaveState(
+                may_save, [0 for _ in groups], SavedWindows(groups), ChunkEnds(groups), producer
+            ),
+            format_1_chain=None if older is None else chain_in_format_1(older, *naming),
+            prompt_tokens=len(inputs.tokens),
         )
 
     def _match(self, request: RequestState) -> Match | None:
@@ -405,8 +415,12 @@ class Planner:
 
     def _touch_local_hit(self, request: RequestState) -> None:
         """Counts a hit in vLLM's cache as a use, or the store would evict the hottest prefixes."""
+        chain = request.chain
+        chain.extend(request.inputs.tokens, request.local_hit // chain.unit)
+        if not (hit := self._groups.align_down(min(request.local_hit, chain.tokens))):
+            return
         for group in self._groups:
-            positions = group.needed_blocks(request.local_hit)
+            positions = group.needed_blocks(hit)
             run = request.block_run(group, positions, [], request.used_at_ns)
             self._touches.append(Hint(request.id, run))
 

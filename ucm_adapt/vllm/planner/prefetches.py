@@ -52,6 +52,7 @@ class Prefetches:
             return []
         if not self._lookups.is_done(request, lookup):
             return None
+        lookup = request.lookup.best or lookup
         hit, now = self._lookups.allowed_hit(request, lookup), time.time_ns()
         hints = []
         for group in self._groups:
@@ -59,5 +60,5 @@ class Prefetches:
             in_engine = request.local_hit // group.block_tokens
             first = max(needed.start, in_engine, lookup.blocks_in_memory[group.index])
             if positions := range(first, needed.stop):
-                hints.append(Hint(request.id, request.block_run(group, positions, [], now)))
+                hints.append(Hint(request.id, lookup.run(group.index, positions, [], now)))
         return hints

@@ -13,14 +13,15 @@ from collections import OrderedDict
 from typing import NamedTuple
 
 from ucm_adapt.store import Outcome, Task
+from ucm_adapt.vllm.planner.chains import hash_at
 from ucm_adapt.vllm.planner.groups import Group, GroupKind
 from ucm_adapt.vllm.planner.request_state import RequestState
 from ucm_adapt.vllm.planner.saves import Saves
 from ucm_adapt.vllm.planner.tiers import Tiers
 
-# Of a long prefix, a check asks about both ends and about this many blocks between them. Eviction
+# Of a long prefix, a check asks about both ends and about this many chunks between them. Eviction
 # takes files from a prefix's end. A gap elsewhere is found as the sample shifts with each check.
-SAMPLED_BLOCKS = 32
+SAMPLED_CHUNKS = 32
 _REMEMBERED_CHECKS = 256
 
 
@@ -29,7 +30,8 @@ class _Check(NamedTuple):
 
     group: Group
     key: tuple[int, bytes]  # the group's index, and the hash of the prefix's last block
-    sample: list[int]  # the positions that were asked about
+    first: int  # the position of the first block that a hit on the prefix needs
+    sample: list[int]  # the position of the last block of each chunk that was asked about
     task: Task
 
     def first_lost(self) -> int | None:
@@ -37,7 +39,7 @@ class _Check(NamedTuple):
         found = self.task.prefix()
         if found == len(self.sample) or self.task.outcomes()[found] is not Outcome.MISSING:
             return None
-        return self.sample[found - 1] + 1 if found else self.sample[0]
+        return self.sample[found - 1] + 1 if found else self.first
 
 
 class PrefixRepair:
@@ -102,7 +104,7 @@ class PrefixRepair:
             self._unanswered[request.id] = [check for check in checks if check is not None]
 
     def _tokens_in_memory(self, request: RequestState, group: Group) -> int:
-        """Where the last of the request's blocks that is in the workers' memory ends."""
+        """Where the last of the request's chunks that is in the workers' memory ends."""
         size, in_memory = group.block_tokens, self._tiers.memory_index.has
         hashes = request.chain.of(size, 0, request.chain.tokens // size)
         for blocks in range(len(hashes), 0, -1):
@@ -111,20 +113,21 @@ class PrefixRepair:
         return 0
 
     def _start_check(self, request: RequestState, group: Group, tokens: int) -> _Check | None:
-        chain, positions = request.chain, group.needed_blocks(tokens)
-        hashes = chain.of(group.block_tokens, 0, positions.stop)
-        key = group.index, hashes[-1]
+        chain, positions = request.chain, group.needed_chunks(tokens)
+        key = group.index, hash_at(chain, group, positions[-1])
         # An earlier check of this prefix is used if it still runs, or has found something lost.
         earlier = self._checks.get(key)
         if earlier and (not earlier.task.wait(0) or earlier.first_lost() is not None):
             return earlier
-        stride = -(-len(positions) // SAMPLED_BLOCKS)
+        stride = -(-len(positions) // SAMPLED_CHUNKS)
         shift = next(self._sample_shifts) % stride
         sample = sorted({positions[0], *positions[shift::stride], positions[-1]})
-        task = self._tiers.look_up(chain.namespace, group, [hashes[i] for i in sample], prefix=True)
+        task = self._tiers.find_chunks(chain, group, sample, prefix=True)
         if task is None:
             return None
-        self._checks[key] = check = _Check(group, key, sample, task)
+        self._checks[key] = check = _Check(
+            group, key, group.needed_blocks(tokens).start, sample, task
+        )
         if len(self._checks) > _REMEMBERED_CHECKS:
             self._checks.popitem(last=False)
         return check

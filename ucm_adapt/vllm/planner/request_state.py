@@ -7,15 +7,17 @@ from __future__ import annotations
 
 import enum
 import sys
-from collections.abc import Sequence
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ucm_adapt.keys import Chain
 from ucm_adapt.params import Params
-from ucm_adapt.store import Use
 from ucm_adapt.vllm.messages import BlockRun, Load, LoraKey
-from ucm_adapt.vllm.planner.groups import Group
+from ucm_adapt.vllm.planner.chains import AnyChain, stored_run
+from ucm_adapt.vllm.planner.chunk_ends import ChunkEnds
+from ucm_adapt.vllm.planner.format_1_lookup import Format1Lookup
+from ucm_adapt.vllm.planner.groups import Group, GroupKind
 from ucm_adapt.vllm.planner.handoff import ConsumerState, ProducerState
 from ucm_adapt.vllm.planner.inputs import Inputs
 from ucm_adapt.vllm.planner.prefix_lookup import PrefixLookup
@@ -47,6 +49,13 @@ class LookupState:
     is_pending: bool = False  # until the latest lookup's result has been taken in
     retried_miss: list[tuple[int, bytes]] | None = None  # a miss that was looked up a second time
     consumer: ConsumerState | None = None  # while it waits for a prefill server's blocks
+    in_format_1: Format1Lookup | None = None  # beside `current`, if the store has that format too
+
+    @property
+    def best(self) -> PrefixLookup | None:
+        """The lookup with the longest hit, which is the one to load from."""
+        older = self.in_format_1.result if self.in_format_1 else None
+        return older if older and self.current and older.hit > self.current.hit else self.current
 
 
 @dataclass
@@ -59,11 +68,20 @@ class LoadState:
 
 
 class PinnedBlocks(NamedTuple):
-    """Blocks of one group that are pinned, and will be saved once they are computed."""
+    """The blocks of one chunk, which are computed, and pinned for a save."""
 
     group: Group
-    positions: Sequence[int]
+    positions: range
     block_ids: list[int]
+
+
+@dataclass
+class PinnedAhead:
+    """A windowed group's blocks that are pinned before their chunk is complete."""
+
+    block_ids: dict[int, int] = field(default_factory=dict)  # by position
+    next_position: int = 0  # of the first block that has yet to be pinned or passed over
+    has_lacked_pins: bool = False
 
 
 @dataclass
@@ -71,11 +89,12 @@ class SaveState:
     """What has been saved of the request, and what is pinned for that. Its owner is `Saves`."""
 
     may_save: bool
-    # For each group, the position of the first block that is neither stored nor pinned for a save.
+    # For each group, where the last chunk ends that is stored, being saved or given up, in blocks.
     next_block: list[int]
     windows: SavedWindows
+    ends: ChunkEnds
     producer: ProducerState | None = None  # if another server will decode the request
-    pinned: list[PinnedBlocks] = field(default_factory=list)  # not yet part of a save
+    pinned: dict[Group, PinnedAhead] = field(default_factory=lambda: defaultdict(PinnedAhead))
     first_saved_token: int = sys.maxsize  # of the blocks that this very request has saved
     # For each group in which storage lost part of a save, the position of the first lost block.
     first_lost_block: dict[int, int] = field(default_factory=dict)
@@ -89,11 +108,13 @@ class RequestState:
     id: str
     inputs: Inputs
     params: Params
-    chain: Chain
+    chain: AnyChain
     lora_key: LoraKey | None
     lookup: LookupState
     save: SaveState
     load: LoadState = field(default_factory=LoadState)
+    format_1_chain: Chain | None = None  # if the store also has blocks in that format
+    prompt_tokens: int = 0  # its length when it arrived
 
     status: RequestStatus = RequestStatus.WAITING
     preemptions: int = 0
@@ -108,5 +129,8 @@ class RequestState:
         self, group: Group, positions: range, block_ids: list[int], time_ns: int
     ) -> BlockRun:
         """The request's blocks at these positions, as a message to the workers names them."""
-        hashes = self.chain.of(group.block_tokens, positions.start, positions.stop)
-        return BlockRun(group.index, hashes, block_ids, Use(time_ns, positions.start))
+        lookup = self.lookup.current
+        # The chunk that holds a window's or a state's last block ends with that block.
+        is_full = group.kind is GroupKind.FULL_ATTENTION
+        stored = lookup.stored_blocks[group.index] if lookup and is_full else 0
+        return stored_run(self.chain, group, positions, block_ids, time_ns, stored)

@@ -9,18 +9,21 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ucm_adapt.log import ThrottledWarning
-from ucm_adapt.vllm.planner.groups import Group, Groups
+from ucm_adapt.vllm.planner.groups import Group, GroupKind, Groups
 from ucm_adapt.vllm.planner.inputs import Checkpoint
 from ucm_adapt.vllm.planner.request_state import RequestState
+from ucm_adapt.vllm.planner.save_pins import latest_state
 from ucm_adapt.vllm.planner.saves import Saves
 
 # Generated tokens are saved this many at a time, and when their request ends. No other request can
 # ask for them sooner, and a save for each block would be most of our time in a decode step.
 GENERATED_TOKENS_PER_SAVE = 256
+# We look at a request only when it gets a new block, and vLLM can be a few steps ahead of us.
+_SLACK_BLOCKS = 4
 
 
 class SaveSchedule:
-    """Saves a prompt's blocks as soon as it can, and generated blocks in batches."""
+    """Saves a prompt's chunks as soon as it can, and generated ones in batches."""
 
     def __init__(self, saves: Saves, groups: Groups, lookahead: int) -> None:
         # The requests that have something to save soon. `on_step` has to be called for these in
@@ -58,7 +61,7 @@ class SaveSchedule:
             self._skip_stale_states(request, start, end)
         self._pin_and_save(request, committed, end, last_chance=False)
         self._next_save_at[request.id] = committed + self._tokens_per_save
-        if request.save.pinned or self._has_unsaved_prompt(request):
+        if self._has_unsaved_chunk(request, end):
             self.active_requests.add(request.id)
         else:
             self.active_requests.discard(request.id)
@@ -89,12 +92,13 @@ class SaveSchedule:
         for group in self._groups.recurrent:
             position, remainder = divmod(start, group.block_tokens)
             if remainder and end > (position + 1) * group.block_tokens:
-                self._saves.skip_to(request, group.index, position + 1)
+                self._saves.skip_to(request, group, position + 1)
 
-    def _has_unsaved_prompt(self, request: RequestState) -> bool:
-        tokens = min(request.prefill_tokens, request.inputs.save_limit) - self._lookahead
-        next_block = request.save.next_block
-        return any(next_block[group.index] < tokens // group.block_tokens for group in self._groups)
+    def _has_unsaved_chunk(self, request: RequestState, scheduled: int) -> bool:
+        """Whether a chunk that has yet to be saved ends within the prompt, or in this step."""
+        tokens = min(max(request.prefill_tokens, scheduled), request.inputs.save_limit)
+        state = request.save
+        return any(state.ends.between(g, state.next_block[g.index], tokens) for g in self._groups)
 
     def _pin_and_save(
         self, request: RequestState, committed: int, scheduled: int, last_chance: bool
@@ -106,14 +110,24 @@ class SaveSchedule:
             savable = 0
         else:
             savable = min(min(committed, len(request.inputs.tokens)) - self._lookahead, limit)
-        # vLLM frees a windowed group's blocks right after their step, so they are pinned as far as
-        # that step goes. They also come first when pins are short, since every hit needs them.
-        windowed_end = savable if last_chance else min(scheduled, limit)
-        for group in self._groups.windowed:
-            self._saves.pin(request, group, windowed_end, last_chance)
-        for group in self._groups.full_attention:
-            self._saves.pin(request, group, savable, last_chance)
-        self._saves.start(request, savable)
+        groups, ends = self._groups, request.save.ends
+        prompt_end = groups.longest_hit(request.prompt_tokens, self._lookahead)
+        ends.add_tail(min(prompt_end, groups.align_down(limit)))
+        for group in groups.windowed:
+            pinned_end = savable if last_chance else min(self._freed_soon(group, scheduled), limit)
+            self._saves.pin(request, group, pinned_end, last_chance)
+        if last_chance:
+            ends.add_tail(groups.align_down(savable))
+            for group in groups.recurrent:  # with speculation, only some blocks end with a state
+                ends.add_tail(latest_state(request, group, savable) * group.block_tokens)
+        self._saves.start(request, savable, last_chance)
+
+    def _freed_soon(self, group: Group, scheduled: int) -> int:
+        """Up to which token vLLM may free a windowed group's blocks before we next look."""
+        if group.kind is GroupKind.RECURRENT:
+            return scheduled
+        next_look = scheduled + max(self._tokens_per_save, 0) + _SLACK_BLOCKS * group.block_tokens
+        return min(max(group.skipped_tokens(next_look), 0), scheduled)
 
     def _warn_if_it_cannot_hit(self, request: RequestState, committed: int) -> None:
         """Warns if attention blocks were saved with no window or state at any boundary in them.

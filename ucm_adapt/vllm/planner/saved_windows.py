@@ -17,14 +17,15 @@ class SavedWindows:
         self._groups = groups
         self._blocks = groups.new_windowed_blocks()
 
-    def add(self, group: Group, positions: Iterable[int]) -> None:
+    def add(self, group: Group, last_blocks: Iterable[int]) -> None:
+        """Records the chunks that end with the blocks at these positions."""
         if group in self._groups.windowed:
-            self._blocks.add(group, positions)
+            self._blocks.add(group, last_blocks)
 
     def add_hit(self, tokens: int) -> None:
         """A lookup has found the windows and states of a hit that ends at `tokens`."""
         for group in self._groups.windowed:
-            self._blocks.add(group, group.needed_blocks(tokens))
+            self._blocks.add(group, group.needed_chunks(tokens))
 
     def last_boundary(self, tokens: int) -> int:
         """The furthest boundary, up to `tokens`, that has every window and state, or else 0."""

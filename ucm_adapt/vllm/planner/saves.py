@@ -1,38 +1,37 @@
-"""Pins blocks, sends them to the workers to be saved, and unpins them.
+"""Sends chunks to the workers to be saved, and unpins their blocks.
 
-A block goes through these steps:
+A chunk goes through these steps:
 
-1. `pin` takes a reference to it in vLLM's pool, so that it outlives a preemption or the request's
-   end. A windowed group's block is pinned before it is computed, since vLLM frees it right after.
-2. `start` puts it in a `Save` once it is computed for certain.
+1. `pin` keeps a windowed group's blocks from being freed before their chunk is complete.
+2. `start` pins the chunk and puts it in a `Save`, once it is computed for certain.
 3. `on_copied` unpins it when every rank has copied it out of the KV cache.
 4. `on_written` forgets the save when every rank has written it, or has failed to.
 
-If the request stops between steps 1 and 2, `unpin_unsaved` unpins the block instead. `start` also
-unpins a block whose hash another request is already saving.
+If the request stops between steps 1 and 2, `unpin_unsaved` unpins the blocks instead. `start` also
+unpins a chunk that another request is already saving. save_pins.py chooses the blocks to pin.
 """
 
 from __future__ import annotations
 
-import bisect
 import itertools
 import time
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ucm_adapt.log import ThrottledWarning
-from ucm_adapt.metrics import Metrics, catalogue
+from ucm_adapt.metrics import Metrics
 from ucm_adapt.store import Use
 from ucm_adapt.vllm.messages import BlockRun, Save
+from ucm_adapt.vllm.planner.chains import hash_at, owner_of
 from ucm_adapt.vllm.planner.groups import Group, GroupKind
-from ucm_adapt.vllm.planner.pool import NULL_BLOCK, BlockPool
+from ucm_adapt.vllm.planner.pool import BlockPool
 from ucm_adapt.vllm.planner.request_state import PinnedBlocks, RequestState, RequestStatus
+from ucm_adapt.vllm.planner.save_pins import SavePins
 
 # A save that has been pending for this long is cancelled if a request needs its blocks.
 CANCEL_AFTER_S = 0.25
 # For each group, how many of the latest saved hashes `was_saved_recently` knows.
-_RECENT_BLOCKS = 65_536
+_RECENT_CHUNKS = 65_536
 
 
 @dataclass
@@ -63,18 +62,14 @@ class _PendingSave:
 
 
 class Saves:
-    """The owner of each request's `SaveState`, and of every pin that is taken for a save."""
+    """The owner of each request's `SaveState`, with its `SavePins`."""
 
     def __init__(
         self, pool: BlockPool, ranks: int, speculates: bool, metrics: Metrics | None = None
     ) -> None:
-        self.dropped_blocks = 0
         self.is_failing = False  # whether storage lost some of the last save that was not cancelled
-        self._metrics = Metrics() if metrics is None else metrics
-        self._pool = pool
+        self._pins = SavePins(pool, speculates, Metrics() if metrics is None else metrics)
         self._ranks = ranks
-        self._speculates = speculates
-        self._pins_left = pool.size() // 2  # saves may pin at most half of the pool
         self._save_ids = itertools.count()
         self._pending: dict[int, _PendingSave] = {}  # by save id
         # For each group, the hashes that are being saved, and those that were saved last.
@@ -83,7 +78,11 @@ class Saves:
         # These two go in the next plan.
         self._planned: list[Save] = []
         self._cancelled: list[int] = []
-        self._warn = ThrottledWarning()
+
+    @property
+    def dropped_blocks(self) -> int:
+        """How many blocks were not saved for lack of pins."""
+        return self._pins.dropped_blocks
 
     @property
     def has_pending(self) -> bool:
@@ -100,7 +99,11 @@ class Saves:
     def pins(self, requests: Iterable[RequestState]) -> list[int]:
         """A block id for every pin. `requests` has to include all that can have pinned blocks."""
         copying = [each.save.run.block_ids for each in self._pending.values() if each.ranks_copying]
-        unsaved = [pinned.block_ids for request in requests for pinned in request.save.pinned]
+        unsaved = [
+            ahead.block_ids.values()
+            for request in requests
+            for ahead in request.save.pinned.values()
+        ]
         return list(itertools.chain(*copying, *unsaved))
 
     # Which block a request saves next.
@@ -110,9 +113,10 @@ class Saves:
         request.save.next_block = list(stored_blocks)
         request.save.windows.add_hit(hit)
 
-    def skip_to(self, request: RequestState, group: int, position: int) -> None:
-        """The group's blocks before this position must not be saved."""
-        request.save.next_block[group] = max(request.save.next_block[group], position)
+    def skip_to(self, request: RequestState, group: Group, position: int) -> None:
+        """A recurrent group's blocks before this position must not be pinned any more."""
+        ahead = request.save.pinned[group]
+        ahead.next_position = max(ahead.next_position, position)
 
     def rewind_to(self, request: RequestState, group: int, position: int) -> None:
         """The group's blocks from this position on may not be stored, so they are saved again."""
@@ -121,56 +125,30 @@ class Saves:
     # Steps 1 and 2.
 
     def pin(self, request: RequestState, group: Group, tokens: int, last_chance: bool) -> None:
-        """Pins the group's unsaved blocks up to `tokens`.
-
-        Blocks for which no pin is left wait for a later call, or at `last_chance` are dropped.
-        """
-        first, end = request.save.next_block[group.index], tokens // group.block_tokens
-        if first >= end:
-            return
-        block_ids = self._pool.table(request.id, group.index, first, end)
-        positions, allowed = list(range(first, first + len(block_ids))), self._pins_left
-        if group.kind is not GroupKind.FULL_ATTENTION:
-            is_valid = [
-                self._is_valid(request, group, position, block_id)
-                for position, block_id in zip(positions, block_ids, strict=True)
-            ]
-            positions = list(itertools.compress(positions, is_valid))
-            block_ids = list(itertools.compress(block_ids, is_valid))
-            # vLLM would have freed these blocks, so our pins can be the reason why the request is
-            # preempted. After the second time, it takes no such pins until its end.
-            if request.preemptions > 1 and not last_chance:
-                allowed = 0
-        left_out = positions[allowed:]
-        request.save.next_block[group.index] = left_out[0] if left_out else end
-        if block_ids := block_ids[:allowed]:
-            self._pin(request, PinnedBlocks(group, positions[:allowed], block_ids))
-        if last_chance and left_out:
-            self._drop(request, group, len(left_out))
+        """Pins a windowed group's blocks up to `tokens`, which need not be computed yet."""
+        self._pins.pin_ahead(request, group, tokens, last_chance)
 
     def pin_checkpoint(
         self, request: RequestState, group: Group, position: int, block_id: int
     ) -> None:
-        """Pins a state that is outside the block table, or drops it: vLLM frees it in this step."""
-        if self._pins_left:
-            self._pin(request, PinnedBlocks(group, [position], [block_id]))
-        else:
-            self._drop(request, group, 1)
+        """Pins a state that is outside the block table."""
+        self._pins.pin_checkpoint(request, group, position, block_id)
 
-    def start(self, request: RequestState, tokens: int) -> None:
-        """Saves the request's pinned blocks up to `tokens`, which are computed for certain."""
-        pinned, request.save.pinned = request.save.pinned, []
-        for group, positions, ids in pinned:
-            ready = bisect.bisect_left(positions, tokens // group.block_tokens)
-            if ready:
-                self._start(request, PinnedBlocks(group, positions[:ready], ids[:ready]))
-            if ready < len(positions):
-                request.save.pinned.append(PinnedBlocks(group, positions[ready:], ids[ready:]))
+    def start(self, request: RequestState, tokens: int, last_chance: bool = False) -> None:
+        """Saves the request's chunks that end within `tokens`, which are computed for certain."""
+        groups = request.save.ends.groups
+        # The windowed groups come first when pins are short, since every hit needs them.
+        for group in (*groups.windowed, *groups.full_attention):
+            self._start(request, group, tokens, last_chance)
 
     def unpin_unsaved(self, request: RequestState) -> None:
         """The request has stopped, so its pinned blocks will never be computed for certain."""
-        while request.save.pinned:
-            self._unpin(request.save.pinned.pop().block_ids)
+        self._pins.unpin_ahead(request)
+
+    def forget_hashes(self) -> None:
+        """The planner has moved to another namespace, in which the same hashes are yet to save."""
+        self._in_flight.clear()
+        self._recent.clear()
 
     def take(self) -> tuple[list[Save], list[int]]:
         """The saves to start and the ids of the saves to cancel, since the last call."""
@@ -185,7 +163,7 @@ class Saves:
         pending = self._pending[save_id]
         pending.ranks_copying -= 1
         if pending.ranks_copying == 0:
-            self._unpin(pending.save.run.block_ids)
+            self._pins.unpin(pending.save.run.block_ids)
 
     def on_written(self, save_id: int, stored: int) -> None:
         """One rank has stored the save's first `stored` blocks. It has reported the copy before."""
@@ -196,16 +174,18 @@ class Saves:
             return
         del self._pending[save_id]
         run = pending.save.run
+        ends = itertools.accumulate(map(len, run.spans))
+        stored_chunks = sum(end <= pending.stored_blocks for end in ends)
         if not pending.is_cancelled:
-            self.is_failing = pending.stored_blocks < len(run.hashes)
+            self.is_failing = stored_chunks < len(run.hashes)
             if self.is_failing and pending.request is not None:
                 first_lost = pending.request.save.first_lost_block
-                position = run.use.depth + pending.stored_blocks
+                position = run.spans[stored_chunks].start
                 first_lost[run.group] = min(first_lost.get(run.group, position), position)
         self._in_flight[run.group].difference_update(run.hashes)
         recent = self._recent[run.group]
-        recent.update(dict.fromkeys(run.hashes[: pending.stored_blocks]))
-        while len(recent) > _RECENT_BLOCKS:
+        recent.update(dict.fromkeys(run.hashes[:stored_chunks]))
+        while len(recent) > _RECENT_CHUNKS:
             recent.popitem(last=False)
 
     # A cancelled save keeps its pins until the workers report that they no longer copy it.
@@ -221,41 +201,38 @@ class Saves:
         for pending in self._pending.values():
             self._cancel(pending)
 
-    def _is_valid(self, request: RequestState, group: Group, position: int, block_id: int) -> bool:
-        """Whether a windowed group's block has, or is about to have, the data of its position."""
-        if block_id == NULL_BLOCK:
-            return False
-        if group.kind is GroupKind.SLIDING_WINDOW:
-            return True
-        # A state block gets the state at which a step ends, which need not be the block's end. A
-        # step ends at every token only in decoding without speculation. For any other block, we
-        # go by whether vLLM itself has cached it as the state at that end.
-        end = (position + 1) * group.block_tokens
-        is_decoded = end >= request.prefill_tokens and not self._speculates
-        return is_decoded or self._pool.is_cached(block_id, end)
-
-    def _start(self, request: RequestState, pinned: PinnedBlocks) -> None:
-        group, positions, block_ids = pinned
-        state, chain, first, end = request.save, request.chain, positions[0], positions[-1] + 1
-        state.windows.add(group, positions)
-        state.first_saved_token = min(state.first_saved_token, first * group.block_tokens)
-        chain.extend(request.inputs.tokens, end * group.block_tokens // chain.unit)
-        hashes = chain.of(group.block_tokens, first, end)
-        if len(hashes) > len(positions):  # a windowed group's positions can have gaps
-            hashes = [hashes[position - first] for position in positions]
-
-        # Another request with the same prefix may be saving some of these blocks already.
+    def _start(self, request: RequestState, group: Group, tokens: int, last_chance: bool) -> None:
+        already_saved = request.save.next_block[group.index]
+        if not (chunks := self._pins.take_chunks(request, group, tokens, last_chance)):
+            return
+        state, chain, size = request.save, request.chain, group.block_tokens
+        state.windows.add(group, (chunk.positions[-1] for chunk in chunks))
+        first_new = max(chunks[0].positions.start, already_saved) * size
+        state.first_saved_token = min(state.first_saved_token, first_new)
+        chain.extend(request.inputs.tokens, chunks[-1].positions.stop * size // chain.unit)
         in_flight = self._in_flight[group.index]
-        if not in_flight.isdisjoint(hashes):
-            id_by_hash = dict(zip(hashes, block_ids, strict=True))
-            self._unpin([id_by_hash.pop(block) for block in in_flight.intersection(hashes)])
-            if not id_by_hash:
-                return
-            hashes, block_ids = list(id_by_hash), list(id_by_hash.values())
-        in_flight.update(hashes)
+        batch: dict[bytes, PinnedBlocks] = {}
+        batch_end = 0
+        for chunk in chunks:
+            name = hash_at(chain, group, chunk.positions[-1])
+            if name in in_flight:  # another request with the same prefix is saving it
+                self._pins.unpin(chunk.block_ids)
+                continue
+            # A tail shares blocks with the next chunk, and a save must not have a block twice.
+            if chunk.positions.start < batch_end:
+                self._plan(request, group, batch)
+                batch = {}
+            batch[name], batch_end = chunk, chunk.positions.stop
+        if batch:
+            self._plan(request, group, batch)
 
-        run = BlockRun(group.index, hashes, block_ids, Use(request.used_at_ns, first))
+    def _plan(self, request: RequestState, group: Group, chunks: dict[bytes, PinnedBlocks]) -> None:
+        spans = [chunk.positions for chunk in chunks.values()]
+        block_ids = [block_id for chunk in chunks.values() for block_id in chunk.block_ids]
+        use = Use(request.used_at_ns, spans[0].start)
+        run = BlockRun(group.index, list(chunks), block_ids, use, spans, owner_of(request.chain))
         save = Save(next(self._save_ids), run, request.lora_key)
+        self._in_flight[group.index].update(chunks)
         self._pending[save.id] = _PendingSave(
             save,
             request=request if group.kind is GroupKind.FULL_ATTENTION else None,
@@ -263,27 +240,9 @@ class Saves:
             started=time.monotonic(),
             ranks_copying=self._ranks,
             ranks_writing=self._ranks,
-            stored_blocks=len(hashes),
+            stored_blocks=len(block_ids),
         )
         self._planned.append(save)
-
-    def _pin(self, request: RequestState, pinned: PinnedBlocks) -> None:
-        self._pool.pin(pinned.block_ids)
-        self._pins_left -= len(pinned.block_ids)
-        request.save.pinned.append(pinned)
-
-    def _unpin(self, block_ids: list[int]) -> None:
-        self._pool.unpin(block_ids)
-        self._pins_left += len(block_ids)
-
-    def _drop(self, request: RequestState, group: Group, blocks: int) -> None:
-        request.save.has_dropped_blocks = True
-        self.dropped_blocks += blocks
-        self._metrics.add(catalogue.DROPPED_BLOCKS, blocks * len(group.shards))
-        self._warn(
-            f"dropped {blocks} blocks ({self.dropped_blocks} so far), "
-            "since saves already hold half of the KV cache"
-        )
 
     def _cancel(self, pending: _PendingSave) -> None:
         if not pending.is_cancelled:

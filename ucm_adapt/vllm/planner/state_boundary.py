@@ -33,7 +33,7 @@ def shared_prefix_boundary(
 
     # Attention blocks are stored beyond the last stored state, so this prompt diverges there from
     # an earlier one. With a state at that point, the next prompt that shares the prefix will hit.
-    lookup = request.lookup.current
+    lookup = request.lookup.best
     if lookup and lookup.full_attention_hit > cached_tokens:
         return lookup.full_attention_hit
 

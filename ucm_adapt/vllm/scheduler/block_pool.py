@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from vllm.v1.core.single_type_kv_cache_manager import (
@@ -12,6 +13,7 @@ from vllm.v1.core.single_type_kv_cache_manager import (
     SlidingWindowManager,
 )
 
+from ucm_adapt.chain import chunk_size
 from ucm_adapt.vllm.metadata import Handshake
 from ucm_adapt.vllm.planner.groups import Group, GroupKind, Groups
 from ucm_adapt.vllm.startup.support import refusal
@@ -30,8 +32,11 @@ _KINDS = {
 }
 
 
-def groups_of(cache: KVCacheManager, ranks: Sequence[Handshake]) -> Groups:
-    """The cache groups that vLLM has built. Raises `UnsupportedError` for an unknown kind."""
+def groups_of(cache: KVCacheManager, ranks: Sequence[Handshake], chunk_tokens: int = 1) -> Groups:
+    """The cache groups that vLLM has built. Raises `UnsupportedError` for an unknown kind.
+
+    `ranks` are in order, and `chunk_tokens` is the setting of that name.
+    """
     groups = []
     manager: SingleTypeKVCacheManager
     for index, manager in enumerate(cache.coordinator.single_type_managers):
@@ -39,10 +44,14 @@ def groups_of(cache: KVCacheManager, ranks: Sequence[Handshake]) -> Groups:
             raise refusal(f"a model with a cache group under {type(manager).__name__}")
         shards = tuple((rank.rank, rank.shards[index]) for rank in ranks if index in rank.shards)
         skipped = functools.partial(_skipped_tokens, manager)
-        groups.append(Group(index, manager.block_size, kind, shards, skipped))
+        older = tuple((rank, ranks[rank].format_1_shards[index]) for rank, _ in shards)
+        groups.append(
+            Group(index, manager.block_size, kind, shards, skipped, format_1_shards=older)
+        )
     if not groups:
         raise refusal("a model with no KV cache")
-    return Groups(groups)
+    size = chunk_size(chunk_tokens, Groups(groups).alignment)
+    return Groups([replace(group, chunk_blocks=size // group.block_tokens) for group in groups])
 
 
 def _skipped_tokens(manager: SingleTypeKVCacheManager, tokens: int) -> int:

@@ -84,6 +84,7 @@ def planner_options(
         only_prefills=not role.is_kv_consumer,
         handoff_timeout=settings.handoff_timeout_ms / 1000 if consumes and store.is_shared else 0,
         keeps_states_inside_blocks=_keeps_states_inside_blocks(engine, groups),
+        uses_chunks=True,
     )
 
 

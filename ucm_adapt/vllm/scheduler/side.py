@@ -18,7 +18,7 @@ from ucm_adapt.vllm import events
 from ucm_adapt.vllm.messages import Plan, Report
 from ucm_adapt.vllm.metadata import Handshake
 from ucm_adapt.vllm.namespace.fields import image_settings
-from ucm_adapt.vllm.namespace.selection import select_namespace
+from ucm_adapt.vllm.namespace.selection import select_private, select_shared
 from ucm_adapt.vllm.planner.groups import Groups
 from ucm_adapt.vllm.planner.options import PlannerOptions
 from ucm_adapt.vllm.planner.planner import Match, Planner
@@ -88,7 +88,7 @@ class SchedulerSide:
             return
         self._ranks = ranks
         self._pool = VllmBlockPool(self.engine.kv_cache_manager)
-        self._groups = groups_of(self.engine.kv_cache_manager, ranks)
+        self._groups = groups_of(self.engine.kv_cache_manager, ranks, settings.chunk_tokens)
         handshake.require_supported_groups(self._groups, ranks)
 
         siblings = [s for s in events.schedulers_of(self.engine) if isinstance(s, SchedulerSide)]
@@ -101,9 +101,12 @@ class SchedulerSide:
         self._options = handshake.planner_options(
             config, settings, self.engine, self._groups, ranks, [s._options for s in siblings]
         )
-        namespace = self._select_namespace()
+        groups, fields = self._groups, [rank.fields for rank in ranks]
+        shared = select_shared(
+            config, settings, groups.hash_block_size, groups.chunk_tokens, fields
+        )
         self.planner = Planner(
-            self.store, self._pool, namespace, self._groups, self._options, metrics
+            self.store, self._pool, shared.id, groups, self._options, metrics, shared.format_1
         )
         self._provenance = Provenance(self.engine, self.planner.lora_keys)
         self._remote_kv_waits = RemoteKVWaits(self.engine)
@@ -314,14 +317,9 @@ class SchedulerSide:
         finally:
             self._pool.pin(pins)
 
-    def _select_namespace(self, private: bool = False) -> bytes:
-        fields = [rank.fields for rank in self._ranks]
-        block_tokens = self._groups.hash_block_size
-        return select_namespace(self._config, self._settings, block_tokens, fields, private)
-
     def _go_private(self, why: str) -> None:
         logger.warning("%s, so this server moves to a private namespace", why)
-        self.planner.move_to(self._select_namespace(private=True))
+        self.planner.move_to(select_private(self._settings).id)
 
 
 def _recompute_failed_loads(config: VllmConfig) -> None:

@@ -95,7 +95,7 @@ class LayerwisePass:
         The memory tier reads whole blocks from storage even if one layer is asked for. If they did
         not stay in it, it would read them all again for each layer.
         """
-        size = sum(len(run.hashes) * self._shards.block_bytes(run) for _, run in self._runs)
+        size = sum(run.blocks * self._shards.block_bytes(run) for _, run in self._runs)
         return 0 < self._shards.store.cache_bytes < 2 * size
 
     def _start(self, layers: _LayerRange) -> None:
@@ -127,7 +127,7 @@ class LayerwisePass:
             task.wait()  # A copy that is already running must end before the layer runs.
         self._seconds_left -= time.monotonic() - began
         self.finished_tasks.append(load_task)
-        if task.prefix() < len(run.hashes):
+        if task.prefix() < run.blocks:
             self._failed_requests.add(load.request_id)
             if self._seconds_left <= 0 or not _SLOW.isdisjoint(task.counts()):
                 self.timed_out = True

@@ -125,7 +125,7 @@ class LoadRunner:
             if not tasks:  # A layerwise run is not started once another of its load has failed.
                 continue
             # A layerwise run has a task for each layer. The first one that failed has the cause.
-            task = next((each for each in tasks if each.prefix() < len(run.hashes)), tasks[0])
+            task = next((each for each in tasks if each.prefix() < run.blocks), tasks[0])
             seconds = sum(each.elapsed() for each in tasks)
             if not self._reporter.account_for_load(load, run, task, seconds):
                 shortfall[run.group] = run.use.depth + task.prefix()

@@ -31,7 +31,7 @@ class SaveRunner:
             self._copying.add(save.id)
         else:
             # Other ranks write this save. The scheduler waits for every rank, so report success.
-            self._report_at_once(save, stored_blocks=len(save.run.hashes))
+            self._report_at_once(save, stored_blocks=save.run.blocks)
 
     def drop(self, save: Save) -> None:
         """Reports a save as failed, without starting it."""

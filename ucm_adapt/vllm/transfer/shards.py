@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ucm_adapt.store import Memory, Partition, Store, Task
+from ucm_adapt.store import Chunk, ChunkPartition, Memory, Partition, Store, Task
 from ucm_adapt.vllm.messages import BlockRun, Hint, Load, LoraKey, Save
 
 
@@ -40,6 +40,7 @@ class ShardedStore:
         self.rank = rank
         self.lora_digests: dict[int, bytes] = {}  # Of each LoRA adapter as last read, by its id.
         self.namespace = b""  # That of the current plan.
+        self.format_1_namespace = b""  # The same, for the runs in format 1.
         self.outdated_namespace: bytes | None = None  # It stands for weights that were replaced.
         # The engine's compute stream. A copy waits for its kernels, which may still use the blocks.
         self.stream = 0
@@ -54,7 +55,7 @@ class ShardedStore:
         """Starts to load one of the local runs. `parts` chooses layers, and None means all."""
         return self.store.load(
             self._partition(run),
-            run.hashes,
+            _names(run),
             self.by_group[run.group].memory,
             run.block_ids,
             parts=parts,
@@ -71,7 +72,7 @@ class ShardedStore:
             return None
         return self.store.dump(
             self._partition(run),
-            run.hashes,
+            _names(run),
             shard.memory,
             run.block_ids,
             stream=self.stream,
@@ -83,7 +84,7 @@ class ShardedStore:
     def touch(self, run: BlockRun) -> None:
         """Marks the run's blocks as recently used, so that they are evicted later."""
         if run.group in self.by_group:
-            self.store.touch(self._partition(run), run.hashes, run.use)
+            self.store.touch(self._partition(run), _names(run), run.use)
 
     def prefetch(self, hint: Hint) -> Task | None:
         """Starts a prefetch, or returns None if this rank has no shard of the group."""
@@ -91,14 +92,17 @@ class ShardedStore:
         if shard is None:
             return None
         partition = self._partition(run)
-        return self.store.prefetch(partition, run.hashes, shard.memory, use=run.use, tag=hint)
+        return self.store.prefetch(partition, _names(run), shard.memory, use=run.use, tag=hint)
 
     def block_bytes(self, run: BlockRun) -> int:
         """The size of this rank's shard of one block in the run's group."""
         return sum(self.by_group[run.group].memory.part_sizes)
 
-    def _partition(self, run: BlockRun) -> Partition:
-        return Partition(self.namespace, run.group, self.by_group[run.group].index)
+    def _partition(self, run: BlockRun) -> Partition | ChunkPartition:
+        shard = self.by_group[run.group]
+        if run.owner is None:
+            return Partition(self.format_1_namespace, run.group, shard.format_1_index)
+        return ChunkPartition(self.namespace, run.group, shard.index, run.owner)
 
     def _timeout(self, lora: LoraKey | None) -> float | None:
         """Returns 0 if the work was planned for other weights, or None for the store's default."""
@@ -107,3 +111,7 @@ class ShardedStore:
         ):
             return 0
         return 0 if self.namespace == self.outdated_namespace else None
+
+
+def _names(run: BlockRun) -> list[bytes] | list[Chunk]:
+    return run.hashes if run.owner is None else run.chunks

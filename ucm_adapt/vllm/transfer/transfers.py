@@ -52,6 +52,8 @@ class Transfers:
         """Starts a step's work. `stream` is the handle of the engine's compute stream."""
         shards = self._shards
         shards.namespace, shards.stream = plan.namespace, stream
+        shards.format_1_namespace = plan.format_1_namespace or plan.namespace
+        self._store.resume_policy(plan.namespace, plan.format_1_namespace)
         if self._weights_replaced:
             self._weights_replaced = False
             shards.outdated_namespace = plan.namespace

@@ -42,15 +42,19 @@ class RegisteredKVCache:
         kv_caches: Mapping[str, torch.Tensor],
         store: Store,
         rank: int,
+        chunk_tokens: int = 0,
     ) -> None:
-        """`groups` has each cache group's layers by name, and `blocks` is the size of the pool."""
+        """`groups` has each cache group's layers by name, and `blocks` is the size of the pool.
+
+        `chunk_tokens` is the size of a whole chunk.
+        """
         self._config = config
         self._groups = groups
         self._contents = PageContents(config)
         self._tensors = Tensors(kv_caches)
         page_sizes = [specs.page(spec).size for group in groups for spec in group.values()]
         self.device = open_device(self._tensors.flat, store.config, min(page_sizes, default=0))
-        memories = self._tensors.memories(groups, blocks, self.device)
+        memories = self._tensors.memories(groups, blocks, self.device, chunk_tokens)
         self.layouts = [layer for group in memories.values() for layer in group.layers.values()]
         self.shards = {
             group: self._shard(group, memory, rank, is_shared=store.config.is_shared)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
+from ucm_adapt.chain import chunk_size
 from ucm_adapt.config import Settings
 from ucm_adapt.log import logger
 from ucm_adapt.sizes import GIB
@@ -47,6 +48,9 @@ class WorkerSide:
         self._metered = settings.enable_metrics
         self._blocks: int = kv_cache_config.num_blocks
         self._groups = specs.layers_by_group(kv_cache_config)
+        self._chunk_tokens = chunk_size(
+            settings.chunk_tokens, specs.alignment(kv_cache_config, config)
+        )
         self._rank: int = parallel.rank % support.ranks_of_a_model(parallel)
         self._kv_cache: RegisteredKVCache | None = None  # `register` builds this and the next.
         self._transfers: Transfers | None = None
@@ -68,7 +72,13 @@ class WorkerSide:
     def register(self, kv_caches: dict[str, torch.Tensor]) -> None:
         """Takes each layer's KV tensor, and prepares the store to copy their blocks."""
         kv_cache = self._kv_cache = RegisteredKVCache(
-            self._config, self._groups, self._blocks, kv_caches, self.store, self._rank
+            self._config,
+            self._groups,
+            self._blocks,
+            kv_caches,
+            self.store,
+            self._rank,
+            self._chunk_tokens,
         )
         for shard in kv_cache.shards.values():
             self.store.prepare(shard.memory)

@@ -12,6 +12,7 @@ from ucm_adapt.vllm.startup.support import refusal, require_no_indexer
 from ucm_adapt.vllm.transfer.layout import Page, StatePage
 
 if TYPE_CHECKING:
+    from vllm.config import VllmConfig
     from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
 
 # vllm-ascend's subclasses for plain layers, which only add what its kernels need to know.
@@ -56,6 +57,14 @@ def groups_by_manager(kv_cache_config: KVCacheConfig) -> list[dict[str, KVCacheS
                 raise refusal(f"a model with KV that vLLM keeps out of its prefix cache ({name})")
         groups.append(dict(group.kv_cache_specs))
     return groups
+
+
+def alignment(kv_cache_config: KVCacheConfig, config: VllmConfig) -> int:
+    """The tokens in which every group ends a block, also one that this pipeline stage lacks."""
+    from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
+
+    scheduler_block_size, _ = resolve_kv_cache_block_sizes(kv_cache_config, config)
+    return int(scheduler_block_size)
 
 
 def page(spec: KVCacheSpec) -> Page | StatePage:

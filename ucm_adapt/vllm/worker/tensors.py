@@ -41,7 +41,11 @@ class Tensors:
         return [tensor for tensors in self._tensors.values() for tensor in tensors]
 
     def memories(
-        self, groups: Sequence[Mapping[str, KVCacheSpec]], blocks: int, device: Device
+        self,
+        groups: Sequence[Mapping[str, KVCacheSpec]],
+        blocks: int,
+        device: Device,
+        chunk_tokens: int = 0,
     ) -> dict[int, GroupMemory]:
         """Returns a memory for each cache group that has layers on this rank, by the group's index.
 
@@ -55,7 +59,11 @@ class Tensors:
         for name, views in self._views.items():
             if views[0].address not in addresses:
                 raise refusal(f"a model with KV outside its cache groups ({name})")
-        return {i: self._memory(group, blocks, device) for i, group in enumerate(groups) if group}
+        return {
+            i: self._memory(group, blocks, device, chunk_tokens)
+            for i, group in enumerate(groups)
+            if group
+        }
 
     def zero(self, layers: Sequence[str], block_ids: Sequence[int]) -> None:
         """Clears blocks. The layers' first axis must be the block id, as it is for a state."""
@@ -64,7 +72,9 @@ class Tensors:
             for tensor in self._tensors[layer]:
                 tensor.index_fill_(0, index, 0)
 
-    def _memory(self, group: Mapping[str, KVCacheSpec], blocks: int, device: Device) -> GroupMemory:
+    def _memory(
+        self, group: Mapping[str, KVCacheSpec], blocks: int, device: Device, chunk_tokens: int
+    ) -> GroupMemory:
         # A layer that reads another layer's KV is registered with that layer's tensor. The tensor
         # is stored once, under the name of the layer that writes it. A group can list the two
         # layers in either order, but vLLM registers the writing layer first.
@@ -76,7 +86,17 @@ class Tensors:
         }
         parts = [layer.fragments for layer in layers.values()]
         element_size = min(view.element_size for name in layers for view in self._views[name])
-        return GroupMemory(Memory(parts, blocks, self._tensors, device, element_size), layers)
+        spec: KVCacheSpec = next(iter(group.values()))
+        memory = Memory(
+            parts,
+            blocks,
+            self._tensors,
+            device,
+            element_size,
+            chunk_blocks=1 if specs.is_state(spec) else max(chunk_tokens // spec.block_size, 1),
+            block_tokens=spec.block_size,
+        )
+        return GroupMemory(memory, layers)
 
 
 def _one_device(tensors: Sequence[torch.Tensor]) -> torch.device:

@@ -5,11 +5,13 @@ tests/engines shows that vLLM calls the planner in this way. These tests show wh
 
 import itertools
 from collections import Counter
+from dataclasses import replace
 
 from tests.waiting import until, wait_for_lookups
+from ucm_adapt.chain import TokenChain, owner_tag
 from ucm_adapt.keys import Chain
 from ucm_adapt.params import Params
-from ucm_adapt.store import Faults, Memory, Partition, Store, StoreConfig
+from ucm_adapt.store import Chunk, ChunkPartition, Faults, Memory, Partition, Store, StoreConfig
 from ucm_adapt.vllm.messages import Report
 from ucm_adapt.vllm.planner.groups import Group, GroupKind, Groups
 from ucm_adapt.vllm.planner.inputs import Inputs
@@ -17,8 +19,9 @@ from ucm_adapt.vllm.planner.options import PlannerOptions
 from ucm_adapt.vllm.planner.planner import Planner
 
 BLOCK = 16
-NAMESPACE = bytes(16)
-_KV = Memory.from_buffer(bytearray(8), [8])  # the planner never looks at a block's bytes
+NAMESPACE, FORMAT_1 = bytes(16), bytes([1]) * 16
+# The planner never looks at a block's bytes.
+_KV = Memory.from_buffer(bytearray(8), [8], chunk_blocks=16, block_tokens=BLOCK)
 
 
 def full(index=0, shards=((0, 0),)):
@@ -80,15 +83,21 @@ class Pool:
 
 
 class Engine:
-    def __init__(self, directory, groups, pool_blocks=1000, **options):
+    def __init__(
+        self, directory, groups, pool_blocks=1000, chunk_blocks=1, format_1=None, **options
+    ):
+        """Most tests leave `chunk_blocks` at 1, so that they can place single blocks."""
         config = StoreConfig(
             [directory], io_direct=False, store_pipeline="Posix", lookup_timeout_ms=60_000
         )
         self.faults = Faults()
         self._lookups, self._writes = Store(config, faults=self.faults), Store(config)
-        self.groups, self.options = Groups(groups), PlannerOptions(**options)
+        self.groups = Groups([replace(group, chunk_blocks=chunk_blocks) for group in groups])
+        self.options = PlannerOptions(uses_chunks=True, **options)
         self.pool = Pool(pool_blocks)
-        self.planner = Planner(self._lookups, self.pool, NAMESPACE, self.groups, self.options)
+        self.planner = Planner(
+            self._lookups, self.pool, NAMESPACE, self.groups, self.options, None, format_1
+        )
         self.tokens = {}
 
     def close(self):
@@ -156,31 +165,47 @@ class Engine:
     def write(self, saves):
         """Stores all the blocks of these saves, and reports that from every rank."""
         for save in saves:
-            self._write(self.groups[save.run.group], save.run.hashes)
+            self._write(self.groups[save.run.group], save.run.chunks, save.run.owner)
             for _ in range(self.options.ranks):
-                self.report(copied=[save.id], saved=[(save.id, len(save.run.hashes))])
+                self.report(copied=[save.id], saved=[(save.id, save.run.blocks)])
 
     def store(self, tokens, positions, group=0, salt=None):
-        """Stores some blocks of a prompt, as another server would have."""
-        hashes = self.hashes(tokens, salt)
-        self._write(self.groups[group], [hashes[position] for position in positions])
+        """Stores the chunks that end with these blocks, as another server would have."""
+        hashes, group = self.hashes(tokens, salt), self.groups[group]
+        spans = [group.chunk_ending_at(position + 1) for position in positions]
+        chunks = [Chunk(hashes[span[-1]], span.start, len(span)) for span in spans]
+        self._write(group, chunks, owner_tag(salt))
+
+    def store_in_format_1(self, tokens, positions, group=0):
+        chain = Chain(FORMAT_1, BLOCK)
+        chain.extend(tokens, len(tokens))
+        hashes = [chain.hashes[position] for position in positions]
+        for _, shard in self.groups[group].shards:
+            partition = Partition(FORMAT_1, group, shard)
+            assert self._writes.dump(partition, hashes, _KV, [0] * len(hashes)).wait(60)
+        return hashes
 
     def put_in_memory(self, tokens, positions, rank=0):
         hashes = self.hashes(tokens)
         self.report(cache_changes=[(rank, [(0, hashes[at], True) for at in positions])])
 
     def hashes(self, tokens, salt=None):
-        chain = Chain(NAMESPACE, BLOCK, salt)
-        chain.extend(tokens, len(tokens))
-        return chain.hashes
+        return TokenChain(tokens, salt).at_each(range(BLOCK, len(tokens) + 1, BLOCK))
 
-    def _write(self, group, hashes):
+    def _write(self, group, chunks, owner):
+        slots = [0] * sum(chunk.blocks for chunk in chunks)
         for _, shard in group.shards:
-            partition = Partition(NAMESPACE, group.index, shard)
-            assert self._writes.dump(partition, hashes, _KV, [0] * len(hashes)).wait(60)
+            partition = ChunkPartition(NAMESPACE, group.index, shard, owner)
+            assert self._writes.dump(partition, chunks, _KV, slots).wait(60)
 
 
 def saved_ids(*plans):
     """The ids of the blocks that these plans save, in order."""
     saves = itertools.chain.from_iterable(plan.saves for plan in plans)
     return [block_id for save in saves for block_id in save.run.block_ids]
+
+
+def saved_chunks(*plans, group=0):
+    """The first and the end position of each chunk that these plans save in one group."""
+    runs = [save.run for plan in plans for save in plan.saves if save.run.group == group]
+    return [(span.start, span.stop) for run in runs for span in run.spans]

@@ -1,6 +1,6 @@
 """The block that a prefill server names, and how a decode server waits for it."""
 
-from tests.unit.vllm.planner.engine import BLOCK, full, prompt, saved_ids, state
+from tests.unit.vllm.planner.engine import BLOCK, NAMESPACE, full, prompt, saved_ids, state
 from ucm_adapt.metrics import catalogue
 
 TOKENS = prompt(6)
@@ -13,18 +13,23 @@ def hand_over(engine, request_id="r", tokens=TOKENS):
     return engine.planner.on_finished(request_id, len(tokens))
 
 
+def name_of(engine, position):
+    return NAMESPACE + engine.hashes(TOKENS)[position][16:]
+
+
 def missed_handoffs(engine):
     return engine.planner.metrics.take()["counts"].get(catalogue.MISSED_HANDOFFS, 0)
 
 
 def test_a_producer_names_its_last_whole_block_before_it_is_written(start):
     engine = start(names_last_block=True)
-    assert hand_over(engine) == engine.hashes(TOKENS)[5] == engine.plan().saves[0].run.hashes[-1]
+    assert hand_over(engine) == name_of(engine, 5)
+    assert engine.plan().saves[0].run.hashes[-1] == engine.hashes(TOKENS)[5]
 
 
 def test_a_producer_does_not_name_blocks_that_it_dropped(start):
     engine = start(names_last_block=True, pool_blocks=8)
-    assert hand_over(engine) == engine.hashes(TOKENS)[3]
+    assert hand_over(engine) == name_of(engine, 3)
 
 
 def test_a_producer_names_nothing_if_it_has_no_state_to_go_with_it(start):
@@ -51,7 +56,7 @@ def test_a_producer_saves_what_only_its_own_memory_has(start):
 def test_a_consumer_waits_until_every_block_up_to_the_named_one_is_there(start):
     engine = start(handoff_timeout=600)
     engine.store(TOKENS, [0, 1, 3, 4, 5])
-    engine.add("r", TOKENS, last_block=engine.hashes(TOKENS)[5])
+    engine.add("r", TOKENS, last_block=name_of(engine, 5))
     assert engine.ask("r") is None
     engine.store(TOKENS, [2])
     assert engine.wait_for_match("r").tokens == 6 * BLOCK
@@ -61,7 +66,7 @@ def test_a_consumer_waits_until_every_block_up_to_the_named_one_is_there(start):
 def test_a_consumer_goes_on_with_what_has_come_at_its_deadline(start):
     engine = start(handoff_timeout=0.01)
     engine.store(TOKENS, [0, 1])
-    engine.add("r", TOKENS, last_block=engine.hashes(TOKENS)[5])
+    engine.add("r", TOKENS, last_block=name_of(engine, 5))
     assert engine.wait_for_match("r").tokens == 2 * BLOCK
     assert missed_handoffs(engine) == 1
 

@@ -155,9 +155,11 @@ class TestPins:
         assert not engine.pool.pins and not engine.plan().saves
 
     @pytest.mark.parametrize("seed", range(10))
-    def test_are_all_given_back_under_a_random_schedule(self, start, seed):
+    @pytest.mark.parametrize("chunk_blocks", [1, 4])
+    def test_are_all_given_back_under_a_random_schedule(self, start, seed, chunk_blocks):
         choose = random.Random(seed)
-        engine = start(full(), window(1, 2), state(2), pool_blocks=30, ranks=2)
+        groups = full(), window(1, 2), state(2)
+        engine = start(*groups, pool_blocks=30, ranks=2, chunk_blocks=chunk_blocks)
         computed, pending, saved = {}, [], 0
         for turn in range(150):
             request_id = choose.choice("abcd")
@@ -173,14 +175,14 @@ class TestPins:
                 computed[request_id] = 0
             elif event < 0.4 and pending:
                 save = pending.pop(choose.randrange(len(pending)))
-                stored = choose.randint(0, len(save.run.hashes))
+                stored = choose.randint(0, save.run.blocks)
                 engine.report(copied=[save.id] * 2, saved=[(save.id, stored)] * 2)
                 saved += 1
             else:
                 computed[request_id] = at + choose.choice([1, BLOCK, 40])
                 pending += engine.step(request_id, at, computed[request_id]).saves
             assert sorted(engine.pool.pins.elements()) == sorted(engine.planner.pins())
-            assert engine.pool.pins.total() <= 15
+            assert len(engine.pool.pins) <= 15
         for request_id, tokens in computed.items():
             engine.planner.on_finished(request_id, tokens)
         engine.write(pending + engine.plan().saves)
