@@ -24,7 +24,8 @@ STORAGES = {"nvme": NVME, "nfs": NFS, "slow": SLOW_LINK}
 STEADY, PEAK = 1.0, 3.4
 # How much worse than no cache we may be, where storage is too slow to pay.
 TOLERANCE = 1.1
-LATE_PERCENT = 1
+# How far a run may fall behind the model for want of CPU, in percent.
+LATE_STEPS, LATE_CALLS = 1, 5
 
 _COSTS: Mapping[float, Sequence[sweep.Cost]] = {
     STEADY: [attrgetter("mean_s"), attrgetter("median_s"), attrgetter("p99_s")],
@@ -70,9 +71,12 @@ def measure(args: argparse.Namespace, scratch: Path) -> Iterator[Row]:
 
     for storage in storages:
         yield from _rows(storage, figures)
-    late = 100 * max(each.late_share for each in figures.values())
-    work = "The GPU waits for the CPU, in the worst run"
-    yield Row(work, "%", late, "the limit", LATE_PERCENT, at_most(1))
+    for work, field, limit in (
+        ("Late steps", "late_share", LATE_STEPS),
+        ("Late file calls", "storage_lateness", LATE_CALLS),
+    ):
+        worst = 100 * max(map(attrgetter(field), figures.values()))
+        yield Row(f"{work}, in the worst run", "%", worst, "the limit", limit, at_most(1))
 
 
 def _rows(storage: Storage, figures: Mapping[Run, Figures]) -> Iterator[Row]:

@@ -45,6 +45,8 @@ class Figures(NamedTuple):
     was_cut_off: bool
     # The share of the run for which the GPU stood still because the next step came late.
     late_share: float
+    # The share by which the file calls took longer than the model says.
+    storage_lateness: float = 0
 
 
 class Runner:
@@ -94,12 +96,17 @@ def _serve(case: tuple[Run, Path, Slice]) -> Figures:
             cpu_s = time.process_time()
             answers = server.serve(arrivals, limit_s, to_the_end=False)
             cpu_s, traffic = time.process_time() - cpu_s, storage.traffic()
+            lateness = storage.lateness() if run.storage else 0
     figures = summarise(arrivals, answers, limit_s, server.gpu_starved_s)
-    moved = f", read {traffic.read_bytes / 1e9:.0f} GB, wrote {traffic.written_bytes / 1e9:.0f} GB"
+    figures = figures._replace(storage_lateness=lateness)
+    moved = (
+        f"; read {traffic.read_bytes / 1e9:.0f} GB and wrote {traffic.written_bytes / 1e9:.0f} GB "
+        f"in {traffic.operations:,} calls, {lateness:.1%} late"
+    )
     print(
         f"{run}: {figures.tokens_per_s:,.0f} tokens/s; first token {figures.mean_s:.3f} s mean, "
         f"{figures.median_s:.3f} median, {figures.p99_s:.2f} p99; hits {figures.hit_ratio:.1%}"
-        f"{moved if run.storage else ''}; CPU {cpu_s:.0f} s, late {figures.late_share:.2%}"
+        f"{moved if run.storage else ''}; CPU {cpu_s:.0f} s, steps {figures.late_share:.1%} late"
         f"{'; cut off' if figures.was_cut_off else ''}",
         file=sys.stderr,
         flush=True,

@@ -60,3 +60,10 @@ def traffic() -> Traffic:
     counts = (ctypes.c_int64 * len(Traffic._fields))()
     ctypes.CDLL(None).storage_model_count(counts)
     return Traffic(*counts)
+
+
+def lateness() -> float:
+    """Returns the share by which the file calls took longer than the model says."""
+    function = ctypes.CDLL(None).storage_model_lateness
+    function.restype = ctypes.c_double
+    return float(function())

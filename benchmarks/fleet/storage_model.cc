@@ -6,6 +6,7 @@
 #include <dirent.h>
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <sys/uio.h>
@@ -44,6 +45,8 @@ struct Model {
   double delay, bytes_per_second, scale;
   off_t header_bytes;
   std::atomic<int64_t> operations, read_bytes, written_bytes;
+  // The time that threads were meant to sleep, and the time by which they woke late.
+  std::atomic<double> slept, overslept;
   std::atomic<bool> is_inside[kMaxDescriptors];
 } model;
 
@@ -52,7 +55,10 @@ double Now() {
 }
 
 void SleepUntil(double time) {
-  std::this_thread::sleep_for(std::chrono::duration<double>(time - Now()));
+  const double seconds = std::max(time - Now(), 0.0);
+  std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
+  model.slept += seconds;
+  model.overslept += Now() - time;
 }
 
 // Shares a bandwidth equally among transfers. Its books are kept by the clock, so a thread that
@@ -226,6 +232,9 @@ void storage_model_start(Path root, double delay, double bytes_per_second, doubl
   model.scale = scale;
   model.header_bytes = header_bytes;
   model.operations = model.read_bytes = model.written_bytes = 0;
+  model.slept = model.overslept = 0;
+  // Linux would add up to 50 µs to each sleep. The threads that start from now on inherit this.
+  prctl(PR_SET_TIMERSLACK, 1);
   TheLink().Clear();
   model.is_on = true;
 }
@@ -237,6 +246,8 @@ void storage_model_count(int64_t* counts) {
   counts[1] = model.read_bytes;
   counts[2] = model.written_bytes;
 }
+
+double storage_model_lateness() { return model.slept > 0 ? model.overslept / model.slept : 0; }
 
 // Closing a file that was only read costs no round trip.
 int close(int fd) {
