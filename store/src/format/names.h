@@ -24,10 +24,10 @@ inline constexpr size_t kRandomBytes = 16;
 inline constexpr std::chrono::nanoseconds kAbandonedAfter = std::chrono::hours(1);
 
 inline std::string Hex(std::span<const uint8_t> bytes) {
-  std::string text;
-  for (uint8_t byte : bytes) {
-    text += "0123456789abcdef"[byte >> 4];
-    text += "0123456789abcdef"[byte & 15];
+  std::string text(2 * bytes.size(), '0');
+  for (char* digit = text.data(); const uint8_t byte : bytes) {
+    *digit++ = "0123456789abcdef"[byte >> 4];
+    *digit++ = "0123456789abcdef"[byte & 15];
   }
   return text;
 }
