@@ -21,6 +21,7 @@ include(cmake/zstd.cmake)
 
 add_library(ucm_store STATIC
   ${CMAKE_CURRENT_BINARY_DIR}/kernel_ptx.cc
+  src/core/lost_saves.cc
   src/core/memory.cc
   src/core/placement.cc
   src/core/prefix_search.cc
@@ -58,6 +59,17 @@ add_library(ucm_store STATIC
   src/stages/chunk_copy.cc
   src/stages/health_monitor.cc
   src/stages/next_stage.cc
+  src/stages/posix/capacity/allowance.cc
+  src/stages/posix/capacity/evictor.cc
+  src/stages/posix/capacity/lease.cc
+  src/stages/posix/capacity/ledger.cc
+  src/stages/posix/capacity/report.cc
+  src/stages/posix/capacity/shared_directory.cc
+  src/stages/posix/capacity/space_limit.cc
+  src/stages/posix/capacity/spot_check.cc
+  src/stages/posix/capacity/stored_files.cc
+  src/stages/posix/capacity/tallies.cc
+  src/stages/posix/capacity/term.cc
   src/stages/posix/collector.cc
   src/stages/posix/directory.cc
   src/stages/posix/faulty_file_system.cc

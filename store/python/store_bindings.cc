@@ -23,6 +23,16 @@ struct StoreHandle final : Store {
   }
 };
 
+// A thread can hold this without keeping the store alive.
+struct CollectorCounters {
+  std::shared_ptr<const Counters> counters;
+
+  std::vector<uint64_t> Read() const {
+    const Counters& c = *counters;
+    return {c.evicted_files, c.evicted_bytes, c.expired_files, c.limit_bytes, c.disk_limit_bytes};
+  }
+};
+
 void BindTask(nb::module_& m) {
   nb::class_<Task>(m, "Task")
       .def("done", &Task::Done)
@@ -78,6 +88,7 @@ void BindStore(nb::module_& m) {
   BindTask(m);
   m.def("place_threads", &PlaceThreads);
   m.def("place_buffers", &PlaceBuffers, "node"_a.none());
+  nb::class_<CollectorCounters>(m, "CollectorCounters").def("read", &CollectorCounters::Read);
   nb::class_<StoreHandle>(m, "Store")
       .def(
           "__init__",
@@ -166,6 +177,13 @@ void BindStore(nb::module_& m) {
                    c->used_bytes,    c->capacity_bytes, c->stalled};
              }
              return stats;
+           })
+      .def("collector_counters",
+           [](const StoreHandle& store) {
+             const auto found = store.counters().find("posix");
+             return CollectorCounters{found != store.counters().end()
+                                          ? found->second
+                                          : std::make_shared<const Counters>()};
            })
       .def("take_notices",
            [](StoreHandle& store) {

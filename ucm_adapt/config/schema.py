@@ -120,7 +120,7 @@ STORE: Section = {
         **_keys(boolean, "cache_io_aggregation cache_sdma_direct"),
     ),
     **_warned(
-        "eviction keeps the store near posix_capacity_gb, and needs no tuning or lock",
+        "eviction keeps the store near posix_capacity_gb, and needs no tuning",
         **_keys(number(0, 1), "posix_gc_trigger_threshold_ratio posix_gc_recycle_percent"),
         **_keys(number(0, 1), "posix_gc_shard_sample_ratio posix_gc_candidate_extra_percent"),
         **_keys(integer(), "posix_gc_check_interval_sec posix_gc_concurrency"),

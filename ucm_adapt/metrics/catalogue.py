@@ -66,6 +66,11 @@ MISSED_HANDOFFS = _counter("handoff_missed_total", "Requests whose prefilled blo
 
 STATE = _gauge("store_state", "0 if storage is well, 1 if it gives errors, 2 if given up", max)
 
+EVICTED_FILES = _counter("posix_evicted_files_total", "Files evicted by this server")
+EVICTED_BYTES = _counter("posix_evicted_bytes_total", "Bytes of the files evicted by this server")
+EXPIRED_FILES = _counter("posix_expired_files_total", "Expired files removed by this server")
+LIMIT_BYTES = _gauge("posix_store_limit_bytes", "Size at which the files are kept", min)
+
 CACHE_MISSES = _counter("cache_lookup_miss_blocks_total", "Blocks not found in the cache tier")
 
 

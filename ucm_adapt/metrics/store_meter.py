@@ -7,7 +7,7 @@ import time
 
 from ucm_adapt.metrics import catalogue
 from ucm_adapt.metrics.accumulator import Metrics
-from ucm_adapt.store import StageStats, Store
+from ucm_adapt.store import CollectorStats, StageStats, Store
 
 _INTERVAL_S = 1.0
 
@@ -20,6 +20,7 @@ class StoreMeter:
         self._metrics = metrics
         self._source = secrets.token_hex(4)  # keeps this store's gauges apart from other ranks'
         self._previous: dict[str, StageStats] = {}
+        self._collected = CollectorStats()
         self._due = 0.0
 
     def read_if_due(self) -> None:
@@ -41,6 +42,16 @@ class StoreMeter:
             if stage in catalogue.HEALTH:
                 self._metrics.set(catalogue.HEALTH[stage], self._source, 1 - now.stalled)
         self._previous = stages
+        if (collected := self._store.collector_stats()) != self._collected:
+            self._add_collected(self._collected, collected)
+            self._collected = collected
+
+    def _add_collected(self, before: CollectorStats, now: CollectorStats) -> None:
+        self._metrics.add(catalogue.EVICTED_FILES, now.evicted_files - before.evicted_files)
+        self._metrics.add(catalogue.EVICTED_BYTES, now.evicted_bytes - before.evicted_bytes)
+        self._metrics.add(catalogue.EXPIRED_FILES, now.expired_files - before.expired_files)
+        if now.limit_bytes:
+            self._metrics.set(catalogue.LIMIT_BYTES, self._source, now.limit_bytes)
 
     def _add(self, stage: str, before: StageStats, now: StageStats) -> None:
         for field, metric in catalogue.TIERS[stage]._asdict().items():

@@ -5,7 +5,7 @@ modules of this package fall into three groups:
 
 - The API: `store`, `address`, `task`, `memory`, `layout`, `device`, `options`, `stats` and
   `placement`.
-- What opening a store needs: `host_memory`, `policy_state` and `mooncake`.
+- What opening a store needs: `host_memory`, `policy_state`, `collector_log` and `mooncake`.
 - The files beside the blocks: `names`, `mounts`, `markers`, `manifests` and `field_labels`, over
   `storage_calls` and `atomic_files`.
 """
@@ -15,13 +15,14 @@ from ucm_adapt.store.address import Chunk, ChunkPartition, Partition
 from ucm_adapt.store.device import Device
 from ucm_adapt.store.memory import Fragment, Memory
 from ucm_adapt.store.options import HealthConfig, StoreConfig
-from ucm_adapt.store.stats import StageStats
+from ucm_adapt.store.stats import CollectorStats, StageStats
 from ucm_adapt.store.store import Health, State, Store, Use
 from ucm_adapt.store.task import Outcome, Task
 
 __all__ = [
     "Chunk",
     "ChunkPartition",
+    "CollectorStats",
     "Device",
     "Faults",
     "Fragment",

@@ -98,7 +98,7 @@ class StoreConfig:
     cache_policy: str = setting(CACHE_POLICIES[0], choices=CACHE_POLICIES, stages=_CACHE)
     cache_policy_directory: str | None = setting(None, stages=_CACHE)
     max_age_hours: float = setting(0.0, maximum=MAX_HOURS, stages=_CACHE + _POSIX)
-    # Not a setting: whether this process scans the directories and removes expired blocks.
+    # Not a setting: whether this process takes part in removing expired files.
     sweeps: bool = field(default=True, compare=False)
     copy_timeout_ms: int = setting(5_000, minimum=1, maximum=3_600_000)
 

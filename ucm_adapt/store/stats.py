@@ -1,4 +1,4 @@
-"""The counters of one stage of a store."""
+"""The counters of one stage of a store, and of its collector."""
 
 from typing import NamedTuple
 
@@ -25,3 +25,18 @@ class StageStats(NamedTuple):
     used_bytes: int = 0
     capacity_bytes: int = 0  # 0 if unknown or unlimited.
     stalled: int = 0  # 1 if the stage was `State.STALLED` when its health was last checked.
+
+
+class CollectorStats(NamedTuple):
+    """What this process has removed as the collector, followed by two gauges for the whole store.
+
+    The totals count files, because a file's name and size do not say how many blocks it holds.
+    """
+
+    evicted_files: int = 0
+    evicted_bytes: int = 0
+    expired_files: int = 0
+    # The size that the store is kept at, or 0 if unknown. This is the smallest capacity of the
+    # servers that share the store, or less if the disk has no room for that.
+    limit_bytes: int = 0
+    disk_limit_bytes: int = 0  # Equal to `limit_bytes` if the disk sets it, and otherwise 0.

@@ -15,10 +15,11 @@ from ucm_adapt.errors import ConfigError
 from ucm_adapt.log import logger
 from ucm_adapt.store import _native, host_memory, mooncake, mounts
 from ucm_adapt.store.address import Chunk, ChunkPartition, Partition
+from ucm_adapt.store.collector_log import CollectorLog
 from ucm_adapt.store.memory import Memory
 from ucm_adapt.store.options import StoreConfig
 from ucm_adapt.store.policy_state import PolicyStateFile
-from ucm_adapt.store.stats import StageStats
+from ucm_adapt.store.stats import CollectorStats, StageStats
 from ucm_adapt.store.task import Task
 
 # The longest that `close` waits for the last save of the policy state.
@@ -109,6 +110,9 @@ class Store:
             ) from None
         self._policy_file = PolicyStateFile(policy_state, config.policy_state_root)
         weakref.finalize(self, self._policy_file.close, 0)
+        self._collector = counters = self._native.collector_counters()
+        self._collector_log = CollectorLog(config, lambda: CollectorStats(*counters.read()))
+        weakref.finalize(self, self._collector_log.close)
         self._tasks: list[Task] = []
         self._prune_at = 0  # The length of `_tasks` at which `_track` next drops finished tasks.
 
@@ -309,12 +313,17 @@ class Store:
         """Each stage's counters, by its lower-case name. Any thread may ask, even after `close`."""
         return {stage: StageStats(*counts) for stage, counts in self._native.stats().items()}
 
+    def collector_stats(self) -> CollectorStats:
+        """What this process has evicted and expired. Any thread may ask, even after `close`."""
+        return CollectorStats(*self._collector.read())
+
     def close(self, drain: float | None = None) -> None:
         """Let tasks run for `drain` seconds, or to their deadlines if None. Cancel what is left."""
         self._log_notices()
         seconds = math.inf if drain is None else drain
         self._policy_file.close(0)  # The last save then overlaps with the drain.
         self._native.close(seconds)
+        self._collector_log.close()
         self._policy_file.close(min(seconds, _LAST_SAVE_S))
 
     def __enter__(self) -> Store:

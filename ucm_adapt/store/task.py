@@ -84,7 +84,10 @@ class Task:
         return len(codes) - len(codes.lstrip(bytes([Outcome.OK])))
 
     def error(self) -> str:
-        """The cause for the first damaged, failed or dropped block, or an empty text if none."""
+        """The cause for the first damaged, failed or dropped block, or an empty text if none.
+
+        A dump also gives the cause of an expired block, and of one cancelled while it was held up.
+        """
         return self._native.error()
 
     def elapsed(self) -> float:

@@ -7,6 +7,7 @@
 #include <memory>
 #include <string>
 
+#include "ucm/save_delay.h"
 #include "ucm/task.h"
 
 namespace ucm {
@@ -22,6 +23,10 @@ struct Counters {
   Count damaged_blocks, errors;
   Count used_bytes, capacity_bytes;
   Count stalled;
+  // Only the Posix stage has these. ucm_adapt.store.CollectorStats says what they mean.
+  Count evicted_files, evicted_bytes, expired_files;
+  Count limit_bytes, disk_limit_bytes;
+  SaveDelay save_delay;
 
   void CountDump(size_t blocks, size_t bytes) {
     dumped_blocks += blocks;

@@ -30,6 +30,9 @@ struct PosixOptions {
   Clock::duration max_age{};
   // Whether the stage also deletes expired files in the background, whichever process wrote them.
   bool sweeps = true;
+  // How long the collector's lease may go unrenewed before another process takes it. All the
+  // processes of a store need the same value, so only tests change it.
+  Clock::duration lease_timeout = std::chrono::seconds(3);
 };
 
 // This call does no I/O on the roots, so it returns at once even on a stuck mount. If a root's

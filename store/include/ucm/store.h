@@ -13,6 +13,8 @@ namespace ucm {
 
 class StageGate;
 
+class LostSaves;
+
 // Thread-safe. Only Close() and the destructor wait for tasks, and they never wait for stuck
 // storage or a stalled copy. A malformed request throws std::invalid_argument, and a request after
 // Close() throws std::logic_error.
@@ -29,6 +31,8 @@ class Store {
   std::shared_ptr<Task> Load(Transfer transfer, Clock::duration timeout);
   std::shared_ptr<Task> Dump(Transfer transfer, Clock::duration timeout);
   void Touch(const Usage& usage);
+  // The state is also kFailing for a few seconds after a save was lost to a deadline or a full
+  // queue.
   Health CheckHealth();
   std::vector<std::string> TakeNotices();
   // This method takes no lock, and still works after Close().
@@ -48,9 +52,10 @@ class Store {
   Stage& OpenStage();
   void PrepareLocked(const Memory& memory);
   MemoryTier& Tier();
-  std::shared_ptr<Task> NewTask(size_t blocks, Clock::duration timeout);
+  std::shared_ptr<Task> NewTask(size_t blocks, Clock::duration timeout, Task::OnLoss on_loss = {});
 
   const CountersByStage counters_;
+  const std::shared_ptr<LostSaves> lost_saves_;
   const std::shared_ptr<StageGate> gate_;
   std::mutex mutex_;
 

@@ -52,7 +52,11 @@ struct Status {
 // to slots that the engine has reused.
 class Task {
  public:
-  Task(size_t blocks, Clock::duration timeout);
+  // Is given the outcome and message of blocks that are settled as anything but kOk, and returns
+  // the message to keep. It runs under the task's lock, so it must not call the task.
+  using OnLoss = std::function<std::string(Outcome, std::string_view error)>;
+
+  Task(size_t blocks, Clock::duration timeout, OnLoss on_loss = {});
 
   // Methods for the caller of the store.
 
@@ -116,6 +120,7 @@ class Task {
 
   const Clock::time_point started_;
   const Clock::time_point deadline_;
+  const OnLoss on_loss_;
   std::function<void(Task&)> on_settled_;
   std::mutex mutex_;
   std::condition_variable done_;

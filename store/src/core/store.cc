@@ -4,6 +4,7 @@
 #include <iterator>
 #include <stdexcept>
 
+#include "core/lost_saves.h"
 #include "core/prefix_search.h"
 
 namespace ucm {
@@ -44,6 +45,7 @@ void Validate(const Transfer& transfer) {
 
 Store::Store(std::unique_ptr<Stage> stage)
     : counters_(stage->ListCounters()),
+      lost_saves_(std::make_shared<LostSaves>(counters_)),
       gate_(std::make_shared<StageGate>(*stage)),
       stage_(std::move(stage)) {}
 
@@ -89,7 +91,7 @@ std::shared_ptr<Task> Store::Dump(Transfer transfer, Clock::duration timeout) {
   transfer.parts = transfer.memory->all_parts();
   std::lock_guard lock(mutex_);
   PrepareLocked(*transfer.memory);
-  auto task = NewTask(transfer.Blocks(), timeout);
+  auto task = NewTask(transfer.Blocks(), timeout, std::bind_front(&LostSaves::Note, lost_saves_));
   OpenStage().Dump(task, std::move(transfer));
   return task;
 }
@@ -125,7 +127,7 @@ std::vector<MemoryTier::Change> Store::TakeMemoryTierChanges() {
 
 Health Store::CheckHealth() {
   std::lock_guard lock(mutex_);
-  return OpenStage().CheckHealth();
+  return lost_saves_->AddTo(OpenStage().CheckHealth());
 }
 
 std::vector<std::string> Store::TakeNotices() {
@@ -171,8 +173,8 @@ MemoryTier& Store::Tier() {
   return *tier;
 }
 
-std::shared_ptr<Task> Store::NewTask(size_t blocks, Clock::duration timeout) {
-  auto task = std::make_shared<Task>(blocks, timeout);
+std::shared_ptr<Task> Store::NewTask(size_t blocks, Clock::duration timeout, Task::OnLoss on_loss) {
+  auto task = std::make_shared<Task>(blocks, timeout, std::move(on_loss));
   tasks_.Add(task);
   return task;
 }

@@ -19,9 +19,10 @@ class Task::Lock : public std::unique_lock<std::mutex> {
   const size_t pending_;
 };
 
-Task::Task(size_t blocks, Clock::duration timeout)
+Task::Task(size_t blocks, Clock::duration timeout, OnLoss on_loss)
     : started_(Clock::now()),
       deadline_(started_ + timeout),
+      on_loss_(std::move(on_loss)),
       outcomes_(blocks, Outcome::kPending),
       released_(blocks),
       pending_(blocks),
@@ -78,6 +79,7 @@ std::pair<size_t, Outcome> Task::Prefix() {
 
 std::string Task::Error() {
   Lock lock(*this);
+  ApplyDeadline();
   return error_;
 }
 
@@ -181,7 +183,9 @@ void Task::SettleLocked(size_t first, size_t end, Outcome outcome, std::string_v
     ReleaseLocked(block);
   }
   if (pending_ == before) return;
-  if (error_.empty()) error_ = error;
+  const bool is_loss = on_loss_ && outcome != Outcome::kOk;
+  std::string message = is_loss ? on_loss_(outcome, error) : std::string(error);
+  if (error_.empty()) error_ = std::move(message);
   AnnounceIfDone();
 }
 

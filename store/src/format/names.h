@@ -3,7 +3,9 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <chrono>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -83,6 +85,27 @@ inline bool IsChunk(std::string_view name, std::string_view prefix) {
 // Returns whether `name` is that of a stored file, in the format whose directory is `top`.
 inline bool IsStored(std::string_view top, std::string_view name, std::string_view prefix) {
   return top == kTopV2 ? IsChunk(name, prefix) : IsBlock(name, prefix);
+}
+
+// REQUIRES: `text` has two hex digits for each byte.
+template <typename Bytes>
+Bytes FromHex(std::string_view text) {
+  Bytes bytes{};
+  for (size_t i = 0; i < bytes.size(); ++i)
+    std::from_chars(&text[2 * i], &text[2 * i] + 2, bytes[i], 16);
+  return bytes;
+}
+
+// Returns the address of a stored file, or nothing if ChunkName() would never give that name.
+inline std::optional<Address> ParseStored(std::string_view top, const NamespaceId& ns,
+                                          std::string_view name, std::string_view prefix) {
+  if (!IsStored(top, name, prefix)) return std::nullopt;
+  Address address{FromHex<Hash>(name), {ns}};
+  const char* end = name.data() + name.size();
+  const char* next = std::from_chars(&name[2 * sizeof(Hash) + 1], end, address.partition.group).ptr;
+  next = std::from_chars(next + 1, end, address.partition.shard).ptr;
+  if (top == kTopV2) address.partition.owner = FromHex<OwnerTag>({next + 1, end});
+  return ChunkName(address) == name ? std::optional(address) : std::nullopt;
 }
 
 }  // namespace ucm::names

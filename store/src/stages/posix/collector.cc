@@ -1,210 +1,273 @@
 #include "stages/posix/collector.h"
 
-#include <algorithm>
+#include <random>
 
-#include "format/names.h"
+#include "core/size_text.h"
 
 namespace ucm {
 namespace {
 
-// These five constants are shares of the capacity.
-constexpr double kSurveyEvery = 0.004;
-constexpr double kMinAllowance = 0.005;
-constexpr double kOverrun = 0.03;
-constexpr double kCollectAbove = 0.99;
-constexpr double kCollectDownTo = 0.96;
-// A process may write 1/16 of the free room that its last survey found, so that 16 processes
-// together do not overfill the store.
-constexpr double kWriters = 16;
-// A sample of this size estimates the total to within about 1%. The shards of a block lie in one
-// directory, and count as one block.
-constexpr size_t kSampleBlocks = 8192;
-// A survey can miss the writes that were admitted but not finished. So one more survey follows,
-// after this much time for them to land.
-constexpr std::chrono::seconds kLandingTime{1};
-// An expired block is already a miss, so a sweep only frees space, and sweeps can be rare.
-constexpr int kSweepsPerAge = 4;
-constexpr Clock::duration kShortestPause = std::chrono::seconds(1);
-constexpr Clock::duration kFirstSweepBy = std::chrono::minutes(1);
+constexpr Clock::duration kFirstBackoff = std::chrono::milliseconds(2);
+
+// Process ids collide between containers, so the id is random. It is never 0, and fits in an int64.
+uint64_t NewProcessId() {
+  std::random_device random;
+  return std::uniform_int_distribution<int64_t>(1)(random);
+}
+
+// Returns whether the error means that this process can change nothing in the store, so that it is
+// of no use as the collector.
+bool IsOutOfReach(int error) { return error == -EROFS || error == kUnmounted || IsGone(error); }
 
 }  // namespace
 
-void Collector::Run() {
-  const auto due = [this] {
-    return stopped_ || double(unsurveyed_) > std::min(kSurveyEvery, allowance_.load()) *
-                                                 double(options_.capacity_bytes);
-  };
-  std::unique_lock lock(mutex_);
-  for (bool is_quiet = true; !stopped_;) {
-    if (is_quiet) changed_.wait(lock, due);
-    is_quiet = !changed_.wait_for(lock, kLandingTime, due);
-    if (stopped_) return;
-    unsurveyed_ = 0;
-    lock.unlock();
-    try {
-      Collect();
-    } catch (const std::bad_alloc&) {
-      health_.Notice("collect", "there was not enough memory to enforce posix_capacity_gb");
-    }
-    lock.lock();
-    ahead_ = std::min(ahead_, unsurveyed_);
-    changed_.notify_all();
-  }
+void Admission::End(const Status& written, size_t stored_bytes) {
+  if (!allowance_) return;
+  const bool was_refused = written.error_number == ENOSPC || written.error_number == EDQUOT;
+  std::exchange(allowance_, nullptr)->End(bytes_, written.ok() ? stored_bytes : 0, was_refused);
 }
 
-void Collector::RunExpiry() {
-  const Clock::duration pause = std::max(options_.max_age / kSweepsPerAge, kShortestPause);
-  std::unique_lock lock(mutex_);
-  for (auto wait = std::min(pause, kFirstSweepBy);
-       !stop_.wait_for(lock, wait, [this] { return stopped_.load(); }); wait = pause) {
-    lock.unlock();
-    try {
-      Expire();
-    } catch (const std::bad_alloc&) {
-      health_.Notice("expire", "there was not enough memory to remove expired blocks");
-    }
-    lock.lock();
+Collector::Collector(const PosixOptions& options, FileSystem& files, Recency& recency,
+                     HealthMonitor& health, Counters& counters)
+    : options_(options),
+      recency_(recency),
+      health_(health),
+      counters_(counters),
+      id_(NewProcessId()),
+      timing_{options.lease_timeout},
+      directory_(options.roots, files),
+      allowance_(options.capacity_bytes, timing_, counters.save_delay,
+                 [this] {
+                   std::lock_guard lock(mutex_);
+                   demand_.notify_one();
+                 }),
+      lease_(directory_, options.lease_timeout),
+      tally_file_(directory_),
+      backoff_(kFirstBackoff) {
+  counters.capacity_bytes = options.capacity_bytes;
+}
+
+std::vector<std::function<void()>> Collector::Loops() {
+  if (const capacity::Tally own = OwnTally(); own.capacity_bytes > 0 || own.max_age_ms > 0) {
+    return {[this] { RunLease(); }, [this] { RunTerms(); }};
   }
+  if (options_.sweeps) return {[this] { WatchForOtherCapacities(); }};
+  return {};
 }
 
 void Collector::Stop() {
   std::lock_guard lock(mutex_);
-  stopped_ = true;
-  stop_.notify_all();
-  changed_.notify_all();
+  is_stopped_ = true;
+  if (term_) term_->evictor().Stop();
+  demand_.notify_all();
+  term_changed_.notify_all();
 }
 
-bool Collector::Admit(size_t bytes, const std::function<bool()>& wanted) {
-  if (options_.capacity_bytes == 0) return true;
+Admission Collector::Admit(size_t bytes, const std::function<bool()>& wanted) {
+  return {allowance_, bytes, allowance_.Begin(bytes, wanted)};
+}
+
+void Collector::RunLease() {
+  const auto attempt = [this](void (Collector::*step)()) {
+    try {
+      (this->*step)();
+    } catch (const std::bad_alloc&) {
+      health_.Notice("collect", "there was not enough memory to keep the store within its limits");
+    }
+  };
   std::unique_lock lock(mutex_);
-  while (double(ahead_) > allowance_ * double(options_.capacity_bytes)) {
-    if (!wanted()) return false;
-    changed_.wait_for(lock, kRecheck);
+  while (!is_stopped_) {
+    lock.unlock();
+    attempt(&Collector::Tick);
+    const auto ticked_at = Clock::now();
+    lock.lock();
+    // A writer can shorten the pause, so it is worked out again whenever one calls.
+    while (!is_stopped_ &&
+           demand_.wait_until(lock, ticked_at + Pause()) != std::cv_status::timeout) {
+    }
   }
-  ahead_ += bytes;
-  unsurveyed_ += bytes;
-  changed_.notify_all();
+  lock.unlock();
+  attempt(&Collector::Leave);
+}
+
+void Collector::RunTerms() {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    term_changed_.wait(lock, [this] { return is_stopped_ || term_; });
+    if (is_stopped_) return;
+    auto term = term_;
+    is_evicting_ = true;
+    lock.unlock();
+    try {
+      term->evictor().Run();
+    } catch (const std::bad_alloc&) {
+      health_.Notice("collect", "there was not enough memory to keep the store within its limits");
+      std::this_thread::sleep_for(timing_.rest);
+    }
+    term.reset();
+    lock.lock();
+    is_evicting_ = false;
+  }
+}
+
+// A process with no limit of its own takes no part, and leaves no file. But if it writes to a store
+// that others limit, someone has probably forgotten a setting.
+void Collector::WatchForOtherCapacities() {
+  for (auto pause = timing_.dead_after; Sleep(pause);
+       pause = std::min(2 * pause, timing_.long_period)) {
+    if (allowance_.state().written_bytes == 0) continue;
+    lease_.Read();
+    if (Sleep(timing_.lease_timeout) && lease_.Read()) WarnOfOtherCapacity(*lease_.report());
+  }
+}
+
+// The tally is published before the lease is read, so that the counter tells which report will have
+// counted it.
+void Collector::Tick() {
+  const uint64_t counted_before = allowance_.state().counted_bytes;
+  const capacity::Tally tally = OwnTally();
+  const bool has_published = PublishTally(tally);
+  is_lease_moving_ = lease_.Read();
+  if (has_published) {
+    allowance_.OnTallied(tally.written_bytes, lease_.report().value_or(capacity::Report{}).counter);
+  }
+  if (is_lease_moving_ && lease_.report()->holder != 0 && lease_.report()->holder != id_) {
+    const capacity::Report& report = *lease_.report();
+    EndTerm();
+    // A new collector trusts only the tallies that it has seen change.
+    if (!fresh_report_ || fresh_report_->holder != report.holder) tally_due_ = {};
+    allowance_.OnReport(report);
+    Heed(report);
+  }
+  if (IsOutOfReach(tally_error_)) {
+    EndTerm();
+  } else if (term_ || lease_.IsFree()) {
+    Lead(tally);
+  }
+  const auto state = allowance_.state();
+  const bool is_held_up = state.waiters > 0 && state.counted_bytes == counted_before;
+  backoff_ = is_held_up ? std::min(2 * backoff_, timing_.poll) : kFirstBackoff;
+}
+
+bool Collector::PublishTally(const capacity::Tally& tally) {
+  if (tally_file_.IsPublished(tally) && Clock::now() < tally_due_) return false;
+  tally_error_ = tally_file_.Publish(tally);
+  if (tally_error_ < 0) {
+    Status trouble = Failure("write in", directory_.tallies(), tally_error_);
+    if (!IsOutOfReach(tally_error_)) trouble.outcome = Outcome::kPending;
+    allowance_.SetTrouble(trouble);
+    tally_due_ = {};
+    return false;
+  }
+  allowance_.SetTrouble({});
+  tally_due_ = Clock::now() + timing_.heartbeat;
   return true;
 }
 
-void Collector::Collect() {
-  const FanOutDirectories fan_outs = ListFanOutDirectories();
-  std::vector<const FanOutDirectories::value_type*> shuffled;
-  for (const auto& hash_prefix : fan_outs) shuffled.push_back(&hash_prefix);
-  std::ranges::shuffle(shuffled, random_);
-
-  std::vector<File> sample;
-  size_t sampled_fan_outs = 0, sampled_blocks = 0, sampled_bytes = 0;
-  for (; sampled_fan_outs < fan_outs.size() && sampled_blocks < kSampleBlocks && !stopped_;
-       ++sampled_fan_outs) {
-    const auto& [hash_prefix, directories] = *shuffled[sampled_fan_outs];
-    for (const std::string& directory : directories) {
-      for (File& file : BlocksIn(directory, hash_prefix)) {
-        sampled_blocks += file.name.ends_with(".0");
-        sampled_bytes += file.size;
-        sample.push_back(std::move(file));
-      }
-    }
+// Claims or renews the lease. A collector whose evictor hangs lets the lease go stale, since
+// another host may be better off.
+void Collector::Lead(const capacity::Tally& tally) {
+  if (std::lock_guard lock(mutex_); term_ ? term_->IsStuck() : is_evicting_) return;
+  const auto term = term_ ? term_
+                          : std::make_shared<capacity::Term>(
+                                capacity::Term::Context{options_, timing_, directory_, allowance_,
+                                                        health_, counters_},
+                                fresh_report_);
+  capacity::Report report = term->Review(tally);
+  report.holder = id_;
+  report.counter = (lease_.report().value_or(capacity::Report{}).counter + 1) % INT64_MAX;
+  const int result = lease_.Write(report);
+  if (result == -EEXIST || IsOutOfReach(result)) {
+    tally_due_ = {};  // The next tally shows whether the whole store is out of reach.
+    return EndTerm();
   }
-  const auto publish_total = [&] {
-    counters_.used_bytes = sampled_bytes * fan_outs.size() / std::max<size_t>(sampled_fan_outs, 1);
-  };
-  publish_total();
-  if (sample.empty()) return void(allowance_ = kMinAllowance);
-  std::ranges::sort(sample);
-  recency_.NoteOldest(sample.front().time_ns);
-  const double capacity =
-      double(options_.capacity_bytes) * double(sampled_fan_outs) / double(fan_outs.size());
-  // A store that is far over its capacity has many writers, so each may write only one block for
-  // each survey.
-  const double room = 1 - double(sampled_bytes) / capacity;
-  allowance_ = room < -kOverrun ? 0 : std::max(kMinAllowance, room / kWriters);
-  if (double(sampled_bytes) <= kCollectAbove * capacity) return;
-
-  auto last_evicted = sample.begin();
-  while (double(sampled_bytes -= last_evicted->size) > kCollectDownTo * capacity) ++last_evicted;
-  publish_total();
-  for (const auto* entry : shuffled) {
-    const auto& [hash_prefix, directories] = *entry;
-    if (stopped_) return;
-    for (const std::string& directory : directories) {
-      for (const File& file : BlocksIn(directory, hash_prefix)) {
-        if (file <= *last_evicted && Remove(directory + "/" + file.name)) Credit(file.size);
-      }
-    }
+  // On a full disk, only eviction can make room for the lease, so the work goes on without it.
+  if (result < 0) {
+    health_.Notice("lease", Failure("write", directory_.lease(), result).error +
+                                "; until that works, each process evicts by itself");
   }
-}
-
-void Collector::Expire() {
-  for (const auto& [hash_prefix, directories] : ListFanOutDirectories()) {
-    for (const std::string& directory : directories) {
-      if (stopped_) return;
-      for (const File& file : BlocksIn(directory, hash_prefix)) {
-        if (recency_.HasExpired(file.time_ns)) Remove(directory + "/" + file.name);
-      }
-    }
-  }
-}
-
-Collector::FanOutDirectories Collector::ListFanOutDirectories() {
-  FanOutDirectories fan_outs;
-  for (const std::string& root : options_.roots) {
-    const std::string top = root + "/" + std::string(names::kTopV1) + "/";
-    for (const std::string& ns : List(top)) {
-      if (!names::IsNamespace(ns)) continue;
-      for (const std::string& hash_prefix : List(top + ns)) {
-        if (names::IsHex(hash_prefix, names::kFanDigits))
-          fan_outs[hash_prefix].push_back(top + ns + "/" + hash_prefix);
-      }
-    }
-  }
-  return fan_outs;
-}
-
-// Returns the block files in a fan-out directory, and deletes abandoned temporary files on the way.
-// A file with any other name is not ours, and is left alone.
-std::vector<Collector::File> Collector::BlocksIn(const std::string& directory,
-                                                 const std::string& hash_prefix) {
-  std::vector<File> blocks;
-  for (std::string& name : List(directory)) {
-    const bool is_block = names::IsBlock(name, hash_prefix);
-    FileInfo info;
-    if (!is_block && !names::IsTemporary(name)) continue;
-    if (files_.Stat(directory + "/" + name, info) < 0 || !info.regular) continue;
-    if (is_block) {
-      blocks.push_back({info.changed_ns, std::move(name), info.size});
-    } else if (WallTimeNs() - info.changed_ns > names::kAbandonedAfter.count()) {
-      Remove(directory + "/" + name);
-    }
-  }
-  return blocks;
-}
-
-std::vector<std::string> Collector::List(const std::string& directory) {
-  std::vector<std::string> entries;
-  const int result = files_.List(directory, entries);
-  if (result < 0 && !IsGone(result) && result != kUnmounted) {
-    health_.Notice("collector list", Failure("list", directory, result).error +
-                                         "; what it holds is neither counted nor evicted");
-  }
-  return entries;
-}
-
-bool Collector::Remove(const std::string& path) {
-  const int result = files_.Unlink(path);
-  if (result < 0 && !IsGone(result)) {
-    health_.Notice("collector unlink",
-                   Failure("evict", path, result).error + "; the store may outgrow its limits");
-  }
-  return result == 0;
-}
-
-// Credits half of each evicted file to the writers. They can then continue during a long eviction
-// pass, but more slowly than it frees space.
-void Collector::Credit(size_t bytes) {
+  allowance_.OnOwnReport(report, tally.written_bytes);
+  Heed(report);
   std::lock_guard lock(mutex_);
-  ahead_ -= std::min(ahead_, bytes / 2);
-  changed_.notify_all();
+  if (!std::exchange(term_, term)) term_changed_.notify_one();
+}
+
+// Errors are ignored here, because the others notice a process's end by themselves, only later.
+void Collector::Leave() {
+  if (!term_) {
+    if (tally_error_ == 0)
+      std::ignore = tally_file_.Publish({.id = id_, .written_bytes = OwnTally().written_bytes});
+    return;
+  }
+  EndTerm();
+  tally_file_.Remove();
+  lease_.Read();
+  if (capacity::Report report = lease_.report().value_or(capacity::Report{});
+      report.holder == id_) {
+    report.holder = 0;
+    std::ignore = lease_.Write(report);
+  }
+}
+
+void Collector::EndTerm() {
+  std::unique_lock lock(mutex_);
+  const auto term = std::exchange(term_, nullptr);
+  if (term) term->evictor().Stop();
+  lock.unlock();
+}
+
+void Collector::Heed(const capacity::Report& report) {
+  fresh_report_ = report;
+  WarnOfOtherCapacity(report);
+  if (!report.measured) return;
+  counters_.used_bytes = report.used_bytes;
+  // Zero would mean that the limit is unknown.
+  const uint64_t limit = std::max<uint64_t>(report.limit_bytes, 1);
+  counters_.limit_bytes = limit;
+  counters_.disk_limit_bytes = report.limit_bytes < report.capacity_bytes ? limit : 0;
+  if (report.cutoff_ns > 0) recency_.NoteOldest(report.cutoff_ns);
+}
+
+void Collector::WarnOfOtherCapacity(const capacity::Report& report) {
+  const uint64_t own = options_.capacity_bytes;
+  const uint64_t other =
+      report.capacity_bytes != own ? report.capacity_bytes : report.largest_capacity_bytes;
+  if (other == 0 || other == own) return;
+  health_.Notice("capacity " + std::to_string(other),
+                 "the servers that share " + options_.roots.front() +
+                     " disagree on posix_capacity_gb: this one has " +
+                     (own > 0 ? SizeText(own) : "no limit") + ", and another has " +
+                     SizeText(other) + "; the smallest applies, so give them all the same value");
+}
+
+Clock::duration Collector::Pause() {
+  const auto state = allowance_.state();
+  const bool has_uncounted = state.written_bytes > state.counted_bytes;
+  Clock::duration pause = timing_.heartbeat;
+  if (term_) {
+    pause = has_uncounted ? std::min(term_->pause(), timing_.busy_report) : term_->pause();
+  } else if (IsOutOfReach(tally_error_)) {
+    if (has_uncounted) pause = timing_.rest;
+  } else if (has_uncounted || !state.is_known || !is_lease_moving_ ||
+             !tally_file_.IsPublished(OwnTally()) || tally_due_ < Clock::now()) {
+    pause = timing_.poll;
+  }
+  return state.waiters > 0 ? std::min(pause, backoff_) : pause;
+}
+
+capacity::Tally Collector::OwnTally() {
+  const auto state = allowance_.state();
+  const auto max_age = std::chrono::ceil<std::chrono::milliseconds>(options_.max_age);
+  return {.id = id_,
+          .capacity_bytes = std::min<uint64_t>(options_.capacity_bytes, INT64_MAX),
+          .max_age_ms = options_.sweeps ? static_cast<uint64_t>(max_age.count()) : 0,
+          .written_bytes = state.written_bytes,
+          .refusals = state.refusals};
+}
+
+bool Collector::Sleep(Clock::duration time) {
+  std::unique_lock lock(mutex_);
+  return !term_changed_.wait_for(lock, time, [this] { return is_stopped_; });
 }
 
 }  // namespace ucm

@@ -1,81 +1,98 @@
-// The garbage collector for block files. It keeps their total size near the capacity, and deletes
-// expired files, without coordinating with other processes.
+// A process's part in keeping the stored files within the capacity, and in removing expired ones.
 //
-// Hashes spread blocks evenly over the fan-out directories. So a survey of a few directories
-// estimates both the total size and the cut-off time before which blocks do not fit. Deleting
-// everything before that time gives the same result however many collectors do it at once, which is
-// why they need no lock.
+// Every process with a capacity or a maximum age tallies what it writes, and reads the lease file.
+// The one that holds the lease is the collector: it adds up the tallies, evicts, and reports in
+// that file how much room is left. The others write only their share of that room. If the reports
+// stop, one of them takes the lease over. docs/architecture.md has the whole picture.
 #pragma once
 
-#include <atomic>
 #include <condition_variable>
 #include <functional>
-#include <map>
+#include <memory>
 #include <mutex>
-#include <random>
 
-#include "stages/health_monitor.h"
+#include "stages/posix/capacity/lease.h"
+#include "stages/posix/capacity/term.h"
 #include "stages/recency.h"
-#include "ucm/posix_stage.h"
 
 namespace ucm {
+
+// The permission to write one file, or the reason why there is none.
+class Admission {
+ public:
+  Admission(capacity::Allowance& allowance, size_t bytes, Status status)
+      : allowance_(status.ok() ? &allowance : nullptr), bytes_(bytes), status_(std::move(status)) {}
+  Admission(const Admission&) = delete;
+  ~Admission() { End({Outcome::kCancelled}, 0); }
+
+  const Status& status() const { return status_; }
+  // Reports how the write ended, and the size of the file if it was stored.
+  void End(const Status& written, size_t stored_bytes);
+
+ private:
+  capacity::Allowance* allowance_;  // Null once the write has ended.
+  const size_t bytes_;
+  const Status status_;
+};
 
 // Thread-safe.
 class Collector {
  public:
   Collector(const PosixOptions& options, FileSystem& files, Recency& recency, HealthMonitor& health,
-            Counters& counters)
-      : options_(options), files_(files), recency_(recency), health_(health), counters_(counters) {
-    counters.capacity_bytes = options.capacity_bytes;
-  }
+            Counters& counters);
 
-  // Surveys and evicts on the calling thread whenever enough has been written, until Stop().
-  void Run();
-  // Periodically deletes expired blocks on the calling thread, until Stop().
-  void RunExpiry();
+  // Returns the loops that have to run, each on a thread of its own. They end after Stop().
+  std::vector<std::function<void()>> Loops();
   void Stop();
 
-  // Applies backpressure to a writer: it waits while this process has written too far ahead of its
-  // collector. Returns true when the write may go ahead, or false once `wanted` is false.
-  bool Admit(size_t bytes, const std::function<bool()>& wanted);
+  // Waits until this process may write a file of that size. The status is kCancelled once `wanted`
+  // is false, and kFailed if the collector cannot make room.
+  Admission Admit(size_t bytes, const std::function<bool()>& wanted);
 
  private:
-  struct File {
-    int64_t time_ns;
-    std::string name;  // Breaks ties in the same way in every process.
-    size_t size;
+  void RunLease();
+  void RunTerms();
+  void WatchForOtherCapacities();
 
-    auto operator<=>(const File&) const = default;
-  };
-  // For each hash prefix, its fan-out directories in all roots and namespaces.
-  using FanOutDirectories = std::map<std::string, std::vector<std::string>>;
-
-  void Collect();
-  void Expire();
-  FanOutDirectories ListFanOutDirectories();
-  std::vector<File> BlocksIn(const std::string& directory, const std::string& hash_prefix);
-  std::vector<std::string> List(const std::string& directory);
-  bool Remove(const std::string& path);
-  void Credit(size_t bytes);
+  void Tick();
+  bool PublishTally(const capacity::Tally& tally);
+  void Lead(const capacity::Tally& tally);
+  void Leave();
+  void EndTerm();
+  void Heed(const capacity::Report& report);
+  void WarnOfOtherCapacity(const capacity::Report& report);
+  Clock::duration Pause();
+  capacity::Tally OwnTally();
+  // Returns false if Stop() has ended the wait.
+  bool Sleep(Clock::duration time);
 
   const PosixOptions& options_;
-  FileSystem& files_;
   Recency& recency_;
   HealthMonitor& health_;
   Counters& counters_;
-  // Only the thread in Run() uses this.
-  std::mt19937 random_{std::random_device()()};
+  const uint64_t id_;
+  const capacity::Timing timing_;
+  const capacity::SharedDirectory directory_;
+  capacity::Allowance allowance_;
+
+  // Only the thread that reads the lease uses these members.
+  capacity::Lease lease_;
+  capacity::TallyFile tally_file_;
+  Clock::time_point tally_due_;
+  int tally_error_ = 0;
+  std::optional<capacity::Report> fresh_report_;  // The last one that was seen to be new.
+  bool is_lease_moving_ = false;
+  Clock::duration backoff_;  // The pause while a writer waits.
 
   std::mutex mutex_;
-  std::condition_variable changed_, stop_;
-  std::atomic<bool> stopped_ = false;
-  // The share of the capacity that `ahead_` may reach before writers wait.
-  std::atomic<double> allowance_ = 0;
+  std::condition_variable demand_, term_changed_;
 
   // Guarded by mutex_:
-  size_t unsurveyed_ = 0;  // The bytes admitted since the last survey began.
-  // The admitted bytes that no survey has found room for, and that no eviction has made up for.
-  size_t ahead_ = 0;
+  bool is_stopped_ = false;
+  // Set while this process is the collector. The thread that reads the lease is the only one to
+  // change it, and so reads it without the lock.
+  std::shared_ptr<capacity::Term> term_;
+  bool is_evicting_ = false;  // Whether the evictor of some term is still running.
 };
 
 }  // namespace ucm

@@ -43,6 +43,9 @@ struct FileWriter::AbandonedFile {
 };
 
 // The save of one chunk. Its copies and its write job share it.
+//
+// It waits for the collector when it is created, before it has a buffer. Otherwise the saves that
+// wait could hold the buffers that an admitted one needs to finish.
 class FileWriter::Save : public std::enable_shared_from_this<Save> {
  public:
   Save(FileWriter& writer, std::shared_ptr<void> stage, Directory& directory, const Chunk& chunk)
@@ -53,6 +56,8 @@ class FileWriter::Save : public std::enable_shared_from_this<Save> {
         encoder_(chunk.File(), chunk.memory().chunking().layout,
                  writer.compress_ ? chunk.memory().element_size() : 0),
         slices_(writer.slicer_.Slices(encoder_.plan(), encoder_.plan().all_parts())),
+        admission_(
+            writer.collector_.Admit(encoder_.plan().size(), [&] { return chunk.Pending(); })),
         ready_(slices_.size()) {}
 
   // The chunk was settled between two slices. This can run on any thread, even a device's.
@@ -68,6 +73,8 @@ class FileWriter::Save : public std::enable_shared_from_this<Save> {
   }
 
   void CopyOut() {
+    if (admission_.status().outcome == Outcome::kFailed) End(admission_.status());
+    if (!admission_.status().ok()) return;
     for (size_t index = 0; index < slices_.size(); ++index) {
       const size_t size = encoder_.BufferSize(slices_[index]);
       const Buffer buffer = writer_.buffers_.Acquire(size, [&] { return chunk_.Pending(); });
@@ -129,14 +136,17 @@ class FileWriter::Save : public std::enable_shared_from_this<Save> {
       if (!status.ok()) outcome = status;
     }
     target_.reset();
-    if (outcome) {
-      writer_.health_.Record(HealthMonitor::kWrite, *outcome);
-      writer_.counters_.CountFault(*outcome, chunk_.in_task.blocks);
-      chunk_.Settle(*outcome);
-    }
+    if (outcome) End(*outcome);
     std::lock_guard lock(mutex_);
     ended_ = true;
     ready_.clear();
+  }
+
+  void End(const Status& outcome) {
+    admission_.End(outcome, written_bytes_);
+    writer_.health_.Record(HealthMonitor::kWrite, outcome);
+    writer_.counters_.CountFault(outcome, chunk_.in_task.blocks);
+    chunk_.Settle(outcome);
   }
 
   // Returns the chunk's outcome, or nothing if the next slice is needed.
@@ -144,12 +154,8 @@ class FileWriter::Save : public std::enable_shared_from_this<Save> {
     const bool is_first = slice.first == 0, is_last = slice.end == slices_.back().end;
     if (is_first && IsStored()) return Status{};
     auto piece = encoder_.Encode(slice, buffer);
-    if (is_first) {
-      const size_t size = is_last ? piece.bytes.size() : encoder_.plan().size();
-      if (!writer_.admit_(size, [&] { return chunk_.Pending(); }))
-        return Status{Outcome::kCancelled};
-      target_ = std::make_unique<NewFile>(directory_, chunk_.address());
-    }
+    if (is_first) target_ = std::make_unique<NewFile>(directory_, chunk_.address());
+    written_bytes_ = piece.offset + piece.bytes.size();
     const LinkShare::Turn turn = writer_.link_.Write([&] { return chunk_.Pending(); });
     if (!turn) return Status{Outcome::kCancelled};
     Status status = target_->Write(piece.offset, piece.bytes);
@@ -179,10 +185,12 @@ class FileWriter::Save : public std::enable_shared_from_this<Save> {
   const Chunk chunk_;
   ChunkEncoder encoder_;
   const std::vector<PartRange> slices_;
+  Admission admission_;
 
   // Only the write job uses these.
   std::unique_ptr<NewFile> target_;
   int64_t time_ns_ = 0;
+  size_t written_bytes_ = 0;
 
   std::mutex mutex_;
 
@@ -194,14 +202,14 @@ class FileWriter::Save : public std::enable_shared_from_this<Save> {
 };
 
 FileWriter::FileWriter(const PosixOptions& options, Recency& recency, HealthMonitor& health,
-                       Counters& counters, LinkShare& link, Admit admit)
+                       Counters& counters, LinkShare& link, Collector& collector)
     : compress_(options.compress),
       slicer_(options.buffer_bytes / 2),
       recency_(recency),
       health_(health),
       counters_(counters),
       link_(link),
-      admit_(std::move(admit)),
+      collector_(collector),
       buffers_(options.buffer_bytes / 2),
       copy_pool_("ucm-copy", kPosixCopyThreads, options.max_queued_blocks),
       write_pool_("ucm-write", options.transfer_threads, options.max_queued_blocks) {}

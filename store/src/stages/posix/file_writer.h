@@ -1,12 +1,12 @@
 // The Posix stage's dumps, which copy, encode and write each file a slice at a time.
 #pragma once
 
-#include <functional>
 #include <memory>
 
 #include "core/thread_pool.h"
 #include "stages/batch.h"
 #include "stages/buffer_pool.h"
+#include "stages/posix/collector.h"
 #include "stages/posix/link_share.h"
 #include "stages/posix/open_file.h"
 #include "stages/posix/slices.h"
@@ -19,11 +19,8 @@ namespace ucm {
 // that is held gets written, and the two pools cannot deadlock. Thread-safe.
 class FileWriter {
  public:
-  // Waits until the store has room for a file of this size. Returns false once `wanted` is false.
-  using Admit = std::function<bool(size_t bytes, const std::function<bool()>& wanted)>;
-
   FileWriter(const PosixOptions& options, Recency& recency, HealthMonitor& health,
-             Counters& counters, LinkShare& link, Admit admit);
+             Counters& counters, LinkShare& link, Collector& collector);
 
   void Prepare(const Memory& memory);
   // Returns false if the queue is full. `stage` must keep this object and the directory alive.
@@ -40,7 +37,7 @@ class FileWriter {
   HealthMonitor& health_;
   Counters& counters_;
   LinkShare& link_;
-  const Admit admit_;
+  Collector& collector_;
   BufferPool buffers_;
   // Copies have their own pool, so that the engine gets its slots back even while writes are slow.
   ThreadPool copy_pool_, write_pool_;

@@ -31,8 +31,7 @@ class PosixExecutor : public std::enable_shared_from_this<PosixExecutor> {
         collector_(options_, *files_, recency_, health, *counters),
         link_(options.transfer_threads),
         reader_(options, *counters, link_),
-        writer_(options, recency_, health, *counters, link_,
-                std::bind_front(&Collector::Admit, &collector_)),
+        writer_(options, recency_, health, *counters, link_, collector_),
         finder_(options, *counters, std::bind_front(&PosixExecutor::Find, this)),
         maintenance_pool_("ucm-maintenance", 3, 3),
         touch_pool_("ucm-touch", kTouchThreads,
@@ -53,8 +52,7 @@ class PosixExecutor : public std::enable_shared_from_this<PosixExecutor> {
         self->health.Watch([&] { return CatchAsStatus([&] { return self->Probe(); }); });
       });
     }
-    if (options_.capacity_bytes > 0) start_loop([self] { self->collector_.Run(); });
-    if (recency_.Expires() && options_.sweeps) start_loop([self] { self->collector_.RunExpiry(); });
+    for (const auto& loop : collector_.Loops()) start_loop([self, loop] { loop(); });
   }
 
   void Stop() {
@@ -137,7 +135,7 @@ class PosixExecutor : public std::enable_shared_from_this<PosixExecutor> {
   FileReader reader_;
   FileWriter writer_;
   Finder finder_;
-  // The maintenance pool runs three loops: the health probe, eviction and expiry.
+  // The maintenance pool runs three loops: the health probe and the collector's two.
   ThreadPool maintenance_pool_, touch_pool_;
 };
 

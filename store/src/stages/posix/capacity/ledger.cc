@@ -1,0 +1,163 @@
+#include "stages/posix/capacity/ledger.h"
+
+#include <algorithm>
+#include <bit>
+#include <functional>
+#include <queue>
+
+namespace ucm::capacity {
+namespace {
+
+// A sample of this many chunks estimates the size to within about 1%.
+constexpr size_t kSampleChunks = 8192;
+// This bounds the ledger to 20 MB, whatever the size of the store.
+constexpr size_t kCandidatesPerFan = 48;
+
+}  // namespace
+
+void Ledger::Forget() {
+  std::lock_guard lock(mutex_);
+  fans_.assign(kFans, {});
+  recorded_fans_ = sample_chunks_ = 0;
+  sample_bytes_ = 0;
+}
+
+void Ledger::Record(std::vector<FanSurvey> surveys, double tallied) {
+  std::lock_guard lock(mutex_);
+  const bool is_first_survey = recorded_fans_ < kFans;
+  for (auto& [number, candidates] : surveys) {
+    Fan fan{true, candidates.size() > kCandidatesPerFan, {}, {}, tallied, {}};
+    for (const Candidate& candidate : candidates) {
+      fan.files[candidate.format()] += std::popcount(candidate.shards);
+      fan.bytes[candidate.format()] += double(candidate.bytes);
+    }
+    if (!fans_[number].is_recorded) {
+      ++recorded_fans_;
+      sample_chunks_ += candidates.size();
+      sample_bytes_ += fan.UntalliedBytes();
+    }
+    std::ranges::sort(candidates, std::greater());
+    fan.candidates.assign(candidates.end() - std::min(candidates.size(), kCandidatesPerFan),
+                          candidates.end());
+    fans_[number] = std::move(fan);
+  }
+  if (!is_first_survey || !HasEnoughSample()) return;
+  // Nothing has been evicted from the other fans, so they are like the sample as it was found.
+  const double other_fans = double(kFans - recorded_fans_);
+  untallied_bytes_ = RecordedUntalliedBytes() + other_fans * sample_bytes_ / double(recorded_fans_);
+  is_measured_ = true;
+}
+
+// A later survey corrects the size only at its end. Until then, chance decides how many of the
+// tallied files lie in the fans that it has seen.
+void Ledger::EndSurvey() {
+  std::lock_guard lock(mutex_);
+  untallied_bytes_ = RecordedUntalliedBytes();
+}
+
+double Ledger::Excess(double size, double tallied) {
+  std::lock_guard lock(mutex_);
+  if (!HasEnoughSample()) return 0;
+  if (recorded_fans_ == kFans) return untallied_bytes_ + tallied - size;
+  return RecordedUntalliedBytes() + (tallied - size) * double(recorded_fans_) / kFans;
+}
+
+std::vector<Candidate> Ledger::TakeOldest(double bytes, size_t max_files) {
+  std::lock_guard lock(mutex_);
+  const auto is_newer = [](Fan* a, Fan* b) { return a->candidates.back() > b->candidates.back(); };
+  std::priority_queue<Fan*, std::vector<Fan*>, decltype(is_newer)> oldest_first;
+  for (Fan& fan : fans_) {
+    if (!fan.candidates.empty()) oldest_first.push(&fan);
+  }
+  std::vector<Candidate> taken;
+  for (size_t files = 0; bytes > 0 && files < max_files && !oldest_first.empty();) {
+    Fan* fan = oldest_first.top();
+    oldest_first.pop();
+    taken.push_back(fan->candidates.back());
+    fan->candidates.pop_back();
+    bytes -= double(taken.back().bytes);
+    files += std::popcount(taken.back().shards);
+    if (!fan->candidates.empty()) oldest_first.push(fan);
+  }
+  return taken;
+}
+
+void Ledger::Settle(const std::vector<Eviction>& evictions) {
+  std::lock_guard lock(mutex_);
+  for (auto [candidate, gone_shards, used_at_ns, has_failed] : evictions) {
+    Fan& fan = fans_[candidate.fan()];
+    const uint64_t gone_bytes =
+        candidate.bytes * std::popcount(gone_shards) / std::popcount(candidate.shards);
+    fan.files[candidate.format()] -= std::popcount(gone_shards);
+    fan.bytes[candidate.format()] -= double(gone_bytes);
+    untallied_bytes_ -= double(gone_bytes);
+    // To survey the fan again would only bring back the same files.
+    if (has_failed) fan.has_more = false;
+    if (!used_at_ns) continue;
+    // Beyond its last candidate, the fan may have older chunks than this one.
+    if (fan.has_more && (fan.candidates.empty() || *used_at_ns > fan.candidates.front().time_ns))
+      continue;
+    candidate.time_ns = *used_at_ns;
+    candidate.shards &= ~gone_shards;
+    candidate.bytes -= gone_bytes;
+    fan.candidates.insert(std::ranges::upper_bound(fan.candidates, candidate, std::greater()),
+                          candidate);
+  }
+}
+
+std::vector<size_t> Ledger::ExhaustedFans() {
+  std::lock_guard lock(mutex_);
+  std::vector<size_t> exhausted;
+  for (size_t fan = 0; fan < kFans; ++fan) {
+    if (fans_[fan].has_more && fans_[fan].candidates.empty()) exhausted.push_back(fan);
+  }
+  return exhausted;
+}
+
+double Ledger::UsedBytes(double tallied) {
+  std::lock_guard lock(mutex_);
+  return std::max(untallied_bytes_ + tallied, 0.0);
+}
+
+bool Ledger::IsMeasured() {
+  std::lock_guard lock(mutex_);
+  return is_measured_;
+}
+
+std::optional<int64_t> Ledger::Cutoff() {
+  std::lock_guard lock(mutex_);
+  std::optional<int64_t> cutoff;
+  for (const Fan& fan : fans_) {
+    if (fan.candidates.empty()) continue;
+    cutoff = std::min(cutoff.value_or(INT64_MAX), fan.candidates.back().time_ns);
+  }
+  return cutoff;
+}
+
+PerFormat Ledger::MeanFileBytes() {
+  std::lock_guard lock(mutex_);
+  PerFormat mean{};
+  for (size_t format = 0; format < mean.size(); ++format) {
+    double files = 0, bytes = 0;
+    for (const Fan& fan : fans_) files += fan.files[format], bytes += fan.bytes[format];
+    if (files > 0) mean[format] = bytes / files;
+  }
+  return mean;
+}
+
+std::pair<PerFormat, double> Ledger::FilesIn(size_t fan) {
+  std::lock_guard lock(mutex_);
+  return {fans_[fan].files, fans_[fan].tallied};
+}
+
+bool Ledger::HasEnoughSample() const {
+  return recorded_fans_ == kFans || sample_chunks_ >= kSampleChunks;
+}
+
+double Ledger::RecordedUntalliedBytes() const {
+  double bytes = 0;
+  for (const Fan& fan : fans_) bytes += fan.UntalliedBytes();
+  return bytes;
+}
+
+}  // namespace ucm::capacity
