@@ -6,17 +6,21 @@ import argparse
 import json
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from benchmarks.results import Row, at_least
 from benchmarks.sampling import Samples
+from tests.block_files import block_files
 from tests.cpu_engines.sglang_server import Server
 from ucm_adapt.cli.arguments import count
 from ucm_adapt.tools.bench.workload import BenchError
 
 PAGE_TOKENS = 64
+# The second size is SGLang's default, at which its own backend keeps a file for each token.
+PAGE_SIZES = (PAGE_TOKENS, 1)
 # This model has as much KV as an 8B model, 128 KiB a token, but needs little compute.
 MODEL_SIZES = {"num_hidden_layers": 16, "num_attention_heads": 8, "num_key_value_heads": 8}
 MODEL_SIZES |= {"head_dim": 128, "max_position_embeddings": 4096}
@@ -74,6 +78,11 @@ class BackendComparison:
         seconds = float(re.findall(r"stopwatch: (\S+) s", self._server.log)[-1])
         return stored * TOKEN_BYTES / seconds / 1e9
 
+    def files(self, name: str) -> int:
+        """The number of files in which the backend `name` has the prompt's KV."""
+        root = self._scratch / name
+        return len(block_files(root) if name == "ucm" else list(root.rglob("*.bin")))
+
     def _attach(self, name: str, **settings: Any) -> None:
         extra = {"storage_backends": str(self._scratch / name), **settings} if name == "ucm" else {}
         body = {
@@ -98,13 +107,23 @@ def measure(args: argparse.Namespace, scratch: Path) -> Iterator[Row]:
     from tests.cpu_engines.models import make_model, prompt
 
     model = make_model(scratch / "model", **MODEL_SIZES)
-    (scratch / "ucm").mkdir()
+    for page_tokens in PAGE_SIZES:
+        directory = scratch / f"pages-of-{page_tokens}"
+        tokens = prompt(args.pages * PAGE_TOKENS + 1)
+        yield from _compare(model, directory, tokens, page_tokens, args.rounds)
+        shutil.rmtree(directory)
+
+
+def _compare(
+    model: Path, scratch: Path, prompt: list[int], page_tokens: int, rounds: int
+) -> Iterator[Row]:
+    (scratch / "ucm").mkdir(parents=True)
     (scratch / "sitecustomize.py").write_text(STOPWATCH)
     env = {"PYTHONPATH": str(scratch), "UC_LOGGER_LEVEL": "info"}
     env["SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"] = str(scratch / "file")
     flags = ("--enable-hierarchical-cache", "--context-length", 4096)
-    with Server(model, *flags, directory=scratch, block_tokens=PAGE_TOKENS, env=env) as server:
-        comparison = BackendComparison(server, scratch, prompt(args.pages * PAGE_TOKENS + 1))
+    with Server(model, *flags, directory=scratch, block_tokens=page_tokens, env=env) as server:
+        comparison = BackendComparison(server, scratch, prompt)
         comparison.fill("ucm")
         comparison.fill("file")
         samples = Samples().collect(
@@ -115,15 +134,18 @@ def measure(args: argparse.Namespace, scratch: Path) -> Iterator[Row]:
                 "file, warm": lambda: comparison.load("file", cold=False),
                 "ours, direct": lambda: comparison.load("ucm", cold=False),
             },
-            args.rounds,
+            rounds,
         )
+    pages = f"Pages of {page_tokens}"
+    files, files_of_peer = comparison.files("ucm"), comparison.files("file")
+    yield Row(f"{pages}: store the prefix", "files", files, "`file`", files_of_peer, None)
     for source, ours, file_backend, target in (
         ("from the disk", "ours, cold", "file, cold", at_least(1.5)),
         ("from the page cache, with `io_direct: false`", "ours, warm", "file, warm", at_least(1.5)),
         ("past the page cache, which `file` reads", "ours, direct", "file, warm", None),
     ):
         yield Row(
-            f"Load a prefix {source}",
+            f"{pages}: load a prefix {source}",
             "GB/s",
             samples.median(ours),
             "`file`",

@@ -1,25 +1,32 @@
 """Gives SGLang our backend by name, and tells the backend what HiCache's interface leaves out.
 
 A backend sees only page hashes and host memory. These patches show it the requests and the weight
-updates, through `ucm_adapt.sglang.events`, and make the hashes differ wherever the KV does.
+updates, through `ucm_adapt.sglang.events`, and make the hashes differ wherever the KV does. They
+also tie each prefetch and backup to its request's tokens, so that pages can be stored in chunks.
 """
 
 from __future__ import annotations
 
 import argparse
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Any
 
 from ucm_adapt.compat.patch import Call, patch
 from ucm_adapt.sglang import events
+from ucm_adapt.sglang.runtime import trees
 from ucm_adapt.sglang.scheduler import request_keys, request_params
 from ucm_adapt.sglang.storage import settings
 
 if TYPE_CHECKING:
     import torch
-    from sglang.srt.managers.cache_controller import HiCacheController
+    from sglang.srt.lora.lora import LoRAAdapter
+    from sglang.srt.managers.cache_controller import (
+        HiCacheController,
+        PrefetchOperation,
+        StorageOperation,
+    )
     from sglang.srt.managers.io_struct import CheckWeightsReqInput, TokenizedGenerateReqInput
-    from sglang.srt.managers.schedule_batch import Req
+    from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.managers.scheduler_components.weight_updater import (
         SchedulerWeightUpdaterManager,
@@ -93,6 +100,16 @@ def stamp_request(wrapped: Call[None], req: Req) -> None:
     events.request_arrived(req, wrapped)
 
 
+@patch("sglang.srt.lora.lora:LoRAAdapter._normalize_weights")
+def hash_adapter_checkpoint(wrapped: Call[None], self: LoRAAdapter) -> None:
+    """Hash a LoRA adapter's tensors as its checkpoint has them, which SGLang does not keep.
+
+    This happens whichever backend the launch names, as SGLang reads its first adapters before that.
+    """
+    request_keys.record_checkpoint(self)
+    return wrapped()
+
+
 @patch("sglang.srt.managers.scheduler:Scheduler.init_request_dispatcher")
 def refuse_without_backend(wrapped: Call[None], self: Scheduler) -> None:
     """Refuse a launch that names our backend, if SGLang has built a radix tree without it."""
@@ -129,6 +146,45 @@ def skip_opted_out_loads(wrapped: Call[object], self: Scheduler, req: Req) -> ob
     return None
 
 
+@patch("sglang.srt.managers.cache_controller:StorageOperation.__init__")
+def plan_operation(wrapped: Call[None], self: StorageOperation) -> None:
+    """Tie a prefetch or a backup to its request's tokens before a storage thread can take it."""
+    wrapped()
+    events.operation_created(self)
+
+
+@patch("sglang.srt.managers.scheduler:Scheduler._prefetch_kvcache")
+def look_up_chunks(wrapped: Call[object], req: Req) -> object:
+    """Give a prefetch the request's salt and all its tokens, which name its chunks."""
+    with events.prefetching(req):
+        return wrapped()
+
+
+@patch("sglang.srt.managers.cache_controller:HiCacheController._page_transfer")
+def load_chunks(wrapped: Call[object], operation: PrefetchOperation) -> object:
+    """Let a load run across SGLang's batches of 128 pages, and end before its pages are freed."""
+    with events.loading(operation):
+        return wrapped()
+
+
+@patch("sglang.srt.managers.schedule_batch:ScheduleBatch.prepare_for_extend")
+def place_tails(wrapped: Call[None], self: ScheduleBatch) -> None:
+    """Save a tail where a prompt ends, even inside another's node, and none where a step ends."""
+    wrapped()
+    events.prefill_starts(self)
+
+
+@patch("sglang.srt.mem_cache.unified_radix_cache:UnifiedRadixCache.write_backup_storage")
+def save_chunks(wrapped: Call[None], self: UnifiedRadixCache, node_id: int) -> None:
+    """Give a node's backup the nodes before it, in which its first chunk may begin."""
+    if not events.has_backend():
+        return wrapped()
+    seed = request_keys.seed_of(*self.tree_core.prefetch_anchor_info(node_id))
+    return events.backup_requested(
+        self, seed, lambda: trees.path_in_unified(self, node_id), wrapped
+    )
+
+
 @patch("sglang.srt.mem_cache.unified_radix_cache:UnifiedRadixCache.write_backup_storage")
 def keep_back_pages(wrapped: Call[None], self: UnifiedRadixCache, node_id: int) -> None:
     """Save no page of a request that bypasses the store. A backend cannot tell whose a page is."""
@@ -139,41 +195,18 @@ def keep_back_pages(wrapped: Call[None], self: UnifiedRadixCache, node_id: int) 
     wrapped()
 
 
-@patch("sglang.srt.mem_cache.unified_radix_cache:UnifiedRadixCache.write_backup_storage")
-def repair_prefix(wrapped: Call[None], self: UnifiedRadixCache, node_id: int) -> None:
-    """When a node is saved, also save the pages before it that the store has lost."""
-    from ucm_adapt.sglang.scheduler.prefix_repair import repairable_ancestors
-
-    queued = len(self.ongoing_backup)
-    wrapped()
-    if len(self.ongoing_backup) > queued:
-        events.save_queued(self, lambda: repairable_ancestors(self, node_id))
+@patch("sglang.srt.mem_cache.hiradix_cache:HiRadixCache.write_backup_storage")
+def save_plain_chunks(wrapped: Call[None], self: HiRadixCache, node: TreeNode) -> None:
+    """Do as `save_chunks` in `HiRadixCache`, an older release's tree for non-hybrid models."""
+    seed = request_keys.seed_of(node.key.extra_key, node.key.cache_salt)
+    events.backup_requested(self, seed, lambda: trees.path_in_hiradix(self, node), wrapped)
 
 
 @patch("sglang.srt.mem_cache.hiradix_cache:HiRadixCache.write_backup_storage")
 def keep_back_plain_pages(wrapped: Call[None], node: TreeNode) -> None:
-    """Do as `keep_back_pages` in `HiRadixCache`, an older release's tree for non-hybrid models."""
+    """Do as `keep_back_pages` in `HiRadixCache`."""
     if not (events.has_backend() and request_keys.bypasses(node.key.extra_key)):
         wrapped()
-
-
-@patch("sglang.srt.mem_cache.hiradix_cache:HiRadixCache.write_backup_storage")
-def repair_prefix_in_hiradix(wrapped: Call[None], self: HiRadixCache, node: TreeNode) -> None:
-    """Do as `repair_prefix` in `HiRadixCache`."""
-
-    def repairable_ancestors() -> Iterator[TreeNode]:
-        busy = {each.id for each in self.ongoing_backup.values()}
-        parent: TreeNode = node.parent
-        while parent is not self.root_node:
-            is_filled = parent.backuped and parent.write_through_pending_id is None
-            if is_filled and parent.id not in busy:
-                yield parent
-            parent = parent.parent
-
-    queued = len(self.ongoing_backup)
-    wrapped()
-    if len(self.ongoing_backup) > queued:
-        events.save_queued(self, repairable_ancestors)
 
 
 @patch("sglang.srt.mem_cache.utils:get_native_hash")

@@ -19,8 +19,13 @@ def dynamic(**settings):
 
 
 def serve(model, store, *flags, ranks=1, hybrid=False, env=(), **settings):
-    """Returns a server, not yet started, that uses the backend `ucm` with these settings."""
-    flags += backend({"storage_backends": store, **settings})
+    """Returns a server, not yet started, that uses the backend `ucm` with these settings.
+
+    Unless they say otherwise, a chunk has `BLOCK` tokens, so that a test can count blocks as files.
+    A setting that is None is left out.
+    """
+    settings = {"storage_backends": store, "chunk_tokens": BLOCK, **settings}
+    flags += backend({key: value for key, value in settings.items() if value is not None})
     return serve_with(model, store.parent, *flags, ranks=ranks, hybrid=hybrid, env=env)
 
 

@@ -9,7 +9,7 @@ import urllib.error
 import pytest
 from PIL import Image
 
-from tests.block_files import block_files
+from tests.block_files import block_files, shard_of
 from tests.cpu_engines.adapters import make_adapter, merged
 from tests.cpu_engines.models import IMAGE_TOKEN
 from tests.cpu_engines.serving import StartError
@@ -35,8 +35,10 @@ def layout(name):
 
 
 def test_a_server_with_no_patches_shares_what_it_safely_can(model, store, tmp_path):
-    with serve(model, store) as first:
-        save(first, model, store, PROMPT)
+    flags = dynamic(storage_backends=store, chunk_tokens=512)
+    with serve_with(model, tmp_path, *flags, env=UNPATCHED) as first:
+        assert len(save(first, model, store, PROMPT)) == 3
+        assert "chunk_tokens has no effect on saves without ENABLE_UCM_PATCH=1" in first.log
 
     copy = shutil.copytree(model, tmp_path / "another path")
     tuned = merged(tmp_path / "tuned", model, make_adapter(tmp_path / "adapter", model, 0))
@@ -105,7 +107,7 @@ def test_latent_pages_are_stored_once_for_all_ranks(model_of, store):
     with serve(model, store, ranks=2) as server:
         save(server, model, store, PROMPT)
         server.flush()
-        assert [path.suffix for path in block_files(store)] == 3 * [".0"]
+        assert list(map(shard_of, block_files(store))) == 3 * [0]
         hit(server, model, OTHER)
         assert hit(server, model, PROMPT) == 3 * BLOCK
 
@@ -139,7 +141,7 @@ if not has_model("CLIPVisionModel"):  # older releases cannot serve our vision m
 
 def test_a_running_server_takes_the_backend_once_its_cache_is_empty(model, store, tmp_path):
     def attach(**more):
-        extra = json.dumps({"storage_backends": str(store)})
+        extra = json.dumps({"storage_backends": str(store), "chunk_tokens": BLOCK})
         more |= {"hicache_storage_backend_extra_config_json": extra}
         server.command("/hicache/storage-backend", "PUT", hicache_storage_backend="ucm", **more)
 

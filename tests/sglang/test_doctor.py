@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.block_files import block_files, by_cache_group, forge_zeroed_kv
+from tests.block_files import block_files, by_cache_group, count_blocks, forge_zeroed_kv
 from ucm_adapt.cli import main
 from ucm_adapt.tools.doctor.findings import Level
 from ucm_adapt.tools.doctor.software.configuration import DEFAULTS
@@ -37,15 +37,13 @@ def test_the_trial_passes(capsys):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("kind", "pages"), [("plain", 1), ("short-convolution", 256)])
-def test_the_trial_fails_on_zeroed_kv(tmp_path, kind, pages):
-    """The hybrid's pages are single tokens, so it loses about 128 from each of two prompts."""
-
+@pytest.mark.parametrize("kind", ["plain", "short-convolution"])
+def test_the_trial_fails_on_zeroed_kv(tmp_path, kind):
     def forge_before_the_restart(step):
         if step.endswith("restarting the server"):
             (store,) = tmp_path.glob("*/store")
-            for path in by_cache_group(block_files(store))[-1][:pages]:
-                forge_zeroed_kv(path)
+            attention = by_cache_group(block_files(store))[-1]
+            forge_zeroed_kv(max(attention, key=lambda path: count_blocks([path])))
 
     finding = restart.run_trial("sglang", kind, DEFAULTS, None, forge_before_the_restart)
     assert finding.level is Level.PROBLEM and "the answers are not equal" in finding.text

@@ -35,7 +35,7 @@ def test_store_threads_get_cores_of_their_own(model, store, tmp_path):
     site = SITECUSTOMIZE.format(root=str(tmp_path / "host"), cpus={first, second})
     (tmp_path / "sitecustomize.py").write_text(site)
     env = {"UCM_CPU_AFFINITY": "1", "PYTHONPATH": str(tmp_path)}
-    flags = backend({"storage_backends": store})
+    flags = backend({"storage_backends": store, "chunk_tokens": BLOCK})
     with Server(model, *flags, directory=tmp_path, block_tokens=BLOCK, env=env) as server:
         save(server, model, store, three_blocks(0))
         server.flush()

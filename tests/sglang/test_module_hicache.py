@@ -7,6 +7,8 @@ import json
 import shutil
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from tests.block_files import block_files
 from tests.cpu_engines.adapters import make_adapter, merged
@@ -16,6 +18,8 @@ from tests.scenarios.asking import BLOCK, NEW_TOKENS, hit, save, three_blocks
 from tests.sglang.launching import serve, serve_with
 from tests.waiting import until
 from ucm_adapt import cli
+from ucm_adapt.chain import TokenChain
+from ucm_adapt.model.adapters import adapter_digest, tensors_digest
 
 ADAPTED, NOT_SAVED, FORGED, LAST, PRUNED = map(three_blocks, range(10, 15))
 
@@ -31,6 +35,7 @@ def upstreams_line(store):
                 "module_path": "ucm.integration.sglang.unifiedcache_store",
                 "class_name": "UnifiedCacheStore",
                 "interface_v1": 1,
+                "chunk_tokens": BLOCK,
                 "kv_connector_extra_config": {
                     "ucm_connector_name": "UcmPipelineStore",
                     "ucm_connector_config": connector,
@@ -101,12 +106,17 @@ class TestAfterARestart(restart.AfterARestart):
     def test_another_context_length_joins_the_first_servers_namespace(self, server, directory):
         (manifest,) = directory.glob("store/*/*/manifest.json")
         assert f"namespace {manifest.parent.name}: " in server.log
-        assert "model_config.context_len is 1000, not 1024" in server.log
 
     def test_an_adapter_is_known_by_its_weights_alone(self, server, model, adapted):
         assert hit(server, model, ADAPTED) == 0
         assert hit(server, adapted[1], ADAPTED, lora_path="one") == 0
         assert hit(server, adapted[0], ADAPTED, lora_path="moved") == 3 * BLOCK
+
+    def test_an_adapters_chunks_are_named_by_its_checkpoint_as_under_vllm(self, files, directory):
+        tensors = tensors_digest(load_file(directory / "adapter0" / "adapter_model.safetensors"))
+        chain = TokenChain(ADAPTED, adapter=adapter_digest(tensors, 1, torch.float32))
+        names = {path.name.split(".")[0] for path in block_files(directory / "store")}
+        assert {chain.at(blocks * BLOCK).hex() for blocks in (1, 2, 3)} <= names
 
     def test_an_extra_key_hits_only_its_own_pages(self, server, model, directory):
         save(server, model, directory / "store", FORGED, extra_key="mine")

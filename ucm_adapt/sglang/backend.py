@@ -3,6 +3,9 @@
 SGLang's `_v1` calls concern the pool of attention KV. Its `_v2` calls concern the other pools, such
 as the Mamba states of a hybrid model. Both name pages by their place in a host pool, so the store
 reads and writes HiCache's own memory.
+
+With the patches, a call's operation has a plan, which knows the request's tokens and so its chunks.
+Without them, each page is an object of its own, under the hash that SGLang passes.
 """
 
 from __future__ import annotations
@@ -12,7 +15,7 @@ import traceback
 from collections.abc import Callable, Sequence, Set
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from sglang.srt.managers.cache_controller import HiCacheController, StorageOperation
+from sglang.srt.managers.cache_controller import HiCacheController
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache.hicache_storage import (
     HiCacheStorage,
@@ -28,13 +31,18 @@ from ucm_adapt.compat.matrix import variant
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.log import ThrottledWarning, logger
 from ucm_adapt.sglang import events, hits
-from ucm_adapt.sglang.runtime.operations import current_operation
+from ucm_adapt.sglang.runtime.operations import Plans, current_operation
 from ucm_adapt.sglang.runtime.pools import name_of
 from ucm_adapt.sglang.scheduler.admission import Admission
+from ucm_adapt.sglang.scheduler.backups import Backups
 from ucm_adapt.sglang.scheduler.bypass_guard import BypassGuard
-from ucm_adapt.sglang.scheduler.prefix_repair import PrefixRepair
+from ucm_adapt.sglang.scheduler.prefetches import Prefetches
 from ucm_adapt.sglang.startup.rank import Rank
-from ucm_adapt.sglang.storage.pages import KV
+from ucm_adapt.sglang.storage.backup import Backup, Saver
+from ucm_adapt.sglang.storage.pages import KV, Pages
+from ucm_adapt.sglang.storage.prefetch import Prefetch
+from ucm_adapt.sglang.storage.sources import SinglePages
+from ucm_adapt.store.address import UNTAGGED
 
 if TYPE_CHECKING:
     import torch
@@ -56,12 +64,14 @@ class UnifiedCacheStore(HiCacheStorage):
         controller: HiCacheController | None = enclosing(HiCacheController)
         if scheduler is None or controller is None:
             raise UnsupportedError("ucm-adapt works only in the HiCache of an SGLang scheduler")
-        self._controller = controller
         self._rank = Rank(scheduler, controller, storage_config)
-        self._pages = self._rank.pages
+        self._sources = self._rank.sources
         self.bypass_guard = BypassGuard(scheduler, controller, self._rank.weights)
         self.admission = Admission(scheduler, self._rank)
-        self.prefix_repair = PrefixRepair(controller)
+        self.plans = Plans()
+        self.prefetches = Prefetches(controller, self._sources, self.plans)
+        self.backups = Backups(controller, self._sources, self.plans)
+        self._saver = Saver(self._sources.chunks, self.backups.has_backlog)
         self._warn = ThrottledWarning()
         # SGLang reads this key as soon as the backend is built. Without the key, SGLang would copy
         # every page into a tensor of its own instead of passing us the page's place in the pool.
@@ -72,7 +82,7 @@ class UnifiedCacheStore(HiCacheStorage):
         self, keys: list[str], extra_info: HiCacheStorageExtraInfo | None = None
     ) -> int:
         """Returns how many pages at the start of `keys` are stored."""
-        return sum(self._guarded(keys, lambda: self._pages.lookup(KV, keys, prefix=True)))
+        return self._count_stored(keys, is_batch=True)
 
     def batch_get_v1(
         self,
@@ -97,7 +107,7 @@ class UnifiedCacheStore(HiCacheStorage):
         extra_info: HiCacheStorageExtraInfo | None = None,
     ) -> PoolTransferResult:
         """Returns where a hit can end, given that it needs the KV and every pool that is named."""
-        keys = keys[: self.batch_exists(keys)]
+        keys = keys[: self._count_stored(keys, is_batch=False)]
         ends, furthest = set(range(1, len(keys) + 1)), {KV: len(keys)}
         for transfer in pool_transfers or ():
             pool_ends = self._ends(transfer, keys)
@@ -151,12 +161,25 @@ class UnifiedCacheStore(HiCacheStorage):
         events.backend_closed(self)
         self._rank.close(_CLOSE_TIMEOUT_S)
 
+    def _reader(self) -> Prefetch | SinglePages:
+        plan = self.plans.of(current_operation())
+        return plan if isinstance(plan, Prefetch) else self._sources.single_pages(UNTAGGED)
+
+    def _count_stored(self, keys: list[str], is_batch: bool) -> int:
+        def look_up() -> list[bool]:
+            if isinstance(reader := self._reader(), Prefetch):
+                return _leading(reader.count_stored(keys, is_batch=is_batch), keys)
+            return _leading(reader.count_stored(keys), keys)
+
+        return sum(self._guarded(keys, look_up))
+
     def _ends(self, transfer: PoolTransfer, keys: list[str]) -> Set[int]:
         """Returns the lengths, in pages, at which the pool of `transfer` lets a hit end."""
         pool, trails = name_of(transfer.name), transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES
         needed = max(1, len(transfer.keys or ())) if trails else None
         return hits.ends(
-            self._guarded(keys, lambda: self._pages.lookup_extra_pool(pool, keys, needed)), needed
+            self._guarded(keys, lambda: self._reader().lookup_extra_pool(pool, keys, needed)),
+            needed,
         )
 
     def _load(
@@ -167,7 +190,8 @@ class UnifiedCacheStore(HiCacheStorage):
         extra_info: HiCacheStorageExtraInfo | None,
     ) -> list[bool]:
         def load() -> list[bool]:
-            return self._pages.load(pool, keys, host_indices.tolist(), _prefix_keys(extra_info))
+            indices, prefix_keys = host_indices.tolist(), _prefix_keys(extra_info)
+            return _leading(self._reader().load(pool, keys, indices, prefix_keys), keys)
 
         return self._guarded(keys, load)
 
@@ -179,30 +203,17 @@ class UnifiedCacheStore(HiCacheStorage):
         extra_info: HiCacheStorageExtraInfo | None,
     ) -> list[bool]:
         def save() -> list[bool]:
-            operation: StorageOperation | None = current_operation()
-            if operation is not None and self.prefix_repair.is_repair(operation.id):
-                if not self._has_save_backlog():
-                    self._pages.save_missing(pool, keys, host_indices.tolist())
-                return [True] * len(keys)
-            if self._has_save_backlog():
-                self._pages.count_dropped(len(keys))
+            plan = self.plans.of(current_operation())
+            if isinstance(plan, Backup):
+                return [self._saver.save(plan, pool, host_indices.tolist())] * len(keys)
+            pages = plan if isinstance(plan, Pages) else self._sources.pages
+            if self.backups.has_backlog():
+                pages.count_dropped(len(keys))
                 return [False] * len(keys)
-            return self._pages.save(pool, keys, host_indices.tolist(), _prefix_keys(extra_info))
+            return pages.save(pool, keys, host_indices.tolist(), _prefix_keys(extra_info))
 
         # A page that bypasses the store is reported as saved, or SGLang would log a failure.
         return self._guarded(keys, save, if_bypassed=True)
-
-    def _has_save_backlog(self) -> bool:
-        """Whether the pages that wait to be saved fill more than half of the host pool.
-
-        SGLang cannot evict such a page, and loads need the other half of the pool.
-        """
-        queued = [each for each in list(self._controller.backup_queue.queue) if each is not None]
-        # Repairs do not count. However long its prefix, a repair nearly always takes one lookup.
-        saves = [each for each in queued if not self.prefix_repair.is_repair(each.id)]
-        waiting_tokens = sum(len(each.host_indices) for each in saves)
-        pool = self._pages.pools[KV]
-        return 2 * waiting_tokens > pool.memory.slots * pool.page_size
 
     def _guarded(
         self, keys: Sequence[str], call: Callable[[], list[bool]], if_bypassed: bool = False
@@ -215,6 +226,11 @@ class UnifiedCacheStore(HiCacheStorage):
         except Exception:  # noqa: BLE001 (a miss only costs a recompute; a dead thread, a hang)
             self._warn(f"{threading.current_thread().name}: {traceback.format_exc()}")
             return [False] * len(keys)
+
+
+def _leading(count: int, keys: Sequence[str]) -> list[bool]:
+    """Returns a result for each key, of which the first `count` are true."""
+    return [True] * count + [False] * (len(keys) - count)
 
 
 def _prefix_keys(extra_info: HiCacheStorageExtraInfo | None) -> Sequence[str]:

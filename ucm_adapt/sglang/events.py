@@ -7,16 +7,22 @@ another one, every function here leaves SGLang's behaviour as it is.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakSet
 
 if TYPE_CHECKING:
-    from sglang.srt.managers.schedule_batch import Req
+    from sglang.srt.managers.cache_controller import PrefetchOperation, StorageOperation
+    from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
 
+    from ucm_adapt.sglang.runtime.operations import Plans
+    from ucm_adapt.sglang.runtime.trees import PathNode
     from ucm_adapt.sglang.scheduler.admission import Admission
+    from ucm_adapt.sglang.scheduler.backups import Backups
     from ucm_adapt.sglang.scheduler.bypass_guard import BypassGuard
-    from ucm_adapt.sglang.scheduler.prefix_repair import PrefixRepair
+    from ucm_adapt.sglang.scheduler.prefetches import Prefetches
+    from ucm_adapt.sglang.storage.chunking import Seed
 
 
 class Backend(Protocol):
@@ -24,7 +30,9 @@ class Backend(Protocol):
 
     admission: Admission
     bypass_guard: BypassGuard
-    prefix_repair: PrefixRepair
+    plans: Plans
+    prefetches: Prefetches
+    backups: Backups
 
 
 _backends: WeakSet[Backend] = WeakSet()
@@ -45,8 +53,7 @@ def has_backend() -> bool:
 
 def request_arrived(request: Req, enqueue: Callable[[], None]) -> None:
     """The scheduler is about to queue `request`. This calls `enqueue` once, to let it do so."""
-    backend = next(iter(_backends), None)
-    if backend is None:
+    if (backend := _backend()) is None:
         enqueue()
     else:
         backend.admission.admit(request, enqueue)
@@ -57,10 +64,38 @@ def may_load(request: Req) -> bool:
     return all(backend.admission.may_load(request) for backend in _backends)
 
 
-def save_queued(tree: Any, ancestors: Callable[[], Iterable[Any]]) -> None:
-    """`tree` has queued a node's save. `ancestors` lists the nodes before it, nearest first."""
+def prefetching(request: Req) -> AbstractContextManager[None]:
+    """The span in which the scheduler may queue a prefetch for `request`."""
+    backend = _backend()
+    return nullcontext() if backend is None else backend.prefetches.planning(request)
+
+
+def operation_created(operation: StorageOperation) -> None:
+    """SGLang has created a prefetch or a backup, and is about to queue it."""
     for backend in _backends:
-        backend.prefix_repair.queue_repairs(tree, ancestors())
+        backend.plans.operation_created(operation)
+
+
+def loading(operation: PrefetchOperation) -> AbstractContextManager[None]:
+    """The span in which a storage thread loads a prefetch's pages."""
+    backend = _backend()
+    return nullcontext() if backend is None else backend.prefetches.loading(operation)
+
+
+def prefill_starts(batch: ScheduleBatch) -> None:
+    """The scheduler has prepared a prefill step for each request of `batch`."""
+    for backend in _backends:
+        backend.backups.prefill_starts(batch, backend.admission.may_save)
+
+
+def backup_requested(
+    tree: Any, seed: Seed, read_path: Callable[[], list[PathNode]], enqueue: Callable[[], None]
+) -> None:
+    """`tree` is about to back up the last node of a path. `enqueue` lets it do so."""
+    if (backend := _backend()) is None:
+        enqueue()
+    else:
+        backend.backups.queue(tree, seed, read_path, enqueue)
 
 
 def weights_will_change() -> None:
@@ -73,3 +108,8 @@ def weights_resumed() -> None:
     """SGLang has mapped the weights' memory again, which may or may not hold what it held."""
     for backend in _backends:
         backend.bypass_guard.recheck_weights()
+
+
+def _backend() -> Backend | None:
+    """A process has one scheduler, and so at most one open backend."""
+    return next(iter(_backends), None)

@@ -18,4 +18,4 @@ def ends(stored: Sequence[bool], needed: int | None) -> set[int]:
         return set(range(1, [*stored, False].index(False) + 1))
     pages = StoredBlocks({"pool": lambda end: range(max(end - needed, 0), end)})
     pages.add("pool", itertools.compress(itertools.count(), stored))
-    return set(pages.hit_ends(range(1, len(stored) + 1)))
+    return set(pages.hit_ends(itertools.compress(itertools.count(1), stored)))

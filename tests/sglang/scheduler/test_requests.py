@@ -199,23 +199,22 @@ def set_write_policy(server, policy):
     until(is_accepted)
 
 
-def test_no_prefix_is_repaired_under_write_back(server, model, store):
-    """The prefix's host memory could go to another request while the repair waits."""
+def test_under_write_back_single_pages_continue_a_prompts_chunks(server, model, store):
+    """A node is then saved before its ancestors are in the host pool, so it forms no chunk."""
     start = three_blocks(0)
-    longer = start + prompt(BLOCK, 1)
-    prefix = save(server, model, store, start)
-    (tail,) = save(server, model, store, longer, 1)
+    longer = start + prompt(2 * BLOCK, 1)
+    chunks = save(server, model, store, start, cache_salt="a")
     server.flush()
-    assert hit(server, model, start) == 3 * BLOCK  # this loads the prefix into the host pool
     set_write_policy(server, "write_back")
     try:
-        prune(store)
-        hit(server, model, longer)
+        assert hit(server, model, longer, cache_salt="a") == 3 * BLOCK
         for seed in range(2, 8):  # these prompts overflow the device's pool
             send(server, input_ids=prompt(7 * BLOCK, seed), sampling_params=ONE_TOKEN)
         server.flush()
-        assert tail.exists()
-        assert not any(path.exists() for path in prefix)
+        tagged = {path for path in block_files(store) if path.suffix == chunks[0].suffix}
+        assert len(tagged.difference(chunks)) == 2
+        assert hit(server, model, longer, cache_salt="b") == 0
+        assert hit(server, model, longer, cache_salt="a") == 5 * BLOCK
     finally:
         server.flush()
         set_write_policy(server, "write_through")

@@ -18,15 +18,20 @@ if TYPE_CHECKING:
 
 def fingerprint_rank(scheduler: Scheduler) -> str:
     """Returns a hash of this rank's weights and KV scales. A separate file can give the scales."""
+    model: torch.nn.Module = scheduler.tp_worker.model_runner.model
+    return digest(fingerprint_weights(model).encode(), kv_scales(model).encode()).hex()
+
+
+def kv_scales(model: torch.nn.Module) -> str:
+    """Returns the factors by which this rank scales its keys and values, as text."""
     from sglang.srt.layers.radix_attention import RadixAttention
 
-    model: torch.nn.Module = scheduler.tp_worker.model_runner.model
     scales = [
         (layer.k_scale, layer.v_scale)
         for layer in model.modules()
         if isinstance(layer, RadixAttention)
     ]
-    return digest(fingerprint_weights(model).encode(), repr(_as_numbers(scales)).encode()).hex()
+    return repr(_as_numbers(scales))
 
 
 def fingerprint_weights(model: torch.nn.Module) -> str:

@@ -8,7 +8,8 @@ import torch
 
 from ucm_adapt.compat.matrix import flag, variant
 from ucm_adapt.sglang.runtime.refusals import refusal
-from ucm_adapt.sglang.storage.pages import KV, Pool
+from ucm_adapt.sglang.storage.chunking import split_into_parts
+from ucm_adapt.sglang.storage.transfers import KV, Pool
 from ucm_adapt.store import Fragment, Memory
 
 if TYPE_CHECKING:
@@ -62,7 +63,27 @@ def host_pools(controller: HiCacheController) -> dict[str, HostPool]:
 
 
 def open_pool(name: str, host: HostPool, shard: int) -> Pool:
-    """Describes a host pool's memory to the store.
+    """Describes a host pool's memory to the store, as format 1 holds it: a page is one part."""
+    pages = host.size // host.page_size
+    memory = Memory([_fragments(name, host)], pages, host, element_size=host.dtype.itemsize)
+    return Pool(memory, host.page_size, _POOL_NAMES.index(name), shard)
+
+
+def memory_in_chunks(name: str, host: HostPool, chunk_pages: int, layout: str) -> Memory:
+    """Describes a host pool's memory to the store, for chunks of up to `chunk_pages`."""
+    return Memory(
+        split_into_parts(_fragments(name, host), chunk_pages),
+        host.size // host.page_size,
+        host,
+        element_size=host.dtype.itemsize,
+        chunk_blocks=chunk_pages,
+        block_tokens=host.page_size,
+        layout=layout,
+    )
+
+
+def _fragments(name: str, host: HostPool) -> list[Fragment]:
+    """Returns where a pool's pages lie.
 
     A page lies in one or more fragments, such as one for each layer's keys and one for its values.
     Pages 0 and 1 give each fragment's address and stride, and the last page confirms them.
@@ -78,8 +99,7 @@ def open_pool(name: str, host: HostPool, shard: int) -> Pool:
     # If the fragments do not cover a page, a load would leave part of it out, such as its scales.
     if sum(fragment.size for fragment in fragments) < host.page_size * host.size_per_token:
         raise refusal(f"the {name} pool, which gives no address for part of a page")
-    memory = Memory([fragments], pages, host, element_size=host.dtype.itemsize)
-    return Pool(memory, host.page_size, _POOL_NAMES.index(name), shard)
+    return fragments
 
 
 def describe(name: str, host: HostPool) -> dict[str, Any]:

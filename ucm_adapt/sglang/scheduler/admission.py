@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 from ucm_adapt.compat.matrix import flag, variant
+from ucm_adapt.sglang.runtime.trees import forms_chunks
 from ucm_adapt.sglang.scheduler import outputs, request_keys, request_params
 from ucm_adapt.sglang.startup.rank import Rank
 
@@ -25,6 +26,7 @@ class Admission:
         self._rank = rank
         self._admitted: WeakSet[Req] = WeakSet()
         self._not_loading: WeakSet[Req] = WeakSet()
+        self._not_saving: WeakSet[Req] = WeakSet()
         self._streaming_sessions: WeakSet[Session] = WeakSet()
         store = rank.pages.store.config
         self._store_evicts = any(
@@ -42,23 +44,29 @@ class Admission:
         loads = loads and not outputs.needs_every_token(request)
         if not loads:
             self._not_loading.add(request)
+        if not saves:
+            self._not_saving.add(request)
         # SGLang saves whatever enters its radix tree. So a request that must not be saved either
         # stays out of the tree, or gets a bypass key, under which it cannot load either.
         needs_bypass_key = not saves
         if not saves and loads and request.session is None:
             needs_bypass_key = not _keep_out(request)
         request_keys.stamp(self._scheduler, request, self._rank.secret, needs_bypass_key)
-        if self._store_evicts:
+        tree: UnifiedRadixCache = self._scheduler.tree_cache
+        has_single_pages = self._rank.sources.format_1 or not forms_chunks(tree.cache_controller)
+        if self._store_evicts and has_single_pages:
             # Eviction has to know a page's depth in its prompt, and the pages before it.
-            tree: UnifiedRadixCache = self._scheduler.tree_cache
             tree.hicache_storage_pass_prefix_keys = True
         enqueue()
-        self._rank.pages.count_prompt(len(request.origin_input_ids), _local_tokens(request))
+        self._rank.pages.count_prompt(len(request.origin_input_ids), local_tokens(request))
         if saves and not request_keys.bypasses(request.extra_key):
             self._rank.reporter.trace(request)
 
     def may_load(self, request: Req) -> bool:
         return request not in self._not_loading
+
+    def may_save(self, request: Req) -> bool:
+        return request not in self._not_saving
 
     def _note_streaming_turn(self, request: Req) -> None:
         """Lets only the first turn of a streaming session load.
@@ -89,4 +97,4 @@ def local_hit_from_prefix_len(request: Req) -> int:
 
 
 # Returns the request's local hit: its tokens that SGLang has on the device or in the host pool.
-_local_tokens = variant("sglang", local_hit_from_prefix_indices, local_hit_from_prefix_len)
+local_tokens = variant("sglang", local_hit_from_prefix_indices, local_hit_from_prefix_len)

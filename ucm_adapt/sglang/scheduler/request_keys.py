@@ -3,17 +3,22 @@
 SGLang keeps a separate radix tree for each pair of `extra_key` and salt, and starts the chain of
 page hashes from that pair. So a digest of a LoRA adapter's weights in the key keeps the adapter's
 pages apart. A request whose KV we cannot key gets a bypass mark, and its pages are never saved.
+
+The tree keeps nothing of a request but that pair, so the seed of its chunks is derived from it too.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
 from ucm_adapt.keys import digest
+from ucm_adapt.model.adapters import adapter_digest, tensors_digest
 from ucm_adapt.model.fingerprint import digest_tensor
+from ucm_adapt.sglang.storage.chunking import Seed
 
 if TYPE_CHECKING:
+    import torch
     from sglang.srt.lora.lora import LoRAAdapter
     from sglang.srt.managers.schedule_batch import Req
     from sglang.srt.managers.scheduler import Scheduler
@@ -22,8 +27,18 @@ if TYPE_CHECKING:
 
 _PREFIX = "ucm:"
 BYPASS = f"{_PREFIX}bypass"
+_ADAPTER = f"{_PREFIX}adapter:"
 
-_adapter_digests: WeakKeyDictionary[LoRAAdapter, str] = WeakKeyDictionary()
+
+class _Digests(NamedTuple):
+    """The two digests of a LoRA adapter."""
+
+    in_key: str  # SGLang's page hashes cover it, so it must stay as it is for format 1 to be found.
+    in_seed: bytes  # This one is the same under every engine.
+
+
+_checkpoint_digests: WeakKeyDictionary[LoRAAdapter, bytes] = WeakKeyDictionary()
+_adapter_digests: WeakKeyDictionary[LoRAAdapter, _Digests] = WeakKeyDictionary()
 # The `extra_key` and salt of each session's first turn.
 _first_keys: WeakKeyDictionary[Session, tuple[str, str | None]] = WeakKeyDictionary()
 _bypassing_sessions: WeakSet[Session] = WeakSet()
@@ -44,8 +59,9 @@ def stamp(scheduler: Scheduler, request: Req, secret: str, opts_out: bool = Fals
         # name and path, so it is replaced by a digest of the adapter's weights.
         adapter = scheduler.tp_worker.model_runner.lora_manager.loras.get(request.lora_id)
         before, found, after = key.rpartition(request.lora_id)
-        if adapter is not None and found:
-            key = f"{before}{after}{_PREFIX}adapter:{_adapter_digest(adapter)}"
+        if adapter is not None and adapter in _checkpoint_digests and found:
+            digests = _digests_of(adapter, scheduler.model_config.dtype)
+            key = f"{before}{after}{_ADAPTER}{digests.in_key}"
         else:
             bypasses = True
     if request.session is not None:
@@ -59,6 +75,27 @@ def stamp(scheduler: Scheduler, request: Req, secret: str, opts_out: bool = Fals
 def bypasses(extra_key: str | None) -> bool:
     """Whether the key has the bypass mark. Such pages are never saved, and so never found."""
     return BYPASS in (extra_key or "")
+
+
+def seed_of(extra_key: str | None, salt: str | None) -> Seed:
+    """Returns the seed of the chunks of a request that `stamp` has seen.
+
+    With no `extra_key` of the client's, it is the seed that the same request has under vLLM.
+    """
+    clients, _, in_key = (extra_key or "").partition(_ADAPTER)
+    adapters = {digests.in_key: digests.in_seed for digests in _adapter_digests.values()}
+    if in_key and in_key not in adapters:  # the adapter is unloaded, or a bypass mark follows
+        clients = extra_key or ""
+    adapter = adapters.get(in_key, b"")
+    if clients:
+        adapter = digest(b"sglang extra_key", ascii(clients).encode(), adapter)
+    return Seed(salt, adapter)
+
+
+def record_checkpoint(adapter: LoRAAdapter) -> None:
+    """Hashes the tensors that SGLang has read for `adapter`, before it renames and stacks them."""
+    tensors = {name: tensor for table in _tables(adapter) for name, tensor in table.items()}
+    _checkpoint_digests[adapter] = tensors_digest(tensors)
 
 
 def seed(key: RadixKey) -> bytes | None:
@@ -97,13 +134,17 @@ def _has_unkeyed_inputs(request: Req) -> bool:
     return any(each is not None for each in inputs)
 
 
-def _adapter_digest(adapter: LoRAAdapter) -> str:
+def _digests_of(adapter: LoRAAdapter, dtype: torch.dtype) -> _Digests:
     if adapter not in _adapter_digests:
-        tables = [layer.weights for layer in adapter.layers]
-        tables += [adapter.embedding_layers, adapter.added_tokens_embeddings]
         fields = [repr(adapter.scaling).encode()]
-        for index, table in enumerate(tables):
+        for index, table in enumerate(_tables(adapter)):
             for name, tensor in sorted(table.items()):
                 fields += [f"{index} {name}".encode(), digest_tensor(tensor)]
-        _adapter_digests[adapter] = digest(*fields).hex()
+        in_seed = adapter_digest(_checkpoint_digests[adapter], adapter.scaling, dtype)
+        _adapter_digests[adapter] = _Digests(digest(*fields).hex(), in_seed)
     return _adapter_digests[adapter]
+
+
+def _tables(adapter: LoRAAdapter) -> list[dict[str, torch.Tensor]]:
+    by_layer = [layer.weights for layer in adapter.layers]
+    return [*by_layer, adapter.embedding_layers, adapter.added_tokens_embeddings]

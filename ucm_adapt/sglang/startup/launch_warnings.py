@@ -7,17 +7,21 @@ from typing import TYPE_CHECKING
 from sglang.srt.environ import envs
 
 from ucm_adapt.compat.activation import is_active
+from ucm_adapt.config import Settings
 from ucm_adapt.sglang.runtime.launch import has_unpatched_tokenizers
+from ucm_adapt.sglang.runtime.trees import forms_chunks
 
 if TYPE_CHECKING:
     from sglang.srt.managers.cache_controller import HiCacheController
     from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
 
-# Each page is a file, so pages of fewer tokens than this make storage slow.
+# Where each page is a file, pages of fewer tokens than this make storage slow.
 _SMALL_PAGE = 16
 
 
-def launch_warnings(controller: HiCacheController, config: HiCacheStorageConfig) -> list[str]:
+def launch_warnings(
+    controller: HiCacheController, config: HiCacheStorageConfig, settings: Settings | None = None
+) -> list[str]:
     warnings = []
     if not is_active("sglang"):
         warnings.append(
@@ -36,9 +40,25 @@ def launch_warnings(controller: HiCacheController, config: HiCacheStorageConfig)
         )
     if config.tp_lcm_size:
         warnings.append("tp_lcm_size has no effect: only servers of one --tp-size share pages")
+    return warnings + _single_page_warnings(controller, settings)
+
+
+def _single_page_warnings(controller: HiCacheController, settings: Settings | None) -> list[str]:
+    """Warns of a launch that cannot form chunks, if that makes a difference to it."""
+    if not is_active("sglang"):
+        cause = "without ENABLE_UCM_PATCH=1"
+    elif not forms_chunks(controller):
+        cause = "with --hicache-write-policy write_back"
+    else:
+        return []
+    warnings = []
     if controller.page_size < _SMALL_PAGE:
         warnings.append(
-            f"--page-size {controller.page_size} makes every block that small, and storage slow: "
-            "use 64 or more if the model allows it"
+            f"{cause}, each page is saved by itself, and --page-size {controller.page_size} makes "
+            "storage slow: use 64 or more if the model allows it"
+        )
+    if settings is not None and settings.chunk_tokens != Settings(settings.store).chunk_tokens:
+        warnings.append(
+            f"chunk_tokens has no effect on saves {cause}: each page is saved by itself"
         )
     return warnings

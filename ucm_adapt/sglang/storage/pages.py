@@ -1,32 +1,25 @@
-"""Looks up, loads and saves HiCache's pages, for SGLang's three storage threads at once."""
+"""Looks up, loads and saves pages that are stored one by one, under SGLang's own page hashes.
+
+That is how a server saves if it cannot form chunks, and how format 1 holds every page.
+"""
 
 from __future__ import annotations
 
-import threading
+import copy
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
 
-from ucm_adapt.log import ThrottledWarning, logger
-from ucm_adapt.metrics import Metrics, Snapshot, StoreMeter
-from ucm_adapt.metrics.accounting import TaskSummary, record_load, record_save, summarize
-from ucm_adapt.store import Memory, Outcome, Partition, Store, Task, Use
+from ucm_adapt.metrics import Snapshot
+from ucm_adapt.sglang.storage.transfers import KV, AnyPartition, Objects, Pool, Transfers
+from ucm_adapt.store import Chunk, ChunkPartition, Outcome, Partition, Store, Task, Use
 
-KV = "kv"  # SGLang's name for the pool of attention KV, which every model has
-_STOP_CHECK_S = 0.05
+__all__ = ["KV", "SLOW_STORAGE", "Pages", "Pool"]
 
-
-class Pool(NamedTuple):
-    """One of HiCache's host pools, as the store sees it. Each page is one block of the store."""
-
-    memory: Memory
-    page_size: int  # in tokens, each of which has a host index
-    group: int
-    shard: int
+SLOW_STORAGE = "storage is slower than prefill"
 
 
 class Pages:
-    """Gives HiCache's blocking calls to the store, and counts them in the metrics.
+    """The single pages of one namespace.
 
     The arguments have SGLang's meanings. `keys` are page hashes, and `prefix_keys` are the hashes
     of the prompt's earlier pages, if they are known. `host_indices` are the places of the pages'
@@ -44,28 +37,28 @@ class Pages:
         rank: int,
         stopping: Callable[[], bool],
         storage: Store | None = None,
+        owner: bytes | None = None,
     ) -> None:
-        """`storage` is the store without its memory tier, if it has that tier and other stages."""
+        """With an `owner` tag the pages are in format 2, and without one in format 1.
+
+        `storage` is the store without its memory tier, if it has that tier and other stages.
+        """
         self.store = store
-        self._storage = storage or store
+        self.transfers = Transfers(store, rank, stopping, storage)
         self.namespace = namespace
         self.pools = pools
-        self._rank = rank
-        self._stopping = stopping
-        # The lock guards the store and the metrics. It is never held while a task is awaited.
-        self._lock = threading.Lock()
-        self._metrics = Metrics()
-        self._meter = StoreMeter(store, self._metrics)
-        self._warn_of = {kind: ThrottledWarning() for kind in ("lookup", "load", "save")}
+        self._owner = owner
+
+    def beside(self, namespace: bytes, pools: Mapping[str, Pool], owner: bytes | None) -> Pages:
+        """Returns other pages of the same store, which count in the same metrics."""
+        other = copy.copy(self)
+        other.namespace, other.pools, other._owner = namespace, pools, owner
+        return other
 
     def lookup(self, pool: str, keys: Sequence[str], *, prefix: bool) -> list[bool]:
         """Says which pages are stored. With `prefix`, all after the first miss count as missing."""
-        with self._lock:
-            task = self.store.lookup(self._partition(pool), _hashes(keys), prefix=prefix)
-        found = self._await(task)
-        failed = self._warn_of_failures("lookup", summarize(task), Outcome.MISSING)
-        with self._lock:
-            self._metrics.count_lookup(task.elapsed(), failed)
+        outcomes = self.transfers.lookup(self._partition(pool), self._objects(keys), prefix=prefix)
+        found = [outcome is Outcome.OK for outcome in outcomes]
         return _up_to_first_miss(found) if prefix else found
 
     def lookup_extra_pool(self, pool: str, keys: Sequence[str], needed: int | None) -> list[bool]:
@@ -87,19 +80,13 @@ class Pages:
         prefix_keys: Sequence[str] = (),
     ) -> list[bool]:
         """Copies pages from the store into the host pool, and says which of them arrived."""
-        task = self._submit(self.store.load, pool, keys, host_indices, prefix_keys)
-        loaded = self._await(task)
-        usable = sum(_up_to_first_miss(loaded))
-        with self._lock:
-            summary = record_load(self._metrics, task, self._page_bytes(pool))
-            # Every rank loads for the same request, so only the first counts the request's hit.
-            if self._rank == 0 and usable < len(keys):
-                self._metrics.count_recompute(len(keys) - usable)
-            if self._rank == 0 and pool == KV:
-                page_size = self.pools[KV].page_size
-                self._metrics.count_hit(usable * page_size, page_size)
-        self._log_transfer("load", pool, summary)
-        return loaded
+        task = self._transfer(pool, keys, host_indices, prefix_keys, is_load=True)
+        usable = task.prefix()
+        if usable < len(keys):
+            self.transfers.count_recompute(len(keys) - usable)
+        if pool == KV:
+            self.transfers.count_hit(usable, self.pools[KV].page_size)
+        return [outcome is Outcome.OK for outcome in task.outcomes()]
 
     def save(
         self,
@@ -109,127 +96,66 @@ class Pages:
         prefix_keys: Sequence[str] = (),
     ) -> list[bool]:
         """Copies pages from the host pool into the store, and says which of them are stored."""
-        task = self._submit(self.store.dump, pool, keys, host_indices, prefix_keys)
-        saved = self._await(task)
-        with self._lock:
-            summary = record_save(self._metrics, task, self._page_bytes(pool))
-        self._log_transfer("save", pool, summary)
-        return saved
-
-    def save_missing(self, pool: str, keys: Sequence[str], host_indices: Sequence[int]) -> None:
-        """Saves again those of the pages that storage has lost.
-
-        The lookup skips the memory tier, since other servers cannot read a page there.
-        """
-        with self._lock:
-            task = self._storage.lookup(self._partition(pool), _hashes(keys))
-        self._await(task)
-        self._warn_of_failures("lookup", summarize(task), Outcome.MISSING)
-        missing = [i for i, outcome in enumerate(task.outcomes()) if outcome is Outcome.MISSING]
-        if missing:
-            size = self.pools[pool].page_size
-            indices = [index for i in missing for index in host_indices[i * size : (i + 1) * size]]
-            self.save(pool, [keys[i] for i in missing], indices)
+        if not self.pools[pool].is_writer:
+            return [True] * len(keys)
+        task = self._transfer(pool, keys, host_indices, prefix_keys, is_load=False)
+        return [outcome is Outcome.OK for outcome in task.outcomes()]
 
     def count_dropped(self, pages: int) -> None:
         """Accounts for a save that is not attempted, because too many others are waiting."""
-        self._warn_of["save"](f"storage is slower than prefill: {pages} pages were not saved")
-        with self._lock:
-            self._metrics.count_dropped(pages)
+        self.transfers.count_dropped(pages, SLOW_STORAGE)
 
     def count_prompt(self, tokens: int, local: int) -> None:
         """Counts a prompt of `tokens` tokens, of which SGLang's own cache has `local`."""
-        if self._rank == 0:
-            with self._lock:
-                self._metrics.count_query(tokens, local, self.pools[KV].page_size)
+        self.transfers.count_prompt(tokens, local, self.pools[KV].page_size)
 
     def move_to(self, namespace: bytes) -> None:
         """Switches to another namespace, and frees the memory tier of the old one's pages."""
-        with self._lock:
-            self.namespace = namespace
-            if self.store.config.has_memory_tier:
-                self.store.clear_cache()
+        self.namespace = namespace
+        self.transfers.clear_memory_tier()
 
     def take_snapshot(self) -> Snapshot | None:
         """Returns the metrics since the last call, if anything has happened."""
-        with self._lock:
-            self.store.finished()  # this call also logs the messages of the store's threads
-            self._meter.read()
-            return self._metrics.take()
+        return self.transfers.take_snapshot()
 
     def close(self, drain: float) -> None:
         """Closes the store, after waiting up to `drain` seconds for its writes."""
-        with self._lock:
-            self.store.close(drain)
+        self.transfers.close(drain)
 
-    def _partition(self, pool: str) -> Partition:
-        return Partition(self.namespace, self.pools[pool].group, self.pools[pool].shard)
+    def _partition(self, pool: str) -> AnyPartition:
+        place = self.namespace, self.pools[pool].group, self.pools[pool].shard
+        return Partition(*place) if self._owner is None else ChunkPartition(*place, self._owner)
 
-    def _submit(
+    def _objects(self, keys: Sequence[str]) -> Objects:
+        hashes = [bytes.fromhex(key) for key in keys]
+        # A load has to name the position that the save did, and SGLang tells us that of neither.
+        return hashes if self._owner is None else [Chunk(each, 0, 1) for each in hashes]
+
+    def _transfer(
         self,
-        transfer: Callable[..., Task],
         pool: str,
         keys: Sequence[str],
         host_indices: Sequence[int],
         prefix_keys: Sequence[str],
+        *,
+        is_load: bool,
     ) -> Task:
-        slots = _slots(host_indices, self.pools[pool].page_size, len(keys))
-        hashes, earlier = _hashes(keys), _hashes(prefix_keys if pool == KV else ())
+        memory, partition = self.pools[pool].memory, self._partition(pool)
+        slots = self.pools[pool].slots(host_indices, len(keys))
         now = time.time_ns()
-        with self._lock:
-            partition = self._partition(pool)
-            # SGLang loads and saves a prompt in batches. Eviction takes the oldest pages first, and
-            # a page is useless without those before it, so each batch refreshes the earlier ones.
-            if earlier:
-                self.store.touch(partition, earlier, Use(now))
-            memory = self.pools[pool].memory
-            return transfer(partition, hashes, memory, slots, use=Use(now, len(prefix_keys)))
-
-    def _await(self, task: Task) -> list[bool]:
-        """Waits for a task, and says which of its pages succeeded.
-
-        A flush joins SGLang's storage threads, and fails if one of them does not end. So the task
-        is cancelled as soon as SGLang asks its threads to stop.
-        """
-        while not task.wait(_STOP_CHECK_S):
-            if self._stopping():
-                task.cancel()
-        return [outcome is Outcome.OK for outcome in task.outcomes()]
-
-    def _page_bytes(self, pool: str) -> int:
-        return sum(self.pools[pool].memory.part_sizes)
-
-    def _log_transfer(self, kind: str, pool: str, summary: TaskSummary) -> None:
-        self._warn_of_failures(kind, summary)
-        logger.debug("%s, pool: %s, rank: %d, %s", kind, pool, self._rank, summary)
-
-    def _warn_of_failures(self, kind: str, summary: TaskSummary, *expected: Outcome) -> bool:
-        """Warns of the pages that failed in a way not `expected`, and returns whether any did."""
-        failures = summary.describe_failures(ignored=(Outcome.CANCELLED, *expected))
-        if failures:
-            cause = f": {summary.error}" if summary.error else ""
-            self._warn_of[kind](f"a {kind} fell short ({failures} pages){cause}")
-        return bool(failures)
-
-
-def _hashes(keys: Sequence[str]) -> list[bytes]:
-    return [bytes.fromhex(key) for key in keys]
+        # SGLang loads and saves a prompt in batches. Eviction takes the oldest pages first, and
+        # a page is useless without those before it, so each batch refreshes the earlier ones.
+        if pool == KV:
+            self.transfers.touch(partition, self._objects(prefix_keys), Use(now))
+        use = Use(now, len(prefix_keys))
+        transfer = self.transfers.start(
+            pool, memory, partition, self._objects(keys), slots, use, is_load=is_load
+        )
+        self.transfers.finish(transfer)
+        return transfer.task
 
 
 def _up_to_first_miss(flags: list[bool]) -> list[bool]:
     """Clears every flag after the first false one."""
     run = flags.index(False) if False in flags else len(flags)
     return [True] * run + [False] * (len(flags) - run)
-
-
-def _slots(host_indices: Sequence[int], page_size: int, pages: int) -> list[int]:
-    """Returns the pages' slots in the pool: with pages of 2, `[6, 7, 0, 1]` gives `[3, 0]`."""
-    firsts, lasts = host_indices[::page_size], host_indices[page_size - 1 :: page_size]
-    if len(host_indices) != pages * page_size or any(
-        first % page_size or last != first + page_size - 1
-        for first, last in zip(firsts, lasts, strict=True)
-    ):
-        raise ValueError(
-            f"{len(host_indices)} host rows are not {pages} whole pages of {page_size}"
-        )
-    return [first // page_size for first in firsts]

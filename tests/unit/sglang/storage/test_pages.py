@@ -57,19 +57,6 @@ def test_pages_come_back_into_the_host_indices_that_are_named(pages, host):
     assert list(host[::PAGE_BYTES]) == [2, 2, 3, 4, 5, 6, 4, 8]
 
 
-def test_only_the_pages_that_other_servers_would_miss_are_saved_again(tmp_path, host):
-    config = StoreConfig([tmp_path], store_pipeline="Cache|Posix", cache_buffer_capacity_gb=0.01)
-    pool = Pool(Memory.from_buffer(host, [PAGE_BYTES]), PAGE_SIZE, 0, 0)
-    with Store(config) as store, Store(config.for_lookups()) as storage:
-        pages = Pages(store, bytes(16), {KV: pool}, 0, lambda: False, storage)
-        pages.save(KV, KEYS, indices(0, 1, 2, 3))
-        files = {path: path.read_bytes() for path in block_files(tmp_path)}
-        next(path for path in files if path.name.startswith(KEYS[2])).unlink()
-        pages.save_missing(KV, KEYS, indices(0, 1, 2, 3))
-        assert {path: path.read_bytes() for path in files} == files
-        assert store.stats()["cache"].dumped_blocks == len(KEYS) + 1
-
-
 def test_a_pipeline_with_no_memory_tier_moves_to_another_namespace(pages):
     pages.save(KV, KEYS, indices(0, 1, 2, 3))
     pages.move_to(bytes([1] * 16))
