@@ -3,6 +3,8 @@
 #include <cstring>
 #include <numeric>
 
+#include "devices/streaming_copy.h"
+
 namespace ucm {
 namespace {
 
@@ -23,11 +25,15 @@ class SegmentDevice final : public Device {
     SegmentCursor cursor(segments_);
     for (Run run : runs) {
       cursor.ForEachShare(run.engine - kStart, run.size, [&](Segment share) {
-        std::memcpy(to_segments ? share.data() : run.buffer,
-                    to_segments ? run.buffer : share.data(), share.size());
+        if (to_segments) {
+          StreamingCopy(share.data(), run.buffer, share.size());
+        } else {
+          std::memcpy(run.buffer, share.data(), share.size());  // The checksum reads these next.
+        }
         run.buffer += share.size();
       });
     }
+    FinishStreamingCopies();
     copy->End({});
   }
 
