@@ -17,6 +17,7 @@ def transfer(method, chunk, buffer, parts):
 
 
 def test_a_chunk_of_80_mib_is_one_value_under_the_specified_key(cluster, open_store):
+    cluster.start()
     parts = [1 << 16] * 80
     data = bytearray(random.Random(0).randbytes(sum(parts) + 1) * 16)[:-16]
     assert transfer(open_store().dump, WHOLE, data, parts).prefix() == 16
@@ -28,7 +29,8 @@ def test_a_chunk_of_80_mib_is_one_value_under_the_specified_key(cluster, open_st
     assert int(size.split()[-1]) == 4096 + len(data)
 
 
-def test_a_fuller_chunk_replaces_a_shorter_one_and_serves_any_run(open_store):
+def test_a_fuller_chunk_replaces_a_shorter_one_and_serves_any_run(cluster, open_store):
+    cluster.start()
     parts, block = [100, 50_000], 50_100
     data = bytearray(random.Random(0).randbytes(16 * block))
     writer, reader = open_store(), open_store()
