@@ -8,11 +8,22 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import engine, fleet, hicache, mount, page, peer_environment, scale, sparse, store
+from benchmarks import (
+    engine,
+    fleet,
+    hicache,
+    mount,
+    network,
+    page,
+    peer_environment,
+    scale,
+    sparse,
+    store,
+)
 from benchmarks.results import table
 from ucm_adapt.errors import UcmError
 
-PARTS = {"store": store, "engine": engine, "mount": mount, "scale": scale}
+PARTS = {"store": store, "network": network, "engine": engine, "mount": mount, "scale": scale}
 # This part needs SGLang's environment and the others vLLM's, so nox starts it separately.
 SGLANG = {"sglang": hicache}
 # This part needs the path of a trace, so it runs only when it is named.

@@ -29,7 +29,7 @@ def rewrite(page: Path, part: str, command: str, rows: Sequence[Row]) -> None:
     """Rewrites one part's table, with the command and the machine that gave it."""
     if part == "sglang":
         software = f"SGLang {metadata.version('sglang')}"
-    elif part == "fleet":
+    elif part in ("fleet", "network"):
         software = f"vLLM {metadata.version('vllm')}"
     else:
         software = f"vLLM {metadata.version('vllm')} and `{peer_environment.UPSTREAM}`"

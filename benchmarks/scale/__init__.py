@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
+from benchmarks.planning import BLOCK_TOKENS
 from benchmarks.results import Row, at_most
 from benchmarks.scale import cases
 from benchmarks.scale.cases import Cost
@@ -26,15 +27,15 @@ START_UP_GROWTH = 2
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = "Each size is also run at a tenth."
-    parser.add_argument("--stored-blocks", type=count, default=1_000_000)
+    parser.add_argument("--stored-chunks", type=count, default=1_000_000)
     parser.add_argument("--prompt-tokens", type=count, default=128_000)
     parser.add_argument("--queued-requests", type=count, default=2_000)
     parser.add_argument("--rounds", type=count, default=3)
 
 
 def measure(args: argparse.Namespace, scratch: Path) -> Iterator[Row]:
-    if min(args.stored_blocks, args.prompt_tokens // cases.BLOCK, args.queued_requests) < GROWTH:
-        raise BenchError("a tenth of each size has to be at least one block or request")
+    if min(args.stored_chunks, args.prompt_tokens // BLOCK_TOKENS, args.queued_requests) < GROWTH:
+        raise BenchError("a tenth of each size has to be at least one chunk, block or request")
     for work, case, size in (
         (f"A prompt of {args.prompt_tokens:,} tokens", cases.long_prompt, args.prompt_tokens),
         (f"{args.queued_requests:,} queued requests", cases.long_queue, args.queued_requests),
@@ -42,10 +43,10 @@ def measure(args: argparse.Namespace, scratch: Path) -> Iterator[Row]:
         runs = [partial(case, scratch, n) for n in (size // GROWTH, size)]
         yield from _compare(work, runs, args.rounds, GROWTH)
 
-    print(f"Storing {args.stored_blocks:,} blocks", file=sys.stderr)
-    roots = [cases.fill(scratch, n) for n in (args.stored_blocks // GROWTH, args.stored_blocks)]
+    print(f"Storing {args.stored_chunks:,} chunks", file=sys.stderr)
+    roots = [cases.fill(scratch, n) for n in (args.stored_chunks // GROWTH, args.stored_chunks)]
     for label, limited in (("", False), (" and a capacity", True)):
-        work = f"Start-up with {args.stored_blocks:,} blocks{label}"
+        work = f"Start-up with {args.stored_chunks:,} chunks{label}"
         runs = [partial(cases.start_up, root, limited) for root in roots]
         yield from _compare(work, runs, args.rounds, START_UP_GROWTH)
 
