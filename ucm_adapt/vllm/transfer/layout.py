@@ -61,6 +61,11 @@ class LayerLayout:
     # The same axes by name and length, for a page that is one `[heads, tokens, channels]` view.
     axes: tuple[tuple[str, int], ...] = ()
 
+    @property
+    def size(self) -> int:
+        """The bytes of the page."""
+        return sum(fragment.size for fragment in self.fragments)
+
 
 def layer_layout(view: View, page: Page, blocks: int) -> LayerLayout:
     """Reads a `[blocks, heads, tokens, channels]` view in any physical order, or refuses it.

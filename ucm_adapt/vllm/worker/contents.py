@@ -11,13 +11,12 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-import torch
-
 from ucm_adapt.call_stack import enclosing
 from ucm_adapt.store.layout import ELEMENT_BYTES, Array, Heads, Opaque
 from ucm_adapt.vllm.transfer.layout import LayerLayout
 
 if TYPE_CHECKING:
+    import torch
     from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
     from vllm.model_executor.layers.attention import Attention, MLAAttention
     from vllm.model_executor.layers.linear import QKVParallelLinear
@@ -68,7 +67,7 @@ class PageContents:
 
     def describe(self, name: str, layout: LayerLayout, dtype: str) -> Array | Opaque:
         """Describes one layer's page. `dtype` is that of its tensor."""
-        opaque = Opaque(sum(fragment.size for fragment in layout.fragments))
+        opaque = Opaque(layout.size)
         layer = self._layers.get(name)
         if layer is None or layer.number is None or not layout.axes:
             return opaque

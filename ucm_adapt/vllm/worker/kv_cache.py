@@ -51,7 +51,7 @@ class RegisteredKVCache:
         self._config = config
         self._groups = groups
         self._contents = PageContents(config)
-        self._tensors = Tensors(kv_caches)
+        self._tensors = Tensors(kv_caches, self._contents)
         page_sizes = [specs.page(spec).size for group in groups for spec in group.values()]
         self.device = open_device(self._tensors.flat, store.config, min(page_sizes, default=0))
         memories = self._tensors.memories(groups, blocks, self.device, chunk_tokens)

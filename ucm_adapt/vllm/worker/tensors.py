@@ -9,9 +9,11 @@ import torch
 
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.store import Device, Memory
+from ucm_adapt.store.layout import describe
 from ucm_adapt.vllm.startup.support import refusal
 from ucm_adapt.vllm.transfer import layout
 from ucm_adapt.vllm.worker import specs
+from ucm_adapt.vllm.worker.contents import PageContents
 
 if TYPE_CHECKING:
     from vllm.v1.kv_cache_interface import KVCacheSpec
@@ -27,7 +29,13 @@ class GroupMemory(NamedTuple):
 class Tensors:
     """Each layer's KV tensors. A layer has one, or a K and a V, or several for a state."""
 
-    def __init__(self, by_layer: Mapping[str, torch.Tensor | Sequence[torch.Tensor]]) -> None:
+    def __init__(
+        self,
+        by_layer: Mapping[str, torch.Tensor | Sequence[torch.Tensor]],
+        contents: PageContents | None = None,
+    ) -> None:
+        """Without `contents`, the memories' layouts are opaque."""
+        self._contents = contents
         self._tensors = {name: _as_list(name, kv) for name, kv in by_layer.items()}
         self.device = _one_device(self.flat)
         self._views = {
@@ -95,8 +103,19 @@ class Tensors:
             element_size,
             chunk_blocks=1 if specs.is_state(spec) else max(chunk_tokens // spec.block_size, 1),
             block_tokens=spec.block_size,
+            layout=self._describe(layers),
         )
         return GroupMemory(memory, layers)
+
+    def _describe(self, layers: Mapping[str, layout.LayerLayout]) -> str:
+        """Returns the layout of a block that has these layers' pages."""
+        if self._contents is None:
+            return ""
+        arrays = [
+            self._contents.describe(name, layer, self._views[name][0].dtype)
+            for name, layer in layers.items()
+        ]
+        return describe(arrays, sum(layer.size for layer in layers.values()))
 
 
 def _one_device(tensors: Sequence[torch.Tensor]) -> torch.device:
