@@ -145,6 +145,20 @@ def released(session: nox.Session) -> None:
 
 
 @nox.session(python=False, default=False)
+def upgrade(session: nox.Session) -> None:
+    """Servers of the last release beside today's, on one store. It is built from the history."""
+    suites = {releases[-1]: f"tests/upgrade/test_{name}.py" for name, releases in TESTED.items()}
+    # pytest's status is 5 if the arguments select no test of that engine.
+    statuses = {
+        each: engine_suite(session, each, suites[each], *session.posargs) for each in suites
+    }
+    if failed := [each for each, status in statuses.items() if status not in (0, 5)]:
+        session.error(f"the upgrade failed on {', '.join(failed)}")
+    if 0 not in statuses.values():
+        session.error("no test was selected")
+
+
+@nox.session(python=False, default=False)
 def gpu(session: nox.Session) -> None:
     """The tests and the copy benchmark on a real GPU, in the environment that nox itself is in."""
     session.run(sys.executable, "-m", "tests.gpu", *session.posargs)

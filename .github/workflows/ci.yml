@@ -34,13 +34,13 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
-          fetch-depth: 0 # the last release's tests come from the history
+          fetch-depth: 0 # the last release and its tests come from the history
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: sudo apt-get install -y libzstd-dev libibverbs1
+      - run: sudo apt-get install -y libzstd-dev libibverbs1 libssl-dev
       - run: pip install nox
-      - run: nox -s released
+      - run: nox -s released upgrade
 
   releases:
     if: github.event_name != 'schedule'

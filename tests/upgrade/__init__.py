@@ -1,0 +1,1 @@
+"""Servers of the last release beside today's, on one store. `nox -s upgrade` runs these."""
