@@ -16,6 +16,7 @@ from benchmarks import (
     network,
     page,
     peer_environment,
+    rates,
     scale,
     sparse,
     store,
@@ -23,7 +24,14 @@ from benchmarks import (
 from benchmarks.results import table
 from ucm_adapt.errors import UcmError
 
-PARTS = {"store": store, "network": network, "engine": engine, "mount": mount, "scale": scale}
+PARTS = {
+    "store": store,
+    "network": network,
+    "rates": rates,
+    "engine": engine,
+    "mount": mount,
+    "scale": scale,
+}
 # This part needs SGLang's environment and the others vLLM's, so nox starts it separately.
 SGLANG = {"sglang": hicache}
 # This part needs the path of a trace, so it runs only when it is named.

@@ -33,6 +33,7 @@ class Settings:
     # The key is `ucm_sparse_config`, which `ucm_adapt.config.sparse` reads.
     sparse: SparseConfig | None = None
     chunk_tokens: int = setting(256, minimum=1, maximum=4096)
+    load_policy: str = setting("auto", choices=("auto", "always"))
 
     def as_mapping(self) -> dict[str, Any]:
         """Every setting that has a value, in the short form that `read_mapping` accepts."""

@@ -56,6 +56,12 @@ LOAD_MS = _histogram("load_duration_ms", "Time of a load")
 FAILED_LOADS = _counter("connector_load_invalid_requests_total", "Loads that fell short")
 RECOMPUTED_BLOCKS = _counter("connector_load_invalid_blocks_total", "Hit blocks left to recompute")
 
+DECLINED_TOKENS = _counter("declined_hit_tokens_total", "Stored tokens left to compute, for speed")
+ENDED_TOKENS = _counter("ended_load_tokens_total", "Hit tokens computed as their load fell behind")
+TOO_SLOW = _gauge("storage_too_slow", "1 while loading from storage is slower than prefill", max)
+LOAD_RATE = _gauge("storage_tokens_per_second", "Measured speed of loads from storage", min)
+PREFILL_RATE = _gauge("prefill_tokens_per_second", "Measured speed of prefill", min)
+
 SAVE_BLOCKS = _counter("save_blocks_total", "Blocks that saves stored, or found stored")
 SAVE_BYTES = _counter("save_bytes_total", "Bytes that saves stored, or found stored")
 SAVE_MS = _histogram("save_duration", "Time of a save, in milliseconds")

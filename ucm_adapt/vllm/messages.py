@@ -60,6 +60,7 @@ class Save:
     id: int
     run: BlockRun
     adapter: LoraKey | None = None
+    is_for_memory: bool = False  # only the memory tier gets the blocks, since storage is behind
 
 
 @dataclass
@@ -68,6 +69,36 @@ class Hint:
 
     request_id: str
     run: BlockRun
+
+
+class Read(NamedTuple):
+    """The part of a request's load or prefetch that has to come from storage."""
+
+    id: int  # it grows with each read
+    request_id: str
+    blocks: dict[int, int]  # how many, for each group
+    is_prefetch: bool
+
+
+class Progress(NamedTuple):
+    """How far a `Read` has come on one rank."""
+
+    pending: float  # the share of it that is still to come, which is 0 once it has ended
+    arrived_bytes: int
+    seconds: float  # since it started, or until it ended
+
+
+class LinkReading(NamedTuple):
+    """What one rank has read from storage since its last reading."""
+
+    rank: int
+    block_bytes: dict[int, int]  # for each group of which it has a shard
+    in_flight_bytes: int  # the most that it asks storage for at once
+    seconds: float  # in which reads were waiting for storage
+    full_seconds: float  # the same, less the share of `in_flight_bytes` that was not in use
+    bytes: int  # that arrived in those seconds
+    latest_read: int  # the id of the last read that the rank has started
+    reads: dict[int, Progress]  # by id; a read is left out once it has been reported as ended
 
 
 @dataclass
@@ -84,6 +115,9 @@ class Plan:
     recheck_weights: bool  # whether to fingerprint the weights again
     clear_cache: bool  # whether to empty the memory tier
     format_1_namespace: bytes | None = None  # that of the runs in format 1, if it is another
+    reads: Sequence[Read] = ()  # what the loads and prefetches need from storage
+    ended_loads: Sequence[str] = ()  # the requests whose loads are to stop, and keep what came
+    cancelled_prefetches: Sequence[str] = ()  # by request id
 
 
 Shortfall = dict[int, int]
@@ -116,6 +150,9 @@ class Report:
     stalled: list[tuple[str, list[int]]] = field(default_factory=list)
     # The same lists of blocks, once that copy has ended.
     stall_ended: list[list[int]] = field(default_factory=list)
+    # What each of a plan's `ended_loads` did not bring. `loaded` has it as a load that succeeded.
+    ended_early: list[tuple[str, Shortfall]] = field(default_factory=list)
+    link: list[LinkReading] = field(default_factory=list)
 
     def __add__(self, other: Report) -> Report:
         return Report(*(entries + vars(other)[name] for name, entries in vars(self).items()))

@@ -150,6 +150,24 @@ def test_a_hit_of_most_of_the_prompt_is_not_enough(server, verify):
     assert status == 1 and "FAIL  hits     128 of 200" in text
 
 
+@pytest.mark.parametrize(
+    "counted",
+    [
+        {"declined_hit_tokens": 64, "ucm_hit_tokens": -64, "ucm_hit_blocks": -4},
+        {"ended_load_tokens": 64},
+    ],
+)
+def test_a_declined_load_is_reported_as_such(server, verify, counted):
+    def declining(counts, salted):
+        counts.update({} if salted else counted)
+        return hit(counts, salted)
+
+    server.behave = declining
+    status, text = verify("--replay")
+    assert status == 1 and "FAIL  hits     64 of 200" in text and "ok    loads" in text
+    assert "declined to load 128 more" in text and "load_policy: always" in text
+
+
 def test_a_salt_that_is_ignored_leaves_nothing_to_compare(server, verify):
     server.behave = lambda counts, salted: hit(counts, False)
     status, text = verify("--replay")
@@ -182,6 +200,7 @@ def test_not_a_number_fails_and_stays_valid_json(server, verify):
         ({"save_blocks": 5, "save_dropped_blocks": 1}, 1, "2 blocks were dropped"),
         ({"save_blocks": 6, "cache_stored_blocks": 6}, 1, "left the server's memory"),
         ({}, 1, "as a kv_consumer does"),
+        ({"declined_hit_tokens": 96}, 0, "already stored, and their loads declined"),
     ],
 )
 def test_the_first_run_requires_saves(server, verify, counted, status, expected_text):

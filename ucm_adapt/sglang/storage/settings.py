@@ -32,6 +32,7 @@ _UNUSED_SETTINGS = {
     "hybrid_linear_attention_layerwise": "SGLang loads from its host pool layer by layer itself",
     "persist_token_threshold": "--hicache-write-policy decides what SGLang saves",
     "handoff_timeout_ms": "SGLang has its own prefill and decode disaggregation",
+    "load_policy": "--hicache-storage-prefetch-policy decides how long SGLang waits for a load",
 }
 _UNUSED_STORE_SETTINGS = dict.fromkeys(
     ("cuda_copy", "copy_timeout_ms"), "SGLang copies between its host pool and the device itself"

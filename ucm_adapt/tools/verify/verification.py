@@ -37,6 +37,10 @@ QUIET_S = 1.0
 _POLL_S = 0.1
 _SAVE_COUNTERS = catalogue.SAVE_BLOCKS, catalogue.DROPPED_BLOCKS
 _REQUEST_COUNTERS = catalogue.QUERY_TOKENS, catalogue.LOAD_BLOCKS
+_DECLINED_ADVICE = (
+    "; it expected to compute them sooner (see ucm:storage_too_slow), so to verify them, "
+    "start it with load_policy: always"
+)
 
 
 @dataclass
@@ -64,8 +68,9 @@ class Verification:
         was_stored = self._is_full_hit(delta)
         if not was_stored:
             # A save is awaited only if one is due. None is due if the prompts have no whole block,
-            # and none may be if they were a local hit, since the engine has then seen them before.
-            expects_saves = self._has_blocks(delta) and not delta[catalogue.LOCAL_HIT_TOKENS]
+            # and none may be if they were a local or a declined hit, and so have been seen before.
+            were_seen = delta[catalogue.LOCAL_HIT_TOKENS] or delta[catalogue.DECLINED_TOKENS]
+            expects_saves = self._has_blocks(delta) and not were_seen
             first_change_s = self.client.timeout if expects_saves else 0
             delta = self._await_counters(before, _SAVE_COUNTERS, first_change_s)
         report = self._report(delta, replay=False)
@@ -157,6 +162,7 @@ class Verification:
             "local_hit_tokens": int(delta[catalogue.LOCAL_HIT_TOKENS]),
             "loaded_blocks": int(delta[catalogue.LOAD_BLOCKS]),
             "saved_blocks": int(delta[catalogue.SAVE_BLOCKS]),
+            "declined_tokens": _declined_tokens(delta),
         }
         return report
 
@@ -189,6 +195,8 @@ class Verification:
             )
         if was_stored:
             return Check("saves", True, "the prompts were already stored")
+        if not saved and delta[catalogue.DECLINED_TOKENS] and not self._other_clients_tokens(delta):
+            return Check("saves", True, "the prompts were already stored, and their loads declined")
         if set(tiers) == {"cache"}:
             return Check(
                 "saves", False, "no new block left the server's memory", ": try another --seed"
@@ -205,8 +213,12 @@ class Verification:
         return Check("saves", False, "nothing was saved", f": {cause}")
 
     def _check_hits(self, delta: Counts) -> Check:
-        sent, hit = self.prompts * self.tokens, int(delta[catalogue.HIT_TOKENS])
-        found = f"{hit} of {sent} prompt tokens came from the store"
+        sent = self.prompts * self.tokens
+        hit = int(delta[catalogue.HIT_TOKENS] - delta[catalogue.ENDED_TOKENS])
+        found = f"{max(hit, 0)} of {sent} prompt tokens came from the store"
+        if declined := _declined_tokens(delta):
+            found += f", and the server declined to load {declined} more that it has"
+            return Check("hits", False, found, _DECLINED_ADVICE)
         if self._is_full_hit(delta):
             return Check("hits", True, found)
         if others := self._other_clients_tokens(delta):
@@ -222,7 +234,9 @@ class Verification:
     def _check_loads(self, delta: Counts, tiers: dict[str, int]) -> Check:
         loaded, failed_loads = int(delta[catalogue.LOAD_BLOCKS]), int(delta[catalogue.FAILED_LOADS])
         detail = f"{loaded} blocks were loaded, and {failed_loads} loads fell short"
-        if set(tiers) == {"cache"}:
+        if _declined_tokens(delta):
+            detail += "; a declined load is not a failed one"
+        elif set(tiers) == {"cache"}:
             cause = "all from the server's own memory, so restart it or use another host"
             return Check("loads", False, f"{loaded} blocks were loaded, but {cause}")
         return Check("loads", loaded > 0 and not failed_loads, detail)
@@ -262,3 +276,8 @@ class Verification:
             f"such runs vary by {variation:.2g}, and {allowed:.3g} is allowed"
         )
         return Check("answers", difference <= allowed, detail)
+
+
+def _declined_tokens(delta: Counts) -> int:
+    """Returns the stored tokens that the server computed by choice, before or during a load."""
+    return int(delta[catalogue.DECLINED_TOKENS] + delta[catalogue.ENDED_TOKENS])

@@ -12,6 +12,6 @@ The other modules serve those:
     Types       groups, chains, inputs, options, pool, request_state
     Lookups     prefix_lookup, format_1_lookup, tiers, memory_index, prefetches, handoff,
                 state_boundary, lora_keys
-    Loads       layerwise_guard, quarantine
-    Saves       save_schedule, chunk_ends, save_pins, saved_windows, prefix_repair
+    Loads       load_choices, rates/, layerwise_guard, quarantine
+    Saves       save_schedule, save_heads, chunk_ends, save_pins, saved_windows, prefix_repair
 """

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ucm_adapt.metrics import Metrics
+from ucm_adapt.metrics import Metrics, catalogue
 from ucm_adapt.vllm.messages import Load, Shortfall
 from ucm_adapt.vllm.planner.groups import Groups
 from ucm_adapt.vllm.planner.pool import BlockPool
@@ -32,7 +32,7 @@ class Loads:
         """How many tokens of the hit to load after the local hit, or None to wait for a leader."""
         # vLLM needs a token to sample from, so even a whole hit leaves it the last one.
         end = min(hit, len(request.inputs.tokens) - 1)
-        if end <= request.local_hit:
+        if end <= request.local_hit or request.load.ended_at is not None:
             return 0
         # A local hit that ends inside a block shares that block, so we must not write to it.
         if request.local_hit % self._groups.alignment:
@@ -51,7 +51,7 @@ class Loads:
                 runs.append(lookup.run(group.index, positions, ids, request.used_at_ns))
         all_or_nothing = not groups.is_single_full_attention
         load = Load(request.id, runs, request.lora_key, layerwise, all_or_nothing)
-        request.load.latest = load
+        request.load.latest, request.load.end = load, end
         self._planned.append(load)
         if self._has_prefix_cache:
             size = groups.alignment
@@ -87,6 +87,17 @@ class Loads:
             self._metrics.count_recompute(sum(run.blocks for run in load.runs) - kept)
         request.load.has_failed = True
 
+    def on_ended_early(self, request: RequestState, shortfall: Shortfall) -> None:
+        """One rank has ended the load as we asked. Its followers still wait for the request."""
+        if (load := request.load.latest) is None:
+            return
+        run = load.runs[0]
+        block_tokens = self._groups[run.group].block_tokens
+        kept = request.local_hit if load.all_or_nothing else shortfall[run.group] * block_tokens
+        before = request.load.end if request.load.ended_at is None else request.load.ended_at
+        request.load.ended_at = min(before, kept)
+        self._metrics.add(catalogue.ENDED_TOKENS, before - request.load.ended_at)
+
     def give_up(self, request: RequestState) -> None:
         """vLLM has dropped what was loaded for the request, which now computes it."""
         request.load.has_failed = True
@@ -96,7 +107,7 @@ class Loads:
         for block in self._hashes_by_leader.pop(request, ()):
             if self._leader_by_hash.get(block) is request:
                 del self._leader_by_hash[block]
-        request.load.leader = None
+        request.load.leader = request.load.ended_at = None
 
     def take(self) -> list[Load]:
         """The loads that were planned since the last call."""

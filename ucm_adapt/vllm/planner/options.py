@@ -30,6 +30,14 @@ class PlannerOptions:
     # Whether the planner's own namespace is in format 2, as it is in every server. Format 1 needs
     # groups whose `chunk_blocks` is 1.
     uses_chunks: bool = False
+    always_loads: bool = False  # even a hit that would be computed sooner
+    only_decodes: bool = False  # then another server prefills every request
+    parallel_transfers: int = 16  # how many chunks a worker reads at once, and how many it writes
+    transfer_timeout: float = 30  # in seconds
+
+    def in_flight_tokens(self, groups: Groups) -> int:
+        """The most tokens that a worker reads from storage at once, or writes."""
+        return self.parallel_transfers * groups.chunk_tokens
 
     def blocks_for(self, groups: Groups, tokens: int) -> int:
         """The most blocks that a request of so many tokens can need, over all groups."""

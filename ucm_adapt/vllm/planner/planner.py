@@ -28,6 +28,7 @@ from ucm_adapt.vllm.planner.groups import Groups
 from ucm_adapt.vllm.planner.handoff import ProducerState
 from ucm_adapt.vllm.planner.inputs import Checkpoint, Inputs
 from ucm_adapt.vllm.planner.layerwise_guard import LayerwiseGuard
+from ucm_adapt.vllm.planner.load_choices import LoadChoices, Prefills
 from ucm_adapt.vllm.planner.loads import Loads
 from ucm_adapt.vllm.planner.lookups import Lookups
 from ucm_adapt.vllm.planner.lora_keys import LoraKeys
@@ -36,6 +37,7 @@ from ucm_adapt.vllm.planner.pool import BlockPool
 from ucm_adapt.vllm.planner.prefetches import Prefetches
 from ucm_adapt.vllm.planner.prefix_repair import PrefixRepair
 from ucm_adapt.vllm.planner.quarantine import Quarantine
+from ucm_adapt.vllm.planner.rates.write_backlog import WriteBacklog
 from ucm_adapt.vllm.planner.request_state import (
     LookupState,
     RequestState,
@@ -77,15 +79,23 @@ class Planner:
         options: PlannerOptions,
         metrics: Metrics | None = None,
         format_1_namespace: bytes | None = None,
+        prefills: Prefills | None = None,
     ) -> None:
         """`store` is only for lookups, and is None if the pipeline has no shared stage.
 
         `format_1_namespace` has this model's blocks in format 1, which are read but not written.
+        Without `prefills`, the planner does not know how fast the engine is, and loads every hit.
         """
         self.namespace = namespace
         self._format_1_namespace = format_1_namespace
         self.metrics = Metrics() if metrics is None else metrics
-        self.saves = Saves(pool, options.ranks, options.draft_tokens > 0, self.metrics)
+        self._tiers = Tiers(store, groups, options.has_memory_tier)
+        in_flight_blocks = options.in_flight_tokens(groups) // groups.hash_block_size
+        self.saves = Saves(
+            *(pool, options.ranks, options.draft_tokens > 0, self.metrics),
+            backlog=WriteBacklog(options.transfer_timeout, in_flight_blocks),
+            memory=self._tiers.memory_index if options.has_memory_tier else None,
+        )
         self.lora_keys = LoraKeys(options.ranks)
         self.layerwise_guard = LayerwiseGuard(pool, groups)
         # Whether a request in this namespace has run on KV that it neither computed nor loaded.
@@ -94,11 +104,11 @@ class Planner:
         self._pool = pool
         self._groups = groups
         self._options = options
-        self._tiers = Tiers(store, groups, options.has_memory_tier)
         # A hole that a lookup overlooks is cheap only if the load keeps the blocks before it.
         exact = options.layerwise or not groups.is_single_full_attention
         self._lookups = Lookups(self._tiers, self.saves, self.metrics, exact)
-        self._prefetches = Prefetches(self._lookups, groups)
+        self._choices = LoadChoices(self._tiers, pool.size(), options, self.metrics, prefills)
+        self._prefetches = Prefetches(self._lookups, groups, self._choices)
         self._loads = Loads(groups, pool, options.has_prefix_cache, self.metrics)
         self._quarantine = Quarantine(pool, options.ranks)
         self._save_schedule = SaveSchedule(self.saves, groups, options.lookahead)
@@ -136,6 +146,7 @@ class Planner:
         if params.last_block and self._options.handoff_timeout and request.lookup.may_load:
             self._lookups.expect_handoff(request, params.last_block, self._options.handoff_timeout)
         self._lookups.start(request)
+        self._choices.add(request)
         # A producer's lookup ignores the memory tiers, so it has asked storage about every block.
         if request.save.may_save and request.save.producer is None:
             self._prefix_repair.add(request)
@@ -162,12 +173,17 @@ class Planner:
         """vLLM has allocated blocks for the request."""
         self._awaiting_blocks.pop(request_id, None)
         self._prefetches.remove(request_id)
+        request = self._requests.get(request_id)
+        if request is not None and (declined := self._choices.on_allocated(request)):
+            self._prefetches.on_declined(request, declined.hit, declined.end)
+            self._touch_declined_hit(request)
 
     def start_load(self, request_id: str, match: Match) -> None:
         """vLLM has taken our match, so the next plan loads it into the request's blocks."""
         request = self._requests[request_id]
         request.status, request.used_at_ns = RequestStatus.LOADING, time.time_ns()
         load = self._loads.start(request, match.tokens, match.layerwise)
+        self._choices.on_load_started(request, match.tokens, match.layerwise)
         if match.layerwise:
             self.layerwise_guard.add(load, request.inputs.tokens, request.local_hit)
         # The adapter's files may have changed since the workers last hashed it.
@@ -258,6 +274,8 @@ class Planner:
         saves, cancelled_saves = self.saves.take()
         loads = self._loads.take()
         self._quarantine.on_loads_planned(loads)
+        prefetches, cancelled_prefetches = self._prefetches.take(self._requests)
+        reads, ended_loads = self._choices.end_step()
         # In a step with nothing to do, the engine may be asleep and its weights unmapped.
         recheck_weights = self._must_recheck_weights and bool(scheduled or loads)
         plan = Plan(
@@ -266,11 +284,14 @@ class Planner:
             saves=saves,
             cancelled_saves=cancelled_saves,
             touches=self._touches,
-            prefetches=self._prefetches.take(self._requests),
+            prefetches=prefetches,
             adapters_to_hash=self.lora_keys.take_digest_requests(),
             recheck_weights=recheck_weights,
             clear_cache=self._must_clear_memory,
             format_1_namespace=self._format_1_namespace,
+            reads=reads,
+            ended_loads=ended_loads,
+            cancelled_prefetches=cancelled_prefetches + ended_loads,
         )
         self._touches, self._must_clear_memory = [], False
         if recheck_weights:
@@ -283,6 +304,11 @@ class Planner:
         for request_id, shortfall in report.loaded:
             if (request := self._requests.get(request_id)) is not None:
                 self._on_loaded(request, shortfall)
+        for request_id, shortfall in report.ended_early:
+            if (request := self._requests.get(request_id)) is not None:
+                self._loads.on_ended_early(request, shortfall)
+        for reading in report.link:
+            self._choices.on_reading(reading)
         for save_id in report.copied:
             self.saves.on_copied(save_id)
         for save_id, stored in report.saved:
@@ -363,7 +389,9 @@ class Planner:
     def _match(self, request: RequestState) -> Match | None:
         if (hit := self._lookups.final_hit(request)) is None:
             return None
-        if (tokens := self._loads.loadable_tokens(request, hit)) is None:
+        if (loadable := self._loads.loadable_tokens(request, hit)) is None:
+            return None
+        if (tokens := self._choices.choose(request, loadable)) is None:
             return None
         end = request.local_hit + tokens
         return Match(
@@ -377,6 +405,8 @@ class Planner:
     def _can_load_layerwise(self, request: RequestState, end: int) -> bool:
         if not self._options.layerwise or self._ranks_without_layerwise:
             return False
+        if not self._choices.allows_layerwise(request):
+            return False
         tokens = len(request.inputs.tokens)
         if end + 1 >= tokens:  # with one token left to compute, there is nothing to overlap with
             return False
@@ -386,6 +416,7 @@ class Planner:
 
     def _on_loaded(self, request: RequestState, shortfall: Shortfall) -> None:
         """One rank's load has ended."""
+        self._choices.on_load_ended(request)
         if shortfall:
             self._loads.on_shortfall(request, shortfall)
             for group, position in shortfall.items():
@@ -403,6 +434,7 @@ class Planner:
             self._touch_local_hit(request)
         self._lookups.stop(request)
         self._loads.stop(request)
+        self._choices.remove(request)
         request.status = RequestStatus.RUNNING
         request.cached_tokens, request.prefill_tokens = start, len(request.inputs.tokens)
 
@@ -424,6 +456,13 @@ class Planner:
             run = request.block_run(group, positions, [], request.used_at_ns)
             self._touches.append(Hint(request.id, run))
 
+    def _touch_declined_hit(self, request: RequestState) -> None:
+        """Counts it as a use too, or the store would evict it before what is saved after it."""
+        if (lookup := request.lookup.best) is not None:
+            for group in self._groups:
+                run = lookup.run(group.index, group.needed_blocks(lookup.hit), [], time.time_ns())
+                self._touches.append(Hint(request.id, run))
+
     def _remove(self, request: RequestState) -> None:
         """Stops following the request. Its saves that have started go on."""
         del self._requests[request.id]
@@ -431,6 +470,7 @@ class Planner:
         self._prefetches.remove(request.id)
         self._lookups.stop(request)
         self._loads.stop(request)
+        self._choices.remove(request)
         self._save_schedule.stop(request)
         self._prefix_repair.remove(request)
 

@@ -63,7 +63,9 @@ class LoadState:
     """What the workers load for the request. Its owner is `Loads`."""
 
     latest: Load | None = None  # kept while it runs, since a layerwise load is reported only then
+    end: int = 0  # the token at which the latest load was to end
     has_failed: bool = False  # then the request computes the rest, and never loads again
+    ended_at: int | None = None  # the token from which it computes, if its load fell behind
     leader: RequestState | None = None  # another request, which is loading the same prefix
 
 
@@ -99,6 +101,7 @@ class SaveState:
     # For each group in which storage lost part of a save, the position of the first lost block.
     first_lost_block: dict[int, int] = field(default_factory=dict)
     has_dropped_blocks: bool = False  # because too many blocks were pinned already
+    has_gap: bool = False  # slow storage has lost a part of its chain, so the rest is not written
 
 
 @dataclass(eq=False)

@@ -68,11 +68,7 @@ class SaveSchedule:
 
     def on_finished(self, request: RequestState, committed: int) -> None:
         """Saves all that is left, before vLLM frees the request's blocks."""
-        # A block is useless without those before it, so what storage lost is saved once more. That
-        # is worth trying only if storage has taken a whole save since.
-        if not self._saves.is_failing:
-            for group, position in request.save.first_lost_block.items():
-                self._saves.rewind_to(request, group, position)
+        self._saves.rewind_to_losses(request)  # a block is useless without those before it
         self._pin_and_save(request, committed, committed, last_chance=True)
         if self._groups.windowed and committed >= request.prefill_tokens:
             self._warn_if_it_cannot_hit(request, committed)

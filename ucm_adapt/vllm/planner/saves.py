@@ -8,12 +8,14 @@ A chunk goes through these steps:
 4. `on_written` forgets the save when every rank has written it, or has failed to.
 
 If the request stops between steps 1 and 2, `unpin_unsaved` unpins the blocks instead. `start` also
-unpins a chunk that another request is already saving. save_pins.py chooses the blocks to pin.
+unpins a chunk that another request is already saving. save_pins.py chooses the blocks to pin,
+and save_heads.py the saves that are not written when storage is slower than prefill.
 """
 
 from __future__ import annotations
 
 import itertools
+import math
 import time
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Sequence
@@ -24,8 +26,11 @@ from ucm_adapt.store import Use
 from ucm_adapt.vllm.messages import BlockRun, Save
 from ucm_adapt.vllm.planner.chains import hash_at, owner_of
 from ucm_adapt.vllm.planner.groups import Group, GroupKind
+from ucm_adapt.vllm.planner.memory_index import MemoryIndex
 from ucm_adapt.vllm.planner.pool import BlockPool
+from ucm_adapt.vllm.planner.rates.write_backlog import WriteBacklog
 from ucm_adapt.vllm.planner.request_state import PinnedBlocks, RequestState, RequestStatus
+from ucm_adapt.vllm.planner.save_heads import SaveHeads
 from ucm_adapt.vllm.planner.save_pins import SavePins
 
 # A save that has been pending for this long is cancelled if a request needs its blocks.
@@ -65,15 +70,25 @@ class Saves:
     """The owner of each request's `SaveState`, with its `SavePins`."""
 
     def __init__(
-        self, pool: BlockPool, ranks: int, speculates: bool, metrics: Metrics | None = None
+        self,
+        pool: BlockPool,
+        ranks: int,
+        speculates: bool,
+        metrics: Metrics | None = None,
+        backlog: WriteBacklog | None = None,
+        memory: MemoryIndex | None = None,
     ) -> None:
+        """`memory` is None if the workers have no memory tier."""
+        metrics = Metrics() if metrics is None else metrics
         self.is_failing = False  # whether storage lost some of the last save that was not cancelled
-        self._pins = SavePins(pool, speculates, Metrics() if metrics is None else metrics)
+        self._pins = SavePins(pool, speculates, metrics)
+        self._heads = SaveHeads(backlog or WriteBacklog(math.inf, 0), self._cancel, metrics)
+        self._memory = memory
         self._ranks = ranks
         self._save_ids = itertools.count()
         self._pending: dict[int, _PendingSave] = {}  # by save id
-        # For each group, the hashes that are being saved, and those that were saved last.
-        self._in_flight: dict[int, set[bytes]] = defaultdict(set)
+        # For each group, the id of the save that has each hash, and the hashes saved last.
+        self._in_flight: dict[int, dict[bytes, int]] = defaultdict(dict)
         self._recent: dict[int, OrderedDict[bytes, None]] = defaultdict(OrderedDict)
         # These two go in the next plan.
         self._planned: list[Save] = []
@@ -112,6 +127,7 @@ class Saves:
         """Takes in a lookup's result, so that the request saves only what is not stored yet."""
         request.save.next_block = list(stored_blocks)
         request.save.windows.add_hit(hit)
+        request.save.has_gap = False
 
     def skip_to(self, request: RequestState, group: Group, position: int) -> None:
         """A recurrent group's blocks before this position must not be pinned any more."""
@@ -121,6 +137,13 @@ class Saves:
     def rewind_to(self, request: RequestState, group: int, position: int) -> None:
         """The group's blocks from this position on may not be stored, so they are saved again."""
         request.save.next_block[group] = min(request.save.next_block[group], position)
+
+    def rewind_to_losses(self, request: RequestState) -> None:
+        """Has what storage lost saved once more, if storage now takes whole saves in time."""
+        if not (self.is_failing or self._heads.is_behind):
+            request.save.has_gap = False
+            for group, position in request.save.first_lost_block.items():
+                self.rewind_to(request, group, position)
 
     # Steps 1 and 2.
 
@@ -152,6 +175,7 @@ class Saves:
 
     def take(self) -> tuple[list[Save], list[int]]:
         """The saves to start and the ids of the saves to cancel, since the last call."""
+        self._heads.trim()
         taken = self._planned, self._cancelled
         self._planned, self._cancelled = [], []
         return taken
@@ -176,13 +200,18 @@ class Saves:
         run = pending.save.run
         ends = itertools.accumulate(map(len, run.spans))
         stored_chunks = sum(end <= pending.stored_blocks for end in ends)
-        if not pending.is_cancelled:
+        if not pending.save.is_for_memory:
+            self._heads.on_ended(pending.save, pending.stored_blocks)
+        if not (pending.is_cancelled or pending.save.is_for_memory):
             self.is_failing = stored_chunks < len(run.hashes)
             if self.is_failing and pending.request is not None:
                 first_lost = pending.request.save.first_lost_block
                 position = run.spans[stored_chunks].start
                 first_lost[run.group] = min(first_lost.get(run.group, position), position)
-        self._in_flight[run.group].difference_update(run.hashes)
+        in_flight = self._in_flight[run.group]
+        for name in run.hashes:
+            if in_flight.get(name) == save_id:
+                del in_flight[name]
         recent = self._recent[run.group]
         recent.update(dict.fromkeys(run.hashes[:stored_chunks]))
         while len(recent) > _RECENT_CHUNKS:
@@ -193,13 +222,13 @@ class Saves:
     def cancel_slow(self) -> None:
         """vLLM is short of blocks, so this cancels the slow saves that keep some from it."""
         started_by = time.monotonic() - CANCEL_AFTER_S
-        for pending in self._pending.values():
+        for save_id, pending in self._pending.items():
             if pending.pins_unused_blocks and pending.started <= started_by:
-                self._cancel(pending)
+                self._heads.give_up(save_id)
 
     def cancel_all(self) -> None:
-        for pending in self._pending.values():
-            self._cancel(pending)
+        for save_id in self._pending:
+            self._cancel(save_id)
 
     def _start(self, request: RequestState, group: Group, tokens: int, last_chance: bool) -> None:
         already_saved = request.save.next_block[group.index]
@@ -215,7 +244,8 @@ class Saves:
         batch_end = 0
         for chunk in chunks:
             name = hash_at(chain, group, chunk.positions[-1])
-            if name in in_flight:  # another request with the same prefix is saving it
+            # Another request with the same prefix may be saving it.
+            if name in in_flight and self._heads.rely_on(request, in_flight[name]):
                 self._pins.unpin(chunk.block_ids)
                 continue
             # A tail shares blocks with the next chunk, and a save must not have a block twice.
@@ -227,12 +257,17 @@ class Saves:
             self._plan(request, group, batch)
 
     def _plan(self, request: RequestState, group: Group, chunks: dict[bytes, PinnedBlocks]) -> None:
+        is_written = self._heads.admits(request, group, _blocks_of(chunks))
+        if not is_written and not (chunks := self._leave_out(request, group, chunks)):
+            return
         spans = [chunk.positions for chunk in chunks.values()]
         block_ids = [block_id for chunk in chunks.values() for block_id in chunk.block_ids]
         use = Use(request.used_at_ns, spans[0].start)
         run = BlockRun(group.index, list(chunks), block_ids, use, spans, owner_of(request.chain))
-        save = Save(next(self._save_ids), run, request.lora_key)
-        self._in_flight[group.index].update(chunks)
+        save = Save(next(self._save_ids), run, request.lora_key, is_for_memory=not is_written)
+        self._in_flight[group.index].update(dict.fromkeys(chunks, save.id))
+        if is_written:
+            self._heads.add(request, group, save)
         self._pending[save.id] = _PendingSave(
             save,
             request=request if group.kind is GroupKind.FULL_ATTENTION else None,
@@ -244,7 +279,25 @@ class Saves:
         )
         self._planned.append(save)
 
-    def _cancel(self, pending: _PendingSave) -> None:
-        if not pending.is_cancelled:
+    def _leave_out(
+        self, request: RequestState, group: Group, chunks: dict[bytes, PinnedBlocks]
+    ) -> dict[bytes, PinnedBlocks]:
+        """Storage does not get these chunks. Returns those that the memory tier still should."""
+        memory = self._memory
+        new = {n: c for n, c in chunks.items() if not (memory and memory.has(group.index, n))}
+        first = next(iter(chunks.values())).positions.start
+        self._heads.leave_out(request, group, first, _blocks_of(new))
+        kept = new if memory else {}
+        for name, chunk in chunks.items():
+            if name not in kept:
+                self._pins.unpin(chunk.block_ids)
+        return kept
+
+    def _cancel(self, save_id: int) -> None:
+        if not (pending := self._pending[save_id]).is_cancelled:
             pending.is_cancelled = True
-            self._cancelled.append(pending.save.id)
+            self._cancelled.append(save_id)
+
+
+def _blocks_of(chunks: dict[bytes, PinnedBlocks]) -> int:
+    return sum(len(chunk.block_ids) for chunk in chunks.values())

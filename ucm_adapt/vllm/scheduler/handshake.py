@@ -85,6 +85,10 @@ def planner_options(
         handoff_timeout=settings.handoff_timeout_ms / 1000 if consumes and store.is_shared else 0,
         keeps_states_inside_blocks=_keeps_states_inside_blocks(engine, groups),
         uses_chunks=True,
+        always_loads=settings.load_policy == "always",
+        only_decodes=not role.is_kv_producer,
+        parallel_transfers=store.posix_data_trans_concurrency,
+        transfer_timeout=store.timeout_ms / 1000,
     )
 
 

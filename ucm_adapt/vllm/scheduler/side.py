@@ -25,6 +25,7 @@ from ucm_adapt.vllm.planner.planner import Match, Planner
 from ucm_adapt.vllm.scheduler import bypass, checkpoints, handshake, media
 from ucm_adapt.vllm.scheduler.block_pool import VllmBlockPool, groups_of
 from ucm_adapt.vllm.scheduler.idle_steps import IdleSteps
+from ucm_adapt.vllm.scheduler.prefills import VllmPrefills
 from ucm_adapt.vllm.scheduler.provenance import Provenance
 from ucm_adapt.vllm.scheduler.remote_kv_waits import RemoteKVWaits
 from ucm_adapt.vllm.scheduler.reporting import Reporting
@@ -48,6 +49,7 @@ class SchedulerSide:
     _groups: Groups
     _options: PlannerOptions
     _pool: VllmBlockPool
+    _prefills: VllmPrefills
     _provenance: Provenance
     _remote_kv_waits: RemoteKVWaits
 
@@ -105,8 +107,11 @@ class SchedulerSide:
         shared = select_shared(
             config, settings, groups.hash_block_size, groups.chunk_tokens, fields
         )
+        self._prefills = VllmPrefills(self.engine, self._options.draft_tokens)
         self.planner = Planner(
-            self.store, self._pool, shared.id, groups, self._options, metrics, shared.format_1
+            *(self.store, self._pool, shared.id, groups, self._options, metrics),
+            format_1_namespace=shared.format_1,
+            prefills=self._prefills,
         )
         self._provenance = Provenance(self.engine, self.planner.lora_keys)
         self._remote_kv_waits = RemoteKVWaits(self.engine)
@@ -195,6 +200,7 @@ class SchedulerSide:
         self._requests.pop(request_id, None)
         self._matches.pop(request_id, None)
         self._unreported.discard(request_id)
+        self._prefills.on_finished()
         self._provenance.on_finished(request)
         self._tracing.end(request_id, request.num_output_tokens)
         # vLLM counts a token as computed once it is scheduled, so those in flight are taken off.
@@ -208,6 +214,7 @@ class SchedulerSide:
         """Tells the planner what vLLM has scheduled, and returns the workers' part of the step."""
         planner, scheduled = self.planner, step.num_scheduled_tokens
         self._idle_steps.on_step()
+        self._prefills.on_step(step)
         for request_id in step.preempted_req_ids or ():
             planner.on_preempted(request_id)
             planner.saves.cancel_slow()

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 from ucm_adapt.log import logger
-from ucm_adapt.store import Task
+from ucm_adapt.store import Outcome, Task
 from ucm_adapt.vllm.messages import Load, Shortfall
 from ucm_adapt.vllm.transfer.layerwise import LayerwisePass
 from ucm_adapt.vllm.transfer.reporting import Reporter
 from ucm_adapt.vllm.transfer.shards import ShardedStore
 from ucm_adapt.vllm.transfer.tasks import LoadTask, StalledCopies, cancel_all
+
+_NO_FAILURES = {Outcome.OK, Outcome.CANCELLED}
 
 
 class LoadRunner:
@@ -39,6 +41,7 @@ class LoadRunner:
         self._check_health = check_health
         self._asynchronous: dict[str, list[LoadTask]] = {}  # By request id, a task for each run.
         self._ended: list[tuple[Load, Shortfall]] = []
+        self._ending_early: set[str] = set()  # By request id.
         self._storage_is_slow = False
         self._a_layer_skips_its_hook = False
 
@@ -66,6 +69,16 @@ class LoadRunner:
         """Cancels a request's asynchronous load. The load is still reported when it has ended."""
         cancel_all(each.task for each in self._asynchronous.get(request_id, ()))
 
+    def end_early(self, request_id: str) -> None:
+        """Cancels a load that has fallen behind. What it leaves out is no failure."""
+        if request_id in self._asynchronous:
+            self._ending_early.add(request_id)
+            self.cancel(request_id)
+
+    def tasks_of(self, request_id: str) -> list[tuple[Task, int]]:
+        """Returns the tasks of a request's asynchronous load, each with its group."""
+        return [(each.task, each.run.group) for each in self._asynchronous.get(request_id, ())]
+
     def tasks(self) -> list[Task]:
         """Returns the tasks of all asynchronous loads."""
         return [each.task for tasks in self._asynchronous.values() for each in tasks]
@@ -84,6 +97,11 @@ class LoadRunner:
             return
         del self._asynchronous[load.request_id]
         self._report_stalls(tasks)
+        was_ended = load.request_id in self._ending_early
+        self._ending_early.discard(load.request_id)
+        if was_ended and all(each.task.counts().keys() <= _NO_FAILURES for each in tasks):
+            self._end_early(load, tasks)
+            return
         shortfall = self._account(load, tasks)
         self._end(load, shortfall)
         if not shortfall and self._storage_is_slow and not self._a_layer_skips_its_hook:
@@ -130,6 +148,18 @@ class LoadRunner:
             if not self._reporter.account_for_load(load, run, task, seconds):
                 shortfall[run.group] = run.use.depth + task.prefix()
         return shortfall
+
+    def _end_early(self, load: Load, load_tasks: Sequence[LoadTask]) -> None:
+        """Only vLLM is told that the load fell short, since it has no other way to end one."""
+        shortfall: Shortfall = {}
+        for _, run, task in load_tasks:
+            self._reporter.account_for_ended_load(load, run, task)
+            if task.prefix() < run.blocks:
+                shortfall[run.group] = run.use.depth + task.prefix()
+        self._ended.append((load, shortfall))
+        self._reporter.report.loaded.append((load.request_id, {}))
+        if shortfall:
+            self._reporter.report.ended_early.append((load.request_id, shortfall))
 
     def _fail(self, load: Load) -> None:
         """Ends a load as if none of its blocks had arrived."""

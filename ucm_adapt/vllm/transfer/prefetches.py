@@ -10,21 +10,24 @@ from ucm_adapt.vllm.transfer.tasks import cancel_all
 
 
 class PrefetchRunner:
-    """Tracks the running prefetches, so that they can be cancelled when their request ends."""
+    """Tracks the running prefetches, so that those which are no longer wanted can be cancelled."""
 
     def __init__(self, shards: ShardedStore, reporter: Reporter) -> None:
         self._shards = shards
         self._reporter = reporter
-        self._tasks: dict[str, list[Task]] = {}  # By request id.
+        self._tasks: dict[str, list[tuple[Task, int]]] = {}  # By request id, each with its group.
 
     def start(self, hint: Hint) -> None:
         if task := self._shards.prefetch(hint):
-            self._tasks.setdefault(hint.request_id, []).append(task)
+            self._tasks.setdefault(hint.request_id, []).append((task, hint.run.group))
 
     def cancel(self, request_id: str) -> None:
-        cancel_all(self._tasks.pop(request_id, ()))
+        cancel_all(task for task, _ in self._tasks.pop(request_id, ()))
+
+    def tasks_of(self, request_id: str) -> list[tuple[Task, int]]:
+        return list(self._tasks.get(request_id, ()))
 
     def on_task_done(self, hint: Hint, task: Task) -> None:
-        if all(other.done() for other in self._tasks.get(hint.request_id, ())):
+        if all(other.done() for other, _ in self.tasks_of(hint.request_id)):
             self._tasks.pop(hint.request_id, None)
         self._reporter.account_for_prefetch(hint.run, task)

@@ -49,6 +49,12 @@ class Reporter:
             self._warn_of_load(f"{what} fell short, so the rest is recomputed: {problem}")
         return not problem
 
+    def account_for_ended_load(self, load: Load, run: BlockRun, task: Task) -> None:
+        """Counts and logs what one run had brought when the scheduler ended its load."""
+        summary = record_load(self._metrics, task, self._shards.block_bytes(run))
+        what = f"load for request_id: {load.request_id}, ended early"
+        self._account(what, run, summary._replace(failures={}), self.load_counts)
+
     def account_for_save(self, run: BlockRun, task: Task) -> None:
         summary = record_save(self._metrics, task, self._shards.block_bytes(run))
         if problem := self._account("save", run, summary, self.save_counts):
@@ -56,7 +62,8 @@ class Reporter:
 
     def account_for_prefetch(self, run: BlockRun, task: Task) -> None:
         summary = summarize(task, self._shards.block_bytes(run))
-        if problem := self._account("prefetch", run, summary, self.prefetch_counts):
+        problem = self._account("prefetch", run, summary, self.prefetch_counts)
+        if summary.failures.keys() - {Outcome.CANCELLED}:  # We cancel what nobody wants any more.
             self._warn_of_load(f"a prefetch fell short: {problem}")
 
     def _account(

@@ -54,7 +54,8 @@ class SaveRunner:
         if task.stalled():
             self._stalled.add(task, [])
         self._reporter.report.saved.append((save.id, task.prefix()))
-        self._reporter.account_for_save(save.run, task)
+        if not save.is_for_memory:  # The scheduler has counted that as dropped.
+            self._reporter.account_for_save(save.run, task)
 
     def _report_at_once(self, save: Save, stored_blocks: int) -> None:
         self._reporter.report.copied.append(save.id)

@@ -79,6 +79,7 @@ class ShardedStore:
             timeout=self._timeout(save.adapter),
             use=run.use,
             tag=save,
+            write_through=not save.is_for_memory,
         )
 
     def touch(self, run: BlockRun) -> None:

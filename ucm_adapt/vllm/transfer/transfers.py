@@ -8,6 +8,7 @@ from ucm_adapt.log import logger
 from ucm_adapt.store import State
 from ucm_adapt.vllm.messages import Hint, Load, Plan, Report, Save, Shortfall
 from ucm_adapt.vllm.transfer.layerwise import LayerwisePass
+from ucm_adapt.vllm.transfer.link_meter import LinkMeter
 from ucm_adapt.vllm.transfer.loads import LoadRunner
 from ucm_adapt.vllm.transfer.prefetches import PrefetchRunner
 from ucm_adapt.vllm.transfer.reporting import Reporter
@@ -34,6 +35,7 @@ class Transfers:
         self._loads = LoadRunner(shards, reporter, self._stalled, layer_order, self._check_health)
         self._saves = SaveRunner(shards, reporter, self._stalled)
         self._prefetches = PrefetchRunner(shards, reporter)
+        self._link = _link_meter(shards)
         # How many blocks have had each outcome since start-up. The reporter updates these.
         self.load_counts = reporter.load_counts
         self.save_counts = reporter.save_counts
@@ -62,6 +64,7 @@ class Transfers:
             self._store.clear_cache()
         for touch in plan.touches:
             shards.touch(touch.run)
+        self._link.on_plan()
         if plan.loads:
             self._loads.start(plan.loads)
         for save in plan.saves:
@@ -72,6 +75,14 @@ class Transfers:
         self._slept = False
         for hint in plan.prefetches:
             self._prefetches.start(hint)
+        for read in plan.reads:
+            runner = self._prefetches if read.is_prefetch else self._loads
+            self._link.add(read, runner.tasks_of(read.request_id))
+        # A load that has just started may share a prefetch's reads, which then go on.
+        for request_id in plan.cancelled_prefetches:
+            self._prefetches.cancel(request_id)
+        for request_id in plan.ended_loads:
+            self._loads.end_early(request_id)
         if plan.cancelled_saves:
             self._saves.cancel(plan.cancelled_saves)
 
@@ -101,6 +112,8 @@ class Transfers:
 
     def take_report(self) -> Report:
         """Returns what the scheduler has to hear of all that happened since the last report."""
+        if (reading := self._link.take_reading()) is not None:
+            self._reporter.report.link.append(reading)
         return self._reporter.take_report()
 
     def on_lora_loaded(self, lora_id: int, digest: bytes) -> None:
@@ -139,3 +152,17 @@ class Transfers:
         elif state is not State.STALLED and self._storage_state is State.STALLED:
             logger.info("storage is back")
         self._storage_state = state
+
+
+def _link_meter(shards: ShardedStore) -> LinkMeter:
+    def served_bytes() -> int:
+        stages = shards.store.stats()
+        return sum(stats.loaded_bytes for name, stats in stages.items() if name != "cache")
+
+    memories = {group: shard.memory for group, shard in shards.by_group.items()}
+    block_bytes = {group: sum(memory.part_sizes) for group, memory in memories.items()}
+    chunk_bytes = max(
+        (memories[g].chunk_blocks * size for g, size in block_bytes.items()), default=1
+    )
+    in_flight_bytes = shards.store.config.posix_data_trans_concurrency * chunk_bytes
+    return LinkMeter(shards.rank, block_bytes, in_flight_bytes, served_bytes)
