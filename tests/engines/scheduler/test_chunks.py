@@ -121,3 +121,27 @@ def test_servers_share_only_if_their_chunks_are_equal(start):
     start().answer(PROMPT)
     assert start(chunk_tokens=CHUNK + BLOCK - 1).answer(PROMPT).cached_tokens == 38 * BLOCK
     assert start(chunk_tokens=2 * CHUNK).answer(PROMPT).cached_tokens == 0
+
+
+@each_kind
+@pytest.mark.parametrize("new_tokens", [2 * BLOCK, CHUNK])
+def test_a_prefix_that_only_memory_has_is_saved_again(start, store, align, new_tokens):
+    engine = start(prefix_caching=True)
+    engine.answer(PROMPT)
+    for path in block_files(store):
+        path.unlink()
+    longer = PROMPT + prompt(new_tokens, seed=1)
+    engine.add(longer)
+    engine.await_lookups()
+    engine.drain()
+    assert start().answer(longer).cached_tokens == align(len(longer))
+
+
+@pytest.mark.parametrize("kind", ["window only"])
+def test_a_fuller_chunk_replaces_a_window_that_a_resumed_request_saved(start):
+    engine = start(prefix_caching=True)
+    engine.answer(PROMPT[: CHUNK + 2 * BLOCK + 1], params={"ucm_save": False})
+    engine.answer(PROMPT[: CHUNK + 3 * BLOCK + 1])
+    # The first chunk has only the two blocks that the second request's window reached back to.
+    other = PROMPT[:CHUNK] + prompt(5, seed=1)
+    assert [start().answer(other).computed_tokens for _ in range(2)] == [len(other), 5]
