@@ -58,15 +58,16 @@ class Prefetch:
     def loading(
         self, keys: Sequence[str], host_indices: Sequence[int], is_abandoned: Callable[[], bool]
     ) -> Iterator[None]:
-        """The span of the load of `keys`, which are the hit that all ranks have agreed on.
+        """The span of the load of the KV of `keys`, which are the hit that all ranks have agreed on.
 
         Reads run ahead of SGLang's batches. After the span, none touches the host pool any more.
+        SGLang asks for a state only after the span, and that read ends within its own call.
         """
         self._load = load = _Load(keys, host_indices, is_abandoned)
         try:
             yield
         finally:
-            self._load = None
+            load.is_open = False
             if load.progress is not None:
                 load.progress.close()
 
@@ -78,7 +79,7 @@ class Prefetch:
         prefix_keys: Sequence[str] = (),
     ) -> int:
         """Returns how many pages at the start of the batch `keys` have arrived."""
-        if (load := self._load) is None:
+        if (load := self._load) is None or (pool == KV and not load.is_open):
             raise RuntimeError("SGLang asks for pages outside HiCacheController._page_transfer")
         if pool != KV:
             return self._load_state(load, pool, keys, host_indices)
@@ -166,6 +167,7 @@ class _Load:
         self.keys = keys
         self.host_indices = host_indices
         self.is_abandoned = is_abandoned
+        self.is_open = True
         self.use = Use.now()
         self.progress: Generator[int, None, None] | None = None
         self.arrived = 0  # from chunks

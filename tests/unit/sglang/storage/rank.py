@@ -117,10 +117,10 @@ class Rank:
                 if loaded == at:
                     batch = indices[at * size : (at + BATCH) * size]
                     loaded += prefetch.load(KV, keys[at : at + BATCH], batch)
-            if has_state and keys:
-                state = self.allocate(STATES, [bytes(PAGE_BYTES)])
-                assert prefetch.load(STATES, keys[-1:], state) == 1
-                assert self.contents(STATES, state) == [bytes.fromhex(keys[-1])[::-1]]
+        if has_state and keys:
+            state = self.allocate(STATES, [bytes(PAGE_BYTES)])
+            assert prefetch.load(STATES, keys[-1:], state) == 1
+            assert self.contents(STATES, state) == [bytes.fromhex(keys[-1])[::-1]]
         assert [each.hex() for each in self.contents(KV, indices)[:loaded]] == keys[:loaded]
         return loaded * size
 
