@@ -58,7 +58,7 @@ class Prefetch:
     def loading(
         self, keys: Sequence[str], host_indices: Sequence[int], is_abandoned: Callable[[], bool]
     ) -> Iterator[None]:
-        """The span of the load of the KV of `keys`, which are the hit that all ranks have agreed on.
+        """The span in which the KV of `keys` is loaded. They are the hit that all ranks agree on.
 
         Reads run ahead of SGLang's batches. After the span, none touches the host pool any more.
         SGLang asks for a state only after the span, and that read ends within its own call.
