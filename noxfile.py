@@ -205,6 +205,14 @@ def mounts(session: nox.Session) -> None:
         session.error("the mount tests failed")
 
 
+@nox.session(default=False)
+def nfs(session: nox.Session) -> None:
+    """The store on Linux's own NFS client and server, in a user-mode Linux guest."""
+    session.run(sys.executable, "-m", "tests.nfs", "--check", external=True)
+    install_with_store(session)
+    session.run("python", "-m", "tests.nfs", *session.posargs)
+
+
 @nox.session(python=False, default=False)
 def chaos(session: nox.Session) -> None:
     """A real server under aborts, damaged files and slow storage."""
