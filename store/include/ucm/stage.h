@@ -104,8 +104,8 @@ class MemoryTier {
   // only gives the blocks' shape.
   virtual void Prefetch(std::shared_ptr<Task> task, Transfer transfer) = 0;
   virtual void Clear() = 0;
-  // Returns, in order, the blocks that have entered or left the tier since the last call. The first
-  // call reports every block in the tier as entered, and starts the recording.
+  // Returns, in order, the chunks that have entered or left the tier since the last call. The first
+  // call reports every chunk in the tier as entered, and starts the recording.
   virtual std::vector<Change> TakeChanges() = 0;
 };
 

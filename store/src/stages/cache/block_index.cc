@@ -27,7 +27,7 @@ BlockIndex::Buffer BlockIndex::Allocate(size_t size, const std::function<bool()>
   while (wanted()) {
     if (Buffer buffer = pool_.TryAcquireScattered(size, Clock::duration::zero())) return buffer;
     if (EvictOne()) continue;
-    // Nothing signals when a block stops being in use and becomes evictable, so this wait is short.
+    // Nothing signals when a chunk stops being in use and becomes evictable, so this wait is short.
     if (Buffer buffer = pool_.TryAcquireScattered(size, std::chrono::milliseconds(1)))
       return buffer;
   }
@@ -115,7 +115,7 @@ std::vector<MemoryTier::Change> BlockIndex::TakeChanges() {
   return std::exchange(*changes_, {});
 }
 
-// A block is evictable only if the index holds the last reference to its buffer. Evicting a block
+// A chunk is evictable only if the index holds the last reference to its buffer. Evicting a chunk
 // that is being copied or written would free nothing.
 bool BlockIndex::EvictOne() {
   std::lock_guard lock(mutex_);

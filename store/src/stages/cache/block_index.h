@@ -1,4 +1,4 @@
-// The index of the blocks in the memory tier, with their buffers, eviction and expiry.
+// The index of the blocks in the memory tier, by chunk, with their buffers, eviction and expiry.
 #pragma once
 
 #include <list>
@@ -15,7 +15,7 @@ namespace ucm {
 // Thread-safe. The index must outlive the buffers that it returns.
 class BlockIndex {
  public:
-  // A block may be scattered over several gaps. If it needed a single gap, a large block would keep
+  // A chunk may be scattered over several gaps. If it needed a single gap, a large chunk would keep
   // evicting small ones until enough neighbours happened to be gone.
   using Buffer = BufferPool::ScatteredBuffer;
 
@@ -36,10 +36,10 @@ class BlockIndex {
 
   void Prepare(const Memory& memory);
 
-  // Reports a request's use to the policy. Call it before the methods below for the blocks of that
+  // Reports a request's use to the policy. Call it before the methods below for the chunks of that
   // use.
   void Observe(const Usage& usage);
-  // Returns a buffer for one block, and evicts other blocks to make room. While every block is in
+  // Returns a buffer for one chunk, and evicts other chunks to make room. While every chunk is in
   // use it waits, and returns null once `wanted` is false.
   Buffer Allocate(size_t size, const std::function<bool()>& wanted);
   // If the entry that is here already has these blocks, only its use is recorded. Otherwise it is
@@ -54,10 +54,10 @@ class BlockIndex {
   // If the entry has that mark, clears it and returns the entry with the memory that it came from.
   // Otherwise that memory is null.
   std::pair<Held, std::shared_ptr<Memory>> TakeFailedWrite(const Address& address);
-  // Returns, for each block of the query, whether it is here in every partition.
+  // Returns, for each chunk of the query, whether it is here in every partition.
   std::vector<bool> Contains(const Query& query);
   void Clear();
-  // Removes the blocks that are older than `max_age`. Observe(), Find(), Contains() and
+  // Removes the chunks that are older than `max_age`. Observe(), Find(), Contains() and
   // TakeChanges() do so too.
   void DropExpired();
   std::vector<MemoryTier::Change> TakeChanges();

@@ -31,7 +31,7 @@ TEST_CASE("an expired file is a miss that only a save brings back") {
   REQUIRE(Await(fixture.Lookup({0, 1})) == Outcomes{kOk, kMissing});
   Await(fixture.Dump({1}));
   REQUIRE(Await(fixture.Load({1})) == Outcomes{kOk});
-  REQUIRE(fixture.faults->Calls("rename") == 3);
+  REQUIRE(fixture.store->counters().at("posix")->dumped_blocks == 1);
 }
 
 TEST_CASE("expired files are swept from an idle store and no others") {
