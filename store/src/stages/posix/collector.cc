@@ -36,11 +36,7 @@ Collector::Collector(const PosixOptions& options, FileSystem& files, Recency& re
       id_(NewProcessId()),
       timing_{options.lease_timeout},
       directory_(options.roots, files),
-      allowance_(options.capacity_bytes, timing_, counters.save_delay,
-                 [this] {
-                   std::lock_guard lock(mutex_);
-                   demand_.notify_one();
-                 }),
+      allowance_(options.capacity_bytes, timing_, counters.save_delay, [this] { Wake(); }),
       lease_(directory_, options.lease_timeout),
       tally_file_(directory_),
       backoff_(kFirstBackoff) {
@@ -81,7 +77,7 @@ void Collector::RunLease() {
     attempt(&Collector::Tick);
     const auto ticked_at = Clock::now();
     lock.lock();
-    // A writer can shorten the pause, so it is worked out again whenever one calls.
+    // A writer or the evictor can shorten the pause, so it is worked out again after each Wake().
     while (!is_stopped_ &&
            demand_.wait_until(lock, ticked_at + Pause()) != std::cv_status::timeout) {
     }
@@ -171,7 +167,7 @@ void Collector::Lead(const capacity::Tally& tally) {
   const auto term = term_ ? term_
                           : std::make_shared<capacity::Term>(
                                 capacity::Term::Context{options_, timing_, directory_, allowance_,
-                                                        health_, counters_},
+                                                        health_, counters_, [this] { Wake(); }},
                                 fresh_report_);
   capacity::Report report = term->Review(tally);
   report.holder = id_;
@@ -263,6 +259,11 @@ capacity::Tally Collector::OwnTally() {
           .max_age_ms = options_.sweeps ? static_cast<uint64_t>(max_age.count()) : 0,
           .written_bytes = state.written_bytes,
           .refusals = state.refusals};
+}
+
+void Collector::Wake() {
+  std::lock_guard lock(mutex_);
+  demand_.notify_one();
 }
 
 bool Collector::Sleep(Clock::duration time) {

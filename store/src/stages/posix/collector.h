@@ -63,6 +63,7 @@ class Collector {
   void WarnOfOtherCapacity(const capacity::Report& report);
   Clock::duration Pause();
   capacity::Tally OwnTally();
+  void Wake();
   // Returns false if Stop() has ended the wait.
   bool Sleep(Clock::duration time);
 

@@ -133,7 +133,7 @@ TEST_CASE("a large store is trimmed in order with one stat for all the shards of
   REQUIRE(fixture.Stored() <= 0.3 * kBlocks * kShards);
   for (size_t block = kBlocks * 3 / 4; block < kBlocks; ++block)
     REQUIRE(fs::exists(path(block, 3)));
-  REQUIRE(fixture.faults->Calls("stat") - fixture.faults->Calls("unlink") < 2 * kBlocks);
+  REQUIRE(fixture.faults->Calls("stat") < 3 * kBlocks);
 }
 
 TEST_CASE("files that no tally shows are noticed when they come and when they go") {

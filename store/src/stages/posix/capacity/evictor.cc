@@ -13,7 +13,7 @@ constexpr double kSurveyEvery = 1.0 / 3;
 constexpr double kTolerableDrift = 0.02;
 // The size of a round: the listings and `stat` calls of a survey, and the files to evict.
 constexpr size_t kOperationsPerRound = 4096;
-constexpr size_t kFilesPerRound = 4096;
+constexpr size_t kFilesPerRound = 8192;
 // The first round has to guess. With this guess, it lists 64 directories.
 constexpr size_t kAssumedChunksPerDirectory = 63;
 // An expired file is already a miss, so a sweep only frees space, and sweeps can be rare.
@@ -23,11 +23,13 @@ constexpr Clock::duration kFirstSweepBy = std::chrono::minutes(1);
 
 }  // namespace
 
-Evictor::Evictor(StoredFiles& files, Ledger& ledger, const Timing& timing, Tallied tallied)
+Evictor::Evictor(StoredFiles& files, Ledger& ledger, const Timing& timing, Tallied tallied,
+                 std::function<void()> on_progress)
     : files_(files),
       ledger_(ledger),
       timing_(timing),
       tallied_(std::move(tallied)),
+      on_progress_(std::move(on_progress)),
       spot_check_(files, ledger),
       order_(kFans),
       chunks_per_directory_(kAssumedChunksPerDirectory) {
@@ -121,6 +123,7 @@ size_t Evictor::Record(std::span<const size_t> fans, std::optional<int64_t> expi
   size_t chunks = 0;
   for (const FanSurvey& survey : surveys) chunks += survey.candidates.size();
   ledger_.Record(std::move(surveys), tallied_(true));
+  on_progress_();
   return chunks;
 }
 
@@ -144,6 +147,7 @@ bool Evictor::Evict(double limit_bytes) {
   const bool has_freed = std::ranges::any_of(evictions, &Eviction::gone_shards);
   has_freed_ |= has_freed;
   is_blocked_ = !has_freed && std::ranges::any_of(evictions, &Eviction::has_failed);
+  on_progress_();
   return true;
 }
 

@@ -28,7 +28,9 @@ class Evictor {
   // process is writing.
   using Tallied = std::function<double(bool with_unfinished)>;
 
-  Evictor(StoredFiles& files, Ledger& ledger, const Timing& timing, Tallied tallied);
+  // `on_progress` is called after each round that has changed the ledger.
+  Evictor(StoredFiles& files, Ledger& ledger, const Timing& timing, Tallied tallied,
+          std::function<void()> on_progress);
 
   // Works whenever the orders call for it, until Stop(). Throws std::bad_alloc.
   void Run();
@@ -50,6 +52,7 @@ class Evictor {
   Ledger& ledger_;
   const Timing& timing_;
   const Tallied tallied_;
+  const std::function<void()> on_progress_;
   std::atomic<bool> is_blocked_ = false;
 
   // Only the thread in Run() uses these members.

@@ -8,8 +8,14 @@
 namespace ucm::capacity {
 namespace {
 
-// A sample of this many chunks estimates the size to within about 1%.
-constexpr size_t kSampleChunks = 8192;
+// A sample of this many chunks estimates the size to within about 2%, which is enough to start
+// evicting from the sample itself. On a full disk, every save waits for that.
+constexpr size_t kSampleChunks = 2048;
+constexpr size_t kPreciseSampleChunks = 8192;
+// Once a store is 1% too large, the fans of an unfinished first survey may go a quarter below their
+// share.
+constexpr double kAdvanceAbove = 1.01;
+constexpr double kDeepestAdvance = 0.25;
 // This bounds the ledger to 20 MB, whatever the size of the store.
 constexpr size_t kCandidatesPerFan = 48;
 
@@ -25,6 +31,7 @@ void Ledger::Forget() {
 void Ledger::Record(std::vector<FanSurvey> surveys, double tallied) {
   std::lock_guard lock(mutex_);
   const bool is_first_survey = recorded_fans_ < kFans;
+  if (recorded_fans_ == 0) first_tallied_ = tallied;
   for (auto& [number, candidates] : surveys) {
     Fan fan{true, candidates.size() > kCandidatesPerFan, {}, {}, tallied, {}};
     for (const Candidate& candidate : candidates) {
@@ -58,8 +65,17 @@ void Ledger::EndSurvey() {
 double Ledger::Excess(double size, double tallied) {
   std::lock_guard lock(mutex_);
   if (!HasEnoughSample()) return 0;
-  if (recorded_fans_ == kFans) return untallied_bytes_ + tallied - size;
-  return RecordedUntalliedBytes() + (tallied - size) * double(recorded_fans_) / kFans;
+  const double used = untallied_bytes_ + tallied;
+  if (recorded_fans_ == kFans) return used - size;
+  const double recorded = double(recorded_fans_) / kFans;
+  const double excess = RecordedUntalliedBytes() + (tallied - size) * recorded;
+  if (sample_chunks_ < kPreciseSampleChunks) return excess;
+  // The other fans grow until the survey reaches them. If it is too slow for that, the recorded
+  // ones make up for the growth. That bends the order of eviction, but otherwise saves would be
+  // lost.
+  const double growth = (tallied - first_tallied_) * (1 - recorded);
+  const double most = excess + std::min(growth, kDeepestAdvance * size * recorded);
+  return std::max(excess, std::min(used - kAdvanceAbove * size, most));
 }
 
 std::vector<Candidate> Ledger::TakeOldest(double bytes, size_t max_files) {

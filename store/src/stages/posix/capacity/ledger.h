@@ -47,7 +47,7 @@ struct Eviction {
   Candidate candidate;
   // The files that are no longer there, whoever removed them.
   uint64_t gone_shards = 0;
-  std::optional<int64_t> used_at_ns{};  // The earliest time of the files that were kept.
+  std::optional<int64_t> used_at_ns{};  // Set if the chunk was kept for a later use.
   bool has_failed = false;
 };
 
@@ -109,7 +109,7 @@ class Ledger {
   // The progress of the first survey. `sample_bytes_` is the sum of the fans' UntalliedBytes() as
   // they were first found.
   size_t recorded_fans_ = 0, sample_chunks_ = 0;
-  double sample_bytes_ = 0;
+  double sample_bytes_ = 0, first_tallied_ = 0;
 };
 
 }  // namespace ucm::capacity

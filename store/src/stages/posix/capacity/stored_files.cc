@@ -8,7 +8,8 @@
 namespace ucm::capacity {
 namespace {
 
-// At 1 ms for each operation, this many threads evict about 14,000 files a second.
+// At 1 ms for each operation, this many threads make about 30,000 operations a second. A 70B model
+// that saves 10,000 tokens a second displaces 5,000 files of format 1 a second.
 constexpr size_t kThreads = 32;
 constexpr size_t kJobsPerThread = 2;
 constexpr uint32_t kShardsPerCandidate = 64;
@@ -174,21 +175,22 @@ bool StoredFiles::Measure(Candidate& candidate, std::optional<int64_t> expire_be
   return true;
 }
 
-// Each file's time is read again, because the survey may be long past.
+// The time is read again, because the survey may be long past. The first shard that is still there
+// decides for all, since a chunk that lacks a shard is of no use.
 Eviction StoredFiles::EvictOne(const Candidate& candidate, int64_t cutoff_ns) {
   Eviction eviction{candidate};
+  bool is_due = false;
   for (uint64_t rest = candidate.shards; rest != 0 && !is_aborted_; rest &= rest - 1) {
     const int bit = std::countr_zero(rest);
     const std::string path = PathOf(candidate, bit);
-    FileInfo info;
-    int result = Stat(path, info);
-    if (result == 0 && info.changed_ns > cutoff_ns) {
-      eviction.used_at_ns = std::min(info.changed_ns, eviction.used_at_ns.value_or(INT64_MAX));
-      continue;
+    int result = 0;
+    if (FileInfo info; !is_due && (result = Stat(path, info)) == 0) {
+      is_due = info.changed_ns <= cutoff_ns;
+      if (!is_due) return {candidate, eviction.gone_shards, info.changed_ns};
     }
-    if (result == 0 && (result = Remove(path)) == 0) {
+    if (is_due && (result = Remove(path)) == 0) {
       ++counters_.evicted_files;
-      counters_.evicted_bytes += info.size;
+      counters_.evicted_bytes += candidate.bytes / std::popcount(candidate.shards);
     }
     if (result == 0 || IsGone(result)) {
       eviction.gone_shards |= uint64_t{1} << bit;

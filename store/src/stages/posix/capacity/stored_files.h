@@ -36,7 +36,7 @@ class StoredFiles {
                                 std::optional<int64_t> expire_before_ns = {});
   // Counts the files in the fan, from its listings alone.
   PerFormat CountFiles(size_t fan);
-  // Removes the candidates' files, but for those that are now later than the last candidate.
+  // Removes the candidates' files, but for the chunks that are now later than the last candidate.
   // REQUIRES: the oldest candidate is the first.
   std::vector<Eviction> Evict(const std::vector<Candidate>& candidates);
 

@@ -33,18 +33,24 @@ Term::Term(const Context& context, const std::optional<Report>& previous)
       files_(context.options.roots, context.directory.files(), context.health, context.counters),
       ledger_(AssumedBytes(context.options, previous) -
               double(context.allowance.state().counted_bytes)),
-      evictor_(files_, ledger_, context.timing,
-               [this](bool with_unfinished) {
-                 const Allowance::State own = context_.allowance.state();
-                 return others_bytes_ +
-                        double(own.written_bytes + (with_unfinished ? own.writing_bytes : 0));
-               }),
+      evictor_(
+          files_, ledger_, context.timing,
+          [this](bool with_unfinished) {
+            const Allowance::State own = context_.allowance.state();
+            return others_bytes_ +
+                   double(own.written_bytes + (with_unfinished ? own.writing_bytes : 0));
+          },
+          [this] {
+            has_news_ = true;
+            context_.on_demand();
+          }),
       space_limit_(context.timing, previous ? double(previous->peak_bytes) : 0, Clock::now()),
       tallied_bytes_(double(context.allowance.state().written_bytes)),
       evicted_bytes_(double(context.counters.evicted_bytes)),
       pause_(kShortestReportPause) {}
 
 Report Term::Review(const Tally& own) {
+  has_news_ = false;
   Census census;
   if (const int result = tallies_.TakeCensus(own, census); result < 0 && result != kUnmounted) {
     context_.health.Notice("tallies", Failure("list", context_.directory.tallies(), result).error +
@@ -85,6 +91,8 @@ Report Term::Review(const Tally& own) {
   evictor_.Give(orders);
   return report;
 }
+
+Clock::duration Term::pause() const { return has_news_ ? kShortestReportPause : pause_; }
 
 // Returns what the store can grow by until one of its file systems is full. Each root takes an
 // equal share of the files, so a file system that has two of the roots fills twice as fast.

@@ -22,6 +22,7 @@ class Term {
     Allowance& allowance;
     HealthMonitor& health;
     Counters& counters;
+    std::function<void()> on_demand;  // Is called when pause() has become shorter.
   };
 
   // `previous` is the last report of the collector before, if it was seen to be running.
@@ -31,7 +32,7 @@ class Term {
   // report, without its holder and counter.
   Report Review(const Tally& own);
   // The time until the next review is due. It is shorter the faster the store fills.
-  Clock::duration pause() const { return pause_; }
+  Clock::duration pause() const;
 
   Evictor& evictor() { return evictor_; }
   bool IsStuck() const { return files_.IsStuck(context_.timing.dead_after); }
@@ -44,6 +45,7 @@ class Term {
   const Context context_;
   TallyReader tallies_;
   std::atomic<double> others_bytes_ = 0;
+  std::atomic<bool> has_news_ = false;  // Whether the ledger has changed since the last review.
   StoredFiles files_;
   Ledger ledger_;
   Evictor evictor_;
