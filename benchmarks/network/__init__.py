@@ -7,11 +7,11 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.network import lookups, operations
+from benchmarks.network import capacity, lookups, operations
 from benchmarks.results import Row
 
 # Each section has the `add_arguments` and `measure` of a part.
-SECTIONS = {"lookups": lookups, "operations": operations}
+SECTIONS = {"lookups": lookups, "capacity": capacity, "operations": operations}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
