@@ -131,7 +131,7 @@ TEST_CASE("a large store is trimmed in order with one stat for all the shards of
   fixture.store.reset();
   REQUIRE(fixture.Stored() > 0.29 * kBlocks * kShards);
   REQUIRE(fixture.Stored() <= 0.3 * kBlocks * kShards);
-  for (size_t block = kBlocks * 3 / 4; block < kBlocks; ++block)
+  for (size_t block = kBlocks * 72 / 100; block < kBlocks; ++block)
     REQUIRE(fs::exists(path(block, 3)));
   REQUIRE(fixture.faults->Calls("stat") < 3 * kBlocks);
 }

@@ -129,9 +129,10 @@ size_t Evictor::Record(std::span<const size_t> fans, std::optional<int64_t> expi
 
 bool Evictor::Evict(double limit_bytes) {
   if (ledger_.Excess(kEvictAbove * limit_bytes, tallied_(false)) <= 0) return is_blocked_ = false;
-  if (std::vector<size_t> fans = ledger_.ExhaustedFans(); !fans.empty()) {
+  if (std::vector<size_t> fans = ledger_.FansToRefill(); !fans.empty()) {
     fans.resize(std::min(fans.size(), kOperationsPerRound / (1 + chunks_per_directory_) + 1));
     Record(fans, {});
+    return true;
   }
   const double excess = ledger_.Excess(kEvictDownTo * limit_bytes, tallied_(false));
   const std::vector<Candidate> oldest = ledger_.TakeOldest(excess, kFilesPerRound);

@@ -83,6 +83,7 @@ std::vector<Candidate> Ledger::TakeOldest(double bytes, size_t max_files) {
   const auto is_newer = [](Fan* a, Fan* b) { return a->candidates.back() > b->candidates.back(); };
   std::priority_queue<Fan*, std::vector<Fan*>, decltype(is_newer)> oldest_first;
   for (Fan& fan : fans_) {
+    if (fan.IsExhausted()) return {};
     if (!fan.candidates.empty()) oldest_first.push(&fan);
   }
   std::vector<Candidate> taken;
@@ -93,6 +94,7 @@ std::vector<Candidate> Ledger::TakeOldest(double bytes, size_t max_files) {
     fan->candidates.pop_back();
     bytes -= double(taken.back().bytes);
     files += std::popcount(taken.back().shards);
+    if (fan->IsExhausted()) break;
     if (!fan->candidates.empty()) oldest_first.push(fan);
   }
   return taken;
@@ -121,13 +123,17 @@ void Ledger::Settle(const std::vector<Eviction>& evictions) {
   }
 }
 
-std::vector<size_t> Ledger::ExhaustedFans() {
+// Fans run low at about the same time, so many are refilled at once, which spares rounds.
+std::vector<size_t> Ledger::FansToRefill() {
   std::lock_guard lock(mutex_);
-  std::vector<size_t> exhausted;
+  if (std::ranges::none_of(fans_, &Fan::IsExhausted)) return {};
+  const auto left = [&](size_t fan) { return fans_[fan].candidates.size(); };
+  std::vector<size_t> low;
   for (size_t fan = 0; fan < kFans; ++fan) {
-    if (fans_[fan].has_more && fans_[fan].candidates.empty()) exhausted.push_back(fan);
+    if (fans_[fan].has_more && left(fan) <= kCandidatesPerFan / 3) low.push_back(fan);
   }
-  return exhausted;
+  std::ranges::sort(low, {}, left);
+  return low;
 }
 
 double Ledger::UsedBytes(double tallied) {

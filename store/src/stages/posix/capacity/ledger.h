@@ -67,11 +67,13 @@ class Ledger {
   // Returns the bytes to evict from the recorded fans, to bring them down to their share of
   // `size`.
   double Excess(double size, double tallied);
-  // Removes and returns the oldest candidates, until they have `bytes` or `max_files`.
+  // Removes and returns the oldest candidates, until they have `bytes` or `max_files`. It stops at
+  // an exhausted fan, whose next chunk may be older than any candidate.
   std::vector<Candidate> TakeOldest(double bytes, size_t max_files);
   void Settle(const std::vector<Eviction>& evictions);
-  // Returns the fans whose candidates have run out, although they had more than were remembered.
-  std::vector<size_t> ExhaustedFans();
+  // A fan is exhausted if its candidates have run out, although it had more than were remembered.
+  // If there is one, this returns the fans that are or soon will be, with the most urgent first.
+  std::vector<size_t> FansToRefill();
 
   double UsedBytes(double tallied);
   // Returns whether the size rests on a survey, and not on the assumption.
@@ -92,6 +94,7 @@ class Ledger {
     double tallied = 0;
     std::vector<Candidate> candidates;  // The oldest is the last.
 
+    bool IsExhausted() const { return has_more && candidates.empty(); }
     // The bytes that the fan would have had when `tallied` was 0.
     double UntalliedBytes() const { return bytes[0] + bytes[1] - tallied / kFans; }
   };
