@@ -84,7 +84,7 @@ class Progress(NamedTuple):
     """How far a `Read` has come on one rank."""
 
     pending: float  # the share of it that is still to come, which is 0 once it has ended
-    arrived_bytes: int
+    arrived_bytes: int  # 0 unless it started on an idle link, since it may share earlier reads
     seconds: float  # since it started, or until it ended
 
 

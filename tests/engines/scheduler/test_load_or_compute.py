@@ -207,12 +207,6 @@ def test_slow_storage_gets_whole_heads_and_the_memory_tier_everything(
 def test_no_schedule_on_a_changing_link_gives_wrong_kv_or_leaks_a_block(
     start, start_with_metrics, store, template, monkeypatch, kind, seed
 ):
-    # Without these allowances, even the short loads of short prompts are declined and ended.
-    for name in "SHORT_TOKENS", "MIN_LOSS_S", "_MIN_GAIN_S":
-        monkeypatch.setattr(choice, name, 1e-9)
-    monkeypatch.setattr(probes, "_SHORTEST_LOAD_PAUSE_S", 0.05)
-    monkeypatch.setattr(write_backlog, "BEHIND_S", 0.01)
-    monkeypatch.setattr(write_backlog, "_HORIZON", 0.0001)
     rng, alignment = random.Random(f"{kind} {seed}"), template.block_size
     settings = {
         "use_layerwise": rng.random() < 0.3,
@@ -226,6 +220,12 @@ def test_no_schedule_on_a_changing_link_gives_wrong_kv_or_leaks_a_block(
     for document in documents[:10]:
         warm.answer(document)
 
+    # Without these allowances, even the short loads of short prompts are declined and ended.
+    for name in "SHORT_TOKENS", "MIN_LOSS_S", "_MIN_GAIN_S":
+        monkeypatch.setattr(choice, name, 1e-9)
+    monkeypatch.setattr(probes, "_SHORTEST_LOAD_PAUSE_S", 0.05)
+    monkeypatch.setattr(write_backlog, "BEHIND_S", 0.01)
+    monkeypatch.setattr(write_backlog, "_HORIZON", 0.0001)
     engine, front = start_with_metrics(
         ucm(store, **settings),
         ranks=ranks,
@@ -237,6 +237,7 @@ def test_no_schedule_on_a_changing_link_gives_wrong_kv_or_leaks_a_block(
     )
     set_rates(engine, load=10, prefill=1000)
     engine.answer(documents[0])
+    assert front.value("declined_hit_tokens_total") > 0
     for _ in range(25):
         shared = rng.choice(documents)[
             : rng.choice([rng.randrange(1, 8 * alignment), 8 * alignment])
@@ -250,7 +251,6 @@ def test_no_schedule_on_a_changing_link_gives_wrong_kv_or_leaks_a_block(
                 disturb(engine, store, rng)
     engine.heal()
     engine.drain()
-    assert front.value("declined_hit_tokens_total") > 0
 
     # Whatever was saved along the way has to be right, too.
     restarted = start(ranks=ranks, chunk_tokens=settings["chunk_tokens"])

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from ucm_adapt.log import logger
 from ucm_adapt.metrics import Metrics, catalogue
-from ucm_adapt.vllm.messages import LinkReading, Read
+from ucm_adapt.vllm.messages import BlockRun, LinkReading, Read
 from ucm_adapt.vllm.planner.groups import Group
 from ucm_adapt.vllm.planner.options import PlannerOptions
 from ucm_adapt.vllm.planner.prefix_lookup import PrefixLookup
@@ -56,6 +56,10 @@ class LoadChoices:
         self._unasked: dict[str, RequestState] = {}  # the requests with no blocks yet, in order
         self._offers: dict[str, Offer] = {}  # by request id, until the request runs
 
+    @property
+    def is_link_idle(self) -> bool:
+        return self._link.is_idle
+
     # One request's way.
 
     def add(self, request: RequestState) -> None:
@@ -78,8 +82,8 @@ class LoadChoices:
         offer = self._offers.get(request.id)
         return offer is None or self._policy.allows_layerwise(offer)
 
-    def on_allocated(self, request: RequestState) -> Offer | None:
-        """vLLM has taken our offer. Returns it, if it declines some of the hit."""
+    def on_allocated(self, request: RequestState) -> Hit | None:
+        """vLLM has taken our offer. Returns the hit, if some of it is declined."""
         self._unasked.pop(request.id, None)
         offer = self._offers.get(request.id)
         if offer is None or offer.end == offer.hit.end:
@@ -91,7 +95,7 @@ class LoadChoices:
             "request_id: %s computes its hit from token %d to %d, since that is sooner",
             *(request.id, offer.end, offer.hit.end),
         )
-        return offer
+        return offer.hit
 
     def on_load_started(self, request: RequestState, tokens: int, layerwise: bool) -> None:
         if layerwise:
@@ -131,9 +135,9 @@ class LoadChoices:
         unread = ((g.index, self._unread(request, lookup, g, end)) for g in self._groups)
         return {group: positions for group, positions in unread if positions}
 
-    def on_prefetch_started(self, name: str, head: bytes, unread: dict[int, range]) -> None:
-        blocks = {group: len(positions) for group, positions in unread.items()}
-        self._link.start(name, head, blocks, is_prefetch=True)
+    def on_prefetch_started(self, name: str, runs: Sequence[BlockRun]) -> None:
+        blocks = {run.group: run.blocks for run in runs}
+        self._link.start(name, runs[0].hashes[0], blocks, is_prefetch=True)
 
     # Each step.
 

@@ -175,7 +175,7 @@ class Planner:
         self._prefetches.remove(request_id)
         request = self._requests.get(request_id)
         if request is not None and (declined := self._choices.on_allocated(request)):
-            self._prefetches.on_declined(request, declined.hit, declined.end)
+            self._prefetches.on_declined(request, declined)
             self._touch_declined_hit(request)
 
     def start_load(self, request_id: str, match: Match) -> None:

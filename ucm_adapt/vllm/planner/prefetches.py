@@ -6,7 +6,7 @@ import itertools
 import time
 from collections.abc import Mapping
 
-from ucm_adapt.vllm.messages import Hint
+from ucm_adapt.vllm.messages import BlockRun, Hint
 from ucm_adapt.vllm.planner.groups import Groups
 from ucm_adapt.vllm.planner.load_choices import LoadChoices
 from ucm_adapt.vllm.planner.lookups import Lookups
@@ -15,6 +15,8 @@ from ucm_adapt.vllm.planner.request_state import RequestState
 
 # How many requests at the front of the queue have their blocks prefetched.
 PREFETCH_AHEAD = 4
+# A probe goes under this name instead of its request's, so that it outlives the request.
+_PROBE = "ucm-adapt probe"
 
 
 class Prefetches:
@@ -30,6 +32,7 @@ class Prefetches:
         # By request id, in order of arrival: the token up to which it is prefetched, once it is.
         self._ends: dict[str, int | None] = {}
         self._about_to_load: set[str] = set()
+        self._probe: list[BlockRun] = []  # it starts in this step, if no other read does
         # These two go in the next plan.
         self._planned: list[Hint] = []
         self._cancelled: list[str] = []
@@ -44,16 +47,13 @@ class Prefetches:
         """vLLM would have admitted the request but for us, so its load is about to start anyway."""
         self._about_to_load.add(request_id)
 
-    def on_declined(self, request: RequestState, hit: Hit, load_end: int) -> None:
-        """The request computes its hit from `load_end`, so its prefetch is only in the way."""
+    def on_declined(self, request: RequestState, hit: Hit) -> None:
+        """The request computes some of its hit, so its prefetch is only in the way."""
         self._cancelled.append(request.id)
-        if load_end <= hit.in_memory and (tokens := self._choices.probe_tokens(hit)):
-            unread = self._choices.unread(request, hit.end)
-            first = {
-                g: at[: -(-tokens // self._groups[g].block_tokens)] for g, at in unread.items()
-            }
-            # Under another name than its request's, it is not cancelled when that finishes.
-            self._start(f"probe for {request.id}", request, first)
+        if tokens := self._choices.probe_tokens(hit):
+            unread, groups = self._choices.unread(request, hit.end), self._groups
+            first = {g: at[: -(-tokens // groups[g].block_tokens)] for g, at in unread.items()}
+            self._probe = _runs(request, first)
 
     def take(self, requests: Mapping[str, RequestState]) -> tuple[list[Hint], list[str]]:
         """The prefetches to start in this step, and the requests whose prefetches to cancel."""
@@ -64,6 +64,9 @@ class Prefetches:
                 end = self._ends[request_id] = self._prefetch(request, tokens_ahead)
             tokens_ahead.append(range(end or request.local_hit, len(request.inputs.tokens)))
         self._about_to_load.clear()
+        if self._probe and self._choices.is_link_idle:
+            self._start(_PROBE, self._probe)
+        self._probe = []
         taken = self._planned, self._cancelled
         self._planned, self._cancelled = [], []
         return taken
@@ -77,11 +80,15 @@ class Prefetches:
         hit = self._lookups.allowed_hit(request, request.lookup.best or lookup)
         end = self._choices.prefetch_end(request, hit, tokens_ahead)
         unread = self._choices.unread(request, end) if end > request.local_hit else {}
-        self._start(request.id, request, unread)
+        self._start(request.id, _runs(request, unread))
         return end if unread or end == hit else None
 
-    def _start(self, name: str, request: RequestState, unread: dict[int, range]) -> None:
-        if unread and (lookup := request.lookup.best) is not None:
-            runs = [lookup.run(group, at, [], time.time_ns()) for group, at in unread.items()]
+    def _start(self, name: str, runs: list[BlockRun]) -> None:
+        if runs:
             self._planned += [Hint(name, run) for run in runs]
-            self._choices.on_prefetch_started(name, runs[0].hashes[0], unread)
+            self._choices.on_prefetch_started(name, runs)
+
+
+def _runs(request: RequestState, unread: dict[int, range]) -> list[BlockRun]:
+    lookup, now = request.lookup.best, time.time_ns()
+    return [lookup.run(group, at, [], now) for group, at in unread.items()] if lookup else []

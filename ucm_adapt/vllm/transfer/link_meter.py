@@ -23,7 +23,8 @@ class _MeteredRead:
     size: int  # in bytes, of the part that comes from storage
     tasks: Sequence[tuple[Task, int]]  # each with the bytes of one of its blocks
     started: float
-    bytes_before: int  # that storage had served when it started
+    # What storage had served when it started, or None if it could join reads that were running.
+    bytes_before: int | None
     timed_from_plan: float
     timed_from: float | None = None
 
@@ -74,7 +75,7 @@ class LinkMeter:
         if not self._reads:
             self._last_reading, self._last_served = now, served
         plan = self._plans + _PLANS_BEFORE_TIMING
-        metered = _MeteredRead(read.id, size, sized, now, served, plan)
+        metered = _MeteredRead(read.id, size, sized, now, None if self._reads else served, plan)
         if read.is_prefetch:
             metered.timed_from = now
         elif 2 * size < sum(len(task.outcomes()) * block_bytes for task, block_bytes in sized):
@@ -98,7 +99,7 @@ class LinkMeter:
             self._in_flight_bytes,
             seconds,
             full_seconds,
-            served - self._last_served if seconds else 0,
+            served - self._last_served + self._abandoned_bytes(ended) if seconds else 0,
             self._latest_read,
             {read.id: _progress(read, served) for read in self._reads.values()},
         )
@@ -109,6 +110,13 @@ class LinkMeter:
                 read.timed_from = now
         self._last_reading, self._last_served, self._reported_read = now, served, self._latest_read
         return reading
+
+    def _abandoned_bytes(self, ended: Sequence[str]) -> int:
+        """The calls of a cancelled read still use the link, in the time of the reads behind it."""
+        first = next(iter(self._reads))
+        if first not in ended or len(ended) == len(self._reads):
+            return 0
+        return min(self._reads[first].bytes(Outcome.CANCELLED), self._in_flight_bytes)
 
     def _busy_seconds(self) -> tuple[float, float]:
         """The `seconds` and `full_seconds` of a reading."""
@@ -127,7 +135,8 @@ class LinkMeter:
 
 def _progress(read: _MeteredRead, served: int) -> Progress:
     """The blocks that are in memory come first, so the read is the last part of its tasks."""
-    pending, arrived = read.bytes(Outcome.PENDING), read.bytes(Outcome.OK)
-    in_memory = sum(len(task.outcomes()) * size for task, size in read.tasks) - read.size
-    from_storage = min(max(arrived - in_memory, 0), served - read.bytes_before)
-    return Progress(min(pending / read.size, 1), from_storage, read.seconds())
+    arrived = 0
+    if read.bytes_before is not None:
+        in_memory = sum(len(task.outcomes()) * size for task, size in read.tasks) - read.size
+        arrived = min(max(read.bytes(Outcome.OK) - in_memory, 0), served - read.bytes_before)
+    return Progress(min(read.bytes(Outcome.PENDING) / read.size, 1), arrived, read.seconds())

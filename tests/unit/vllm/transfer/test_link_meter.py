@@ -21,6 +21,10 @@ class Task:
         if self.done():
             self._ended = self._clock.now
 
+    def cancel(self):
+        self._outcomes = [Outcome.CANCELLED] * len(self._outcomes)
+        self._ended = self._clock.now
+
     def outcomes(self):
         return self._outcomes
 
@@ -77,6 +81,21 @@ def test_overlapping_reads_count_their_time_once_and_idle_time_not_at_all():
     worker.serve(worker.start(2, 100, is_prefetch=True), 100, after=1)
     worker.clock.now += 50
     assert worker.step() == (3, 3, 3000)
+
+
+def test_a_read_is_not_charged_for_the_calls_that_a_cancelled_one_left_running():
+    worker = Worker()
+    first, _ = (worker.start(read_id, 400, is_prefetch=True) for read_id in range(2))
+    worker.clock.now += 1
+    first.cancel()
+    assert worker.step() == (1, 1, IN_FLIGHT_BYTES)
+
+
+def test_a_read_that_may_have_joined_another_proves_no_rate():
+    worker = Worker()
+    for task in [worker.start(read_id, 100, is_prefetch=True) for read_id in range(2)]:
+        worker.serve(task, 100, after=1)
+    assert worker.meter.take_reading().reads == {0: Progress(0, 1000, 1), 1: Progress(0, 0, 2)}
 
 
 def test_a_small_read_counts_as_its_share_of_a_full_link():

@@ -23,8 +23,10 @@ _WINDOW_S = 2.0
 _LONGEST_WINDOW_S = 10.0
 _WINDOW_ROUNDS = 4
 _SAMPLE_S = 0.05
-# A read that beats the best rate by this factor shows that the earlier samples are out of date.
+# A read that beats the best rate by this factor shows that the earlier samples are out of date. Its
+# own rate takes their place, unless it is so much higher that it may have come from a page cache.
 _RECOVERY = 1.5
+_DOUBTFUL_RECOVERY = 4
 
 
 class Cost(NamedTuple):
@@ -45,7 +47,7 @@ class _Sample:
     full_seconds: float = 0
     bytes: int = 0
 
-    def add(self, other: _Sample | LinkReading, sign: int = 1) -> None:
+    def add(self, other: _Sample, sign: int = 1) -> None:
         self.seconds += sign * other.seconds
         self.full_seconds += sign * other.full_seconds
         self.bytes += sign * other.bytes
@@ -71,14 +73,21 @@ class _RankLink:
         return Cost(size / self._best_rate(), size / likely_rate)
 
     def add(self, reading: LinkReading) -> None:
-        if self.is_known and self._shows_recovery(reading):
-            self._samples, self._total = deque(), _Sample()
-        if not reading.seconds:
-            return
+        if self.is_known:
+            shown, best = self._quickest_read(reading), self._best_rate()
+            if shown >= _RECOVERY * best:
+                self._samples, self._total = deque(), _Sample()
+                if shown < _DOUBTFUL_RECOVERY * best:
+                    self._append(_Sample(EVIDENCE_S, EVIDENCE_S, int(shown * EVIDENCE_S)))
+                return
+        if reading.seconds:
+            self._append(_Sample(reading.seconds, reading.full_seconds, reading.bytes))
+
+    def _append(self, sample: _Sample) -> None:
         if not self._samples or self._samples[-1].full_seconds >= _SAMPLE_S:
             self._samples.append(_Sample())
-        self._samples[-1].add(reading)
-        self._total.add(reading)
+        self._samples[-1].add(sample)
+        self._total.add(sample)
         while self._is_enough_without(self._samples[0]):
             self._total.add(self._samples.popleft(), -1)
 
@@ -86,12 +95,10 @@ class _RankLink:
         """The rate if the reads in flight are about to end, and if more at once cost no time."""
         return (self._total.bytes + self._in_flight) / self._total.full_seconds
 
-    def _shows_recovery(self, reading: LinkReading) -> bool:
-        rate = _RECOVERY * self._best_rate()
-        return any(
-            read.arrived_bytes >= max(rate * read.seconds, self._in_flight / 4)
-            for read in reading.reads.values()
-        )
+    def _quickest_read(self, reading: LinkReading) -> float:
+        """A rate that the link has surely reached, by a read that is large enough to tell."""
+        large = (r for r in reading.reads.values() if 4 * r.arrived_bytes >= self._in_flight)
+        return max((read.arrived_bytes / read.seconds for read in large), default=0)
 
     def _is_enough_without(self, oldest: _Sample) -> bool:
         seconds = self._total.full_seconds - oldest.full_seconds

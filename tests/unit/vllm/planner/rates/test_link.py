@@ -59,6 +59,13 @@ def test_one_quick_read_of_some_size_ends_the_evidence(arrived, seconds, is_forg
     assert link.is_known is not is_forgotten
 
 
+def test_a_read_that_is_only_somewhat_quicker_becomes_the_evidence():
+    link = Link(1)
+    measure(link, 4000)
+    link.add(reading(reads={0: Progress(0, 4096, 0.5)}))
+    assert rates(link)[1] == pytest.approx(8192)
+
+
 def test_a_read_is_queued_until_every_rank_has_ended_it():
     link = Link(2)
     measure(link, 4096)
