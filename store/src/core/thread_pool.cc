@@ -5,7 +5,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <csignal>
-#include <deque>
+#include <map>
 #include <mutex>
 #include <system_error>
 #include <thread>
@@ -17,6 +17,8 @@ namespace ucm {
 namespace {
 
 using WeightedJob = std::pair<std::function<void()>, size_t>;
+// By the started weight at which each job is due. Equal keys keep the order of their insertion.
+using JobQueue = std::multimap<size_t, WeightedJob>;
 
 constexpr std::chrono::milliseconds kStuckAfter{200};
 
@@ -40,8 +42,9 @@ struct ThreadPool::State {
   std::mutex mutex;
   std::condition_variable work;
   std::condition_variable idle;
-  std::deque<WeightedJob> queue;
+  JobQueue queue;
   size_t queued_weight = 0;
+  size_t started_weight = 0;
   std::vector<std::thread> threads;
   size_t busy = 0;
   bool stopped = false;
@@ -58,9 +61,10 @@ struct ThreadPool::State {
     while (true) {
       work.wait(lock, [this] { return stopped || !queue.empty(); });
       if (stopped) return;
-      auto [job, weight] = std::move(queue.front());
+      auto [job, weight] = std::move(queue.begin()->second);
+      queue.erase(queue.begin());
       queued_weight -= weight;
-      queue.pop_front();
+      started_weight += weight;
       ++busy;
       lock.unlock();
       job();
@@ -78,7 +82,7 @@ ThreadPool::ThreadPool(std::string name, size_t max_threads, size_t max_queued)
   state_->max_queued = max_queued;
 }
 
-bool ThreadPool::Submit(std::function<void()> job, size_t weight) {
+bool ThreadPool::Submit(std::function<void()> job, size_t weight, size_t patience) {
   State& s = *state_;
   std::unique_lock lock(s.mutex);
   if (s.stopped || s.queued_weight >= s.max_queued) return false;
@@ -89,7 +93,7 @@ bool ThreadPool::Submit(std::function<void()> job, size_t weight) {
       if (s.threads.empty()) return false;  // Otherwise an existing thread runs the job.
     }
   }
-  s.queue.emplace_back(std::move(job), weight);
+  s.queue.emplace(s.started_weight + patience, WeightedJob(std::move(job), weight));
   s.queued_weight += weight;
   lock.unlock();
   s.work.notify_one();
@@ -98,7 +102,7 @@ bool ThreadPool::Submit(std::function<void()> job, size_t weight) {
 
 void ThreadPool::Stop() {
   State& s = *state_;
-  std::deque<WeightedJob> discarded;
+  JobQueue discarded;
   std::vector<std::thread> threads;
   std::unique_lock lock(s.mutex);
   if (s.stopped) return;

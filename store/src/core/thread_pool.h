@@ -1,5 +1,4 @@
-// A bounded FIFO thread pool that tolerates jobs which never return, such as a read on a stuck
-// mount.
+// A bounded thread pool that tolerates jobs which never return, such as a read on a stuck mount.
 #pragma once
 
 #include <functional>
@@ -18,7 +17,11 @@ class ThreadPool {
   // started. The job must not throw. It must own everything that it uses, because it can outlive
   // the pool. `weight` is how much of `max_queued` the job takes, and only the last job may overrun
   // that.
-  [[nodiscard]] bool Submit(std::function<void()> job, size_t weight = 1);
+  //
+  // Jobs start in order, but for `patience`: a job is placed as if it had come after the pool had
+  // started that much more weight. If each load's jobs have the load's whole weight as patience, a
+  // short load overtakes a long one, equal loads keep their order, and no load starves.
+  [[nodiscard]] bool Submit(std::function<void()> job, size_t weight = 1, size_t patience = 0);
 
   // Discards the queued jobs and joins the threads. If a job is still running after 200 ms, the
   // threads are detached instead.

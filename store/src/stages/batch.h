@@ -20,6 +20,7 @@ struct Batch {
 
   const std::shared_ptr<Task> task;
   const Transfer transfer;
+  const size_t blocks = transfer.Blocks();
   // For each chunk, the number of parts that have been copied to or from the engine.
   mutable std::vector<std::atomic<size_t>> parts_copied;
 };

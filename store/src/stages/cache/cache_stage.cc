@@ -54,7 +54,7 @@ class CacheExecutor : public std::enable_shared_from_this<CacheExecutor> {
     const auto key = SharedReads::KeyOf(chunk, chunk.memory().all_parts());
     return reads_.Join(key, chunk, [&] {
       return fetch_pool_.Submit([self, key, chunk] { self->Fetch(key, chunk); },
-                                chunk.in_task.blocks);
+                                chunk.in_task.blocks, chunk.batch->blocks);
     });
   }
 

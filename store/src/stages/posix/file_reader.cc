@@ -192,7 +192,7 @@ bool FileReader::Queue(const std::shared_ptr<void>& stage, Directory& directory,
   return reads_.Join(SharedReads::KeyOf(chunk, chunk.transfer().parts), chunk, [&] {
     return threads_.Submit(
         [this, stage, &directory, chunk] { Read(*this, stage, chunk).Run(directory); },
-        chunk.in_task.blocks);
+        chunk.in_task.blocks, chunk.batch->blocks);
   });
 }
 

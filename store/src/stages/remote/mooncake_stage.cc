@@ -235,7 +235,7 @@ class MooncakeExecutor : public std::enable_shared_from_this<MooncakeExecutor> {
   bool QueueFetch(const Chunk& chunk, const Status& cause) {
     NoteFallback(cause);
     return fetch_pool_.Submit([self = shared_from_this(), chunk] { self->Fetch(chunk); },
-                              chunk.in_task.blocks);
+                              chunk.in_task.blocks, chunk.batch->blocks);
   }
 
   // Loads a chunk from the next stage. Fetches have their own buffers, so that trouble in one stage

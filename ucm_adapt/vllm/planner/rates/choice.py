@@ -47,7 +47,6 @@ class Queues(NamedTuple):
 
     compute_s: float = 0  # a load costs nothing while the engine has this to do
     reads: Cost = Cost()
-    loads: int = 0  # that requests are waiting for
 
 
 class Choice:
@@ -88,13 +87,12 @@ class Choice:
 
     def is_late(self, load_s: float, compute_s: float, ahead: Queues) -> bool:
         """Whether a load clearly arrives later than the same tokens could be computed."""
-        margin = MARGIN
-        # A link that pays may still have a queue. But a request that computes instead takes the
-        # engine from each request whose load ends meanwhile, so their delay counts too.
+        # A link that pays may still have a queue. But the store lets a short load overtake a long
+        # one, and a request that computed instead would take the engine from all the others.
         if load_s <= MARGIN * compute_s:
-            margin += ahead.loads
+            return False
         wait_s = ahead.reads.at_best + load_s - ahead.compute_s
-        return wait_s > max(margin * compute_s, compute_s + MIN_LOSS_S)
+        return wait_s > max(MARGIN * compute_s, compute_s + MIN_LOSS_S)
 
     def is_short(self, hit: Hit) -> bool:
         return hit.end - hit.in_memory <= SHORT_TOKENS

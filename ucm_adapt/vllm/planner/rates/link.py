@@ -1,8 +1,8 @@
 """What the workers are reading from storage, and how long reads take there.
 
-The *link* is the way from storage to a worker. Loads and prefetches share it, in the order in which
-they started. Blocks in a memory tier do not use it. A request needs all its ranks, so every time
-here is that of the slowest.
+The *link* is the way from storage to a worker. Loads and prefetches share it. They are taken to go
+in the order in which they started, although the store lets a short one overtake. Blocks in a memory
+tier do not use the link. A request needs all its ranks, so every time here is that of the slowest.
 """
 
 from __future__ import annotations

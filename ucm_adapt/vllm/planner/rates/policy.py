@@ -170,10 +170,8 @@ class LoadPolicy:
         hit = load.hit
         if hit.is_handoff or self._choice.is_short(hit) or self._clock() < load.kept_until:
             return False
-        # A link that pays is left to work through its queue, which `offer` has allowed for.
-        load_s = read.cost.at_best
         compute_s = self._prefill.seconds(self._kept_if_ended(hit, read), hit.end)
-        return load_s > MARGIN * compute_s and self._choice.is_late(load_s, compute_s, ahead)
+        return self._choice.is_late(read.cost.at_best, compute_s, ahead)
 
     def _kept_if_ended(self, hit: Hit, read: PendingRead) -> int:
         if not self._groups.is_single_full_attention:
@@ -204,7 +202,7 @@ class LoadPolicy:
         reads = ahead.reads.plus(read.cost)
         if (load := self._loads.get(read.request_id)) is None:
             return ahead._replace(reads=reads)
-        return Queues(ahead.compute_s + self._rest_s(load.hit), reads, ahead.loads + 1)
+        return Queues(ahead.compute_s + self._rest_s(load.hit), reads)
 
     def _ready_s(self) -> float:
         """The time of the prefills that wait for nothing but the engine."""

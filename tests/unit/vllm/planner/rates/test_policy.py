@@ -53,11 +53,16 @@ class TestOffers:
         assert [world.start(hit(str(n))).end for n in range(20)] == [LONG] * 20
         assert world.policy.end_step() == []
 
-    def test_a_small_hit_does_not_queue_behind_a_large_one(self):
+    def test_a_link_that_pays_takes_a_small_hit_beside_a_large_one(self):
         world = World(25_000)
         world.start(hit("large", 128_000))
-        assert world.end_of(hit("small", 2048)) == 0
-        assert world.end_of(hit("sharing", 2048, head=b"large")) == 2048
+        assert world.end_of(hit("small", 2048)) == 2048
+
+    def test_a_hit_does_not_count_the_read_that_it_shares_as_a_queue(self):
+        world = World(9500)
+        world.start(hit("large", is_handoff=True))
+        assert world.end_of(hit("other", 1024)) == 0
+        assert world.end_of(hit("sharing", 1024, head=b"large")) == 1024
 
     @pytest.mark.parametrize(
         ("next_prompt", "loads"), [(LONG, True), (4 * LONG, False), (0, False)]
