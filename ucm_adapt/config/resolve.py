@@ -84,7 +84,8 @@ class _Resolver:
             store = self._store_config(all_values, root)
         if top_values.pop(sparse.KEY, None):
             top_values["sparse"] = sparse.read(top[sparse.KEY], self._read_section, self.warn)
-        return Settings(store, **top_values, warnings=tuple(self._warnings))
+        given = frozenset(top_values)
+        return Settings(store, **top_values, warnings=tuple(self._warnings), given=given)
 
     def _read_connectors(self, connectors: Node) -> StoreConfig:
         if not isinstance(connectors.value, list) or len(connectors.value) != 1:

@@ -34,6 +34,8 @@ class Settings:
     sparse: SparseConfig | None = None
     chunk_tokens: int = setting(256, minimum=1, maximum=4096)
     load_policy: str = setting("auto", choices=("auto", "always"))
+    # Not a setting: the top-level keys that the configuration has, even if with their defaults.
+    given: frozenset[str] = field(default=frozenset(), compare=False)
 
     def as_mapping(self) -> dict[str, Any]:
         """Every setting that has a value, in the short form that `read_mapping` accepts."""

@@ -87,10 +87,12 @@ def read_entries(entries: Mapping[str, document.Node], where: str) -> Settings:
 
 def _unused_setting_warnings(settings: Settings) -> list[str]:
     defaults = Settings(settings.store)
+    # The default of this one asks for something too, which SGLang does not do.
+    asked = settings.given & {"load_policy"}
     warnings = [
         f"{key} has no effect: {reason}"
         for key, reason in _UNUSED_SETTINGS.items()
-        if getattr(settings, key) != getattr(defaults, key)
+        if key in asked or getattr(settings, key) != getattr(defaults, key)
     ]
     warnings += [
         f"{field.name} has no effect: {_UNUSED_STORE_SETTINGS[field.name]}"

@@ -28,6 +28,8 @@ def test_the_launch_line_wins_over_the_file_and_says_so(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("key", "value", "named"),
     [
+        ("load_policy", "always", "load_policy"),
+        ("load_policy", "auto", "load_policy"),
         ("cuda_copy", "plain", "cuda_copy"),
         ("copy_timeout_ms", 100, "copy_timeout_ms"),
         ("file_storage_path", "/files", "--file-storage-path"),
