@@ -12,6 +12,7 @@ from tests.block_files import block_files, forge_zeroed_kv
 from tests.cpu_engines.models import prompt
 from tests.scenarios.asking import NEW_TOKENS, ask, hit
 from tests.sglang.launching import serve
+from tests.sglang.stored_layout import assert_describes_the_models_kv
 from tests.waiting import until
 from ucm_adapt.chain import TokenChain, owner_tag
 
@@ -66,6 +67,11 @@ def test_a_request_leaves_its_chunks_and_tails_only_where_its_prompt_and_answer_
     assert sorted(files) == [256, 512, 688, 700, ANSWER_END]
     assert {path.suffix for path in files.values()} == {f".{owner_tag('a').hex()}"}
     assert server.transferred("save")[0] - before == len(PROMPT) + ANSWER_END - 688
+
+
+def test_each_chunk_describes_its_bytes(server, model, store):
+    save_and_flush(server, PROMPT, 1)
+    assert_describes_the_models_kv(block_files(store), model, PROMPT)
 
 
 def test_a_repeated_prompt_and_a_next_turn_hit_to_the_very_token(server, model):

@@ -14,8 +14,10 @@ from tests.cpu_engines.adapters import make_adapter, merged
 from tests.cpu_engines.models import IMAGE_TOKEN
 from tests.cpu_engines.serving import StartError
 from tests.cpu_engines.sglang_server import backend, has_model
+from tests.layouts import read_chunk
 from tests.scenarios.asking import BLOCK, hit, save, three_blocks
 from tests.sglang.launching import UNPATCHED, dynamic, serve, serve_with
+from tests.sglang.stored_layout import assert_describes_the_models_kv
 from tests.waiting import until
 
 pytestmark = pytest.mark.full
@@ -64,22 +66,31 @@ def test_a_server_with_no_patches_shares_what_it_safely_can(model, store, tmp_pa
     ("kind", "name", "pipeline"),
     [
         ("dense", "layer_first", "Cache|Posix"),
-        ("dense", "page_first_direct", "Cache|Compress|Posix"),
-        ("dense", "page_head", "Compress|Posix"),
+        ("dense", "page_first", "Cache|Compress|Posix"),
+        ("dense", "page_first_direct", "Posix"),
+        ("dense", "page_head", "Posix"),
         ("mla", "layer_first", "Posix"),
-        ("mla", "page_first_direct", "Posix"),
+        ("mla", "page_first_direct", "Compress|Posix"),
     ],
 )
 def test_each_layout_and_pipeline_hits(model_of, store, kind, name, pipeline):
     model = model_of(kind)
     with serve(model, store, *layout(name), store_pipeline=pipeline) as server:
-        save(server, model, store, PROMPT)
+        files = save(server, model, store, PROMPT)
         server.flush()
         hit(server, model, OTHER)  # this overwrites the host pages that PROMPT had
         assert hit(server, model, PROMPT) == 3 * BLOCK
     (manifest,) = store.glob("*/*/manifest.json")
     (rank,) = json.loads(manifest.read_text())["fields"]["ranks"]
     assert rank["kv_layout"]["kv"]["layout"] == name
+    if kind == "mla":
+        (array,) = json.loads(read_chunk(files[0])[0])["arrays"]
+        assert (array["layers"], array["channels"]) == (
+            [0, 1, 2, 3],
+            [["latent", 48], ["rotary", 16]],
+        )
+    elif "Compress" not in pipeline:
+        assert_describes_the_models_kv(files, model, PROMPT[: 3 * BLOCK])
 
 
 def test_states_hit_in_the_other_layout_that_has_them(model_of, store):

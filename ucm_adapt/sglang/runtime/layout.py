@@ -24,7 +24,7 @@ _AXES = {
 }
 
 
-def heads_of(model: torch.nn.Module, rank: int, ranks: int) -> Heads | None:
+def heads_of(model: torch.nn.Module, config: object, rank: int, ranks: int) -> Heads | None:
     """Returns the KV heads of one of the `ranks` that serve the same requests.
 
     If there are more ranks than heads, neighbouring ranks hold the same head. That is certain only
@@ -43,6 +43,9 @@ def heads_of(model: torch.nn.Module, rank: int, ranks: int) -> Heads | None:
     if len(divisions) != 1:
         return None
     ((total, held, replicas),) = divisions
+    # On a CPU, SGLang adds empty heads instead, and notes the true number in the configuration.
+    if vars(config).get("original_total_num_kv_heads", total) != total:
+        return None
     return Heads(rank // replicas * held, held, total) if total * replicas == held * ranks else None
 
 

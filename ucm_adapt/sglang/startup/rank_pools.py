@@ -39,7 +39,7 @@ def open_pools(
     runner = scheduler.tp_worker.model_runner
     rank: int = config.tp_rank
     is_latent = support.is_replicated(config)
-    heads = layout.heads_of(runner.model, rank, config.tp_size)
+    heads = layout.heads_of(runner.model, runner.model_config.hf_text_config, rank, config.tp_size)
     # The number of neighbouring ranks that hold the same KV. States are each rank's own.
     replicas = 1
     if is_latent:
