@@ -67,9 +67,7 @@ class Prefetch:
         try:
             yield
         finally:
-            load.is_open = False
-            if load.progress is not None:
-                load.progress.close()
+            load.close()
 
     def load(
         self,
@@ -172,3 +170,10 @@ class _Load:
         self.progress: Generator[int, None, None] | None = None
         self.arrived = 0  # from chunks
         self.given = 0  # to SGLang, from any source
+
+    def close(self) -> None:
+        self.is_open = False
+        # The function may refer to SGLang's operation, which is all that keeps this plan alive.
+        self.is_abandoned = lambda: True
+        if self.progress is not None:
+            self.progress.close()

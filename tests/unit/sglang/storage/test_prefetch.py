@@ -3,6 +3,7 @@
 import random
 import tempfile
 import threading
+import weakref
 
 import pytest
 from hypothesis import given
@@ -129,6 +130,19 @@ def test_no_read_lands_after_the_span_of_a_load_that_is_abandoned(rank, batch):
     rank.faults.heal()
     rank.store.close()
     assert rank.host[KV] == before
+
+
+def test_a_finished_load_does_not_keep_its_operation_alive(rank):
+    """A plan lives as long as its operation, so a reference back would keep both for ever."""
+    rank.save(TOKENS[:300])
+    prefetch, keys = rank.prefetch(TOKENS[:301])
+    indices = rank.allocate(KV, [bytes(PAGE_BYTES)] * len(keys))
+    operation = threading.Event()
+    with prefetch.loading(keys, indices, operation.is_set):
+        assert prefetch.load(KV, keys[:128], indices[:128]) == 128
+    reference = weakref.ref(operation)
+    del operation
+    assert reference() is None
 
 
 @pytest.mark.parametrize("page_size", [1, 4, 64])
