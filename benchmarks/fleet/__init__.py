@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.fleet import sweep
 from benchmarks.fleet.contenders import Contender, NoCache, Ours, Peer
 from benchmarks.fleet.hardware import NFS, NVME, SLOW_LINK, Storage
-from benchmarks.fleet.runs import Figures, Run, Runner
+from benchmarks.fleet.runs import PEAK, STEADY, Figures, Run, Runner
 from benchmarks.fleet.simulator import Simulator, in_memory
 from benchmarks.fleet.trace import middle_slice
 from benchmarks.results import Row, at_least, at_most
@@ -19,9 +19,6 @@ from ucm_adapt.cli.arguments import count
 from ucm_adapt.tools.bench.workload import BenchError
 
 STORAGES = {"nvme": NVME, "nfs": NFS, "slow": SLOW_LINK}
-# The requests that arrive in a second. The first token is timed at a rate that the GPU can keep up
-# with, even without a cache. The throughput is measured at the trace's own rate, which it cannot.
-STEADY, PEAK = 1.0, 3.4
 # How much worse than no cache we may be, where storage is too slow to pay.
 TOLERANCE = 1.1
 # How far a run may fall behind the model for want of CPU, in percent.

@@ -17,12 +17,15 @@ from benchmarks.fleet.requests import Answer, Arrival
 from benchmarks.fleet.simulator import Simulator, in_memory
 from benchmarks.fleet.trace import Slice
 
+# The requests that arrive in a second. The first token is timed at a rate that the GPU can keep up
+# with, even without a cache. The throughput is measured at the trace's own rate, which it cannot.
+STEADY, PEAK = 1.0, 3.4
 # A run is cut off after this long for each of its requests, and this long besides.
 _LIMIT_PER_REQUEST_S, _GRACE_S = 1, 20
 
 
 class Run(NamedTuple):
-    """`per_s` requests arrive each second. The run ends when each has its first token."""
+    """`per_s` requests arrive each second. Only a run at `PEAK` waits for the last answer's end."""
 
     contender: Contender
     storage: Storage | None
@@ -94,10 +97,10 @@ def _serve(case: tuple[Run, Path, Slice]) -> Figures:
         shutil.copytree(warm_store, directory, dirs_exist_ok=True)
         with serving(run.contender, directory, run.storage) as server:
             cpu_s = time.process_time()
-            answers = server.serve(arrivals, limit_s, to_the_end=False)
+            answers = server.serve(arrivals, limit_s, to_the_end=run.per_s == PEAK)
             cpu_s, traffic = time.process_time() - cpu_s, storage.traffic()
             lateness = storage.lateness() if run.storage else 0
-    figures = summarise(arrivals, answers, limit_s, server.gpu_starved_s)
+    figures = summarise(arrivals, answers, server.served_s, server.gpu_starved_s)
     figures = figures._replace(storage_lateness=lateness)
     moved = (
         f"; read {traffic.read_bytes / 1e9:.0f} GB and wrote {traffic.written_bytes / 1e9:.0f} GB "
@@ -115,11 +118,11 @@ def _serve(case: tuple[Run, Path, Slice]) -> Figures:
 
 
 def summarise(
-    arrivals: Sequence[Arrival], answers: Sequence[Answer], limit_s: float, starved_s: float
+    arrivals: Sequence[Arrival], answers: Sequence[Answer], seconds: float, starved_s: float
 ) -> Figures:
+    """`seconds` is the length of the run."""
     pairs = list(zip(arrivals, answers, strict=True))
-    waits = [limit_s - r.at_s if a.first_token_s is None else a.first_token_s for r, a in pairs]
-    seconds = max(arrival.at_s + wait for arrival, wait in zip(arrivals, waits, strict=True))
+    waits = [seconds - r.at_s if a.first_token_s is None else a.first_token_s for r, a in pairs]
     started = [(len(r.prompt), a) for r, a in pairs if a.first_token_s is not None]
     prompt_tokens = sum(tokens for tokens, _ in started)
     return Figures(

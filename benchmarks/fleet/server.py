@@ -101,6 +101,7 @@ class Server:
 
     def __init__(self, kv_transfer: dict[str, Any] | None, gpu: Gpu) -> None:
         self._gpu = gpu
+        self.served_s = 0.0  # The length of the last `serve`.
         self.gpu_busy_s = 0.0
         self.computed_tokens = 0
         # The time between steps that were meant to run back to back.
@@ -158,6 +159,7 @@ class Server:
                 self._step()
             else:
                 time.sleep(min(coming[0][0].at_s, limit_s) - elapsed)
+        self.served_s = time.monotonic() - start
         return answers
 
     def settle(self, limit_s: float = 600) -> None:
