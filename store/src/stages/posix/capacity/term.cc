@@ -9,7 +9,7 @@ namespace {
 
 // Writers get the room up to this share of the limit.
 constexpr double kCeiling = 1.03;
-// The collector aims to report whenever this share of the capacity has been written.
+// The collector aims to report whenever this share of the limit has been written.
 constexpr double kReportEvery = 0.0025;
 constexpr double kPauseGrowth = 1.25;
 constexpr Clock::duration kShortestReportPause = std::chrono::milliseconds(10);
@@ -59,7 +59,6 @@ Report Term::Review(const Tally& own) {
   others_bytes_ = double(census.others_bytes);
   const double tallied = double(census.others_bytes) + double(own.written_bytes);
   const double written = tallied - std::exchange(tallied_bytes_, tallied);
-  AdjustPause(census, written);
 
   Report report{.capacity_bytes = census.capacity_bytes,
                 .largest_capacity_bytes = census.largest_capacity_bytes,
@@ -89,6 +88,7 @@ Report Term::Review(const Tally& own) {
     orders.limit_bytes = double(report.limit_bytes);
   }
   evictor_.Give(orders);
+  AdjustPause(census, written, double(report.limit_bytes));
   return report;
 }
 
@@ -130,9 +130,9 @@ double Term::Room(const Report& report, double free_bytes, double written_bytes)
   return std::min({std::max(room, credit_bytes_), most, free_bytes});
 }
 
-void Term::AdjustPause(const Census& census, double written_bytes) {
+void Term::AdjustPause(const Census& census, double written_bytes, double limit_bytes) {
   const Timing& timing = context_.timing;
-  const double aim = kReportEvery * double(census.capacity_bytes);
+  const double aim = kReportEvery * limit_bytes;
   const double factor = aim > 0 && written_bytes > aim ? aim / written_bytes : kPauseGrowth;
   pause_ =
       std::chrono::duration_cast<Clock::duration>(pause_ * (census.has_newcomers ? 0 : factor));

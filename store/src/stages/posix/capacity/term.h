@@ -40,7 +40,7 @@ class Term {
  private:
   double FreeBytes();
   double Room(const Report& report, double free_bytes, double written_bytes);
-  void AdjustPause(const Census& census, double written_bytes);
+  void AdjustPause(const Census& census, double written_bytes, double limit_bytes);
 
   const Context context_;
   TallyReader tallies_;
