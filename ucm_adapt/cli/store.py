@@ -66,7 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             "--stored-format",
             type=int,
             choices=(1, 2),
-            help="only the namespaces in this format; earlier releases wrote format 1",
+            help="only the namespaces in this format: 2 has chunks, and 1 single blocks",
         )
         if name == "prune":
             action.epilog = "With --namespace or --stored-format alone, whole namespaces go."

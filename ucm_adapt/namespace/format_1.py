@@ -1,8 +1,8 @@
-"""Finds the namespace in which earlier releases stored a launch's blocks, in format 1.
+"""Finds the namespace that has a launch's blocks in format 1.
 
 A server only reads that namespace, for its blocks and its policy file. The id is frozen: it hashes
 the fields that are listed here, by `keys.Namespace.of`, and the blocks are named by `keys.Chain`.
-The tests hold all three, and the weights' fingerprint, to what the last release wrote.
+The tests hold all three, and the weights' fingerprint, to what format 1 has stored.
 
 Format 1 hashed a few settings that do not shape KV. So a launch whose own id is not stored can read
 an *equivalent* namespace, which differs only in such settings.
@@ -23,16 +23,21 @@ from ucm_adapt.store.manifests import Manifest, differences
 from ucm_adapt.store.storage_calls import call_on_roots
 
 _LOGGED_FIELDS = 6
-# The fields of format 1's id. Never add to these sets. The last three names in each are those that
-# keep a launch away from blocks which the last release stored for other KV, or stored wrongly.
+# The fields that format 1's servers hashed, at the top level and for each rank. Never add to these.
 _SERVER_FIELDS = {
     *("engine", "cache_namespace", "block_tokens", "dtype", "quantization", "model_config"),
     *("max_model_len", "ranks", "sliding_window", "draft", "kv_cache_dtype", "attention_ranks"),
-    *("settings", "max_model_len_is_fitted", "enable_kv_nz"),
 }
 _RANK_FIELDS = {
     *("weights", "draft_weights", "attention_backends", "kv_layout", "kv_cache_dtype"),
-    *("cache_groups", "derived_model_config", "attn_temperature_tuning", "rescales_positions"),
+    "cache_groups",
+}
+# Only an unusual launch has one of these, such as one with --model-impl transformers. The first
+# servers left them out, and so mixed that launch's KV with the usual launch's. Hashing them too
+# gives it another id, under which it finds only the blocks of servers that also hashed them.
+_SEPARATING_FIELDS = {
+    *("settings", "max_model_len_is_fitted", "enable_kv_nz"),
+    *("derived_model_config", "attn_temperature_tuning", "rescales_positions"),
 }
 
 
@@ -98,7 +103,8 @@ def _later_fields(fields: Fields) -> list[str]:
     beside `chunk_tokens`.
     """
     of_ranks = {name for rank in fields["ranks"] for name in rank}
-    return sorted((fields.keys() - _SERVER_FIELDS) | (of_ranks - _RANK_FIELDS))
+    unhashed = (fields.keys() - _SERVER_FIELDS) | (of_ranks - _RANK_FIELDS)
+    return sorted(unhashed - _SEPARATING_FIELDS)
 
 
 def _has_the_only_policy_file(store: StoreConfig, namespace: bytes, own: bytes) -> bool:

@@ -12,10 +12,10 @@ from tests.cpu_engines import models
 from tests.cpu_engines.models import make_model, prompt
 from tests.cpu_engines.server import Server, connector
 from tests.engines.support.llm import running_llm
+from tests.engines.support.namespaces import namespace_id
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.model import length_scaling
 from ucm_adapt.vllm.namespace import derived
-from ucm_adapt.vllm.namespace.fields import namespace_of
 
 DYNAMIC = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
 LONG_ROPE = {
@@ -145,7 +145,7 @@ def test_llama_4s_temperature_tuning_splits_the_cache_across_processes(tmp_path,
 def id_of(template, ranks, **changes):
     changes = {f"model_config.{name}": value for name, value in changes.items()}
     ranks = [rank | {"attention_backends": ["any"]} for rank in ranks]
-    return namespace_of(template.configure(connector({}), changes), 16, ranks, "").id
+    return namespace_id(template.configure(connector({}), changes), 16, ranks)
 
 
 def test_what_a_model_from_outside_vllm_derives_is_keyed(template):

@@ -21,9 +21,10 @@ from tests.cpu_engines.server import connector
 from tests.engines.support.harness import BLOCK
 from tests.engines.support.inputs import answer_with, with_media_item
 from tests.engines.support.llm import running_llm
+from tests.engines.support.namespaces import namespace_id
 from ucm_adapt.compat.settings.table import Entry, Treatment, table_of
 from ucm_adapt.errors import UcmError, UnsupportedError
-from ucm_adapt.vllm.namespace.fields import image_settings, namespace_of
+from ucm_adapt.vllm.namespace.fields import image_settings
 from ucm_adapt.vllm.startup import engine_settings, other_connectors, support
 from ucm_adapt.vllm.worker import lora
 
@@ -133,7 +134,7 @@ def configured(template, changes):
 
 def namespace(template, changes=(), backends=("A",)):
     ranks = [{"attention_backends": list(backends)}]
-    return namespace_of(configured(template, dict(changes)), BLOCK, ranks, "").id
+    return namespace_id(configured(template, dict(changes)), BLOCK, ranks)
 
 
 def test_backends_that_trade_layers_do_not_share(template):

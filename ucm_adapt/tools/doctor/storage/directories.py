@@ -147,7 +147,7 @@ def assess_space(topic: Topic, free: int, total: int, config: StoreConfig) -> Fi
 
 def _format_1_findings(topic: Topic, root: str) -> Iterator[Finding]:
     if found := len(names.directories(Path(root, names.FORMAT_1.top), names.NAMESPACE)):
-        text = f"an earlier release left {counted(found, 'namespace')} in format 1, which servers "
+        text = f"it has {counted(found, 'namespace')} in format 1, which servers "
         text += "also read; `ucm-adapt store prune --stored-format 1` removes that"
         yield topic.ok(text, format_1_namespaces=found)
 
