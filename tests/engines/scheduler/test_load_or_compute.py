@@ -16,7 +16,7 @@ from tests.engines.support.harness import BLOCK, ucm
 from tests.engines.support.oracle import prompt
 from tests.engines.support.rates import set_rates
 from tests.waiting import until
-from ucm_adapt.vllm.planner.rates import choice, probes, write_backlog
+from ucm_adapt.vllm.planner.rates import choice, speed_checks, write_backlog
 
 pytestmark = pytest.mark.usefixtures("patched")
 
@@ -152,7 +152,7 @@ def test_the_followers_of_an_ended_load_share_what_its_leader_computes(
     assert front.totals("posix_stored_blocks") == [0] and "fell short" not in caplog.text
 
 
-def test_a_probe_notices_that_storage_has_recovered(restart):
+def test_a_speed_check_notices_that_storage_has_recovered(restart):
     engine, _ = restart(stored=2)
     set_rates(engine, load=100, prefill=20_000)
     assert engine.answer(PROMPTS[0]).cached_tokens == 0
@@ -176,7 +176,7 @@ def test_waiting_loads_leave_half_of_the_pool_to_other_requests(restart):
 
 
 @pytest.mark.parametrize("pipeline", ["Cache|Posix", "Posix"])
-def test_slow_storage_gets_whole_heads_and_the_memory_tier_everything(
+def test_slow_storage_gets_whole_prefixes_and_the_memory_tier_everything(
     start, store, caplog, monkeypatch, pipeline
 ):
     monkeypatch.setattr(write_backlog, "BEHIND_S", 0.2)
@@ -196,10 +196,35 @@ def test_slow_storage_gets_whole_heads_and_the_memory_tier_everything(
     assert 0 < files < len(prompts) * TOKENS // CHUNK and "only the start" in caplog.text
 
     other, no_save = start(**LONG), {"params": {"ucm_save": False}}
-    heads = [other.answer(tokens, **no_save).cached_tokens for tokens in prompts]
-    assert sum(heads) == files * CHUNK
+    prefixes = [other.answer(tokens, **no_save).cached_tokens for tokens in prompts]
+    assert sum(prefixes) == files * CHUNK
     if "Cache" in pipeline:
         assert engine.answer(prompts[-1], **no_save).cached_tokens == TOKENS
+
+
+def test_a_repeat_of_a_prompt_writes_what_went_only_to_memory(start, store, monkeypatch):
+    engine = start(**LONG)
+    with monkeypatch.context() as patch:
+        patch.setattr(write_backlog.WriteBacklog, "has_room", lambda *_: False)
+        engine.answer(PROMPTS[0])
+    assert not block_files(store)
+    repeat = engine.add(PROMPTS[0])
+    engine.await_lookups()
+    engine.drain()
+    assert repeat.cached_tokens == start(**LONG).answer(PROMPTS[0]).cached_tokens == TOKENS
+
+
+@pytest.mark.parametrize("kind", ["mla"])
+@pytest.mark.parametrize("is_behind", [False, True])
+def test_kv_that_one_rank_writes_is_in_every_ranks_memory(start, store, monkeypatch, is_behind):
+    monkeypatch.setattr(write_backlog.WriteBacklog, "has_room", lambda *_: not is_behind)
+    engine, tokens = start(ranks=2), prompt(6 * BLOCK + 5)
+    engine.answer(tokens)
+    assert sum(rank.transfers.save_counts.total() for rank in engine.ranks) == len(
+        block_files(store)
+    )
+    assert len(block_files(store)) == (0 if is_behind else 6)
+    assert engine.answer(tokens).cached_tokens == 6 * BLOCK and reads(engine) == 0
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SCHEDULES", 6))))
@@ -223,7 +248,7 @@ def test_no_schedule_on_a_changing_link_gives_wrong_kv_or_leaks_a_block(
     # Without these allowances, even the short loads of short prompts are declined and ended.
     for name in "SHORT_TOKENS", "MIN_LOSS_S", "_MIN_GAIN_S":
         monkeypatch.setattr(choice, name, 1e-9)
-    monkeypatch.setattr(probes, "_SHORTEST_LOAD_PAUSE_S", 0.05)
+    monkeypatch.setattr(speed_checks, "_SHORTEST_LOAD_PAUSE_S", 0.05)
     monkeypatch.setattr(write_backlog, "BEHIND_S", 0.01)
     monkeypatch.setattr(write_backlog, "_HORIZON", 0.0001)
     engine, front = start_with_metrics(

@@ -13,5 +13,5 @@ The other modules serve those:
     Lookups     prefix_lookup, format_1_lookup, tiers, memory_index, prefetches, handoff,
                 state_boundary, lora_keys
     Loads       load_choices, rates/, layerwise_guard, quarantine
-    Saves       save_schedule, save_heads, chunk_ends, save_pins, saved_windows, prefix_repair
+    Saves       save_schedule, save_prefixes, chunk_ends, save_pins, saved_windows, prefix_repair
 """

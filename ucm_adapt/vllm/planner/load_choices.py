@@ -17,7 +17,7 @@ from ucm_adapt.vllm.planner.rates.choice import Hit
 from ucm_adapt.vllm.planner.rates.link import Link
 from ucm_adapt.vllm.planner.rates.policy import LoadPolicy, Offer, PolicyOptions
 from ucm_adapt.vllm.planner.rates.prefill_rate import PrefillRate
-from ucm_adapt.vllm.planner.rates.verdict import Verdict
+from ucm_adapt.vllm.planner.rates.rate_report import RateReport
 from ucm_adapt.vllm.planner.request_state import RequestState
 from ucm_adapt.vllm.planner.tiers import Tiers
 
@@ -52,7 +52,7 @@ class LoadChoices:
         )
         sizes = PolicyOptions(pool_blocks, options.in_flight_tokens(groups), options.may_prefetch)
         self._policy = LoadPolicy(groups, rate, self._link, remaining, sizes)
-        self._verdict = Verdict(groups, rate, self._link, metrics, options.always_loads)
+        self._report = RateReport(groups, rate, self._link, metrics, options.always_loads)
         self._unasked: dict[str, RequestState] = {}  # the requests with no blocks yet, in order
         self._offers: dict[str, Offer] = {}  # by request id, until the request runs
 
@@ -102,10 +102,10 @@ class LoadChoices:
             return
         load = self._hit(request, request.local_hit + tokens)
         if any(load.blocks.values()):
-            self._link.start(request.id, load.head, load.blocks, is_prefetch=False)
+            self._link.start(request.id, load.first_chunk, load.blocks, is_prefetch=False)
         offer = self._offers.get(request.id)
         if offer is not None:
-            self._policy.on_started(load, offer.is_probe)
+            self._policy.on_started(load, offer.is_speed_check)
 
     def on_load_ended(self, request: RequestState) -> None:
         self._policy.on_arrived(request.id)
@@ -124,9 +124,9 @@ class LoadChoices:
             return end
         return self._policy.prefetch_end(self._hit(request, end), tokens_ahead)
 
-    def probe_tokens(self, declined: Hit) -> int:
+    def speed_check_tokens(self, declined: Hit) -> int:
         """How many tokens of a declined hit to prefetch, to see whether storage has recovered."""
-        return self._policy.prefetch_probe(declined)
+        return self._policy.speed_check_tokens(declined)
 
     def unread(self, request: RequestState, end: int) -> dict[int, range]:
         """For each group, the blocks of a hit that ends at `end` which only storage has."""
@@ -144,7 +144,7 @@ class LoadChoices:
     def end_step(self) -> tuple[list[Read], list[str]]:
         """The reads that start in this step, and the requests whose loads have fallen behind."""
         if self._tiers.has_storage:
-            self._verdict.update()
+            self._report.update()
         behind = self._policy.end_step()
         for request_id in behind:
             self._link.remove(request_id)
@@ -154,11 +154,11 @@ class LoadChoices:
         self._link.add(reading)
 
     def _hit(self, request: RequestState, end: int) -> Hit:
-        unread, lookup, head = self.unread(request, end), request.lookup.best, b""
+        unread, lookup, first_chunk = self.unread(request, end), request.lookup.best, b""
         starts = (at.start * self._groups[group].block_tokens for group, at in unread.items())
         for group, positions in itertools.islice(unread.items(), 1):
             assert lookup is not None
-            head = _chunk_name(lookup, group, positions.start)
+            first_chunk = _chunk_name(lookup, group, positions.start)
         awaits_handoff = request.params.last_block is not None and self._options.handoff_timeout > 0
         return Hit(
             request.id,
@@ -167,7 +167,7 @@ class LoadChoices:
             end,
             len(request.inputs.tokens),
             {group: len(positions) for group, positions in unread.items()},
-            head,
+            first_chunk,
             is_handoff=awaits_handoff or self._options.only_decodes,
         )
 

@@ -15,8 +15,8 @@ from ucm_adapt.vllm.planner.request_state import RequestState
 
 # How many requests at the front of the queue have their blocks prefetched.
 PREFETCH_AHEAD = 4
-# A probe goes under this name instead of its request's, so that it outlives the request.
-_PROBE = "ucm-adapt probe"
+# A speed check goes under this name instead of its request's, so that it outlives the request.
+_SPEED_CHECK = "ucm-adapt speed check"
 
 
 class Prefetches:
@@ -32,7 +32,7 @@ class Prefetches:
         # By request id, in order of arrival: the token up to which it is prefetched, once it is.
         self._ends: dict[str, int | None] = {}
         self._about_to_load: set[str] = set()
-        self._probe: list[BlockRun] = []  # it starts in this step, if no other read does
+        self._speed_check: list[BlockRun] = []  # it starts in this step, if no other read does
         # These two go in the next plan.
         self._planned: list[Hint] = []
         self._cancelled: list[str] = []
@@ -50,10 +50,10 @@ class Prefetches:
     def on_declined(self, request: RequestState, hit: Hit) -> None:
         """The request computes some of its hit, so its prefetch is only in the way."""
         self._cancelled.append(request.id)
-        if tokens := self._choices.probe_tokens(hit):
+        if tokens := self._choices.speed_check_tokens(hit):
             unread, groups = self._choices.unread(request, hit.end), self._groups
             first = {g: at[: -(-tokens // groups[g].block_tokens)] for g, at in unread.items()}
-            self._probe = _runs(request, first)
+            self._speed_check = _runs(request, first)
 
     def take(self, requests: Mapping[str, RequestState]) -> tuple[list[Hint], list[str]]:
         """The prefetches to start in this step, and the requests whose prefetches to cancel."""
@@ -64,9 +64,9 @@ class Prefetches:
                 end = self._ends[request_id] = self._prefetch(request, tokens_ahead)
             tokens_ahead.append(range(end or request.local_hit, len(request.inputs.tokens)))
         self._about_to_load.clear()
-        if self._probe and self._choices.is_link_idle:
-            self._start(_PROBE, self._probe)
-        self._probe = []
+        if self._speed_check and self._choices.is_link_idle:
+            self._start(_SPEED_CHECK, self._speed_check)
+        self._speed_check = []
         taken = self._planned, self._cancelled
         self._planned, self._cancelled = [], []
         return taken

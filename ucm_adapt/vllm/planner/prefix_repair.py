@@ -2,8 +2,9 @@
 
 A lookup takes a block in the workers' memory to be stored, though its file may since have been
 pruned, evicted or expired. Blocks that are saved after such a gap could never hit on another
-server. So a request that has new blocks to save also asks storage about its prefix, once. Nothing
-waits for the answer: one that comes too late is used by the next request with that prefix.
+server. So a request that has new blocks to save also asks storage about its prefix, once. So does
+one whose prefix went only to memory because storage was behind. Nothing waits for the answer: one
+that comes too late is used by the next request with that prefix.
 """
 
 from __future__ import annotations
@@ -95,13 +96,18 @@ class PrefixRepair:
         return has_lost
 
     def _start_checks_when_due(self, request: RequestState, tokens: int) -> None:
-        """Asks storage about the prefix, once `tokens` give the request a later block to save."""
+        """Asks storage about the prefix, if `tokens` add a block to save or it went unwritten."""
         prefixes = self._unchecked[request.id]
         savable = self._tiers.groups.align_down(min(tokens, request.inputs.save_limit))
-        if savable > max(prefixes.values()):
+        is_unwritten = any(self._is_unwritten(request, *prefix) for prefix in prefixes.items())
+        if is_unwritten or savable > max(prefixes.values()):
             del self._unchecked[request.id]
             checks = (self._start_check(request, group, end) for group, end in prefixes.items())
             self._unanswered[request.id] = [check for check in checks if check is not None]
+
+    def _is_unwritten(self, request: RequestState, group: Group, tokens: int) -> bool:
+        last_chunk = hash_at(request.chain, group, tokens // group.block_tokens - 1)
+        return self._saves.is_only_in_memory(group.index, last_chunk)
 
     def _tokens_in_memory(self, request: RequestState, group: Group) -> int:
         """Where the last of the request's chunks that is in the workers' memory ends."""

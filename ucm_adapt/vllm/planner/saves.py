@@ -9,7 +9,7 @@ A chunk goes through these steps:
 
 If the request stops between steps 1 and 2, `unpin_unsaved` unpins the blocks instead. `start` also
 unpins a chunk that another request is already saving. save_pins.py chooses the blocks to pin,
-and save_heads.py the saves that are not written when storage is slower than prefill.
+and save_prefixes.py the saves that are not written when storage is slower than prefill.
 """
 
 from __future__ import annotations
@@ -30,8 +30,8 @@ from ucm_adapt.vllm.planner.memory_index import MemoryIndex
 from ucm_adapt.vllm.planner.pool import BlockPool
 from ucm_adapt.vllm.planner.rates.write_backlog import WriteBacklog
 from ucm_adapt.vllm.planner.request_state import PinnedBlocks, RequestState, RequestStatus
-from ucm_adapt.vllm.planner.save_heads import SaveHeads
 from ucm_adapt.vllm.planner.save_pins import SavePins
+from ucm_adapt.vllm.planner.save_prefixes import SavePrefixes
 
 # A save that has been pending for this long is cancelled if a request needs its blocks.
 CANCEL_AFTER_S = 0.25
@@ -82,7 +82,7 @@ class Saves:
         metrics = Metrics() if metrics is None else metrics
         self.is_failing = False  # whether storage lost some of the last save that was not cancelled
         self._pins = SavePins(pool, speculates, metrics)
-        self._heads = SaveHeads(backlog or WriteBacklog(math.inf, 0), self._cancel, metrics)
+        self._prefixes = SavePrefixes(backlog or WriteBacklog(math.inf, 0), self._cancel, metrics)
         self._memory = memory
         self._ranks = ranks
         self._save_ids = itertools.count()
@@ -90,6 +90,8 @@ class Saves:
         # For each group, the id of the save that has each hash, and the hashes saved last.
         self._in_flight: dict[int, dict[bytes, int]] = defaultdict(dict)
         self._recent: dict[int, OrderedDict[bytes, None]] = defaultdict(OrderedDict)
+        # The same for the latest that went only to the memory tiers.
+        self._unwritten: dict[int, OrderedDict[bytes, None]] = defaultdict(OrderedDict)
         # These two go in the next plan.
         self._planned: list[Save] = []
         self._cancelled: list[int] = []
@@ -110,6 +112,9 @@ class Saves:
 
     def was_saved_recently(self, group: int, block: bytes) -> bool:
         return block in self._recent[group]
+
+    def is_only_in_memory(self, group: int, block: bytes) -> bool:
+        return block in self._unwritten[group]
 
     def pins(self, requests: Iterable[RequestState]) -> list[int]:
         """A block id for every pin. `requests` has to include all that can have pinned blocks."""
@@ -140,7 +145,7 @@ class Saves:
 
     def rewind_to_losses(self, request: RequestState) -> None:
         """Has what storage lost saved once more, if storage now takes whole saves in time."""
-        if not (self.is_failing or self._heads.is_behind):
+        if not (self.is_failing or self._prefixes.is_behind):
             request.save.has_gap = False
             for group, position in request.save.first_lost_block.items():
                 self.rewind_to(request, group, position)
@@ -172,10 +177,11 @@ class Saves:
         """The planner has moved to another namespace, in which the same hashes are yet to save."""
         self._in_flight.clear()
         self._recent.clear()
+        self._unwritten.clear()
 
     def take(self) -> tuple[list[Save], list[int]]:
         """The saves to start and the ids of the saves to cancel, since the last call."""
-        self._heads.trim()
+        self._prefixes.trim()
         taken = self._planned, self._cancelled
         self._planned, self._cancelled = [], []
         return taken
@@ -201,7 +207,7 @@ class Saves:
         ends = itertools.accumulate(map(len, run.spans))
         stored_chunks = sum(end <= pending.stored_blocks for end in ends)
         if not pending.save.is_for_memory:
-            self._heads.on_ended(pending.save, pending.stored_blocks)
+            self._prefixes.on_ended(pending.save, pending.stored_blocks)
         if not (pending.is_cancelled or pending.save.is_for_memory):
             self.is_failing = stored_chunks < len(run.hashes)
             if self.is_failing and pending.request is not None:
@@ -212,10 +218,13 @@ class Saves:
         for name in run.hashes:
             if in_flight.get(name) == save_id:
                 del in_flight[name]
-        recent = self._recent[run.group]
-        recent.update(dict.fromkeys(run.hashes[:stored_chunks]))
-        while len(recent) > _RECENT_CHUNKS:
-            recent.popitem(last=False)
+        names = run.hashes[:stored_chunks]
+        if pending.save.is_for_memory:
+            _remember(self._unwritten[run.group], names)
+        else:
+            _remember(self._recent[run.group], names)
+            for name in names:
+                self._unwritten[run.group].pop(name, None)
 
     # A cancelled save keeps its pins until the workers report that they no longer copy it.
 
@@ -224,7 +233,7 @@ class Saves:
         started_by = time.monotonic() - CANCEL_AFTER_S
         for save_id, pending in self._pending.items():
             if pending.pins_unused_blocks and pending.started <= started_by:
-                self._heads.give_up(save_id)
+                self._prefixes.give_up(save_id)
 
     def cancel_all(self) -> None:
         for save_id in self._pending:
@@ -245,7 +254,7 @@ class Saves:
         for chunk in chunks:
             name = hash_at(chain, group, chunk.positions[-1])
             # Another request with the same prefix may be saving it.
-            if name in in_flight and self._heads.rely_on(request, in_flight[name]):
+            if name in in_flight and self._prefixes.rely_on(request, in_flight[name]):
                 self._pins.unpin(chunk.block_ids)
                 continue
             # A tail shares blocks with the next chunk, and a save must not have a block twice.
@@ -257,7 +266,7 @@ class Saves:
             self._plan(request, group, batch)
 
     def _plan(self, request: RequestState, group: Group, chunks: dict[bytes, PinnedBlocks]) -> None:
-        is_written = self._heads.admits(request, group, _blocks_of(chunks))
+        is_written = self._prefixes.admits(request, group, _blocks_of(chunks))
         if not is_written and not (chunks := self._leave_out(request, group, chunks)):
             return
         spans = [chunk.positions for chunk in chunks.values()]
@@ -267,7 +276,7 @@ class Saves:
         save = Save(next(self._save_ids), run, request.lora_key, is_for_memory=not is_written)
         self._in_flight[group.index].update(dict.fromkeys(chunks, save.id))
         if is_written:
-            self._heads.add(request, group, save)
+            self._prefixes.add(request, group, save)
         self._pending[save.id] = _PendingSave(
             save,
             request=request if group.kind is GroupKind.FULL_ATTENTION else None,
@@ -286,7 +295,7 @@ class Saves:
         memory = self._memory
         new = {n: c for n, c in chunks.items() if not (memory and memory.has(group.index, n))}
         first = next(iter(chunks.values())).positions.start
-        self._heads.leave_out(request, group, first, _blocks_of(new))
+        self._prefixes.leave_out(request, group, first, _blocks_of(new))
         kept = new if memory else {}
         for name, chunk in chunks.items():
             if name not in kept:
@@ -301,3 +310,9 @@ class Saves:
 
 def _blocks_of(chunks: dict[bytes, PinnedBlocks]) -> int:
     return sum(len(chunk.block_ids) for chunk in chunks.values())
+
+
+def _remember(latest: OrderedDict[bytes, None], hashes: Sequence[bytes]) -> None:
+    latest.update(dict.fromkeys(hashes))
+    while len(latest) > _RECENT_CHUNKS:
+        latest.popitem(last=False)

@@ -112,7 +112,10 @@ class LinkMeter:
         return reading
 
     def _abandoned_bytes(self, ended: Sequence[str]) -> int:
-        """The calls of a cancelled read still use the link, in the time of the reads behind it."""
+        """The bytes that a cancelled read had already asked for, and that storage still sends.
+
+        They delay the reads that follow, so the link would look slower if they were left out.
+        """
         first = next(iter(self._reads))
         if first not in ended or len(ended) == len(self._reads):
             return 0

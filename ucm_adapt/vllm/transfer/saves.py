@@ -53,9 +53,11 @@ class SaveRunner:
         del self._tasks[save.id]
         if task.stalled():
             self._stalled.add(task, [])
-        self._reporter.report.saved.append((save.id, task.prefix()))
-        if not save.is_for_memory:  # The scheduler has counted that as dropped.
+        if self._shards.writes(save):
+            self._reporter.report.saved.append((save.id, task.prefix()))
             self._reporter.account_for_save(save.run, task)
+        else:  # It only went to the memory tier, so storage has lost nothing through this rank.
+            self._reporter.report.saved.append((save.id, save.run.blocks))
 
     def _report_at_once(self, save: Save, stored_blocks: int) -> None:
         self._reporter.report.copied.append(save.id)

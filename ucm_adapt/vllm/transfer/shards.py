@@ -65,10 +65,20 @@ class ShardedStore:
             tag=tag,
         )
 
+    def writes(self, save: Save) -> bool:
+        """Whether this rank is the one to put its shard of the save in storage."""
+        shard = self.by_group.get(save.run.group)
+        is_its_turn = shard is not None and save.id % shard.writers == shard.writer_index
+        return is_its_turn and not save.is_for_memory
+
     def save(self, save: Save) -> Task | None:
-        """Starts a save, or returns None if other ranks write all of it."""
+        """Starts a save, or returns None if this rank has no part in it.
+
+        A hit in memory needs every rank, so one that leaves the write to another still fills its
+        own memory tier.
+        """
         run, shard = save.run, self.by_group.get(save.run.group)
-        if shard is None or save.id % shard.writers != shard.writer_index:
+        if shard is None or not (self.writes(save) or self.store.config.has_memory_tier):
             return None
         return self.store.dump(
             self._partition(run),
@@ -79,7 +89,7 @@ class ShardedStore:
             timeout=self._timeout(save.adapter),
             use=run.use,
             tag=save,
-            write_through=not save.is_for_memory,
+            write_through=self.writes(save),
         )
 
     def touch(self, run: BlockRun) -> None:

@@ -4,8 +4,8 @@
     link.py             how long the workers take to read blocks, and what they are reading
     choice.py           which prefix of one hit pays, by those two
     policy.py           the loads that requests wait for: which start, and which are ended
-    probes.py           when to load a little anyway, to notice that storage has recovered
-    verdict.py          the metrics and the warning that tell the operator
+    speed_checks.py     when to load a little anyway, to notice that storage has recovered
+    rate_report.py      the metrics and the warning that tell the operator
     write_backlog.py    which saves storage would not get to in time
 
 docs/load-or-compute.md describes the behaviour. Each class takes its clock as an argument.

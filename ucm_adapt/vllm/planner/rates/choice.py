@@ -16,9 +16,11 @@ SHORT_TOKENS = 512
 # A part of a hit is loaded only if it saves this much, since a load costs a step or two.
 _MIN_GAIN_S = 0.05
 # A server that only ever hits never learns how fast it prefills. So until it has measured that, it
-# computes the last `_TRIAL_TOKENS` of each hit that is long in both tokens and seconds.
-_TRIAL_TOKENS = 1024
+# computes the last `_MEASURED_TOKENS` of a hit that is long in both tokens and seconds, if it may
+# well be quicker than the link. With nothing to go by, it is taken to reach `_PLAUSIBLE_RATE`.
+_MEASURED_TOKENS = 1024
 _LONG_TOKENS, _LONG_S = 8192, 2.0
+_PLAUSIBLE_RATE = 20_000  # tokens a second
 
 
 class Hit(NamedTuple):
@@ -30,7 +32,7 @@ class Hit(NamedTuple):
     end: int
     prompt: int  # the request's length
     blocks: dict[int, int]  # for each group, how many have to come from storage
-    head: bytes = b""  # the name of the first chunk that does
+    first_chunk: bytes = b""  # the name of the first chunk that has to
     is_handoff: bool = False  # then another server has prefilled it so that this one need not
 
     def up_to(self, end: int) -> Hit:
@@ -73,17 +75,18 @@ class Choice:
         end = self._whole_chunks(hit.in_memory + int(share * (hit.end - hit.in_memory)))
         return end if self._prefill.seconds(hit.in_memory, end) >= _MIN_GAIN_S else hit.in_memory
 
-    def trial_end(self, hit: Hit) -> int:
+    def measuring_end(self, hit: Hit) -> int:
         """Where to end a load of the whole hit, so that what is left shows the prefill rate."""
-        if (
-            hit.is_handoff
-            or self._groups.windowed
-            or hit.end - hit.in_memory < _LONG_TOKENS
-            or self._link.cost(hit.blocks).at_best < _LONG_S
-            or self._prefill.has_measured(hit.end)
-        ):
+        tokens, load_s = hit.end - hit.in_memory, self._link.cost(hit.blocks).at_best
+        if hit.is_handoff or self._groups.windowed or tokens < _LONG_TOKENS or load_s < _LONG_S:
             return hit.end
-        return min(hit.end, self._whole_chunks(hit.prompt - _TRIAL_TOKENS))
+        # No token is cheaper than a prompt's first.
+        token_s = (
+            self._prefill.seconds(0, 1) if self._prefill.has_measured(0) else 1 / _PLAUSIBLE_RATE
+        )
+        if load_s <= MARGIN * tokens * token_s or self._prefill.has_measured(hit.end):
+            return hit.end
+        return min(hit.end, self._whole_chunks(hit.prompt - _MEASURED_TOKENS))
 
     def is_late(self, load_s: float, compute_s: float, ahead: Queues) -> bool:
         """Whether a load clearly arrives later than the same tokens could be computed."""

@@ -109,7 +109,7 @@ class _RankLink:
 @dataclass
 class _QueuedRead:
     read: Read
-    head: bytes
+    first_chunk: bytes
     pending: list[float]  # the share that is still to come, on each rank
 
 
@@ -117,7 +117,7 @@ class PendingRead(NamedTuple):
     """What is left of one request's read."""
 
     request_id: str
-    head: bytes  # the name of its first chunk
+    first_chunk: bytes  # the name of its first chunk
     share: float
     cost: Cost
 
@@ -152,18 +152,22 @@ class Link:
 
     def queue(self) -> Iterator[PendingRead]:
         """The reads in order. The store reads a chunk once, so those of one prefix cost as one."""
-        paid: dict[bytes, Cost] = {}  # by head
+        paid: dict[bytes, Cost] = {}  # by first chunk
         for request_id, queued in self._queue.items():
-            share, before = max(queued.pending), paid.get(queued.head, Cost())
-            paid[queued.head] = max(before, Cost().plus(self.cost(queued.read.blocks), share))
-            yield PendingRead(request_id, queued.head, share, paid[queued.head].plus(before, -1))
+            share, before = max(queued.pending), paid.get(queued.first_chunk, Cost())
+            paid[queued.first_chunk] = max(
+                before, Cost().plus(self.cost(queued.read.blocks), share)
+            )
+            yield PendingRead(
+                request_id, queued.first_chunk, share, paid[queued.first_chunk].plus(before, -1)
+            )
 
     def start(
-        self, request_id: str, head: bytes, blocks: dict[int, int], is_prefetch: bool
+        self, request_id: str, first_chunk: bytes, blocks: dict[int, int], is_prefetch: bool
     ) -> None:
         """A load takes the place of its request's prefetch, whose reads it shares."""
         read = Read(next(self._read_ids), request_id, blocks, is_prefetch)
-        self._queue[request_id] = _QueuedRead(read, head, [1.0] * self._rank_count)
+        self._queue[request_id] = _QueuedRead(read, first_chunk, [1.0] * self._rank_count)
         self._planned.append(read)
 
     def remove(self, request_id: str) -> None:

@@ -11,7 +11,7 @@ from ucm_adapt.vllm.planner.groups import Groups
 from ucm_adapt.vllm.planner.rates.choice import MARGIN, Choice, Hit, Queues
 from ucm_adapt.vllm.planner.rates.link import Link, PendingRead
 from ucm_adapt.vllm.planner.rates.prefill_rate import PrefillRate
-from ucm_adapt.vllm.planner.rates.probes import Probes
+from ucm_adapt.vllm.planner.rates.speed_checks import SpeedChecks
 
 # A layerwise load cannot be timed, so one long load in this many seconds goes as whole blocks.
 _UNTIMED_S = 60.0
@@ -30,7 +30,7 @@ class Offer(NamedTuple):
 
     hit: Hit
     end: int
-    is_probe: bool = False  # it is not expected to pay
+    is_speed_check: bool = False  # it is not expected to pay
 
     @property
     def load(self) -> Hit:
@@ -66,7 +66,7 @@ class LoadPolicy:
         self._options = options
         self._clock = clock
         self._choice = Choice(groups, prefill, link)
-        self._probes = Probes(options.may_prefetch, clock)
+        self._speed_checks = SpeedChecks(options.may_prefetch, clock)
         self._loads: dict[str, _Load] = {}  # by request id
         self._deferred: set[str] = set()  # the requests that wait for their share of the pool
         self._is_pool_full = False  # in this step
@@ -89,9 +89,13 @@ class LoadPolicy:
         """
         offer = Offer(hit, self._choice.paying_end(hit, self._queues(hit, next_prompt)))
         if offer.end == hit.end:
-            offer = Offer(hit, self._choice.trial_end(hit))
-        elif not self._probes.are_prefetches and self._link.is_idle and self._probes.is_due():
-            offer = Offer(hit, hit.end, is_probe=True)
+            offer = Offer(hit, self._choice.measuring_end(hit))
+        elif (
+            not self._speed_checks.are_prefetches
+            and self._link.is_idle
+            and self._speed_checks.is_due()
+        ):
+            offer = Offer(hit, hit.end, is_speed_check=True)
         if self._has_room(offer.load):
             return offer
         # Later loads wait too, or short ones could keep a long one waiting for ever.
@@ -102,19 +106,19 @@ class LoadPolicy:
     def allows_layerwise(self, offer: Offer) -> bool:
         """The whole batch waits for a layerwise load, and it can be neither timed nor ended."""
         load = offer.load
-        if offer.is_probe or offer.end < offer.hit.end:
+        if offer.is_speed_check or offer.end < offer.hit.end:
             return not any(load.blocks.values())
         if self._choice.paying_end(load, Queues()) < load.end:
             return False
         is_long = load.end - load.in_memory >= self._options.in_flight_tokens
         return not is_long or self._clock() < self._next_timed_load
 
-    def on_started(self, load: Hit, is_probe: bool = False) -> None:
+    def on_started(self, load: Hit, is_speed_check: bool = False) -> None:
         """A load has started, and its request waits for it."""
         now, patience = self._clock(), 0.0
-        if is_probe:
+        if is_speed_check:
             patience = MARGIN * self._prefill.seconds(0, self._options.in_flight_tokens)
-            self._probes.on_started(patience)
+            self._speed_checks.on_started(patience)
         self._loads[load.request_id] = _Load(load, self._pool_blocks(load), now + patience)
         if load.end - load.in_memory >= self._options.in_flight_tokens:
             self._next_timed_load = now + _UNTIMED_S
@@ -139,13 +143,15 @@ class LoadPolicy:
         compute_s = queues.compute_s + self._compute_s(tokens_ahead)
         return self._choice.paying_end(hit, queues._replace(compute_s=compute_s))
 
-    def prefetch_probe(self, declined: Hit) -> int:
+    def speed_check_tokens(self, declined: Hit) -> int:
         """How many tokens of a declined hit to prefetch all the same."""
-        if not (self._probes.are_prefetches and self._link.is_idle and self._probes.is_due()):
+        if not (
+            self._speed_checks.are_prefetches and self._link.is_idle and self._speed_checks.is_due()
+        ):
             return 0
         tokens = self._options.in_flight_tokens
-        probe = declined.up_to(declined.in_memory + tokens)
-        self._probes.on_started(self._link.cost(probe.blocks).likely)
+        check = declined.up_to(declined.in_memory + tokens)
+        self._speed_checks.on_started(self._link.cost(check.blocks).likely)
         return tokens
 
     # Each step.
@@ -184,12 +190,12 @@ class LoadPolicy:
             return Queues()
         ahead = Queues(self._ready_s())
         for read in self._link.queue():
-            if read.request_id == hit.request_id or read.head == hit.head:
+            if read.request_id == hit.request_id or read.first_chunk == hit.first_chunk:
                 break
             ahead = self._after(ahead, read)
         # vLLM asks about no request while it has a prefill to run. So without prefetches, the link
-        # and the engine work together only if this request lets the next one go first. That is
-        # fair if the next one is no longer.
+        # and the engine work together only if this request lets the next one go first. It does
+        # so only for a request whose prompt is at most as long as its own.
         if (
             not (self._options.may_prefetch or self._loads)
             and next_prompt <= hit.prompt - hit.start

@@ -2,7 +2,7 @@
 
 Storage writes saves in order. If it is slower than prefill, every save would wait until just before
 its deadline, and leave a few blocks after a gap. So the newest saves are given up instead, and what
-is stored of each prompt is a whole head.
+is stored of each prompt is a whole prefix.
 """
 
 from __future__ import annotations

@@ -82,8 +82,8 @@ def test_a_read_is_queued_until_every_rank_has_ended_it():
 def test_reads_of_one_prefix_cost_as_one_and_a_load_keeps_its_prefetchs_place():
     link = Link(1)
     measure(link, 4096)
-    for request_id, head in ("a", b"shared"), ("b", b"shared"), ("c", b"other"):
-        link.start(request_id, head, BLOCKS, is_prefetch=True)
+    for request_id, first_chunk in ("a", b"shared"), ("b", b"shared"), ("c", b"other"):
+        link.start(request_id, first_chunk, BLOCKS, is_prefetch=True)
     link.start("a", b"shared", BLOCKS, is_prefetch=False)
     costs = [(read.request_id, round(read.cost.likely)) for read in link.queue()]
     assert costs == [("a", 8), ("b", 0), ("c", 8)]

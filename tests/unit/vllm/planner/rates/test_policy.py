@@ -4,7 +4,7 @@ import pytest
 
 from tests.unit.vllm.planner.rates.world import DENSE, HYBRID, IN_FLIGHT, LONG, World, hit, measure
 from ucm_adapt.metrics import Metrics, catalogue
-from ucm_adapt.vllm.planner.rates.verdict import Verdict
+from ucm_adapt.vllm.planner.rates.rate_report import RateReport
 
 # In tokens a second. For an 8B model, these are 125 MB/s, 0.5 GB/s and 10 GB/s.
 SLOWEST, SLOW, FAST = 950, 3800, 76_000
@@ -62,7 +62,7 @@ class TestOffers:
         world = World(9500)
         world.start(hit("large", is_handoff=True))
         assert world.end_of(hit("other", 1024)) == 0
-        assert world.end_of(hit("sharing", 1024, head=b"large")) == 1024
+        assert world.end_of(hit("sharing", 1024, first_chunk=b"large")) == 1024
 
     @pytest.mark.parametrize(
         ("next_prompt", "loads"), [(LONG, True), (4 * LONG, False), (0, False)]
@@ -77,6 +77,14 @@ class TestOffers:
         assert World(SLOW, prefill=None).end_of(hit()) == LONG - 1024
         assert World(SLOW, prefill=None).end_of(hit(rest=1024)) == LONG
         assert World(FAST, prefill=None).end_of(hit()) == LONG
+
+    def test_no_hit_is_given_up_for_a_measurement_that_could_not_change_the_choice(self):
+        assert World(25_000, prefill=None).end_of(hit(tokens=4 * LONG)) == 4 * LONG
+        for prefill, end in (2000, LONG), (8000, LONG - 1024):
+            world = World(SLOW, prefill=None)
+            for _ in range(2):
+                world.prefill.add([range(1024)], 1024 / prefill)
+            assert world.end_of(hit()) == end
 
     def test_a_long_load_is_layerwise_only_while_the_link_is_known_to_pay(self):
         world = World(None)
@@ -128,13 +136,13 @@ class TestEnding:
         assert len(world.policy.end_step()) == 6
 
 
-class TestProbes:
+class TestSpeedChecks:
     def test_with_a_memory_tier_they_are_prefetches_with_pauses(self):
         world, started = World(SLOW), []
         for second in range(20):
             world.clock.now += 1
             assert world.end_of(hit()) == 0
-            if tokens := world.policy.prefetch_probe(hit()):
+            if tokens := world.policy.speed_check_tokens(hit()):
                 started.append((second, tokens))
         assert started == [(second, IN_FLIGHT) for second in (0, 6, 12, 18)]
 
@@ -159,11 +167,11 @@ def test_a_prefetch_takes_what_arrives_before_its_requests_turn(load, ahead, end
 
 def test_the_operator_gets_one_warning_and_gauges_that_follow_the_link(caplog):
     world, metrics, levels = World(None), Metrics(), []
-    verdict = Verdict(DENSE, world.prefill, world.link, metrics, False, world.clock)
+    report = RateReport(DENSE, world.prefill, world.link, metrics, False, world.clock)
     for load in FAST, SLOW, FAST, SLOW:
         measure(world.link, load)
         world.clock.now += 1
-        verdict.update()
+        report.update()
         levels.append(metrics.level(catalogue.TOO_SLOW))
     assert levels == [0, 1, 0, 1]
     assert metrics.level(catalogue.LOAD_RATE) == SLOW

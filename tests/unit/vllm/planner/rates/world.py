@@ -38,7 +38,7 @@ def measure(link, tokens_per_s, seconds=12, **options):
 
 def hit(request_id="r", tokens=LONG, *, in_memory=0, rest=1, **fields):
     blocks = {0: (tokens - in_memory) // BLOCK}
-    fields.setdefault("head", request_id.encode())
+    fields.setdefault("first_chunk", request_id.encode())
     return Hit(request_id, 0, in_memory, tokens, tokens + rest, blocks, **fields)
 
 
@@ -65,8 +65,8 @@ class World:
         """Offers the hit, and starts the load. Returns the offer."""
         offer = self.policy.offer(hit)
         if offer is not None and offer.end:
-            self.policy.on_started(offer.load, offer.is_probe)
-            self.link.start(hit.request_id, hit.head, offer.load.blocks, is_prefetch=False)
+            self.policy.on_started(offer.load, offer.is_speed_check)
+            self.link.start(hit.request_id, hit.first_chunk, offer.load.blocks, is_prefetch=False)
             (self._reads[hit.request_id],) = self.link.take()
         return offer
 

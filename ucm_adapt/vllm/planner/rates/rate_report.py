@@ -17,7 +17,7 @@ REFERENCE_TOKENS = 8192
 _INTERVAL_S = 0.25
 
 
-class Verdict:
+class RateReport:
     """Keeps the gauges up to date, and warns the first time that storage does not pay."""
 
     def __init__(

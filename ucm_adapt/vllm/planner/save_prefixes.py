@@ -1,4 +1,4 @@
-"""Keeps whole heads of chains when storage cannot take every save.
+"""Keeps whole prefixes when storage cannot take every save.
 
 A hit needs every block of full attention before it. So once slow storage has lost one of those, its
 request has a *gap*, and nothing more of that request is written. Nor is anything of a request that
@@ -31,7 +31,7 @@ class _Write:
         return any(request.save.producer is not None for request in self.requests)
 
 
-class SaveHeads:
+class SavePrefixes:
     """Decides which saves are written. One that a decode server waits for always is."""
 
     def __init__(

@@ -49,7 +49,7 @@ def test_the_newest_saves_are_given_up_and_their_requests_write_no_more(
     assert sorted(engine.pool.pins) == saved_ids(plan)
     assert engine.planner.metrics.take()["counts"][catalogue.DROPPED_BLOCKS] == 2
 
-    # Storage has caught up, so the request's last chance goes on from the head.
+    # Storage has caught up, so the request's last chance goes on from the stored prefix.
     engine.planner.on_finished("r", len(TOKENS))
     (rest,) = engine.plan().saves
     assert not rest.is_for_memory and rest.run.block_ids == engine.pool.ids("r", range(2, 8))
