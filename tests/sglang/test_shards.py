@@ -1,12 +1,14 @@
 """What two ranks store, and what they load when their shards differ."""
 
 import pytest
+from sglang.srt.configs.model_config import ModelConfig
 
 from tests.block_files import block_files, chunk_file, forge_zeroed_kv, shard_of
 from tests.cpu_engines.models import make_model, prompt
 from tests.scenarios.asking import ask, hit
 from tests.sglang.launching import serve
 from tests.sglang.stored_layout import assert_describes_the_models_kv
+from ucm_adapt.sglang.startup.rank_pools import is_quantized_as_loaded
 
 pytestmark = pytest.mark.full
 
@@ -52,3 +54,13 @@ def test_the_ranks_agree_on_a_hit_that_ends_inside_one_ranks_chunk(model, store)
         server.flush()
         forge_zeroed_kv(chunk_file(store, PROMPT[:512], shard=1))
         assert ask(server, model, PROMPT) == (False, len(PROMPT) - 1)
+
+
+def test_only_weights_that_sglang_quantises_itself_keep_a_head_from_being_shared(model):
+    """No quantised kernel runs on a CPU, so this starts no server."""
+    config = ModelConfig(str(model))
+    assert not is_quantized_as_loaded(config)
+    config.quantization = "fp8"
+    assert is_quantized_as_loaded(config)
+    config.hf_config.quantization_config = {"quant_method": "fp8"}
+    assert not is_quantized_as_loaded(config)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
+from ucm_adapt.compat.matrix import flag
 from ucm_adapt.sglang.runtime.operations import Plans
 from ucm_adapt.sglang.runtime.trees import forms_chunks
 from ucm_adapt.sglang.scheduler import request_keys
@@ -41,7 +42,8 @@ class Prefetches:
         if not isinstance(plan, Prefetch):
             return nullcontext()
         indices = operation.host_indices.tolist()
-        return plan.loading(operation.hash_value, indices, lambda: operation.is_terminated())
+        start = operation.storage_start if flag("sglang", "has_storage_start") else None
+        return plan.loading(operation.hash_value, indices, lambda: operation.is_terminated(), start)
 
     def _plan(self, request: Req, operation: StorageOperation) -> Prefetch:
         page_size: int = self._controller.page_size

@@ -10,6 +10,7 @@ from ucm_adapt.sglang.startup import support
 from ucm_adapt.sglang.storage.transfers import KV, Pool
 
 if TYPE_CHECKING:
+    from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
 
@@ -20,6 +21,18 @@ class RankPools(NamedTuple):
     chunks: dict[str, Pool]
     pages: dict[str, Pool]
     format_1: dict[str, Pool]
+
+
+def is_quantized_as_loaded(config: ModelConfig) -> bool:
+    """Whether SGLang quantises the weights itself, and does not read them quantised.
+
+    Such weights get a scale from each rank's own query heads too, so the ranks round one KV head in
+    different ways.
+    """
+    described = (
+        vars(each).get("quantization_config") for each in (config.hf_config, config.hf_text_config)
+    )
+    return config.quantization is not None and not any(described)
 
 
 def open_pools(
@@ -44,7 +57,7 @@ def open_pools(
     replicas = 1
     if is_latent:
         replicas = config.tp_size
-    elif heads is not None and has_equal_scales:
+    elif heads is not None and has_equal_scales and not is_quantized_as_loaded(runner.model_config):
         replicas = config.tp_size * heads.held // heads.total
 
     opened = RankPools({}, {}, {})

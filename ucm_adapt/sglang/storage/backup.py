@@ -75,14 +75,14 @@ class Reason(enum.Enum):
 
 
 class Backup:
-    """The pages of a path up to the token `end`, of which the last `new_tokens` are new."""
+    """The pages of a path up to `end_token`, of which the last `new_tokens` are new."""
 
-    def __init__(self, path: Path, end: int, reason: Reason, new_tokens: int) -> None:
+    def __init__(self, path: Path, end_token: int, reason: Reason, new_tokens: int) -> None:
         self.path = path
-        self.end = end
+        self.end_token = end_token
         self.reason = reason
         self.is_repair = reason in (Reason.LOCAL_HIT, Reason.EARLIER_STATE)
-        self.start = end if self.is_repair else end - new_tokens
+        self.start_token = end_token if self.is_repair else end_token - new_tokens
         self.is_saved: bool | None = None  # whether its KV is stored, once that has been tried
 
 
@@ -91,7 +91,7 @@ class _Step(NamedTuple):
 
     prompt: Prompt
     namespace: bytes
-    stored: int  # The whole chunks before this position have just been found or saved.
+    stored_pages: int  # The whole chunks before this page have just been found or saved.
 
 
 class Saver:
@@ -117,14 +117,15 @@ class Saver:
 
     def _save_kv(self, backup: Backup) -> bool:
         chunks, chunking = self._chunks, self._chunks.chunking
-        start, end = backup.start // chunking.page_size, backup.end // chunking.page_size
+        start = backup.start_token // chunking.page_size
+        end = backup.end_token // chunking.page_size
         if self._has_backlog():
             if end > start:
                 chunks.transfers.count_dropped(end - start, SLOW_STORAGE)
             return False
         if not chunks.pools[KV].is_writer:
             return True
-        prompt, checked = self._prompt_of(backup.path)
+        prompt, checked_pages = self._prompt_of(backup.path)
         use = Use.now()
         if backup.reason is Reason.LOCAL_HIT:
             # The prompt's own tail, or another prompt's chunk, may reach past the node.
@@ -137,7 +138,7 @@ class Saver:
         if backup.reason is not Reason.STEP:
             objects += chunking.tails(end)
         old = [pages for pages in objects if pages.stop <= start]
-        lost = chunks.lost(KV, prompt, [pages for pages in old if pages.stop > checked])
+        lost = chunks.lost(KV, prompt, [pages for pages in old if pages.stop > checked_pages])
         # Eviction takes the oldest chunks first, and a chunk is useless without those before it.
         chunks.touch(prompt, set(old).difference(lost), use)
         needed = lost + objects[len(old) :]
@@ -176,7 +177,7 @@ class Saver:
         return saved == total
 
     def _save_state(self, backup: Backup, pool: str, host_indices: Sequence[int]) -> bool:
-        chunks, end = self._chunks, backup.end // self._chunks.chunking.page_size
+        chunks, end = self._chunks, backup.end_token // self._chunks.chunking.page_size
         (prompt, _), state = self._prompt_of(backup.path), range(end - 1, end)
         if backup.is_repair and not chunks.lost(pool, prompt, [state]):
             return True
@@ -186,7 +187,7 @@ class Saver:
         )
 
     def _prompt_of(self, path: Path) -> tuple[Prompt, int]:
-        """Returns the path's prompt, and the position up to which it is known to be stored.
+        """Returns the path's prompt, and the page up to which it is known to be stored.
 
         A prefill step takes both over from the step before it. Otherwise a long prompt would be
         hashed and looked up from its start at every step.
@@ -196,6 +197,6 @@ class Saver:
         tokens, step = path.tokens(), self._last_step
         if step is not None and step.prompt.grow_into(tokens, path.seed):
             self._last_step, path.prompt = None, step.prompt
-            return path.prompt, step.stored if step.namespace == self._chunks.namespace else 0
+            return path.prompt, step.stored_pages if step.namespace == self._chunks.namespace else 0
         path.prompt = Prompt(tokens, path.seed, self._chunks.chunking.page_size)
         return path.prompt, 0

@@ -26,14 +26,14 @@ class Chunking(NamedTuple):
 
     page_size: int  # in tokens
     chunk_pages: int
-    step_pages: int  # A tail's length is a multiple of this, and so is a chunk's.
+    grain_pages: int  # A tail's length is a multiple of this, and so is a chunk's.
 
     @classmethod
     def of(cls, page_size: int, chunk_tokens: int) -> Chunking:
         pages = max(1, chunk_tokens // page_size)
-        divisors = (step for step in range(1, pages + 1) if pages % step == 0)
-        step = min(divisors, key=lambda step: abs(step * page_size - LINK_TOKENS))
-        return cls(page_size, pages, step)
+        divisors = (grain for grain in range(1, pages + 1) if pages % grain == 0)
+        grain = min(divisors, key=lambda grain: abs(grain * page_size - LINK_TOKENS))
+        return cls(page_size, pages, grain)
 
     @property
     def chunk_tokens(self) -> int:
@@ -50,8 +50,12 @@ class Chunking(NamedTuple):
 
     def tails(self, end: int) -> list[range]:
         """The tail and the stub that lead from the last whole chunk to `end`, if it needs any."""
-        step = end - end % self.step_pages
-        return [pages for pages in (range(self.chunk_start(end), step), range(step, end)) if pages]
+        tail_end = end - end % self.grain_pages
+        return [
+            pages
+            for pages in (range(self.chunk_start(end), tail_end), range(tail_end, end))
+            if pages
+        ]
 
 
 def split_into_parts(fragments: Sequence[Fragment], chunk_pages: int) -> list[list[Fragment]]:

@@ -38,21 +38,21 @@ class Chunks:
         The pages from `end` on are not needed, but an object that holds some of them also serves.
         So the answer can be beyond `end`. It is at or before `start` if nothing is stored there.
         """
-        size, step = self.chunking.chunk_pages, self.chunking.step_pages
+        size, grain = self.chunking.chunk_pages, self.chunking.grain_pages
         first = self.chunking.chunk_start(start)
         limit = min(prompt.pages, self.chunking.chunk_start(end + size - 1))
-        # The store's search goes by names alone, so a step can stand for its block.
-        steps, is_complete = self.transfers.lookup_prefix(
+        # The store's search goes by names alone, so `grain_pages` can stand for one block.
+        grains, is_complete = self.transfers.lookup_prefix(
             self._partition(KV, prompt),
-            prompt.hashes(range(first + step, limit + 1, step)),
-            chunk_blocks=size // step,
-            first=first // step,
+            prompt.hashes(range(first + grain, limit + 1, grain)),
+            chunk_blocks=size // grain,
+            first=first // grain,
             for_save=for_save,
         )
-        found = first + steps * step
+        found = first + grains * grain
         if found >= end or not is_complete:
             return found
-        ends = range(max(found, start) + 1, min(found + step, limit + 1))
+        ends = range(max(found, start) + 1, min(found + grain, limit + 1))
         stubs = self.stored(KV, prompt, [range(found, each) for each in ends], for_save=for_save)
         return stubs[-1].stop if stubs else found
 
@@ -145,17 +145,17 @@ class Chunks:
     def _possible_states(self, prompt: Prompt, after: int, end: int) -> list[int]:
         """Returns the positions after `after` and up to `end` where a state may be, last first.
 
-        A state is saved together with the tails that lead to it. So it lies less than a step beyond
+        A state is saved together with the tails that lead to it. So it lies within `grain_pages` of
         the start of a chunk or the end of a stored tail, and most positions need no lookup.
         """
-        size, step = self.chunking.chunk_pages, self.chunking.step_pages
-        if step == 1:
+        size, grain = self.chunking.chunk_pages, self.chunking.grain_pages
+        if grain == 1:
             return list(range(end, after, -1))
-        steps = range((after + 1) // step * step, end + 1, step)
-        tails = [range(each - each % size, each) for each in steps if each % size]
-        anchors = [each for each in steps if each % size == 0]
+        grains = range((after + 1) // grain * grain, end + 1, grain)
+        tails = [range(each - each % size, each) for each in grains if each % size]
+        anchors = [each for each in grains if each % size == 0]
         anchors += [tail.stop for tail in self.stored(KV, prompt, tails)]
-        near = (each for anchor in anchors for each in range(anchor, anchor + step))
+        near = (each for anchor in anchors for each in range(anchor, anchor + grain))
         return sorted((each for each in near if after < each <= end), reverse=True)
 
     def _lookup(

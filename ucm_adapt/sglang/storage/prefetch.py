@@ -31,6 +31,7 @@ class Prefetch:
         self._tokens = tokens
         self._wanted = range(start, start + len(tokens) // chunks.chunking.page_size)
         self._asked = 0
+        self._first_key: str | None = None
         self._load: _Load | None = None
 
     def count_stored(self, keys: Sequence[str], *, is_batch: bool = False) -> int:
@@ -40,6 +41,8 @@ class Prefetch:
         """
         offset = self._asked if is_batch else 0
         self._asked = offset + len(keys)
+        if offset == 0 and keys:
+            self._first_key = keys[0]
         in_chunks = self._in_chunks(offset, len(keys))
         return in_chunks + self._pages.count_stored(keys[in_chunks:])
 
@@ -56,14 +59,23 @@ class Prefetch:
 
     @contextmanager
     def loading(
-        self, keys: Sequence[str], host_indices: Sequence[int], is_abandoned: Callable[[], bool]
+        self,
+        keys: Sequence[str],
+        host_indices: Sequence[int],
+        is_abandoned: Callable[[], bool],
+        start_token: int | None = None,
     ) -> Iterator[None]:
         """The span in which the KV of `keys` is loaded. They are the hit that all ranks agree on.
 
         Reads run ahead of SGLang's batches. After the span, none touches the host pool any more.
         SGLang asks for a state only after the span, and that read ends within its own call.
+
+        `start_token` is where SGLang says that the keys start, if it says so.
         """
         self._load = load = _Load(keys, host_indices, is_abandoned)
+        planned = self._wanted.start * self._chunks.chunking.page_size
+        has_same_first_key = self._first_key in (None, *keys[:1])
+        load.starts_as_planned = start_token in (None, planned) and has_same_first_key
         try:
             yield
         finally:
@@ -79,6 +91,9 @@ class Prefetch:
         """Returns how many pages at the start of the batch `keys` have arrived."""
         if (load := self._load) is None or (pool == KV and not load.is_open):
             raise RuntimeError("SGLang asks for pages outside HiCacheController._page_transfer")
+        # Chunks are placed by their position, so another start would fill the wrong pages.
+        if not load.starts_as_planned:
+            raise ValueError("SGLang loads from another page than its prefetch was planned for")
         if pool != KV:
             return self._load_state(load, pool, keys, host_indices)
         offset = load.keys.index(keys[0], load.given)
@@ -166,6 +181,7 @@ class _Load:
         self.host_indices = host_indices
         self.is_abandoned = is_abandoned
         self.is_open = True
+        self.starts_as_planned = False
         self.use = Use.now()
         self.progress: Generator[int, None, None] | None = None
         self.arrived = 0  # from chunks

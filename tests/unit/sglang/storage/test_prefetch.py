@@ -102,6 +102,20 @@ def test_a_prefetch_for_other_tokens_than_the_requests_is_refused(rank):
         prefetch.count_stored(["00"])
 
 
+@pytest.mark.parametrize("was_looked_up", [False, True])
+def test_a_load_whose_first_pages_were_trimmed_away_is_refused(rank, was_looked_up):
+    rank.save(TOKENS[:700])
+    prefetch, keys = rank.prefetch(TOKENS[:701], local=100)
+    if was_looked_up:
+        prefetch.count_stored(keys)
+    indices = rank.allocate(KV, [bytes(PAGE_BYTES)] * 590)
+    with (
+        prefetch.loading(keys[10:], indices, lambda: False, None if was_looked_up else 110),
+        pytest.raises(ValueError, match="from another page"),
+    ):
+        prefetch.load(KV, keys[10:138], indices[:128])
+
+
 def test_a_damaged_chunk_ends_the_hit_and_is_counted_in_pages(rank, tmp_path):
     rank.save(TOKENS[:3000])
     name = TokenChain(TOKENS).at(1536).hex()
