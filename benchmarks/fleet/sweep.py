@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from benchmarks.fleet.contenders import Peer
 from benchmarks.fleet.runs import Figures, Run
 
-CHUNK_TOKENS = (128, 256, 512, 1024, 2048)
+CHUNK_TOKENS = (256, 512, 1024, 2048, 4096)
 # Each of these is tried with the best chunk size.
 VARIATIONS = (
     {"threads": 2},
