@@ -56,7 +56,9 @@ def measure(args: argparse.Namespace, scratch: Path) -> Iterator[Row]:
         yield Row(work, "s", mean(later), baseline, reference, at_most(limit))
         if len(later) > 1:
             yield Row(f"{work}: the slowest", "s", max(later), baseline, reference, None)
-        yield Row(f"{work}: before the link is measured", "s", first, baseline, reference, None)
+        # A burst lasts long enough to make up for the time in which the link is measured.
+        target = at_most(limit) if case.requests > 1 else None
+        yield Row(f"{work}: before the link is measured", "s", first, baseline, reference, target)
 
     computed = mean(seconds[single[None]])
     yield from rows("A 32k hit at 1.25 GB/s", single[1.25e9], "computing", computed, 1.1)

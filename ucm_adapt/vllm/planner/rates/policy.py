@@ -15,6 +15,8 @@ from ucm_adapt.vllm.planner.rates.speed_checks import SpeedChecks
 
 # A layerwise load cannot be timed, so one long load in this many seconds goes as whole blocks.
 _UNTIMED_S = 60.0
+# Ending a load takes a few steps.
+_NOTICE_S = 1.0
 
 
 class PolicyOptions(NamedTuple):
@@ -161,10 +163,10 @@ class LoadPolicy:
         self._is_pool_full = False
         if not (self._loads and self.has_rates) or self._link.is_idle:
             return []
-        ended, ahead = [], Queues(self._ready_s())
-        for read in self._link.queue():
+        ended, ahead, reads = [], Queues(self._ready_s()), list(self._link.queue())
+        for read in reads:
             load = self._loads.get(read.request_id)
-            if load is not None and self._is_behind(load, read, ahead):
+            if load is not None and self._is_behind(load, read, ahead, read is reads[-1]):
                 ended.append(read.request_id)
                 load.hit = load.hit.up_to(self._kept_if_ended(load.hit, read))
                 ahead = ahead._replace(compute_s=ahead.compute_s + self._rest_s(load.hit))
@@ -172,11 +174,14 @@ class LoadPolicy:
                 ahead = self._after(ahead, read)
         return ended
 
-    def _is_behind(self, load: _Load, read: PendingRead, ahead: Queues) -> bool:
+    def _is_behind(self, load: _Load, read: PendingRead, ahead: Queues, is_last: bool) -> bool:
         hit = load.hit
         if hit.is_handoff or self._choice.is_short(hit) or self._clock() < load.kept_until:
             return False
         compute_s = self._prefill.seconds(self._kept_if_ended(hit, read), hit.end)
+        # A load that holds up no other read may as well go on until the engine is about to be free.
+        if is_last and ahead.compute_s > max(compute_s, _NOTICE_S):
+            return False
         return self._choice.is_late(read.cost.at_best, compute_s, ahead)
 
     def _kept_if_ended(self, hit: Hit, read: PendingRead) -> int:

@@ -128,12 +128,22 @@ class TestEnding:
         world.progress(r=pending)
         assert world.policy.end_step() == ended
 
-    def test_of_seven_loads_one_goes_on_while_the_engine_computes_the_others(self):
+    def test_the_only_load_goes_on_until_the_engine_is_about_to_be_free(self):
+        world = World(None)
+        world.start(hit())
+        measure(world.link, SLOWEST)
+        world.running = [range(2 * LONG)]
+        assert world.policy.end_step() == []
+        world.running = [range(8192)]
+        assert world.policy.end_step() == ["r"]
+
+    def test_of_seven_loads_some_go_on_while_the_engine_computes_the_others(self):
         world = World(None)
         for request_id in "abcdefg":
             world.start(hit(request_id))
         measure(world.link, SLOW)
-        assert len(world.policy.end_step()) == 6
+        # The fourth arrives by its turn, and the last is in nobody's way.
+        assert world.policy.end_step() == list("abcef")
 
 
 class TestSpeedChecks:
