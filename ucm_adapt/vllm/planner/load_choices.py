@@ -28,7 +28,7 @@ class Prefills(Protocol):
     rate: PrefillRate
 
     def remaining(self) -> Iterable[range]:
-        """For each running request that prefills, the positions that no earlier step has had."""
+        """For each running request that prefills, the positions that have yet to be computed."""
 
 
 class LoadChoices:

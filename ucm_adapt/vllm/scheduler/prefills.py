@@ -26,8 +26,10 @@ class VllmPrefills:
     def remaining(self) -> Iterator[range]:
         request: Request
         for request in self._engine.running:
-            if request.num_tokens - request.num_computed_tokens > self._decode_tokens:
-                yield range(request.num_computed_tokens, request.num_tokens)
+            # The workers get a plan while the steps before it still run, so those count too.
+            committed = request.num_computed_tokens - request.num_in_flight_tokens
+            if request.num_tokens - committed > self._decode_tokens:
+                yield range(committed, request.num_tokens)
 
     def on_step(self, step: SchedulerOutput) -> None:
         """Call this before vLLM counts the step's tokens as computed."""
