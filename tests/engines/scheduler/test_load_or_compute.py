@@ -63,8 +63,10 @@ def test_an_engine_measures_its_slowest_rank_and_then_computes_its_hits(
     first = engine.answer(PROMPTS[0])
     assert 0 < first.cached_tokens < TOKENS
     assert first.computed_tokens == len(PROMPTS[0]) - first.cached_tokens
-    before = reads(engine)
-    assert engine.answer(PROMPTS[1]).cached_tokens == 0 and reads(engine) == before
+    # The slow rank may still be in a call of the ended load, so its loaded blocks are counted.
+    loaded = [rank.transfers.load_counts.total() for rank in engine.ranks]
+    assert engine.answer(PROMPTS[1]).cached_tokens == 0
+    assert [rank.transfers.load_counts.total() for rank in engine.ranks] == loaded
     assert front.totals("ended_load_tokens", "declined_hit_tokens") == [
         TOKENS - first.cached_tokens,
         TOKENS,
