@@ -66,6 +66,7 @@ def test_no_wrong_answer_failure_hang_or_leak(tmp_path, pytestconfig, kind, mode
         settings = {"storage_backends": str(mount.point), "use_layerwise": mode == "layerwise"}
         # The memory tier holds only a few blocks, so that most hits have to read the files.
         settings |= {"timeout_ms": 1500, "cache_buffer_capacity_gb": 0.0005}
+        settings["chunk_tokens"] = 2 * BLOCK  # so that these short prompts have chunks and tails
         with Server(model, connector(settings), *flags, directory=tmp_path, env=FORK) as server:
             with Faults(store, mount, seed) as faults, ThreadPoolExecutor(CLIENTS) as clients:
                 answers = list(
