@@ -8,6 +8,7 @@ import logging.handlers
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,6 +18,9 @@ from benchmarks.results import Row, at_least, at_most
 from ucm_adapt.cli.arguments import count
 from ucm_adapt.log import logger
 from ucm_adapt.tools.bench.workload import BenchError
+
+# A warning counts as one at start-up only if it comes this soon after the stores are opened.
+_START_UP_S = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -83,8 +87,10 @@ def _fill_a_disk_and_serve(point: Path, seconds: int) -> tuple[float, int]:
     subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={disk_bytes}", "none", point], check=True)
     remaining = full_store.fill(point, LLAMA_8B, format_1=False, linked=False)
     logger.addHandler(log := logging.handlers.BufferingHandler(1000))
+    due = time.time() + _START_UP_S
     run = full_store.serve(point, LLAMA_8B, 1, 2 * disk_bytes, seconds, remaining)
-    return run.saved_percent, sum("has room for" in record.getMessage() for record in log.buffer)
+    early = [record.getMessage() for record in log.buffer if record.created <= due]
+    return run.saved_percent, sum("has room for" in message for message in early)
 
 
 if __name__ == "__main__":

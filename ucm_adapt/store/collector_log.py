@@ -52,7 +52,8 @@ class CollectorLog:
         self._has_warned = True
         logger.warning(
             "the disk or quota of %s has room for a store of only %s, but posix_capacity_gb is %g; "
-            "the store evicts to fit, so lower the setting or free some space",
+            "the store evicts to fit, so lower the setting or free some space. If the disk has "
+            "room and no quota, mend the server or directory whose write was refused instead",
             ", ".join(self._config.storage_backends),
             *(_gibibytes(stats.disk_limit_bytes), self._config.posix_capacity_gb),
         )

@@ -30,7 +30,7 @@ class PrefixSearch : public std::enable_shared_from_this<PrefixSearch> {
         deadline_(deadline),
         offset_(query_.first % query_.chunk_blocks),
         samples_(!query_.exact && !query_.fresh && query_.partitions.size() > 1),
-        finders_(query_.hashes.size()) {}
+        found_by_(query_.hashes.size()) {}
 
   void AskAboutWholeChunks() {
     const size_t chunks = (offset_ + query_.hashes.size()) / query_.chunk_blocks;
@@ -53,7 +53,7 @@ class PrefixSearch : public std::enable_shared_from_this<PrefixSearch> {
       size_t hits = 0;
       for (size_t chunk = 0; BlocksBefore(chunk) < found_blocks; ++chunk) {
         const size_t end = std::min(BlocksBefore(chunk + 1), found_blocks);
-        if (finders_[end - 1] == stage.get()) hits += end - BlocksBefore(chunk);
+        if (found_by_[end - 1] == stage.get()) hits += end - BlocksBefore(chunk);
       }
       stage->lookup_blocks += asked;
       stage->lookup_hits += hits;
@@ -73,7 +73,7 @@ class PrefixSearch : public std::enable_shared_from_this<PrefixSearch> {
     }
     void Found(const Counters& stage, size_t hash) override {
       std::lock_guard lock(search->mutex_);
-      search->finders_[blocks[hash]] = &stage;
+      search->found_by_[blocks[hash]] = &stage;
     }
 
     std::shared_ptr<PrefixSearch> search;
@@ -203,7 +203,7 @@ class PrefixSearch : public std::enable_shared_from_this<PrefixSearch> {
   Status rest_{Outcome::kMissing};  // The outcome of the blocks after the hit.
   bool ended_ = false;
   std::vector<std::shared_ptr<Counters>> stages_;  // In the order of the pipeline.
-  std::vector<const Counters*> finders_;           // The stage that found each hash, or null.
+  std::vector<const Counters*> found_by_;          // The stage that found each hash, or null.
 };
 
 }  // namespace

@@ -82,7 +82,7 @@ ThreadPool::ThreadPool(std::string name, size_t max_threads, size_t max_queued)
   state_->max_queued = max_queued;
 }
 
-bool ThreadPool::Submit(std::function<void()> job, size_t weight, size_t patience) {
+bool ThreadPool::Submit(std::function<void()> job, size_t weight, size_t may_be_overtaken_by) {
   State& s = *state_;
   std::unique_lock lock(s.mutex);
   if (s.stopped || s.queued_weight >= s.max_queued) return false;
@@ -93,7 +93,7 @@ bool ThreadPool::Submit(std::function<void()> job, size_t weight, size_t patienc
       if (s.threads.empty()) return false;  // Otherwise an existing thread runs the job.
     }
   }
-  s.queue.emplace(s.started_weight + patience, WeightedJob(std::move(job), weight));
+  s.queue.emplace(s.started_weight + may_be_overtaken_by, WeightedJob(std::move(job), weight));
   s.queued_weight += weight;
   lock.unlock();
   s.work.notify_one();

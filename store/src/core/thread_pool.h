@@ -18,10 +18,12 @@ class ThreadPool {
   // the pool. `weight` is how much of `max_queued` the job takes, and only the last job may overrun
   // that.
   //
-  // Jobs start in order, but for `patience`: a job is placed as if it had come after the pool had
-  // started that much more weight. If each load's jobs have the load's whole weight as patience, a
-  // short load overtakes a long one, equal loads keep their order, and no load starves.
-  [[nodiscard]] bool Submit(std::function<void()> job, size_t weight = 1, size_t patience = 0);
+  // Jobs start in order, except that a later job with a smaller `may_be_overtaken_by` can go first.
+  // That ends once the pool has started this much weight since the job was submitted. If each
+  // load's jobs pass the load's whole weight, a short load overtakes a long one, equal loads keep
+  // their order, and no load starves.
+  [[nodiscard]] bool Submit(std::function<void()> job, size_t weight = 1,
+                            size_t may_be_overtaken_by = 0);
 
   // Discards the queued jobs and joins the threads. If a job is still running after 200 ms, the
   // threads are detached instead.

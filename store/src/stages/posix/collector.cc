@@ -135,9 +135,10 @@ void Collector::Tick() {
     allowance_.OnReport(report);
     Heed(report);
   }
+  const bool may_claim = MayClaim();
   if (IsOutOfReach(tally_error_)) {
     EndTerm();
-  } else if (term_ || lease_.IsFree()) {
+  } else if (term_ || may_claim) {
     Lead(tally);
   }
   const auto state = allowance_.state();
@@ -164,11 +165,15 @@ bool Collector::PublishTally(const capacity::Tally& tally) {
 // another host may be better off.
 void Collector::Lead(const capacity::Tally& tally) {
   if (std::lock_guard lock(mutex_); term_ ? term_->IsStuck() : is_evicting_) return;
+  // Even a stale report has the peak. Without it, each restart on a full disk would halve the
+  // store.
+  const uint64_t peak_bytes = std::max(lease_.report().value_or(capacity::Report{}).peak_bytes,
+                                       fresh_report_.value_or(capacity::Report{}).peak_bytes);
   const auto term = term_ ? term_
                           : std::make_shared<capacity::Term>(
                                 capacity::Term::Context{options_, timing_, directory_, allowance_,
                                                         health_, counters_, [this] { Wake(); }},
-                                fresh_report_);
+                                fresh_report_, peak_bytes);
   capacity::Report report = term->Review(tally);
   report.holder = id_;
   report.counter = (lease_.report().value_or(capacity::Report{}).counter + 1) % INT64_MAX;
@@ -184,8 +189,33 @@ void Collector::Lead(const capacity::Tally& tally) {
   }
   allowance_.OnOwnReport(report, tally.written_bytes);
   Heed(report);
-  std::lock_guard lock(mutex_);
-  if (!std::exchange(term_, term)) term_changed_.notify_one();
+  if (std::lock_guard lock(mutex_); !std::exchange(term_, term)) term_changed_.notify_one();
+  HandOverIfBlocked(report);
+}
+
+// A process that has lately been unable to evict leaves a free lease to the others, until even an
+// idle one must have seen it. So any number of such processes cannot keep it from a healthy one.
+bool Collector::MayClaim() {
+  const auto now = Clock::now();
+  if (!lease_.IsFree() || term_) {
+    free_since_.reset();
+    return false;
+  }
+  if (!free_since_) free_since_ = now;
+  return !handed_over_at_ || now - *handed_over_at_ > timing_.long_period ||
+         now - *free_since_ > timing_.heartbeat + timing_.lease_timeout;
+}
+
+// Another process may have the rights that this one lacks. If none has, each handover costs a
+// survey for nothing, so they become rarer.
+void Collector::HandOverIfBlocked(const capacity::Report& report) {
+  if (report.obstacle != capacity::Report::kCannotEvict) return blocked_since_.reset();
+  const auto now = Clock::now();
+  if (!blocked_since_) blocked_since_ = now;
+  if (report.processes < 2 || now - *blocked_since_ < hand_over_after_) return;
+  GiveUpLease();
+  handed_over_at_ = now;
+  hand_over_after_ = std::min(2 * hand_over_after_, timing_.long_period);
 }
 
 // Errors are ignored here, because the others notice a process's end by themselves, only later.
@@ -195,8 +225,12 @@ void Collector::Leave() {
       std::ignore = tally_file_.Publish({.id = id_, .written_bytes = OwnTally().written_bytes});
     return;
   }
-  EndTerm();
   tally_file_.Remove();
+  GiveUpLease();
+}
+
+void Collector::GiveUpLease() {
+  EndTerm();
   lease_.Read();
   if (capacity::Report report = lease_.report().value_or(capacity::Report{});
       report.holder == id_) {
@@ -206,6 +240,7 @@ void Collector::Leave() {
 }
 
 void Collector::EndTerm() {
+  blocked_since_.reset();
   std::unique_lock lock(mutex_);
   const auto term = std::exchange(term_, nullptr);
   if (term) term->evictor().Stop();

@@ -57,7 +57,10 @@ class Collector {
   void Tick();
   bool PublishTally(const capacity::Tally& tally);
   void Lead(const capacity::Tally& tally);
+  bool MayClaim();
+  void HandOverIfBlocked(const capacity::Report& report);
   void Leave();
+  void GiveUpLease();
   void EndTerm();
   void Heed(const capacity::Report& report);
   void WarnOfOtherCapacity(const capacity::Report& report);
@@ -83,7 +86,11 @@ class Collector {
   int tally_error_ = 0;
   std::optional<capacity::Report> fresh_report_;  // The last one that was seen to be new.
   bool is_lease_moving_ = false;
-  Clock::duration backoff_;  // The pause while a writer waits.
+  Clock::duration backoff_;                         // The pause while a writer waits.
+  std::optional<Clock::time_point> free_since_;     // Set while the lease is free.
+  std::optional<Clock::time_point> blocked_since_;  // Set while the evictor is blocked.
+  std::optional<Clock::time_point> handed_over_at_;
+  Clock::duration hand_over_after_ = timing_.lease_timeout;
 
   std::mutex mutex_;
   std::condition_variable demand_, term_changed_;

@@ -73,7 +73,7 @@ class FileWriter::Save : public std::enable_shared_from_this<Save> {
   }
 
   void CopyOut() {
-    if (admission_.status().outcome == Outcome::kFailed) End(admission_.status());
+    if (admission_.status().outcome == Outcome::kFailed) EndWithoutRoom();
     if (!admission_.status().ok()) return;
     for (size_t index = 0; index < slices_.size(); ++index) {
       const size_t size = encoder_.BufferSize(slices_[index]);
@@ -85,6 +85,15 @@ class FileWriter::Save : public std::enable_shared_from_this<Save> {
 
  private:
   using Buffer = BufferPool::Buffer;
+
+  // A chunk that is stored already needs no room. The check can block, so it is a write job.
+  void EndWithoutRoom() {
+    const auto check = [self = shared_from_this(), this] {
+      if (!chunk_.Pending()) return;
+      End(CatchAsStatus([&] { return IsStored() ? Status{} : admission_.status(); }));
+    };
+    if (!writer_.write_pool_.Submit(check)) End(admission_.status());
+  }
 
   void CopySlice(size_t index, const Buffer& buffer) {
     const PartRange slice = slices_[index];

@@ -64,8 +64,9 @@ std::vector<Cluster::Value> Cluster::Read(const std::vector<Image>& images, size
     if (!got.ok() || status.ok() || value.room > 0) continue;
     counters_.CountFault(status, image.file.header().extent.blocks);
     // Padding can hide that a value has fewer blocks, in which case no write would replace it.
-    const bool hides_lack = status.error.empty() && size >= image.file.size();
-    if (status.outcome == Outcome::kDamaged || hides_lack) useless.push_back({KeyOf(image)});
+    const bool is_short_but_padded = status.error.empty() && size >= image.file.size();
+    if (status.outcome == Outcome::kDamaged || is_short_but_padded)
+      useless.push_back({KeyOf(image)});
     if (!status.error.empty()) {
       status.error = "cannot use " + KeyOf(image) + " from Mooncake: " + status.error;
     }

@@ -267,7 +267,7 @@ class MooncakeExecutor : public std::enable_shared_from_this<MooncakeExecutor> {
     QueueWrite(std::make_shared<PendingSave>(refill, image, 1));
   }
 
-  // Copies have their own pool, so that the engine batch its slots back even while writes are slow.
+  // Copies have their own pool, so that the engine gets its slots back even while writes are slow.
   Status CopyOut(const Chunk& chunk) {
     const ChunkFile file = chunk.File();
     const ContiguousBuffer image =

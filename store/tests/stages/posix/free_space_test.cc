@@ -60,6 +60,42 @@ TEST_CASE("a second refusal at the same size holds the store below it for a whil
   REQUIRE(limit(11min, 930, false) == 2000);
 }
 
+TEST_CASE("refusals that eviction does not cure cost the store one twentieth") {
+  SpaceModel model;
+  double limit = 0;
+  for (const auto until = model.now + 1h; model.now < until; model.now += 1s) {
+    limit = model.rule.Update({model.now, 2000, model.used, 1e9, true});
+    model.used = std::min(model.used, limit);
+  }
+  REQUIRE(model.used == doctest::Approx(950));
+  REQUIRE(limit == 2000);
+}
+
+TEST_CASE("one writer's refusals do not keep the others from filling the store") {
+  SpaceModel model;
+  for (const auto until = model.now + 5min; model.now < until; model.now += 1s) {
+    model.used =
+        std::min(model.used + 10, model.rule.Update({model.now, 2000, model.used, 1e9, true}));
+  }
+  REQUIRE(model.used == 2000);
+}
+
+TEST_CASE("a restart on a disk that stays full takes no more of the store") {
+  CappedFixture fixture(1000);
+  fixture.options.lease_timeout = 60ms;
+  fixture.Plant(0, 99);
+  fixture.WriteLease(Encode(capacity::Report{.peak_bytes = 200 * kFile}));
+  const auto store = fixture.Open(std::make_shared<SmallDisk>(fixture.root));
+  REQUIRE_EVENTUALLY(fixture.Lease().obstacle == capacity::Report::kNoSpace);
+  REQUIRE(fixture.Stored() >= 98);
+}
+
+TEST_CASE("a store that was emptied does not inherit its old peak") {
+  const capacity::Timing timing{3s};
+  capacity::SpaceLimit rule(timing, 1000, Clock::now());
+  REQUIRE(rule.Update({Clock::now(), 2000, 0, 100}) == doctest::Approx(95));
+}
+
 TEST_CASE("a small disk is kept nearly full and every save succeeds") {
   CappedFixture fixture(10'000);
   const auto disk = std::make_shared<SmallDisk>(fixture.root);

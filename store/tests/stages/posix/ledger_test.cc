@@ -61,4 +61,28 @@ TEST_CASE("surveyed fans make up for the others only while writers outrun the su
   REQUIRE(excess_after(0.4) == doctest::Approx(0.4 / 4 + 0.25 / 4));
 }
 
+TEST_CASE("chunks that cannot be removed are counted but hide no others") {
+  capacity::Ledger ledger(0);
+  capacity::FanSurvey crowded{0, {}};
+  for (uint8_t time = 0; time < 100; ++time) {
+    crowded.candidates.push_back({time, {Hash{0, 0, time}, {}}, 1, kChunkBytes, 0});
+  }
+  std::vector<capacity::FanSurvey> surveys{crowded};
+  for (size_t fan = 1; fan < kFans; ++fan) surveys.push_back({fan, {}});
+  ledger.Record(surveys, 0);
+  std::vector<capacity::Eviction> failures;
+  for (const auto& oldest : ledger.TakeOldest(kStoreBytes, SIZE_MAX)) {
+    failures.push_back({oldest, 0, {}, true});
+  }
+  ledger.Settle(failures);
+  REQUIRE(ledger.FansToRefill() == std::vector<size_t>{0});
+  ledger.Record({crowded}, 0);
+  ledger.EndSurvey();
+  REQUIRE(ledger.Cutoff() == int64_t(failures.size()));
+  REQUIRE(ledger.UsedBytes(0) == 100 * kChunkBytes);
+  ledger.ForgetFailures();
+  ledger.Record({crowded}, 0);
+  REQUIRE(ledger.Cutoff() == 0);
+}
+
 }  // namespace ucm::testing

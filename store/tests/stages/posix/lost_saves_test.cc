@@ -62,6 +62,47 @@ TEST_CASE("saves fail at once if the collector may not remove files") {
   REQUIRE_EVENTUALLY(fixture.Stored() <= 100);
 }
 
+TEST_CASE("a collector that may not remove files hands the lease to a process that may") {
+  CappedFixture fixture(100);
+  fixture.options.lease_timeout = 200ms;
+  fixture.Plant(0, 150);
+  fixture.faults->Inject("unlink", {.error = EACCES});
+  fixture.Reopen();
+  fixture.AwaitCollector();
+  const auto also_blocked = fixture.Open(fixture.faults), healthy = fixture.Open();
+  REQUIRE_EVENTUALLY(fixture.Stored() <= 100);
+  fixture.Save(*healthy, fixture.Chain(200, 20));
+}
+
+TEST_CASE("a blocked store accepts the dump of a block that it has") {
+  CappedFixture fixture(100);
+  fixture.Plant(0, 150);
+  fixture.faults->Inject("unlink", {.error = EACCES});
+  fixture.Reopen();
+  REQUIRE_EVENTUALLY(fixture.Lease().obstacle == capacity::Report::kCannotEvict);
+  REQUIRE(Await(fixture.store->Dump(fixture.Chain(149, 2), 60s)) == Outcomes{kOk, kFailed});
+}
+
+TEST_CASE("no save is lost to old files that cannot be removed") {
+  struct KeepsOldFiles : FaultyFileSystem {
+    int Unlink(const std::string& path) override {
+      const auto name = std::filesystem::path(path).filename();
+      const bool is_old = std::ranges::count(old_files, name, &std::filesystem::path::filename) > 0;
+      return is_old ? -EACCES : FaultyFileSystem::Unlink(path);
+    }
+    std::vector<std::filesystem::path> old_files;
+  };
+  CappedFixture fixture(100);
+  const auto files = std::make_shared<KeepsOldFiles>();
+  fixture.Plant(0, 60, 2h);
+  files->old_files = StoredFilesUnder(fixture.root);
+  fixture.Plant(60, 50);
+  const auto store = fixture.Open(files);
+  fixture.Save(*store, fixture.Chain(200, 60));
+  REQUIRE(fixture.Stored(0, 60) == 60);
+  REQUIRE(fixture.Stored() <= 105);
+}
+
 TEST_CASE("a save that slow storage loses says so") {
   StoreFixture fixture;
   fixture.faults->Inject("write", {.hang = true});

@@ -62,27 +62,29 @@ void Allowance::End(size_t begun_bytes, size_t stored_bytes, bool was_refused) {
 
 void Allowance::OnTallied(uint64_t written_bytes, uint64_t counter) {
   std::lock_guard lock(mutex_);
-  const Tallied tallied{written_bytes, counter + kReportsToCount, Clock::now()};
+  const UncountedTally tally{written_bytes, counter + kReportsToCount, Clock::now()};
   // Tallies that wait for the same report are merged, which bounds the queue while none comes.
-  if (!tallied_.empty() && tallied_.back().counted_by == tallied.counted_by) tallied_.pop_back();
-  tallied_.push_back(tallied);
+  if (!uncounted_.empty() && uncounted_.back().counted_by == tally.counted_by)
+    uncounted_.pop_back();
+  uncounted_.push_back(tally);
 }
 
 void Allowance::OnReport(const Report& report) {
   std::lock_guard lock(mutex_);
-  for (Tallied& tallied : tallied_) {
+  for (UncountedTally& tally : uncounted_) {
     // The counter starts again if someone deletes the lease.
-    tallied.counted_by = std::min(tallied.counted_by, report.counter + kReportsToCount);
+    tally.counted_by = std::min(tally.counted_by, report.counter + kReportsToCount);
   }
-  for (; !tallied_.empty() && tallied_.front().counted_by <= report.counter; tallied_.pop_front()) {
-    Count(tallied_.front().written_bytes, tallied_.front().time);
+  for (; !uncounted_.empty() && uncounted_.front().counted_by <= report.counter;
+       uncounted_.pop_front()) {
+    Count(uncounted_.front().written_bytes, uncounted_.front().time);
   }
   Take(report);
 }
 
 void Allowance::OnOwnReport(const Report& report, uint64_t written_bytes) {
   std::lock_guard lock(mutex_);
-  tallied_.clear();
+  uncounted_.clear();
   Count(written_bytes, Clock::now());
   Take(report);
 }

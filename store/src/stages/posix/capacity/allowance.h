@@ -53,7 +53,7 @@ class Allowance {
   State state();
 
  private:
-  struct Tallied {
+  struct UncountedTally {
     uint64_t written_bytes;
     uint64_t counted_by;  // The counter of the first report that is sure to count them.
     Clock::time_point time;
@@ -76,7 +76,7 @@ class Allowance {
 
   // Guarded by mutex_:
   State state_;
-  std::deque<Tallied> tallied_;
+  std::deque<UncountedTally> uncounted_;
   std::optional<Clock::time_point> active_at_;  // When the latest counted write was tallied.
   std::optional<Report> report_;
   Clock::time_point reported_at_;

@@ -20,10 +20,13 @@ constexpr size_t kAssumedChunksPerDirectory = 63;
 constexpr int kSweepsPerAge = 4;
 constexpr Clock::duration kShortestSweepPause = std::chrono::seconds(1);
 constexpr Clock::duration kFirstSweepBy = std::chrono::minutes(1);
+// While other files can be evicted, those that could not be removed are tried again only this
+// often.
+constexpr Clock::duration kRetryFailuresAfter = std::chrono::hours(1);
 
 }  // namespace
 
-Evictor::Evictor(StoredFiles& files, Ledger& ledger, const Timing& timing, Tallied tallied,
+Evictor::Evictor(StoredFiles& files, Ledger& ledger, const Timing& timing, ReadTallies tallied,
                  std::function<void()> on_progress)
     : files_(files),
       ledger_(ledger),
@@ -47,7 +50,7 @@ void Evictor::Run() {
     if (surveyed_ == kFans) StartSurveyIfDue(orders);
     if (surveyed_ < kFans) ContinueSurvey();
     // A writer's tally lags behind its files, so a write just after the survey counts too.
-    is_disturbed_ |=
+    had_writes_during_survey_ |=
         !orders.is_quiet && surveyed_at_ && Clock::now() - *surveyed_at_ < timing_.lease_timeout;
     is_busy = (orders.limit_bytes && Evict(*orders.limit_bytes)) || surveyed_ < kFans;
     lock.lock();
@@ -81,7 +84,7 @@ void Evictor::StartSurveyIfDue(const Orders& orders) {
   // repeated once the store is quiet.
   if (!surveyed_at_ || now - *surveyed_at_ > names::kAbandonedAfter ||
       tallied_(false) - tallied_at_survey_ > kSurveyEvery * *orders.limit_bytes ||
-      (is_disturbed_ && orders.is_quiet)) {
+      (had_writes_during_survey_ && orders.is_quiet)) {
     return StartSurvey();
   }
   if (now - checked_at_ < timing_.rest) return;
@@ -94,10 +97,14 @@ void Evictor::StartSurveyIfDue(const Orders& orders) {
 
 void Evictor::StartSurvey(std::optional<int64_t> expire_before_ns) {
   std::ranges::shuffle(order_, std::minstd_rand(std::random_device()()));
+  if (const auto now = Clock::now(); now - failures_forgotten_at_ > kRetryFailuresAfter) {
+    ledger_.ForgetFailures();
+    failures_forgotten_at_ = now;
+  }
   surveyed_ = 0;
   expire_before_ns_ = expire_before_ns;
   tallied_at_survey_ = tallied_(false);
-  has_freed_ = is_disturbed_ = false;
+  has_freed_ = had_writes_during_survey_ = false;
 }
 
 void Evictor::ContinueSurvey() {
@@ -137,19 +144,31 @@ bool Evictor::Evict(double limit_bytes) {
   const double excess = ledger_.Excess(kEvictDownTo * limit_bytes, tallied_(false));
   const std::vector<Candidate> oldest = ledger_.TakeOldest(excess, kFilesPerRound);
   if (oldest.empty()) {
-    // If nothing has changed, another survey would find the same files, so it waits.
-    const bool may_find_more = has_freed_ || tallied_(false) > tallied_at_survey_ ||
-                               Clock::now() - *surveyed_at_ > timing_.short_period;
-    if (excess > 0 && surveyed_ == kFans && may_find_more) StartSurvey();
+    if (excess > 0 && surveyed_ == kFans) OnOutOfCandidates();
     return false;
   }
   const std::vector<Eviction> evictions = files_.Evict(oldest);
   ledger_.Settle(evictions);
-  const bool has_freed = std::ranges::any_of(evictions, &Eviction::gone_shards);
-  has_freed_ |= has_freed;
-  is_blocked_ = !has_freed && std::ranges::any_of(evictions, &Eviction::has_failed);
+  if (std::ranges::any_of(evictions, &Eviction::gone_shards)) {
+    has_freed_ = true;
+    is_blocked_ = was_fruitless_ = false;
+  }
   on_progress_();
   return true;
+}
+
+// Files that were written since the survey may be removable, so they get one more survey before the
+// store counts as blocked. If nothing has changed, a survey would find the same files, so it waits.
+void Evictor::OnOutOfCandidates() {
+  const bool has_grown = tallied_(false) > tallied_at_survey_;
+  const bool is_fruitless = !has_freed_ && ledger_.HasFailures();
+  const bool is_blocked = is_fruitless && (was_fruitless_ || !has_grown);
+  was_fruitless_ = is_fruitless;
+  if (is_blocked_.exchange(is_blocked) != is_blocked) on_progress_();
+  if (has_freed_ || has_grown || Clock::now() - *surveyed_at_ > timing_.short_period) {
+    ledger_.ForgetFailures();
+    StartSurvey();
+  }
 }
 
 }  // namespace ucm::capacity

@@ -26,17 +26,17 @@ class Evictor {
   };
   // Returns the running total of the tallied bytes. With `true`, it adds the files that this
   // process is writing.
-  using Tallied = std::function<double(bool with_unfinished)>;
+  using ReadTallies = std::function<double(bool with_unfinished)>;
 
   // `on_progress` is called after each round that has changed the ledger.
-  Evictor(StoredFiles& files, Ledger& ledger, const Timing& timing, Tallied tallied,
+  Evictor(StoredFiles& files, Ledger& ledger, const Timing& timing, ReadTallies tallied,
           std::function<void()> on_progress);
 
   // Works whenever the orders call for it, until Stop(). Throws std::bad_alloc.
   void Run();
   void Stop();
   void Give(const Orders& orders);
-  // Returns whether the store is too large, and the latest attempt to evict only met errors.
+  // Returns whether the store is too large, and no file is left that can be removed.
   bool IsBlocked() const { return is_blocked_; }
 
  private:
@@ -47,11 +47,12 @@ class Evictor {
   size_t Record(std::span<const size_t> fans, std::optional<int64_t> expire_before_ns);
   // Returns whether it did any work.
   bool Evict(double limit_bytes);
+  void OnOutOfCandidates();
 
   StoredFiles& files_;
   Ledger& ledger_;
   const Timing& timing_;
-  const Tallied tallied_;
+  const ReadTallies tallied_;
   const std::function<void()> on_progress_;
   std::atomic<bool> is_blocked_ = false;
 
@@ -64,9 +65,11 @@ class Evictor {
   const Clock::time_point started_at_ = Clock::now();
   std::optional<Clock::time_point> surveyed_at_, swept_at_;
   Clock::time_point checked_at_;
+  Clock::time_point failures_forgotten_at_ = started_at_;
   double tallied_at_survey_ = 0;
-  bool has_freed_ = false;     // Whether eviction has freed anything since the last survey began.
-  bool is_disturbed_ = false;  // Whether anyone wrote during the last survey.
+  bool has_freed_ = false;      // Whether eviction has freed anything since the last survey began.
+  bool was_fruitless_ = false;  // Whether the candidates last ran out with nothing freed.
+  bool had_writes_during_survey_ = false;
 
   std::mutex mutex_;
   std::condition_variable changed_;

@@ -12,10 +12,11 @@ namespace {
 // evicting from the sample itself. On a full disk, every save waits for that.
 constexpr size_t kSampleChunks = 2048;
 constexpr size_t kPreciseSampleChunks = 8192;
-// Once a store is 1% too large, the fans of an unfinished first survey may go a quarter below their
-// share.
-constexpr double kAdvanceAbove = 1.01;
-constexpr double kDeepestAdvance = 0.25;
+// During the first survey, only the surveyed fans can be evicted from. If the whole store is more
+// than 1% too large, they lose extra files in place of the other fans. Each still keeps at least
+// three quarters of its equal part of the limit.
+constexpr double kEvictExtraAbove = 1.01;
+constexpr double kMostExtraShare = 0.25;
 // This bounds the ledger to 20 MB, whatever the size of the store.
 constexpr size_t kCandidatesPerFan = 48;
 
@@ -33,7 +34,7 @@ void Ledger::Record(std::vector<FanSurvey> surveys, double tallied) {
   const bool is_first_survey = recorded_fans_ < kFans;
   if (recorded_fans_ == 0) first_tallied_ = tallied;
   for (auto& [number, candidates] : surveys) {
-    Fan fan{true, candidates.size() > kCandidatesPerFan, {}, {}, tallied, {}};
+    Fan fan{true, false, {}, {}, tallied, {}};
     for (const Candidate& candidate : candidates) {
       fan.files[candidate.format()] += std::popcount(candidate.shards);
       fan.bytes[candidate.format()] += double(candidate.bytes);
@@ -41,8 +42,12 @@ void Ledger::Record(std::vector<FanSurvey> surveys, double tallied) {
     if (!fans_[number].is_recorded) {
       ++recorded_fans_;
       sample_chunks_ += candidates.size();
-      sample_bytes_ += fan.UntalliedBytes();
+      sample_bytes_ += fan.BaseBytes();
     }
+    if (const std::optional<Candidate>& failed = last_failed_[number]) {
+      std::erase_if(candidates, [&](const Candidate& each) { return each <= *failed; });
+    }
+    fan.has_more = candidates.size() > kCandidatesPerFan;
     std::ranges::sort(candidates, std::greater());
     fan.candidates.assign(candidates.end() - std::min(candidates.size(), kCandidatesPerFan),
                           candidates.end());
@@ -51,31 +56,31 @@ void Ledger::Record(std::vector<FanSurvey> surveys, double tallied) {
   if (!is_first_survey || !HasEnoughSample()) return;
   // Nothing has been evicted from the other fans, so they are like the sample as it was found.
   const double other_fans = double(kFans - recorded_fans_);
-  untallied_bytes_ = RecordedUntalliedBytes() + other_fans * sample_bytes_ / double(recorded_fans_);
+  base_bytes_ = RecordedBaseBytes() + other_fans * sample_bytes_ / double(recorded_fans_);
   is_measured_ = true;
 }
 
-// A later survey corrects the size only at its end. Until then, chance decides how many of the
-// tallied files lie in the fans that it has seen.
+// A later survey corrects the size only at its end. A tally does not say in which fans its files
+// are, so a part of a survey cannot tell a wrong size from files that fell unevenly on the fans.
 void Ledger::EndSurvey() {
   std::lock_guard lock(mutex_);
-  untallied_bytes_ = RecordedUntalliedBytes();
+  base_bytes_ = RecordedBaseBytes();
 }
 
 double Ledger::Excess(double size, double tallied) {
   std::lock_guard lock(mutex_);
   if (!HasEnoughSample()) return 0;
-  const double used = untallied_bytes_ + tallied;
+  const double used = base_bytes_ + tallied;
   if (recorded_fans_ == kFans) return used - size;
   const double recorded = double(recorded_fans_) / kFans;
-  const double excess = RecordedUntalliedBytes() + (tallied - size) * recorded;
+  const double excess = RecordedBaseBytes() + (tallied - size) * recorded;
   if (sample_chunks_ < kPreciseSampleChunks) return excess;
   // The other fans grow until the survey reaches them. If it is too slow for that, the recorded
   // ones make up for the growth. That bends the order of eviction, but otherwise saves would be
   // lost.
   const double growth = (tallied - first_tallied_) * (1 - recorded);
-  const double most = excess + std::min(growth, kDeepestAdvance * size * recorded);
-  return std::max(excess, std::min(used - kAdvanceAbove * size, most));
+  const double most = excess + std::min(growth, kMostExtraShare * size * recorded);
+  return std::max(excess, std::min(used - kEvictExtraAbove * size, most));
 }
 
 std::vector<Candidate> Ledger::TakeOldest(double bytes, size_t max_files) {
@@ -108,9 +113,10 @@ void Ledger::Settle(const std::vector<Eviction>& evictions) {
         candidate.bytes * std::popcount(gone_shards) / std::popcount(candidate.shards);
     fan.files[candidate.format()] -= std::popcount(gone_shards);
     fan.bytes[candidate.format()] -= double(gone_bytes);
-    untallied_bytes_ -= double(gone_bytes);
-    // To survey the fan again would only bring back the same files.
-    if (has_failed) fan.has_more = false;
+    base_bytes_ -= double(gone_bytes);
+    if (auto& failed = last_failed_[candidate.fan()]; has_failed && failed < candidate) {
+      failed = candidate;
+    }
     if (!used_at_ns) continue;
     // Beyond its last candidate, the fan may have older chunks than this one.
     if (fan.has_more && (fan.candidates.empty() || *used_at_ns > fan.candidates.front().time_ns))
@@ -121,6 +127,16 @@ void Ledger::Settle(const std::vector<Eviction>& evictions) {
     fan.candidates.insert(std::ranges::upper_bound(fan.candidates, candidate, std::greater()),
                           candidate);
   }
+}
+
+bool Ledger::HasFailures() {
+  std::lock_guard lock(mutex_);
+  return std::ranges::any_of(last_failed_, [](const auto& failed) { return failed.has_value(); });
+}
+
+void Ledger::ForgetFailures() {
+  std::lock_guard lock(mutex_);
+  last_failed_.assign(kFans, std::nullopt);
 }
 
 // Fans run low at about the same time, so many are refilled at once, which spares rounds.
@@ -138,7 +154,7 @@ std::vector<size_t> Ledger::FansToRefill() {
 
 double Ledger::UsedBytes(double tallied) {
   std::lock_guard lock(mutex_);
-  return std::max(untallied_bytes_ + tallied, 0.0);
+  return std::max(base_bytes_ + tallied, 0.0);
 }
 
 bool Ledger::IsMeasured() {
@@ -176,9 +192,9 @@ bool Ledger::HasEnoughSample() const {
   return recorded_fans_ == kFans || sample_chunks_ >= kSampleChunks;
 }
 
-double Ledger::RecordedUntalliedBytes() const {
+double Ledger::RecordedBaseBytes() const {
   double bytes = 0;
-  for (const Fan& fan : fans_) bytes += fan.UntalliedBytes();
+  for (const Fan& fan : fans_) bytes += fan.BaseBytes();
   return bytes;
 }
 

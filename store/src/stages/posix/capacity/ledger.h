@@ -56,7 +56,7 @@ struct Eviction {
 class Ledger {
  public:
   // Until a survey knows better, the store has this size when `tallied` is 0.
-  explicit Ledger(double assumed_bytes) : untallied_bytes_(assumed_bytes) {}
+  explicit Ledger(double assumed_bytes) : base_bytes_(assumed_bytes) {}
 
   // Forgets all fans, so that the next survey is a first one.
   void Forget();
@@ -70,7 +70,11 @@ class Ledger {
   // Removes and returns the oldest candidates, until they have `bytes` or `max_files`. It stops at
   // an exhausted fan, whose next chunk may be older than any candidate.
   std::vector<Candidate> TakeOldest(double bytes, size_t max_files);
+  // A chunk that could not be removed still counts, but no later survey makes it a candidate.
   void Settle(const std::vector<Eviction>& evictions);
+  bool HasFailures();
+  // Lets the next survey make candidates of the chunks that could not be removed.
+  void ForgetFailures();
   // A fan is exhausted if its candidates have run out, although it had more than were remembered.
   // If there is one, this returns the fans that are or soon will be, with the most urgent first.
   std::vector<size_t> FansToRefill();
@@ -96,20 +100,23 @@ class Ledger {
 
     bool IsExhausted() const { return has_more && candidates.empty(); }
     // The bytes that the fan would have had when `tallied` was 0.
-    double UntalliedBytes() const { return bytes[0] + bytes[1] - tallied / kFans; }
+    double BaseBytes() const { return bytes[0] + bytes[1] - tallied / kFans; }
   };
 
   // These two methods require mutex_.
   bool HasEnoughSample() const;
-  double RecordedUntalliedBytes() const;
+  double RecordedBaseBytes() const;
 
   std::mutex mutex_;
 
   // Guarded by mutex_:
   std::vector<Fan> fans_{kFans};
-  double untallied_bytes_;  // The store's size, less `tallied`.
+  // The newest chunk of each fan that could not be removed. Eviction goes in order of age, so the
+  // older ones have been tried too, and this one entry stands for any number of failures.
+  std::vector<std::optional<Candidate>> last_failed_{kFans};
+  double base_bytes_;  // The store's size is this plus `tallied`.
   bool is_measured_ = false;
-  // The progress of the first survey. `sample_bytes_` is the sum of the fans' UntalliedBytes() as
+  // The progress of the first survey. `sample_bytes_` is the sum of the fans' BaseBytes() as
   // they were first found.
   size_t recorded_fans_ = 0, sample_chunks_ = 0;
   double sample_bytes_ = 0, first_tallied_ = 0;

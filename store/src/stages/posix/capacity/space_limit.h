@@ -39,17 +39,21 @@ class SpaceLimit {
     Clock::time_point time;
     double used_bytes;
     bool is_quota;
-    bool has_given_way = false;
+    std::optional<Clock::time_point> given_way_at{};
+    std::optional<Clock::time_point> futile_since{};  // Set if giving way did not help.
   };
 
   double Reach(const Reading& reading);
+  void NoteRefusal(const Reading& reading);
 
   const Timing& timing_;
   double peak_bytes_;
   Clock::time_point peak_at_;
   double recent_bytes_ = 0;  // The largest size in the current short period.
   Clock::time_point recent_until_;
-  std::optional<Refusal> refusal_;  // The latest.
+  std::optional<Refusal> refusal_;  // The latest that the store has given way to.
+  Clock::time_point refused_at_;
+  bool is_first_reading_ = true;
   bool is_at_floor_ = false;
 };
 

@@ -27,7 +27,7 @@ double AssumedBytes(const PosixOptions& options, const std::optional<Report>& pr
 
 }  // namespace
 
-Term::Term(const Context& context, const std::optional<Report>& previous)
+Term::Term(const Context& context, const std::optional<Report>& previous, uint64_t peak_bytes)
     : context_(context),
       tallies_(context.directory, context.timing),
       files_(context.options.roots, context.directory.files(), context.health, context.counters),
@@ -44,7 +44,7 @@ Term::Term(const Context& context, const std::optional<Report>& previous)
             has_news_ = true;
             context_.on_demand();
           }),
-      space_limit_(context.timing, previous ? double(previous->peak_bytes) : 0, Clock::now()),
+      space_limit_(context.timing, double(peak_bytes), Clock::now()),
       tallied_bytes_(double(context.allowance.state().written_bytes)),
       evicted_bytes_(double(context.counters.evicted_bytes)),
       pause_(kShortestReportPause) {}
@@ -79,7 +79,6 @@ Report Term::Review(const Tally& own) {
           space_limit_.Update({Clock::now(), double(census.capacity_bytes),
                                double(report.used_bytes), free_bytes, census.has_refusals}));
     }
-    report.peak_bytes = ToBytes(space_limit_.peak_bytes());
     report.cutoff_ns = std::max<int64_t>(ledger_.Cutoff().value_or(0), 0);
     report.room_bytes = ToBytes(Room(report, free_bytes, written));
     if (space_limit_.is_at_floor() && report.used_bytes <= report.limit_bytes)
@@ -87,6 +86,7 @@ Report Term::Review(const Tally& own) {
     if (evictor_.IsBlocked()) report.obstacle = Report::kCannotEvict;
     orders.limit_bytes = double(report.limit_bytes);
   }
+  report.peak_bytes = ToBytes(space_limit_.peak_bytes());
   evictor_.Give(orders);
   AdjustPause(census, written, double(report.limit_bytes));
   return report;

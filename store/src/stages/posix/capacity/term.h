@@ -26,7 +26,8 @@ class Term {
   };
 
   // `previous` is the last report of the collector before, if it was seen to be running.
-  Term(const Context& context, const std::optional<Report>& previous);
+  // `peak_bytes` is from the last report of any age.
+  Term(const Context& context, const std::optional<Report>& previous, uint64_t peak_bytes);
 
   // Reads the tallies and the free space, and gives the evictor its orders. Returns the next
   // report, without its holder and counter.
