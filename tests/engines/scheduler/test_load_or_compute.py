@@ -186,11 +186,14 @@ def test_slow_storage_gets_whole_prefixes_and_the_memory_tier_everything(
     engine = start(**LONG, chunk=CHUNK, **settings)
     engine.ranks[0].faults.inject("rename", delay_ms=250)
     prompts = [prompt(TOKENS + 5, seed) for seed in range(6)]
+    saves = engine.ranks[0].transfers._saves
     for tokens in prompts:
         job = engine.add(tokens)
         while not job.request.is_finished():
             engine.step()
             time.sleep(0.04)
+            if "Cache" in pipeline:  # Each step's saves are copied before the next step.
+                until(lambda: all(task.released() for task in saves.tasks()))
     engine.drain()
     engine.heal()
     time.sleep(0.3)  # A write that was cancelled as it ran still ends.

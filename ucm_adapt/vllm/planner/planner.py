@@ -345,7 +345,7 @@ class Planner:
         """Leaves the namespace, since it stands for weights that the workers no longer have."""
         self.namespace, self.has_used_local_hits = namespace, False
         self._format_1_namespace = None
-        self.saves.forget_hashes()
+        self.saves.leave_namespace()
         self._clear_memory_tiers()
         self._rehash(lambda request: True)
 

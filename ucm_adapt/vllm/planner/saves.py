@@ -21,7 +21,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ucm_adapt.metrics import Metrics
+from ucm_adapt.metrics import Metrics, catalogue
 from ucm_adapt.store import Use
 from ucm_adapt.vllm.messages import BlockRun, Save
 from ucm_adapt.vllm.planner.chains import hash_at, owner_of
@@ -52,6 +52,7 @@ class _PendingSave:
     ranks_copying: int
     ranks_writing: int
     stored_blocks: int  # how many leading blocks every rank so far has stored
+    shards: int  # how many ranks have each block, for the metrics
     is_cancelled: bool = False
 
     @property
@@ -82,7 +83,8 @@ class Saves:
         metrics = Metrics() if metrics is None else metrics
         self.is_failing = False  # whether storage lost some of the last save that was not cancelled
         self._pins = SavePins(pool, speculates, metrics)
-        self._prefixes = SavePrefixes(backlog or WriteBacklog(math.inf, 0), self._cancel, metrics)
+        self._prefixes = SavePrefixes(backlog or WriteBacklog(math.inf, 0), self._give_up, metrics)
+        self._metrics = metrics
         self._memory = memory
         self._ranks = ranks
         self._save_ids = itertools.count()
@@ -173,8 +175,19 @@ class Saves:
         """The request has stopped, so its pinned blocks will never be computed for certain."""
         self._pins.unpin_ahead(request)
 
-    def forget_hashes(self) -> None:
-        """The planner has moved to another namespace, in which the same hashes are yet to save."""
+    def leave_namespace(self) -> None:
+        """Withdraws the saves that have not been sent, and forgets which hashes were saved.
+
+        The next plan is for another namespace, and a hash is the same in every namespace. So the KV
+        of the old weights would hit there.
+        """
+        for save in self._planned:
+            self._pending[save.id].is_cancelled = True
+            for _ in range(self._ranks):
+                self.on_copied(save.id)
+                self.on_written(save.id, 0)
+        self._planned.clear()
+        self._cancelled = [save_id for save_id in self._cancelled if save_id in self._pending]
         self._in_flight.clear()
         self._recent.clear()
         self._unwritten.clear()
@@ -285,6 +298,7 @@ class Saves:
             ranks_copying=self._ranks,
             ranks_writing=self._ranks,
             stored_blocks=len(block_ids),
+            shards=len(group.shards),
         )
         self._planned.append(save)
 
@@ -301,6 +315,15 @@ class Saves:
             if name not in kept:
                 self._pins.unpin(chunk.block_ids)
         return kept
+
+    def _give_up(self, save_id: int) -> None:
+        """Storage does not get this save. If it has yet to be sent, the memory tier still can."""
+        pending = self._pending[save_id]
+        if self._memory is None or all(save.id != save_id for save in self._planned):
+            self._cancel(save_id)
+        elif not pending.save.is_for_memory:
+            pending.save.is_for_memory = True
+            self._metrics.add(catalogue.DROPPED_BLOCKS, pending.save.run.blocks * pending.shards)
 
     def _cancel(self, save_id: int) -> None:
         if not (pending := self._pending[save_id]).is_cancelled:

@@ -7,6 +7,7 @@ import pytest
 from tests.unit.vllm.planner.engine import BLOCK, full, prompt, saved_ids, state, window
 from ucm_adapt.vllm.planner import saves
 from ucm_adapt.vllm.planner.inputs import Checkpoint
+from ucm_adapt.vllm.planner.rates.write_backlog import WriteBacklog
 from ucm_adapt.vllm.planner.save_schedule import GENERATED_TOKENS_PER_SAVE
 
 TOKENS = prompt(6)
@@ -210,3 +211,13 @@ class TestStates:
         engine.prefill("r", TOKENS)
         engine.planner.on_finished("r", len(TOKENS))
         assert ("can never hit" in caplog.text) is not has_states
+
+
+@pytest.mark.parametrize("has_memory_tier", [True, False])
+def test_a_save_that_is_given_up_before_it_is_sent_still_goes_to_memory(
+    start, monkeypatch, has_memory_tier
+):
+    monkeypatch.setattr(WriteBacklog, "excess", lambda _: [0])
+    plan = start(has_memory_tier=has_memory_tier).prefill("r", TOKENS)
+    assert [save.is_for_memory for save in plan.saves] == [has_memory_tier]
+    assert plan.cancelled_saves == ([] if has_memory_tier else [0])

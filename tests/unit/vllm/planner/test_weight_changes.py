@@ -86,3 +86,16 @@ def test_the_weights_are_checked_again_only_in_a_step_that_has_work(start):
     assert not engine.plan().recheck_weights  # the engine may be asleep
     assert engine.planner.build_plan({"r": 1}).recheck_weights
     assert not engine.planner.build_plan({"r": 1}).recheck_weights
+
+
+def test_a_save_that_was_planned_for_the_old_weights_is_not_sent_to_the_new_namespace(start):
+    """A hash is the same in every namespace, so that KV would hit there."""
+    engine = start(ranks=2)
+    engine.add("r", TOKENS)
+    engine.admit("r")
+    engine.step("r", 0, len(TOKENS))
+    engine.planner.on_finished("r", len(TOKENS))
+    engine.planner.move_to(bytes([2]) * 16)
+    plan = engine.plan()
+    assert not plan.saves and not plan.cancelled_saves
+    assert not engine.pool.pins and not engine.planner.saves.has_pending
