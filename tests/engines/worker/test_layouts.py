@@ -62,6 +62,7 @@ def is_in(tensor, head, *columns):
 def order(request, monkeypatch):
     """Asks vLLM for a physical order. The older releases remember the first that they read."""
     monkeypatch.setenv("VLLM_KV_CACHE_LAYOUT", request.param)
+    envs.disable_envs_cache()  # An earlier test's engine may have frozen the variables.
     try:
         requested = envs.VLLM_KV_CACHE_LAYOUT
     except ValueError:

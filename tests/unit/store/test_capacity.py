@@ -172,10 +172,14 @@ def test_servers_that_disagree_on_the_capacity_log_both_values(tmp_path, caplog)
 
 @pytest.mark.parametrize("pipeline", ["Posix", "Cache|Posix"])
 def test_a_save_that_expires_behind_the_collector_says_so(tmp_path, pipeline):
-    with open_store(tmp_path, 20, faults := Faults(), store_pipeline=pipeline) as store:
+    with open_store(tmp_path, 0) as unlimited:
+        save(unlimited, 190)
+    with open_store(tmp_path, 200, faults := Faults(), store_pipeline=pipeline) as store:
+        # A survey can miss the files that are written while it runs.
+        until(lambda: store.stats()["posix"].used_bytes == 190 * FILE_BYTES)
         faults.inject("unlink", hang=True)
-        task = save(store, 40, timeout=2)
-        assert task.count(Outcome.EXPIRED) >= 18
+        task = save(store, 50, timeout=2)
+        assert task.count(Outcome.EXPIRED) >= 20  # so the store is at most a tenth too large
         assert "waiting for the collector" in task.error()
         assert store.health() == (State.FAILING, f"saves are being lost: {task.error()}")
         faults.heal()
