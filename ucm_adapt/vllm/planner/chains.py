@@ -17,7 +17,7 @@ from ucm_adapt.vllm.planner.groups import Group
 from ucm_adapt.vllm.planner.inputs import Inputs
 
 
-class BlockChain:
+class BlockHashes:
     """The hashes of a request's blocks in format 2. It has the interface of format 1's `Chain`.
 
     A draft model's KV depends on the tokens that follow a block. With `lookahead`, a block has the
@@ -49,7 +49,7 @@ class BlockChain:
         return self.hashes[(first + 1) * step - 1 : end * step : step]
 
 
-AnyChain = BlockChain | Chain
+AnyChain = BlockHashes | Chain
 
 
 def chain_in_format_2(
@@ -57,7 +57,7 @@ def chain_in_format_2(
 ) -> AnyChain:
     adapter = lora_key.checkpoint if lora_key else b""
     chain = TokenChain(inputs.tokens, inputs.salt, adapter=adapter, media=inputs.media)
-    return BlockChain(namespace, unit, chain, lookahead)
+    return BlockHashes(namespace, unit, chain, lookahead)
 
 
 def chain_in_format_1(
@@ -71,7 +71,7 @@ def chain_in_format_1(
 
 def owner_of(chain: AnyChain) -> bytes | None:
     """The owner tag in the names of the chain's chunks, or None if the chain is format 1's."""
-    return chain.owner if isinstance(chain, BlockChain) else None
+    return chain.owner if isinstance(chain, BlockHashes) else None
 
 
 def hash_at(chain: AnyChain, group: Group, position: int) -> bytes:

@@ -36,7 +36,7 @@ class Format1Lookup:
         self._tokens = tokens
         self._format_2 = format_2
         self._fresh = fresh
-        self._exact = exact or fresh
+        self._exact = exact
         self._steps = self._all_steps()
         self._awaited = next(self._steps, None)
 
