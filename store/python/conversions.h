@@ -9,6 +9,7 @@
 #include <span>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <tuple>
 #include <variant>
 #include <vector>
@@ -29,11 +30,11 @@ inline nanobind::str Text(const std::string& text) {
 }
 
 template <typename Array>
-Array FixedBytes(const nanobind::bytes& bytes, const std::string& what) {
+Array FixedBytes(const nanobind::bytes& bytes, std::string_view what) {
   Array array;
   if (bytes.size() != array.size()) {
-    throw std::invalid_argument(what + " has " + std::to_string(array.size()) + " bytes, not " +
-                                std::to_string(bytes.size()));
+    throw std::invalid_argument(std::string(what) + " has " + std::to_string(array.size()) +
+                                " bytes, not " + std::to_string(bytes.size()));
   }
   std::memcpy(array.data(), bytes.c_str(), array.size());
   return array;

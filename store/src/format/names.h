@@ -25,30 +25,57 @@ inline constexpr size_t kRandomBytes = 16;
 // write, and than the skew between hosts' clocks.
 inline constexpr std::chrono::nanoseconds kAbandonedAfter = std::chrono::hours(1);
 
-inline std::string Hex(std::span<const uint8_t> bytes) {
-  std::string text(2 * bytes.size(), '0');
-  for (char* digit = text.data(); const uint8_t byte : bytes) {
+// A lookup spends much of its time on names. So each is built in one string, by appending.
+
+inline void AppendHex(std::string& text, std::span<const uint8_t> bytes) {
+  text.resize(text.size() + 2 * bytes.size());
+  for (char* digit = text.data() + text.size() - 2 * bytes.size(); const uint8_t byte : bytes) {
     *digit++ = "0123456789abcdef"[byte >> 4];
     *digit++ = "0123456789abcdef"[byte & 15];
   }
+}
+
+inline void AppendNamespacePath(std::string& path, const Partition& partition) {
+  path.append(partition.owner ? kTopV2 : kTopV1).push_back('/');
+  AppendHex(path, partition.ns);
+}
+
+inline void AppendChunkName(std::string& path, const Address& address) {
+  const auto& [ns, group, shard, owner] = address.partition;
+  AppendHex(path, address.hash);
+  for (const auto number : {group, shard}) (path += '.') += std::to_string(number);
+  if (owner) AppendHex(path += '.', *owner);
+}
+
+inline std::string Hex(std::span<const uint8_t> bytes) {
+  std::string text;
+  AppendHex(text, bytes);
   return text;
 }
 
-// The path of the partition's namespace, relative to a root.
-inline std::string NamespacePath(const Partition& partition) {
-  return std::string(partition.owner ? kTopV2 : kTopV1) + "/" + Hex(partition.ns);
+inline std::string ChunkName(const Address& address) {
+  std::string name;
+  AppendChunkName(name, address);
+  return name;
 }
 
-inline std::string ChunkName(const Address& address) {
-  const auto& [ns, group, shard, owner] = address.partition;
-  return Hex(address.hash) + "." + std::to_string(group) + "." + std::to_string(shard) +
-         (owner ? "." + Hex(*owner) : "");
+// The key of a chunk in a store that has no directories.
+inline std::string ChunkKey(const Address& address) {
+  std::string key;
+  AppendNamespacePath(key, address.partition);
+  AppendChunkName(key += '/', address);
+  return key;
 }
 
 inline std::string BlockPath(const std::string& root, const Address& address) {
-  const std::string name = ChunkName(address);
-  return root + "/" + NamespacePath(address.partition) + "/" + name.substr(0, kFanDigits) + "/" +
-         name;
+  constexpr size_t kRoomBelowRoot = 192;
+  std::string path;
+  path.reserve(root.size() + kRoomBelowRoot);
+  AppendNamespacePath((path += root) += '/', address.partition);
+  path += '/';
+  path.append(Hex(std::span(address.hash).first(kFanDigits)), 0, kFanDigits);
+  AppendChunkName(path += '/', address);
+  return path;
 }
 
 inline std::string Parent(const std::string& path) { return path.substr(0, path.rfind('/')); }

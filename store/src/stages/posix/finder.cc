@@ -163,9 +163,15 @@ void Finder::Record(Job& job, const File& file, const Answer& answer) {
 }
 
 void Finder::Reschedule(const std::shared_ptr<Job>& job) {
-  ready_.erase(job->key);
+  const bool is_ready = !stopped_ && job->Available() > 0;
+  auto node = ready_.extract(job->key);  // It is reused, since this runs twice for each file.
   job->key.first = job->answers + job->in_flight;
-  if (!stopped_ && job->Available() > 0) ready_.emplace(job->key, job);
+  if (is_ready && node) {
+    node.key() = job->key;
+    ready_.insert(std::move(node));
+  } else if (is_ready) {
+    ready_.emplace(job->key, job);
+  }
 }
 
 // Returns how many more threads the ready jobs can use. The caller has to start them.

@@ -15,11 +15,9 @@ using enum Remote::Call;
 // chunk time to finish.
 constexpr int kConfirmations = 10;
 
-std::string KeyOf(const Address& address) {
-  return names::NamespacePath(address.partition) + "/" + names::ChunkName(address);
+std::string KeyOf(const Cluster::Image& image) {
+  return names::ChunkKey(image.file.header().address);
 }
-
-std::string KeyOf(const Cluster::Image& image) { return KeyOf(image.file.header().address); }
 
 // `size` is that of the value, which is in the image only if it fits.
 Cluster::Value Decode(const Cluster::Image& image, size_t size, size_t most_room) {
@@ -47,7 +45,7 @@ Status Cluster::Probe() {
 
 std::vector<Status> Cluster::Find(const std::vector<Address>& addresses) {
   std::vector<Remote::Item> items;
-  for (const Address& address : addresses) items.push_back({KeyOf(address)});
+  for (const Address& address : addresses) items.push_back({names::ChunkKey(address)});
   std::vector<Status> statuses;
   for (auto& result : Run(kFind, items, HealthMonitor::kLookup)) statuses.push_back(result.status);
   return statuses;
