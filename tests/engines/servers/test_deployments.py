@@ -37,7 +37,8 @@ class TestHybrid(Hybrid):
 
 def test_a_killed_servers_blocks_hit_on_one_with_the_model_elsewhere(model, store, tmp_path):
     shared_memory = set(Path("/dev/shm").iterdir())
-    with serve(model, store) as first:
+    settings = {"storage_backends": str(store), "chunk_tokens": 2 * BLOCK}
+    with serve(model, store, config=connector(settings)) as first:
         correct_hits(first, model, PROMPT)
         first.await_saved(6)
         first.kill()
@@ -45,7 +46,7 @@ def test_a_killed_servers_blocks_hit_on_one_with_the_model_elsewhere(model, stor
     assert not [path for path in left if not path.name.startswith("sem.mp-")]  # vLLM's own lock
 
     copy = shutil.copytree(model, tmp_path / "another path")
-    unpatched = connector({"storage_backends": str(store)}, "ucm_adapt.vllm")
+    unpatched = connector(settings, "ucm_adapt.vllm")
     flags = ("--max-num-batched-tokens", 48, "--max-num-seqs", 4, "--no-async-scheduling")
     with serve(copy, store, *flags, config=unpatched, ENABLE_UCM_PATCH="0") as second:
         assert correct_hits(second, model, PROMPT[: 2 * BLOCK + 1]) == Hits(2, 0, 2)
