@@ -13,7 +13,8 @@
 namespace ucm {
 
 // A link serves the calls in flight about equally. A request waits for a read and nobody waits for
-// a write, so while any read runs, only a quarter of the write threads do. Thread-safe.
+// a write, so while any read runs, only one write does. Reads that go on for long must not cost the
+// saves, so a quarter of the write threads run from then on. Thread-safe.
 class LinkShare {
   struct EndTurn {
     size_t LinkShare::* running;
@@ -28,11 +29,14 @@ class LinkShare {
   // A call counts as running until this is destroyed.
   using Turn = std::unique_ptr<LinkShare, EndTurn>;
 
-  explicit LinkShare(size_t threads) : writes_beside_reads_(std::max<size_t>(threads / 4, 1)) {}
+  // `long_reading` is how long reads can run without a pause before they give way to more writes.
+  explicit LinkShare(size_t threads, Clock::duration long_reading = std::chrono::seconds(1))
+      : writes_beside_long_reading_(std::max<size_t>(threads / 4, 1)),
+        long_reading_(long_reading) {}
 
   [[nodiscard]] Turn Read() {
     std::lock_guard lock(mutex_);
-    ++reads_;
+    if (reads_++ == 0) reading_since_ = Clock::now();
     return Turn(this, {&LinkShare::reads_});
   }
 
@@ -51,17 +55,22 @@ class LinkShare {
   }
 
  private:
-  bool HasRoomForWrite() const { return reads_ == 0 || writes_ < writes_beside_reads_; }
+  bool HasRoomForWrite() const {
+    if (reads_ == 0 || writes_ == 0) return true;
+    return writes_ < writes_beside_long_reading_ && Clock::now() - reading_since_ >= long_reading_;
+  }
 
   void WakeNextWrite() {
     if (!waiting_.empty() && HasRoomForWrite()) waiting_.front().notify_one();
   }
 
-  const size_t writes_beside_reads_;
+  const size_t writes_beside_long_reading_;
+  const Clock::duration long_reading_;
   std::mutex mutex_;
 
   // Guarded by mutex_:
   size_t reads_ = 0, writes_ = 0;
+  Clock::time_point reading_since_;
   std::list<std::condition_variable> waiting_;
 };
 

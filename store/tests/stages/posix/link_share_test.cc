@@ -1,4 +1,6 @@
 // Writes leave most of the link to reads, and have all of it otherwise.
+#include "stages/posix/link_share.h"
+
 #include <thread>
 
 #include "store_fixture.h"
@@ -16,7 +18,34 @@ bool SettlesAt(FaultyFileSystem& faults, const std::string& operation, size_t ca
   return faults.Calls(operation) == calls;
 }
 
-TEST_CASE_FIXTURE(StoreFixture, "while a read runs, a quarter of the write threads do") {
+// Returns how many of 16 writes get a turn at once.
+size_t WritesAtOnce(LinkShare& link) {
+  std::vector<LinkShare::Turn> turns;
+  while (turns.size() < 16) {
+    LinkShare::Turn turn = link.Write([] { return false; });
+    if (!turn) break;
+    turns.push_back(std::move(turn));
+  }
+  return turns.size();
+}
+
+TEST_CASE("one write runs beside a read, and all of them otherwise") {
+  LinkShare link(16, 1h);
+  LinkShare::Turn read = link.Read();
+  CHECK(WritesAtOnce(link) == 1);
+  read.reset();
+  CHECK(WritesAtOnce(link) == 16);
+}
+
+TEST_CASE("a quarter of the writes run beside reads that have had no pause for long") {
+  LinkShare link(16, 20ms);
+  LinkShare::Turn read = link.Read();
+  std::this_thread::sleep_for(20ms);
+  read = link.Read();
+  CHECK(WritesAtOnce(link) == 4);
+}
+
+TEST_CASE_FIXTURE(StoreFixture, "the Posix stage holds writes back while it reads") {
   Await(Dump({0}));
   const size_t writes = faults->Calls("write"), reads = faults->Calls("read");
   faults->Inject("read", {.hang = true});
