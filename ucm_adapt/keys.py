@@ -64,7 +64,33 @@ class Medium(NamedTuple):
     content: bytes  # Bytes that tell this input from any other, such as its hash.
 
 
-class Chain:
+class HashedBlocks:
+    """The hashes of a request's leading blocks, each of `unit` tokens: the hash block size."""
+
+    def __init__(self, namespace: bytes, unit: int) -> None:
+        self.namespace = namespace
+        self.unit = unit
+        self.hashes: list[bytes] = []
+
+    @property
+    def tokens(self) -> int:
+        """The number of tokens in the blocks that have been hashed so far."""
+        return len(self.hashes) * self.unit
+
+    def of(self, block_tokens: int, first: int, end: int) -> list[bytes]:
+        """The hashes of blocks `first` to `end - 1` of a cache group with larger blocks.
+
+        `block_tokens` is a multiple of the hash block size, and a block takes the hash at which it
+        ends. With a hash block size of 16, blocks of 48 tokens have `hashes[2]`, `hashes[5]` and so
+        on. Blocks that have not been hashed yet are left out.
+        """
+        hashes_per_block = block_tokens // self.unit
+        return self.hashes[
+            (first + 1) * hashes_per_block - 1 : end * hashes_per_block : hashes_per_block
+        ]
+
+
+class Chain(HashedBlocks):
     """One request's block hashes in format 1. Each covers its block and everything before it.
 
     `block_tokens` is the hash block size, which the attribute `unit` holds. The first hash also
@@ -84,9 +110,7 @@ class Chain:
         media: Sequence[Medium] = (),
         lookahead: int = 0,
     ) -> None:
-        self.namespace = namespace
-        self.unit = block_tokens
-        self.hashes: list[bytes] = []
+        super().__init__(namespace, block_tokens)
         self._lookahead = lookahead
         salted = (salt or "").encode("utf-8", "surrogatepass")
         self._last = digest(SCHEME, namespace, salted, *adapter)
@@ -97,11 +121,6 @@ class Chain:
             block = max(offset - lookahead, 0) // block_tokens
             field = struct.pack("<QQ", offset, length) + content
             self._media[block] = self._media.get(block, b"") + _length(len(field)) + field
-
-    @property
-    def tokens(self) -> int:
-        """The number of tokens in the blocks that have been hashed so far."""
-        return len(self.hashes) * self.unit
 
     def extend(self, tokens: Sequence[int], blocks: int) -> None:
         """Grow the chain to `blocks` hashes, or to as many as `tokens` has whole blocks for.
@@ -124,15 +143,3 @@ class Chain:
             last = hashlib.sha256(b"".join(fields)).digest()
             self.hashes.append(last)
         self._last = last
-
-    def of(self, block_tokens: int, first: int, end: int) -> list[bytes]:
-        """The hashes of blocks `first` to `end - 1` of a cache group with larger blocks.
-
-        `block_tokens` is a multiple of the hash block size, and a block takes the hash at which it
-        ends. With a hash block size of 16, blocks of 48 tokens have `hashes[2]`, `hashes[5]` and so
-        on. Blocks that have not been hashed yet are left out.
-        """
-        hashes_per_block = block_tokens // self.unit
-        return self.hashes[
-            (first + 1) * hashes_per_block - 1 : end * hashes_per_block : hashes_per_block
-        ]

@@ -10,43 +10,31 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ucm_adapt.chain import TokenChain
-from ucm_adapt.keys import Chain
+from ucm_adapt.keys import Chain, HashedBlocks
 from ucm_adapt.store import Use
 from ucm_adapt.vllm.messages import BlockRun, LoraKey
 from ucm_adapt.vllm.planner.groups import Group
 from ucm_adapt.vllm.planner.inputs import Inputs
 
 
-class BlockHashes:
-    """The hashes of a request's blocks in format 2. It has the interface of format 1's `Chain`.
+class BlockHashes(HashedBlocks):
+    """The hashes of a request's blocks in format 2.
 
     A draft model's KV depends on the tokens that follow a block. With `lookahead`, a block has the
     hash of a prefix that is so many tokens longer.
     """
 
     def __init__(self, namespace: bytes, unit: int, chain: TokenChain, lookahead: int = 0) -> None:
-        self.namespace = namespace
-        self.unit = unit  # the hash block size
+        super().__init__(namespace, unit)
         self.owner = chain.owner
-        self.hashes: list[bytes] = []
         self._chain = chain
         self._lookahead = lookahead
-
-    @property
-    def tokens(self) -> int:
-        """The number of tokens in the blocks that have been hashed so far."""
-        return len(self.hashes) * self.unit
 
     def extend(self, tokens: Sequence[int], blocks: int) -> None:
         """Grows to `blocks` hashes, or to as many as the request's `tokens` are enough for."""
         last = min(blocks * self.unit + self._lookahead, len(tokens))
         first = self.tokens + self.unit + self._lookahead
         self.hashes += self._chain.at_each(range(first, last + 1, self.unit))
-
-    def of(self, block_tokens: int, first: int, end: int) -> list[bytes]:
-        """The hashes of a group's blocks `first` to `end - 1`, as far as they have been hashed."""
-        step = block_tokens // self.unit
-        return self.hashes[(first + 1) * step - 1 : end * step : step]
 
 
 AnyChain = BlockHashes | Chain
