@@ -96,17 +96,17 @@ MODULES: dict[str, str] = {
     "vllm.launch": "vllm.planner.options",
     "vllm.layered": "vllm.transfer.layerwise",
     "vllm.layout": "vllm.transfer.layout",
-    "vllm.loads": "vllm.planner.loads",
+    "vllm.loads": "vllm.planner.load.loads",
     "vllm.lora": "vllm.worker.lora",
-    "vllm.pace": "vllm.planner.save_schedule",
+    "vllm.pace": "vllm.planner.save.save_schedule",
     "vllm.params": "params",
     "vllm.parked": "vllm.scheduler.remote_kv_waits",
     "vllm.pool": "vllm.planner.pool",
-    "vllm.prefetches": "vllm.planner.prefetches",
+    "vllm.prefetches": "vllm.planner.load.prefetches",
     "vllm.request": "vllm.planner.request_state",
-    "vllm.residents": "vllm.planner.memory_index",
-    "vllm.saves": "vllm.planner.saves",
-    "vllm.search": "vllm.planner.prefix_lookup",
+    "vllm.residents": "vllm.planner.lookup.memory_index",
+    "vllm.saves": "vllm.planner.save.saves",
+    "vllm.search": "vllm.planner.lookup.prefix_lookup",
     "vllm.shares": "vllm.transfer.shards",
     "vllm.sparse.room": "vllm.sparse.memory",
     "vllm.specs": "vllm.worker.specs",
@@ -115,7 +115,7 @@ MODULES: dict[str, str] = {
     "vllm.tensors": "vllm.worker.tensors",
     "vllm.tracing": "vllm.scheduler.tracing",
     "vllm.transfers": "vllm.transfer.transfers",
-    "vllm.unverified": "vllm.planner.layerwise_guard",
+    "vllm.unverified": "vllm.planner.load.layerwise_guard",
     "vllm.weights": "vllm.worker.weights",
     "vllm.wire": "vllm.metadata",
 }
@@ -235,7 +235,7 @@ NAMES: dict[str, dict[str, str]] = {
     "vllm.handoff": {"Promise": "ProducerState", "Wait": "ConsumerState"},
     "vllm.launch": {"Launch": "PlannerOptions"},
     "vllm.layered": {"LayeredPass": "LayerwisePass", "Piece": "vllm.transfer.tasks:LoadTask"},
-    "vllm.loads": {"QUICK_LOOKUP_S": "vllm.planner.lookups:QUICK_LOOKUP_S"},
+    "vllm.loads": {"QUICK_LOOKUP_S": "vllm.planner.load.lookups:QUICK_LOOKUP_S"},
     "vllm.messages": {"AdapterKey": "LoraKey", "Run": "BlockRun"},
     "vllm.namespace": {
         "image_settings": "vllm.namespace.fields:image_settings",
@@ -244,10 +244,10 @@ NAMES: dict[str, dict[str, str]] = {
     "vllm.pace": {"Pace": "SaveSchedule"},
     "vllm.parked": {"Parked": "RemoteKVWaits"},
     "vllm.planner": {
-        "GENERATED_TOKENS_PER_SAVE": "vllm.planner.save_schedule:GENERATED_TOKENS_PER_SAVE",
+        "GENERATED_TOKENS_PER_SAVE": "vllm.planner.save.save_schedule:GENERATED_TOKENS_PER_SAVE",
         "Launch": "vllm.planner.options:PlannerOptions",
         "Offer": "vllm.planner.planner:Match",
-        "PREFETCH_AHEAD": "vllm.planner.prefetches:PREFETCH_AHEAD",
+        "PREFETCH_AHEAD": "vllm.planner.load.prefetches:PREFETCH_AHEAD",
         "Planner": "vllm.planner.planner:Planner",
     },
     "vllm.pool": {"NO_BLOCK": "NULL_BLOCK", "Pool": "BlockPool"},
@@ -259,7 +259,7 @@ NAMES: dict[str, dict[str, str]] = {
     "vllm.residents": {"Residents": "MemoryIndex"},
     "vllm.saves": {"PATIENCE_S": "CANCEL_AFTER_S"},
     "vllm.scheduler": {"SchedulerSide": "vllm.scheduler.side:SchedulerSide"},
-    "vllm.search": {"Search": "PrefixLookup", "Shelves": "vllm.planner.tiers:Tiers"},
+    "vllm.search": {"Search": "PrefixLookup", "Shelves": "vllm.planner.lookup.tiers:Tiers"},
     "vllm.shares": {"Share": "Shard", "Shares": "ShardedStore"},
     "vllm.sparse": {
         "pools": "vllm.sparse.events:_block_pools",
@@ -414,7 +414,7 @@ MEMBERS: dict[str, dict[str, dict[str, str]]] = {
     "vllm.planner.inputs": {
         "Inputs": {"exact": "save_limit"},
     },
-    "vllm.planner.layerwise_guard": {
+    "vllm.planner.load.layerwise_guard": {
         "LayerwiseGuard": {"hold_up": "must_wait", "disown": "evict_blocks"},
     },
     "vllm.planner.lora_keys": {
@@ -447,10 +447,10 @@ MEMBERS: dict[str, dict[str, dict[str, str]]] = {
             "absorb": "apply_report",
         },
     },
-    "vllm.planner.prefetches": {
+    "vllm.planner.load.prefetches": {
         "Prefetches": {"queue": "add", "skip": "skip_in_this_step", "drop": "remove"},
     },
-    "vllm.planner.prefix_lookup": {
+    "vllm.planner.lookup.prefix_lookup": {
         "PrefixLookup": {
             "reach": "full_attention_hit",
             "stored": "stored_blocks",
@@ -484,10 +484,10 @@ MEMBERS: dict[str, dict[str, dict[str, str]]] = {
             "run": "block_run",
         },
     },
-    "vllm.planner.save_schedule": {
+    "vllm.planner.save.save_schedule": {
         "SaveSchedule": {"watched": "active_requests", "step": "on_step", "finish": "on_finished"},
     },
-    "vllm.planner.saves": {
+    "vllm.planner.save.saves": {
         "Saves": {
             "dropped": "dropped_blocks",
             "failing": "is_failing",
@@ -501,7 +501,7 @@ MEMBERS: dict[str, dict[str, dict[str, str]]] = {
             "make_room": "cancel_slow",
         },
     },
-    "vllm.planner.tiers": {
+    "vllm.planner.lookup.tiers": {
         "Tiers": {"residents": "memory_index"},
     },
     "vllm.scheduler.remote_kv_waits": {
@@ -665,7 +665,7 @@ KEYWORDS: dict[str, dict[str, dict[str, str]]] = {
     "vllm.planner.inputs": {
         "Inputs.__new__": {"exact": "save_limit"},
     },
-    "vllm.planner.layerwise_guard": {
+    "vllm.planner.load.layerwise_guard": {
         "LayerwiseGuard.end_step": {"bad_blocks": "invalid_blocks"},
         "LayerwiseGuard.hold_up": {"local_tokens": "local_hit"},
     },
@@ -680,18 +680,18 @@ KEYWORDS: dict[str, dict[str, dict[str, str]]] = {
         "Planner.offer": {"local_tokens": "local_hit"},
         "Planner.run": {"settled": "committed"},
     },
-    "vllm.planner.prefix_lookup": {
+    "vllm.planner.lookup.prefix_lookup": {
         "PrefixLookup.__init__": {"shelves": "tiers"},
         "PrefixLookup.finish": {"patience": "timeout"},
     },
     "vllm.planner.request_state": {
         "RequestState.run": {"blocks": "positions"},
     },
-    "vllm.planner.save_schedule": {
+    "vllm.planner.save.save_schedule": {
         "SaveSchedule.finish": {"settled": "committed"},
         "SaveSchedule.step": {"settled": "committed"},
     },
-    "vllm.planner.saves": {
+    "vllm.planner.save.saves": {
         "Saves.__init__": {"tally": "metrics"},
     },
     "vllm.scheduler.side": {

@@ -11,7 +11,7 @@ from tests.block_files import block_files, files_of
 from tests.engines.support.harness import BLOCK
 from tests.engines.support.oracle import prompt
 from ucm_adapt.cli import main
-from ucm_adapt.vllm.planner.prefix_repair import PrefixRepair
+from ucm_adapt.vllm.planner.save.prefix_repair import PrefixRepair
 
 SYSTEM = prompt(10 * BLOCK)
 

@@ -3,15 +3,10 @@
 Start with `planner.py`. `Planner` hears what vLLM does with each request, and passes that on to
 the one class that owns each part of the request's state:
 
-    Lookups (lookups.py)    how much of the prompt is stored
-    Loads (loads.py)        which blocks the workers fill, and who waits for whom
-    Saves (saves.py)        which chunks are pinned, saved and unpinned
+    Lookups, in load/    how much of the prompt is stored
+    Loads, in load/      which blocks the workers fill, and who waits for whom
+    Saves, in save/      which chunks are pinned, saved and unpinned
 
-The other modules serve those:
-
-    Types       groups, chains, inputs, options, pool, request_state
-    Lookups     prefix_lookup, format_1_lookup, tiers, memory_index, prefetches, handoff,
-                state_boundary, lora_keys
-    Loads       load_choices, rates/, layerwise_guard, quarantine
-    Saves       save_schedule, save_prefixes, chunk_ends, save_pins, saved_windows, prefix_repair
+`lookup/` searches the tiers for one prompt, and `rates/` measures whether storage keeps up with the
+engine. The modules beside `planner.py` are `request_state.py` and the types that it is made of.
 """

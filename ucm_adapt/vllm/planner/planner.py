@@ -27,16 +27,17 @@ from ucm_adapt.vllm.planner.chunk_ends import ChunkEnds
 from ucm_adapt.vllm.planner.groups import Groups
 from ucm_adapt.vllm.planner.handoff import ProducerState
 from ucm_adapt.vllm.planner.inputs import Checkpoint, Inputs
-from ucm_adapt.vllm.planner.layerwise_guard import LayerwiseGuard
-from ucm_adapt.vllm.planner.load_choices import LoadChoices, Prefills
-from ucm_adapt.vllm.planner.loads import Loads
-from ucm_adapt.vllm.planner.lookups import Lookups
+from ucm_adapt.vllm.planner.load.layerwise_guard import LayerwiseGuard
+from ucm_adapt.vllm.planner.load.load_choices import LoadChoices, Prefills
+from ucm_adapt.vllm.planner.load.loads import Loads
+from ucm_adapt.vllm.planner.load.lookups import Lookups
+from ucm_adapt.vllm.planner.load.prefetches import Prefetches
+from ucm_adapt.vllm.planner.load.quarantine import Quarantine
+from ucm_adapt.vllm.planner.load.state_boundary import shared_prefix_boundary
+from ucm_adapt.vllm.planner.lookup.tiers import Tiers
 from ucm_adapt.vllm.planner.lora_keys import LoraKeys
 from ucm_adapt.vllm.planner.options import PlannerOptions
 from ucm_adapt.vllm.planner.pool import BlockPool
-from ucm_adapt.vllm.planner.prefetches import Prefetches
-from ucm_adapt.vllm.planner.prefix_repair import PrefixRepair
-from ucm_adapt.vllm.planner.quarantine import Quarantine
 from ucm_adapt.vllm.planner.rates.write_backlog import WriteBacklog
 from ucm_adapt.vllm.planner.request_state import (
     LookupState,
@@ -44,11 +45,10 @@ from ucm_adapt.vllm.planner.request_state import (
     RequestStatus,
     SaveState,
 )
-from ucm_adapt.vllm.planner.save_schedule import SaveSchedule
+from ucm_adapt.vllm.planner.save.prefix_repair import PrefixRepair
+from ucm_adapt.vllm.planner.save.save_schedule import SaveSchedule
+from ucm_adapt.vllm.planner.save.saves import Saves
 from ucm_adapt.vllm.planner.saved_windows import SavedWindows
-from ucm_adapt.vllm.planner.saves import Saves
-from ucm_adapt.vllm.planner.state_boundary import shared_prefix_boundary
-from ucm_adapt.vllm.planner.tiers import Tiers
 
 
 class Match(NamedTuple):

@@ -16,11 +16,11 @@ from ucm_adapt.params import Params
 from ucm_adapt.vllm.messages import BlockRun, Load, LoraKey
 from ucm_adapt.vllm.planner.chains import AnyChain, stored_run
 from ucm_adapt.vllm.planner.chunk_ends import ChunkEnds
-from ucm_adapt.vllm.planner.format_1_lookup import Format1Lookup
 from ucm_adapt.vllm.planner.groups import Group, GroupKind
 from ucm_adapt.vllm.planner.handoff import ConsumerState, ProducerState
 from ucm_adapt.vllm.planner.inputs import Inputs
-from ucm_adapt.vllm.planner.prefix_lookup import PrefixLookup
+from ucm_adapt.vllm.planner.lookup.format_1_lookup import Format1Lookup
+from ucm_adapt.vllm.planner.lookup.prefix_lookup import PrefixLookup
 from ucm_adapt.vllm.planner.saved_windows import SavedWindows
 
 

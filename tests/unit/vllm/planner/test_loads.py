@@ -4,7 +4,7 @@ import pytest
 
 from tests.unit.vllm.planner.engine import BLOCK, full, prompt, saved_ids, state, window
 from ucm_adapt.metrics import catalogue
-from ucm_adapt.vllm.planner.prefetches import PREFETCH_AHEAD
+from ucm_adapt.vllm.planner.load.prefetches import PREFETCH_AHEAD
 from ucm_adapt.vllm.planner.request_state import RequestStatus
 
 TOKENS = prompt(6)

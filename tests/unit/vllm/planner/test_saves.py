@@ -5,10 +5,10 @@ import random
 import pytest
 
 from tests.unit.vllm.planner.engine import BLOCK, full, prompt, saved_ids, state, window
-from ucm_adapt.vllm.planner import saves
 from ucm_adapt.vllm.planner.inputs import Checkpoint
 from ucm_adapt.vllm.planner.rates.write_backlog import WriteBacklog
-from ucm_adapt.vllm.planner.save_schedule import GENERATED_TOKENS_PER_SAVE
+from ucm_adapt.vllm.planner.save import saves
+from ucm_adapt.vllm.planner.save.save_schedule import GENERATED_TOKENS_PER_SAVE
 
 TOKENS = prompt(6)
 

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 
 from ucm_adapt.vllm.messages import BlockRun, Hint
 from ucm_adapt.vllm.planner.groups import Groups
-from ucm_adapt.vllm.planner.load_choices import LoadChoices
-from ucm_adapt.vllm.planner.lookups import Lookups
+from ucm_adapt.vllm.planner.load.load_choices import LoadChoices
+from ucm_adapt.vllm.planner.load.lookups import Lookups
 from ucm_adapt.vllm.planner.rates.choice import Hit
 from ucm_adapt.vllm.planner.request_state import RequestState
 

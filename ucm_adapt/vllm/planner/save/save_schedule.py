@@ -12,8 +12,8 @@ from ucm_adapt.log import ThrottledWarning
 from ucm_adapt.vllm.planner.groups import Group, GroupKind, Groups
 from ucm_adapt.vllm.planner.inputs import Checkpoint
 from ucm_adapt.vllm.planner.request_state import RequestState
-from ucm_adapt.vllm.planner.save_pins import latest_state
-from ucm_adapt.vllm.planner.saves import Saves
+from ucm_adapt.vllm.planner.save.save_pins import latest_state
+from ucm_adapt.vllm.planner.save.saves import Saves
 
 # Generated tokens are saved this many at a time, and when their request ends. No other request can
 # ask for them sooner, and a save for each block would be most of our time in a decode step.

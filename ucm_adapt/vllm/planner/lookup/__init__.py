@@ -1,0 +1,1 @@
+"""Finds the stored prefix of one prompt. Start with `prefix_lookup.py`."""

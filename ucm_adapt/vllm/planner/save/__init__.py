@@ -1,0 +1,1 @@
+"""Plans which chunks are pinned, saved and unpinned. Start with `saves.py`."""
