@@ -83,6 +83,7 @@ add_library(ucm_store STATIC
   src/stages/remote/agents.cc
   src/stages/remote/child_process.cc
   src/stages/remote/cluster.cc
+  src/stages/remote/mooncake_executor.cc
   src/stages/remote/mooncake_stage.cc
 )
 # Parsing the standard headers takes most of a build's time, so each target is compiled as one unit.
