@@ -12,9 +12,9 @@
 
 namespace ucm {
 
-// A link serves the calls in flight about equally. A request waits for a read and nobody waits for
-// a write, so while any read runs, only one write does. Reads that go on for long must not cost the
-// saves, so a quarter of the write threads run from then on. Thread-safe.
+// A link serves the calls in flight about equally. A request waits for every read but for few
+// writes, so while any read runs, only one write does. That must not lose saves or hold up a
+// handoff for long, so a quarter of the write threads run once their queue has lasted. Thread-safe.
 class LinkShare {
   struct EndTurn {
     size_t LinkShare::* running;
@@ -29,14 +29,13 @@ class LinkShare {
   // A call counts as running until this is destroyed.
   using Turn = std::unique_ptr<LinkShare, EndTurn>;
 
-  // `long_reading` is how long reads can run without a pause before they give way to more writes.
-  explicit LinkShare(size_t threads, Clock::duration long_reading = std::chrono::seconds(1))
-      : writes_beside_long_reading_(std::max<size_t>(threads / 4, 1)),
-        long_reading_(long_reading) {}
+  // Writes are overdue once some have been waiting for `patience` without a break.
+  explicit LinkShare(size_t threads, Clock::duration patience = std::chrono::seconds(1))
+      : overdue_writes_(std::max<size_t>(threads / 4, 1)), patience_(patience) {}
 
   [[nodiscard]] Turn Read() {
     std::lock_guard lock(mutex_);
-    if (reads_++ == 0) reading_since_ = Clock::now();
+    ++reads_;
     return Turn(this, {&LinkShare::reads_});
   }
 
@@ -44,6 +43,7 @@ class LinkShare {
   // Returns null once `wanted` is false.
   [[nodiscard]] Turn Write(const std::function<bool()>& wanted) {
     std::unique_lock lock(mutex_);
+    if (waiting_.empty()) waiting_since_ = Clock::now();
     const auto place = waiting_.emplace(waiting_.end());
     const auto may_run = [&] { return place == waiting_.begin() && HasRoomForWrite(); };
     while (!may_run() && wanted()) place->wait_for(lock, kRecheck);
@@ -57,20 +57,20 @@ class LinkShare {
  private:
   bool HasRoomForWrite() const {
     if (reads_ == 0 || writes_ == 0) return true;
-    return writes_ < writes_beside_long_reading_ && Clock::now() - reading_since_ >= long_reading_;
+    return writes_ < overdue_writes_ && Clock::now() - waiting_since_ >= patience_;
   }
 
   void WakeNextWrite() {
     if (!waiting_.empty() && HasRoomForWrite()) waiting_.front().notify_one();
   }
 
-  const size_t writes_beside_long_reading_;
-  const Clock::duration long_reading_;
+  const size_t overdue_writes_;  // How many run beside reads.
+  const Clock::duration patience_;
   std::mutex mutex_;
 
   // Guarded by mutex_:
   size_t reads_ = 0, writes_ = 0;
-  Clock::time_point reading_since_;
+  Clock::time_point waiting_since_;
   std::list<std::condition_variable> waiting_;
 };
 

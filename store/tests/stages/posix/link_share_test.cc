@@ -37,12 +37,22 @@ TEST_CASE("one write runs beside a read, and all of them otherwise") {
   CHECK(WritesAtOnce(link) == 16);
 }
 
-TEST_CASE("a quarter of the writes run beside reads that have had no pause for long") {
+TEST_CASE("a quarter of the writes run beside a read once they are overdue") {
   LinkShare link(16, 20ms);
-  LinkShare::Turn read = link.Read();
-  std::this_thread::sleep_for(20ms);
-  read = link.Read();
-  CHECK(WritesAtOnce(link) == 4);
+  const LinkShare::Turn read = link.Read();
+  std::atomic<size_t> running = 0;
+  std::vector<std::jthread> writers;
+  while (writers.size() < 16) {
+    writers.emplace_back([&](std::stop_token stop) {
+      const LinkShare::Turn turn = link.Write([&] { return !stop.stop_requested(); });
+      running += turn != nullptr;
+      while (!stop.stop_requested()) std::this_thread::sleep_for(1ms);
+    });
+  }
+  REQUIRE_EVENTUALLY(running == 4);
+  std::this_thread::sleep_for(50ms);
+  CHECK(running == 4);
+  for (std::jthread& writer : writers) writer.request_stop();
 }
 
 TEST_CASE_FIXTURE(StoreFixture, "the Posix stage holds writes back while it reads") {
