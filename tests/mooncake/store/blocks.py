@@ -1,22 +1,27 @@
-"""Blocks whose bytes follow from their numbers, and functions that save and load them."""
+"""Blocks whose bytes follow from their numbers. Each is saved and loaded as a chunk of its own."""
 
 import hashlib
 import random
 
-from ucm_adapt.store import Memory, Outcome, Partition
+from ucm_adapt.store import Chunk, ChunkPartition, Memory, Outcome
 
 PARTS = [100, 50_000, 4096]
 SIZE = sum(PARTS)
-PARTITION = Partition(bytes(range(16)), group=1, shard=2)
+PARTITION = ChunkPartition(bytes(range(16)), group=1, shard=2, owner=b"an owner")
 
 
 def hash_of(block):
     return hashlib.sha256(b"%d" % block).digest()
 
 
+def chunk_of(block):
+    return Chunk(hash_of(block), block, 1)
+
+
 def key(block):
     """The block's key in Mooncake, as docs/format.md specifies it."""
-    return f"ucm-adapt-v1/{PARTITION.namespace.hex()}/{hash_of(block).hex()}.1.2"
+    name = f"{hash_of(block).hex()}.1.2.{PARTITION.owner.hex()}"
+    return f"ucm-adapt-v2/{PARTITION.namespace.hex()}/{name}"
 
 
 def content(block):
@@ -24,14 +29,14 @@ def content(block):
 
 
 def lookup(store, blocks):
-    task = store.lookup(PARTITION, list(map(hash_of, blocks)), timeout=30)
+    task = store.lookup(PARTITION, list(map(chunk_of, blocks)), timeout=30)
     task.wait()
     return task.outcomes()
 
 
 def dump(store, blocks):
     memory = Memory.from_buffer(bytearray(b"".join(map(content, blocks))), PARTS)
-    task = store.dump(PARTITION, list(map(hash_of, blocks)), memory, range(len(blocks)))
+    task = store.dump(PARTITION, list(map(chunk_of, blocks)), memory, range(len(blocks)))
     task.wait()
     return task
 
@@ -39,8 +44,8 @@ def dump(store, blocks):
 def start_load(store, blocks, **options):
     target = bytearray(len(blocks) * SIZE)
     memory = Memory.from_buffer(target, PARTS)
-    hashes = list(map(hash_of, blocks))
-    return store.load(PARTITION, hashes, memory, range(len(blocks)), **options), target
+    chunks = list(map(chunk_of, blocks))
+    return store.load(PARTITION, chunks, memory, range(len(blocks)), **options), target
 
 
 def load(store, blocks, **options):

@@ -2,10 +2,9 @@
 
 import random
 
-from tests.mooncake.store.blocks import hash_of
-from ucm_adapt.store import Chunk, ChunkPartition, Memory, Outcome
+from tests.mooncake.store.blocks import PARTITION, PARTS, SIZE, content, hash_of, key
+from ucm_adapt.store import Chunk, Memory, Outcome, Partition
 
-PARTITION = ChunkPartition(bytes(range(16)), group=1, shard=2, owner=b"an owner")
 WHOLE = Chunk(hash_of(0), 16, 16)
 
 
@@ -24,9 +23,20 @@ def test_a_chunk_of_80_mib_is_one_value_under_the_specified_key(cluster, open_st
     target = bytearray(len(data))
     assert transfer(open_store().load, WHOLE, target, parts).prefix() == 16
     assert target == data
-    key = f"ucm-adapt-v2/{PARTITION.namespace.hex()}/{WHOLE.hash.hex()}.1.2.{b'an owner'.hex()}"
-    size, _ = cluster.client(f"print(store.get_size({key!r}))").communicate()
+    size, _ = cluster.client(f"print(store.get_size({key(0)!r}))").communicate()
     assert int(size.split()[-1]) == 4096 + len(data)
+
+
+def test_a_block_of_format_1_is_one_value_under_its_released_key(cluster, open_store):
+    cluster.start()
+    partition, target = Partition(PARTITION.namespace, group=1, shard=2), bytearray(SIZE)
+    for method, buffer in (open_store().dump, bytearray(content(0))), (open_store().load, target):
+        task = method(partition, [hash_of(0)], Memory.from_buffer(buffer, PARTS), [0])
+        assert task.wait() and task.prefix() == 1
+    assert target == content(0)
+    released_key = f"ucm-adapt-v1/{partition.namespace.hex()}/{hash_of(0).hex()}.1.2"
+    with cluster.client(f"assert store.is_exist({released_key!r}) == 1") as client:
+        assert client.wait() == 0
 
 
 def test_a_fuller_chunk_replaces_a_shorter_one_and_serves_any_run(cluster, open_store):

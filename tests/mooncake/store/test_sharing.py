@@ -17,8 +17,8 @@ from tests.mooncake.store.blocks import (
     PARTITION,
     PARTS,
     SIZE,
+    chunk_of,
     dump,
-    hash_of,
     key,
     load,
     lookup,
@@ -77,7 +77,7 @@ def test_a_block_larger_than_the_buffers_moves_after_smaller_ones(cluster, open_
     data = bytearray(os.urandom(size) + bytes(size))
     memory = Memory.from_buffer(data, [size])
     for move, slot in ((store.dump, 0), (store.load, 1)):
-        task = move(PARTITION, [hash_of(1)], memory, [slot])
+        task = move(PARTITION, [chunk_of(1)], memory, [slot])
         assert task.wait() and task.outcomes() == [OK], task.error()
     assert data[:size] == data[size:]
 

@@ -7,7 +7,7 @@ namespace ucm::testing {
 
 namespace fs = std::filesystem;
 
-TEST_CASE("capacity holds for several stores and namespaces and none deletes too much") {
+TEST_CASE("capacity holds for several stores in both formats and none deletes too much") {
   CappedFixture fixture(600);
   std::vector<std::unique_ptr<Store>> stores;
   while (stores.size() < 16) stores.push_back(fixture.Open());
@@ -19,6 +19,11 @@ TEST_CASE("capacity holds for several stores and namespaces and none deletes too
         for (size_t chain = 0; chain < 8; ++chain) {
           Transfer transfer = fixture.Chain(chain * 10, 10);
           transfer.partition = {{uint8_t(server / 8)}, 0, server % 8u};
+          if (server >= 8) {
+            transfer.partition.owner = OwnerTag{};
+            transfer.memory = fixture.small.chunked;
+            for (size_t block : Range(10)) transfer.extents.push_back({block, 1});
+          }
           const auto task = stores[server]->Dump(transfer, 60s);
           task->Wait();
           saved += std::ranges::count(task->Outcomes(), kOk);

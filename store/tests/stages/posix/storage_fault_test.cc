@@ -4,7 +4,7 @@
 #include <cerrno>
 #include <fstream>
 
-#include "store_fixture.h"
+#include "stages/chunk_transfers.h"
 
 namespace ucm::testing {
 
@@ -198,7 +198,14 @@ TEST_CASE("a vanished root is reported and not recreated") {
 
 TEST_CASE("only abandoned temporary files are collected") {
   StoreFixture fixture;
-  Await(fixture.Dump({0}));
+  std::function<std::shared_ptr<Task>()> dump;
+  SUBCASE("in format 1") {
+    dump = [&] { return fixture.Dump({0}); };
+  }
+  SUBCASE("in format 2") {
+    dump = [&] { return DumpChunks(fixture, {kWhole}); };
+  }
+  Await(dump());
   const fs::path block = fixture.Files()[0], directory = block.parent_path();
   fs::remove(block);
   const std::string old = ".tmp-" + std::string(32, '0'), fresh = ".tmp-" + std::string(32, '1');
@@ -208,7 +215,7 @@ TEST_CASE("only abandoned temporary files are collected") {
     fs::last_write_time(directory / name, fs::file_time_type::clock::now() - 2h);
   }
   fixture.Reopen();
-  Await(fixture.Dump({0}));
+  Await(dump());
   REQUIRE_FALSE(fs::exists(directory / old));
   REQUIRE(fs::exists(directory / fresh));
   REQUIRE(fs::exists(directory / ".tmp-notes"));

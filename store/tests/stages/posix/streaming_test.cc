@@ -109,9 +109,11 @@ TEST_CASE("direct I/O that is refused between slices goes on buffered") {
   StoreFixture fixture;
   const auto refuse = [&] { fixture.faults->Inject("direct", {.error = EINVAL}); };
   REQUIRE(Await(DumpWithActionMidway(fixture, refuse)) == Outcomes(16, kOk));
+  REQUIRE(fixture.store->TakeNotices().size() == 1);
   fixture.faults->Heal();
   fixture.Reopen();
   REQUIRE(Await(LoadWithActionMidway(fixture, refuse)) == Outcomes(16, kOk));
+  REQUIRE(fixture.store->TakeNotices().size() == 1);
   for (size_t slot : Range(16)) REQUIRE(fixture.target.Holds(slot, slot));
 }
 
