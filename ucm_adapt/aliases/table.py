@@ -104,9 +104,9 @@ MODULES: dict[str, str] = {
     "vllm.pool": "vllm.planner.pool",
     "vllm.prefetches": "vllm.planner.load.prefetches",
     "vllm.request": "vllm.planner.request_state",
-    "vllm.residents": "vllm.planner.lookup.memory_index",
+    "vllm.residents": "vllm.planner.search.memory_index",
     "vllm.saves": "vllm.planner.save.saves",
-    "vllm.search": "vllm.planner.lookup.prefix_lookup",
+    "vllm.search": "vllm.planner.search.prefix_lookup",
     "vllm.shares": "vllm.transfer.shards",
     "vllm.sparse.room": "vllm.sparse.memory",
     "vllm.specs": "vllm.worker.specs",
@@ -259,7 +259,7 @@ NAMES: dict[str, dict[str, str]] = {
     "vllm.residents": {"Residents": "MemoryIndex"},
     "vllm.saves": {"PATIENCE_S": "CANCEL_AFTER_S"},
     "vllm.scheduler": {"SchedulerSide": "vllm.scheduler.side:SchedulerSide"},
-    "vllm.search": {"Search": "PrefixLookup", "Shelves": "vllm.planner.lookup.tiers:Tiers"},
+    "vllm.search": {"Search": "PrefixLookup", "Shelves": "vllm.planner.search.tiers:Tiers"},
     "vllm.shares": {"Share": "Shard", "Shares": "ShardedStore"},
     "vllm.sparse": {
         "pools": "vllm.sparse.events:_block_pools",
@@ -450,7 +450,7 @@ MEMBERS: dict[str, dict[str, dict[str, str]]] = {
     "vllm.planner.load.prefetches": {
         "Prefetches": {"queue": "add", "skip": "skip_in_this_step", "drop": "remove"},
     },
-    "vllm.planner.lookup.prefix_lookup": {
+    "vllm.planner.search.prefix_lookup": {
         "PrefixLookup": {
             "reach": "full_attention_hit",
             "stored": "stored_blocks",
@@ -501,7 +501,7 @@ MEMBERS: dict[str, dict[str, dict[str, str]]] = {
             "make_room": "cancel_slow",
         },
     },
-    "vllm.planner.lookup.tiers": {
+    "vllm.planner.search.tiers": {
         "Tiers": {"residents": "memory_index"},
     },
     "vllm.scheduler.remote_kv_waits": {
@@ -680,7 +680,7 @@ KEYWORDS: dict[str, dict[str, dict[str, str]]] = {
         "Planner.offer": {"local_tokens": "local_hit"},
         "Planner.run": {"settled": "committed"},
     },
-    "vllm.planner.lookup.prefix_lookup": {
+    "vllm.planner.search.prefix_lookup": {
         "PrefixLookup.__init__": {"shelves": "tiers"},
         "PrefixLookup.finish": {"patience": "timeout"},
     },

@@ -7,6 +7,6 @@ the one class that owns each part of the request's state:
     Loads, in load/      which blocks the workers fill, and who waits for whom
     Saves, in save/      which chunks are pinned, saved and unpinned
 
-`lookup/` searches the tiers for one prompt, and `rates/` measures whether storage keeps up with the
-engine. The modules beside `planner.py` are `request_state.py` and the types that it is made of.
+`search/` finds one prompt in the tiers for `Lookups`, and `rates/` measures whether storage keeps
+up with the engine. The modules beside `planner.py` hold the types that all of those share.
 """

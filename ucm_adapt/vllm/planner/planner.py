@@ -34,7 +34,6 @@ from ucm_adapt.vllm.planner.load.lookups import Lookups
 from ucm_adapt.vllm.planner.load.prefetches import Prefetches
 from ucm_adapt.vllm.planner.load.quarantine import Quarantine
 from ucm_adapt.vllm.planner.load.state_boundary import shared_prefix_boundary
-from ucm_adapt.vllm.planner.lookup.tiers import Tiers
 from ucm_adapt.vllm.planner.lora_keys import LoraKeys
 from ucm_adapt.vllm.planner.options import PlannerOptions
 from ucm_adapt.vllm.planner.pool import BlockPool
@@ -49,6 +48,7 @@ from ucm_adapt.vllm.planner.save.prefix_repair import PrefixRepair
 from ucm_adapt.vllm.planner.save.save_schedule import SaveSchedule
 from ucm_adapt.vllm.planner.save.saves import Saves
 from ucm_adapt.vllm.planner.saved_windows import SavedWindows
+from ucm_adapt.vllm.planner.search.tiers import Tiers
 
 
 class Match(NamedTuple):

@@ -19,9 +19,9 @@ from ucm_adapt.vllm.planner.chunk_ends import ChunkEnds
 from ucm_adapt.vllm.planner.groups import Group, GroupKind
 from ucm_adapt.vllm.planner.handoff import ConsumerState, ProducerState
 from ucm_adapt.vllm.planner.inputs import Inputs
-from ucm_adapt.vllm.planner.lookup.format_1_lookup import Format1Lookup
-from ucm_adapt.vllm.planner.lookup.prefix_lookup import PrefixLookup
 from ucm_adapt.vllm.planner.saved_windows import SavedWindows
+from ucm_adapt.vllm.planner.search.format_1_lookup import Format1Lookup
+from ucm_adapt.vllm.planner.search.prefix_lookup import PrefixLookup
 
 
 class RequestStatus(enum.Enum):

@@ -7,8 +7,8 @@ import pytest
 from ucm_adapt.keys import Chain
 from ucm_adapt.store import Faults, Memory, Partition, Store, StoreConfig
 from ucm_adapt.vllm.planner.groups import Group, GroupKind, Groups
-from ucm_adapt.vllm.planner.lookup.prefix_lookup import PrefixLookup
-from ucm_adapt.vllm.planner.lookup.tiers import Tiers
+from ucm_adapt.vllm.planner.search.prefix_lookup import PrefixLookup
+from ucm_adapt.vllm.planner.search.tiers import Tiers
 
 NAMESPACE, BLOCK, BLOCKS = bytes(16), 16, 128
 SHARDS = ((0, 0), (1, 1))

@@ -11,8 +11,6 @@ from ucm_adapt.log import logger
 from ucm_adapt.metrics import Metrics, catalogue
 from ucm_adapt.vllm.messages import BlockRun, LinkReading, Read
 from ucm_adapt.vllm.planner.groups import Group
-from ucm_adapt.vllm.planner.lookup.prefix_lookup import PrefixLookup
-from ucm_adapt.vllm.planner.lookup.tiers import Tiers
 from ucm_adapt.vllm.planner.options import PlannerOptions
 from ucm_adapt.vllm.planner.rates.choice import Hit
 from ucm_adapt.vllm.planner.rates.link import Link
@@ -20,6 +18,8 @@ from ucm_adapt.vllm.planner.rates.policy import LoadPolicy, Offer, PolicyOptions
 from ucm_adapt.vllm.planner.rates.prefill_rate import PrefillRate
 from ucm_adapt.vllm.planner.rates.rate_report import RateReport
 from ucm_adapt.vllm.planner.request_state import RequestState
+from ucm_adapt.vllm.planner.search.prefix_lookup import PrefixLookup
+from ucm_adapt.vllm.planner.search.tiers import Tiers
 
 
 class Prefills(Protocol):

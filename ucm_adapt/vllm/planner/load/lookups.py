@@ -9,11 +9,11 @@ from ucm_adapt.log import ThrottledWarning
 from ucm_adapt.metrics import Metrics, catalogue
 from ucm_adapt.vllm.planner.chains import AnyChain
 from ucm_adapt.vllm.planner.handoff import ConsumerState, named_tokens
-from ucm_adapt.vllm.planner.lookup.format_1_lookup import Format1Lookup
-from ucm_adapt.vllm.planner.lookup.prefix_lookup import PrefixLookup
-from ucm_adapt.vllm.planner.lookup.tiers import Tiers
 from ucm_adapt.vllm.planner.request_state import RequestState
 from ucm_adapt.vllm.planner.save.saves import Saves
+from ucm_adapt.vllm.planner.search.format_1_lookup import Format1Lookup
+from ucm_adapt.vllm.planner.search.prefix_lookup import PrefixLookup
+from ucm_adapt.vllm.planner.search.tiers import Tiers
 
 # The scheduler waits this long for a lookup, but only while lookups have been this quick. A local
 # disk answers well within it, so a miss starts in the same step in which it arrived.

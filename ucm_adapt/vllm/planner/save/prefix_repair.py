@@ -16,9 +16,9 @@ from typing import NamedTuple
 from ucm_adapt.store import Outcome, Task
 from ucm_adapt.vllm.planner.chains import hash_at
 from ucm_adapt.vllm.planner.groups import Group, GroupKind
-from ucm_adapt.vllm.planner.lookup.tiers import Tiers
 from ucm_adapt.vllm.planner.request_state import RequestState
 from ucm_adapt.vllm.planner.save.saves import Saves
+from ucm_adapt.vllm.planner.search.tiers import Tiers
 
 # Of a long prefix, a check asks about both ends and about this many chunks between them. Eviction
 # takes files from a prefix's end. A gap elsewhere is found as the sample shifts with each check.

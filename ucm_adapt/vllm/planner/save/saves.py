@@ -26,12 +26,12 @@ from ucm_adapt.store import Use
 from ucm_adapt.vllm.messages import BlockRun, Save
 from ucm_adapt.vllm.planner.chains import hash_at, owner_of
 from ucm_adapt.vllm.planner.groups import Group, GroupKind
-from ucm_adapt.vllm.planner.lookup.memory_index import MemoryIndex
 from ucm_adapt.vllm.planner.pool import BlockPool
 from ucm_adapt.vllm.planner.rates.write_backlog import WriteBacklog
 from ucm_adapt.vllm.planner.request_state import PinnedBlocks, RequestState, RequestStatus
 from ucm_adapt.vllm.planner.save.save_pins import SavePins
 from ucm_adapt.vllm.planner.save.save_prefixes import SavePrefixes
+from ucm_adapt.vllm.planner.search.memory_index import MemoryIndex
 
 # A save that has been pending for this long is cancelled if a request needs its blocks.
 CANCEL_AFTER_S = 0.25

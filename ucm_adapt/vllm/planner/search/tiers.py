@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ucm_adapt.store import Chunk, ChunkPartition, Partition, Store, Task
 from ucm_adapt.vllm.planner.chains import AnyChain, hash_at, owner_of
 from ucm_adapt.vllm.planner.groups import Group, Groups
-from ucm_adapt.vllm.planner.lookup.memory_index import MemoryIndex
+from ucm_adapt.vllm.planner.search.memory_index import MemoryIndex
 
 
 class Tiers:

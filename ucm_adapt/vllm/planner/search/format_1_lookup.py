@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from ucm_adapt.keys import Chain
 from ucm_adapt.store import Task
-from ucm_adapt.vllm.planner.lookup.prefix_lookup import PrefixLookup
-from ucm_adapt.vllm.planner.lookup.tiers import Tiers
+from ucm_adapt.vllm.planner.search.prefix_lookup import PrefixLookup
+from ucm_adapt.vllm.planner.search.tiers import Tiers
 
 
 class Format1Lookup:

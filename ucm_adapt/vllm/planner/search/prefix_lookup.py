@@ -19,8 +19,8 @@ from ucm_adapt.store import Outcome, Task
 from ucm_adapt.vllm.messages import BlockRun
 from ucm_adapt.vllm.planner.chains import AnyChain, hash_at, stored_run
 from ucm_adapt.vllm.planner.groups import Group
-from ucm_adapt.vllm.planner.lookup.memory_index import MemoryIndex
-from ucm_adapt.vllm.planner.lookup.tiers import Tiers
+from ucm_adapt.vllm.planner.search.memory_index import MemoryIndex
+from ucm_adapt.vllm.planner.search.tiers import Tiers
 
 # Going backwards, the first round tries 1 boundary, the next 16, the next 256, and so on.
 _ROUND_GROWTH = 16
