@@ -15,7 +15,7 @@ constexpr std::chrono::microseconds kSlowStorage{60};
 // An answer counts as taking this long at most, so that one preemption does not make storage slow.
 constexpr std::chrono::microseconds kLongestAnswer{200};
 // On quick storage, waking a thread costs as much as asking about many files.
-constexpr size_t kQuickFilesPerThread = 128;
+constexpr size_t kQuickFilesPerThread = 32;
 constexpr size_t kQuickThreadsPerLookup = 8;
 // A thread wakes only a few others, which wake more, so that its own file is not kept waiting.
 constexpr size_t kThreadsWokenAtOnce = 4;
