@@ -12,9 +12,9 @@
 
 namespace ucm {
 
-// A link serves the calls in flight about equally. A request waits for every read but for few
-// writes, so while any read runs, only one write does. That must not lose saves or hold up a
-// handoff for long, so a quarter of the write threads run once their queue has lasted. Thread-safe.
+// A link serves the calls in flight about equally. Requests wait for reads, and only a handoff
+// waits for a write. So while any read runs, only one write does. Once writes are overdue, a
+// quarter of the write threads run, so that saves are not lost. Thread-safe.
 class LinkShare {
   struct EndTurn {
     size_t LinkShare::* running;
@@ -31,7 +31,7 @@ class LinkShare {
 
   // Writes are overdue once some have been waiting for `patience` without a break.
   explicit LinkShare(size_t threads, Clock::duration patience = std::chrono::seconds(1))
-      : overdue_writes_(std::max<size_t>(threads / 4, 1)), patience_(patience) {}
+      : max_writes_if_overdue_(std::max<size_t>(threads / 4, 1)), patience_(patience) {}
 
   [[nodiscard]] Turn Read() {
     std::lock_guard lock(mutex_);
@@ -57,14 +57,14 @@ class LinkShare {
  private:
   bool HasRoomForWrite() const {
     if (reads_ == 0 || writes_ == 0) return true;
-    return writes_ < overdue_writes_ && Clock::now() - waiting_since_ >= patience_;
+    return writes_ < max_writes_if_overdue_ && Clock::now() - waiting_since_ >= patience_;
   }
 
   void WakeNextWrite() {
     if (!waiting_.empty() && HasRoomForWrite()) waiting_.front().notify_one();
   }
 
-  const size_t overdue_writes_;  // How many run beside reads.
+  const size_t max_writes_if_overdue_;
   const Clock::duration patience_;
   std::mutex mutex_;
 
