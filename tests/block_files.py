@@ -4,7 +4,7 @@ import struct
 from collections import defaultdict
 
 from ucm_adapt.chain import TokenChain
-from ucm_adapt.store import Chunk, ChunkPartition, Memory, Partition, Store, StoreConfig
+from ucm_adapt.store import Chunk, ChunkPartition, Memory, Outcome, Partition, Store, StoreConfig
 
 
 def block_files(root):
@@ -76,10 +76,10 @@ def truncate(path):
     path.write_bytes(path.read_bytes()[:-100])
 
 
-def forge_zeroed_kv(path):
-    """Replaces a file with a valid one of zeros, which passes every checksum."""
+def forge_zeroed_kv(path, parts=None):
+    """Replaces a file with one that passes every checksum, but has zeros in `parts`, or in all."""
     data = path.read_bytes()
-    (parts,) = struct.unpack_from("<I", data, 20)
+    (count,) = struct.unpack_from("<I", data, 20)
     name, group, shard, *owner = path.name.split(".")
     where = bytes.fromhex(path.parents[1].name), int(group), int(shard)
     if owner:
@@ -93,10 +93,14 @@ def forge_zeroed_kv(path):
             bytes.fromhex(name),
             range(80, len(data), 32),
         )
-    sizes = [struct.unpack_from("<Q", data, at + 16)[0] // blocks for at in entries[:parts]]
-    path.unlink()
-    with Store(StoreConfig([path.parents[3]])) as store:
-        memory = Memory.from_buffer(
-            bytearray(sum(sizes)), sizes, chunk_blocks=blocks, block_tokens=block_tokens
-        )
-        store.dump(partition, [stored], memory, [0] * blocks)
+    sizes = [struct.unpack_from("<Q", data, at + 16)[0] // blocks for at in entries[:count]]
+    memory = Memory.from_buffer(
+        bytearray(sum(sizes) * blocks), sizes, chunk_blocks=blocks, block_tokens=block_tokens
+    )
+    slots, kept = list(range(blocks)), set(range(count)) - set(parts or range(count))
+    with Store(StoreConfig([path.parents[3]], store_pipeline="Posix")) as store:
+        for part in kept:
+            task = store.load(partition, [stored], memory, slots, parts=range(part, part + 1))
+            assert task.wait() and task.outcomes() == [Outcome.OK]
+        path.unlink()
+        store.dump(partition, [stored], memory, slots).wait()

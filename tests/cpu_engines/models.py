@@ -15,6 +15,8 @@ import torch
 import transformers
 from transformers.models.auto import configuration_auto, modeling_auto
 
+from tests.cpu_engines.flagships import flagship
+
 VOCABULARY = 256
 # In a prompt for the vision model, this token stands for an image, which expands to 16 tokens.
 IMAGE_TOKEN = VOCABULARY - 1
@@ -154,10 +156,14 @@ def _classes(model_type):
 
 
 def make_model(directory, kind="dense", **sizes):
-    """Write a model of one of the `KINDS`, with its tokenizer, and return its directory."""
+    """Write a model of one of the `KINDS` or a flagship, with its tokenizer, in `directory`."""
+    torch.manual_seed(0)
+    if kind not in KINDS:
+        make_tokenizer().save_pretrained(directory)  # A flagship may replace it with its own.
+        flagship(kind).write(Path(directory), **sizes)
+        return directory
     model_type, overrides = KINDS[kind]
     config_class, model_class = _classes(model_type)
-    torch.manual_seed(0)
     settings = copy.deepcopy(overrides if kind == "vision" else SIZES | overrides | sizes)
     model = model_class(config_class(**settings))
     for name, parameter in model.named_parameters():
@@ -168,13 +174,18 @@ def make_model(directory, kind="dense", **sizes):
     if "architectures" in overrides:
         model.config.architectures = overrides["architectures"]
         model.config.save_pretrained(directory)
-    words = tokenizers.models.WordLevel({f"t{i}": i for i in range(VOCABULARY)}, unk_token="t0")
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
+    tokenizer = make_tokenizer()
     tokenizer.save_pretrained(directory)
     if kind == "vision":
         _processor(tokenizer, model.config).save_pretrained(directory)
         _name_the_tower_as_published(Path(directory, "model.safetensors"))
     return directory
+
+
+def make_tokenizer():
+    """A tokenizer whose words are "t0", "t1" and so on."""
+    words = tokenizers.models.WordLevel({f"t{i}": i for i in range(VOCABULARY)}, unk_token="t0")
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
 
 
 def _name_the_tower_as_published(file):

@@ -5,6 +5,7 @@ import functools
 import pytest
 from vllm.distributed import model_parallel_is_initialized
 
+from tests.cpu_engines.flagships import llm_args_of
 from tests.cpu_engines.server import Server, connector
 from tests.engines.support.harness import Engine, patches, ucm
 from tests.engines.support.template import Template
@@ -18,7 +19,7 @@ def template_of(model_of):
     @functools.cache
     def boot(kind):
         if kind != "mixed":
-            return Template.boot(model_of(kind))
+            return Template.boot(model_of(kind), **llm_args_of(kind))
         # The mixed model has full attention and a state in blocks of 16 tokens, and a sliding
         # window in blocks of 32.
         window = Template.boot(model_of("sliding window"), block_size=32)
