@@ -56,15 +56,8 @@ class Serving:
         self._env = {**os.environ, "ENABLE_UCM_PATCH": "1", "UC_LOGGER_LEVEL": "debug", **dict(env)}
 
     def __enter__(self):
-        with self._log.open("wb") as log:
-            self._process = subprocess.Popen(
-                list(map(str, self._command)),
-                cwd=self._directory,
-                env=self._env,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
+        self._log.write_bytes(b"")
+        self._process = self._start(list(map(str, self._command)))
         try:
             self._await_health()
         except BaseException:
@@ -129,6 +122,17 @@ class Serving:
                 raise TimeoutError(f"only {saved} of {blocks} blocks were saved")
             time.sleep(0.05)
 
+    def _start(self, command):
+        with self._log.open("ab") as log:
+            return subprocess.Popen(
+                command,
+                cwd=self._directory,
+                env=self._env,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
     def _await_health(self):
         deadline = time.monotonic() + START_TIMEOUT_S
         while self._process.poll() is None and time.monotonic() < deadline:
@@ -136,7 +140,7 @@ class Serving:
                 return
             if self._on_wait:
                 self._on_wait()
-            time.sleep(0.5)
+            time.sleep(0.5 if self._on_wait else 0.1)
         deadline = time.monotonic() + 30
         while (survivors := self._processes()) and time.monotonic() < deadline:
             time.sleep(0.2)

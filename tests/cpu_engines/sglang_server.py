@@ -10,7 +10,9 @@ import urllib.error
 from pathlib import Path
 
 from tests.cpu_engines.serving import Serving
+from tests.cpu_engines.sglang_forks import Fork
 
+_LAUNCHER = (sys.executable, "-m", "sglang.launch_server")
 _ADMIN_KEY = secrets.token_hex(16)
 _ON_A_CPU = (
     *("--device", "cpu", "--attention-backend", "torch_native", "--sampling-backend", "pytorch"),
@@ -27,6 +29,7 @@ _ON_A_CPU = (
 _VARIABLES = {
     "SGLANG_MAMBA_CONV_DTYPE": "float32",
     "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
+    "TORCH_COMPILE_DISABLE": "1",  # with several ranks, the first request would compile for seconds
     # Every release compiles its page hash under the same name, so each needs its own directory.
     "TORCH_EXTENSIONS_DIR": str(Path(sys.prefix, "torch_extensions")),
 }
@@ -45,7 +48,11 @@ def _model_files():
 def has_model(name):
     """Whether the installed release registers a model class of that name."""
     entry = re.compile(rf"^EntryClass = .*\b{name}\b", re.MULTILINE)
-    return any(file.is_file() and entry.search(file.read_text()) for file in _model_files())
+    return any(
+        file.is_file() and entry.search(file.read_text())
+        for file in _model_files()
+        if file.is_file()
+    )
 
 
 def _models_but(model):
@@ -62,14 +69,26 @@ def _models_but(model):
 
 
 class Server(Serving):
-    """An SGLang server on a CPU, whose page size is `block_tokens`."""
+    """An SGLang server on a CPU, whose page size is `block_tokens`.
 
-    def __init__(self, model, *flags, directory, block_tokens, env=(), on_wait=None):
+    A `forked` server starts in a few seconds. It ignores what Python and SGLang read from `env` as
+    they are imported, such as PYTHONPATH, and all such servers have the same hash seed.
+    """
+
+    def __init__(self, model, *flags, directory, block_tokens, env=(), on_wait=None, forked=False):
         self.block_tokens = block_tokens
-        command = [sys.executable, "-m", "sglang.launch_server", "--model-path", model]
+        self._is_forked = forked
+        command = [*_LAUNCHER, "--model-path", model]
         command += [*_ON_A_CPU, "--page-size", block_tokens, *flags]
         env = {**_VARIABLES, "SGLANG_DISABLED_MODEL_ARCHS": _models_but(model), **dict(env)}
         super().__init__(command, directory, env, on_wait)
+
+    def _start(self, command):
+        if not self._is_forked:
+            return super()._start(command)
+        no_models = ",".join(file.stem for file in _model_files() if file.is_file())
+        shared = _VARIABLES | {"SGLANG_DISABLED_MODEL_ARCHS": no_models}
+        return Fork(command[len(_LAUNCHER) :], self._directory, self._env, self._log, shared)
 
     def __exit__(self, kind, *_):
         """Kill the server at once. SGLang's own shutdown takes seconds, and ends in SIGKILL too."""

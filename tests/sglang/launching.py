@@ -18,7 +18,7 @@ def dynamic(**settings):
     return ("--enable-hierarchical-cache", *backend(OURS | settings, "dynamic"))
 
 
-def serve(model, store, *flags, ranks=1, hybrid=False, env=(), **settings):
+def serve(model, store, *flags, ranks=1, hybrid=False, env=(), forked=True, **settings):
     """Returns a server, not yet started, that uses the backend `ucm` with these settings.
 
     Unless they say otherwise, a chunk has `BLOCK` tokens, so that a test can count blocks as files.
@@ -26,16 +26,20 @@ def serve(model, store, *flags, ranks=1, hybrid=False, env=(), **settings):
     """
     settings = {"storage_backends": store, "chunk_tokens": BLOCK, **settings}
     flags += backend({key: value for key, value in settings.items() if value is not None})
-    return serve_with(model, store.parent, *flags, ranks=ranks, hybrid=hybrid, env=env)
+    options = {"ranks": ranks, "hybrid": hybrid, "env": env, "forked": forked}
+    return serve_with(model, store.parent, *flags, **options)
 
 
-def serve_with(model, directory, *flags, ranks=1, hybrid=False, env=()):
+def serve_with(model, directory, *flags, ranks=1, hybrid=False, env=(), forked=True):
     """Returns a server that is not yet started. Unlike with `serve`, `flags` name the backend."""
     flags = ("--context-length", 1024, "--tp-size", ranks, *WAIT_FOR_LOADS, *flags)
     if ranks > 1:
         env = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1", **dict(env)}
     # Without CUDA, SGLang caches a hybrid model's states only if a page has one token.
-    return Server(model, *flags, directory=directory, block_tokens=1 if hybrid else BLOCK, env=env)
+    page = 1 if hybrid else BLOCK
+    # Only a new interpreter reads variables such as PYTHONPATH.
+    forked = forked and not any(name.startswith("PYTHON") for name in dict(env))
+    return Server(model, *flags, directory=directory, block_tokens=page, env=env, forked=forked)
 
 
 def log_of_failed(server):

@@ -85,13 +85,15 @@ def server(model, directory, files):
     """The second server. The first server's adapter now has another name and path.
 
     Other weights have taken over the old name and path. The server also has another
-    --context-length, which does not shape this model's KV.
+    --context-length, which does not shape this model's KV. It is started as a user would start it,
+    so it has another hash seed too.
     """
     place = directory / "adapter"
     shutil.copytree(directory / "adapter1", place, dirs_exist_ok=True)
     flags = (*lora(one=place, moved=directory / "adapter0"), "--enable-metrics")
     flags += ("--context-length", 1000, "--enable-cache-report")
-    with serve_with(model, directory, *upstreams_line(directory / "store"), *flags) as second:
+    flags += upstreams_line(directory / "store")
+    with serve_with(model, directory, *flags, forked=False) as second:
         yield second
 
 
