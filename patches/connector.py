@@ -13,7 +13,7 @@ from ucm_adapt.compat.patch import Call, patch
 from ucm_adapt.config import read_mapping
 from ucm_adapt.errors import ConfigError
 from ucm_adapt.vllm import events
-from ucm_adapt.vllm.scheduler import media
+from ucm_adapt.vllm.scheduler.media import elsewhere
 from ucm_adapt.vllm.startup import other_connectors
 from ucm_adapt.vllm.startup.connector_names import UPSTREAM_MODULE, is_ours, our_extra_configs
 
@@ -245,7 +245,7 @@ def mark_rehashed_media(wrapped: Call[str], kwargs: dict[str, object]) -> str:
 async def mark_prepared_media(wrapped: Call[Awaitable[object]], request: GenerateRequest) -> object:
     """Mark a request whose client sends an image's tensors, with any hash that it likes."""
     if request.features is not None:
-        media.mark_prepared_elsewhere(request.sampling_params)
+        elsewhere.mark_prepared_elsewhere(request.sampling_params)
     return await wrapped()
 
 

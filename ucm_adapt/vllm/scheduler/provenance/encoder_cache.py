@@ -1,6 +1,6 @@
-"""Records which weights computed each image's embeddings in vLLM's encoder cache.
+"""Records which weights computed each media item's embeddings in vLLM's encoder cache.
 
-vLLM knows an entry by the image's hash, and at most by a LoRA adapter's name and path. It keeps the
+vLLM knows an entry by the item's hash, and at most by a LoRA adapter's name and path. It keeps the
 entry when the model's or the adapter's weights change, and when the prefix cache is reset.
 """
 
@@ -11,7 +11,7 @@ from collections import OrderedDict
 from ucm_adapt.vllm.planner.inputs import LoraAdapter
 from ucm_adapt.vllm.planner.lora_keys import LoraKeys, LoraVersion
 
-_REMEMBERED_IMAGES = 65_536
+_REMEMBERED_ITEMS = 65_536
 
 
 class EncoderCacheRecord:
@@ -25,10 +25,10 @@ class EncoderCacheRecord:
         self._versions: OrderedDict[str, LoraVersion | None] = OrderedDict()  # by identifier
 
     def add(self, identifier: str, adapter: LoraAdapter | None) -> None:
-        """vLLM is about to encode this image."""
+        """vLLM is about to encode this item."""
         self._versions[identifier] = None if adapter is None else self._lora_keys.version(adapter)
         self._versions.move_to_end(identifier)
-        if len(self._versions) > _REMEMBERED_IMAGES:
+        if len(self._versions) > _REMEMBERED_ITEMS:
             self._versions.popitem(last=False)
 
     def forget(self, identifier: str) -> None:

@@ -1,4 +1,4 @@
-"""Remembers which of vLLM's block hashes may stand for tainted KV. See provenance.py."""
+"""Remembers which of vLLM's block hashes may stand for tainted KV. See tracker.py."""
 
 from __future__ import annotations
 

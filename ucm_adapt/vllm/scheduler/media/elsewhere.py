@@ -1,6 +1,6 @@
-"""Recognises images that this server does not preprocess, or does not encode, itself.
+"""Recognises media items that this server does not preprocess, or does not encode, itself.
 
-The hash of such an image says nothing certain about its embeddings, so its request bypasses us.
+The hash of such an item says nothing certain about its embeddings, so its request bypasses us.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ _PREPARED_ELSEWHERE = "ucm_media_prepared_elsewhere"
 
 
 def mark_prepared_elsewhere(sampling: SamplingParams) -> None:
-    """Marks a request whose client has sent its images as tensors, with hashes of its choice."""
+    """Marks a request whose client has sent its media as tensors, with hashes of its choice."""
     sampling.extra_args = {**(sampling.extra_args or {}), _PREPARED_ELSEWHERE: True}
 
 
@@ -33,9 +33,9 @@ def are_encoded_elsewhere(config: VllmConfig) -> bool:
 
 
 def bypass_reason(request: Request, config: VllmConfig) -> str | None:
-    """Describes such an image for the log, if the request has one."""
+    """Describes such an item for the log, if the request has one."""
     if request.mm_features and are_encoded_elsewhere(config):
-        return "an image whose embeddings --ec-transfer-config can bring from elsewhere"
+        return "a media item whose embeddings --ec-transfer-config can bring from elsewhere"
     if request.mm_features and are_prepared_elsewhere(request):
-        return "an image that came ready prepared, with a hash that nobody has checked"
+        return "a media item that came ready prepared, with a hash that nobody has checked"
     return None

@@ -1,9 +1,9 @@
 """Finds the token from which a request's KV may not be what this server's weights would compute.
 
-We call such KV *tainted*. It has two sources: stale image embeddings from vLLM's encoder cache, and
-another connector, whose keys may not cover the weights. All of a request's KV after a tainted token
-is tainted too, and vLLM's prefix cache passes it on to other requests. We cannot prevent any of
-that, but we save none of it.
+We call such KV *tainted*. It has three sources: stale embeddings from vLLM's encoder cache, a step
+that ends inside a media item whose tokens attend both ways, and another connector, whose keys may
+not cover the weights. All of a request's KV after a tainted token is tainted too, and vLLM's prefix
+cache passes it on to other requests. We cannot prevent any of that, but we save none of it.
 """
 
 from __future__ import annotations
@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ucm_adapt.vllm.planner.inputs import LoraAdapter
 from ucm_adapt.vllm.planner.lora_keys import LoraKeys
-from ucm_adapt.vllm.scheduler import media
-from ucm_adapt.vllm.scheduler.encoder_cache import EncoderCacheRecord
+from ucm_adapt.vllm.scheduler.media import bidirectional, elsewhere
+from ucm_adapt.vllm.scheduler.provenance.encoder_cache import EncoderCacheRecord
+from ucm_adapt.vllm.scheduler.provenance.tainted_hashes import TaintedHashes
 from ucm_adapt.vllm.scheduler.requests import lora_adapter_of
-from ucm_adapt.vllm.scheduler.tainted_hashes import TaintedHashes
 from ucm_adapt.vllm.startup import other_connectors
 
 if TYPE_CHECKING:
@@ -28,12 +28,19 @@ if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.request import Request
 
-_STALE_IMAGE = (
-    "vLLM's encoder cache has its image from other weights, or from another sender; reset the "
+_STALE_ITEM = (
+    "vLLM's encoder cache has its media item from other weights, or from another sender; reset the "
     "encoder cache, and then the prefix cache"
 )
+_SPLIT_ITEM = (
+    "a step ended inside a media item whose tokens attend both ways; keep items whole with "
+    "--disable-chunked-mm-input, and a --max-num-batched-tokens that has room for them"
+)
 _OTHER_CONNECTOR = "another connector brought its KV, which may be from other weights"
-_INHERITED = "its hit in vLLM's prefix cache came from stale embeddings or from another connector"
+_INHERITED = (
+    "its hit in vLLM's prefix cache came from stale embeddings, from a media item that a step had "
+    "split, or from another connector"
+)
 
 
 class Taint(NamedTuple):
@@ -58,7 +65,8 @@ class Provenance:
         lora: LoRAConfig | None = config.lora_config
         self._lora_changes_encoders = lora is not None and lora.enable_tower_connector_lora
         self._has_foreign_kv = other_connectors.can_bring_foreign_kv(config.kv_transfer_config)
-        self._encodes_here = not media.are_encoded_elsewhere(config)
+        self._encodes_here = not elsewhere.are_encoded_elsewhere(config)
+        self._attends_both_ways: bool = config.model_config.is_mm_prefix_lm
         self._hash_block_size: int = engine.hash_block_size
         self._pool: BlockPool = engine.kv_cache_manager.block_pool
         self._groups = range(len(engine.kv_cache_manager.coordinator.single_type_managers))
@@ -69,15 +77,15 @@ class Provenance:
             other_connectors.has_offloading(config.kv_transfer_config),
         )
         # These three are by request id.
-        self._with_images: set[str] = set()
+        self._with_media: set[str] = set()
         self._tainted_requests: dict[str, _TaintedRequest] = {}
         # From a request's allocation to its first step: its local hit, and the tokens that we load.
         self._starting: dict[str, tuple[int, int]] = {}
 
     def on_new_request(self, request: Request) -> None:
-        # If images are encoded elsewhere, every request with one bypasses us and needs no watching.
+        # If media are encoded elsewhere, every request with some bypasses us and needs no watching.
         if request.mm_features and self._encodes_here:
-            self._with_images.add(request.request_id)
+            self._with_media.add(request.request_id)
 
     def on_matched(self, request: Request, local_hit: int) -> None:
         """vLLM is about to fill the blocks after the local hit anew, so old taints there can go."""
@@ -94,9 +102,8 @@ class Provenance:
         for request_id, indices in step.scheduled_encoder_inputs.items():
             self._note_encoded(requests[request_id], indices)
         new: dict[str, Taint] = {}
-        for request_id in self._with_images & scheduled.keys():
-            for token in self._stale_images(requests[request_id], scheduled[request_id]):
-                self._taint(new, requests[request_id], token, _STALE_IMAGE)
+        for request_id in self._with_media & scheduled.keys():
+            self._taint_by_media(new, requests[request_id], scheduled[request_id])
         if self._has_foreign_kv:
             # Also for requests that do not run yet, since vLLM caches a load as soon as it ends.
             for request_id in self._starting:
@@ -119,7 +126,7 @@ class Provenance:
             tainted.recorded_blocks = 0  # its blocks were in use until now, so all count as recent
             self._record_hashes(tainted)
             del self._tainted_requests[request_id]
-        self._with_images.discard(request_id)
+        self._with_media.discard(request_id)
         self._starting.pop(request_id, None)
 
     def on_weights_replaced(self) -> None:
@@ -136,21 +143,30 @@ class Provenance:
     def _note_encoded(self, request: Request, indices: list[int]) -> None:
         for index in indices:
             feature: MultiModalFeatureSpec = request.mm_features[index]
-            if media.are_prepared_elsewhere(request):
+            if elsewhere.are_prepared_elsewhere(request):
                 self._encoder_cache.forget(feature.identifier)
             else:
                 self._encoder_cache.add(feature.identifier, self._encoder_lora(request))
 
-    def _stale_images(self, request: Request, tokens: int) -> Iterator[int]:
-        """The offset of each image whose stale embeddings the request's next `tokens` read."""
+    def _taint_by_media(self, new: dict[str, Taint], request: Request, tokens: int) -> None:
+        """Looks at the media items that the request's next `tokens` read."""
         start = request.num_computed_tokens
         if start >= request.num_prompt_tokens:
             return
+        for token in self._stale_items(request, start, start + tokens):
+            self._taint(new, request, token, _STALE_ITEM)
+        if self._attends_both_ways and (
+            item := bidirectional.item_split_at(request, start + tokens)
+        ):
+            self._taint(new, request, max(item.start, start), _SPLIT_ITEM)
+
+    def _stale_items(self, request: Request, start: int, end: int) -> Iterator[int]:
+        """The offset of each item whose stale embeddings the tokens from `start` to `end` read."""
         adapter = self._encoder_lora(request)
         feature: MultiModalFeatureSpec
         for feature in request.mm_features:
             position: PlaceholderRange = feature.mm_position
-            is_read = _has_embeddings(position, start, start + tokens)
+            is_read = _has_embeddings(position, start, end)
             if is_read and not self._encoder_cache.is_current(feature.identifier, adapter):
                 yield position.offset
 
@@ -186,9 +202,9 @@ class Provenance:
 
 
 def _has_embeddings(position: PlaceholderRange, start: int, end: int) -> bool:
-    """Whether any token from `start` to `end` takes one of the image's embeddings.
+    """Whether any token from `start` to `end` takes one of the item's embeddings.
 
-    An image's placeholder can have plain tokens in it too, such as the ends of its rows.
+    An item's placeholder can have plain tokens in it too, such as the times of a video's frames.
     """
     start, end = max(start - position.offset, 0), min(end - position.offset, position.length)
     if start >= end:

@@ -1,0 +1,8 @@
+"""Finds KV that this server's weights would not compute, so that we save none of it.
+
+Start with `tracker.py`.
+"""
+
+from ucm_adapt.vllm.scheduler.provenance.tracker import Provenance
+
+__all__ = ["Provenance"]
