@@ -1,0 +1,67 @@
+"""Refuses the pools that a launch is sure to build and we cannot cache, before any is built.
+
+The rules read no scheduler and no weights. `runtime.pools` later judges the pools that SGLang has
+actually built.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from sglang.srt.configs.model_config import AttentionArch, is_deepseek_dsa, is_deepseek_v4
+
+from ucm_adapt.sglang.runtime.refusals import LEAVE_OUT, cannot_cache
+
+if TYPE_CHECKING:
+    from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+
+    from ucm_adapt.sglang.runtime.launch import Resolved
+    from ucm_adapt.store import StoreConfig
+
+_ANOTHER_BACKEND = "serve this model with another storage backend"
+
+
+def refused_pools(
+    model: ModelConfig,
+    flags: Resolved,
+    store: StoreConfig,
+    *,
+    speculation: SpeculativeAlgorithm | None = None,
+    is_sharded: bool = False,
+    is_replicated: bool = False,
+) -> list[str]:
+    """Returns a line for each refused pool.
+
+    `is_sharded` stands for --enable-kv-cache-sharding. `is_replicated` says that the built cache
+    has shown several ranks to hold the same pages, whether or not the flags predict that.
+    """
+    on_npu = flags.device == "npu"
+    is_mla = model.attention_arch == AttentionArch.MLA
+    is_replicated_mla = is_mla and flags.attention_ranks > 1
+    is_compressed = model.is_hybrid_swa and (
+        is_deepseek_v4(model.hf_config) or model.full_attention_layer_ids is None
+    )
+    refused = {
+        ("speculative decoding with a draft model (--speculative-algorithm)", LEAVE_OUT): (
+            speculation is not None and not speculation.is_none() and not speculation.is_ngram()
+        ),
+        ("a model with compressed attention pools", _ANOTHER_BACKEND): is_compressed,
+        ("a model with a sliding-window pool", "pass --disable-hybrid-swa-memory"): (
+            model.is_hybrid_swa and not is_compressed and model.swa_attention_layer_ids
+        ),
+        # On an NPU, the indexer's keys are part of the MLA page, and have no pool of their own.
+        ("a model with an indexer pool (DeepSeek sparse attention)", _ANOTHER_BACKEND): (
+            is_mla and not is_compressed and is_deepseek_dsa(model.hf_config) and not on_npu
+        ),
+        ("--kv-cache-dtype mxfp8", "choose a type without block scales, such as fp8_e4m3"): (
+            flags.kv_cache_dtype == "mxfp8" and not is_mla and not on_npu
+        ),
+        ("--enable-kv-cache-sharding", LEAVE_OUT): is_replicated_mla and is_sharded,
+        # One rank saves an MLA page for all, so the other ranks need a stage that they can read.
+        (
+            "latent attention over several ranks in the pipeline Cache alone",
+            "add a Posix or Mooncake stage to store_pipeline",
+        ): (is_replicated_mla or is_replicated) and not store.is_shared,
+    }
+    return [cannot_cache(*feature) for feature, is_used in refused.items() if is_used]
