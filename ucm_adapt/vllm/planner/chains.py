@@ -63,8 +63,10 @@ def owner_of(chain: AnyChain) -> bytes | None:
 
 
 def hash_at(chain: AnyChain, group: Group, position: int) -> bytes:
-    (block,) = chain.of(group.block_tokens, position, position + 1)
-    return block
+    """The group's blocks can be smaller than the chain's unit, if no chunk ends between units."""
+    units, rest = divmod((position + 1) * group.block_tokens, chain.unit)
+    assert not rest, "no chunk can end with this block"
+    return chain.hashes[units - 1]
 
 
 def stored_run(
