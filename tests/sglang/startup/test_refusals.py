@@ -13,18 +13,9 @@ from tests.cpu_engines.sglang_server import backend
 from tests.sglang.launching import OURS, UNPATCHED, dynamic, log_of_failed, serve, serve_with
 from ucm_adapt.compat.matrix import flag
 from ucm_adapt.errors import UnsupportedError
-from ucm_adapt.store import StoreConfig
 
 LOADING, LOADERS_ERROR = "Load weight begin", "SafetensorError"
 HOOKS = json.dumps([{"target_modules": ["absent"], "hook_factory": "builtins:dict"}])
-INDEXED = {"index_topk": 64, "index_head_dim": 128, "index_n_heads": 4}
-# Every release gives this architecture a separate pool for its sliding-window layers.
-WINDOWED = {
-    "architectures": ["MellumForCausalLM"],
-    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
-    "use_sliding_window": True,
-    "sliding_window": 64,
-}
 
 # Another package's plugin, which the server finds in its working directory.
 PLAIN_TREE = """\
@@ -79,60 +70,9 @@ def test_one_ranks_refusal_keeps_the_other_from_its_weights(corrupt_model, store
 
 @pytest.mark.full
 def test_flags_and_pools_are_refused_together_with_what_to_change(corrupt_model, store):
-    model = corrupt_model("experts", **WINDOWED)
-    log = refusal_of(serve(model, store, "--forward-hooks", HOOKS))
+    line = (*backend({"store_pipeline": "Cache"}), "--forward-hooks", HOOKS)
+    log = refusal_of(serve_with(corrupt_model("mla"), store.parent, *line, ranks=2))
     assert "cannot cache --forward-hooks: start without it" in log
-    assert "a sliding-window pool: pass --disable-hybrid-swa-memory" in log
-
-
-@pytest.mark.parametrize(
-    ("kind", "config", "flags", "refused"),
-    [
-        ("mla", INDEXED, {}, "an indexer pool"),
-        ("mla", INDEXED, {"device": "npu"}, None),
-        ("mla", {}, {"attention_ranks": 2}, None),
-        ("experts", WINDOWED | {"layer_types": 3 * ["sliding_attention"]}, {}, "a sliding-window"),
-        ("dense", {}, {"kv_cache_dtype": "mxfp8"}, "--kv-cache-dtype mxfp8"),
-        ("dense", {}, {"kv_cache_dtype": "fp8_e4m3"}, None),
-    ],
-)
-def test_pools_that_need_an_accelerator_are_refused_by_the_flags(
-    corrupt_model, store, monkeypatch, kind, config, flags, refused
-):
-    """SGLang cannot launch these on a CPU, so its flags are given as it would resolve them."""
-    from sglang.srt.configs.model_config import ModelConfig
-
-    from ucm_adapt.sglang.runtime import launch
-    from ucm_adapt.sglang.startup import support
-
-    on_a_gpu = launch.Resolved(True, "ucm", None, False, "cuda", "auto", 1, 1, 1)
-    monkeypatch.setattr(support, "resolved", lambda: on_a_gpu._replace(**flags))
-    monkeypatch.setattr(support, "shards_pools", lambda: False)
-    model = ModelConfig(str(corrupt_model(kind, **config)))
-    found = support._refused_pools(model, StoreConfig([store]))
-    assert len(found) == bool(refused)
-    assert all(refused in line for line in found)
-
-
-def test_a_built_cache_is_refused_for_what_the_flags_did_not_predict(corrupt_model, monkeypatch):
-    from sglang.srt.configs.model_config import ModelConfig
-
-    from ucm_adapt.sglang.runtime import launch
-    from ucm_adapt.sglang.startup import support
-
-    on_a_gpu = launch.Resolved(True, "ucm", None, False, "cuda", "auto", 1, 1, 1)
-    monkeypatch.setattr(support, "resolved", lambda: on_a_gpu)
-    model = ModelConfig(str(corrupt_model()))
-    memory_only = StoreConfig([], store_pipeline="Cache")
-    assert support._refused_pools(model, memory_only) == []
-    (line,) = support._refused_pools(model, memory_only, support._BuiltCache(is_replicated=True))
-    assert "in the pipeline Cache alone" in line
-
-
-@pytest.mark.full
-def test_latent_pages_need_a_stage_that_ranks_share(corrupt_model, tmp_path):
-    line = backend({"store_pipeline": "Cache"})
-    log = refusal_of(serve_with(corrupt_model("mla"), tmp_path, *line, ranks=2))
     assert "in the pipeline Cache alone: add a Posix or Mooncake stage" in log
 
 
@@ -140,8 +80,7 @@ def test_latent_pages_need_a_stage_that_ranks_share(corrupt_model, tmp_path):
 def test_a_sound_launch_reaches_the_loader_and_leaves_no_files(corrupt_model, store, tmp_path):
     traces = {"enable_record_traces": True, "trace_directory": tmp_path / "traces"}
     sglangs_own = {"prefetch_threshold": 64, "tp_lcm_size": 2}
-    model = corrupt_model("experts", **WINDOWED)
-    server = serve(model, store, "--disable-hybrid-swa-memory", **sglangs_own, **traces)
+    server = serve(corrupt_model(), store, **sglangs_own, **traces)
     assert LOADING in log_of_failed(server)
     assert list(tmp_path.glob("traces/*")) == list(store.iterdir()) == []
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, NamedTuple
 
-from sglang.srt.configs.model_config import AttentionArch, is_deepseek_dsa, is_deepseek_v4
 from sglang.srt.layers.dp_attention import is_dp_attention_enabled
 
 from ucm_adapt.compat.activation import is_active
@@ -25,10 +24,10 @@ from ucm_adapt.sglang.runtime.launch import (
 from ucm_adapt.sglang.runtime.refusals import LEAVE_OUT, cannot_cache, refusal
 from ucm_adapt.sglang.startup import unused_backend
 from ucm_adapt.sglang.startup.model_support import require_output_of_last_token
+from ucm_adapt.sglang.startup.pool_support import refused_pools
 from ucm_adapt.store import StoreConfig
 
 if TYPE_CHECKING:
-    from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.managers.cache_controller import HiCacheController
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
@@ -36,7 +35,6 @@ if TYPE_CHECKING:
 
     from ucm_adapt.sglang.runtime.pools import HostPool
 
-_ANOTHER_BACKEND = "serve this model with another storage backend"
 _RUST_TREE = "SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND"
 
 
@@ -111,7 +109,14 @@ def require_supported_flags(
             raise UnsupportedError(f"ucm-adapt can cache {what} only with ENABLE_UCM_PATCH=1")
 
     refused = _refused_flags(scheduler, built)
-    refused += _refused_pools(scheduler.model_config, store, built)
+    refused += refused_pools(
+        scheduler.model_config,
+        resolved(),
+        store,
+        speculation=scheduler.spec_algorithm,
+        is_sharded=shards_pools(),
+        is_replicated=built.is_replicated,
+    )
     refused += [cannot_cache(flag) for flag in engine_settings.refused()]
     if refused:
         raise UnsupportedError("\n".join(refused))
@@ -120,11 +125,7 @@ def require_supported_flags(
 def _refused_flags(scheduler: Scheduler, built: _BuiltCache = _NOT_BUILT_YET) -> list[str]:
     """Returns a line for each refused flag. The table maps (what, remedy) to whether it is set."""
     launch, flags, enabled = launch_of(scheduler), resolved(), features()
-    speculation = scheduler.spec_algorithm
     refused = {
-        ("speculative decoding with a draft model (--speculative-algorithm)", LEAVE_OUT): (
-            not speculation.is_none() and not speculation.is_ngram()
-        ),
         ("pipeline parallelism (--pp-size above 1)", LEAVE_OUT): flags.pipeline_ranks > 1,
         ("context parallelism (--attn-cp-size or --dcp-size above 1)", LEAVE_OUT): (
             flags.prefill_context_ranks > 1 or launch.decode_context_ranks > 1
@@ -158,42 +159,6 @@ def _refused_flags(scheduler: Scheduler, built: _BuiltCache = _NOT_BUILT_YET) ->
         # the KV, and leaves these outputs unfilled.
         ("a server with --enable-return-routed-experts", LEAVE_OUT): enabled.routed_experts,
         ("a server with --enable-return-indexer-topk", LEAVE_OUT): enabled.indexer_topk,
-    }
-    return [cannot_cache(*feature) for feature, is_used in refused.items() if is_used]
-
-
-def _refused_pools(
-    model: ModelConfig, store: StoreConfig, built: _BuiltCache = _NOT_BUILT_YET
-) -> list[str]:
-    """Returns a line for each refused pool that SGLang is sure to build for this model.
-
-    `runtime.pools` later judges the pools that SGLang has actually built.
-    """
-    flags = resolved()
-    on_npu = flags.device == "npu"
-    is_mla = model.attention_arch == AttentionArch.MLA
-    is_replicated_mla = is_mla and flags.attention_ranks > 1
-    is_compressed = model.is_hybrid_swa and (
-        is_deepseek_v4(model.hf_config) or model.full_attention_layer_ids is None
-    )
-    refused = {
-        ("a model with compressed attention pools", _ANOTHER_BACKEND): is_compressed,
-        ("a model with a sliding-window pool", "pass --disable-hybrid-swa-memory"): (
-            model.is_hybrid_swa and not is_compressed and model.swa_attention_layer_ids
-        ),
-        # On an NPU, the indexer's keys are part of the MLA page, and have no pool of their own.
-        ("a model with an indexer pool (DeepSeek sparse attention)", _ANOTHER_BACKEND): (
-            is_mla and not is_compressed and is_deepseek_dsa(model.hf_config) and not on_npu
-        ),
-        ("--kv-cache-dtype mxfp8", "choose a type without block scales, such as fp8_e4m3"): (
-            flags.kv_cache_dtype == "mxfp8" and not is_mla and not on_npu
-        ),
-        ("--enable-kv-cache-sharding", LEAVE_OUT): is_replicated_mla and shards_pools(),
-        # One rank saves an MLA page for all, so the other ranks need a stage that they can read.
-        (
-            "latent attention over several ranks in the pipeline Cache alone",
-            "add a Posix or Mooncake stage to store_pipeline",
-        ): (is_replicated_mla or built.is_replicated) and not store.is_shared,
     }
     return [cannot_cache(*feature) for feature, is_used in refused.items() if is_used]
 
