@@ -48,11 +48,7 @@ def _model_files():
 def has_model(name):
     """Whether the installed release registers a model class of that name."""
     entry = re.compile(rf"^EntryClass = .*\b{name}\b", re.MULTILINE)
-    return any(
-        file.is_file() and entry.search(file.read_text())
-        for file in _model_files()
-        if file.is_file()
-    )
+    return any(file.is_file() and entry.search(file.read_text()) for file in _model_files())
 
 
 def _models_but(model):

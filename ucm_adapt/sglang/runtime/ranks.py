@@ -11,9 +11,11 @@ from sglang.srt.layers.dp_attention import is_dp_attention_enabled
 
 from ucm_adapt.errors import UcmError
 from ucm_adapt.sglang.runtime.launch import launch_of, resolved
+from ucm_adapt.sglang.shards import Place
 
 if TYPE_CHECKING:
     from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
 
 _Result = TypeVar("_Result")
 
@@ -43,9 +45,25 @@ def is_first() -> bool:
     return bool(get_world_group().rank_in_group == 0)
 
 
+def place_of(config: HiCacheStorageConfig) -> Place:
+    """Returns this rank's place among the ranks that serve the same requests."""
+    tensor_ranks = resolved().attention_ranks
+    return Place(
+        # Without data-parallel attention, `tp_rank` counts through the context ranks too.
+        tensor_rank=config.tp_rank % tensor_ranks,
+        tensor_ranks=tensor_ranks,
+        context_rank=config.attn_cp_rank,
+        context_ranks=config.attn_cp_size,
+        stage=config.pp_rank,
+    )
+
+
 def leads_attention() -> bool:
     """Whether this is the first of the ranks that serve the same requests."""
-    return bool(get_world_group().rank_in_group % resolved().attention_ranks == 0)
+    world, flags = get_world_group(), resolved()
+    is_in_first_stage = world.rank_in_group < world.world_size // flags.pipeline_ranks
+    in_one_stage = flags.attention_ranks * flags.prefill_context_ranks
+    return bool(is_in_first_stage and world.rank_in_group % in_one_stage == 0)
 
 
 def on_this_host(scheduler: Scheduler) -> int:
