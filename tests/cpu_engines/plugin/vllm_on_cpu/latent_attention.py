@@ -20,6 +20,7 @@ class Metadata(attention.Metadata):
     num_prefills: int = 0
     decode: bool = True
     prefill: None = None
+    shardq: None = None
 
 
 class Builder(attention.Builder):
@@ -82,23 +83,6 @@ class LatentBackend(attention.TorchBackend):
     @staticmethod
     def get_kv_cache_stride_order(include_num_layers_dimension=False):
         return (1, 0, 2, 3) if include_num_layers_dimension else (0, 1, 2)
-
-
-class SparseAttention(LatentAttention):
-    """Lets vLLM build a model with an indexer, so that a test can see ucm-adapt refuse it."""
-
-    is_sparse = True
-
-    def forward_mqa(self, *args, **kwargs):
-        raise NotImplementedError("the test backend has no sparse attention")
-
-
-class SparseBackend(LatentBackend):
-    """The attention backend that the test platform selects for MLA with an indexer."""
-
-    @staticmethod
-    def get_impl_cls():
-        return SparseAttention
 
 
 def install():

@@ -30,7 +30,7 @@ class TestPlatform(CpuPlatform):
     @classmethod
     def get_attn_backend_cls(cls, selected_backend, attn_selector_config, *args, **kwargs):
         if attn_selector_config.use_mla and attn_selector_config.use_sparse:
-            return "vllm_on_cpu.latent_attention.SparseBackend"
+            return "vllm_on_cpu.indexed.sparse_mla.SparseBackend"
         if attn_selector_config.use_mla:
             return "vllm_on_cpu.latent_attention.LatentBackend"
         return "vllm_on_cpu.attention.TorchBackend"
