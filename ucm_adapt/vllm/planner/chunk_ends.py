@@ -27,6 +27,13 @@ class ChunkEnds:
         """The furthest that a chunk can end within `tokens`, in the group's blocks."""
         return self.groups.align_down(tokens) // group.block_tokens
 
+    def may_need(self, group: Group, position: int) -> bool:
+        """Whether any chunk could have this block. A short window's lie just before a boundary."""
+        next_boundary = (
+            self.groups.align_down(position * group.block_tokens) + self.groups.alignment
+        )
+        return position in group.needed_blocks(next_boundary)
+
     def between(self, group: Group, after: int, tokens: int) -> list[int]:
         """The ends beyond `after` blocks and within `tokens`, in order, in the group's blocks."""
         last, size = tokens // group.block_tokens, group.chunk_blocks

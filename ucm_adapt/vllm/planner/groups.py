@@ -11,7 +11,13 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from ucm_adapt.chain import chunk_size
 from ucm_adapt.hits import StoredBlocks
+
+# Beside compressed KV, a window's whole chunks end this far apart. DeepSeek V4's windows take 23 MB
+# wherever they are saved, which is as much as its compressed KV takes for so many tokens.
+COMPRESSED_WINDOW_TOKENS = 4096
+_FAR_INTO_A_REQUEST = 1 << 30
 
 
 class GroupKind(enum.Enum):
@@ -20,6 +26,13 @@ class GroupKind(enum.Enum):
     FULL_ATTENTION = enum.auto()  # the KV of every token; MLA is of this kind too
     SLIDING_WINDOW = enum.auto()  # the KV of the latest tokens
     RECURRENT = enum.auto()  # a Mamba-family state: one block, which sums up all earlier tokens
+    RING = enum.auto()  # one block, for the latest tokens until there are enough to compress
+    REPLAYED_WINDOW = enum.auto()  # a sliding window that vLLM computes again after each hit
+
+
+_WINDOWED = (GroupKind.SLIDING_WINDOW, GroupKind.RECURRENT)
+# A hit needs nothing of these, since a ring is empty wherever a hit can end.
+_NOT_STORED = (GroupKind.RING, GroupKind.REPLAYED_WINDOW)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +48,16 @@ class Group:
     skipped_tokens: Callable[[int], int] = lambda tokens: 0
     chunk_blocks: int = 1  # a whole chunk ends after every so many blocks
     format_1_shards: tuple[tuple[int, int], ...] = ()  # `shards` in format 1, if they differ
+    is_compressed: bool = False  # whether a layer keeps one entry for several tokens
+
+    @property
+    def is_stored(self) -> bool:
+        return self.kind not in _NOT_STORED
+
+    @property
+    def window_tokens(self) -> int:
+        """How many of its latest tokens a long request needs. For full attention, that is huge."""
+        return _FAR_INTO_A_REQUEST - self.skipped_tokens(_FAR_INTO_A_REQUEST)
 
     def needed_blocks(self, tokens: int) -> range:
         """The positions of the blocks that a request needs in order to resume after `tokens`.
@@ -67,36 +90,44 @@ class Group:
 
 
 class Groups:
-    """All of a model's groups, in vLLM's order.
+    """A model's groups, in vLLM's order. Iterating gives only those that are stored.
 
     A *windowed* group is a sliding-window group or a recurrent one. vLLM frees such a group's
     older blocks while the request still runs, and a hit needs only the blocks just before its end.
     """
 
     def __init__(self, groups: Sequence[Group]) -> None:
-        self._groups = tuple(groups)
+        self.all = tuple(groups)
+        self._stored = [group for group in groups if group.is_stored]
         self.full_attention = [group for group in groups if group.kind is GroupKind.FULL_ATTENTION]
-        self.windowed = [group for group in groups if group.kind is not GroupKind.FULL_ATTENTION]
+        self.windowed = [group for group in groups if group.kind in _WINDOWED]
         self.recurrent = [group for group in groups if group.kind is GroupKind.RECURRENT]
         # With block sizes of 32 and 48, a hash is taken every 16 tokens, so that each block of
         # either group has one, and a hit can end every 96 tokens, where both groups end a block.
-        block_sizes = [group.block_tokens for group in groups]
-        self.hash_block_size = math.gcd(*block_sizes)
-        self.alignment = math.lcm(*block_sizes)
-        self.chunk_tokens = max(group.chunk_blocks * group.block_tokens for group in groups)
+        self.hash_block_size = math.gcd(*(group.block_tokens for group in self))
+        self.alignment = math.lcm(*(group.block_tokens for group in groups))
+        # In format 2, a windowed group needs a hash only where a hit can end.
+        self.hash_interval = math.gcd(
+            self.alignment, *(group.block_tokens for group in self.full_attention)
+        )
+        self.chunk_tokens = max(
+            group.chunk_blocks * group.block_tokens for group in self.full_attention or self
+        )
+        # Full attention can compute a hit's last token again. No other kind can be wound back.
+        self.can_wind_back = len(self.full_attention) == len(groups)
         # Only on such a model can a request keep the part of a load that came before a failure.
         self.is_single_full_attention = len(groups) == 1 and not self.windowed
 
     def __iter__(self) -> Iterator[Group]:
-        return iter(self._groups)
+        return iter(self._stored)
 
     def __getitem__(self, index: int) -> Group:
-        return self._groups[index]
+        return self.all[index]
 
     def in_format_1(self) -> Groups:
         """The same groups as format 1 stores them, with a file for each block."""
         return Groups(
-            [replace(g, chunk_blocks=1, shards=g.format_1_shards or g.shards) for g in self._groups]
+            [replace(g, chunk_blocks=1, shards=g.format_1_shards or g.shards) for g in self.all]
         )
 
     def align_down(self, tokens: int) -> int:
@@ -110,11 +141,25 @@ class Groups:
     def longest_hit(self, prompt_tokens: int, lookahead: int) -> int:
         """The most tokens that a later request with this very prompt could load.
 
-        vLLM has to compute at least one token of a prompt. Attention can compute its last token
-        again, but a state cannot be wound back, so a windowed model's hit has to end earlier.
+        vLLM has to compute at least one token of a prompt, so the hit has to end before the last
+        token unless the model can be wound back.
         """
-        return self.align_down(prompt_tokens - max(lookahead, 1 if self.windowed else 0))
+        return self.align_down(prompt_tokens - max(lookahead, 0 if self.can_wind_back else 1))
 
     def new_windowed_blocks(self) -> StoredBlocks[Group]:
         """An empty record of one prompt's windowed chunks, each known by its last block."""
         return StoredBlocks({group: group.needed_chunks for group in self.windowed})
+
+
+def in_chunks(groups: Sequence[Group], chunk_tokens: int) -> Groups:
+    """Gives each group its chunks. `chunk_tokens` is the setting of that name."""
+    size = chunk_size(chunk_tokens, Groups(groups).alignment)
+    is_compressed = any(group.is_compressed for group in groups)
+
+    def chunk_blocks(group: Group) -> int:
+        # A window's chunk holds just the window, and the workers make room for `size` tokens.
+        if is_compressed and group.kind is GroupKind.SLIDING_WINDOW and group.window_tokens <= size:
+            return chunk_size(COMPRESSED_WINDOW_TOKENS, size) // group.block_tokens
+        return size // group.block_tokens
+
+    return Groups([replace(group, chunk_blocks=chunk_blocks(group)) for group in groups])

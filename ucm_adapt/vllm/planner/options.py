@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass
 
-from ucm_adapt.vllm.planner.groups import Groups
+from ucm_adapt.vllm.planner.groups import GroupKind, Groups
 
 # A recurrent group has a block to resume from, a block to work in, and a block for a checkpoint.
 _BLOCKS_OF_A_STATE = 3
@@ -34,6 +35,7 @@ class PlannerOptions:
     only_decodes: bool = False  # then another server prefills every request
     parallel_transfers: int = 16  # how many chunks a worker reads at once, and how many it writes
     transfer_timeout: float = 30  # in seconds
+    scheduled_tokens: int = sys.maxsize  # the most that vLLM's steps in flight can have together
 
     def in_flight_tokens(self, groups: Groups) -> int:
         """The most tokens that a worker reads from storage at once, or writes."""
@@ -42,9 +44,13 @@ class PlannerOptions:
     def blocks_for(self, groups: Groups, tokens: int) -> int:
         """The most blocks that a request of so many tokens can need, over all groups."""
         blocks = 0
-        for group in groups:
-            if group in groups.recurrent:
+        for group in groups.all:
+            if group.kind is GroupKind.RECURRENT:
                 blocks += _BLOCKS_OF_A_STATE + self.draft_tokens
+            elif group.kind is GroupKind.RING:
+                blocks += 1
             else:
-                blocks += -(-(tokens + self.draft_tokens) // group.block_tokens)
+                # A window can start anywhere in its first block.
+                most = group.window_tokens + group.block_tokens + self.scheduled_tokens
+                blocks += -(-(min(tokens, most) + self.draft_tokens) // group.block_tokens)
         return blocks

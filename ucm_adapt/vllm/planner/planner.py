@@ -21,7 +21,7 @@ from typing import NamedTuple
 from ucm_adapt.metrics import Metrics
 from ucm_adapt.params import NO_PARAMS, Params
 from ucm_adapt.store import Store
-from ucm_adapt.vllm.messages import Hint, LoraKey, Plan, Report, Shortfall
+from ucm_adapt.vllm.messages import LoraKey, Plan, Report, Shortfall
 from ucm_adapt.vllm.planner.chains import chain_in_format_1, chain_in_format_2
 from ucm_adapt.vllm.planner.chunk_ends import ChunkEnds
 from ucm_adapt.vllm.planner.groups import Groups
@@ -34,6 +34,7 @@ from ucm_adapt.vllm.planner.load.lookups import Lookups
 from ucm_adapt.vllm.planner.load.prefetches import Prefetches
 from ucm_adapt.vllm.planner.load.quarantine import Quarantine
 from ucm_adapt.vllm.planner.load.state_boundary import shared_prefix_boundary
+from ucm_adapt.vllm.planner.load.touches import Touches
 from ucm_adapt.vllm.planner.lora_keys import LoraKeys
 from ucm_adapt.vllm.planner.options import PlannerOptions
 from ucm_adapt.vllm.planner.pool import BlockPool
@@ -90,7 +91,7 @@ class Planner:
         self._format_1_namespace = format_1_namespace
         self.metrics = Metrics() if metrics is None else metrics
         self._tiers = Tiers(store, groups, options.has_memory_tier)
-        in_flight_blocks = options.in_flight_tokens(groups) // groups.hash_block_size
+        in_flight_blocks = options.in_flight_tokens(groups) // groups.hash_interval
         self.saves = Saves(
             *(pool, options.ranks, options.draft_tokens > 0, self.metrics),
             backlog=WriteBacklog(options.transfer_timeout, in_flight_blocks),
@@ -110,6 +111,7 @@ class Planner:
         self._choices = LoadChoices(self._tiers, pool.size(), options, self.metrics, prefills)
         self._prefetches = Prefetches(self._lookups, groups, self._choices)
         self._loads = Loads(groups, pool, options.has_prefix_cache, self.metrics)
+        self._touches = Touches(groups)
         self._quarantine = Quarantine(pool, options.ranks)
         self._save_schedule = SaveSchedule(self.saves, groups, options.lookahead)
         self._prefix_repair = PrefixRepair(self._tiers, self.saves)
@@ -118,8 +120,7 @@ class Planner:
         self._awaiting_lora: dict[str, _Arrival] = {}
         self._awaiting_blocks: dict[str, int] = {}  # the length of each, in tokens
         self._ranks_without_layerwise: set[int] = set()
-        # These three go in the next plan.
-        self._touches: list[Hint] = []
+        # These two go in the next plan.
         self._must_clear_memory = False
         self._must_recheck_weights = False
 
@@ -176,7 +177,7 @@ class Planner:
         request = self._requests.get(request_id)
         if request is not None and (declined := self._choices.on_allocated(request)):
             self._prefetches.on_declined(request, declined)
-            self._touch_declined_hit(request)
+            self._touches.add_declined_hit(request)
 
     def start_load(self, request_id: str, match: Match) -> None:
         """vLLM has taken our match, so the next plan loads it into the request's blocks."""
@@ -283,7 +284,7 @@ class Planner:
             loads=loads,
             saves=saves,
             cancelled_saves=cancelled_saves,
-            touches=self._touches,
+            touches=self._touches.take(),
             prefetches=prefetches,
             adapters_to_hash=self.lora_keys.take_digest_requests(),
             recheck_weights=recheck_weights,
@@ -293,7 +294,7 @@ class Planner:
             ended_loads=ended_loads,
             cancelled_prefetches=cancelled_prefetches + ended_loads,
         )
-        self._touches, self._must_clear_memory = [], False
+        self._must_clear_memory = False
         if recheck_weights:
             self._must_recheck_weights = False
         return plan
@@ -358,8 +359,8 @@ class Planner:
         lora_key: LoraKey | None,
     ) -> RequestState:
         groups, options = self._groups, self._options
-        own_chain = chain_in_format_2 if options.uses_chunks else chain_in_format_1
-        naming = inputs, lora_key, groups.hash_block_size, options.lookahead
+        in_format_1 = inputs, lora_key, groups.hash_block_size, options.lookahead
+        in_format_2 = inputs, lora_key, groups.hash_interval, options.lookahead
         older = self._format_1_namespace
         may_save = options.may_save and params.save
         producer = None
@@ -376,13 +377,15 @@ class Planner:
             request_id,
             inputs.with_save_limit(params.max_saved_tokens),
             params,
-            own_chain(self.namespace, *naming),
+            chain_in_format_2(self.namespace, *in_format_2)
+            if options.uses_chunks
+            else chain_in_format_1(self.namespace, *in_format_1),
             lora_key,
             LookupState(may_load and params.load),
             SaveState(
-                may_save, [0 for _ in groups], SavedWindows(groups), ChunkEnds(groups), producer
+                may_save, [0] * len(groups.all), SavedWindows(groups), ChunkEnds(groups), producer
             ),
-            format_1_chain=None if older is None else chain_in_format_1(older, *naming),
+            format_1_chain=None if older is None else chain_in_format_1(older, *in_format_1),
             prompt_tokens=len(inputs.tokens),
         )
 
@@ -431,7 +434,7 @@ class Planner:
         else:
             request.used_at_ns = time.time_ns()
         if request.local_hit:
-            self._touch_local_hit(request)
+            self._touches.add_local_hit(request)
         self._lookups.stop(request)
         self._loads.stop(request)
         self._choices.remove(request)
@@ -444,24 +447,6 @@ class Planner:
             adapter = request.inputs.adapter
             if adapter is not None and self.lora_keys.is_ambiguous(adapter):
                 self._remove(request)  # those tokens may be from other weights, so it saves nothing
-
-    def _touch_local_hit(self, request: RequestState) -> None:
-        """Counts a hit in vLLM's cache as a use, or the store would evict the hottest prefixes."""
-        chain = request.chain
-        chain.extend(request.inputs.tokens, request.local_hit // chain.unit)
-        if not (hit := self._groups.align_down(min(request.local_hit, chain.tokens))):
-            return
-        for group in self._groups:
-            positions = group.needed_blocks(hit)
-            run = request.block_run(group, positions, [], request.used_at_ns)
-            self._touches.append(Hint(request.id, run))
-
-    def _touch_declined_hit(self, request: RequestState) -> None:
-        """Counts it as a use too, or the store would evict it before what is saved after it."""
-        if (lookup := request.lookup.best) is not None:
-            for group in self._groups:
-                run = lookup.run(group.index, group.needed_blocks(lookup.hit), [], time.time_ns())
-                self._touches.append(Hint(request.id, run))
 
     def _remove(self, request: RequestState) -> None:
         """Stops following the request. Its saves that have started go on."""

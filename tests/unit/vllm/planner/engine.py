@@ -5,7 +5,6 @@ tests/engines shows that vLLM calls the planner in this way. These tests show wh
 
 import itertools
 from collections import Counter
-from dataclasses import replace
 
 from tests.waiting import until, wait_for_lookups
 from ucm_adapt.chain import TokenChain, owner_tag
@@ -13,7 +12,7 @@ from ucm_adapt.keys import Chain
 from ucm_adapt.params import Params
 from ucm_adapt.store import Chunk, ChunkPartition, Faults, Memory, Partition, Store, StoreConfig
 from ucm_adapt.vllm.messages import Report
-from ucm_adapt.vllm.planner.groups import Group, GroupKind, Groups
+from ucm_adapt.vllm.planner.groups import Group, GroupKind, in_chunks
 from ucm_adapt.vllm.planner.inputs import Inputs
 from ucm_adapt.vllm.planner.options import PlannerOptions
 from ucm_adapt.vllm.planner.planner import Planner
@@ -84,15 +83,15 @@ class Pool:
 
 class Engine:
     def __init__(
-        self, directory, groups, pool_blocks=1000, chunk_blocks=1, format_1=None, **options
+        self, directory, groups, pool_blocks=1000, chunk_tokens=BLOCK, format_1=None, **options
     ):
-        """Most tests leave `chunk_blocks` at 1, so that they can place single blocks."""
+        """In most tests a chunk is one block, so that they can place single blocks."""
         config = StoreConfig(
             [directory], io_direct=False, store_pipeline="Posix", lookup_timeout_ms=60_000
         )
         self.faults = Faults()
         self._lookups, self._writes = Store(config, faults=self.faults), Store(config)
-        self.groups = Groups([replace(group, chunk_blocks=chunk_blocks) for group in groups])
+        self.groups = in_chunks(groups, chunk_tokens)
         self.options = PlannerOptions(uses_chunks=True, **options)
         self.pool = Pool(pool_blocks)
         self.planner = Planner(

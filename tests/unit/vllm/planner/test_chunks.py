@@ -14,7 +14,7 @@ TOKENS = prompt(10)
 
 @pytest.fixture
 def start(start):
-    return functools.partial(start, chunk_blocks=4)
+    return functools.partial(start, chunk_tokens=4 * BLOCK)
 
 
 def generate(engine, first, end):

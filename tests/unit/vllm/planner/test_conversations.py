@@ -57,7 +57,7 @@ class Server:
 @pytest.mark.parametrize("lookahead", [0, 2])
 def test_repeats_and_next_turns_hit_to_their_last_block(start, shape, lookahead):
     choose = random.Random(f"{shape} {lookahead}")
-    engine = start(*SHAPES[shape](), chunk_blocks=4, lookahead=lookahead)
+    engine = start(*SHAPES[shape](), chunk_tokens=4 * BLOCK, lookahead=lookahead)
     server, groups, earlier = Server(engine, choose), engine.groups, [([], [])]
     for number in range(20):
         length = choose.choice([BLOCK, 4 * BLOCK, choose.randrange(1, 200)])

@@ -11,7 +11,7 @@ TOKENS = prompt(10)
 
 @pytest.fixture
 def start(start):
-    return functools.partial(start, chunk_blocks=4, format_1=FORMAT_1)
+    return functools.partial(start, chunk_tokens=4 * BLOCK, format_1=FORMAT_1)
 
 
 @pytest.mark.parametrize(

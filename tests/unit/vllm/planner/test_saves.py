@@ -160,7 +160,7 @@ class TestPins:
     def test_are_all_given_back_under_a_random_schedule(self, start, seed, chunk_blocks):
         choose = random.Random(seed)
         groups = full(), window(1, 2), state(2)
-        engine = start(*groups, pool_blocks=30, ranks=2, chunk_blocks=chunk_blocks)
+        engine = start(*groups, pool_blocks=30, ranks=2, chunk_tokens=chunk_blocks * BLOCK)
         computed, pending, saved = {}, [], 0
         for turn in range(150):
             request_id = choose.choice("abcd")

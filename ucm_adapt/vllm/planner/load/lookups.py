@@ -112,7 +112,7 @@ class Lookups:
 
     def _hash_all_tokens(self, request: RequestState, chain: AnyChain) -> None:
         tokens = request.inputs.tokens
-        chain.extend(tokens, len(tokens) // self._groups.hash_block_size)
+        chain.extend(tokens, len(tokens) // chain.unit)
 
     def _poll(self, request: RequestState, lookup: PrefixLookup, timeout: float) -> bool:
         older = request.lookup.in_format_1
@@ -128,6 +128,8 @@ class Lookups:
         if lookup.slowest_round_s:
             self._lookups_are_quick = lookup.slowest_round_s <= QUICK_LOOKUP_S
         self._saves.skip_stored(request, lookup.stored_blocks, lookup.hit)
+        if lookup.hit < lookup.full_attention_hit:
+            self._saves.add_missing_window(request, lookup.full_attention_hit)
         self._count(lookup)
         older = request.lookup.in_format_1
         if error := lookup.error or (older and older.result and older.result.error):

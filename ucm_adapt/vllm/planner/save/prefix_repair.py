@@ -10,6 +10,7 @@ that comes too late is used by the next request with that prefix.
 from __future__ import annotations
 
 import itertools
+import math
 from collections import OrderedDict
 from typing import NamedTuple
 
@@ -111,7 +112,8 @@ class PrefixRepair:
 
     def _tokens_in_memory(self, request: RequestState, group: Group) -> int:
         """Where the last of the request's chunks that is in the workers' memory ends."""
-        size, in_memory = group.block_tokens, self._tiers.memory_index.has
+        size = math.lcm(group.block_tokens, request.chain.unit)
+        in_memory = self._tiers.memory_index.has
         hashes = request.chain.of(size, 0, request.chain.tokens // size)
         for blocks in range(len(hashes), 0, -1):
             if in_memory(group.index, hashes[blocks - 1]):

@@ -44,6 +44,7 @@ class SavePins:
             (position, block_id)
             for position, block_id in table
             if position not in ahead.block_ids
+            and request.save.ends.may_need(group, position)
             and self._is_valid(request, group, position, block_id)
         ]
         # vLLM would have freed these blocks, so our pins can be the reason why the request is

@@ -136,6 +136,10 @@ class Saves:
         request.save.windows.add_hit(hit)
         request.save.has_gap = False
 
+    def add_missing_window(self, request: RequestState, tokens: int) -> None:
+        """The request leaves a stored prompt at `tokens`, so others are likely to leave there."""
+        request.save.ends.add_tail(tokens)
+
     def skip_to(self, request: RequestState, group: Group, position: int) -> None:
         """A recurrent group's blocks before this position must not be pinned any more."""
         ahead = request.save.pinned[group]

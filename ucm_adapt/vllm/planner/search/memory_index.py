@@ -16,8 +16,8 @@ class MemoryIndex:
 
     def __init__(self, groups: Groups) -> None:
         # For each group. A set of ranks is a bit mask: ranks 0 and 2 are 0b101.
-        self._all_ranks = [sum(1 << rank for rank, _ in group.shards) for group in groups]
-        self._ranks_by_hash: list[dict[bytes, int]] = [{} for _ in groups]
+        self._all_ranks = [sum(1 << rank for rank, _ in group.shards) for group in groups.all]
+        self._ranks_by_hash: list[dict[bytes, int]] = [{} for _ in groups.all]
 
     def has(self, group: int, block: bytes) -> bool:
         """Whether every rank that needs the chunk with this hash has it in memory."""

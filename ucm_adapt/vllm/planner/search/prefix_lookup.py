@@ -54,13 +54,13 @@ class PrefixLookup:
         earlier lookup of the same prompt, from which this one goes on.
         """
         self.hit = 0  # in tokens
-        # vLLM needs a last token to compute, and a state cannot be wound back to leave it one.
-        loadable = min(chain.tokens, tokens - 1) if tiers.groups.windowed else chain.tokens
+        # vLLM needs a last token to compute, and most models cannot be wound back to leave it one.
+        loadable = chain.tokens if tiers.groups.can_wind_back else min(chain.tokens, tokens - 1)
         self.longest_hit = tiers.groups.align_down(loadable)  # if everything were stored
         self.full_attention_hit = 0  # where the hit would end if there were no windowed group
         # For each group, how many leading blocks need no save, and how many need no read.
-        self.stored_blocks = [0 for _ in tiers.groups]
-        self.blocks_in_memory = [0 for _ in tiers.groups]
+        self.stored_blocks = [0] * len(tiers.groups.all)
+        self.blocks_in_memory = [0] * len(tiers.groups.all)
         # The group and hash of each chunk with which a longer hit could go on.
         self.first_missing: list[tuple[int, bytes]] = []
         self.error = ""  # why storage did not give a whole answer
@@ -116,16 +116,16 @@ class PrefixLookup:
         groups = self._groups
         self.full_attention_hit = groups.align_down(self._chain.tokens)
         yield from self._forward_rounds()
+        self.full_attention_hit = min(self.full_attention_hit, self.longest_hit)
         if not groups.windowed:
             self.hit = self.full_attention_hit
             return
-        self.full_attention_hit = min(self.full_attention_hit, self.longest_hit)
         yield from self._backward_rounds()
         for group in groups.windowed:
             self.stored_blocks[group.index] = self.hit // group.block_tokens
             if self.hit < self.full_attention_hit:
-                end = self.full_attention_hit // group.block_tokens
-                self._note_missing(group, end - 1, end)
+                last = self.full_attention_hit // group.block_tokens - 1
+                self.first_missing.append((group.index, hash_at(self._chain, group, last)))
 
     def _forward_rounds(self) -> Iterator[_Round]:
         """Looks in memory and in storage by turns, since each can fill a gap in the other."""
