@@ -17,16 +17,16 @@ from ucm_adapt.store import Store
 from ucm_adapt.vllm import events
 from ucm_adapt.vllm.messages import Plan, Report
 from ucm_adapt.vllm.metadata import Handshake
-from ucm_adapt.vllm.namespace.fields import image_settings
 from ucm_adapt.vllm.namespace.selection import select_private, select_shared
 from ucm_adapt.vllm.planner.groups import Groups
 from ucm_adapt.vllm.planner.options import PlannerOptions
 from ucm_adapt.vllm.planner.planner import Match, Planner
-from ucm_adapt.vllm.scheduler import bypass, checkpoints, handshake, media
+from ucm_adapt.vllm.scheduler import bypass, checkpoints, handshake
 from ucm_adapt.vllm.scheduler.block_pool import VllmBlockPool, groups_of
 from ucm_adapt.vllm.scheduler.idle_steps import IdleSteps
+from ucm_adapt.vllm.scheduler.media.items import MediaItems
 from ucm_adapt.vllm.scheduler.prefills import VllmPrefills
-from ucm_adapt.vllm.scheduler.provenance import Provenance
+from ucm_adapt.vllm.scheduler.provenance.tracker import Provenance
 from ucm_adapt.vllm.scheduler.remote_kv_waits import RemoteKVWaits
 from ucm_adapt.vllm.scheduler.reporting import Reporting
 from ucm_adapt.vllm.scheduler.requests import inputs_of, lora_adapter_of
@@ -60,7 +60,7 @@ class SchedulerSide:
         self.engine: Scheduler | None = enclosing(Scheduler)
         self._config = config
         self._settings = settings
-        self._image_settings = image_settings(config)
+        self._media = MediaItems(config)
         self._ranks: list[Handshake] = []
         self._requests: dict[str, Request] = {}  # also those that bypass the cache
         self._matches: dict[str, tuple[int, Match]] = {}  # with the local hit, until allocation
@@ -127,7 +127,7 @@ class SchedulerSide:
 
     def bypass_reason(self, request: Request) -> str | None:
         """An input that shapes the request's KV and that our hashes do not cover, if it has one."""
-        return bypass.uncovered_input(request) or media.bypass_reason(request, self._config)
+        return bypass.uncovered_input(request) or self._media.bypass_reason(request)
 
     def on_new_request(self, request: Request) -> None:
         """Hands the request to the planner, which starts its lookup, unless it has to bypass."""
@@ -140,7 +140,7 @@ class SchedulerSide:
         if reason := self.bypass_reason(request):
             logger.info("request_id: %s bypasses the cache: it has %s", request_id, reason)
             return
-        inputs = inputs_of(request, self._image_settings)
+        inputs = inputs_of(request, self._media.of(request))
         if self._settings.sparse:  # tokens that are decoded with sparse attention have inexact KV
             inputs = inputs.with_save_limit(request.num_prompt_tokens)
         params = read_params(request.kv_transfer_params, self._warn_of_params)
