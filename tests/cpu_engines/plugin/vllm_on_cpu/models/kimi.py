@@ -126,16 +126,18 @@ def _build_for_a_cpu(module):
     wrapt.wrap_function_wrapper(module, "KimiLinearModel.__init__", build)
 
 
+def _as_if_on_a_gpu(wrapped, instance, args, kwargs):
+    """Gets past an assertion of the tensors' device. The kernel runs in Triton's interpreter."""
+    with mock.patch.object(torch.Tensor, "is_cuda", True):
+        return wrapped(*args, **kwargs)
+
+
 def _index_states_on_a_cpu(module):
-    """Gets past an assertion that the lengths are on a GPU. The kernel runs in the interpreter."""
-
-    def compute(wrapped, instance, args, kwargs):
-        with mock.patch.object(torch.Tensor, "is_xpu", True):
-            return wrapped(*args, **kwargs)
-
-    for owner in vars(module).values():
-        if isinstance(owner, type) and "compute_aligned_state_indices" in vars(owner):
-            wrapt.wrap_function_wrapper(owner, "compute_aligned_state_indices", compute)
+    """Each release has one of these two functions for finding a request's state blocks."""
+    for owner in (module, *(each for each in vars(module).values() if isinstance(each, type))):
+        for name in ("compute_aligned_state_indices", "_mamba_get_block_table_tensor"):
+            if name in vars(owner):
+                wrapt.wrap_function_wrapper(owner, name, _as_if_on_a_gpu)
 
 
 def register():
@@ -148,4 +150,5 @@ def register():
     ):
         wrapt.register_post_import_hook(_lend_kernels, module)
     wrapt.register_post_import_hook(_build_for_a_cpu, _K3 + "model")
-    wrapt.register_post_import_hook(_index_states_on_a_cpu, "vllm.v1.worker.mamba_utils")
+    for module in ("vllm.v1.worker.mamba_utils", _K3 + "kda_metadata"):
+        wrapt.register_post_import_hook(_index_states_on_a_cpu, module)
