@@ -109,7 +109,7 @@ MODULES: dict[str, str] = {
     "vllm.search": "vllm.planner.search.prefix_lookup",
     "vllm.shares": "vllm.transfer.shards",
     "vllm.sparse.room": "vllm.sparse.memory",
-    "vllm.specs": "vllm.worker.specs",
+    "vllm.specs": "vllm.layers.specs",
     "vllm.stats": "vllm.metrics",
     "vllm.support": "vllm.startup.support",
     "vllm.tensors": "vllm.worker.tensors",
@@ -277,6 +277,7 @@ NAMES: dict[str, dict[str, str]] = {
         "may_cascade": "cascades",
         "never_cascades": "aliases.constants:returns_false",
     },
+    "vllm.specs": {"is_state": "vllm.layers.pages:is_state", "page": "vllm.layers.pages:page"},
     "vllm.support": {
         "drafts_keep_states": "aliases.constants:returns_false",
         "drafts_misplace_states": "aliases.constants:returns_true",
