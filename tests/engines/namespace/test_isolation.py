@@ -183,19 +183,6 @@ def test_a_setting_that_only_some_releases_have_is_refused_where_they_do(start, 
             start(changes={f"cache_config.{name}": True})
 
 
-@pytest.mark.parametrize("layer", ["self_attn.indexer.k_cache", "attn.index_cache"])
-def test_an_indexer_cache_is_refused_by_name(start, template, monkeypatch, layer):
-    config = copy.deepcopy(template.worker_kv_config)
-    (group,), name = config.kv_cache_groups, f"model.layers.0.{layer}"
-    if hasattr(group, "kv_cache_specs"):
-        group.kv_cache_specs[name] = group.kv_cache_specs[group.layer_names[0]]
-    else:
-        group.layer_names.append(name)
-    monkeypatch.setattr(template, "worker_kv_config", config)
-    with pytest.raises(UnsupportedError, match="an indexer cache"):
-        start()
-
-
 @pytest.mark.parametrize(
     "change",
     [

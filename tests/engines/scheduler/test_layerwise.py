@@ -18,8 +18,8 @@ from tests.engines.support.harness import BLOCK, patches, ucm
 from tests.engines.support.oracle import Work, prompt
 from ucm_adapt.store import Outcome
 from ucm_adapt.vllm.connector import UCMConnector
+from ucm_adapt.vllm.layers import specs
 from ucm_adapt.vllm.transfer.shards import ShardedStore
-from ucm_adapt.vllm.worker import specs
 from ucm_adapt.vllm.worker.side import WorkerSide
 
 PROMPT = prompt(6 * BLOCK + 5)
@@ -122,8 +122,8 @@ def sharer(template, monkeypatch):
     monkeypatch.setitem(template._layers, name, template._layers[owner])
     listed, register = specs.layers_by_group, WorkerSide.register
 
-    def layers_by_group(config):
-        return [{name: group[owner]} | group for group in listed(config)]
+    def layers_by_group(*args):
+        return [{name: group[owner]} | group for group in listed(*args)]
 
     monkeypatch.setattr(specs, "layers_by_group", layers_by_group)
     monkeypatch.setattr(

@@ -12,23 +12,13 @@ from vllm.config import DeviceConfig, KVTransferConfig
 
 from tests.cpu_engines.drafts import make_draft
 from tests.cpu_engines.in_process import in_process
-from tests.cpu_engines.models import KINDS, prompt
 from tests.cpu_engines.server import UPSTREAM_MODULE, Server, StartError, connector
-from tests.engines.support.harness import BLOCK, patches, ucm
-from tests.engines.support.llm import configure, running_llm
+from tests.engines.support.harness import patches, ucm
+from tests.engines.support.llm import configure
 from ucm_adapt.compat import matrix
 from ucm_adapt.errors import CompatibilityError, ConfigError, UnsupportedError
 
 SPARSE = {"ucm_sparse_config": {"ESA": {}}}
-CHUNKED = {
-    "num_hidden_layers": 4,  # the last has full attention
-    "attention_chunk_size": 2 * BLOCK,
-    "moe_layers": [],
-    "interleave_moe_layer_step": 0,
-    "intermediate_size_mlp": 128,
-    "attn_temperature_tuning": False,
-    "use_qk_norm": False,
-}
 PREFIX_LM = {
     "architectures": ["HrmTextForCausalLM"],
     "H_cycles": 1,
@@ -36,11 +26,6 @@ PREFIX_LM = {
     "num_layers_per_stack": 1,
     "embedding_scale": 1.0,
 }
-
-
-@pytest.fixture(autouse=True)
-def chunked_kind(monkeypatch):
-    monkeypatch.setitem(KINDS, "chunked", ("llama4_text", CHUNKED))
 
 
 def launch(model, kv_transfer, **flags):
@@ -190,42 +175,9 @@ def test_a_hybrid_with_a_draft_is_refused_only_where_states_are_misplaced(
 
 
 @pytest.mark.usefixtures("patched")
-@pytest.mark.parametrize(
-    ("kind", "config", "named"),
-    [
-        ("chunked", {}, "chunked local attention .* add --disable-hybrid-kv-cache-manager"),
-        ("dense", PREFIX_LM, "a model whose prompt attends both ways"),
-    ],
-)
-def test_layers_are_refused_once_they_are_built(corrupt_model, store, kind, config, named):
-    with pytest.raises(UnsupportedError, match=named):
-        launch(corrupt_model(kind, **config), ucm(store))
-
-
-@pytest.mark.usefixtures("patched")
-def test_an_indexer_is_refused_once_it_is_built(corrupt_model, store, monkeypatch):
-    from vllm.model_executor.models.deepseek_v2 import DeepseekV32IndexerCache
-    from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
-
-    build = Qwen3ForCausalLM.__init__
-
-    def with_indexer(self, *, vllm_config, prefix=""):
-        """A real indexer's other parts need a GPU."""
-        build(self, vllm_config=vllm_config, prefix=prefix)
-        name = "model.layers.0.self_attn.indexer.k_cache"
-        self.cache = DeepseekV32IndexerCache(132, torch.uint8, name, vllm_config.cache_config)
-
-    monkeypatch.setattr(Qwen3ForCausalLM, "__init__", with_indexer)
-    with pytest.raises(UnsupportedError, match="an indexer cache"):
-        launch(corrupt_model(), ucm(store))
-
-
-@pytest.mark.usefixtures("patched")
-def test_chunked_attention_hits_with_the_flag_that_its_refusal_names(model_of, store):
-    model, tokens = model_of("chunked"), prompt(5 * BLOCK + 3)
-    for expected in (0, 5):
-        with running_llm(model, store, disable_hybrid_kv_cache_manager=True) as engine:
-            assert engine.correct_hits(tokens) == expected
+def test_layers_are_refused_once_they_are_built(corrupt_model, store):
+    with pytest.raises(UnsupportedError, match="a model whose prompt attends both ways"):
+        launch(corrupt_model(**PREFIX_LM), ucm(store))
 
 
 @pytest.mark.usefixtures("patched")
@@ -233,7 +185,7 @@ def test_a_launch_without_our_connector_is_untouched(corrupt_model, store):
     other = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
     other["kv_connector_extra_config"] = {"shared_storage_path": str(store)}
     with pytest.raises(SafetensorError):
-        launch(corrupt_model("chunked"), multi(other), enable_prefix_caching=False)
+        launch(corrupt_model(**PREFIX_LM), multi(other), enable_prefix_caching=False)
 
 
 @pytest.mark.usefixtures("patched")

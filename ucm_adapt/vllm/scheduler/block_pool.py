@@ -7,13 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from vllm.v1.core.single_type_kv_cache_manager import (
-    FullAttentionManager,
-    MambaManager,
-    SlidingWindowManager,
-)
-
 from ucm_adapt.chain import chunk_size
+from ucm_adapt.vllm.layers import managers
+from ucm_adapt.vllm.layers.record import Kind
 from ucm_adapt.vllm.metadata import Handshake
 from ucm_adapt.vllm.planner.groups import Group, GroupKind, Groups
 from ucm_adapt.vllm.startup.support import refusal
@@ -24,11 +20,12 @@ if TYPE_CHECKING:
     from vllm.v1.core.kv_cache_utils import KVCacheBlock
     from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
 
-# Only these very classes are accepted, since each of their subclasses changes what a hit needs.
 _KINDS = {
-    FullAttentionManager: GroupKind.FULL_ATTENTION,
-    SlidingWindowManager: GroupKind.SLIDING_WINDOW,
-    MambaManager: GroupKind.RECURRENT,
+    Kind.FULL_ATTENTION: GroupKind.FULL_ATTENTION,
+    Kind.SLIDING_WINDOW: GroupKind.SLIDING_WINDOW,
+    # Its window starts anew at fixed positions, which the manager's skipped tokens show.
+    Kind.CHUNKED_LOCAL: GroupKind.SLIDING_WINDOW,
+    Kind.RECURRENT: GroupKind.RECURRENT,
 }
 
 
@@ -40,8 +37,7 @@ def groups_of(cache: KVCacheManager, ranks: Sequence[Handshake], chunk_tokens: i
     groups = []
     manager: SingleTypeKVCacheManager
     for index, manager in enumerate(cache.coordinator.single_type_managers):
-        if (kind := _KINDS.get(type(manager))) is None:
-            raise refusal(f"a model with a cache group under {type(manager).__name__}")
+        kind = _KINDS[managers.kind_of(type(manager), f"group {index}")]
         shards = tuple((rank.rank, rank.shards[index]) for rank in ranks if index in rank.shards)
         skipped = functools.partial(_skipped_tokens, manager)
         older = tuple((rank, ranks[rank].format_1_shards[index]) for rank, _ in shards)

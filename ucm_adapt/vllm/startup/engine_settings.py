@@ -21,6 +21,13 @@ _QUANTISATION_VARIABLES = (
     "VLLM_MARLIN_INPUT_DTYPE",
     "VLLM_FP8_MOE_REQUANT_ACT",
 )
+# These settings act only on a model with an indexer.
+_INDEXER_SETTINGS = (
+    "AttentionConfig.indexer_kv_dtype",
+    "AttentionConfig.indexer_sparse_logits",
+    "AttentionConfig.use_fp4_indexer_cache",
+    "CacheConfig.swa_bounded_replay",
+)
 
 
 def refused(config: VllmConfig) -> list[str]:
@@ -46,6 +53,7 @@ def namespace_fields(config: VllmConfig, ranks: Sequence[Mapping[str, Any]]) -> 
         "ModelConfig.code_revision": not _runs_remote_code(model),
         "ModelConfig.model_impl": model.model_impl == "transformers" and not _has_own_code(model),
         **dict.fromkeys(_QUANTISATION_VARIABLES, model.quantization is None),
+        **dict.fromkeys(_INDEXER_SETTINGS, not any("indexer" in rank for rank in ranks)),
     }
     keyed = {name: value for name, value in keyed.items() if not has_no_effect.get(name)}
     return {"settings": portable(keyed)} if keyed else {}

@@ -94,28 +94,19 @@ def require_supported_launch(
 
 
 def require_supported_layers(config: VllmConfig) -> None:
-    """Refuses a model by its layers' classes and names, which are known before weights load."""
+    """Refuses a model by its layers' classes, which are known before weights load."""
     from vllm.model_executor.layers.attention import (
-        ChunkedLocalAttention,
         PrefillPrefixLMAttention,
         RSWAAttention,
         StaticSinkAttention,
     )
-    from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
-    # With --disable-hybrid-kv-cache-manager, vLLM can keep the KV of chunked, R-SWA and sink layers
-    # as it does that of full attention, which we can cache.
+    # With --disable-hybrid-kv-cache-manager, vLLM can keep the KV of R-SWA and sink layers as it
+    # does that of full attention, which we can cache.
     has_own_groups = not config.scheduler_config.disable_hybrid_kv_cache_manager
     for name, layer in config.compilation_config.static_forward_context.items():
-        if isinstance(layer, AttentionLayerBase):
-            require_no_indexer(name)
         if isinstance(layer, PrefillPrefixLMAttention):
             raise refusal(f"a model whose prompt attends both ways ({name})")
-        if has_own_groups and isinstance(layer, ChunkedLocalAttention):
-            raise UnsupportedError(
-                f"ucm-adapt cannot cache chunked local attention ({name}) in a cache group of its "
-                "own: add --disable-hybrid-kv-cache-manager"
-            )
         if has_own_groups and isinstance(layer, (RSWAAttention, StaticSinkAttention)):
             raise refusal(f"a model with {type(layer).__name__} layers ({name})")
 
@@ -129,12 +120,6 @@ def require_fixed_scales(model: torch.nn.Module, config: ModelConfig) -> None:
 
     if config.runner_type != "draft":
         length_scaling.require_fixed_scales(model, config.max_model_len, "--max-model-len")
-
-
-def require_no_indexer(layer: str) -> None:
-    """Refuses the cache of a sparse-attention indexer, which is recognised by its layer's name."""
-    if "index" in layer:
-        raise refusal(f"a model with an indexer cache ({layer})")
 
 
 def _require_savable_states(config: VllmConfig) -> None:
@@ -182,7 +167,8 @@ def declares_draft(config: VllmConfig) -> bool:
 
 def ranks_of_a_model(parallel: ParallelConfig) -> int:
     """How many ranks hold one copy of the model. Data-parallel copies are not counted."""
-    return int(parallel.tensor_parallel_size * parallel.pipeline_parallel_size)
+    stage = parallel.tensor_parallel_size * parallel.prefill_context_parallel_size
+    return int(stage * parallel.pipeline_parallel_size)
 
 
 def _calculates_scales(cache: CacheConfig) -> bool:

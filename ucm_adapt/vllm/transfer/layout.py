@@ -24,7 +24,10 @@ class Page:
 
     heads: int
     tokens: int
-    size: int  # In bytes.
+    size: int  # In bytes, with any scales, and without padding.
+    tokens_per_state: int = 1  # Compressed KV has one entry, or "state", for several tokens.
+    head_slots: int | None = None  # The length of the heads' axis, if that is not `heads`.
+    used_padding: int = 0  # The bytes after `size` in which kernels may keep a part of the KV.
 
 
 @dataclass(frozen=True)
@@ -74,19 +77,18 @@ def layer_layout(view: View, page: Page, blocks: int) -> LayerLayout:
     which can be smaller. A page of 48 tokens is then, for example, 3 kernel blocks of 16.
     """
     refuse = functools.partial(_refusal, view)
-    if len(view.shape) == 3 and page.heads == 1:  # Older releases give MLA no axis for heads.
+    slots, states = page.head_slots or page.heads, page.tokens // page.tokens_per_state
+    if len(view.shape) == 3 and slots == 1:  # Older releases give MLA no axis for heads.
         (count, *rest_of_shape), (step, *rest_of_strides) = view.shape, view.strides
         view = replace(view, shape=(count, 1, *rest_of_shape), strides=(step, 0, *rest_of_strides))
-    elif (
-        len(view.shape) == 4 and page.heads == view.shape[2] == 1
-    ):  # Ascend has MLA's tokens first.
+    elif len(view.shape) == 4 and slots == view.shape[2] == 1:  # Ascend has MLA's tokens first.
         view = _with_heads_first(view)
     if len(view.shape) != 4 or 0 in view.shape:
         raise refuse("expected [blocks, heads, tokens, channels]")
     kernel_blocks, heads, tokens, channels = view.shape
-    split, rest = divmod(page.tokens, tokens)
-    if rest or kernel_blocks != blocks * split or heads != page.heads:
-        raise refuse(f"expected {blocks} blocks of {page.heads} heads and {page.tokens} tokens")
+    split, rest = divmod(states, tokens)
+    if rest or kernel_blocks != blocks * split or heads != slots:
+        raise refuse(f"expected {blocks} blocks of {slots} heads and {states} tokens")
     if split * heads * tokens * channels * view.element_size != page.size:
         raise refuse(f"expected {page.size} bytes a block")
 
@@ -108,7 +110,11 @@ def layer_layout(view: View, page: Page, blocks: int) -> LayerLayout:
         run *= axes.pop(0)[1]
     offsets = itertools.product(*(range(0, step * n, step) for step, n, _ in reversed(axes)))
     fragments = [Fragment(view.address + sum(at), run, steps[0] * split) for at in offsets]
-    return LayerLayout(fragments, f"{view.dtype} {order}", named_axes)
+    layout = LayerLayout(fragments, f"{view.dtype} {order}", named_axes)
+    if page.tokens_per_state > 1:
+        layout = LayerLayout(fragments, f"{layout.description} for {page.tokens} tokens")
+    # A view that shows the kernel's blocks also shows where in the padded page they lie.
+    return _with_padding(layout, view, page) if page.used_padding and split == 1 else layout
 
 
 def paired_layout(views: Sequence[View], page: Page, blocks: int) -> LayerLayout:
@@ -124,7 +130,7 @@ def paired_layout(views: Sequence[View], page: Page, blocks: int) -> LayerLayout
             raise _refusal(view, "its heads cannot be told from its tokens: change --block-size")
         size = page.heads * page.tokens * view.shape[3] * view.element_size
         ordered = view if view.shape[1] == page.heads else _with_heads_first(view)
-        layouts.append(layer_layout(ordered, replace(page, size=size), blocks))
+        layouts.append(layer_layout(ordered, Page(page.heads, page.tokens, size), blocks))
     fragments = [fragment for each in layouts for fragment in each.fragments]
     if sum(fragment.size for fragment in fragments) != page.size:
         raise _refusal(views[0], f"expected {page.size} bytes a block in K and V together")
@@ -155,6 +161,15 @@ def describe(layers: Sequence[LayerLayout]) -> list[str]:
     """Lists the layers' descriptions, and counts repeats: ["32 x bfloat16 N16 H8 C256"]."""
     runs = itertools.groupby(layer.description for layer in layers)
     return [f"{len(list(run))} x {description}" for description, run in runs]
+
+
+def _with_padding(layout: LayerLayout, view: View, page: Page) -> LayerLayout:
+    """Extends a contiguous page over the padding that follows it."""
+    (first, *others), size = layout.fragments, page.size + page.used_padding
+    if others or first.stride < size:
+        raise _refusal(view, f"expected a contiguous page that is padded to {size} bytes")
+    whole = Fragment(first.address, size, first.stride)
+    return LayerLayout([whole], f"{layout.description} padded to {size}")
 
 
 def _with_heads_first(view: View) -> View:

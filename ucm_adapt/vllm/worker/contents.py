@@ -7,12 +7,14 @@ keys and values. Whatever is not certain is left opaque, and is not shared betwe
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from ucm_adapt.call_stack import enclosing
 from ucm_adapt.store.layout import ELEMENT_BYTES, Array, Heads, Opaque
+from ucm_adapt.vllm.layers.record import LayerGroup
 from ucm_adapt.vllm.transfer.layout import LayerLayout
 
 if TYPE_CHECKING:
@@ -83,7 +85,19 @@ class PageContents:
             return opaque
         return Array((layer.number,), heads, element, layout.axes, channels, layer.is_draft)
 
-    def replicas(self, name: str) -> int:
+    def replicas(self, layers: LayerGroup) -> int:
+        """How many consecutive tensor-parallel ranks have equal KV in all of these layers."""
+        if all(layer.is_replicated for layer in layers.values()):
+            return self._tp_size
+        # Beside layers with heads, MLA counts as unshared, because stored shards are numbered so.
+        return math.gcd(
+            *(
+                self._tp_size if layer.is_indexer and layer.is_replicated else self._copies(name)
+                for name, layer in layers.items()
+            )
+        )
+
+    def _copies(self, name: str) -> int:
         """How many consecutive tensor-parallel ranks compute the same KV head of this layer."""
         layer = self._layers.get(name)
         if layer is None or layer.projection is None or layer.projection.tp_size != self._tp_size:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -10,15 +9,15 @@ import torch
 
 from ucm_adapt.devices import current_stream, open_device
 from ucm_adapt.store import Store
+from ucm_adapt.vllm.layers.record import LayerGroup
 from ucm_adapt.vllm.messages import Load
+from ucm_adapt.vllm.transfer.ranks import RankGrid
 from ucm_adapt.vllm.transfer.shards import Shard
-from ucm_adapt.vllm.worker import specs
 from ucm_adapt.vllm.worker.contents import PageContents
 from ucm_adapt.vllm.worker.tensors import GroupMemory, Tensors
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-    from vllm.v1.kv_cache_interface import KVCacheSpec
 
 # The layer classes that wait for a layerwise load. vLLM gives the first two a hook, and
 # patches/hybrid_mamba.py the others.
@@ -37,7 +36,7 @@ class RegisteredKVCache:
     def __init__(
         self,
         config: VllmConfig,
-        groups: Sequence[Mapping[str, KVCacheSpec]],
+        groups: Sequence[LayerGroup],
         blocks: int,
         kv_caches: Mapping[str, torch.Tensor],
         store: Store,
@@ -52,7 +51,7 @@ class RegisteredKVCache:
         self._groups = groups
         self._contents = PageContents(config)
         self._tensors = Tensors(kv_caches, self._contents)
-        page_sizes = [specs.page(spec).size for group in groups for spec in group.values()]
+        page_sizes = [layer.page.size for group in groups for layer in group.values()]
         self.device = open_device(self._tensors.flat, store.config, min(page_sizes, default=0))
         memories = self._tensors.memories(groups, blocks, self.device, chunk_tokens)
         self.layouts = [layer for group in memories.values() for layer in group.layers.values()]
@@ -87,7 +86,7 @@ class RegisteredKVCache:
         that uses its values as indices, as expert routing does.
         """
         for run in load.runs:
-            if any(map(specs.is_state, self._groups[run.group].values())):
+            if any(layer.is_state for layer in self._groups[run.group].values()):
                 self._tensors.zero(self.shards[run.group].layers, run.block_ids)
 
     def _shard(self, group: int, memory: GroupMemory, rank: int, *, is_shared: bool) -> Shard:
@@ -97,15 +96,21 @@ class RegisteredKVCache:
         and 2 pipeline stages, ranks 0 to 3 use shard 0, and ranks 4 to 7 use shard 4. With 2 KV
         heads in place of MLA, the shards are 0, 2, 4 and 6.
         """
-        layers, group_specs = tuple(memory.layers), self._groups[group]
-        tp_size: int = self._config.parallel_config.tensor_parallel_size
-        is_latent = all(map(specs.is_replicated, group_specs.values()))
-        format_1_index = rank - rank % tp_size if is_latent else rank
-        replicas = tp_size if is_latent else math.gcd(*map(self._contents.replicas, layers))
-        replica = rank % replicas
+        layers = {name: self._groups[group][name] for name in memory.layers}
+        parallel = self._config.parallel_config
+        grid = RankGrid(
+            parallel.tensor_parallel_size,
+            parallel.prefill_context_parallel_size,
+            parallel.decode_context_parallel_size,
+        )
+        splits_tokens = any(layer.token_shards > 1 for layer in layers.values())
+        replicas = self._contents.replicas(layers)
+        equal = grid.with_equal_kv(rank, replicas, splits_tokens=splits_tokens)
+        is_latent = all(layer.is_replicated for layer in layers.values())
+        format_1_index = rank - rank % grid.tensor if is_latent else rank
         # With no storage, a rank can load only what it has saved to its own memory tier.
-        writer_index, writers = (replica, replicas) if is_shared else (0, 1)
-        return Shard(memory.memory, layers, rank - replica, writer_index, writers, format_1_index)
+        writer_index, writers = (equal.index(rank), len(equal)) if is_shared else (0, 1)
+        return Shard(memory.memory, tuple(layers), equal[0], writer_index, writers, format_1_index)
 
     def _layer_names(self) -> list[str]:
         return [name for shard in self.shards.values() for name in shard.layers]

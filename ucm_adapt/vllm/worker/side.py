@@ -13,12 +13,13 @@ from ucm_adapt.log import logger
 from ucm_adapt.sizes import GIB
 from ucm_adapt.store import Store, markers
 from ucm_adapt.vllm import events
+from ucm_adapt.vllm.layers import specs
 from ucm_adapt.vllm.messages import Load, Plan, Shortfall
 from ucm_adapt.vllm.metadata import Handshake
 from ucm_adapt.vllm.startup import support
 from ucm_adapt.vllm.transfer.shards import ShardedStore
 from ucm_adapt.vllm.transfer.transfers import Transfers
-from ucm_adapt.vllm.worker import hosts, specs
+from ucm_adapt.vllm.worker import hosts, kv_formats
 from ucm_adapt.vllm.worker.identity import ModelIdentity, calling_worker
 from ucm_adapt.vllm.worker.kv_cache import RegisteredKVCache
 
@@ -47,7 +48,7 @@ class WorkerSide:
         self._config = config
         self._metered = settings.enable_metrics
         self._blocks: int = kv_cache_config.num_blocks
-        self._groups = specs.layers_by_group(kv_cache_config)
+        self._groups = specs.layers_by_group(kv_cache_config, parallel.decode_context_parallel_size)
         self._chunk_tokens = chunk_size(
             settings.chunk_tokens, specs.alignment(kv_cache_config, config)
         )
@@ -58,7 +59,7 @@ class WorkerSide:
         # The failures of loads, until vLLM collects them.
         self._invalid_blocks: set[int] = set()
         self._failed_requests: set[str] = set()
-        has_state = any(specs.is_state(spec) for group in self._groups for spec in group.values())
+        has_state = any(layer.is_state for group in self._groups for layer in group.values())
         hybrid = has_state or len(self._groups) > 1
         ranks = hosts.ranks_sharing_memory(parallel)
         self.store = Store(settings.store, ranks=ranks, hybrid=hybrid)
@@ -98,7 +99,7 @@ class WorkerSide:
             shards={group: shard.index for group, shard in kv_cache.shards.items()},
             layer_without_hook=kv_cache.layer_without_hook(),
             lookahead=self._identity.lookahead,
-            fields=self._identity.fields,
+            fields=self._identity.fields | kv_formats.fields(self._groups),
             markers=markers.write_markers(self.store.config),
             format_1_shards={g: shard.format_1_index for g, shard in kv_cache.shards.items()},
         )

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.store import Device, Memory
-from ucm_adapt.store.layout import describe
+from ucm_adapt.store.layout import Opaque, describe
+from ucm_adapt.vllm.layers.record import LayerGroup
 from ucm_adapt.vllm.startup.support import refusal
 from ucm_adapt.vllm.transfer import layout
-from ucm_adapt.vllm.worker import specs
 from ucm_adapt.vllm.worker.contents import PageContents
-
-if TYPE_CHECKING:
-    from vllm.v1.kv_cache_interface import KVCacheSpec
 
 
 class GroupMemory(NamedTuple):
@@ -50,12 +47,12 @@ class Tensors:
 
     def memories(
         self,
-        groups: Sequence[Mapping[str, KVCacheSpec]],
+        groups: Sequence[LayerGroup],
         blocks: int,
         device: Device,
         chunk_tokens: int = 0,
     ) -> dict[int, GroupMemory]:
-        """Returns a memory for each cache group that has layers on this rank, by the group's index.
+        """Returns a memory for each group of which this rank stores layers, by the group's index.
 
         The memories of different groups can overlap, since vLLM gives a block id to only one group
         at a time.
@@ -70,7 +67,7 @@ class Tensors:
         return {
             i: self._memory(group, blocks, device, chunk_tokens)
             for i, group in enumerate(groups)
-            if group
+            if any(layer.is_prefix_cacheable for layer in group.values())
         }
 
     def zero(self, layers: Sequence[str], block_ids: Sequence[int]) -> None:
@@ -81,7 +78,7 @@ class Tensors:
                 tensor.index_fill_(0, index, 0)
 
     def _memory(
-        self, group: Mapping[str, KVCacheSpec], blocks: int, device: Device, chunk_tokens: int
+        self, group: LayerGroup, blocks: int, device: Device, chunk_tokens: int
     ) -> GroupMemory:
         # A layer that reads another layer's KV is registered with that layer's tensor. The tensor
         # is stored once, under the name of the layer that writes it. A group can list the two
@@ -89,30 +86,32 @@ class Tensors:
         addresses = {name: views[0].address for name, views in self._views.items() if name in group}
         owners = {address: name for name, address in reversed(addresses.items())}
         layers = {
-            name: _layout(self._views[name], specs.page(group[name]), blocks)
+            name: _layout(self._views[name], group[name].page, blocks)
             for name in dict.fromkeys(owners[addresses[listed]] for listed in group)
         }
         parts = [layer.fragments for layer in layers.values()]
         element_size = min(view.element_size for name in layers for view in self._views[name])
-        spec: KVCacheSpec = next(iter(group.values()))
+        first = next(iter(group.values()))
         memory = Memory(
             parts,
             blocks,
             self._tensors,
             device,
             element_size,
-            chunk_blocks=1 if specs.is_state(spec) else max(chunk_tokens // spec.block_size, 1),
-            block_tokens=spec.block_size,
-            layout=self._describe(layers),
+            chunk_blocks=1 if first.is_state else max(chunk_tokens // first.block_tokens, 1),
+            block_tokens=first.block_tokens,
+            layout=self._describe(group, layers),
         )
         return GroupMemory(memory, layers)
 
-    def _describe(self, layers: Mapping[str, layout.LayerLayout]) -> str:
+    def _describe(self, group: LayerGroup, layers: Mapping[str, layout.LayerLayout]) -> str:
         """Returns the layout of a block that has these layers' pages."""
         if self._contents is None:
             return ""
         arrays = [
             self._contents.describe(name, layer, self._views[name][0].dtype)
+            if group[name].token_shards == 1
+            else Opaque(layer.size)  # A rank's tokens are not consecutive.
             for name, layer in layers.items()
         ]
         return describe(arrays, sum(layer.size for layer in layers.values()))
