@@ -3,7 +3,7 @@
 from tests.cpu_engines.flagships import Flagship
 from tests.cpu_engines.flagships.random_checkpoint import prefixed, write_checkpoint
 
-HEAD = 128
+HEAD = 32
 IS_SPARSE = [0, 1, 1]  # As in the real model, the first layer attends to everything.
 TEXT = {
     "vocab_size": 256,
@@ -15,7 +15,7 @@ TEXT = {
     "num_key_value_heads": 2,
     "head_dim": HEAD,
     "partial_rotary_factor": 0.5,
-    "max_position_embeddings": 1024,
+    "max_position_embeddings": 2048,
 }
 # A token attends to its own block and to one other. So the indexer matters from the third block on.
 SPARSE = {
@@ -71,4 +71,4 @@ def _write(directory, **sizes):
     write_checkpoint(directory, config, shapes)
 
 
-KINDS = {"minimax m3": Flagship(_write, {"block_size": 128})}
+KINDS = {"minimax m3": Flagship(_write, {"block_size": 128, "max_model_len": 2048})}

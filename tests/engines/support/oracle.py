@@ -100,16 +100,22 @@ class Model:
 
     def forward(self, layer, batch):
         """Checks each request's KV before its `start`, and writes its KV up to its `end`."""
-        base = 1000 * (list(self._tensors).index(layer) + 8 * self._shard)
+        base = 1000 * (self._number_of_writer(layer) + len(self._tensors) * self._shard)
         for work in batch:
             (self._update_state if layer in self._states else self._attend)(layer, work, base)
 
     def running_state(self, layer, work):
         return [piece[self._state_block(layer, work, work.end)] for piece in self._pieces(layer)]
 
+    def _number_of_writer(self, layer):
+        """Layers that share KV have one tensor, and so expect the values of the first of them."""
+        at = {name: (self._groups[name], kv[0].data_ptr()) for name, kv in self._tensors.items()}
+        return list(at.values()).index(at[layer])
+
     def _attend(self, layer, work, base):
         """Runs an attention layer, which reads the earlier tokens that are within its window."""
         (index, manager), tensor = self._groups[layer], self._tensors[layer]
+        tensor = tensor.view(torch.float32)  # Whatever a row packs, the oracle fills all its bytes.
         tensor = tensor if tensor.dim() == 4 else tensor.unsqueeze(1)
         _, heads, block_tokens, channels = tensor.shape
         first = manager.get_num_skipped_tokens(work.start)

@@ -1,6 +1,7 @@
 """The platform class, which selects the test worker and the torch attention backends."""
 
 import os
+import sys
 
 import torch
 from vllm.platforms.cpu import CpuPlatform
@@ -12,6 +13,10 @@ KV_CACHE_BYTES = 512 << 20
 # If these CPU features were reported, vLLM would select kernels that the CUDA wheel does not have.
 torch.cpu._is_avx512_bf16_supported = lambda: False
 torch.cpu._is_amx_tile_supported = lambda: False
+
+# This module looks up compiled operators as it is imported. Models that fuse an all-reduce with a
+# norm take an ImportError from it to mean that they cannot.
+sys.modules["vllm.compilation.passes.fusion.allreduce_rms_fusion"] = None
 
 # This cannot wait for the worker, because vLLM also imports models in a process that has none.
 llava.install()
