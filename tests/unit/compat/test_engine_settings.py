@@ -12,7 +12,7 @@ OTHER_CODE = {
     Treatment.HARMLESS: set(),
     Treatment.REFUSED: {"support"},
     Treatment.KEYED: {
-        *("namespace", "model config", "weights", "layout", "tokens", "image", "adapter"),
+        *("namespace", "model config", "weights", "layout", "tokens", "image", "video", "adapter"),
     },
 }
 

@@ -14,8 +14,10 @@ if TYPE_CHECKING:
     from vllm.sampling_params import SamplingParams
     from vllm.v1.request import Request
 
-# patches/connector.py adds a suffix to any hash that is not of the image's content.
+# patches/connector.py adds a suffix to any hash that is not of the item's content.
 _CONTENT_HASH = re.compile("[0-9a-f]{64,}")
+# The modalities that media/settings.py keys, each with its name in the log.
+_MEDIA = {"image": "an image", "vision_chunk": "an image", "audio": "audio", "video": "a video"}
 
 
 def uncovered_input(request: Request) -> str | None:
@@ -27,13 +29,13 @@ def uncovered_input(request: Request) -> str | None:
         return "a LoRA adapter that is read afresh in every step"
     feature: MultiModalFeatureSpec
     for feature in request.mm_features:
-        if feature.modality != "image":
+        if (item := _MEDIA.get(feature.modality)) is None:
             return f"{feature.modality} input"
         if not is_active("vllm"):
-            return "an image, which only ENABLE_UCM_PATCH=1 lets us tell from a name for one"
-        # A client's name for an image, or a request's number, can mean another after a restart.
+            return f"{item}, which only ENABLE_UCM_PATCH=1 lets us tell from a name for one"
+        # A client's name for an item, or a request's number, can mean another after a restart.
         if not _CONTENT_HASH.fullmatch(feature.identifier.rpartition(":")[2]):
-            return "an image that is known by a name, not by its hash"
+            return f"{item} that is known by a name, not by its hash"
     if request.prompt_embeds is not None:
         return "prompt embeddings"
     if request.resumable:

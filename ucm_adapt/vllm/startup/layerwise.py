@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from ucm_adapt.compat.activation import is_active
 from ucm_adapt.compat.switch import patching_enabled
 from ucm_adapt.config import Settings
-from ucm_adapt.vllm.startup import support
+from ucm_adapt.vllm.startup import speculation, support
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -32,7 +32,7 @@ def obstacles(settings: Settings, *, has_states: bool, has_draft: bool) -> list[
 def is_possible(settings: Settings, config: VllmConfig | None) -> bool:
     """Whether loads may be layerwise. If `config` is None, only our settings can rule that out."""
     has_states = config is not None and support.declares_states(config)
-    has_draft = config is not None and support.declares_draft(config)
+    has_draft = config is not None and speculation.has_draft(config)
     return settings.use_layerwise and not obstacles(
         settings, has_states=has_states, has_draft=has_draft
     )

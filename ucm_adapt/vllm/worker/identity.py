@@ -12,6 +12,7 @@ from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.model.fingerprint import log_fingerprint_sources
 from ucm_adapt.vllm.namespace import derived
 from ucm_adapt.vllm.startup import support
+from ucm_adapt.vllm.startup.speculation import lookahead
 from ucm_adapt.vllm.transfer import layout
 from ucm_adapt.vllm.worker import lora, weights
 from ucm_adapt.vllm.worker.experts import InitialExperts
@@ -69,15 +70,8 @@ class ModelIdentity:
 
     @property
     def lookahead(self) -> int:
-        """How many later tokens a token's KV on this rank can depend on.
-
-        Only a draft model looks ahead. Each of its modules reads one token further than the one
-        before, and drafts at least one token, so `num_speculative_tokens` is an upper bound.
-        """
-        if "draft_weights" not in self.fields:
-            return 0
-        speculation: SpeculativeConfig = self._config.speculative_config
-        return int(speculation.num_speculative_tokens)
+        """How many later tokens a token's KV on this rank can depend on. Only a draft's can."""
+        return lookahead(self._config.speculative_config) if "draft_weights" in self.fields else 0
 
     def recheck_weights(self) -> bool:
         """Fingerprints the weights again, and returns whether they changed since the last time."""

@@ -2,7 +2,3 @@
 
 Start with `items.py`.
 """
-
-from ucm_adapt.vllm.scheduler.media.elsewhere import bypass_reason
-
-__all__ = ["bypass_reason"]

@@ -2,7 +2,3 @@
 
 Start with `tracker.py`.
 """
-
-from ucm_adapt.vllm.scheduler.provenance.tracker import Provenance
-
-__all__ = ["Provenance"]
