@@ -26,6 +26,8 @@ class Handshake(KVConnectorHandshakeMetadata):
     fields: dict[str, Any]  # this rank's part of the namespace
     markers: dict[str, str]  # files that the scheduler has to be able to see
     format_1_shards: dict[int, int] = field(default_factory=dict)  # `shards`, in format 1
+    # The groups in which it has compressed layers. The scheduler may see just one of their specs.
+    compressed_groups: set[int] = field(default_factory=set)
 
 
 @dataclass

@@ -159,7 +159,7 @@ def test_weights_that_a_kernel_has_taken_away_are_refused(start, template):
     ("setting", "value", "named"),
     [
         ("speculative_config", SimpleNamespace(method="dflash"), "decoding by dflash"),
-        ("cache_config.cache_dtype", "nvfp4", "--kv-cache-dtype nvfp4"),
+        ("cache_config.cache_dtype", "fp8_inc", "--kv-cache-dtype fp8_inc"),
         ("parallel_config.enable_elastic_ep", True, "--enable-elastic-ep"),
         ("weight_transfer_config", object(), "--weight-transfer-config"),
         ("model_config.enable_sleep_mode", True, "--enable-sleep-mode"),

@@ -34,5 +34,7 @@ def _known_managers() -> dict[type, Kind]:
     if flag("vllm", "has_rings"):
         from vllm.v1.core.single_type_kv_cache_manager import CircularBufferManager
 
-        kinds[CircularBufferManager] = Kind.RING
+        # A hit needs nothing of a ring, whichever subclass manages it.
+        rings = [CircularBufferManager, *CircularBufferManager.__subclasses__()]
+        kinds |= dict.fromkeys(rings, Kind.RING)
     return kinds

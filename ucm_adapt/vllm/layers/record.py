@@ -25,6 +25,8 @@ class Layer:
 
     kind: Kind
     page: Page | StatePage  # What one rank holds for one block.
+    # How its pages pack quantised values with their scales, such as "nvfp4". It is empty if not.
+    packing: str = ""
     # It has the keys by which sparse attention chooses the tokens to attend to.
     is_indexer: bool = False
     # Every tensor-parallel rank is known to compute the same bytes, as under MLA.
@@ -38,6 +40,11 @@ class Layer:
     def is_state(self) -> bool:
         """Whether the layer keeps a recurrent state in place of keys and values."""
         return self.kind is Kind.RECURRENT
+
+    @property
+    def is_compressed(self) -> bool:
+        """Whether the layer keeps one entry for several tokens."""
+        return isinstance(self.page, Page) and self.page.tokens_per_state > 1
 
     @property
     def block_tokens(self) -> int:

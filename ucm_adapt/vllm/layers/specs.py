@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import inspect
 from typing import TYPE_CHECKING
 
 from vllm.v1.kv_cache_interface import AttentionSpec, MLAAttentionSpec
@@ -15,17 +17,16 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
 
-# The classes of spec that we have read, by the package that defines them. A class has to match
-# exactly, because a subclass (for sinks, or for hidden states) can change what a block means.
-_LATENT_SPECS = {"MLAAttentionSpec", "SlidingWindowMLASpec", "SelfAddressedMLASpec"}
+# vLLM defines each kind of spec in this module. These are the ones that we have read. The others,
+# such as those for sinks or for hidden states, change what a block means.
+_SPECS_MODULE = "vllm.v1.kv_cache_interface"
+_LATENT_SPECS = {"MLAAttentionSpec", "SlidingWindowMLASpec"}
 _KNOWN_SPECS = {
-    "vllm": {
-        *("AttentionSpec", "FullAttentionSpec", "SlidingWindowSpec", "ChunkedLocalAttentionSpec"),
-        *("CircularBufferSpec", "MambaSpec", *_LATENT_SPECS),
-    },
-    # These only add what vllm-ascend's kernels need to know.
-    "vllm_ascend": {"FullAttentionSpec", "SlidingWindowSpec", "AscendMLAAttentionSpec"},
+    *("AttentionSpec", "FullAttentionSpec", "SlidingWindowSpec", "ChunkedLocalAttentionSpec"),
+    *("CircularBufferSpec", "KpoolTailSpec", "MambaSpec", *_LATENT_SPECS),
 }
+# vllm-ascend's subclasses for plain layers, which only add what its kernels need to know.
+_ASCEND_SPECS = {"FullAttentionSpec", "SlidingWindowSpec", "AscendMLAAttentionSpec"}
 
 
 def layers_by_group(kv_cache_config: KVCacheConfig, dcp_size: int = 1) -> list[dict[str, Layer]]:
@@ -33,12 +34,7 @@ def layers_by_group(kv_cache_config: KVCacheConfig, dcp_size: int = 1) -> list[d
 
     It needs no tensors and no weights. `dcp_size` is `--decode-context-parallel-size`.
     """
-    groups = variant("vllm", groups_by_spec, groups_by_manager)(kv_cache_config, dcp_size)
-    for group in groups:
-        for name, layer in group.items():
-            if not layer.is_prefix_cacheable:
-                raise refusal(f"a model with KV that vLLM keeps out of its prefix cache ({name})")
-    return groups
+    return variant("vllm", groups_by_spec, groups_by_manager)(kv_cache_config, dcp_size)
 
 
 def groups_by_spec(kv_cache_config: KVCacheConfig, dcp_size: int = 1) -> list[dict[str, Layer]]:
@@ -57,9 +53,9 @@ def groups_by_spec(kv_cache_config: KVCacheConfig, dcp_size: int = 1) -> list[di
         layers = {}
         for name, spec in specs.items():
             _require_known(name, spec, is_reachable=not (is_on_host or is_withheld))
-            kind = managers.kind_of(KVCacheSpecRegistry.get_manager_class(spec), name)
+            manager = KVCacheSpecRegistry.get_manager_class(spec)
             is_cacheable = not flag("vllm", "has_rings") or shared.prefix_cacheable
-            layers[name] = _layer(spec, kind, dcp_size, is_prefix_cacheable=is_cacheable)
+            layers[name] = _layer(name, spec, manager, dcp_size, is_prefix_cacheable=is_cacheable)
         groups.append(layers)
     return groups
 
@@ -72,8 +68,9 @@ def groups_by_manager(kv_cache_config: KVCacheConfig, dcp_size: int = 1) -> list
         layers = {}
         for name, spec in group.kv_cache_specs.items():
             _require_known(name, spec, is_reachable=is_reachable)
-            kind = managers.kind_of(group.manager_cls, name)
-            layers[name] = _layer(spec, kind, dcp_size, is_prefix_cacheable=group.prefix_cacheable)
+            layers[name] = _layer(
+                name, spec, group.manager_cls, dcp_size, is_prefix_cacheable=group.prefix_cacheable
+            )
         groups.append(layers)
     return groups
 
@@ -97,21 +94,53 @@ def is_replicated(spec: KVCacheSpec) -> bool:
 
 
 def _require_known(layer: str, spec: KVCacheSpec, *, is_reachable: bool) -> None:
-    if type(spec).__name__ not in _KNOWN_SPECS.get(_package(spec), ()):
+    if _package(spec) == "vllm_ascend":
+        is_known = type(spec).__name__ in _ASCEND_SPECS
+    else:
+        is_known = _package(spec) == "vllm" and _declared_class(spec).__name__ in _KNOWN_SPECS
+    if not is_known:
         raise refusal(f"a model with {type(spec).__name__} layers ({layer})")
     if not is_reachable:
         raise refusal(f"a model with KV that vLLM keeps from connectors ({layer})")
 
 
-def _layer(spec: KVCacheSpec, kind: Kind, dcp_size: int, *, is_prefix_cacheable: bool) -> Layer:
+def _declared_class(spec: KVCacheSpec) -> type:
+    """The class of the spec, or its base if a model or a backend has only added methods to that.
+
+    Such methods say how kernels address the page, or where its scales lie. A subclass with fields
+    of its own says something that we have not read.
+    """
+    bases = [each for each in type(spec).__mro__ if each.__module__ == _SPECS_MODULE]
+    inherited = {name for base in bases for name in inspect.get_annotations(base)}
+    has_own_fields = any(field.name not in inherited for field in dataclasses.fields(spec))
+    return type(spec) if has_own_fields else bases[0]
+
+
+def _layer(
+    name: str, spec: KVCacheSpec, manager: type, dcp_size: int, *, is_prefix_cacheable: bool
+) -> Layer:
+    kind = managers.kind_of(manager, name)
+    # After a hit, a ring starts empty, and vLLM computes such a window again.
+    if not is_prefix_cacheable and kind not in (Kind.RING, Kind.SLIDING_WINDOW):
+        raise refusal(f"a model with KV that vLLM keeps out of its prefix cache ({name})")
     return Layer(
         kind=kind,
         page=pages.page(spec),
+        packing=_packing(spec),
         is_indexer=kind is Kind.FULL_ATTENTION and _is_indexer(spec),
         is_replicated=is_replicated(spec),
         token_shards=dcp_size if _is_dcp_sharded(spec) else 1,
         is_prefix_cacheable=is_prefix_cacheable,
     )
+
+
+def _packing(spec: KVCacheSpec) -> str:
+    if not isinstance(spec, AttentionSpec):
+        return ""
+    if _is_latent(spec) and (dtype := _cache_dtype(spec) or "").endswith("_mla"):
+        return dtype  # vLLM has no mode for `fp8_ds_mla`, and counts it as plain fp8.
+    mode: str = spec.kv_quant_mode.name.lower()
+    return "" if mode in ("none", "fp8_per_tensor") else mode
 
 
 def _is_indexer(spec: KVCacheSpec) -> bool:
@@ -128,11 +157,12 @@ def _is_latent(spec: KVCacheSpec) -> bool:
     """
     if _package(spec) == "vllm_ascend":
         return isinstance(spec, MLAAttentionSpec)
-    return type(spec).__name__ in _LATENT_SPECS and _has_cache_dtype(spec)
+    return _declared_class(spec).__name__ in _LATENT_SPECS and _cache_dtype(spec) is not None
 
 
-def _has_cache_dtype(spec: MLAAttentionSpec) -> bool:
-    return spec.cache_dtype_str is not None
+def _cache_dtype(spec: MLAAttentionSpec) -> str | None:
+    dtype: str | None = spec.cache_dtype_str
+    return dtype
 
 
 def _is_dcp_sharded(spec: KVCacheSpec) -> bool:

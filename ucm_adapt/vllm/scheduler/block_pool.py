@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ucm_adapt.chain import chunk_size
 from ucm_adapt.vllm.layers import managers
 from ucm_adapt.vllm.layers.record import Kind
 from ucm_adapt.vllm.metadata import Handshake
-from ucm_adapt.vllm.planner.groups import Group, GroupKind, Groups
+from ucm_adapt.vllm.planner.groups import Group, GroupKind, Groups, in_chunks
 from ucm_adapt.vllm.startup.support import refusal
 
 if TYPE_CHECKING:
@@ -26,6 +24,7 @@ _KINDS = {
     # Its window starts anew at fixed positions, which the manager's skipped tokens show.
     Kind.CHUNKED_LOCAL: GroupKind.SLIDING_WINDOW,
     Kind.RECURRENT: GroupKind.RECURRENT,
+    Kind.RING: GroupKind.RING,
 }
 
 
@@ -34,20 +33,28 @@ def groups_of(cache: KVCacheManager, ranks: Sequence[Handshake], chunk_tokens: i
 
     `ranks` are in order, and `chunk_tokens` is the setting of that name.
     """
-    groups = []
+    groups, kinds = [], set()
     manager: SingleTypeKVCacheManager
     for index, manager in enumerate(cache.coordinator.single_type_managers):
-        kind = _KINDS[managers.kind_of(type(manager), f"group {index}")]
+        kind = managers.kind_of(type(manager), f"group {index}")
+        kinds.add(kind)
         shards = tuple((rank.rank, rank.shards[index]) for rank in ranks if index in rank.shards)
-        skipped = functools.partial(_skipped_tokens, manager)
-        older = tuple((rank, ranks[rank].format_1_shards[index]) for rank, _ in shards)
-        groups.append(
-            Group(index, manager.block_size, kind, shards, skipped, format_1_shards=older)
+        is_replayed = kind is Kind.SLIDING_WINDOW and not shards  # No worker stores it.
+        group = Group(
+            index,
+            manager.block_size,
+            GroupKind.REPLAYED_WINDOW if is_replayed else _KINDS[kind],
+            shards,
+            functools.partial(_skipped_tokens, manager),
+            format_1_shards=tuple((rank, ranks[rank].format_1_shards[index]) for rank, _ in shards),
+            is_compressed=any(index in rank.compressed_groups for rank in ranks),
         )
-    if not groups:
+        groups.append(group)
+    if not any(group.is_stored for group in groups):
         raise refusal("a model with no KV cache")
-    size = chunk_size(chunk_tokens, Groups(groups).alignment)
-    return Groups([replace(group, chunk_blocks=size // group.block_tokens) for group in groups])
+    if kinds == {Kind.CHUNKED_LOCAL}:  # It would hit at each chunk's end, with nothing to load.
+        raise refusal("a model with chunked local attention in every layer")
+    return in_chunks(groups, chunk_tokens)
 
 
 def _skipped_tokens(manager: SingleTypeKVCacheManager, tokens: int) -> int:

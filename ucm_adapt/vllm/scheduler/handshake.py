@@ -89,6 +89,7 @@ def planner_options(
         only_decodes=not role.is_kv_producer,
         parallel_transfers=store.posix_data_trans_concurrency,
         transfer_timeout=store.timeout_ms / 1000,
+        scheduled_tokens=config.max_in_flight_tokens,
     )
 
 

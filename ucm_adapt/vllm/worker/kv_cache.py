@@ -14,20 +14,11 @@ from ucm_adapt.vllm.messages import Load
 from ucm_adapt.vllm.transfer.ranks import RankGrid
 from ucm_adapt.vllm.transfer.shards import Shard
 from ucm_adapt.vllm.worker.contents import PageContents
+from ucm_adapt.vllm.worker.hooks import has_hook
 from ucm_adapt.vllm.worker.tensors import GroupMemory, Tensors
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-
-# The layer classes that wait for a layerwise load. vLLM gives the first two a hook, and
-# patches/hybrid_mamba.py the others.
-_CLASSES_WITH_HOOK = {
-    "Attention",
-    "MLAAttention",
-    "MambaMixer2",
-    "ShortConv",
-    "QwenGatedDeltaNetAttention",
-}
 
 
 class RegisteredKVCache:
@@ -51,7 +42,8 @@ class RegisteredKVCache:
         self._groups = groups
         self._contents = PageContents(config)
         self._tensors = Tensors(kv_caches, self._contents)
-        page_sizes = [layer.page.size for group in groups for layer in group.values()]
+        layers = [layer for group in groups for layer in group.values()]
+        page_sizes = [layer.page.size for layer in layers if layer.is_prefix_cacheable]
         self.device = open_device(self._tensors.flat, store.config, min(page_sizes, default=0))
         memories = self._tensors.memories(groups, blocks, self.device, chunk_tokens)
         self.layouts = [layer for group in memories.values() for layer in group.layers.values()]
@@ -72,11 +64,7 @@ class RegisteredKVCache:
     def layer_without_hook(self) -> str | None:
         """Returns a layer that would not wait for a layerwise load, if there is any."""
         layers = self._model_layers()
-        for name in self._layer_names():
-            classes = type(layers.get(name)).__mro__
-            if _CLASSES_WITH_HOOK.isdisjoint(each.__name__ for each in classes):
-                return name
-        return None
+        return next((name for name in self._layer_names() if not has_hook(layers.get(name))), None)
 
     def zero_states(self, load: Load) -> None:
         """Clears the state blocks that a layerwise load is about to fill.

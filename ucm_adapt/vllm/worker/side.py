@@ -99,9 +99,14 @@ class WorkerSide:
             shards={group: shard.index for group, shard in kv_cache.shards.items()},
             layer_without_hook=kv_cache.layer_without_hook(),
             lookahead=self._identity.lookahead,
-            fields=self._identity.fields | kv_formats.fields(self._groups),
+            fields=self._identity.fields | kv_formats.fields(self._groups, self._config),
             markers=markers.write_markers(self.store.config),
             format_1_shards={g: shard.format_1_index for g, shard in kv_cache.shards.items()},
+            compressed_groups={
+                index
+                for index, group in enumerate(self._groups)
+                if any(layer.is_compressed for layer in group.values())
+            },
         )
 
     # A step.

@@ -57,9 +57,10 @@ class Tensors:
         The memories of different groups can overlap, since vLLM gives a block id to only one group
         at a time.
         """
-        grouped = {name for group in groups for name in group}
-        if missing := grouped - self._views.keys():
+        stored = {name for group in groups for name in group if group[name].is_prefix_cacheable}
+        if missing := stored - self._views.keys():
             raise UnsupportedError(f"vLLM gave no KV tensor for {min(missing)}")
+        grouped = {name for group in groups for name in group} & self._views.keys()
         addresses = {self._views[name][0].address for name in grouped}
         for name, views in self._views.items():
             if views[0].address not in addresses:
@@ -67,7 +68,7 @@ class Tensors:
         return {
             i: self._memory(group, blocks, device, chunk_tokens)
             for i, group in enumerate(groups)
-            if any(layer.is_prefix_cacheable for layer in group.values())
+            if not stored.isdisjoint(group)
         }
 
     def zero(self, layers: Sequence[str], block_ids: Sequence[int]) -> None:
