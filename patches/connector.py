@@ -1,7 +1,7 @@
 """Lets upstream UCM's launch line find our connector, and reports what vLLM's API does not.
 
-The patches come in five sets: finding the connector, refusing a launch early, the handshakes of a
-`MultiConnector`, changes of weights and images' hashes, and resets and sleep.
+The patches come in six sets: finding the connector, refusing a launch early, the handshakes of a
+`MultiConnector`, changes of weights, media items and drafts, and resets and sleep.
 """
 
 from __future__ import annotations
@@ -9,11 +9,12 @@ from __future__ import annotations
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING
 
+from ucm_adapt.compat.matrix import flag
 from ucm_adapt.compat.patch import Call, patch
 from ucm_adapt.config import read_mapping
 from ucm_adapt.errors import ConfigError
 from ucm_adapt.vllm import events
-from ucm_adapt.vllm.scheduler.media import elsewhere
+from ucm_adapt.vllm.scheduler.media import bidirectional, elsewhere
 from ucm_adapt.vllm.startup import other_connectors
 from ucm_adapt.vllm.startup.connector_names import UPSTREAM_MODULE, is_ours, our_extra_configs
 
@@ -26,14 +27,18 @@ if TYPE_CHECKING:
     from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateRequest
     from vllm.lora.lora_model import LoRAModel
     from vllm.lora.worker_manager import WorkerLoRAManager
+    from vllm.model_executor.layers.attention.attention import Attention
     from vllm.multimodal.media.base import MediaWithBytes
     from vllm.multimodal.media.image import ImageMediaIO
+    from vllm.multimodal.parse import VideoProcessorItems
     from vllm.multimodal.processing.inputs import ProcessorInputs
     from vllm.v1.core.kv_cache_manager import KVCacheManager
     from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.kv_cache_interface import KVCacheLayerConfig
+    from vllm.v1.request import Request
 
-# Added to an image's hash if it comes from a name, such as a client's `uuid`. A request with such
-# an image bypasses the cache.
+# Added to a media item's hash if it comes from a name, such as a client's `uuid`. A request with
+# such an item bypasses the cache.
 _NAMED = "-named"
 _WHITE = (255, 255, 255)
 # The RPCs of vLLM's own that leave the weights alone. A readiness probe keeps calling the first.
@@ -221,10 +226,10 @@ def hash_adapter(wrapped: Call[LoRAModel], self: WorkerLoRAManager) -> LoRAModel
 def mark_named_media(
     wrapped: Call[dict[str, list[str]]], self: ProcessorInputs
 ) -> dict[str, list[str]]:
-    """Mark the hash of each image that vLLM knows by a name, and not by its pixels.
+    """Mark the hash of each media item that vLLM knows by a name, and not by its content.
 
     The name is a client's `uuid`, or the request's number. On another server, or after a restart,
-    the same name can mean another image, so no stored block may depend on it.
+    the same name can mean another item, so no stored block may depend on it.
     """
     hashes = wrapped()
     for modality, names in (self.mm_uuid_items or {}).items():
@@ -243,7 +248,7 @@ def mark_rehashed_media(wrapped: Call[str], kwargs: dict[str, object]) -> str:
 
 @patch("vllm.entrypoints.scale_out.token_in_token_out.serving:ServingTokens.serve_tokens")
 async def mark_prepared_media(wrapped: Call[Awaitable[object]], request: GenerateRequest) -> object:
-    """Mark a request whose client sends an image's tensors, with any hash that it likes."""
+    """Mark a request whose client sends a media item's tensors, with any hash that it likes."""
     if request.features is not None:
         elsewhere.mark_prepared_elsewhere(request.sampling_params)
     return await wrapped()
@@ -268,6 +273,66 @@ def hash_background(wrapped: Call[MediaWithBytes], self: ImageMediaIO) -> MediaW
         if least_alpha < 255:  # an opaque image looks the same on any colour, and keeps its hash
             image.original_bytes += repr(self.rgba_background_color).encode()
     return image
+
+
+@patch("vllm.multimodal.parse:VideoProcessorItems.get_item_for_hash")
+def hash_video_frames(wrapped: Call[object], self: VideoProcessorItems, index: int) -> object:
+    """Have a video's hash cover its frames, where it lacks the options that they were decoded with.
+
+    vLLM hashes the file's bytes. Newer releases add the request's options for video, but not those
+    for images, with which they decode a video that is sent as a list of frames.
+    """
+    from vllm.multimodal.media.base import MediaWithBytes
+
+    item = wrapped()
+    if not (isinstance(item, tuple) and isinstance(item[0], MediaWithBytes)):
+        return item  # vLLM was given the frames, and hashes those.
+    is_frame_list = item[1].get("video_backend") == "jpeg_sequence"
+    if flag("vllm", "hashes_media_io_kwargs") and not is_frame_list:
+        return item
+    return item, self.get(index)
+
+
+@patch("vllm.v1.core.sched.scheduler:Scheduler._try_schedule_encoder_inputs")
+def keep_media_whole(
+    wrapped: Call[object],
+    self: Scheduler,
+    request: Request,
+    num_computed_tokens: int,
+    num_new_tokens: int,
+) -> object:
+    """After a hit that ends inside an image or a video, compute the rest of it in one step.
+
+    vLLM keeps an item whole only in a step that starts before it. If the item's tokens attend both
+    ways, a hit on a busy server would therefore change the answer.
+    """
+    if bidirectional.must_wait_after_hit(self, request, num_computed_tokens, num_new_tokens):
+        return wrapped(num_new_tokens=0)
+    return wrapped()
+
+
+@patch("vllm.model_executor.layers.attention.attention:Attention.get_kv_cache_config")
+def keep_draft_windows(
+    wrapped: Call[KVCacheLayerConfig | None], self: Attention, vllm_config: VllmConfig
+) -> KVCacheLayerConfig | None:
+    """Give a DFlash or DSpark draft's sliding-window layers blocks for every token of a step.
+
+    vLLM gives them blocks only for the window at the step's end. A hit ends before that, so its own
+    window would never be there to save.
+    """
+    from vllm.v1.core.single_type_kv_cache_manager import (
+        DFlashSlidingWindowManager,
+        SlidingWindowManager,
+    )
+
+    layer = wrapped()
+    if (
+        layer is not None
+        and layer.manager_config.manager_cls is DFlashSlidingWindowManager
+        and our_extra_configs(vllm_config.kv_transfer_config)
+    ):
+        return SlidingWindowManager.layer_config(layer.spec, sliding_window=self.sliding_window)
+    return layer
 
 
 @patch("vllm.v1.core.kv_cache_manager:KVCacheManager.reset_prefix_cache")
