@@ -36,8 +36,8 @@ def configure(model, kv_transfer, **flags):
 
 
 def generate(llm, prompt, count, image=None, **options):
-    """Returns `count` greedy tokens and their log-probabilities."""
-    request = {"prompt_token_ids": prompt}
+    """Returns `count` greedy tokens and their log-probabilities, for tokens or a whole prompt."""
+    request = dict(prompt) if isinstance(prompt, dict) else {"prompt_token_ids": prompt}
     if image is not None:
         request["multi_modal_data"] = {"image": image}
     sampling = SamplingParams(max_tokens=count, temperature=0, ignore_eos=True, logprobs=0)
