@@ -30,6 +30,14 @@ PLAIN_BACKENDS = {
     *("FLASH_ATTN", "FLASH_ATTN_DIFFKV", "FLASHINFER", "FLEX_ATTENTION", "TRITON_ATTN"),
     *("CUTLASS_MLA", "FLASH_ATTN_MLA", "FLASHINFER_MLA", "FLASHMLA", "TRITON_MLA"),
 }
+# The indexer caches whose one key comes from weights that every tensor-parallel rank has whole,
+# although vLLM does not always declare it. Under MiniMax M3, only the indexer's queries are split.
+_REPLICATED_INDEXERS = {
+    "DeepseekV32IndexerCache",
+    "DeepseekV4IndexerCache",
+    "MiniMaxM3IndexerCache",
+    "QSACompressedKeyCache",
+}
 
 
 class _Layer(NamedTuple):
@@ -50,10 +58,13 @@ class PageContents:
 
         self._tp_size: int = config.parallel_config.tensor_parallel_size
         self._layers: dict[str, _Layer] = {}
+        modules = config.compilation_config.static_forward_context
+        self._replicated_indexers = {
+            name for name, each in modules.items() if type(each).__name__ in _REPLICATED_INDEXERS
+        }
         worker: Worker | None = enclosing(WorkerBase)
         if worker is None:
             return
-        modules = config.compilation_config.static_forward_context
         names = {id(module): name for name, module in modules.items()}
         for module, projection in _attention_layers(worker.get_model()):
             name = names.get(id(module), "")
@@ -73,12 +84,13 @@ class PageContents:
         layer = self._layers.get(name)
         if layer is None or layer.number is None or not layout.axes:
             return opaque
+        if layer.module.get_attn_backend().get_name() not in PLAIN_BACKENDS:
+            return opaque
         heads, element = self._heads(layer), _element_type(layer.module.kv_cache_dtype, dtype)
         channels, lengths = _channels(layer.module), dict(layout.axes)
         if (
             heads is None
             or element is None
-            or layer.module.get_attn_backend().get_name() not in PLAIN_BACKENDS
             or lengths.get("head", 1) != heads.held
             or lengths.get("channel", 1) != sum(count for _, count in channels)
         ):
@@ -87,15 +99,16 @@ class PageContents:
 
     def replicas(self, layers: LayerGroup) -> int:
         """How many consecutive tensor-parallel ranks have equal KV in all of these layers."""
-        if all(layer.is_replicated for layer in layers.values()):
+        attention = [
+            name
+            for name, layer in layers.items()
+            if not (layer.is_indexer and layer.is_replicated)
+            and name not in self._replicated_indexers
+        ]
+        if all(layers[name].is_replicated for name in attention):
             return self._tp_size
         # Beside layers with heads, MLA counts as unshared, because stored shards are numbered so.
-        return math.gcd(
-            *(
-                self._tp_size if layer.is_indexer and layer.is_replicated else self._copies(name)
-                for name, layer in layers.items()
-            )
-        )
+        return math.gcd(*map(self._copies, attention))
 
     def _copies(self, name: str) -> int:
         """How many consecutive tensor-parallel ranks compute the same KV head of this layer."""
@@ -124,9 +137,16 @@ def _attention_layers(
 ) -> Iterator[tuple[Attention, QKVParallelLinear | None]]:
     """Yields each attention layer, with the fused projection beside it if there is exactly one."""
     from vllm.model_executor.layers.attention import Attention, MLAAttention
-    from vllm.model_executor.layers.linear import QKVParallelLinear
+    from vllm.model_executor.layers.linear import (
+        MinimaxM3QKVParallelLinearWithIndexer,
+        QKVParallelLinear,
+    )
 
     for parent in model.modules():
+        # MiniMax M3's sparse layer is no `Attention`, and contains the projection of its own KV.
+        for child in parent.children():
+            if type(child) is MinimaxM3QKVParallelLinearWithIndexer:
+                yield parent, child
         layers = [each for each in parent.children() if isinstance(each, (Attention, MLAAttention))]
         if not layers:
             continue
