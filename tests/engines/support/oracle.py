@@ -109,13 +109,17 @@ class Model:
 
     def _number_of_writer(self, layer):
         """Layers that share KV have one tensor, and so expect the values of the first of them."""
-        at = {name: (self._groups[name], kv[0].data_ptr()) for name, kv in self._tensors.items()}
-        return list(at.values()).index(at[layer])
+        places = {
+            name: (self._groups[name], kv.data_ptr()) if torch.is_tensor(kv) else name
+            for name, kv in self._tensors.items()
+        }
+        return list(places.values()).index(places[layer])
 
     def _attend(self, layer, work, base):
         """Runs an attention layer, which reads the earlier tokens that are within its window."""
         (index, manager), tensor = self._groups[layer], self._tensors[layer]
-        tensor = tensor.view(torch.float32)  # Whatever a row packs, the oracle fills all its bytes.
+        if torch.is_tensor(tensor):  # Whatever a row packs, the oracle fills all of its bytes.
+            tensor = tensor.view(torch.float32)
         tensor = tensor if tensor.dim() == 4 else tensor.unsqueeze(1)
         _, heads, block_tokens, channels = tensor.shape
         first = manager.get_num_skipped_tokens(work.start)
