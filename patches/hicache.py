@@ -11,6 +11,7 @@ import argparse
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Any
 
+from ucm_adapt.compat.matrix import flag
 from ucm_adapt.compat.patch import Call, patch
 from ucm_adapt.sglang import events
 from ucm_adapt.sglang.runtime import trees
@@ -19,6 +20,9 @@ from ucm_adapt.sglang.storage import settings
 
 if TYPE_CHECKING:
     import torch
+    from sglang.srt.disaggregation.decode_kvcache_offload_manager import (
+        DecodeKVCacheOffloadManager,
+    )
     from sglang.srt.lora.lora import LoRAAdapter
     from sglang.srt.managers.cache_controller import (
         HiCacheController,
@@ -31,9 +35,13 @@ if TYPE_CHECKING:
     from sglang.srt.managers.scheduler_components.weight_updater import (
         SchedulerWeightUpdaterManager,
     )
+    from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
     from sglang.srt.mem_cache.hiradix_cache import HiRadixCache
     from sglang.srt.mem_cache.radix_cache import RadixCache, TreeNode
     from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
+_TAKEN_WITH_DCP = "mooncake"
 
 
 @patch("sglang.srt.server_args:ServerArgs.add_cli_args")
@@ -47,18 +55,25 @@ def offer_name(wrapped: Call[None], parser: argparse.ArgumentParser) -> None:
 
 @patch("sglang.srt.server_args:ServerArgs.from_cli_args")
 def imply_hierarchy(wrapped: Call[object], args: argparse.Namespace) -> object:
-    """Turn HiCache on for our backend, or SGLang would accept the name and store nothing."""
-    if getattr(args, "hicache_storage_backend", None) == settings.NAME:
+    """Turn HiCache on for our backend, or SGLang would accept the name and store nothing.
+
+    A decode server has no radix tree unless it asks for one, and cannot have HiCache without it.
+    """
+    if getattr(args, "hicache_storage_backend", None) == settings.NAME and (
+        args.disaggregation_mode != "decode" or args.disaggregation_decode_enable_radix_cache
+    ):
         args.enable_hierarchical_cache = True
     return wrapped()
 
 
 @patch("sglang.srt.model_executor.model_runner:ModelRunner.load_model")
-def refuse_before_weights(wrapped: Call[None]) -> None:
+def refuse_before_weights(wrapped: Call[None], self: ModelRunner) -> None:
     """Refuse a launch before its weights load. SGLang builds the backend last, minutes later."""
     from ucm_adapt.sglang.startup import preflight
 
-    preflight.require_sound_launch()
+    # The check is a collective call, and only the last pipeline stage loads a draft model.
+    if not self.is_draft_worker:
+        preflight.require_sound_launch()
     return wrapped()
 
 
@@ -82,16 +97,31 @@ def attach_by_name(
 ) -> None:
     """Build our backend when the launch names `ucm`, or upstream's module, which is not installed.
 
-    SGLang can build a backend that it does not know only as a `dynamic` one.
+    SGLang can build a backend that it does not know only as a `dynamic` one. With --dcp-size it
+    takes only two names, so ours goes by the one that is also called by address.
     """
+    from ucm_adapt.sglang.runtime.launch import resolved
+
     extra = storage_backend_extra_config or {}
-    is_upstreams = extra.get("module_path") == settings.UPSTREAM_MODULE
-    if storage_backend == settings.NAME or (storage_backend == "dynamic" and is_upstreams):
-        wrapped(storage_backend="dynamic", storage_backend_extra_config=extra | settings.DYNAMIC)
-        # A later request to change a HiCache policy has to give the name that is recorded here.
-        self.storage_backend_type = storage_backend
-    else:
-        wrapped()
+    if not settings.is_ours(storage_backend, extra):
+        return wrapped()
+    has_dcp = flag("sglang", "stores_decode_context") and resolved().decode_context_ranks > 1
+    name = _TAKEN_WITH_DCP if has_dcp else "dynamic"
+    wrapped(storage_backend=name, storage_backend_extra_config=extra | settings.DYNAMIC)
+    # A later request to change a HiCache policy has to give the name that is recorded here.
+    self.storage_backend_type = storage_backend
+    return None
+
+
+@patch("sglang.srt.mem_cache.storage.backend_factory:StorageBackendFactory.create_backend")
+def build_under_dcp(
+    wrapped: Call[object], backend_name: str, storage_config: HiCacheStorageConfig
+) -> object:
+    """Build our backend, and not the one whose name `attach_by_name` has borrowed."""
+    extra = storage_config.extra_config or {}
+    if backend_name == _TAKEN_WITH_DCP and settings.is_ours("dynamic", extra):
+        return wrapped(backend_name="dynamic")
+    return wrapped()
 
 
 @patch("sglang.srt.managers.scheduler:Scheduler._add_request_to_queue")
@@ -207,6 +237,41 @@ def keep_back_plain_pages(wrapped: Call[None], node: TreeNode) -> None:
     """Do as `keep_back_pages` in `HiRadixCache`."""
     if not (events.has_backend() and request_keys.bypasses(node.key.extra_key)):
         wrapped()
+
+
+@patch(
+    "sglang.srt.disaggregation.decode_kvcache_offload_manager:"
+    "DecodeKVCacheOffloadManager.offload_kv_cache"
+)
+def offload_whole_answers(wrapped: Call[bool], self: DecodeKVCacheOffloadManager, req: Req) -> bool:
+    """Offload a decode server's answer when it is finished, unless it bypasses the store."""
+    return events.may_offload(self, req) and wrapped()
+
+
+@patch(
+    "sglang.srt.disaggregation.decode_kvcache_offload_manager:"
+    "DecodeKVCacheOffloadManager._trigger_backup"
+)
+def save_offloaded_chunks(wrapped: Call[object], req: Req) -> object:
+    """Give an offloaded answer's backup the request's salt and prompt, which name its chunks."""
+    with events.saving_offload(req):
+        return wrapped()
+
+
+@patch("sglang.srt.mem_cache.unified_radix_cache:UnifiedRadixCache.query_storage_hit_length")
+def promise_no_loads(wrapped: Call[int]) -> int:
+    """Have a decode server take a prompt's KV from the prefill server, and never from storage.
+
+    SGLang would look the prompt up between two decode steps, and tell the prefill server not to
+    send what it has found. If the load then fell short, the request would fail.
+    """
+    return 0 if events.has_backend() else wrapped()
+
+
+@patch("sglang.srt.mem_cache.hiradix_cache:HiRadixCache.query_storage_hit_length")
+def promise_no_plain_loads(wrapped: Call[int]) -> int:
+    """Do as `promise_no_loads` in `HiRadixCache`."""
+    return 0 if events.has_backend() else wrapped()
 
 
 @patch("sglang.srt.mem_cache.utils:get_native_hash")

@@ -13,6 +13,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakSet
 
 if TYPE_CHECKING:
+    from sglang.srt.disaggregation.decode_kvcache_offload_manager import (
+        DecodeKVCacheOffloadManager,
+    )
     from sglang.srt.managers.cache_controller import PrefetchOperation, StorageOperation
     from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
 
@@ -21,6 +24,7 @@ if TYPE_CHECKING:
     from ucm_adapt.sglang.scheduler.admission import Admission
     from ucm_adapt.sglang.scheduler.backups import Backups
     from ucm_adapt.sglang.scheduler.bypass_guard import BypassGuard
+    from ucm_adapt.sglang.scheduler.offloads import Offloads
     from ucm_adapt.sglang.scheduler.prefetches import Prefetches
     from ucm_adapt.sglang.storage.chunking import Seed
 
@@ -33,6 +37,7 @@ class Backend(Protocol):
     plans: Plans
     prefetches: Prefetches
     backups: Backups
+    offloads: Offloads
 
 
 _backends: WeakSet[Backend] = WeakSet()
@@ -85,6 +90,7 @@ def loading(operation: PrefetchOperation) -> AbstractContextManager[None]:
 def prefill_starts(batch: ScheduleBatch) -> None:
     """The scheduler has prepared a prefill step for each request of `batch`."""
     for backend in _backends:
+        backend.admission.log_hits(batch)
         backend.backups.prefill_starts(batch, backend.admission.may_save)
 
 
@@ -96,6 +102,17 @@ def backup_requested(
         enqueue()
     else:
         backend.backups.queue(tree, seed, read_path, enqueue)
+
+
+def may_offload(manager: DecodeKVCacheOffloadManager, request: Req) -> bool:
+    """Whether a decode server may now copy the answer of `request` to its host pool."""
+    return all(backend.offloads.prepare(manager, request) for backend in _backends)
+
+
+def saving_offload(request: Req) -> AbstractContextManager[None]:
+    """The span in which a decode server queues the backup of that copy."""
+    backend = _backend()
+    return nullcontext() if backend is None else backend.offloads.planning(request)
 
 
 def weights_will_change() -> None:

@@ -11,6 +11,7 @@ from ucm_adapt.model.fingerprint import log_fingerprint_sources
 from ucm_adapt.namespace.fields import base_fields
 from ucm_adapt.sglang.namespace.fingerprint import fingerprint_rank
 from ucm_adapt.sglang.runtime import engine_settings, pools
+from ucm_adapt.sglang.runtime.launch import resolved
 
 if TYPE_CHECKING:
     from sglang.srt.managers.scheduler import Scheduler
@@ -57,4 +58,15 @@ def server_fields(
         ranks=ranks,
     )
     fields["attention_ranks"] = attention_ranks
-    return fields | engine_settings.namespace_fields(ranks)
+    return fields | _parallel_sizes() | engine_settings.namespace_fields(ranks)
+
+
+def _parallel_sizes() -> dict[str, int]:
+    """The sizes that decide what a shard holds, besides `attention_ranks`, unless they are 1."""
+    flags = resolved()
+    sizes = {
+        "pipeline_stages": flags.pipeline_ranks,
+        "context_ranks": flags.prefill_context_ranks,
+        "decode_context_ranks": flags.decode_context_ranks,
+    }
+    return {name: size for name, size in sizes.items() if size > 1}

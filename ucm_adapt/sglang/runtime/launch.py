@@ -96,6 +96,8 @@ class Resolved(NamedTuple):
     pipeline_ranks: int
     prefill_context_ranks: int
     attention_ranks: int  # the tensor-parallel ranks that serve the same requests
+    decode_context_ranks: int = 1
+    transfer_backend: str | None = None  # how KV gets from a prefill server to a decode server
 
 
 def resolved_from_server_args() -> Resolved:
@@ -116,6 +118,8 @@ def resolved_from_server_args() -> Resolved:
         pipeline_ranks=parallel.pp_size,
         prefill_context_ranks=parallel.attn_cp_size,
         attention_ranks=runtime_context.get_parallel().attn_tp_size,
+        decode_context_ranks=runtime_context.get_parallel().attn_dcp_size,
+        transfer_backend=disaggregation.disaggregation_transfer_backend,
     )
 
 
@@ -141,6 +145,8 @@ def resolved_from_arg_groups() -> Resolved:
         pipeline_ranks=parallel.pp_size,
         prefill_context_ranks=parallel.attn_cp_size,
         attention_ranks=parallel.attn_tp_size,
+        decode_context_ranks=parallel.dcp_size,
+        transfer_backend=disaggregation.disaggregation_transfer_backend,
     )
 
 

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 from ucm_adapt.compat.matrix import flag, variant
+from ucm_adapt.metrics.hit_log import log_hits
 from ucm_adapt.sglang.runtime.trees import forms_chunks
 from ucm_adapt.sglang.scheduler import outputs, request_keys, request_params
 from ucm_adapt.sglang.startup.rank import Rank
 
 if TYPE_CHECKING:
-    from sglang.srt.managers.schedule_batch import Req
+    from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
     from sglang.srt.session.session_controller import Session
@@ -25,6 +26,7 @@ class Admission:
         self._scheduler = scheduler
         self._rank = rank
         self._admitted: WeakSet[Req] = WeakSet()
+        self._logged: WeakSet[Req] = WeakSet()
         self._not_loading: WeakSet[Req] = WeakSet()
         self._not_saving: WeakSet[Req] = WeakSet()
         self._streaming_sessions: WeakSet[Session] = WeakSet()
@@ -41,7 +43,10 @@ class Admission:
             return
         self._admitted.add(request)
         loads, saves = request_params.allowed(request)
-        loads = loads and not outputs.needs_every_token(request)
+        is_decode = self._scheduler.disaggregation_mode.value == "decode"
+        loads = loads and not is_decode and not outputs.needs_every_token(request)
+        # SGLang marks a decode server's warm-ups and health checks so. No prefill gives them KV.
+        saves = saves and not (is_decode and request.skip_radix_cache_insert)
         if not loads:
             self._not_loading.add(request)
         if not saves:
@@ -52,15 +57,26 @@ class Admission:
         if not saves and loads and request.session is None:
             needs_bypass_key = not _keep_out(request)
         request_keys.stamp(self._scheduler, request, self._rank.secret, needs_bypass_key)
-        tree: UnifiedRadixCache = self._scheduler.tree_cache
-        has_single_pages = self._rank.sources.format_1 or not forms_chunks(tree.cache_controller)
+        has_single_pages = self._rank.sources.format_1 or not forms_chunks(self._rank.controller)
         if self._store_evicts and has_single_pages:
             # Eviction has to know a page's depth in its prompt, and the pages before it.
+            tree: UnifiedRadixCache = self._scheduler.tree_cache
             tree.hicache_storage_pass_prefix_keys = True
         enqueue()
-        self._rank.pages.count_prompt(len(request.origin_input_ids), local_tokens(request))
+        if not is_decode:  # the prefill server counts the prompt
+            self._rank.pages.count_prompt(len(request.origin_input_ids), local_tokens(request))
         if saves and not request_keys.bypasses(request.extra_key):
             self._rank.reporter.trace(request)
+
+    def log_hits(self, batch: ScheduleBatch) -> None:
+        """Logs each request's hits at its first prefill step, when they are final."""
+        if self._rank.place.rank != 0:
+            return
+        for request, hit in zip(batch.reqs, batch.prefix_lens, strict=True):
+            if request not in self._logged:
+                self._logged.add(request)
+                prompt, loaded = len(request.origin_input_ids), request.cached_tokens_storage
+                log_hits(request.rid, prompt, hit - loaded, loaded, self._rank.controller.page_size)
 
     def may_load(self, request: Req) -> bool:
         return request not in self._not_loading

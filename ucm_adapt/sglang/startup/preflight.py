@@ -16,7 +16,7 @@ from ucm_adapt.compat.matrix import flag
 from ucm_adapt.config import Settings
 from ucm_adapt.errors import ConfigError
 from ucm_adapt.sglang.runtime import ranks
-from ucm_adapt.sglang.runtime.launch import Resolved, resolved
+from ucm_adapt.sglang.runtime.launch import Resolved, launch_of, resolved
 from ucm_adapt.sglang.startup import support, unused_backend
 from ucm_adapt.sglang.storage import settings
 from ucm_adapt.store import mooncake, mounts
@@ -35,7 +35,9 @@ def require_sound_launch() -> None:
     extra_config = _our_extra_config(flags)
     if extra_config is None:
         return
-    unused_backend.require_hicache_flags()
+    unused_backend.require_hicache_flags(
+        is_decode=launch_of(scheduler).disaggregation_mode == "decode"
+    )
     support.require_ranks_in_step(scheduler)
     ranks.gather(lambda: _require_host(_accepted_settings(scheduler, extra_config)))
 
@@ -43,9 +45,11 @@ def require_sound_launch() -> None:
 def refuse_if_named(scheduler: Scheduler) -> None:
     """Raises if the launch names our backend. Call this if SGLang has built its tree without it.
 
-    SGLang builds a launch's backend together with the radix tree, or never.
+    SGLang builds a launch's backend together with the radix tree, or for a decode server's
+    offload, or never.
     """
-    if _our_extra_config(resolved()) is not None:
+    flags = resolved()
+    if _our_extra_config(flags) is not None and not flags.offloads_decoded_pages:
         raise unused_backend.not_built_error(scheduler)
 
 

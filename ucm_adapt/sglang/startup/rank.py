@@ -17,8 +17,9 @@ from ucm_adapt.sglang.namespace.fields import rank_fields, server_fields
 from ucm_adapt.sglang.namespace.fingerprint import kv_scales
 from ucm_adapt.sglang.reporting import Reporter
 from ucm_adapt.sglang.runtime import pools, ranks
-from ucm_adapt.sglang.runtime.launch import launch_of
+from ucm_adapt.sglang.runtime.launch import launch_of, resolved
 from ucm_adapt.sglang.runtime.trees import forms_chunks
+from ucm_adapt.sglang.shards import Place
 from ucm_adapt.sglang.startup import support
 from ucm_adapt.sglang.startup.launch_warnings import launch_warnings
 from ucm_adapt.sglang.startup.model_support import require_length_independent_kv
@@ -41,6 +42,7 @@ class _Opened(NamedTuple):
     """What a rank tells the others once its store is open."""
 
     fields: dict[str, Any]  # its part of the namespace
+    stage: int
     kv_scales: str
     secret: str  # its proposal for the server's secret
 
@@ -53,6 +55,7 @@ class Rank:
     If a step fails on any rank, every rank closes what it has opened and raises.
     """
 
+    place: Place
     sources: Sources
     pages: Pages  # the single pages of its own namespace
     reporter: Reporter
@@ -63,8 +66,9 @@ class Rank:
         self, scheduler: Scheduler, controller: HiCacheController, config: HiCacheStorageConfig
     ) -> None:
         self._scheduler = scheduler
-        self._controller = controller
+        self.controller = controller
         self._config = config
+        self.place = ranks.place_of(config)
         self._is_first = ranks.is_first()
         self._private_moves = 0
         support.require_ranks_in_step(scheduler)
@@ -74,11 +78,12 @@ class Rank:
             fields = server_fields(
                 scheduler,
                 controller.page_size,
-                config.tp_size,
+                self.place.tensor_ranks,
                 [each.fields for each in opened],
                 self._settings.cache_namespace,
             )
-            has_equal_scales = len({each.kv_scales for each in opened}) == 1
+            scales = {each.kv_scales for each in opened if each.stage == self.place.stage}
+            has_equal_scales = len(scales) == 1
             selection, *_ = ranks.gather(lambda: self._open_pools(fields, has_equal_scales))
             assert selection is not None
             ranks.gather(lambda: self._start(undo, selection))
@@ -100,9 +105,9 @@ class Rank:
 
     def _open_store(self, undo: ExitStack) -> _Opened:
         scheduler = self._scheduler
-        controller = self._controller
+        controller = self.controller
         config = self._config
-        self._settings = settings.read(config.extra_config)
+        self._settings = settings.read(_without_hicaches_keys(config.extra_config))
         support.require_supported_launch(scheduler, controller, config, self._settings.store)
         if self._is_first:
             warnings = launch_warnings(controller, config, self._settings)
@@ -127,12 +132,12 @@ class Rank:
             self._storage = Store(self._settings.store.for_lookups())
             undo.callback(self._storage.close, 0)
         model = scheduler.tp_worker.model_runner.model
-        return _Opened(fields, kv_scales(model), secrets.token_hex(16))
+        return _Opened(fields, self.place.stage, kv_scales(model), secrets.token_hex(16))
 
     def _open_pools(self, fields: dict[str, Any], has_equal_scales: bool) -> Selection | None:
         """Only the first rank chooses the namespaces, since other hosts may see other manifests."""
         scheduler, store = self._scheduler, self._settings.store
-        page_size: int = self._controller.page_size
+        page_size: int = self.controller.page_size
         # Without the patches every object is one page, which makes that the namespace's chunk.
         chunk_tokens = self._settings.chunk_tokens if is_active("sglang") else page_size
         self._chunking = Chunking.of(page_size, chunk_tokens)
@@ -144,7 +149,7 @@ class Rank:
             has_equal_scales=has_equal_scales,
             is_shared=store.is_shared,
         )
-        written = self._pools.chunks if forms_chunks(self._controller) else self._pools.pages
+        written = self._pools.chunks if forms_chunks(self.controller) else self._pools.pages
         for pool in written.values():
             self._store.prepare(pool.memory)
         sizes = " + ".join(str(sum(pool.memory.part_sizes)) for pool in written.values())
@@ -163,14 +168,14 @@ class Rank:
         )
 
     def _start(self, undo: ExitStack, selection: Selection) -> None:
-        config, described = self._config, self._pools
+        rank, described = self.place.rank, self._pools
         self._store.resume_policy(selection.id, selection.format_1)
-        stopping = self._controller.storage_stop_event.is_set
+        stopping = self.controller.storage_stop_event.is_set
         self.pages = Pages(
             self._store,
             selection.id,
             described.pages,
-            config.tp_rank,
+            rank,
             stopping,
             self._storage,
             UNTAGGED,
@@ -184,8 +189,15 @@ class Rank:
         name = launch.served_model_name or self._scheduler.model_config.model_path
         gpu = self._scheduler.tp_worker.model_runner.gpu_id
         labels = (name, gpu) if launch.has_metrics else None
-        self.reporter = Reporter(self.pages, self._settings, labels, traces=config.tp_rank == 0)
+        self.reporter = Reporter(self.pages, self._settings, labels, traces=rank == 0)
         undo.callback(self.reporter.close, 0)
         self._selector.announce(selection)
         if self._is_first:
             self._selector.publish(selection)
+
+
+def _without_hicaches_keys(extra_config: dict[str, Any]) -> dict[str, Any]:
+    """SGLang removes its own keys, except in a decode server's offload, which loads nothing."""
+    if not resolved().offloads_decoded_pages:
+        return extra_config
+    return {key: value for key, value in extra_config.items() if key not in settings.HICACHE_KEYS}

@@ -23,6 +23,7 @@ from ucm_adapt.sglang.runtime.launch import (
 )
 from ucm_adapt.sglang.runtime.refusals import LEAVE_OUT, cannot_cache, refusal
 from ucm_adapt.sglang.startup import unused_backend
+from ucm_adapt.sglang.startup.decode_support import refused_on_decode
 from ucm_adapt.sglang.startup.model_support import require_output_of_last_token
 from ucm_adapt.sglang.startup.pool_support import refused_pools
 from ucm_adapt.store import StoreConfig
@@ -57,6 +58,9 @@ def require_ranks_in_step(scheduler: Scheduler) -> None:
         raise refusal("elastic expert parallelism (--elastic-ep-backend)")
     if _is_running(scheduler) and is_dp_attention_enabled():
         raise UnsupportedError("with data-parallel attention, name ucm-adapt at the server's start")
+    # A stage passes the request to attach on to the next one only after it has handled it.
+    if _is_running(scheduler) and resolved().pipeline_ranks > 1:
+        raise UnsupportedError("with pipeline parallelism, name ucm-adapt at the server's start")
 
 
 def require_empty_cache(scheduler: Scheduler, host: HostPool) -> None:
@@ -82,7 +86,8 @@ def require_supported_launch(
         is_replicated=is_replicated(config) and config.tp_size > 1,
     )
     require_supported_flags(scheduler, store, built)
-    unused_backend.require_enabled_tree()
+    if not resolved().offloads_decoded_pages:  # which needs no radix tree
+        unused_backend.require_enabled_tree()
     model = scheduler.tp_worker.model_runner.model
     require_output_of_last_token(model, embeds=not scheduler.model_config.is_generation)
 
@@ -99,7 +104,9 @@ def require_supported_flags(
             "ENABLE_UCM_PATCH is set, but SGLang has not applied our plugin: look for its error "
             "earlier in this log, or add ucm_adapt to SGLANG_PLUGINS"
         )
+    launch = launch_of(scheduler)
     needs_patches = {
+        "a decode server (--disaggregation-mode decode)": launch.disaggregation_mode == "decode",
         "LoRA adapters (--enable-lora)": scheduler.enable_lora,
         "a multimodal model": scheduler.model_config.is_multimodal,
         "a server with --enable-return-hidden-states": features().hidden_states == "full",
@@ -117,6 +124,9 @@ def require_supported_flags(
         is_sharded=shards_pools(),
         is_replicated=built.is_replicated,
     )
+    refused += refused_on_decode(
+        scheduler.model_config, launch, resolved(), scheduler.spec_algorithm
+    )
     refused += [cannot_cache(flag) for flag in engine_settings.refused()]
     if refused:
         raise UnsupportedError("\n".join(refused))
@@ -126,16 +136,13 @@ def _refused_flags(scheduler: Scheduler, built: _BuiltCache = _NOT_BUILT_YET) ->
     """Returns a line for each refused flag. The table maps (what, remedy) to whether it is set."""
     launch, flags, enabled = launch_of(scheduler), resolved(), features()
     refused = {
-        ("pipeline parallelism (--pp-size above 1)", LEAVE_OUT): flags.pipeline_ranks > 1,
-        ("context parallelism (--attn-cp-size or --dcp-size above 1)", LEAVE_OUT): (
-            flags.prefill_context_ranks > 1 or launch.decode_context_ranks > 1
+        # The stages would each take their own hit, and so run different batches.
+        ("pipeline parallelism (--pp-size above 1) on this release", "upgrade SGLang"): (
+            flags.pipeline_ranks > 1 and not flag("sglang", "stages_agree_on_hits")
         ),
         # SGLang chooses this mode by itself on a GPU that shares the host's memory.
         ("--hicache-host-memory-mode buffer_only", "pass --hicache-host-memory-mode cache"): (
             only_buffers() or built.only_buffers
-        ),
-        ("--disaggregation-mode decode", "name ucm-adapt on the prefill server alone"): (
-            launch.disaggregation_mode == "decode"
         ),
         # That tree hashes pages in Rust, where our patch cannot add the salt to the hash.
         ("the Rust radix tree of this release", f"unset {_RUST_TREE}"): (
@@ -179,9 +186,9 @@ def _is_running(scheduler: Scheduler) -> bool:
     """Whether the backend is being attached to a running server.
 
     At a server's start, the backend is built inside the tree's constructor, before the scheduler
-    has a `tree_cache`.
+    has a `tree_cache`. A decode server's offload builds it later, but only ever at the start.
     """
-    return "tree_cache" in vars(scheduler)
+    return "tree_cache" in vars(scheduler) and not resolved().offloads_decoded_pages
 
 
 # Whether every rank has the same KV pages, as with MLA. Only the first rank then saves them.

@@ -11,6 +11,7 @@ from ucm_adapt.call_stack import enclosing
 from ucm_adapt.compat.switch import is_on
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.sglang.runtime.launch import features, resolved
+from ucm_adapt.sglang.startup.decode_support import OFFLOAD, RADIX_CACHE
 
 if TYPE_CHECKING:
     from sglang.srt.managers.scheduler import Scheduler
@@ -20,7 +21,7 @@ _REMOVE_EITHER = "remove that or --hicache-storage-backend"
 _CPP_TREE = "SGLANG_EXPERIMENTAL_CPP_RADIX_TREE"
 
 
-def require_hicache_flags() -> None:
+def require_hicache_flags(*, is_decode: bool = False) -> None:
     """Refuses, before the weights load, flags that turn HiCache off or replace it.
 
     Some releases refuse a few of these themselves.
@@ -35,6 +36,8 @@ def require_hicache_flags() -> None:
         if is_set:
             raise _no_effect(f"{flag} puts another cache in its place; {_REMOVE_EITHER}")
     if not (flags.has_hicache or flags.offloads_decoded_pages):
+        if is_decode and enabled.no_radix_cache:
+            raise _no_effect(f"a decode server needs {OFFLOAD} or {RADIX_CACHE}")
         if enabled.diffusion:
             raise _no_effect(f"SGLang turns HiCache off for --dllm-algorithm; {_REMOVE_EITHER}")
         raise _no_effect("it needs --enable-hierarchical-cache")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ucm_adapt.log import logger
 from ucm_adapt.metrics import Metrics, Snapshot, StoreMeter
+from ucm_adapt.metrics.hit_log import log_hits
 from ucm_adapt.store import Store
 
 
@@ -35,18 +35,12 @@ class Reporting:
     def record_hit(
         self, request_id: str, prompt_tokens: int, local_hit: int, loaded: int, block_tokens: int
     ) -> None:
-        """Call this once for each request. The log line has upstream UCM's wording."""
+        """Call this once for each request."""
         if self._is_first:
             self.metrics.count_prompt(prompt_tokens, local_hit, loaded, block_tokens)
         else:  # the first sibling has counted the prompt
             self.metrics.count_hit(loaded, block_tokens)
-        logger.info(
-            "request_id: %s, total_blocks_num: %d, hit hbm: %d, hit external: %d",
-            request_id,
-            prompt_tokens // block_tokens,
-            local_hit // block_tokens,
-            -(-loaded // block_tokens),
-        )
+        log_hits(request_id, prompt_tokens, local_hit, loaded, block_tokens)
 
     def take_snapshot(self) -> Snapshot | None:
         """What has changed since the last call, or None if there is nothing for us to export."""
