@@ -29,7 +29,7 @@ class StartError(Exception):
         self.survivors = survivors  # The command lines of the processes that did not exit.
 
 
-def _unused_port():
+def unused_port():
     """A free port below the kernel's ephemeral range.
 
     An ephemeral port could be given to one of the engine's own sockets before the server binds it.
@@ -47,7 +47,7 @@ class Serving:
     """
 
     def __init__(self, command, directory, env=(), on_wait=None):
-        port = _unused_port()
+        port = unused_port()
         self._url = f"http://127.0.0.1:{port}"
         self._log = Path(directory, f"server-{port}.log")
         self._on_wait = on_wait

@@ -29,6 +29,7 @@ _ON_A_CPU = (
 _VARIABLES = {
     "SGLANG_MAMBA_CONV_DTYPE": "float32",
     "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
+    "SGLANG_HOST_IP": "127.0.0.1",  # SGLang would look for an address that other hosts can reach
     "TORCH_COMPILE_DISABLE": "1",  # with several ranks, the first request would compile for seconds
     # Every release compiles its page hash under the same name, so each needs its own directory.
     "TORCH_EXTENSIONS_DIR": str(Path(sys.prefix, "torch_extensions")),

@@ -34,7 +34,10 @@ def serve_with(model, directory, *flags, ranks=1, hybrid=False, env=(), forked=T
     """Returns a server that is not yet started. Unlike with `serve`, `flags` name the backend."""
     flags = ("--context-length", 1024, "--tp-size", ranks, *WAIT_FOR_LOADS, *flags)
     if ranks > 1:
-        env = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1", **dict(env)}
+        env = {
+            "SGLANG_CPU_OMP_THREADS_BIND": "|".join("01"[rank % 2] for rank in range(ranks)),
+            **dict(env),
+        }
     # Without CUDA, SGLang caches a hybrid model's states only if a page has one token.
     page = 1 if hybrid else BLOCK
     # Only a new interpreter reads variables such as PYTHONPATH.
