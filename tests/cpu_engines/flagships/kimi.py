@@ -1,4 +1,4 @@
-"""Kimi Linear and Kimi K3, which alternate Kimi's delta attention (KDA) with MLA."""
+"""Kimi Linear, K3 and K3.1, which alternate Kimi's delta attention (KDA) with MLA."""
 
 import functools
 import json
@@ -8,7 +8,7 @@ import torch
 
 from tests.cpu_engines.flagships import Flagship
 
-HIDDEN, HEADS, LATENT, ROTARY, HEAD, KERNEL = 64, 4, 48, 16, 16, 4
+HIDDEN, HEADS, HEAD, KERNEL = 64, 4, 16, 4
 WIDTH = HEADS * HEAD
 
 LINEAR = {
@@ -20,9 +20,9 @@ LINEAR = {
     "num_hidden_layers": 4,
     "num_attention_heads": HEADS,
     "max_position_embeddings": 1024,
-    "kv_lora_rank": LATENT,
+    "kv_lora_rank": 48,
     "qk_nope_head_dim": HEAD,
-    "qk_rope_head_dim": ROTARY,
+    "qk_rope_head_dim": 16,
     "v_head_dim": HEAD,
     "mla_use_nope": True,
     "linear_attn_config": {
@@ -37,6 +37,17 @@ LINEAR = {
 K3 = LINEAR | {
     "linear_attn_config": LINEAR["linear_attn_config"]
     | {"use_full_rank_gate": True, "gate_lower_bound": -5.0}
+}
+# K3.1 adds an indexer to each MLA layer. The page layouts fix the sizes of its keys and latents.
+K3_1 = K3 | {
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "dsa_config": {
+        "dsa_layers": [2, 4],
+        "index_topk": 32,
+        "index_head_dim": 128,
+        "index_num_heads": HEADS,
+    },
 }
 
 
@@ -61,13 +72,24 @@ def _delta_attention(has_full_rank_gate):
     }
 
 
-def _latent_attention():
+def _indexer(key_size):
     return {
-        "q_proj.weight": _random(HEADS * (HEAD + ROTARY), HIDDEN),
-        "kv_a_proj_with_mqa.weight": _random(LATENT + ROTARY, HIDDEN),
-        "kv_a_layernorm.weight": torch.ones(LATENT),
-        "kv_b_proj.weight": _random(2 * WIDTH, LATENT),
+        "indexer.wq_b.weight": _random(HEADS * key_size, HIDDEN),
+        "indexer.wk.weight": _random(key_size, HIDDEN),
+        "indexer.weights_proj.weight": _random(HEADS, HIDDEN),
+        "indexer.k_norm.weight": torch.ones(key_size),
+    }
+
+
+def _latent_attention(config):
+    latent, rotary = config["kv_lora_rank"], config["qk_rope_head_dim"]
+    return {
+        "q_proj.weight": _random(HEADS * (HEAD + rotary), HIDDEN),
+        "kv_a_proj_with_mqa.weight": _random(latent + rotary, HIDDEN),
+        "kv_a_layernorm.weight": torch.ones(latent),
+        "kv_b_proj.weight": torch.randn(2 * WIDTH, latent) * latent**-0.5,
         "o_proj.weight": _random(HIDDEN, WIDTH),
+        **(_indexer(config["dsa_config"]["index_head_dim"]) if "dsa_config" in config else {}),
     }
 
 
@@ -82,7 +104,7 @@ def _write(config, directory):
         if index + 1 in kda["kda_layers"]:
             attention = _delta_attention("use_full_rank_gate" in kda)
         else:
-            attention = _latent_attention()
+            attention = _latent_attention(config)
         layer = {
             **{f"self_attn.{name}": weight for name, weight in attention.items()},
             "mlp.gate_proj.weight": _random(2 * HIDDEN, HIDDEN),
@@ -99,4 +121,7 @@ def _write(config, directory):
 KINDS = {
     "kimi linear": Flagship(functools.partial(_write, LINEAR)),
     "kimi k3": Flagship(functools.partial(_write, K3)),
+    "kimi k3.1": Flagship(
+        functools.partial(_write, K3_1), {"block_size": 64, "kv_cache_dtype": "fp8"}
+    ),
 }
