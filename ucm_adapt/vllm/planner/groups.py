@@ -24,7 +24,7 @@ class GroupKind(enum.Enum):
     """What a group's layers keep of the tokens that came before."""
 
     FULL_ATTENTION = enum.auto()  # the KV of every token; MLA is of this kind too
-    SLIDING_WINDOW = enum.auto()  # the KV of the latest tokens
+    SLIDING_WINDOW = enum.auto()  # the KV of the latest tokens, as in chunked local attention
     RECURRENT = enum.auto()  # a Mamba-family state: one block, which sums up all earlier tokens
     RING = enum.auto()  # one block, for the latest tokens until there are enough to compress
     REPLAYED_WINDOW = enum.auto()  # a sliding window that vLLM computes again after each hit
@@ -56,14 +56,21 @@ class Group:
 
     @property
     def window_tokens(self) -> int:
-        """How many of its latest tokens a long request needs. For full attention, that is huge."""
-        return _FAR_INTO_A_REQUEST - self.skipped_tokens(_FAR_INTO_A_REQUEST)
+        """The most of its latest tokens that a long request needs. Full attention needs all."""
+        start = self.skipped_tokens(_FAR_INTO_A_REQUEST)
+        return max(self._needed_tokens(_FAR_INTO_A_REQUEST), self._needed_tokens(start - 1))
+
+    @property
+    def least_window_tokens(self) -> int:
+        """The fewest that it needs. That is none for chunked local attention, at a chunk's end."""
+        return self._needed_tokens(self.skipped_tokens(_FAR_INTO_A_REQUEST))
 
     def needed_blocks(self, tokens: int) -> range:
         """The positions of the blocks that a request needs in order to resume after `tokens`.
 
         With 16-token blocks and `tokens=64`, full attention needs blocks 0 to 3, a window of 32
-        tokens needs blocks 2 and 3, and a recurrent group needs block 3 alone.
+        tokens needs blocks 2 and 3, and a recurrent group needs block 3 alone. Local attention in
+        chunks of 32 tokens needs none.
         """
         first = max(self.skipped_tokens(tokens), 0) // self.block_tokens
         return range(first, -(-tokens // self.block_tokens))
@@ -86,7 +93,10 @@ class Group:
         """The position of the last block of each chunk that a hit which ends at `tokens` needs."""
         needed, size = self.needed_blocks(tokens), self.chunk_blocks
         whole = range(self.chunk_start(needed.start) + size - 1, needed.stop, size)
-        return [*whole, needed.stop - 1] if needed.stop % size else whole
+        return [*whole, needed.stop - 1] if needed and needed.stop % size else whole
+
+    def _needed_tokens(self, tokens: int) -> int:
+        return tokens - self.skipped_tokens(tokens)
 
 
 class Groups:

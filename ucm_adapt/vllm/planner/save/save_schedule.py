@@ -149,4 +149,4 @@ def _lifetime(group: Group) -> int:
     That is the window's length less two blocks, to allow for where in a block the window starts
     and ends. It is negative for a recurrent group, which is therefore saved at every chance.
     """
-    return group.window_tokens - 2 * group.block_tokens
+    return group.least_window_tokens - 2 * group.block_tokens

@@ -241,7 +241,9 @@ def _chunks_for(group: Group, boundaries: range) -> set[int]:
     first = group.chunk_start(group.needed_blocks(boundaries[-1]).start)
     size, end = group.chunk_blocks, boundaries[0] // group.block_tokens
     tails = (boundary // group.block_tokens - 1 for boundary in boundaries)
-    return {*range(first + size - 1, end, size), *tails}
+    lasts = {*range(first + size - 1, end, size), *tails}
+    # Where chunked local attention starts anew, a chunk would have no blocks.
+    return {last for last in lasts if group.chunk_ending_at(last + 1)}
 
 
 def _error_of(task: Task) -> str:
