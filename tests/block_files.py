@@ -78,6 +78,11 @@ def truncate(path):
 
 def forge_zeroed_kv(path, parts=None):
     """Replaces a file with one that passes every checksum, but has zeros in `parts`, or in all."""
+    forge_zeroed_bytes(path, lambda part, offset, size: not parts or part in parts)
+
+
+def forge_zeroed_bytes(path, is_zeroed):
+    """The same for single bytes of each page: `is_zeroed(part, offset, size)` chooses them."""
     data = path.read_bytes()
     (count,) = struct.unpack_from("<I", data, 20)
     name, group, shard, *owner = path.name.split(".")
@@ -94,13 +99,14 @@ def forge_zeroed_kv(path, parts=None):
             range(80, len(data), 32),
         )
     sizes = [struct.unpack_from("<Q", data, at + 16)[0] // blocks for at in entries[:count]]
-    memory = Memory.from_buffer(
-        bytearray(sum(sizes) * blocks), sizes, chunk_blocks=blocks, block_tokens=block_tokens
-    )
-    slots, kept = list(range(blocks)), set(range(count)) - set(parts or range(count))
+    buffer, slots = bytearray(sum(sizes) * blocks), list(range(blocks))
+    memory = Memory.from_buffer(buffer, sizes, chunk_blocks=blocks, block_tokens=block_tokens)
+    zeroed = [is_zeroed(part, at, size) for part, size in enumerate(sizes) for at in range(size)]
     with Store(StoreConfig([path.parents[3]], store_pipeline="Posix")) as store:
-        for part in kept:
-            task = store.load(partition, [stored], memory, slots, parts=range(part, part + 1))
+        if not all(zeroed):
+            task = store.load(partition, [stored], memory, slots)
             assert task.wait() and task.outcomes() == [Outcome.OK]
+            pairs = zip(buffer, blocks * zeroed, strict=True)
+            buffer[:] = bytes(0 if is_zero else byte for byte, is_zero in pairs)
         path.unlink()
         store.dump(partition, [stored], memory, slots).wait()
