@@ -38,7 +38,8 @@ def with_embeddings(number):
         (with_adapter, "only ENABLE_UCM_PATCH=1"),
         (with_embeddings, "prompt embeddings"),
         (lambda _: with_media_item("image", "a" * 64), "an image, which only ENABLE_UCM_PATCH=1"),
-        (lambda number: with_media_item("video", str(number) * 64), "video input"),
+        (lambda number: with_media_item("video", str(number) * 64), "a video, which only"),
+        (lambda number: with_media_item("lidar", str(number) * 64), "lidar input"),
     ],
 )
 def test_an_input_outside_the_key_bypasses_the_cache(start, store, caplog, fields, named):

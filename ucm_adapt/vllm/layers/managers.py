@@ -11,7 +11,7 @@ from vllm.v1.core.single_type_kv_cache_manager import (
 
 from ucm_adapt.compat.matrix import flag
 from ucm_adapt.vllm.layers.record import Kind
-from ucm_adapt.vllm.startup.support import refusal
+from ucm_adapt.vllm.startup.support import refusal, require_patches
 
 
 def kind_of(manager: type, where: str) -> Kind:
@@ -19,6 +19,11 @@ def kind_of(manager: type, where: str) -> Kind:
 
     The class has to match exactly, because a subclass changes which blocks a hit needs.
     """
+    if flag("vllm", "has_dflash_window_manager"):
+        from vllm.v1.core.single_type_kv_cache_manager import DFlashSlidingWindowManager
+
+        if manager is DFlashSlidingWindowManager:  # A patch puts a plain window in its place.
+            require_patches(f"a draft with sliding-window layers ({where})")
     if (kind := _known_managers().get(manager)) is None:
         raise refusal(f"a model with a cache group under {manager.__name__} ({where})")
     return kind

@@ -51,7 +51,7 @@ def require_supported_groups(groups: Groups, ranks: Sequence[Handshake]) -> None
     """Refuses what only the cache groups that vLLM has really built can show."""
     if not groups.is_single_full_attention:
         support.require_hybrid_recovery()
-    if groups.recurrent and any(rank.lookahead for rank in ranks):
+    if groups.recurrent and _has_draft(ranks):
         support.require_sound_states_with_a_draft()
 
 
@@ -103,7 +103,7 @@ def _loads_layerwise(
     """Whether `use_layerwise` is set and can be honoured. If it cannot be, the log says why."""
     if not settings.use_layerwise:
         return False
-    has_draft = any(rank.lookahead for rank in ranks)
+    has_draft = _has_draft(ranks)
     reasons = layerwise.obstacles(settings, has_states=bool(groups.recurrent), has_draft=has_draft)
     if layers := [rank.layer_without_hook for rank in ranks if rank.layer_without_hook]:
         reasons.append(f"the layer {min(layers)} has no hook")
@@ -119,6 +119,10 @@ def _loads_layerwise(
     if reasons:
         logger.warning("loading whole blocks in spite of use_layerwise: %s", reasons[0])
     return not reasons
+
+
+def _has_draft(ranks: Sequence[Handshake]) -> bool:
+    return any("draft_weights" in rank.fields for rank in ranks)
 
 
 def _keeps_states_inside_blocks(engine: Scheduler, groups: Groups) -> bool:

@@ -9,17 +9,13 @@ from ucm_adapt.compat.matrix import flag
 from ucm_adapt.compat.switch import patching_enabled
 from ucm_adapt.errors import CompatibilityError, UnsupportedError
 from ucm_adapt.vllm.sparse.support import cascades
-from ucm_adapt.vllm.startup import engine_settings
+from ucm_adapt.vllm.startup import engine_settings, speculation
 
 if TYPE_CHECKING:
     import torch
-    from vllm.config import CacheConfig, ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
+    from vllm.config import CacheConfig, ModelConfig, ParallelConfig, VllmConfig
     from vllm.v1.kv_cache_interface import KVCacheConfig
 
-# The speculative methods that we accept. Those in `_DRAFTS` run a draft model, whose KV depends on
-# no more than a few later tokens. The others have no KV of their own.
-_DRAFTS = ("draft_model", "eagle", "eagle3", "mtp")
-_SPECULATION = ("ngram", "ngram_gpu", "suffix", *_DRAFTS)
 _ATTENTION_TYPES = {"attention", "full_attention", "sliding_attention"}
 
 # Whether a connector can name a request whose load failed, and not only the blocks.
@@ -60,10 +56,9 @@ def require_supported_launch(
         require_patches("sleep mode (--enable-sleep-mode)")
     if config.weight_transfer_config is not None:
         require_patches("live weight updates (--weight-transfer-config)")
-    speculation: SpeculativeConfig | None = config.speculative_config
-    method = speculation and speculation.method
+    method = speculation.unsupported_method(config)
     features = {
-        f"speculative decoding by {method}": method is not None and method not in _SPECULATION,
+        f"speculative decoding by {method}": method is not None,
         **dict.fromkeys(engine_settings.refused(config), True),
         # Each server would calculate its own scales, from its first batch.
         "--calculate-kv-scales": _calculates_scales(cache),
@@ -131,7 +126,7 @@ def _require_savable_states(config: VllmConfig) -> None:
     if not _aligns_states(config.cache_config):
         raise UnsupportedError("ucm-adapt needs --mamba-cache-mode align for this model")
     require_hybrid_recovery()
-    if declares_draft(config):
+    if speculation.has_draft(config):
         require_sound_states_with_a_draft()
 
 
@@ -157,12 +152,6 @@ def declares_states(config: VllmConfig) -> bool:
     # A hybrid architecture can be configured with attention alone.
     types = model.hf_text_config.to_dict().get("layer_types")
     return not (types and _ATTENTION_TYPES.issuperset(types))
-
-
-def declares_draft(config: VllmConfig) -> bool:
-    """Whether the launch speculates with a draft model that has KV of its own."""
-    speculation: SpeculativeConfig | None = config.speculative_config
-    return speculation is not None and speculation.method in _DRAFTS
 
 
 def ranks_of_a_model(parallel: ParallelConfig) -> int:

@@ -26,6 +26,9 @@ class Metadata:
     # FlashAttention 3 computes this from `seq_lens`, and it is valid only for those lengths. Here
     # it is `seq_lens` itself, so `forward` can catch code that changes one without the other.
     scheduler_metadata: torch.Tensor | None
+    causal: bool  # It is false for the layers of a DFlash draft.
+    # For each request, the first and last token of each image or frame that attends both ways.
+    mm_prefix_range: dict[int, list[tuple[int, int]]] | None
 
 
 class Builder(AttentionMetadataBuilder):
@@ -43,6 +46,8 @@ class Builder(AttentionMetadataBuilder):
             batch.slot_mapping,
             batch.max_seq_len,
             scheduler_metadata=batch.seq_lens,
+            causal=batch.causal,
+            mm_prefix_range=batch.mm_req_doc_ranges,
         )
 
 
@@ -89,10 +94,12 @@ class Attention(AttentionImpl):
             tokens = slice(starts[row], starts[row + 1])
             if tokens.start < tokens.stop:
                 table = metadata.block_table[row]
-                output[tokens] = self._attend(query[tokens], kv_cache, table, length)
+                spans = (metadata.mm_prefix_range or {}).get(row, ())
+                both_ways = spans if metadata.causal else [(0, length - 1)]
+                output[tokens] = self._attend(query[tokens], kv_cache, table, length, both_ways)
         return output
 
-    def _attend(self, query, kv_cache, block_table, length):
+    def _attend(self, query, kv_cache, block_table, length, both_ways=()):
         """Attend for one request of `length` tokens. `query` has only the last of those tokens."""
         first_query, window = length - len(query), self.window or length
         first_key = max(0, first_query - window + 1)
@@ -102,7 +109,11 @@ class Attention(AttentionImpl):
             context = context.view(FP8).to(query.dtype)
         keys, values = context[..., : self.head_size], context[..., self.head_size :]
         distance = torch.arange(first_query, length)[:, None] - torch.arange(first_key, length)
-        visible = (distance >= 0) & (distance < window)
+        visible = distance >= 0
+        for first, last in both_ways:
+            queries = slice(max(first - first_query, 0), max(last + 1 - first_query, 0))
+            visible[queries, : max(last + 1 - first_key, 0)] = True
+        visible &= distance < window
         if self.alibi_slopes or self.soft_cap or self.sinks is not None:
             return self._attend_by_scores(query, keys[0], values[0], distance, visible)
         attended = torch.nn.functional.scaled_dot_product_attention(
