@@ -27,10 +27,11 @@ class Treatment(str, Enum):
 
 
 class Key(str, Enum):
-    """The keys that the table can add a setting to: every block's, or only each image's."""
+    """The keys that the table can add a setting to."""
 
-    NAMESPACE = "namespace"
-    IMAGE = "image"
+    NAMESPACE = "namespace"  # every block's
+    IMAGE = "image"  # only each image's
+    SPARSE_ATTENTION = "sparse attention"  # the namespace, with an indexer or compressed pools
 
 
 class Entry(NamedTuple):

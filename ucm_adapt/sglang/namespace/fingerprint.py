@@ -11,15 +11,22 @@ from ucm_adapt.compat.matrix import flag
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.keys import digest
 from ucm_adapt.model.fingerprint import fingerprint_model
+from ucm_adapt.sglang.runtime.drafts import draft_runners
 
 if TYPE_CHECKING:
     from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.model_executor.model_runner import ModelRunner
 
 
 def fingerprint_rank(scheduler: Scheduler) -> str:
-    """Returns a hash of this rank's weights and KV scales. A separate file can give the scales."""
-    model: torch.nn.Module = scheduler.tp_worker.model_runner.model
-    return digest(fingerprint_weights(model).encode(), kv_scales(model).encode()).hex()
+    """Returns a hash of this rank's weights and KV scales, and those of its drafts.
+
+    A separate file can give the scales.
+    """
+    runners: list[ModelRunner] = [scheduler.tp_worker.model_runner, *draft_runners(scheduler)]
+    models = [runner.model for runner in runners]
+    texts = [text for each in models for text in (fingerprint_weights(each), kv_scales(each))]
+    return digest(*(text.encode() for text in texts)).hex()
 
 
 def kv_scales(model: torch.nn.Module) -> str:

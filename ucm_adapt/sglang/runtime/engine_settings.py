@@ -23,12 +23,16 @@ def refused() -> list[str]:
     return _outcome().refused
 
 
-def namespace_fields(ranks: Sequence[Mapping[str, Any]]) -> dict[str, object]:
+def namespace_fields(
+    ranks: Sequence[Mapping[str, Any]], has_sparse_attention: bool = False
+) -> dict[str, object]:
     """Returns the fields for the settings that shape KV. Most launches have none."""
     outcome = _outcome()
     if is_first():
         outcome.warn()
     keyed = outcome.keyed[Key.NAMESPACE]
+    if has_sparse_attention:
+        keyed |= outcome.keyed[Key.SPARSE_ATTENTION]
     # Where the layout already shows this setting, a second field would only change existing ids.
     if all(rank["kv_layout"][KV]["format"] == "hnd" for rank in ranks):
         keyed.pop("SGLANG_USE_HND_KVCACHE", None)

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from sglang.srt.layers.linear import QKVParallelLinear
 from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
 
 from ucm_adapt.store.layout import ELEMENT_BYTES, Array, Heads, describe
-
-if TYPE_CHECKING:
-    from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 
 # The axes of a page in each of SGLang's layouts, outermost first. The channels come last. Keys and
 # values are an array each, except in `layer_first`, where they take turns layer by layer.
@@ -56,6 +54,8 @@ def text_of(
 
     `host` is the pool of attention KV. `dtype` is the KV's type, which the pool may hold as bytes.
     """
+    if not isinstance(host, MHATokenToKVPoolHost | MLATokenToKVPoolHost) or host.dcp_size > 1:
+        return ""
     # In a hybrid model, only some layers have KV.
     attention: list[RadixAttention] = [m for m in model.modules() if isinstance(m, RadixAttention)]
     layers = tuple(sorted({layer.layer_id for layer in attention}))

@@ -12,6 +12,6 @@ def cannot_cache(what: str, remedy: str = LEAVE_OUT) -> str:
     return f"ucm-adapt cannot cache {what}: {remedy}"
 
 
-def refusal(what: str) -> UnsupportedError:
+def refusal(what: str, remedy: str = LEAVE_OUT) -> UnsupportedError:
     """Returns the error for a feature that the launch has to do without."""
-    return UnsupportedError(cannot_cache(what))
+    return UnsupportedError(cannot_cache(what, remedy))

@@ -2,15 +2,18 @@
 
 SGLang locks a node in the host pool while it is backed up. That also protects the KV of every node
 before it, even if they are split meanwhile, since SGLang frees only the host pages of leaves. It
-does not protect their states. Under `write_back` it protects nothing more, and no path is read.
+does not protect their states, or their pages of a sliding window. Under `write_back` it protects
+nothing more, and no path is read.
 """
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ucm_adapt.call_stack import enclosing
 from ucm_adapt.compat.matrix import variant
 from ucm_adapt.sglang.storage.backup import Node
+from ucm_adapt.sglang.storage.chunking import Chunking
 
 if TYPE_CHECKING:
     from sglang.srt.managers.cache_controller import HiCacheController
@@ -38,8 +41,26 @@ def forms_chunks(controller: HiCacheController) -> bool:
     return bool(controller.write_policy != "write_back")
 
 
+def chunking_of(page_size: int, chunk_tokens: int) -> Chunking:
+    """Returns the sizes of the objects for the tree that is building the backend.
+
+    An EAGLE draft's KV at a token depends on the next token. So with such a draft, SGLang keys its
+    tree by pairs of tokens, unless the model has states.
+    """
+    from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+
+    tree: UnifiedRadixCache | None = enclosing(UnifiedRadixCache)
+    if tree is None:  # an older release's tree, which has neither a window nor a draft
+        return Chunking.of(page_size, chunk_tokens)
+    window_tokens, lookahead = tree.sliding_window_size or 0, int(tree.tree_core.is_eagle)
+    return Chunking.of(page_size, chunk_tokens, window_tokens, lookahead)
+
+
 def path_in_unified(tree: UnifiedRadixCache, node_id: int) -> list[PathNode]:
     """Returns the nodes from the root on, or none if one of them has no pages in the host pool."""
+    # The patches import this module, and must not import SGLang's pools.
+    from ucm_adapt.sglang.runtime.pool_records import STATES, WINDOW, name_of
+
     unfilled = {node for *_, nodes in tree.ongoing_write_through.values() for node in nodes}
     busy = unfilled | {node for node, _ in tree.ongoing_backup.values()}
     path = []
@@ -48,8 +69,16 @@ def path_in_unified(tree: UnifiedRadixCache, node_id: int) -> list[PathNode]:
         spec: StorageBackupSpec | None = tree.tree_core.build_storage_backup_spec(at, False)
         if spec is None:
             return []
-        pages = Node(spec.token_ids, spec.host_value, at not in unfilled)
-        path.append(PathNode(at, pages, bool(spec.comp_xfers), at in busy))
+        others = {
+            name_of(each.name): each.host_indices
+            for transfers in spec.comp_xfers.values()
+            for each in transfers
+        }
+        window = others.get(WINDOW)
+        if window is not None and len(window) != len(spec.host_value):
+            window = None
+        pages = Node(spec.token_ids, spec.host_value, at not in unfilled, window)
+        path.append(PathNode(at, pages, STATES in others, at in busy))
         at = _parent(tree, at)
     return [] if at is None else path[::-1]
 

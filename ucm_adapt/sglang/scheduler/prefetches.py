@@ -48,7 +48,8 @@ class Prefetches:
     def _plan(self, request: Req, operation: StorageOperation) -> Prefetch:
         page_size: int = self._controller.page_size
         seed = request_keys.seed_of(request.extra_key, request.cache_salt)
-        prompt = Prompt(request.full_untruncated_fill_ids, seed, page_size)
+        lookahead = self._sources.chunks.chunking.lookahead
+        prompt = Prompt(request.full_untruncated_fill_ids, seed, page_size, lookahead)
         start = local_tokens(request) // page_size
         key: RadixKey = operation.token_ids
         owner = None if forms_chunks(self._controller) else prompt.owner

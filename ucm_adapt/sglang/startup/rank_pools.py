@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from ucm_adapt.sglang.runtime import layout, pools
+from ucm_adapt.compat.matrix import flag
+from ucm_adapt.sglang.runtime import layout, pools, ranks
+from ucm_adapt.sglang.runtime.drafts import draft_runners
+from ucm_adapt.sglang.runtime.pool_records import DRAFTS_WITH_HEADS, PoolRecord, record_of
+from ucm_adapt.sglang.runtime.refusals import refusal
+from ucm_adapt.sglang.shards import Shard
 from ucm_adapt.sglang.startup import support
-from ucm_adapt.sglang.storage.transfers import KV, Pool
+from ucm_adapt.sglang.storage.transfers import KV, Kind, Pool
 
 if TYPE_CHECKING:
     from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
-
-
-class RankPools(NamedTuple):
-    """A rank's host pools by name, in the three forms that their pages can be stored in."""
-
-    chunks: dict[str, Pool]
-    pages: dict[str, Pool]
-    format_1: dict[str, Pool]
 
 
 def is_quantized_as_loaded(config: ModelConfig) -> bool:
@@ -35,41 +32,86 @@ def is_quantized_as_loaded(config: ModelConfig) -> bool:
     return config.quantization is not None and not any(described)
 
 
-def open_pools(
-    scheduler: Scheduler,
-    config: HiCacheStorageConfig,
-    hosts: Mapping[str, pools.HostPool],
-    chunk_pages: int,
-    *,
-    has_equal_scales: bool,
-    is_shared: bool,
-) -> RankPools:
-    """Describes the `hosts`, for chunks of `chunk_pages` and for single pages.
+class RankPools:
+    """A rank's host pools by name, in the three forms that their pages can be stored in.
 
-    `has_equal_scales` says that all ranks scale their KV alike, so that equal heads have equal
-    bytes. `is_shared` says that a rank can read what another one has saved.
+    SGLang adds a draft's pools after it has built the backend, so these dictionaries can grow.
     """
-    runner = scheduler.tp_worker.model_runner
-    rank: int = config.tp_rank
-    is_latent = support.is_replicated(config)
-    heads = layout.heads_of(runner.model, runner.model_config.hf_text_config, rank, config.tp_size)
-    # The number of neighbouring ranks that hold the same KV. States are each rank's own.
-    replicas = 1
-    if is_latent:
-        replicas = config.tp_size
-    elif heads is not None and has_equal_scales and not is_quantized_as_loaded(runner.model_config):
-        replicas = config.tp_size * heads.held // heads.total
 
-    opened = RankPools({}, {}, {})
-    for name, host in hosts.items():
-        old = pools.open_pool(name, host, 0 if name == KV and is_latent else rank)
-        opened.format_1[name] = new = old
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        config: HiCacheStorageConfig,
+        hosts: Mapping[str, pools.HostPool],
+        chunk_pages: int,
+        *,
+        has_equal_scales: bool,
+        is_shared: bool,
+    ) -> None:
+        """Describes the `hosts`, for chunks of `chunk_pages` and for single pages.
+
+        `has_equal_scales` says that all ranks scale their KV alike, so that equal heads have equal
+        bytes. `is_shared` says that a rank can read what another one has saved.
+        """
+        self.records: dict[str, PoolRecord] = {}
+        self.chunks: dict[str, Pool] = {}
+        self.pages: dict[str, Pool] = {}
+        self.format_1: dict[str, Pool] = {}
+        self._runner = runner = scheduler.tp_worker.model_runner
+        self._chunk_pages = chunk_pages
+        self._is_shared = is_shared
+        self._is_latent = support.is_replicated(config)
+        self._place = place = ranks.place_of(config)
+        self._heads = heads = layout.heads_of(
+            runner.model, runner.model_config.hf_text_config, place.tensor_rank, place.tensor_ranks
+        )
+        # The number of neighbouring ranks that hold the same KV heads. A draft's layers can lie in
+        # the model's pages, and may divide their heads in another way.
+        self._replicas = 1
+        is_exact = has_equal_scales and not is_quantized_as_loaded(runner.model_config)
+        if heads is not None and is_exact and not draft_runners(scheduler):
+            self._replicas = place.tensor_ranks * heads.held // heads.total
+        for name, host in hosts.items():
+            self.add(name, host)
+
+    def add(self, name: str, host: pools.HostPool) -> None:
+        record = record_of(name, host, [*self.records, name], self._is_latent)
+        self._require_every_writer(record)
+        old = pools.open_pool(name, host, 0 if record.is_replicated else self._place.rank)
         text = ""
         if name == KV:
-            is_writer = rank % replicas == 0 or not is_shared
-            new = old._replace(shard=rank // replicas, is_writer=is_writer)
-            page_bytes = sum(old.memory.part_sizes)
-            text = layout.text_of(host, runner.model, heads, runner.kv_cache_dtype, page_bytes)
-        for form, pages in ((opened.pages, 1), (opened.chunks, chunk_pages if name == KV else 1)):
-            form[name] = new._replace(memory=pools.memory_in_chunks(name, host, pages, text))
-    return opened
+            model, dtype = self._runner.model, self._runner.kv_cache_dtype
+            text = layout.text_of(host, model, self._heads, dtype, sum(old.memory.part_sizes))
+        elif record.kind is not Kind.STATE and old.page_size != self.pages[KV].page_size:
+            raise refusal(f"the {name} pool, whose pages are not those of the KV")
+        shard = self._shard_of(record)
+        is_writer = shard.is_writer or not self._is_shared
+        chunk_pages = 1 if record.kind is Kind.STATE else self._chunk_pages
+        for form, pages in ((self.pages, 1), (self.chunks, chunk_pages)):
+            memory = pools.memory_in_chunks(name, host, pages, text)
+            form[name] = Pool(memory, old.page_size, record.group, shard.number, is_writer)
+        self.records[name], self.format_1[name] = record, old._replace(group=record.group)
+
+    def _shard_of(self, record: PoolRecord) -> Shard:
+        if record.is_replicated:
+            return self._place.shard_of_latents(pools.context_ranks_of(record.host))
+        if record.kind in (Kind.PAGES, Kind.WINDOW):
+            return self._place.shard_of_heads(self._replicas)
+        return self._place.shard_of_states()
+
+    def _require_every_writer(self, record: PoolRecord) -> None:
+        """Refuses a pool that differs between ranks, if SGLang would save only the first rank's."""
+        if not self._is_latent or self._place.tensor_ranks == 1 or record.is_replicated:
+            return
+        is_saved_by_all = record.kind is Kind.STATE or (
+            flag("sglang", "saves_every_ranks_draft") and record.name in DRAFTS_WITH_HEADS
+        )
+        if not is_saved_by_all:
+            raise refusal(
+                f"the {record.name} pool, which has KV heads, beside latent attention on several "
+                "ranks in this release of SGLang",
+                "upgrade SGLang, or use the model's own draft layer",
+            )
+
+
+open_pools = RankPools

@@ -27,13 +27,17 @@ class Chunking(NamedTuple):
     page_size: int  # in tokens
     chunk_pages: int
     grain_pages: int  # A tail's length is a multiple of this, and so is a chunk's.
+    window_pages: int = 0  # of the sliding window, if it has a pool
+    lookahead: int = 0  # the tokens after a page that shape it, as they do an EAGLE draft's KV
 
     @classmethod
-    def of(cls, page_size: int, chunk_tokens: int) -> Chunking:
+    def of(
+        cls, page_size: int, chunk_tokens: int, window_tokens: int = 0, lookahead: int = 0
+    ) -> Chunking:
         pages = max(1, chunk_tokens // page_size)
         divisors = (grain for grain in range(1, pages + 1) if pages % grain == 0)
         grain = min(divisors, key=lambda grain: abs(grain * page_size - LINK_TOKENS))
-        return cls(page_size, pages, grain)
+        return cls(page_size, pages, grain, -(-window_tokens // page_size), lookahead)
 
     @property
     def chunk_tokens(self) -> int:
@@ -83,7 +87,11 @@ class Seed(NamedTuple):
 class Prompt:
     """A request's tokens from its start, which name its objects. Use it on one thread at a time."""
 
-    def __init__(self, tokens: Iterable[int], seed: Seed, page_size: int) -> None:
+    def __init__(
+        self, tokens: Iterable[int], seed: Seed, page_size: int, lookahead: int = 0
+    ) -> None:
+        """An object's name also covers the `lookahead` tokens that follow it."""
+        self._lookahead = lookahead
         self._tokens = array("q", tokens)
         self._seed = seed
         self._page_size = page_size
@@ -92,7 +100,7 @@ class Prompt:
 
     @property
     def pages(self) -> int:
-        return len(self._tokens) // self._page_size
+        return max(0, len(self._tokens) - self._lookahead) // self._page_size
 
     def has_at(self, start: int, tokens: Iterable[int]) -> bool:
         """Whether these are the prompt's tokens from the page `start` on."""
@@ -110,9 +118,11 @@ class Prompt:
     def chunk(self, pages: range, part: range | None = None) -> Chunk:
         """The object that holds exactly `pages`, or that `part` of it."""
         wanted = pages if part is None else part
-        return Chunk(self._chain.at(pages.stop * self._page_size), wanted.start, len(wanted))
+        name = self._chain.at(pages.stop * self._page_size + self._lookahead)
+        return Chunk(name, wanted.start, len(wanted))
 
     def hashes(self, ends: range) -> list[bytes]:
         """The names of the objects that end before each of these pages."""
-        size = self._page_size
-        return self._chain.at_each(range(ends.start * size, ends.stop * size, ends.step * size))
+        size, ahead = self._page_size, self._lookahead
+        lengths = range(ends.start * size + ahead, ends.stop * size + ahead, ends.step * size)
+        return self._chain.at_each(lengths)

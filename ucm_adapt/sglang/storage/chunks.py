@@ -10,6 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from itertools import compress
+from operator import not_
 
 from ucm_adapt.sglang.storage.chunking import Chunking, Prompt
 from ucm_adapt.sglang.storage.transfers import KV, Pool, Transfer, Transfers
@@ -32,8 +33,10 @@ class Chunks:
         self.pools = pools
         self.chunking = chunking
 
-    def find(self, prompt: Prompt, start: int, end: int, *, for_save: bool = False) -> int:
-        """Returns where the stored KV ends that continues the prompt at `start`.
+    def find(
+        self, pool: str, prompt: Prompt, start: int, end: int, *, for_save: bool = False
+    ) -> int:
+        """Returns where the pool's stored pages end that continue the prompt at `start`.
 
         The pages from `end` on are not needed, but an object that holds some of them also serves.
         So the answer can be beyond `end`. It is at or before `start` if nothing is stored there.
@@ -43,7 +46,7 @@ class Chunks:
         limit = min(prompt.pages, self.chunking.chunk_start(end + size - 1))
         # The store's search goes by names alone, so `grain_pages` can stand for one block.
         grains, is_complete = self.transfers.lookup_prefix(
-            self._partition(KV, prompt),
+            self._partition(pool, prompt),
             prompt.hashes(range(first + grain, limit + 1, grain)),
             chunk_blocks=size // grain,
             first=first // grain,
@@ -53,7 +56,7 @@ class Chunks:
         if found >= end or not is_complete:
             return found
         ends = range(max(found, start) + 1, min(found + grain, limit + 1))
-        stubs = self.stored(KV, prompt, [range(found, each) for each in ends], for_save=for_save)
+        stubs = self.stored(pool, prompt, [range(found, each) for each in ends], for_save=for_save)
         return stubs[-1].stop if stubs else found
 
     def find_states(self, pool: str, prompt: Prompt, start: int, end: int) -> list[int]:
@@ -65,7 +68,7 @@ class Chunks:
         pages = self.chunking.chunk_pages
         while end > start and time.monotonic() < deadline:
             after = max(start, end - pages)
-            candidates = self._possible_states(prompt, after, end)
+            candidates = self.possible_ends(prompt, after, end)
             if states := self.stored(pool, prompt, [range(each - 1, each) for each in candidates]):
                 return [state.stop for state in states]
             end, pages = after, 2 * pages
@@ -83,10 +86,24 @@ class Chunks:
         outcomes = self._lookup(pool, prompt, objects, for_save=True)
         return list(compress(objects, (outcome is Outcome.MISSING for outcome in outcomes)))
 
-    def touch(self, prompt: Prompt, objects: Iterable[range], use: Use) -> None:
-        """Records a use of attention KV that moves no bytes."""
+    def stored_names(self, pool: str, prompt: Prompt, chunks: Iterable[Chunk]) -> set[bytes]:
+        """Returns the hashes of the chunks that are known to be stored. Each is asked for once."""
+        distinct = {chunk.hash: chunk for chunk in chunks}
+        outcomes = self.transfers.lookup(self._partition(pool, prompt), list(distinct.values()))
+        return set(compress(distinct, (outcome is Outcome.OK for outcome in outcomes)))
+
+    def refresh(self, pool: str, prompt: Prompt, chunks: Sequence[Chunk], use: Use) -> list[Chunk]:
+        """Returns the chunks that other servers are known to miss, and touches the others."""
+        partition = self._partition(pool, prompt)
+        outcomes = self.transfers.lookup(partition, chunks, for_save=True)
+        is_lost = [outcome is Outcome.MISSING for outcome in outcomes]
+        self.transfers.touch(partition, list(compress(chunks, map(not_, is_lost))), use)
+        return list(compress(chunks, is_lost))
+
+    def touch(self, pool: str, prompt: Prompt, objects: Iterable[range], use: Use) -> None:
+        """Records a use that moves no bytes."""
         chunks = [prompt.chunk(pages) for pages in objects]
-        self.transfers.touch(self._partition(KV, prompt), chunks, use)
+        self.transfers.touch(self._partition(pool, prompt), chunks, use)
 
     def batches(self, chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
         batch: list[Chunk] = []
@@ -142,10 +159,10 @@ class Chunks:
             for transfer in running:
                 self.transfers.finish(transfer)
 
-    def _possible_states(self, prompt: Prompt, after: int, end: int) -> list[int]:
-        """Returns the positions after `after` and up to `end` where a state may be, last first.
+    def possible_ends(self, prompt: Prompt, after: int, end: int) -> list[int]:
+        """Returns where a state or a window may end, after `after` and up to `end`, last first.
 
-        A state is saved together with the tails that lead to it. So it lies within `grain_pages` of
+        Each is saved together with the tails that lead to it. So it lies within `grain_pages` of
         the start of a chunk or the end of a stored tail, and most positions need no lookup.
         """
         size, grain = self.chunking.chunk_pages, self.chunking.grain_pages

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
@@ -16,6 +17,14 @@ _STOP_CHECK_S = 0.05
 
 AnyPartition: TypeAlias = Partition | ChunkPartition
 Objects: TypeAlias = Sequence[bytes] | Sequence[Chunk]  # as format 1 names them, or format 2
+
+
+class Kind(enum.Enum):
+    """What a hit needs of a pool."""
+
+    PAGES = enum.auto()  # every page, as of attention KV or an indexer's keys
+    WINDOW = enum.auto()  # its last few pages
+    STATE = enum.auto()  # the one state that was taken where it ends
 
 
 class Pool(NamedTuple):

@@ -4,7 +4,14 @@ import sgl_kernel
 import torch
 import wrapt
 
-from sglang_on_cpu import convolution, host_copies, unpinned
+from sglang_on_cpu import (
+    context_parallel,
+    convolution,
+    fp8_kv,
+    host_copies,
+    transfer_engine,
+    unpinned,
+)
 
 _SRT = "sglang.srt."
 # Every hybrid or vision model imports modules that look these operators up, even if the model
@@ -25,9 +32,12 @@ def install():
         "mem_cache.pool_host.mha": host_copies.lend_to,
         "mem_cache.pool_host.mla": host_copies.lend_to,
         "mem_cache.pool_host.mamba": host_copies.lend_to,
+        "mem_cache.kv_cache_configurator": fp8_kv.lend_to,
         "lora.layers": unpinned.lend_to,
         "lora.backend.torch_backend": unpinned.lend_to,
         "models.deepseek_v2": _attend_to_latents,
+        "layers.attention.torch_native_backend": context_parallel.lend_to,
+        "distributed.device_communicators.mooncake_transfer_engine": transfer_engine.lend_to,
         "models.lfm2": convolution.lend_to,
         "layers.rotary_embedding.factory": _take_any_rope,
     }.items():
@@ -53,6 +63,7 @@ def _attend_to_latents(model):
     model.DeepseekV2AttentionMLA.dispatch_attn_forward_method = lambda *_: (
         model.AttnForwardMethod.MLA
     )
+    context_parallel.keep_out_of(model)
 
 
 def _take_any_rope(factory):
