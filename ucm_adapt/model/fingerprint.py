@@ -70,7 +70,9 @@ def fingerprint_model(
     hidden = list(search.layers())
     checkpoint = record.checkpoint_digest() if record else None
     for layer in hidden:
-        fields += _hidden_digests(layer, search, unreadable, has_checkpoint=checkpoint is not None)
+        fields += _hidden_digests(
+            layer, search, except_at, unreadable, has_checkpoint=checkpoint is not None
+        )
     # The checkpoint's digest is added only where it is needed, so that an ordinary model has the
     # same fingerprint whether or not its loading was recorded.
     if checkpoint is not None and (hidden or unreadable):
@@ -124,6 +126,7 @@ def _digests(name: str, tensors: Iterable[torch.Tensor], unreadable: list[str]) 
 def _hidden_digests(
     hidden: HiddenWeights,
     search: HiddenWeightSearch,
+    except_at: Collection[int],
     unreadable: list[str],
     *,
     has_checkpoint: bool,
@@ -143,7 +146,8 @@ def _hidden_digests(
             f"the weights of {hidden.layer}: its kernel has packed them out of reach, so this "
             "model could not be told from a fine-tune of it"
         )
-    return [repr(numbers).encode(), *_digests(hidden.layer, tensors, unreadable)]
+    kept = (tensor for tensor in tensors if tensor.data_ptr() not in except_at)
+    return [repr(numbers).encode(), *_digests(hidden.layer, kept, unreadable)]
 
 
 def _may_be_uninitialised(name: str, parameter: torch.Tensor) -> bool:

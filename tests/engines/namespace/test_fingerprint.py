@@ -141,6 +141,18 @@ def test_models_that_differ_in_a_hidden_weight_are_told_apart(load, fine_tune, h
     assert first == again != tuned
 
 
+def test_a_hidden_weight_that_the_load_balancer_moves_can_be_left_out(load):
+    """DeepSeek V4's MegaMoE experts are in a kernel's own attributes in the older releases."""
+    model = load(watched=False)
+    layer = model.get_submodule(LAYER)
+    into_the_kernel(layer)
+    (moved,) = layer.quant_method.prepared
+    whole, rest = fingerprint(model), fingerprint(model, except_at={moved.data_ptr()})
+    moved.copy_(moved.flip(0))
+    assert fingerprint(model) != whole
+    assert fingerprint(model, except_at={moved.data_ptr()}) == rest
+
+
 @pytest.mark.parametrize("hide", UNREADABLE)
 def test_a_weight_that_nothing_shows_is_refused(load, hide):
     model = load(watched=False)

@@ -1,23 +1,21 @@
 """Expert load balancing (EPLB) moves weights between ranks, and changes no KV."""
 
 import contextlib
+import itertools
 from unittest import mock
 
 import pytest
-import torch
-from vllm.config import KVTransferConfig
-from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.platforms import current_platform
 
-from tests.cpu_engines.in_process import in_process
-from tests.cpu_engines.models import prompt
-from tests.engines.support.harness import BLOCK, ucm
-from tests.engines.support.llm import generate, settle
+from tests.cpu_engines.models import prompt, reference
+from tests.engines.support.forked import ANSWER_TOKENS, forked_llm
+from tests.engines.support.harness import BLOCK
 from ucm_adapt.model.fingerprint import fingerprint_model
 
 pytestmark = [pytest.mark.full, pytest.mark.usefixtures("patched")]
 
-PROMPT = prompt(2 * BLOCK + 1)
+HIT = 2 * BLOCK
+BEFORE, AFTER = prompt(HIT + 1, "before"), prompt(HIT + 1, "after")
 
 
 class AllowsBalancing:
@@ -27,42 +25,40 @@ class AllowsBalancing:
 
 
 @contextlib.contextmanager
-def balancing(model, store):
-    """Two forked ranks with the release's own balancer, which vLLM allows only on a GPU."""
+def balancing(model, store, **balancer):
+    """Two ranks with the release's own balancer, which vLLM allows only on a GPU."""
     flags = {
         "tensor_parallel_size": 2,
         "enable_expert_parallel": True,
         "enable_eplb": True,
-        "eplb_config": {"use_async": False, "communicator": "torch_gloo", "step_interval": 10**6},
-        "kv_transfer_config": KVTransferConfig(**ucm(store)),
+        "eplb_config": {"communicator": "torch_gloo", "step_interval": 8, "window_size": 8}
+        | balancer,
     }
-    cleanup_dist_env_and_memory()  # or the workers would inherit this process's groups
     with (
-        # The CPU's V1 runner has no balancer.
-        mock.patch.dict(
-            "os.environ", VLLM_WORKER_MULTIPROC_METHOD="fork", VLLM_USE_V2_MODEL_RUNNER="1"
-        ),
         mock.patch("vllm.config.parallel.current_platform", AllowsBalancing()),
-        # The CPU's kernel cannot route to another rank's experts, and no answer is compared here.
-        mock.patch("vllm_on_cpu.experts.fused_moe", lambda output, *inputs: output.zero_()),
-        in_process(model, **flags) as llm,
+        forked_llm(model, store, **flags) as llm,
     ):
         yield llm
 
 
-def rebalance(worker):
-    """Rebalances under a load that separates the first two experts, which start on one rank."""
-    balancer, model = worker.model_runner.eplb_state, worker.get_model()
-    before = fingerprint_model(model)
-    for state in balancer.model_states.values():
-        state.expert_load_window[:] = torch.tensor([1000, 900, 2, 1])
-    timer = mock.Mock(**{"return_value.elapsed_time.return_value": 0})
-    with (
-        mock.patch("torch.Event", timer),
-        mock.patch.multiple("torch.cuda", Event=timer, current_stream=mock.Mock()),
-    ):
-        balancer.rearrange()
-    return fingerprint_model(model) != before
+def fingerprint(worker):
+    return fingerprint_model(worker.get_model())
+
+
+def serve_until_experts_have_moved(server, initial):
+    """Sends short prompts, which store nothing, until each rank's fingerprint is a new one."""
+    for seed in itertools.count():
+        now = server.llm.collective_rpc(fingerprint)
+        if all(old != new for old, new in zip(initial, now, strict=True)):
+            return
+        assert seed < 30, "the balancer moves no expert"
+        server.ask(prompt(3, seed), 8)
+
+
+def correct_hit(server, model, tokens):
+    answer, cached = server.ask(tokens)
+    assert answer.matches(reference(model, tokens, ANSWER_TOKENS))
+    return cached
 
 
 def scale_an_expert(worker):
@@ -79,20 +75,35 @@ def scale_another_weight(worker):
     next(worker.get_model().parameters()).data.mul_(2)
 
 
-@pytest.mark.parametrize("change", [scale_an_expert, exchange_two_experts, scale_another_weight])
-def test_moved_experts_keep_the_namespace_and_changed_weights_leave_it(model_of, store, change):
-    with balancing(model_of("experts"), store) as llm:
-        planner = llm.llm_engine.engine_core.engine_core.scheduler.connector._scheduler.planner
+@pytest.mark.parametrize(
+    ("use_async", "redundant", "change"),
+    [
+        (False, 0, exchange_two_experts),
+        (False, 2, scale_another_weight),
+        (True, 2, scale_an_expert),
+    ],
+)
+def test_moved_experts_keep_the_namespace_and_changed_weights_leave_it(
+    model_of, store, use_async, redundant, change
+):
+    model = model_of("experts")
+    balancer = {"use_async": use_async, "num_redundant_experts": redundant}
+    with balancing(model, store, **balancer) as server:
+        shared, initial = server.planner.namespace, server.llm.collective_rpc(fingerprint)
+        assert correct_hit(server, model, BEFORE) == 0
+        serve_until_experts_have_moved(server, initial)
 
-        def namespace_after_a_request():
-            assert planner._must_recheck_weights
-            generate(llm, PROMPT, 2)
-            settle(llm)
-            assert not planner._must_recheck_weights
-            return planner.namespace
+        assert server.planner._must_recheck_weights  # The last call may have changed them.
+        assert correct_hit(server, model, BEFORE) == HIT
+        assert not server.planner._must_recheck_weights
+        assert correct_hit(server, model, AFTER) == 0
+        assert server.planner.namespace == shared
 
-        shared = planner.namespace
-        assert llm.collective_rpc(rebalance) == [True, True]
-        assert namespace_after_a_request() == shared
-        llm.collective_rpc(change)
-        assert namespace_after_a_request() != shared
+        server.llm.collective_rpc(change)
+        server.ask(BEFORE)
+        assert server.planner.namespace != shared
+        assert server.ask(AFTER)[1] == 0
+
+    if use_async:  # A new server has its experts where they were at first.
+        with balancing(model, store, **balancer) as other:
+            assert correct_hit(other, model, AFTER) == HIT

@@ -30,8 +30,13 @@ class TestWorker(CPUWorker):
     """vLLM's CPU worker, with stand-in kernels, no warm-up, and a GPU worker's sleep."""
 
     def load_model(self, *args, **kwargs):
-        if self.parallel_config.is_moe_model:
+        parallel = self.parallel_config
+        if parallel.is_moe_model:
             experts.install()
+        if parallel.enable_eplb:
+            from vllm_on_cpu import balancing
+
+            balancing.install(self.model_runner)
         has_states = self.model_config.is_hybrid or self.model_config.is_attention_free
         if has_states:
             from vllm_on_cpu import recurrent  # It is slow to import, so only on demand.
@@ -41,10 +46,14 @@ class TestWorker(CPUWorker):
             from vllm_on_cpu import latent_attention
 
             latent_attention.install()
+        if parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1:
+            from vllm_on_cpu import context_parallel
+
+            context_parallel.install(parallel)
         super().load_model(*args, **kwargs)
         if has_states:
             recurrent.export_checkpoints(self.vllm_config)
-        if self.parallel_config.pipeline_parallel_size > 1:
+        if parallel.pipeline_parallel_size > 1:
             pipeline.install(self.model_runner)
 
     def init_device(self):
