@@ -11,7 +11,7 @@ from ucm_adapt.compat.switch import is_on
 from ucm_adapt.errors import ConfigError, UnsupportedError
 
 if TYPE_CHECKING:
-    from vllm.config import ModelConfig, VllmConfig
+    from vllm.config import ModelConfig, ParallelConfig, VllmConfig
 
 
 def refusal(what: str) -> UnsupportedError:
@@ -31,6 +31,7 @@ def require_supported_launch(config: VllmConfig) -> None:
         "speculative decoding": config.speculative_config is not None,
         "multi-head latent attention (MLA)": model.use_mla,
         "cascade attention (--no-disable-cascade-attn)": cascades(model),
+        "context parallelism": uses_context_parallelism(config.parallel_config),
         "micro-batches (--enable-dbo)": config.parallel_config.use_ubatching,
         "--kv-sharing-fast-prefill": config.cache_config.kv_sharing_fast_prefill,
         "VLLM_BATCH_INVARIANT": is_on("VLLM_BATCH_INVARIANT"),
@@ -40,6 +41,10 @@ def require_supported_launch(config: VllmConfig) -> None:
     }
     if used := [name for name, is_used in features.items() if is_used]:
         raise refusal(" or ".join(used))
+
+
+def uses_context_parallelism(parallel: ParallelConfig) -> bool:
+    return bool(parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1)
 
 
 def cascades(model: ModelConfig) -> bool:
