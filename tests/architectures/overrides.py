@@ -210,9 +210,6 @@ LAUNCHES = {
     # On a CPU, the expert router has one weight under two names. vLLM's check for unloaded weights
     # would report the second name as missing.
     "LagunaForCausalLM": {"model_loader_extra_config": {"enable_weights_track": False}},
-    # ucm-adapt refuses Llama 4's chunked attention without this option, and its error says so.
-    "Llama4ForCausalLM": {"disable_hybrid_kv_cache_manager": True},
-    "Llama4ForConditionalGeneration": {"disable_hybrid_kv_cache_manager": True},
     "MuseSparkForConditionalGeneration": {"dtype": "bfloat16"},
     "Qwen3ASRForConditionalGeneration": _WITH_TOWERS,
     "Qwen3OmniMoeThinkerForConditionalGeneration": _WITH_TOWERS,
