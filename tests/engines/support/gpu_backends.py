@@ -9,6 +9,9 @@ from vllm.platforms import current_platform
 PATHS = {
     "FLASH_ATTN": "vllm.v1.attention.backends.flash_attn.FlashAttentionBackend",
     "TRITON_ATTN": "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend",
+    # Of FlashInfer's and Triton's backends, these two have only the pages.
+    "NVFP4": "vllm_on_cpu.quantized_kv.NVFP4Backend",
+    "PER_TOKEN": "vllm_on_cpu.quantized_kv.PerTokenBackend",
 }
 
 
