@@ -28,6 +28,7 @@ class Handshake(KVConnectorHandshakeMetadata):
     format_1_shards: dict[int, int] = field(default_factory=dict)  # `shards`, in format 1
     # The groups in which it has compressed layers. The scheduler may see just one of their specs.
     compressed_groups: set[int] = field(default_factory=set)
+    peers: list[Handshake] = field(default_factory=list)  # those of the rest of its PCP group
 
 
 @dataclass

@@ -165,8 +165,6 @@ def test_weights_that_a_kernel_has_taken_away_are_refused(start, template):
         ("weight_transfer_config", object(), "--weight-transfer-config"),
         ("model_config.enable_sleep_mode", True, "--enable-sleep-mode"),
         ("model_config.runner_type", "pooling", "pooling"),
-        ("parallel_config.decode_context_parallel_size", 2, "--decode-context-parallel-size"),
-        ("parallel_config.prefill_context_parallel_size", 2, "--prefill-context-parallel-size"),
         ("parallel_config.distributed_executor_backend", "external_launcher", "external_launcher"),
     ],
 )

@@ -28,7 +28,8 @@ def verified_ranks(
             "MultiConnector gave us another child's handshake; "
             "set ENABLE_UCM_PATCH=1, which keeps them apart"
         )
-    ranks = sorted(handshakes, key=lambda handshake: handshake.rank)
+    by_rank = {each.rank: each for own in handshakes for each in (own, *own.peers)}
+    ranks = [by_rank[rank] for rank in sorted(by_rank)]
     # Every rank's marker files are collected before we raise, so that none is left behind.
     unseen = [
         (rank.rank, root)
@@ -126,4 +127,9 @@ def _has_draft(ranks: Sequence[Handshake]) -> bool:
 
 
 def _keeps_states_inside_blocks(engine: Scheduler, groups: Groups) -> bool:
-    return any(engine.hash_block_size < group.block_tokens for group in groups.recurrent)
+    # DCP lengthens attention's blocks alone, so vLLM then keeps states inside those.
+    is_lengthened = engine.dcp_world_size > 1
+    return any(
+        engine.hash_block_size < (groups.alignment if is_lengthened else group.block_tokens)
+        for group in groups.recurrent
+    )

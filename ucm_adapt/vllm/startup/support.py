@@ -8,7 +8,7 @@ from ucm_adapt.compat.activation import is_active
 from ucm_adapt.compat.matrix import flag
 from ucm_adapt.compat.switch import patching_enabled
 from ucm_adapt.errors import CompatibilityError, UnsupportedError
-from ucm_adapt.vllm.sparse.support import cascades
+from ucm_adapt.vllm.sparse.support import cascades, uses_context_parallelism
 from ucm_adapt.vllm.startup import engine_settings, speculation
 
 if TYPE_CHECKING:
@@ -70,8 +70,10 @@ def require_supported_launch(
         # vLLM finds a batch's common prefix from the blocks' reference counts, and would take one
         # of our pins for a request that shares the block.
         "cascade attention (--no-disable-cascade-attn)": cascades(model),
-        "--decode-context-parallel-size above 1": parallel.decode_context_parallel_size > 1,
-        "--prefill-context-parallel-size above 1": parallel.prefill_context_parallel_size > 1,
+        # vllm-ascend has its own model runner, and so its own way to divide a block among ranks.
+        "context parallelism on an NPU": (
+            config.device_config.device_type == "npu" and uses_context_parallelism(parallel)
+        ),
         "elastic expert parallelism (--enable-elastic-ep)": parallel.enable_elastic_ep,
         # Each rank then runs a scheduler, and the ranks would disagree on when a lookup had ended.
         "--distributed-executor-backend external_launcher": (

@@ -19,7 +19,7 @@ from ucm_adapt.vllm.metadata import Handshake
 from ucm_adapt.vllm.startup import support
 from ucm_adapt.vllm.transfer.shards import ShardedStore
 from ucm_adapt.vllm.transfer.transfers import Transfers
-from ucm_adapt.vllm.worker import hosts, kv_formats
+from ucm_adapt.vllm.worker import context_parallel, hosts, kv_formats
 from ucm_adapt.vllm.worker.identity import ModelIdentity, calling_worker
 from ucm_adapt.vllm.worker.kv_cache import RegisteredKVCache
 
@@ -88,18 +88,20 @@ class WorkerSide:
         self._transfers = Transfers(shards, kv_cache.layers_in_build_order(), self._metered)
 
     def handshake(self) -> Handshake:
-        """Describes this rank to the scheduler. The first call is a collective one."""
+        """Describes this rank to the scheduler. This can be a collective call."""
         kv_cache = _built(self._kv_cache, by="register")
         if self._identity is None:
             worker = calling_worker()
             self._identity = ModelIdentity(self._config, worker, self._groups, kv_cache.layouts)
         events.add_worker(self)
-        return Handshake(
+        parallel = self._config.parallel_config
+        fields = self._identity.fields | kv_formats.fields(self._groups, self._config)
+        own = Handshake(
             rank=self._rank,
             shards={group: shard.index for group, shard in kv_cache.shards.items()},
             layer_without_hook=kv_cache.layer_without_hook(),
             lookahead=self._identity.lookahead,
-            fields=self._identity.fields | kv_formats.fields(self._groups, self._config),
+            fields=fields | context_parallel.namespace_fields(parallel),
             markers=markers.write_markers(self.store.config),
             format_1_shards={g: shard.format_1_index for g, shard in kv_cache.shards.items()},
             compressed_groups={
@@ -108,6 +110,7 @@ class WorkerSide:
                 if any(layer.is_compressed for layer in group.values())
             },
         )
+        return context_parallel.with_peers(own, parallel)
 
     # A step.
 
