@@ -12,6 +12,9 @@ def lend_to(backend):
     """Wrap the forward passes of the module `backend`."""
     for name in ("forward_extend", "forward_decode"):
         wrapt.wrap_function_wrapper(backend, f"TorchNativeAttnBackend.{name}", _forward)
+    # Data-parallel attention pads a batch with requests of this length.
+    backend.TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda _: 1
+    backend.TorchNativeAttnBackend.get_cuda_graph_seq_len_fill_value = lambda _: 1
 
 
 def keep_out_of(model):

@@ -1,4 +1,4 @@
-"""Gives fp8 KV the pools that it has on a GPU. On a CPU, SGLang would insist on Intel's AMX."""
+"""Gives fp8 KV the types and pools that it has on a GPU. A CPU would need Intel's AMX."""
 
 import wrapt
 
@@ -9,5 +9,12 @@ class _Platform(wrapt.ObjectProxy):
 
 
 def lend_to(configurator):
-    """The module `configurator` asks whether it runs on a CPU only for that rule."""
-    configurator.current_platform = _Platform(configurator.current_platform)
+    """The module `configurator`, and the one that parses the type, ask for a CPU only for that."""
+    _hide_the_cpu(configurator)
+    wrapt.register_post_import_hook(_hide_the_cpu, "sglang.srt.mem_cache.kv_cache_dtype")
+
+
+def _hide_the_cpu(module):
+    from sglang.srt.platforms import current_platform
+
+    module.current_platform = _Platform(current_platform)
