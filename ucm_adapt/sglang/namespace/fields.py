@@ -9,9 +9,12 @@ from ucm_adapt.compat.matrix import installed_release
 from ucm_adapt.model.configs import portable
 from ucm_adapt.model.fingerprint import log_fingerprint_sources
 from ucm_adapt.namespace.fields import base_fields
+from ucm_adapt.sglang.namespace import sparse_attention
+from ucm_adapt.sglang.namespace.drafts import draft_fields
 from ucm_adapt.sglang.namespace.fingerprint import fingerprint_rank
 from ucm_adapt.sglang.runtime import engine_settings, pools
 from ucm_adapt.sglang.runtime.launch import resolved
+from ucm_adapt.sglang.runtime.pool_records import is_of_draft
 
 if TYPE_CHECKING:
     from sglang.srt.managers.scheduler import Scheduler
@@ -28,7 +31,14 @@ def rank_fields(scheduler: Scheduler, hosts: Mapping[str, pools.HostPool]) -> di
         "attention_backends": backends,
         # Every 8-bit KV type is held as bytes, so the layout does not tell the types apart.
         "kv_cache_dtype": str(runner.kv_cache_dtype),
-        "kv_layout": {name: pools.describe(name, host) for name, host in hosts.items()},
+        # A draft's own pools are not built yet at a server's start. Its fields decide their layout.
+        "kv_layout": {
+            name: pools.describe(name, host)
+            for name, host in hosts.items()
+            if not is_of_draft(name)
+        },
+        **sparse_attention.rank_fields(hosts, runner.device),
+        **draft_fields(scheduler),
     }
 
 
@@ -58,7 +68,8 @@ def server_fields(
         ranks=ranks,
     )
     fields["attention_ranks"] = attention_ranks
-    return fields | _parallel_sizes() | engine_settings.namespace_fields(ranks)
+    settings = engine_settings.namespace_fields(ranks, sparse_attention.is_used(ranks))
+    return fields | _parallel_sizes() | settings
 
 
 def _parallel_sizes() -> dict[str, int]:

@@ -18,14 +18,13 @@ from ucm_adapt.sglang.namespace.fingerprint import kv_scales
 from ucm_adapt.sglang.reporting import Reporter
 from ucm_adapt.sglang.runtime import pools, ranks
 from ucm_adapt.sglang.runtime.launch import launch_of, resolved
-from ucm_adapt.sglang.runtime.trees import forms_chunks
+from ucm_adapt.sglang.runtime.trees import chunking_of, forms_chunks
 from ucm_adapt.sglang.shards import Place
 from ucm_adapt.sglang.startup import support
 from ucm_adapt.sglang.startup.launch_warnings import launch_warnings
 from ucm_adapt.sglang.startup.model_support import require_length_independent_kv
-from ucm_adapt.sglang.startup.rank_pools import open_pools
+from ucm_adapt.sglang.startup.rank_pools import RankPools
 from ucm_adapt.sglang.storage import settings
-from ucm_adapt.sglang.storage.chunking import Chunking
 from ucm_adapt.sglang.storage.chunks import Chunks
 from ucm_adapt.sglang.storage.pages import KV, Pages
 from ucm_adapt.sglang.storage.sources import Sources
@@ -89,6 +88,13 @@ class Rank:
             ranks.gather(lambda: self._start(undo, selection))
             undo.pop_all()
 
+    def add_pool(self, name: str, host: pools.HostPool) -> None:
+        """Takes on a pool that SGLang has built after the backend, as it does a draft's."""
+        pools.require_cacheable(name, host)
+        self._pools.add(name, host)
+        written = self._pools.chunks if forms_chunks(self.controller) else self._pools.pages
+        self._store.prepare(written[name].memory)
+
     def go_private(self) -> None:
         """Moves to a new private namespace, which every rank derives from the shared secret."""
         self._private_moves += 1
@@ -140,8 +146,8 @@ class Rank:
         page_size: int = self.controller.page_size
         # Without the patches every object is one page, which makes that the namespace's chunk.
         chunk_tokens = self._settings.chunk_tokens if is_active("sglang") else page_size
-        self._chunking = Chunking.of(page_size, chunk_tokens)
-        self._pools = open_pools(
+        self._chunking = chunking_of(page_size, chunk_tokens)
+        self._pools = RankPools(
             scheduler,
             self._config,
             self._hosts,
