@@ -37,6 +37,7 @@ _LABELS = (
     _Label("pipeline_stages", "--pp-size"),
     _Label("context_ranks", "--attn-cp-size"),
     _Label("decode_context_ranks", "--dcp-size"),
+    _Label(r"ranks#\.((?:decode|prefill)_context_parallel_size|cp_kv_cache_\w+)", _FLAG),
     _Label(r"len\(ranks\)", "--tensor-parallel-size times --pipeline-parallel-size", "--tp-size"),
     _Label("attention_ranks", "--tp-size over --dp-size (with --enable-dp-attention)"),
     _Label("dtype", "--dtype"),
