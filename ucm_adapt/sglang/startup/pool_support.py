@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 
 from sglang.srt.configs.model_config import AttentionArch, is_deepseek_dsa, is_deepseek_v4
 
+from ucm_adapt.compat.matrix import flag
+from ucm_adapt.sglang.runtime.drafts import uses_draft_model
 from ucm_adapt.sglang.runtime.refusals import LEAVE_OUT, cannot_cache
 
 if TYPE_CHECKING:
@@ -19,7 +21,8 @@ if TYPE_CHECKING:
     from ucm_adapt.sglang.runtime.launch import Resolved
     from ucm_adapt.store import StoreConfig
 
-_ANOTHER_BACKEND = "serve this model with another storage backend"
+_IN_THIS_RELEASE = "in this release of SGLang"
+_UPGRADE = "upgrade SGLang"
 
 
 def refused_pools(
@@ -42,17 +45,28 @@ def refused_pools(
     is_compressed = model.is_hybrid_swa and (
         is_deepseek_v4(model.hf_config) or model.full_attention_layer_ids is None
     )
+    has_window = model.is_hybrid_swa and not is_compressed and model.swa_attention_layer_ids
+    # On an NPU, the indexer's keys are part of the MLA page, and have no pool of their own.
+    has_indexer = is_mla and not is_compressed and is_deepseek_dsa(model.hf_config) and not on_npu
+    has_draft = speculation is not None and uses_draft_model(speculation)
+    locks_windows = flag("sglang", "splits_keep_window_locks")
+    awaits_sidecars = flag("sglang", "awaits_sidecar_loads")
     refused = {
-        ("speculative decoding with a draft model (--speculative-algorithm)", LEAVE_OUT): (
-            speculation is not None and not speculation.is_none() and not speculation.is_ngram()
+        (f"a model with compressed attention pools {_IN_THIS_RELEASE}", _UPGRADE): (
+            is_compressed and not locks_windows
         ),
-        ("a model with compressed attention pools", _ANOTHER_BACKEND): is_compressed,
-        ("a model with a sliding-window pool", "pass --disable-hybrid-swa-memory"): (
-            model.is_hybrid_swa and not is_compressed and model.swa_attention_layer_ids
+        (
+            f"a model with a sliding-window pool {_IN_THIS_RELEASE}",
+            f"{_UPGRADE}, or pass --disable-hybrid-swa-memory",
+        ): has_window and not locks_windows,
+        (f"a model with an indexer pool {_IN_THIS_RELEASE}", _UPGRADE): (
+            has_indexer and not awaits_sidecars
         ),
-        # On an NPU, the indexer's keys are part of the MLA page, and have no pool of their own.
-        ("a model with an indexer pool (DeepSeek sparse attention)", _ANOTHER_BACKEND): (
-            is_mla and not is_compressed and is_deepseek_dsa(model.hf_config) and not on_npu
+        (f"speculative decoding with a draft model {_IN_THIS_RELEASE}", _UPGRADE): (
+            has_draft and not awaits_sidecars
+        ),
+        ("this --speculative-algorithm", "choose EAGLE, EAGLE3, NEXTN, STANDALONE or DFLASH"): (
+            speculation is not None and has_draft and not _is_known(speculation)
         ),
         ("--kv-cache-dtype mxfp8", "choose a type without block scales, such as fp8_e4m3"): (
             flags.kv_cache_dtype == "mxfp8" and not is_mla and not on_npu
@@ -65,3 +79,8 @@ def refused_pools(
         ): (is_replicated_mla or is_replicated) and not store.is_shared,
     }
     return [cannot_cache(*feature) for feature, is_used in refused.items() if is_used]
+
+
+def _is_known(algorithm: SpeculativeAlgorithm) -> bool:
+    """Whether the algorithm leaves the model's KV as it is, and tells HiCache of its own."""
+    return bool(algorithm.is_eagle() or algorithm.is_standalone() or algorithm.is_dflash_family())

@@ -10,7 +10,7 @@ from ucm_adapt.sglang.runtime import layout, pools, ranks
 from ucm_adapt.sglang.runtime.drafts import draft_runners
 from ucm_adapt.sglang.runtime.pool_records import DRAFTS_WITH_HEADS, PoolRecord, record_of
 from ucm_adapt.sglang.runtime.refusals import refusal
-from ucm_adapt.sglang.shards import Shard
+from ucm_adapt.sglang.shards import Place, Shard
 from ucm_adapt.sglang.startup import support
 from ucm_adapt.sglang.storage.transfers import KV, Kind, Pool
 
@@ -84,7 +84,7 @@ class RankPools:
             text = layout.text_of(host, model, self._heads, dtype, sum(old.memory.part_sizes))
         elif record.kind is not Kind.STATE and old.page_size != self.pages[KV].page_size:
             raise refusal(f"the {name} pool, whose pages are not those of the KV")
-        shard = self._shard_of(record)
+        shard = self._shard_of(record, self._place)
         is_writer = shard.is_writer or not self._is_shared
         chunk_pages = 1 if record.kind is Kind.STATE else self._chunk_pages
         for form, pages in ((self.pages, 1), (self.chunks, chunk_pages)):
@@ -92,12 +92,22 @@ class RankPools:
             form[name] = Pool(memory, old.page_size, record.group, shard.number, is_writer)
         self.records[name], self.format_1[name] = record, old._replace(group=record.group)
 
-    def _shard_of(self, record: PoolRecord) -> Shard:
+    def count_shards(self, name: str) -> int:
+        """Returns how many different shards of a pool the ranks of this pipeline stage hold."""
+        own = self._place
+        places = (
+            own._replace(tensor_rank=tensor_rank, context_rank=context_rank)
+            for tensor_rank in range(own.tensor_ranks)
+            for context_rank in range(own.context_ranks)
+        )
+        return len({self._shard_of(self.records[name], place).number for place in places})
+
+    def _shard_of(self, record: PoolRecord, place: Place) -> Shard:
         if record.is_replicated:
-            return self._place.shard_of_latents(pools.context_ranks_of(record.host))
+            return place.shard_of_latents(pools.context_ranks_of(record.host))
         if record.kind in (Kind.PAGES, Kind.WINDOW):
-            return self._place.shard_of_heads(self._replicas)
-        return self._place.shard_of_states()
+            return place.shard_of_heads(self._replicas)
+        return place.shard_of_states()
 
     def _require_every_writer(self, record: PoolRecord) -> None:
         """Refuses a pool that differs between ranks, if SGLang would save only the first rank's."""
@@ -112,6 +122,3 @@ class RankPools:
                 "ranks in this release of SGLang",
                 "upgrade SGLang, or use the model's own draft layer",
             )
-
-
-open_pools = RankPools
