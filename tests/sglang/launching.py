@@ -33,11 +33,10 @@ def serve(model, store, *flags, ranks=1, hybrid=False, env=(), forked=True, **se
 def serve_with(model, directory, *flags, ranks=1, hybrid=False, env=(), forked=True):
     """Returns a server that is not yet started. Unlike with `serve`, `flags` name the backend."""
     flags = ("--context-length", 1024, "--tp-size", ranks, *WAIT_FOR_LOADS, *flags)
-    if ranks > 1:
-        env = {
-            "SGLANG_CPU_OMP_THREADS_BIND": "|".join("01"[rank % 2] for rank in range(ranks)),
-            **dict(env),
-        }
+    stages = flags[flags.index("--pp-size") + 1] if "--pp-size" in flags else 1
+    if ranks * stages > 1:
+        cores = "|".join(str(rank % 2) for rank in range(ranks * stages))
+        env = {"SGLANG_CPU_OMP_THREADS_BIND": cores, **dict(env)}
     # Without CUDA, SGLang caches a hybrid model's states only if a page has one token.
     page = 1 if hybrid else BLOCK
     # Only a new interpreter reads variables such as PYTHONPATH.
