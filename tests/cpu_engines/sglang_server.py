@@ -52,16 +52,16 @@ def has_model(name):
     return any(file.is_file() and entry.search(file.read_text()) for file in _model_files())
 
 
-def _models_but(model):
-    """The names of SGLang's model modules, except the one that `model` needs.
+def models_but(*architectures):
+    """The names of SGLang's model modules, except those that have these architectures.
 
     SGLang imports all its hundreds of models unless they are disabled, which takes half of a start.
     """
-    (architecture,) = json.loads(Path(model, "config.json").read_text())["architectures"]
+    classes = re.compile(rf"class ({'|'.join(architectures)})\(")
     return ",".join(
         file.stem
         for file in _model_files()
-        if file.is_dir() or f"class {architecture}(" not in file.read_text()
+        if file.is_dir() or not classes.search(file.read_text())
     )
 
 
@@ -77,7 +77,8 @@ class Server(Serving):
         self._is_forked = forked
         command = [*_LAUNCHER, "--model-path", model]
         command += [*_ON_A_CPU, "--page-size", block_tokens, *flags]
-        env = {**_VARIABLES, "SGLANG_DISABLED_MODEL_ARCHS": _models_but(model), **dict(env)}
+        architectures = json.loads(Path(model, "config.json").read_text())["architectures"]
+        env = {**_VARIABLES, "SGLANG_DISABLED_MODEL_ARCHS": models_but(*architectures), **dict(env)}
         super().__init__(command, directory, env, on_wait)
 
     def _start(self, command):
