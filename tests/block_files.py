@@ -105,7 +105,7 @@ def forge_zeroed_bytes(path, is_zeroed):
     with Store(StoreConfig([path.parents[3]], store_pipeline="Posix")) as store:
         if not all(zeroed):
             task = store.load(partition, [stored], memory, slots)
-            assert task.wait() and task.outcomes() == [Outcome.OK]
+            assert task.wait() and set(task.outcomes()) == {Outcome.OK}
             pairs = zip(buffer, blocks * zeroed, strict=True)
             buffer[:] = bytes(0 if is_zero else byte for byte, is_zero in pairs)
         path.unlink()

@@ -12,26 +12,29 @@ from ucm_adapt.store import Outcome
 ANSWER_TOKENS = 3
 
 
-def caches_of(llm):
+def caches_of(llm, unread=()):
     """Divides the stored layers into caches: the layers of one group that differ only in number.
 
     The result maps (group, name) to the indices of those layers' parts in the group's files.
     """
     caches = defaultdict(list)
     for group, shard in llm.transfers._shards.by_group.items():
-        for part, layer in enumerate(shard.layers):
+        for part, layer in enumerate(shard.layers if set(unread).isdisjoint(shard.layers) else ()):
             caches[group, re.sub(r"\.\d+\b", ".N", layer)].append(part)
     return caches
 
 
-def check_restart(model, store, hit_tokens=96, settings=(), **llm_args):
+def check_restart(model, store, hit_tokens=96, settings=(), unread=(), replays=False, **llm_args):
     """A restarted engine has to hit and match an uncached run, unless any one cache is zeroed.
 
     Each prompt has `hit_tokens`, rounded up to whole blocks, and a few more to compute. Returns the
     names of the caches, so that a test can assert that none is missing.
+
+    The groups of the `unread` layers are not zeroed, since nothing reads them after a hit. A model
+    that `replays` only approximates its window after any hit, so it has to match vLLM's own hit.
     """
     with running_llm(model, store, settings, **llm_args) as cold:
-        blocks, caches = -(-hit_tokens // cold.alignment), caches_of(cold)
+        blocks, caches = -(-hit_tokens // cold.alignment), caches_of(cold, unread)
         sound, *others = (
             prompt(blocks * cold.alignment + 5, seed) for seed in range(1 + len(caches))
         )
@@ -46,6 +49,8 @@ def check_restart(model, store, hit_tokens=96, settings=(), **llm_args):
         forge_zeroed_kv(path, parts)
 
     with in_process(model, **llm_args) as uncached:
+        for tokens in (sound, *others) if replays else ():
+            generate(uncached, tokens, 1)
         expected = {
             tuple(tokens): generate(uncached, tokens, ANSWER_TOKENS) for tokens in (sound, *others)
         }
