@@ -39,6 +39,8 @@ def in_process(model, **llm_args):
         from vllm.distributed import cleanup_dist_env_and_memory
         from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
 
+        # A `Template` leaves its process groups behind, and they lack the one that experts need.
+        cleanup_dist_env_and_memory()
         with contextlib.ExitStack() as stack:
             # Register these first, so that they also clean up after a start that fails halfway.
             stack.callback(cleanup_dist_env_and_memory)

@@ -1,0 +1,134 @@
+"""A hit restores a draft's KV too. That cannot change an answer, so its logits have to show it."""
+
+import contextlib
+import importlib.util
+from typing import NamedTuple
+
+import pytest
+import torch
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+
+from tests.block_files import block_files, forge_zeroed_kv, group_of
+from tests.cpu_engines.drafts import add_mtp_layer, make_draft, make_parallel_draft
+from tests.cpu_engines.in_process import in_process
+from tests.cpu_engines.models import Answer, prompt
+from tests.engines.support.harness import BLOCK, is_needed, patches
+from tests.engines.support.llm import generate, running_llm
+from ucm_adapt.errors import UnsupportedError
+
+WINDOW = 2 * BLOCK
+SOUND, ZEROED = (prompt(6 * BLOCK + 5, seed) for seed in range(2))
+
+CASES = [
+    pytest.param("dflash", WINDOW, "1", id="dflash with a window"),
+    pytest.param("dflash", None, "1", id="dflash", marks=pytest.mark.full),
+    pytest.param("dspark", None, "1", id="dspark", marks=pytest.mark.full),
+    pytest.param("dspark", WINDOW, "1", id="dspark with a window", marks=pytest.mark.full),
+]
+if importlib.util.find_spec("vllm.v1.worker.gpu_model_runner"):
+    CASES.append(pytest.param("dflash", None, "0", id="dflash-V1 runner", marks=pytest.mark.full))
+
+
+class Run(NamedTuple):
+    """A request's answer, and the logits of the first tokens that were drafted for it."""
+
+    answer: Answer
+    draft_logits: torch.Tensor
+
+    def drafts_like(self, other):
+        return torch.allclose(self.draft_logits, other.draft_logits, atol=1e-3)
+
+
+def draft_of(llm):
+    return llm.llm_engine.engine_core.engine_core.model_executor.driver_worker.get_draft_model()
+
+
+def run(llm, tokens):
+    (head,) = (each for each in draft_of(llm).modules() if isinstance(each, LogitsProcessor))
+    logits = []
+    with head.register_forward_hook(lambda _, inputs, output: logits.append(output.clone())):
+        return Run(generate(llm, tokens, 3), logits[0])
+
+
+def zero_the_drafts_kv(engine, files):
+    layers = {getattr(each, "layer_name", None) for each in draft_of(engine.llm).modules()}
+    for path in files:
+        stored = engine.transfers._shards.by_group[group_of(path)].layers
+        if parts := [part for part, layer in enumerate(stored) if layer in layers]:
+            forge_zeroed_kv(path, parts)
+
+
+def check_draft(model, store, draft):
+    """After a restart, a hit answers and drafts as an uncached run does, unless its KV is zeros."""
+    with in_process(model, speculative_config=draft) as uncached:
+        expected = [run(uncached, tokens) for tokens in (SOUND, ZEROED)]
+    with running_llm(model, store, speculative_config=draft) as cold:
+        assert cold.ask(SOUND, 1)[1] == 0
+        sound_files = set(block_files(store))
+        assert cold.ask(ZEROED, 1)[1] == 0
+        zero_the_drafts_kv(cold, set(block_files(store)) - sound_files)
+    with running_llm(model, store, speculative_config=draft) as restarted:
+        sound, zeroed = (run(restarted.llm, tokens) for tokens in (SOUND, ZEROED))
+        assert sum("hit external: 6" in line for line in restarted.log) == 2
+    assert sound.answer.matches(expected[0].answer) and sound.drafts_like(expected[0])
+    assert zeroed.answer.matches(expected[1].answer) and not zeroed.drafts_like(expected[1])
+
+
+@pytest.mark.usefixtures("patched")
+@pytest.mark.parametrize(("method", "window", "v2_runner"), CASES)
+def test_a_parallel_drafts_kv_is_restored(
+    model, store, tmp_path, monkeypatch, method, window, v2_runner
+):
+    monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", v2_runner)
+    check_draft(model, store, make_parallel_draft(tmp_path / "draft", model, method, window))
+
+
+@pytest.mark.full
+@pytest.mark.usefixtures("patched")
+def test_an_eagle_drafts_kv_is_restored(model, store, tmp_path):
+    check_draft(model, store, make_draft(tmp_path / "draft", model))
+
+
+@pytest.mark.full
+@pytest.mark.usefixtures("patched")
+def test_an_mtp_layers_kv_is_restored_under_the_models_own_name_for_it(model_of, store, tmp_path):
+    model = add_mtp_layer(tmp_path / "model", model_of("mla"))
+    check_draft(model, store, {"method": "deepseek_mtp", "num_speculative_tokens": 1})
+
+
+@pytest.mark.full
+@pytest.mark.usefixtures("patched")
+@pytest.mark.parametrize("method", ["dflash", "dspark"])
+def test_a_parallel_draft_shares_a_prefix_whatever_follows_it(model, store, tmp_path, method):
+    options = {"speculative_config": make_parallel_draft(tmp_path / "d", model, method, WINDOW)}
+    diverging = [*SOUND[: 3 * BLOCK], 0, 0, 0]
+    with in_process(model, **options) as uncached:
+        expected = run(uncached, diverging)
+    with running_llm(model, store, {"use_layerwise": True}, **options) as engine:
+        engine.ask(SOUND, 1)
+        assert engine.llm.reset_prefix_cache()
+        hit = run(engine.llm, diverging)
+        assert any("hit external: 3" in line for line in engine.log)
+        assert any("a draft model runs after the pass" in line for line in engine.log)
+    assert hit.answer.matches(expected.answer) and hit.drafts_like(expected)
+
+
+if is_needed("connector", "keep_draft_windows"):
+
+    @pytest.mark.full
+    @pytest.mark.parametrize(
+        ("patching", "named"),
+        [
+            (contextlib.nullcontext, "sliding-window layers .* only with ENABLE_UCM_PATCH=1"),
+            (lambda: patches(without=["keep_draft_windows"]), "DFlashSlidingWindowManager"),
+        ],
+        ids=["no patches", "all others"],
+    )
+    def test_a_drafts_window_is_refused_without_its_patch(model, store, tmp_path, patching, named):
+        draft = make_parallel_draft(tmp_path / "draft", model, "dflash", WINDOW)
+        with (
+            patching(),
+            pytest.raises(UnsupportedError, match=named),
+            running_llm(model, store, speculative_config=draft),
+        ):
+            pass
