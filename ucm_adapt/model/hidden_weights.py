@@ -90,7 +90,13 @@ class HiddenWeightSearch:
 
     def all_tensors_of(self, hidden: HiddenWeights) -> list[torch.Tensor]:
         """Returns all the layer's tensors outside `state_dict`, scratch space included."""
-        return self.tensors_in(_unsaved_attributes(hidden.module))
+        attributes = _unsaved_attributes(hidden.module)
+        tensors = self.tensors_in(attributes)
+        if self.can_hold_missing(tensors, hidden):
+            return tensors
+        # A weight can be a plain view of other parameters' memory, as in DeepSeek's indexer.
+        views = (attributes.get(name) for name in hidden.missing)
+        return tensors + [v for v in views if isinstance(v, torch.Tensor) and has_bytes(v)]
 
     def can_hold_missing(self, tensors: Collection[torch.Tensor], hidden: HiddenWeights) -> bool:
         """Whether `tensors` are many and large enough to hold the layer's missing parameters.
