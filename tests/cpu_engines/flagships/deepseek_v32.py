@@ -91,9 +91,10 @@ def _write(config, directory, **sizes):
     write_checkpoint(directory, config, shapes)
 
 
-# With sparse MLA, vLLM turns "fp8" into the packed type `fp8_ds_mla`.
-_LLM_ARGS = {"block_size": 64, "kv_cache_dtype": "fp8"}
+# With sparse MLA, vLLM turns "fp8" into the packed type `fp8_ds_mla`. The pool is small, because
+# such blocks are large.
+LLM_ARGS = {"block_size": 64, "kv_cache_dtype": "fp8", "num_gpu_blocks_override": 48}
 KINDS = {
-    "deepseek v3.2": Flagship(functools.partial(_write, DEEPSEEK_V32), _LLM_ARGS),
-    "glm-5": Flagship(functools.partial(_write, GLM_5), _LLM_ARGS),
+    "deepseek v3.2": Flagship(functools.partial(_write, DEEPSEEK_V32), LLM_ARGS),
+    "glm-5": Flagship(functools.partial(_write, GLM_5), LLM_ARGS),
 }

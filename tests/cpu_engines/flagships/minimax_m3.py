@@ -71,4 +71,5 @@ def _write(directory, **sizes):
     write_checkpoint(directory, config, shapes)
 
 
-KINDS = {"minimax m3": Flagship(_write, {"block_size": 128, "max_model_len": 2048})}
+LLM_ARGS = {"block_size": 128, "max_model_len": 2048, "num_gpu_blocks_override": 48}
+KINDS = {"minimax m3": Flagship(_write, LLM_ARGS)}

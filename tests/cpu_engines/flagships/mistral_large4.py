@@ -1,6 +1,7 @@
 """Mistral Large 4: sparse MLA whose layers can share another layer's KV, its top k, or both."""
 
 from tests.cpu_engines.flagships import Flagship
+from tests.cpu_engines.flagships.deepseek_v32 import LLM_ARGS
 from tests.cpu_engines.flagships.random_checkpoint import prefixed, write_checkpoint
 
 HIDDEN, INNER, HEADS, INDEX_HEADS = 64, 128, 4, 4
@@ -75,4 +76,4 @@ def _write(directory):
     write_checkpoint(directory, PARAMS, shapes, ("params.json", "consolidated.safetensors"))
 
 
-KINDS = {"mistral large 4": Flagship(_write, {"block_size": 64, "kv_cache_dtype": "fp8"})}
+KINDS = {"mistral large 4": Flagship(_write, LLM_ARGS)}

@@ -8,7 +8,13 @@ import random
 import pytest
 
 from tests.block_files import block_files, flip_a_byte
+from tests.engines.support.indexed import INDEXED_KINDS
 from tests.engines.support.oracle import prompt
+
+KINDS = [
+    *("dense", "gated delta", "window only", "mixed", "glm-5"),
+    *(pytest.param(kind, marks=pytest.mark.full) for kind in INDEXED_KINDS if kind != "glm-5"),
+]
 
 
 def disturb(engine, store, rng):
@@ -31,7 +37,7 @@ def disturb(engine, store, rng):
 
 @pytest.mark.usefixtures("patched")
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SCHEDULES", 12))))
-@pytest.mark.parametrize("kind", ["dense", "gated delta", "window only", "mixed"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_no_schedule_gives_wrong_kv_or_leaks_a_block(start, store, template, kind, seed):
     rng = random.Random(f"{kind} {seed}")
     alignment, kv_config = template.block_size, template.scheduler_kv_config

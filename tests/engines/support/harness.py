@@ -183,7 +183,7 @@ class Engine:
         template,
         store,
         *,
-        blocks=200,
+        blocks=None,
         ranks=1,
         prefix_caching=None,
         async_scheduling=False,
@@ -196,6 +196,7 @@ class Engine:
     ):
         self._template, self._on_stats = template, on_stats
         kv_transfer = kv_transfer or ucm(store, **settings)
+        blocks = blocks or min(200, template.worker_kv_config.num_blocks)
         if prefix_caching is None:
             prefix_caching = template.scheduler_kv_config.has_mamba_layers
         changes = {

@@ -72,12 +72,14 @@ class Model:
     """
 
     def __init__(self, tensors, groups, managers, shard, lenient):
-        self._tensors, self._shard, self._lenient = tensors, shard, lenient
+        self._shard, self._lenient = shard, lenient
         self._groups = {
             layer: (index, manager)
             for index, (group, manager) in enumerate(zip(groups, managers, strict=True))
             for layer in group.layer_names
         }
+        # A layer that reads another's KV can be in no group. It has nothing of its own to check.
+        self._tensors = tensors = {name: kv for name, kv in tensors.items() if name in self._groups}
         self._states = [name for name in tensors if isinstance(self._groups[name][1], MambaManager)]
 
     def clear(self, block_ids):
@@ -100,20 +102,14 @@ class Model:
 
     def forward(self, layer, batch):
         """Checks each request's KV before its `start`, and writes its KV up to its `end`."""
-        base = 1000 * (self._number_of_writer(layer) + len(self._tensors) * self._shard)
+        if layer not in self._tensors:
+            return
+        base = 1000 * (list(self._tensors).index(layer) + len(self._tensors) * self._shard)
         for work in batch:
             (self._update_state if layer in self._states else self._attend)(layer, work, base)
 
     def running_state(self, layer, work):
         return [piece[self._state_block(layer, work, work.end)] for piece in self._pieces(layer)]
-
-    def _number_of_writer(self, layer):
-        """Layers that share KV have one tensor, and so expect the values of the first of them."""
-        places = {
-            name: (self._groups[name], kv.data_ptr()) if torch.is_tensor(kv) else name
-            for name, kv in self._tensors.items()
-        }
-        return list(places.values()).index(places[layer])
 
     def _attend(self, layer, work, base):
         """Runs an attention layer, which reads the earlier tokens that are within its window."""

@@ -52,7 +52,7 @@ class Template:
         ):
             in_memory = connector({"store_pipeline": "Cache"}, "ucm_adapt.vllm")
             llm_args |= {"kv_transfer_config": KVTransferConfig(**in_memory), "max_num_seqs": 128}
-            llm = LLM(str(model), **DEFAULTS | llm_args, num_gpu_blocks_override=blocks)
+            llm = LLM(str(model), **DEFAULTS | {"num_gpu_blocks_override": blocks} | llm_args)
         _engines.append(llm)
         worker_connector, tensors = spy.call_args.args
         core = llm.llm_engine.engine_core.engine_core
