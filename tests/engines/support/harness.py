@@ -128,6 +128,7 @@ class Rank:
     def execute(self, step, work):
         """Does what vLLM's model runner does with the `SchedulerOutput` in `step`."""
         self.model.clear(step.new_block_ids_to_zero or ())
+        self.model.copy_blocks(step.kv_cache_block_copies or ())
         if not step.total_num_scheduled_tokens:
             return copy.copy(self.runner_connector.no_forward(step))
         self.model.copy_states_forward(work)

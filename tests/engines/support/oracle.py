@@ -87,6 +87,12 @@ class Model:
         for layer in self._tensors.keys() - self._states:
             self._tensors[layer][list(block_ids)] = 0
 
+    def copy_blocks(self, copies):
+        """Gives a request whose local hit ends inside a block its own copy of that block."""
+        for (source, target), kv in itertools.product(copies, self._tensors.values()):
+            for tensor in kv if isinstance(kv, list) else [kv]:
+                tensor[target] = tensor[source]
+
     def copy_states_forward(self, batch):
         """Copies each request's recurrent state into the block that this step will update.
 
