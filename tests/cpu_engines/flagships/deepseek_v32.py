@@ -87,6 +87,8 @@ def _write(config, directory, **sizes):
     }
     for number in range(layers + config["num_nextn_predict_layers"]):
         layer = _layer(config) if number < layers else _layer(config) | draft
+        if config.get("index_topk_pattern", "")[number : number + 1] == "S":
+            layer = {name: shape for name, shape in layer.items() if ".indexer." not in name}
         shapes |= prefixed(f"model.layers.{number}", layer)
     write_checkpoint(directory, config, shapes)
 
