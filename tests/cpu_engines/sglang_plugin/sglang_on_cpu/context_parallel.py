@@ -4,6 +4,8 @@ Only the attention is ours. SGLang still divides the tokens, allocates the pages
 and from its host pools.
 """
 
+import types
+
 import torch
 import wrapt
 
@@ -21,6 +23,20 @@ def keep_out_of(model):
     """Have the MLA layers of the module `model` leave decode context parallelism to the backend."""
     model.DeepseekV2AttentionMLA.dcp_size = property(lambda _: 1, lambda *_: None)
     model.DeepseekV2ForCausalLM.prepare_context_parallel_metadata_for_dcp = lambda *_: None
+
+
+def allow_on_a_cpu(parallel_state):
+    """The module `parallel_state` asks for CUDA only to allow decode context parallelism."""
+    parallel_state.is_cuda = lambda: True
+
+
+class _TorchWithoutStreams(wrapt.ObjectProxy):
+    cuda = types.SimpleNamespace(current_stream=lambda: None)
+
+
+def gather_without_a_stream(runner):
+    """The module `runner` passes a CUDA stream to a gather that does not need one."""
+    runner.torch = _TorchWithoutStreams(torch)
 
 
 def _forward(wrapped, backend, arguments, options):
