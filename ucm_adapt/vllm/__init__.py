@@ -4,8 +4,9 @@
     Scheduler side  scheduler/                planner/
     Worker side     worker/                   transfer/
 
-`connector.py` is the entry point, and the two sides talk through `messages.py`. The connector is
-imported on first use, so that `planner` and `transfer` can be used without vLLM.
+`connector.py` is the entry point, and the two sides talk through `messages.py`. Both learn from
+`layers/` what the model keeps in its cache. The connector is imported on first use, so that
+`planner` and `transfer` can be used without vLLM.
 """
 
 

@@ -91,8 +91,9 @@ def test_harmless_settings_leave_the_namespace_as_it_was(start, store):
 
 @pytest.mark.parametrize("entry", classed(Treatment.REFUSED, by=None), ids=str)
 def test_what_the_table_refuses_stops_the_start_by_name(template, entry):
-    config = configured(template, change(entry.setting, entry.value))
-    with pytest.raises(UnsupportedError, match=f"{TABLE.flag(entry.setting)} {entry.value}: "):
+    config = configured(template, change(entry.setting, entry.value or True))
+    typed = f"{TABLE.flag(entry.setting)} {entry.value or ''}".strip()
+    with pytest.raises(UnsupportedError, match=f"{typed}: "):
         support.require_supported_launch(config)
 
 
@@ -147,6 +148,16 @@ def test_backends_that_trade_layers_do_not_share(template):
         )
     }
     assert len(ids) == 2
+
+
+@pytest.mark.parametrize(("rank", "namespaces"), [({}, 1), ({"indexer": {}}, 2)])
+def test_an_indexers_type_splits_the_namespace_only_of_a_model_with_one(template, rank, namespaces):
+    ranks = [{"attention_backends": ["A"], **rank}]
+    configs = (
+        configured(template, {"attention_config.indexer_kv_dtype": each})
+        for each in ("mxfp4", "nvfp4")
+    )
+    assert len({namespace_id(config, BLOCK, ranks) for config in configs}) == namespaces
 
 
 def test_another_revision_of_remote_code_does_not_share(template):
