@@ -52,8 +52,13 @@ def test_a_hit_needs_the_kv_and_the_indexers_keys(model_of, store, kind):
 
 
 @pytest.mark.full
-def test_an_indexer_beside_unquantised_kv_hits(model_of, store):
-    args = arguments("deepseek v3.2") | {"kv_cache_dtype": "auto"}
+@pytest.mark.parametrize(
+    "change",
+    [{"kv_cache_dtype": "auto"}, {"block_size": 128}],
+    ids=["unquantised KV", "two kernel blocks in a block"],
+)
+def test_other_pages_hit_too(model_of, store, change):
+    args = arguments("deepseek v3.2") | change
     assert len(check_restart(model_of("deepseek v3.2"), store, 2 * 64, **args)) == 2
 
 
