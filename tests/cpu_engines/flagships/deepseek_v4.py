@@ -1,4 +1,4 @@
-"""DeepSeek V4 and V4.1, with the real sizes of a head, a window and a block, and few of the rest."""
+"""DeepSeek V4 and V4.1, with heads, windows and blocks of the real sizes."""
 
 import json
 
@@ -172,7 +172,14 @@ def write_v41(directory):
     _save(directory, config | {"text_config": V41}, weights)
 
 
-_LLM_ARGS = {"kv_cache_dtype": "fp8", "tokenizer_mode": "hf", "kv_cache_memory_bytes": 128 << 20}
+_LLM_ARGS = {
+    "kv_cache_dtype": "fp8",
+    "tokenizer_mode": "hf",
+    "max_model_len": 2304,
+    # A step takes a block of V4's states for every four tokens.
+    "max_num_batched_tokens": 288,
+    "kv_cache_memory_bytes": 64 << 20,
+}
 KINDS = {
     "deepseek v4": Flagship(write_v4, _LLM_ARGS | {"block_size": 256}),
     "deepseek v4.1": Flagship(
