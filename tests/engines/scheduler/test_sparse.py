@@ -92,6 +92,7 @@ def test_it_asks_for_piecewise_graphs_and_refuses_full_ones(patched, start, stor
     ("setting", "value", "named"),
     [
         ("speculative_config", SimpleNamespace(method="ngram"), "speculative decoding"),
+        ("parallel_config.decode_context_parallel_size", 2, "context parallelism"),
         ("parallel_config.enable_dbo", True, "--enable-dbo"),
         ("cache_config.kv_sharing_fast_prefill", True, "--kv-sharing-fast-prefill"),
     ],
