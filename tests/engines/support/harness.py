@@ -355,6 +355,9 @@ class Engine:
                 job.cached_tokens = end - count
             tables = self.scheduler.kv_cache_manager.get_block_ids(request_id)
             work[request_id] = Work(job.sequence, tables, end - count, end)
+            if replay_start := getattr(job.request, "replay_start", 0):
+                replay_end = replay_start + self.scheduler.prefix_replay_tokens
+                work[request_id].replay = range(replay_start, replay_end)
         for group, by_request in (getattr(step, "mamba_prefill_checkpoints", None) or {}).items():
             for request_id, checkpoint in by_request.items():
                 work[request_id].checkpoints[group] = checkpoint

@@ -18,6 +18,7 @@ from tests.cpu_engines.models import VOCABULARY
 from tests.cpu_engines.models import prompt as prompt
 
 _MODULUS = 1_000_003  # This is small enough for float32 to hold every value exactly.
+_RING_MANAGER = "CircularBufferManager"
 
 
 class WrongKV(AssertionError):
@@ -57,6 +58,8 @@ class Work:
     # For each cache group: how many tokens into the step its checkpoint is taken, and the block
     # outside the block table that receives it.
     checkpoints: dict = field(default_factory=dict)
+    # The end of a hit that vLLM computes again, only to fill the windows that it does not cache.
+    replay: range = range(0)
 
     def sample(self):
         """Returns the next token, which is wrong if the pass has read wrong KV."""
@@ -81,6 +84,8 @@ class Model:
         # A layer that reads another's KV can be in no group. It has nothing of its own to check.
         self._tensors = tensors = {name: kv for name, kv in tensors.items() if name in self._groups}
         self._states = [name for name in tensors if isinstance(self._groups[name][1], MambaManager)]
+        self._rings = {i for i, each in enumerate(managers) if type(each).__name__ == _RING_MANAGER}
+        self._replayed = {i for i, group in enumerate(groups) if _replayed_tokens(group)}
 
     def clear(self, block_ids):
         """Zeroes the attention layers' blocks that the scheduler asks a runner to zero."""
@@ -123,17 +128,32 @@ class Model:
         if torch.is_tensor(tensor):  # Whatever a row packs, the oracle fills all of its bytes.
             tensor = tensor.view(torch.float32)
         tensor = tensor if tensor.dim() == 4 else tensor.unsqueeze(1)
-        _, heads, block_tokens, channels = tensor.shape
-        first = manager.get_num_skipped_tokens(work.start)
-        positions, old = torch.arange(first, work.end), work.start - first
-        blocks = torch.tensor(work.tables[index])[positions // block_tokens]
-        offsets = positions % block_tokens
+        _, heads, entries, channels = tensor.shape
+        first, first_new = self._tokens_read(index, manager, work)
+        block_tokens = manager.block_size // manager.dcp_world_size  # those of this rank
+        # An entry of compressed KV stands for several tokens, and has the value of the last.
+        ratio = block_tokens // entries
+        positions = torch.arange(first // ratio, work.end // ratio) * ratio + ratio - 1
+        old = first_new // ratio - first // ratio
+        table = torch.tensor(work.tables[index])  # A ring's has one block, for every position.
+        blocks = table[positions // block_tokens * (index not in self._rings)]
+        offsets = positions // ratio % entries
         pattern = torch.arange(heads * channels).view(heads, channels) + base
         kv = work.sequence.states[positions, None, None] + pattern
         wrong = (tensor[blocks[:old], :, offsets[:old]] != kv[:old]).flatten(1).any(1)
         if wrong.any():
-            self._report_wrong_kv(work, f"{layer}, token {first + wrong.nonzero()[0].item()}")
-        tensor[blocks[old:], :, offsets[old:]] = kv[old:] + work.saw_wrong_kv
+            self._report_wrong_kv(work, f"{layer}, token {positions[:old][wrong][0].item()}")
+        new = slice(max(old, len(kv) - entries) if index in self._rings else old, None)
+        tensor[blocks[new], :, offsets[new]] = kv[new] + work.saw_wrong_kv
+
+    def _tokens_read(self, index, manager, work):
+        """Returns the first earlier token that a layer reads, and the first that it writes."""
+        if index in self._rings:  # It is compressed and starts anew each time that it is full.
+            return work.start - work.start % manager.block_size, work.start
+        first = manager.get_num_skipped_tokens(work.start)
+        if index in self._replayed:
+            return max(first, work.replay.start), work.start
+        return first, max(work.start, min(work.replay.stop, work.end))
 
     def _update_state(self, layer, work, base):
         """Runs a recurrent layer, which reads only the state after the previous token."""
@@ -174,3 +194,8 @@ class Model:
         """Returns the block that holds the state after that many tokens."""
         index, manager = self._groups[layer]
         return work.tables[index][(tokens - 1) // manager.block_size]
+
+
+def _replayed_tokens(group):
+    """Older releases declare them in the group's spec, and the oldest have no replay."""
+    return getattr(getattr(group, "kv_cache_spec", group), "prefix_replay_tokens", 0)
