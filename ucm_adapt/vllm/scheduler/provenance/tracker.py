@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+from ucm_adapt.compat.matrix import flag
 from ucm_adapt.vllm.planner.inputs import LoraAdapter
 from ucm_adapt.vllm.planner.lora_keys import LoraKeys
 from ucm_adapt.vllm.scheduler.media import bidirectional, elsewhere
@@ -61,6 +62,7 @@ class Provenance:
     """Follows every request, since one that bypasses us still fills vLLM's caches."""
 
     def __init__(self, engine: Scheduler, lora_keys: LoraKeys) -> None:
+        self._engine = engine
         config = engine.vllm_config
         lora: LoRAConfig | None = config.lora_config
         self._lora_changes_encoders = lora is not None and lora.enable_tower_connector_lora
@@ -172,7 +174,7 @@ class Provenance:
 
     def _first_tainted(self, request: Request, loaded_tokens: int) -> int | None:
         """The first tainted token of those that the request starts with and we did not load."""
-        blocks = (request.num_computed_tokens - loaded_tokens) // self._hash_block_size
+        blocks = (self._cached_tokens(request) - loaded_tokens) // self._hash_block_size
         for position, block_hash in enumerate(request.block_hashes[: max(blocks, 0)]):
             if block_hash in self._tainted_hashes:
                 return position * self._hash_block_size
@@ -181,8 +183,15 @@ class Provenance:
     def _taint_if_foreign(self, new: dict[str, Taint], request: Request) -> None:
         """Tokens beyond the local hit and our own load can only be from another connector."""
         local_hit, loaded = self._starting[request.request_id]
-        if request.num_computed_tokens > local_hit + loaded:
+        if self._cached_tokens(request) > local_hit + loaded:
             self._taint(new, request, local_hit, _OTHER_CONNECTOR)
+
+    def _cached_tokens(self, request: Request) -> int:
+        """Where a starting request's hit ends. A replay starts sooner, but keeps the hit's KV."""
+        tokens: int = request.num_computed_tokens
+        if flag("vllm", "has_replay_start") and 0 < request.replay_start == tokens:
+            return tokens + int(self._engine.prefix_replay_tokens)
+        return tokens
 
     def _taint(self, new: dict[str, Taint], request: Request, token: int, reason: str) -> None:
         earlier = self._tainted_requests.get(request.request_id)
