@@ -1,5 +1,6 @@
 """Settings for speculative decoding, as values for vLLM's `speculative_config`."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -43,9 +44,43 @@ def make_parallel_draft(directory, model, method, window=None):
     weights["fc.weight"] = 0.1 * torch.randn(config.hidden_size, 2 * config.hidden_size)
     weights["hidden_norm.weight"] = torch.ones(config.hidden_size)
     if method == "dspark":
-        for name in ("markov_w1", "markov_w2"):
-            weights[f"markov_head.{name}.weight"] = torch.randn(config.vocab_size, _MARKOV_RANK)
+        weights |= _markov_head(config)
     return _save(directory, config, weights, method)
+
+
+def make_latent_draft(directory, model):
+    """Write a random DSpark draft with MLA, as Kimi K3 has."""
+    target = json.loads(Path(model, "config.json").read_text())
+    shared = (
+        *("vocab_size", "hidden_size", "intermediate_size", "max_position_embeddings"),
+        *("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"),
+    )
+    heads, hidden = target["num_attention_heads"], target["hidden_size"]
+    config = transformers.DeepseekV3Config(
+        architectures=["K3DSparkModel"],
+        num_hidden_layers=2,
+        first_k_dense_replace=2,
+        n_routed_experts=0,
+        num_attention_heads=heads,
+        num_key_value_heads=heads,
+        q_lora_rank=32,
+        initializer_range=0.2,
+        target_hidden_size=hidden,
+        target_layer_ids=[0, 1],
+        num_target_layers=2,
+        markov_rank=_MARKOV_RANK,
+        mask_token_id=0,
+        **{name: target[name] for name in shared},
+    )
+    torch.manual_seed(1)
+    weights = transformers.DeepseekV3Model(config).layers.state_dict(prefix="layers.")
+    weights["context_proj.weight"] = 0.1 * torch.randn(hidden, 2 * hidden)
+    weights |= {f"{name}_norm.weight": torch.ones(hidden) for name in ("context", "final")}
+    speculation = _save(directory, config, weights | _markov_head(config), "dspark")
+    # transformers saves the type of its own class, and has none for this draft.
+    typed = config.to_diff_dict() | {"model_type": "k3_dspark"}
+    Path(directory, "config.json").write_text(json.dumps(typed))
+    return speculation
 
 
 def add_mtp_layer(directory, model):
@@ -67,6 +102,11 @@ def add_mtp_layer(directory, model):
     config.save_pretrained(directory)
     save_file(weights, Path(directory, "model.safetensors"), {"format": "pt"})
     return directory
+
+
+def _markov_head(config):
+    shape = config.vocab_size, _MARKOV_RANK
+    return {f"markov_head.markov_w{number}.weight": torch.randn(shape) for number in (1, 2)}
 
 
 def _sizes_of(model):

@@ -9,15 +9,20 @@ import torch
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
 from tests.block_files import block_files, forge_zeroed_kv, group_of
-from tests.cpu_engines.drafts import add_mtp_layer, make_draft, make_parallel_draft
+from tests.cpu_engines.drafts import (
+    add_mtp_layer,
+    make_draft,
+    make_latent_draft,
+    make_parallel_draft,
+)
 from tests.cpu_engines.in_process import in_process
 from tests.cpu_engines.models import Answer, prompt
 from tests.engines.support.harness import BLOCK, is_needed, patches
 from tests.engines.support.llm import generate, running_llm
+from ucm_adapt.compat.matrix import flag
 from ucm_adapt.errors import UnsupportedError
 
 WINDOW = 2 * BLOCK
-SOUND, ZEROED = (prompt(6 * BLOCK + 5, seed) for seed in range(2))
 
 CASES = [
     pytest.param("dflash", WINDOW, "1", id="dflash with a window"),
@@ -60,16 +65,18 @@ def zero_the_drafts_kv(engine, files):
 
 def check_draft(model, store, draft):
     """After a restart, a hit answers and drafts as an uncached run does, unless its KV is zeros."""
-    with in_process(model, speculative_config=draft) as uncached:
-        expected = [run(uncached, tokens) for tokens in (SOUND, ZEROED)]
     with running_llm(model, store, speculative_config=draft) as cold:
-        assert cold.ask(SOUND, 1)[1] == 0
+        blocks = -(-96 // cold.alignment)
+        prompts = [prompt(blocks * cold.alignment + 5, seed) for seed in range(2)]
+        assert cold.ask(prompts[0], 1)[1] == 0
         sound_files = set(block_files(store))
-        assert cold.ask(ZEROED, 1)[1] == 0
+        assert cold.ask(prompts[1], 1)[1] == 0
         zero_the_drafts_kv(cold, set(block_files(store)) - sound_files)
+    with in_process(model, speculative_config=draft) as uncached:
+        expected = [run(uncached, tokens) for tokens in prompts]
     with running_llm(model, store, speculative_config=draft) as restarted:
-        sound, zeroed = (run(restarted.llm, tokens) for tokens in (SOUND, ZEROED))
-        assert sum("hit external: 6" in line for line in restarted.log) == 2
+        sound, zeroed = (run(restarted.llm, tokens) for tokens in prompts)
+        assert sum(f"hit external: {blocks}" in line for line in restarted.log) == 2
     assert sound.answer.matches(expected[0].answer) and sound.drafts_like(expected[0])
     assert zeroed.answer.matches(expected[1].answer) and not zeroed.drafts_like(expected[1])
 
@@ -101,16 +108,30 @@ def test_an_mtp_layers_kv_is_restored_under_the_models_own_name_for_it(model_of,
 @pytest.mark.parametrize("method", ["dflash", "dspark"])
 def test_a_parallel_draft_shares_a_prefix_whatever_follows_it(model, store, tmp_path, method):
     options = {"speculative_config": make_parallel_draft(tmp_path / "d", model, method, WINDOW)}
-    diverging = [*SOUND[: 3 * BLOCK], 0, 0, 0]
+    stored = prompt(6 * BLOCK)
+    diverging = [*stored[: 3 * BLOCK], 0, 0, 0]
     with in_process(model, **options) as uncached:
         expected = run(uncached, diverging)
     with running_llm(model, store, {"use_layerwise": True}, **options) as engine:
-        engine.ask(SOUND, 1)
+        engine.ask(stored, 1)
         assert engine.llm.reset_prefix_cache()
         hit = run(engine.llm, diverging)
         assert any("hit external: 3" in line for line in engine.log)
         assert any("a draft model runs after the pass" in line for line in engine.log)
     assert hit.answer.matches(expected.answer) and hit.drafts_like(expected)
+
+
+if not flag("vllm", "drafts_misplace_states"):  # Those releases refuse a hybrid with a draft.
+
+    @pytest.mark.full
+    @pytest.mark.usefixtures("patched")
+    @pytest.mark.parametrize(("kind", "window"), [("gated delta", WINDOW), ("kimi k3", None)])
+    def test_a_hybrids_draft_is_restored_beside_its_states(model_of, store, tmp_path, kind, window):
+        model, directory = model_of(kind), tmp_path / "draft"
+        if kind == "kimi k3":
+            check_draft(model, store, make_latent_draft(directory, model))
+        else:
+            check_draft(model, store, make_parallel_draft(directory, model, "dflash", window))
 
 
 if is_needed("connector", "keep_draft_windows"):

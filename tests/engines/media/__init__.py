@@ -1,0 +1,1 @@
+"""Requests with images, audio and video."""
