@@ -90,8 +90,9 @@ class Backups:
             path, reason = Path(pages, seed, self._hit_prompt[end:]), Reason.LOCAL_HIT
         else:
             is_step = self._take_step(end, nodes[-1]) and not nodes[-1].has_state
-            # No hit can end with a node that has lost its window, so it needs no tail either.
-            is_step |= WINDOW in self._sources.chunks.pools and pages[-1].window_indices is None
+            # SGLang keeps few windows, so a hit may end at each of them, and at no other node.
+            if WINDOW in self._sources.chunks.pools:
+                is_step = pages[-1].window_indices is None
             path, reason = Path(pages, seed), Reason.STEP if is_step else Reason.END
         with self._plans.planning(_backup_of(path, end, reason)):
             enqueue()

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
+    from ucm_adapt.store.layout import Heads
 
 
 def is_quantized_as_loaded(config: ModelConfig) -> bool:
@@ -61,15 +64,17 @@ class RankPools:
         self._chunk_pages = chunk_pages
         self._is_shared = is_shared
         self._is_latent = support.is_replicated(config)
+        self._is_alone = config.tp_size == 1
         self._place = place = ranks.place_of(config)
-        self._heads = heads = layout.heads_of(
-            runner.model, runner.model_config.hf_text_config, place.tensor_rank, place.tensor_ranks
-        )
+        self._heads = heads = self._heads_of(runner)
         # The number of neighbouring ranks that hold the same KV heads. A draft's layers can lie in
-        # the model's pages, and may divide their heads in another way.
+        # the model's pages, so they have to divide their heads in the same way.
         self._replicas = 1
-        is_exact = has_equal_scales and not is_quantized_as_loaded(runner.model_config)
-        if heads is not None and is_exact and not draft_runners(scheduler):
+        are_alike = all(
+            self._heads_of(each) == heads and not is_quantized_as_loaded(each.model_config)
+            for each in (runner, *draft_runners(scheduler))
+        )
+        if heads is not None and has_equal_scales and are_alike:
             self._replicas = place.tensor_ranks * heads.held // heads.total
         for name, host in hosts.items():
             self.add(name, host)
@@ -102,6 +107,10 @@ class RankPools:
         )
         return len({self._shard_of(self.records[name], place).number for place in places})
 
+    def _heads_of(self, runner: ModelRunner) -> Heads | None:
+        config, place = runner.model_config.hf_text_config, self._place
+        return layout.heads_of(runner.model, config, place.tensor_rank, place.tensor_ranks)
+
     def _shard_of(self, record: PoolRecord, place: Place) -> Shard:
         if record.is_replicated:
             return place.shard_of_latents(pools.context_ranks_of(record.host))
@@ -111,7 +120,7 @@ class RankPools:
 
     def _require_every_writer(self, record: PoolRecord) -> None:
         """Refuses a pool that differs between ranks, if SGLang would save only the first rank's."""
-        if not self._is_latent or self._place.tensor_ranks == 1 or record.is_replicated:
+        if not self._is_latent or self._is_alone or record.is_replicated:
             return
         is_saved_by_all = record.kind is Kind.STATE or (
             flag("sglang", "saves_every_ranks_draft") and record.name in DRAFTS_WITH_HEADS

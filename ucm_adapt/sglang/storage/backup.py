@@ -74,9 +74,10 @@ class Path:
 class Reason(enum.Enum):
     """Why a backup was queued."""
 
-    # SGLang has a new node, at whose end a later hit may end: a prompt, an answer or a state.
+    # SGLang has a new node, at whose end a later hit may end: a prompt, an answer, a state
+    # or a window.
     END = enum.auto()
-    # SGLang has a new node that ends where a prefill step did. It gets no tail.
+    # SGLang has a new node that ends where a prefill step did, or has no window. It gets no tail.
     STEP = enum.auto()
     # A whole prompt has hit SGLang's own cache. So it makes no new node, but may still need a tail.
     LOCAL_HIT = enum.auto()
@@ -186,9 +187,8 @@ class Saver:
             token // chunking.page_size
             for token in (path.window_from, backup.start_token, backup.end_token)
         )
-        cut = chunking.chunk_start(end) if backup.reason is Reason.STEP else end
         prompt, use = self._prompt_of(path), Use.now()
-        objects = Window(chunking).to_save(prompt, held_from, start, cut)
+        objects = Window(chunking).to_save(prompt, held_from, start, end)
         old = [each for each in objects if each.first + each.blocks <= start]
         needed = chunks.refresh(pool, prompt, old, use) + objects[len(old) :]
         return self._write(path, pool, Kind.WINDOW, needed, use)

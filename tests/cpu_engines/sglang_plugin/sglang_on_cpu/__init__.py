@@ -5,20 +5,29 @@ import torch
 import wrapt
 
 from sglang_on_cpu import (
+    byte_oracle,
     context_parallel,
     convolution,
+    dflash,
     fp8_kv,
+    gemma,
     host_copies,
+    indexer,
+    minimax,
+    paged_attention,
+    speculation,
     transfer_engine,
     unpinned,
 )
 
 _SRT = "sglang.srt."
+_KERNELS = "sglang.kernels.ops."
 # Every hybrid or vision model imports modules that look these operators up, even if the model
 # never calls them.
 _OPERATORS = (
     *("fused_sigmoid_gating_delta_rule_update_cpu", "fused_gdn_gating_cpu"),
     "flash_attn_varlen_func",
+    *gemma.OPERATORS,
 )
 
 
@@ -32,16 +41,35 @@ def install():
         "mem_cache.pool_host.mha": host_copies.lend_to,
         "mem_cache.pool_host.mla": host_copies.lend_to,
         "mem_cache.pool_host.mamba": host_copies.lend_to,
+        "mem_cache.pool_host.dsa": host_copies.lend_to,
+        "mem_cache.memory_pool_host": host_copies.lend_to,
+        "arg_groups.attention_hook": paged_attention.keep_name,
+        "layers.attention.intel_amx_backend": paged_attention.lend_to,
+        "arg_groups.model_hook": indexer.ask_no_gpu,
+        "layers.attention.dsa.dsa_indexer": indexer.lend_to,
+        "layers.attention.minimax_sparse": minimax.lend_to,
+        "layers.attention.minimax_sparse_backend": minimax.lend_to,
+        "models.gemma4_causal": gemma.lend_to,
+        "models.registry": byte_oracle.register,
+        "mem_cache.allocation": speculation.lend_to,
+        "speculative.eagle_utils": speculation.lend_to,
+        "arg_groups.speculative_hook": dflash.allow_on_a_cpu,
+        "speculative.draft_worker_common": dflash.allow_our_backend,
+        "speculative.dflash_worker_v2": dflash.lend_to,
         "mem_cache.kv_cache_configurator": fp8_kv.lend_to,
         "lora.layers": unpinned.lend_to,
         "lora.backend.torch_backend": unpinned.lend_to,
         "models.deepseek_v2": _attend_to_latents,
         "layers.attention.torch_native_backend": context_parallel.lend_to,
+        "distributed.parallel_state": context_parallel.allow_on_a_cpu,
+        "model_executor.runner.eager_runner": context_parallel.gather_without_a_stream,
         "distributed.device_communicators.mooncake_transfer_engine": transfer_engine.lend_to,
         "models.lfm2": convolution.lend_to,
         "layers.rotary_embedding.factory": _take_any_rope,
     }.items():
         wrapt.register_post_import_hook(adapt, _SRT + module)
+    for module in ("speculative.cache_locs", "speculative.eagle", "speculative.spec_tree", "kvcache.cache_move"):
+        wrapt.register_post_import_hook(speculation.lend_to, _KERNELS + module)
 
 
 def _register_nothing(common):
@@ -64,6 +92,7 @@ def _attend_to_latents(model):
         model.AttnForwardMethod.MLA
     )
     context_parallel.keep_out_of(model)
+    speculation.keep_draft_layer_dense(model)
 
 
 def _take_any_rope(factory):

@@ -1,0 +1,41 @@
+"""Lets DFlash run on a CPU. SGLang has a path in plain torch for it, but allows only accelerators."""
+
+from unittest import mock
+
+import torch
+import wrapt
+
+from sglang_on_cpu import speculation
+
+
+class _OnAGpu(wrapt.ObjectProxy):
+    """The server's arguments, with another device."""
+
+    device = "cuda"
+
+
+def allow_on_a_cpu(hook):
+    handle, view_of = hook._handle_dflash, hook.resolving_view
+
+    def handle_as_on_a_gpu(arguments):
+        with mock.patch.object(hook, "resolving_view", lambda each: _OnAGpu(view_of(each))):
+            handle(arguments)
+
+    hook._handle_dflash = handle_as_on_a_gpu
+    hook._resolve_dflash_draft_attention_backend = lambda _: None
+
+
+def allow_our_backend(common):
+    common.DRAFT_ATTENTION_BACKEND_CHOICES = ["intel_amx"]
+
+
+def lend_to(worker):
+    """Log the draft's proposals, and skip what only a GPU's allocator has to be told."""
+    torch.Tensor.record_stream = lambda *_: None
+    verify = worker.compute_dflash_correct_drafts_and_bonus
+
+    def log_and_verify(*, candidates, **rest):
+        speculation.log_proposals(candidates)
+        return verify(candidates=candidates, **rest)
+
+    worker.compute_dflash_correct_drafts_and_bonus = log_and_verify
