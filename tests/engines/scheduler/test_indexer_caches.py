@@ -8,6 +8,7 @@ from vllm.platforms.interface import DeviceCapability
 
 from tests.block_files import block_files, flip_a_byte, forge_zeroed_kv, shard_of
 from tests.engines.support.oracle import WrongKV, prompt
+from ucm_adapt.errors import UnsupportedError
 
 BLOCK = 64
 PROMPT = prompt(3 * BLOCK + 5)
@@ -55,3 +56,10 @@ def test_gpus_that_encode_the_keys_scales_differently_share_nothing(start):
     hopper, blackwell, blackwell_ultra = (9, 0), (10, 0), (10, 3)
     assert hit_on(*hopper) == hit_on(*blackwell) == 0
     assert hit_on(*hopper) == hit_on(*blackwell_ultra) == 3 * BLOCK
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["minimax m3"])
+def test_our_own_sparse_attention_is_refused_beside_an_indexer(patched, start):
+    with pytest.raises(UnsupportedError, match="indexer already chooses the tokens"):
+        start(ucm_sparse_config={"ESA": {}})

@@ -31,6 +31,7 @@ def full_attention_layers(config: VllmConfig) -> list[Attention]:
     """Returns the layers to narrow. Sliding-window and Mamba-family layers are left alone."""
     from vllm.model_executor.layers.attention import Attention
 
+    _require_no_indexer(config)
     layers = []
     layer: Attention
     for layer in config.compilation_config.static_forward_context.values():
@@ -78,6 +79,15 @@ def narrow(
     # FlashAttention 3's schedule was made for the old lengths. Given None, it makes a new one.
     metadata.scheduler_metadata = None
     return metadata
+
+
+def _require_no_indexer(config: VllmConfig) -> None:
+    """Such a model is sparse already, and was trained with its few other layers attending fully."""
+    from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+
+    for name, layer in config.compilation_config.static_forward_context.items():
+        if isinstance(layer, AttentionLayerBase) and layer.get_attn_backend().is_sparse():
+            raise refusal(f"a model whose indexer already chooses the tokens ({name})")
 
 
 def _require_narrowable(layer: Attention) -> None:
