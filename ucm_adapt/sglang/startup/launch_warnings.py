@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from sglang.srt.environ import envs
 
 from ucm_adapt.compat.activation import is_active
+from ucm_adapt.compat.matrix import flag
 from ucm_adapt.config import Settings
 from ucm_adapt.sglang.runtime.launch import has_unpatched_tokenizers
 from ucm_adapt.sglang.runtime.trees import forms_chunks
@@ -37,6 +38,11 @@ def launch_warnings(
         warnings.append(
             "with --tokenizer-worker-num above 1, kv_transfer_params cannot opt a request out of "
             'the store on this SGLang release: use "extra_key": "ucm:bypass"'
+        )
+    if config.pp_size > 1 and not flag("sglang", "stages_save_at_their_own_pace"):
+        warnings.append(
+            "with --pp-size above 1, this SGLang release stops a later stage until it has saved "
+            "what the first has: give every stage storage of the same speed, or upgrade SGLang"
         )
     if config.tp_lcm_size:
         warnings.append("tp_lcm_size has no effect: only servers of one --tp-size share pages")

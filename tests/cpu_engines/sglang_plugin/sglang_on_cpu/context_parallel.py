@@ -1,13 +1,16 @@
-"""Context parallelism for SGLang's torch attention backend, which has none.
+"""Context parallelism and data-parallel attention for SGLang's torch attention backend.
 
 Only the attention is ours. SGLang still divides the tokens, allocates the pages and copies them to
 and from its host pools.
 """
 
+import sys
 import types
 
 import torch
 import wrapt
+
+from sglang_on_cpu import unpinned
 
 
 def lend_to(backend):
@@ -17,6 +20,7 @@ def lend_to(backend):
     # Data-parallel attention pads a batch with requests of this length.
     backend.TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda _: 1
     backend.TorchNativeAttnBackend.get_cuda_graph_seq_len_fill_value = lambda _: 1
+    unpinned.lend_to(sys.modules[backend.ForwardBatch.__module__])
 
 
 def keep_out_of(model):
@@ -28,6 +32,16 @@ def keep_out_of(model):
 def allow_on_a_cpu(parallel_state):
     """The module `parallel_state` asks for CUDA only to allow decode context parallelism."""
     parallel_state.is_cuda = lambda: True
+
+    # Older releases register these two operators for CUDA alone.
+    def gather(output, tensor, group_name):
+        parallel_state._groups[group_name]()._all_gather_into_tensor(output, tensor)
+
+    def scatter(output, tensor, group_name):
+        parallel_state._groups[group_name]()._reduce_scatter_tensor(output, tensor)
+
+    parallel_state.reg_all_gather_into_tensor = gather
+    parallel_state.reg_reduce_scatter_tensor = scatter
 
 
 class _TorchWithoutStreams(wrapt.ObjectProxy):
