@@ -54,8 +54,9 @@ def _stand_in_for_streams():
             pass
 
     torch.Event = torch.cuda.Event = Event
+    torch.Stream = torch.accelerator.current_stream = Stream
     torch.cuda.Stream = torch.cuda.current_stream = torch.cuda.stream = Stream
-    torch.accelerator.set_device_index = lambda index: None
+    torch.accelerator.set_device_index = torch.accelerator.set_stream = lambda choice: None
 
     def start_async_worker(state, **options):
         state.device_index = state.cuda_device_index = 0  # Its name differs between releases.
