@@ -35,8 +35,9 @@ if TYPE_CHECKING:
     from sglang.srt.managers.scheduler_components.weight_updater import (
         SchedulerWeightUpdaterManager,
     )
-    from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
+    from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig, PoolTransfer
     from sglang.srt.mem_cache.hiradix_cache import HiRadixCache
+    from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
     from sglang.srt.mem_cache.radix_cache import RadixCache, TreeNode
     from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
     from sglang.srt.model_executor.model_runner import ModelRunner
@@ -223,6 +224,20 @@ def keep_back_pages(wrapped: Call[None], self: UnifiedRadixCache, node_id: int) 
         if request_keys.bypasses(extra_key):
             return
     wrapped()
+
+
+@patch(
+    "sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller:HybridCacheController.should_backup"
+)
+def save_every_ranks_draft(
+    wrapped: Call[bool], self: HybridCacheController, transfer: PoolTransfer
+) -> bool:
+    """Save each rank's heads of a draft, although the first rank saves the latents for all."""
+    from ucm_adapt.sglang.runtime.pool_records import DRAFTS_WITH_HEADS, has_heads
+
+    if events.has_backend() and transfer.name in DRAFTS_WITH_HEADS:
+        return has_heads(self.mem_pool_host.entry_map[transfer.name].host_pool) or wrapped()
+    return wrapped()
 
 
 @patch("sglang.srt.mem_cache.hiradix_cache:HiRadixCache.write_backup_storage")
