@@ -80,7 +80,9 @@ def eagle3(directory):
 
 def dflash(directory):
     """Its KV at a token comes from the model's hidden states there, and not from the next token."""
-    norms = dict.fromkeys(("self_attn.q_norm.weight", "self_attn.k_norm.weight"), (SIZES["head_dim"],))
+    norms = dict.fromkeys(
+        ("self_attn.q_norm.weight", "self_attn.k_norm.weight"), (SIZES["head_dim"],)
+    )
     shapes = prefixed("layers.0", _layer() | norms | {"input_layernorm.weight": (_HIDDEN,)}) | {
         "fc.weight": (_HIDDEN, 2 * _HIDDEN),
         "hidden_norm.weight": (_HIDDEN,),

@@ -1,4 +1,4 @@
-"""gpt-oss and Gemma 4's text model, in which layers with a sliding window and without take turns."""
+"""gpt-oss and Gemma 4's text model, in which every second layer has a sliding window."""
 
 import transformers
 
@@ -22,8 +22,8 @@ _SIZES = {
 
 def _write_gpt_oss(directory, **sizes):
     rope = {"rope_type": "default", "rope_theta": 10000.0}
-    own = {"num_local_experts": 2, "num_experts_per_tok": 2, "rope_parameters": rope}
-    config = transformers.GptOssConfig(**_SIZES | own | sizes)
+    experts = {"num_local_experts": 2, "num_experts_per_tok": 2, "swiglu_limit": 7.0}
+    config = transformers.GptOssConfig(**_SIZES | experts | sizes, rope_parameters=rope)
     transformers.GptOssForCausalLM(config).save_pretrained(directory)
 
 

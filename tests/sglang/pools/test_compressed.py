@@ -1,5 +1,7 @@
 """DeepSeek V4's compressed pools, in SGLang's real server with a byte oracle as the model."""
 
+import importlib.util
+
 import pytest
 from sglang_on_cpu.byte_oracle import SWITCH
 
@@ -16,9 +18,9 @@ MARKERS, GROUPS = 0, range(2, 8)
 full = pytest.mark.full
 
 
-def start_oracle(model, store, **options):
+def start_oracle(model, store, *flags, **options):
     env = {SWITCH: "1", "SGLANG_DISABLED_MODEL_ARCHS": models_but("None")}
-    flags = ("--max-total-tokens", 8192, "--swa-full-tokens-ratio", 0.5, "--hicache-ratio", 2)
+    flags += ("--max-total-tokens", 8192, "--swa-full-tokens-ratio", 0.5, "--hicache-ratio", 2)
     return start(model, store, *flags, "--skip-tokenizer-init", page=256, env=env, **options)
 
 
@@ -28,6 +30,18 @@ def test_a_restart_hits(model_of, store, patched):
         return start_oracle(model_of("deepseek v4"), store, patched=patched)
 
     check_restart(launch, store, 512, GROUPS, markers=[MARKERS])
+
+
+if importlib.util.find_spec("sglang.srt.configs.deepseek_v41"):
+
+    @full
+    def test_a_restart_of_v41_hits(model_of, store):
+        """It has a window, and KV of the ratios 1 and 2 with an indexer each."""
+
+        def launch():
+            return start_oracle(model_of("deepseek v4.1"), store)
+
+        check_restart(launch, store, 512, range(2, 7), markers=[MARKERS])
 
 
 @full

@@ -3,6 +3,7 @@
 import pytest
 import safetensors.torch
 
+from tests.block_files import shard_of
 from tests.cpu_engines import sglang_drafts
 from tests.cpu_engines.models import make_model, prompt
 from tests.sglang.pools.restarts import (
@@ -11,6 +12,7 @@ from tests.sglang.pools.restarts import (
     ask_with_zeros,
     assert_same,
     check_restart,
+    files_of_group,
     start,
 )
 from ucm_adapt.compat.matrix import flag
@@ -85,3 +87,26 @@ def test_pages_are_not_shared_with_another_next_token_or_another_draft(model, st
     safetensors.torch.save_file(weights | {"fc.weight": -weights["fc.weight"]}, file)
     with start_with(draft, model, store) as server:
         assert ask(server).stored == 0
+
+
+@full
+def test_each_rank_saves_its_heads_of_a_draft_beside_latent_attention(model_of, store, tmp_path):
+    """SGLang saves such a model's own KV on the first rank alone."""
+    draft = sglang_drafts.eagle3(tmp_path / "draft")
+    with start_with(draft, model_of("mla"), store, ranks=2) as server:
+        uncached = ask(server)
+        shards = [set(map(shard_of, files_of_group(store, group))) for group in (KV, DRAFT)]
+        assert shards == [{0}, {0, 1}]
+        assert_same(ask(server), uncached, 592)
+
+
+if flag("sglang", "splits_keep_window_locks"):
+
+    @full
+    def test_a_model_with_a_sliding_window_and_a_draft_hits(model_of, store, tmp_path):
+        draft = sglang_drafts.eagle3(tmp_path / "draft")
+
+        def launch():
+            return start_with(draft, model_of("gpt-oss"), store, page=1)
+
+        check_restart(launch, store, 598, [KV, 2], [3])

@@ -1,8 +1,10 @@
 """Models with sparse attention, whose indexer keeps its keys in a pool beside the KV."""
 
+import inspect
 import json
 
 import pytest
+from sglang.srt.mem_cache.pool_host.mha import MHATokenToKOnlyPoolHost
 
 from tests.block_files import chunk_file, flip_a_byte
 from tests.cpu_engines.flagships import minimax_m3
@@ -14,12 +16,11 @@ __test__ = flag("sglang", "awaits_sidecar_loads")
 
 KV, INDEXER = 0, 2
 PAGE, HIT = 64, 576
-M3_DEFAULTS = {
-    "hidden_act": "silu",
-    "rms_norm_eps": 1e-6,
-    "intermediate_size": 128,
-    "num_local_experts": 1,
-    "rope_theta": 10000.0,
+M3_ENTRIES = {
+    "model_type": "mixtral",
+    "use_qk_norm": True,
+    "qk_norm_type": "per_head",
+    "rotary_dim": 16,
 }
 full = pytest.mark.full
 
@@ -43,15 +44,20 @@ def test_a_restart_hits(model_of, store, kind, patched):
 def test_a_restart_of_minimax_m3_hits(store, tmp_path):
     model = make_model(tmp_path / "model", "minimax m3")
     config = json.loads((model / "config.json").read_text())
-    # SGLang's class for the text model reads a flat configuration, with fewer defaults than vLLM's.
-    config |= config["text_config"] | M3_DEFAULTS
+    # SGLang's class for the text model reads a flat configuration, and has no class for that.
+    config |= config.pop("text_config") | M3_ENTRIES
     config["sparse_attention_config"]["sparse_disable_index_value"] = minimax_m3.IS_SPARSE
     (model / "config.json").write_text(json.dumps(config))
 
     def launch():
-        return start(model, store, "--skip-tokenizer-init", page=1)
+        return start(model, store, page=1)
 
     check_restart(launch, store, 599, [KV, INDEXER])
+
+
+# Older releases fail to build this model's host pools, with any storage backend.
+if "can_use_write_back_jit" not in inspect.getsource(MHATokenToKOnlyPoolHost):
+    del test_a_restart_of_minimax_m3_hits
 
 
 @full

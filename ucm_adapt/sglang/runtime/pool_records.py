@@ -56,8 +56,12 @@ def record_of(name: str, host: HostKVCache, names: list[str], is_latent: bool) -
     extend to states, or to a draft that has KV heads.
     """
     group = list(dict.fromkeys([*_FIXED_GROUPS, *names])).index(name)
-    is_divided = name == STATES or (name != KV and isinstance(host, MHATokenToKVPoolHost))
+    is_divided = name == STATES or (name != KV and has_heads(host))
     return PoolRecord(name, host, group, KINDS.get(name), is_latent and not is_divided)
+
+
+def has_heads(host: HostKVCache) -> bool:
+    return isinstance(host, MHATokenToKVPoolHost)
 
 
 def is_of_draft(name: str) -> bool:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from ucm_adapt.compat.activation import is_active
 from ucm_adapt.compat.matrix import flag
 from ucm_adapt.sglang.runtime import layout, pools, ranks
 from ucm_adapt.sglang.runtime.drafts import draft_runners
-from ucm_adapt.sglang.runtime.pool_records import DRAFTS_WITH_HEADS, PoolRecord, record_of
+from ucm_adapt.sglang.runtime.pool_records import DRAFTS_WITH_HEADS, STATES, PoolRecord, record_of
 from ucm_adapt.sglang.runtime.refusals import refusal
 from ucm_adapt.sglang.shards import Place, Shard
 from ucm_adapt.sglang.startup import support
@@ -122,12 +123,11 @@ class RankPools:
         """Refuses a pool that differs between ranks, if SGLang would save only the first rank's."""
         if not self._is_latent or self._is_alone or record.is_replicated:
             return
-        is_saved_by_all = record.kind is Kind.STATE or (
-            flag("sglang", "saves_every_ranks_draft") and record.name in DRAFTS_WITH_HEADS
+        what = (
+            f"the {record.name} pool, which has KV heads, beside latent attention on several ranks"
         )
-        if not is_saved_by_all:
-            raise refusal(
-                f"the {record.name} pool, which has KV heads, beside latent attention on several "
-                "ranks in this release of SGLang",
-                "upgrade SGLang, or use the model's own draft layer",
-            )
+        if record.name not in (STATES, *DRAFTS_WITH_HEADS):
+            raise refusal(what)
+        is_asked_of_all = flag("sglang", "saves_every_ranks_draft") or is_active("sglang")
+        if record.name != STATES and not is_asked_of_all:
+            raise refusal(what, "set ENABLE_UCM_PATCH=1, or upgrade SGLang")

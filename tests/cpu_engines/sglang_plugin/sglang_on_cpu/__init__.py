@@ -53,6 +53,8 @@ def install():
         "models.registry": byte_oracle.register,
         "mem_cache.allocation": speculation.lend_to,
         "speculative.eagle_utils": speculation.lend_to,
+        "speculative.eagle_worker_common": speculation.lend_to,
+        "models.dflash": dflash.keep_float32,
         "arg_groups.speculative_hook": dflash.allow_on_a_cpu,
         "speculative.draft_worker_common": dflash.allow_our_backend,
         "speculative.dflash_worker_v2": dflash.lend_to,
@@ -68,7 +70,12 @@ def install():
         "layers.rotary_embedding.factory": _take_any_rope,
     }.items():
         wrapt.register_post_import_hook(adapt, _SRT + module)
-    for module in ("speculative.cache_locs", "speculative.eagle", "speculative.spec_tree", "kvcache.cache_move"):
+    for module in (
+        "speculative.cache_locs",
+        "speculative.eagle",
+        "speculative.spec_tree",
+        "kvcache.cache_move",
+    ):
         wrapt.register_post_import_hook(speculation.lend_to, _KERNELS + module)
 
 

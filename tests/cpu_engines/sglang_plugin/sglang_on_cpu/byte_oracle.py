@@ -1,8 +1,8 @@
-"""A stand-in for the DeepSeek V4 model, nearly all of which is GPU kernels.
+"""A stand-in for DeepSeek V4 and V4.1, whose models are nearly all GPU kernels.
 
 SGLang's scheduler, radix tree and pools stay the real ones. The oracle fills each page of each pool
-with bytes that depend on all earlier tokens. It answers from a hash of all that the real model would
-read, so one wrong byte changes its answer.
+with bytes that depend on all earlier tokens. It answers from a hash of all that the real model
+would read, so one wrong byte changes its answer.
 """
 
 import hashlib
@@ -13,6 +13,7 @@ import torch
 from sglang_on_cpu.paged_attention import requests_of
 
 SWITCH = "SGLANG_ON_CPU_BYTE_ORACLE"
+_INDEXER_PAGE = 64  # in compressed tokens
 
 
 def register(registry):
@@ -40,7 +41,9 @@ class DeepseekV4ForCausalLM(torch.nn.Module):
 
         backend, logits = get_attn_backend(), []
         for rows, slots in requests_of(forward_batch, backend.req_to_token_pool.req_to_token):
-            for position, token in zip(positions[rows].tolist(), input_ids[rows].tolist(), strict=True):
+            for position, token in zip(
+                positions[rows].tolist(), input_ids[rows].tolist(), strict=True
+            ):
                 seen = self._step(backend.token_to_kv_pool, slots[: position + 1], token)
             logits.append(torch.randn(self.config.vocab_size, generator=_generator(seen)))
         return LogitsProcessorOutput(next_token_logits=torch.stack(logits))
@@ -66,13 +69,16 @@ class DeepseekV4ForCausalLM(torch.nn.Module):
         last = int(pool.translate_loc_from_full_to_swa(firsts[-1:])) // pool.page_size
         for layer, ratio in enumerate(self.config.compress_ratios[: self.config.num_hidden_layers]):
             yield pool.get_swa_raw_buffer(layer)[last].view(torch.uint8)
-            compressed = [pool.get_extra_key_buffer(layer)] if ratio else []
             if ratio == 4:
-                compressed.append(pool.get_index_k_with_scale_buffer(layer))
                 for get in (pool.get_attention_compress_states, pool.get_indexer_compress_states):
                     ring, states = get(layer).ring_size, get(layer).kv_score_buffer.kv_score
                     yield states[last * ring : (last + 1) * ring].view(torch.uint8)
-            yield from (each[page].view(torch.uint8) for each in compressed for page in pages)
+            for page in pages if ratio else ():
+                yield pool.get_extra_key_buffer(layer)[page].view(torch.uint8)
+                if ratio != 128:
+                    keys = pool.get_index_k_with_scale_buffer(layer)
+                    rows = pool.page_size // ratio // _INDEXER_PAGE
+                    yield keys[page * rows : (page + 1) * rows].view(torch.uint8)
 
 
 def _generator(digest):

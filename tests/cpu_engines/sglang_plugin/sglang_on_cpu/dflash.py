@@ -1,4 +1,4 @@
-"""Lets DFlash run on a CPU. SGLang has a path in plain torch for it, but allows only accelerators."""
+"""Lets DFlash run on a CPU. SGLang has a path in plain torch, but allows only accelerators."""
 
 from unittest import mock
 
@@ -27,6 +27,17 @@ def allow_on_a_cpu(hook):
 
 def allow_our_backend(common):
     common.DRAFT_ATTENTION_BACKEND_CHOICES = ["intel_amx"]
+
+
+def keep_float32(model):
+    """Some releases hand the draft its embeddings as bfloat16, whatever its own type."""
+
+    def forward(wrapped, _, arguments, named):
+        if named.get("input_embeds") is not None:
+            named["input_embeds"] = named["input_embeds"].float()
+        return wrapped(*arguments, **named)
+
+    wrapt.wrap_function_wrapper(model, "DFlashDraftModel.forward", forward)
 
 
 def lend_to(worker):

@@ -38,7 +38,9 @@ def _choose_tokens(self, x, q_lora, positions, forward_batch, layer_id, **_):
     scales = pages[:, size * self.head_dim :].view(torch.float32)
     written = forward_batch.out_cache_loc.long()
     scale = keys[:, 0].abs().amax(-1) / torch.finfo(_FP8).max
-    codes[written // size, written % size] = (keys[:, 0] / scale[:, None]).to(_FP8).view(torch.uint8)
+    codes[written // size, written % size] = (
+        (keys[:, 0] / scale[:, None]).to(_FP8).view(torch.uint8)
+    )
     scales[written // size, written % size] = scale
 
     chosen = torch.full((len(x), self.index_topk), -1)

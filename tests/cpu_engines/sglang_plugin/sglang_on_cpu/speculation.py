@@ -17,7 +17,8 @@ def lend_to(module):
 
 
 def keep_draft_layer_dense(model):
-    """SGLang gives DeepSeek's draft layer experts even in a model that has none, like the tests'."""
+    """SGLang gives DeepSeek's draft layer experts even in a model that has none."""
+    torch.cuda.synchronize = lambda *_: None  # it calls this as it lends the draft its embeddings
     wrapt.wrap_function_wrapper(
         model,
         "DeepseekV2DecoderLayer._is_layer_sparse",
@@ -47,7 +48,9 @@ def _assign_draft_slots(requests, req_to_token, lengths, slots, _, topk, steps):
     _assign_extend_slots(requests, req_to_token, lengths, lengths + topk * steps, slots)
 
 
-def _build_chain(_, __, lengths, mask, positions, rows, children, siblings, topk, steps, count, *___):
+def _build_chain(
+    _, __, lengths, mask, positions, rows, children, siblings, topk, steps, count, *___
+):
     positions.copy_((lengths[:, None] + torch.arange(count)).flatten())
     rows.copy_(torch.arange(rows.numel()).view_as(rows))
     children[:, :-1] = torch.arange(1, count)
