@@ -86,10 +86,13 @@ def alignment(kv_cache_config: KVCacheConfig, config: VllmConfig) -> int:
 def is_replicated(spec: KVCacheSpec) -> bool:
     """Whether all tensor-parallel ranks are known to have equal KV.
 
-    That is so if vLLM declares it, and under MLA, whose heads share a latent.
+    That is so if vLLM declares it, and under MLA, whose heads share a latent. Older releases do not
+    declare it of a compressor's states, which are the only other user of MLA's windowed spec.
     """
     if not isinstance(spec, AttentionSpec):
         return False
+    if type(spec).__name__ == "SlidingWindowMLASpec":
+        return True
     return (flag("vllm", "has_max_tp_shards") and spec.max_tp_shards == 1) or _is_latent(spec)
 
 

@@ -10,7 +10,7 @@ from ucm_adapt.errors import ConfigError, UnsupportedError
 from ucm_adapt.log import logger
 from ucm_adapt.store import markers
 from ucm_adapt.vllm.metadata import Handshake
-from ucm_adapt.vllm.planner.groups import Groups
+from ucm_adapt.vllm.planner.groups import GroupKind, Groups
 from ucm_adapt.vllm.planner.options import PlannerOptions
 from ucm_adapt.vllm.startup import layerwise, outputs, support
 
@@ -54,6 +54,12 @@ def require_supported_groups(groups: Groups, ranks: Sequence[Handshake]) -> None
         support.require_hybrid_recovery()
     if groups.recurrent and _has_draft(ranks):
         support.require_sound_states_with_a_draft()
+    if any(group.kind is GroupKind.REPLAYED_WINDOW for group in groups.all):
+        logger.warning(
+            "vLLM only approximates this model's sliding window after a hit, in its own prefix "
+            "cache and in ours, so a hit can change an answer; add --no-swa-bounded-replay to "
+            "cache the window instead"
+        )
 
 
 def planner_options(

@@ -82,6 +82,11 @@ def require_supported_launch(
     }
     if used := [name for name, is_used in features.items() if is_used]:
         raise refusal(" or ".join(used))
+    if flag("vllm", "ngrams_on_v1_runner") and _has_ngrams_on_v1_runner(config):
+        raise UnsupportedError(
+            "the V1 model runner keeps the tokens for this model's n-gram embeddings where a load "
+            "cannot restore them: set VLLM_USE_V2_MODEL_RUNNER=1"
+        )
     if kv_cache_config is None:
         has_states = declares_states(config)
     else:
@@ -117,6 +122,12 @@ def require_fixed_scales(model: torch.nn.Module, config: ModelConfig) -> None:
 
     if config.runner_type != "draft":
         length_scaling.require_fixed_scales(model, config.max_model_len, "--max-model-len")
+
+
+def _has_ngrams_on_v1_runner(config: VllmConfig) -> bool:
+    from vllm.config.engram import model_has_engram_layers
+
+    return bool(model_has_engram_layers(config.model_config) and not config.use_v2_model_runner)
 
 
 def _require_savable_states(config: VllmConfig) -> None:
