@@ -31,7 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         subparser = commands.add_parser(name, help=summary, description=summary)
         subparser.set_defaults(run=command.run)
         command.add_arguments(subparser)
-    args = parser.parse_args(argv)
+    own, engine_flags = doctor.split_engine_flags(sys.argv[1:] if argv is None else argv)
+    args = parser.parse_args(own, argparse.Namespace(engine_flags=engine_flags))
     try:
         log.configure()
         try:
