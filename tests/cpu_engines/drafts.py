@@ -24,7 +24,7 @@ def make_draft(directory, model):
     return _save(directory, config, weights, "eagle")
 
 
-def make_parallel_draft(directory, model, method, window=None):
+def make_parallel_draft(directory, model, method, window=None, seed=1):
     """Write a random DFlash or DSpark draft, which drafts all of a step's tokens in one pass.
 
     Its layers attend both ways. With a `window`, the first of them slides, and is causal.
@@ -38,7 +38,7 @@ def make_parallel_draft(directory, model, method, window=None):
         **({"markov_rank": _MARKOV_RANK} if method == "dspark" else {}),
         **_sizes_of(model),
     )
-    torch.manual_seed(1)
+    torch.manual_seed(seed)
     weights = transformers.Qwen3Model(config).state_dict()
     del weights["embed_tokens.weight"]  # The draft shares the target's, and its head.
     weights["fc.weight"] = 0.1 * torch.randn(config.hidden_size, 2 * config.hidden_size)

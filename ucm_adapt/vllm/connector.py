@@ -44,7 +44,7 @@ if TYPE_CHECKING:
 _DRAIN_S = 1.0
 _UNPATCHED = (
     "without ENABLE_UCM_PATCH=1, a change of weights can go unnoticed, requests with an adapter "
-    "or an image bypass, and faults that vLLM has with slow loads are not mended"
+    "or media bypass, and faults that vLLM has with slow loads are not mended"
 )
 
 

@@ -2,10 +2,12 @@
 
 import contextlib
 import importlib.util
+import inspect
 from typing import NamedTuple
 
 import pytest
 import torch
+from vllm.config import SpeculativeConfig
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
 from tests.block_files import block_files, forge_zeroed_kv, group_of
@@ -119,6 +121,38 @@ def test_a_parallel_draft_shares_a_prefix_whatever_follows_it(model, store, tmp_
         assert any("hit external: 3" in line for line in engine.log)
         assert any("a draft model runs after the pass" in line for line in engine.log)
     assert hit.answer.matches(expected.answer) and hit.drafts_like(expected)
+
+
+@pytest.mark.full
+@pytest.mark.usefixtures("patched")
+def test_a_parallel_draft_with_other_weights_or_another_type_of_kv_misses(model, store, tmp_path):
+    draft = make_parallel_draft(tmp_path / "draft", model, "dflash")
+    retrained = make_parallel_draft(tmp_path / "retrained", model, "dflash", seed=2)
+    hits = []
+    for each in (draft, retrained, draft | {"kv_cache_dtype": "fp8"}, draft):
+        with running_llm(model, store, speculative_config=each) as engine:
+            hits.append(engine.ask(prompt(2 * BLOCK + 5), 1)[1])
+    assert hits == [0, 0, 0, 2]
+
+
+if "prefill_context_kv_only" in inspect.get_annotations(SpeculativeConfig):
+
+    @pytest.mark.full
+    @pytest.mark.usefixtures("patched")
+    def test_a_prefill_server_that_frees_its_drafts_weights_serves_a_decode_server(
+        model, store, tmp_path
+    ):
+        draft = make_parallel_draft(tmp_path / "draft", model, "dflash", WINDOW)
+        tokens, only_kv = prompt(6 * BLOCK + 5), draft | {"prefill_context_kv_only": True}
+        with in_process(model, speculative_config=draft) as uncached:
+            expected = run(uncached, tokens)
+        with running_llm(model, store, speculative_config=only_kv) as prefill:
+            assert any(not each.numel() for each in draft_of(prefill.llm).parameters())
+            prefill.ask(tokens, 1)
+        with running_llm(model, store, speculative_config=draft) as decode:
+            hit = run(decode.llm, tokens)
+            assert any("hit external: 6" in line for line in decode.log)
+        assert hit.answer.matches(expected.answer) and hit.drafts_like(expected)
 
 
 if not flag("vllm", "drafts_misplace_states"):  # Those releases refuse a hybrid with a draft.

@@ -40,11 +40,14 @@ def has_draft(config: VllmConfig) -> bool:
     return speculation.method in _AUTOREGRESSIVE or _known_lookahead(speculation) is not None
 
 
+def is_autoregressive(speculation: SpeculativeConfig) -> bool:
+    """Whether a draft model is of a kind that drafts token by token. A plugin's own counts too."""
+    return speculation.method in (*_AUTOREGRESSIVE, None)
+
+
 def lookahead(speculation: SpeculativeConfig) -> int:
     """How many later tokens the KV of a token depends on, in a draft model."""
-    known = (
-        None if speculation.method in (*_AUTOREGRESSIVE, None) else _known_lookahead(speculation)
-    )
+    known = None if is_autoregressive(speculation) else _known_lookahead(speculation)
     return int(speculation.num_speculative_tokens) if known is None else known
 
 

@@ -10,15 +10,16 @@ import torch
 from ucm_adapt.call_stack import enclosing
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.model.fingerprint import log_fingerprint_sources
+from ucm_adapt.model.loading import record_of
 from ucm_adapt.vllm.namespace import derived
 from ucm_adapt.vllm.startup import support
-from ucm_adapt.vllm.startup.speculation import lookahead
+from ucm_adapt.vllm.startup.speculation import is_autoregressive, lookahead
 from ucm_adapt.vllm.transfer import layout
 from ucm_adapt.vllm.worker import lora, weights
 from ucm_adapt.vllm.worker.experts import InitialExperts
 
 if TYPE_CHECKING:
-    from vllm.config import SpeculativeConfig, VllmConfig
+    from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
     from vllm.distributed.eplb.eplb_state import EplbState
     from vllm.lora.request import LoRARequest
     from vllm.v1.worker.gpu_worker import Worker
@@ -64,7 +65,7 @@ class ModelIdentity:
             **derived.in_worker(model, config.model_config),
         }
         if draft:
-            self.fields["draft_weights"] = draft
+            self.fields["draft_weights"] = self._describe_draft(draft[0])
         if len(groups) > 1:
             self.fields["cache_groups"] = [list(group) for group in groups]
 
@@ -99,6 +100,21 @@ class ModelIdentity:
         configs = [self._config.model_config, speculation and speculation.draft_model_config]
         pairs = zip(self._models(), configs, strict=False)
         return [weights.fingerprint(model, config=config) for model, config in pairs]
+
+    def _describe_draft(self, fingerprint: str) -> list[str | None]:
+        """A draft that projects its KV from the target's states is known by its checkpoint.
+
+        A prefill server with `prefill_context_kv_only` frees the rest of such a draft's weights,
+        and must still share a namespace with its decode servers.
+        """
+        speculation: SpeculativeConfig = self._config.speculative_config
+        if is_autoregressive(speculation):
+            return [fingerprint]
+        record = record_of(self._worker.get_draft_model())
+        checkpoint = record.checkpoint_digest() if record else None
+        config: ModelConfig = speculation.draft_model_config
+        identity = checkpoint.hex() if checkpoint else fingerprint
+        return [identity, config.quantization, speculation.kv_cache_dtype]
 
     def _initial_experts(self) -> InitialExperts | None:
         """Returns None unless vLLM's load balancer (EPLB) can move this rank's experts."""
