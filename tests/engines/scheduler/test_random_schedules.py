@@ -14,6 +14,7 @@ from tests.engines.support.oracle import prompt
 KINDS = [
     *("dense", "gated delta", "window only", "mixed", "glm-5"),
     *(pytest.param(kind, marks=pytest.mark.full) for kind in INDEXED_KINDS if kind != "glm-5"),
+    pytest.param("llama 4", marks=pytest.mark.full),
 ]
 
 
@@ -50,7 +51,7 @@ def test_no_schedule_gives_wrong_kv_or_leaks_a_block(start, store, template, kin
         "store_pipeline": rng.choice(["Posix", "Cache|Posix", "Cache|Compress|Posix"]),
         "cache_buffer_capacity_gb": rng.choice([0.0002, 0.01]),
         "posix_capacity_gb": rng.choice([0, 0.002]),
-        "blocks": rng.choice([18, 40]) * (2 if kind == "mixed" else 1),
+        "blocks": rng.choice([18, 40]) * {"mixed": 2, "llama 4": 3}.get(kind, 1),
         "chunk_tokens": alignment * (3, 1, 4, 2, 16)[seed % 5],
     }
     documents = [prompt(8 * alignment, document) for document in range(3)]
