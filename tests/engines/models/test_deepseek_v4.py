@@ -9,8 +9,11 @@ from tests.cpu_engines.flagships import llm_args_of
 from tests.cpu_engines.in_process import in_process
 from tests.cpu_engines.models import prompt
 from tests.engines.support.compressed import COMPRESSED_KINDS, REPLAYING_KINDS
-from tests.engines.support.llm import generate, running_llm
+from tests.engines.support.harness import ucm
+from tests.engines.support.llm import configure, generate, running_llm
 from tests.engines.support.restarts import check_restart
+from ucm_adapt.compat.matrix import flag
+from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.store import Outcome
 
 pytestmark = [pytest.mark.full, pytest.mark.usefixtures("patched")]
@@ -102,6 +105,13 @@ if REPLAYING_KINDS:
         caches = check_restart(model, store, HIT, replays=True, **llm_args)
         assert short_names(caches) == {*COMPRESSED}
 
+    def test_a_server_that_replays_says_so_and_shares_nothing_with_an_exact_one(model_of, store):
+        model, llm_args = model_of("deepseek v4.1"), llm_args_of("deepseek v4.1")
+        for replays in (True, False):
+            with running_llm(model, store, swa_bounded_replay=replays, **llm_args) as llm:
+                assert any("add --no-swa-bounded-replay" in line for line in llm.log) is replays
+        assert len(list(store.glob("*/*/manifest.json"))) == 2
+
     def test_v41_saves_after_a_replay_what_vllms_own_cache_would_keep(model_of, store):
         model, llm_args = model_of("deepseek v4.1"), llm_args_of("deepseek v4.1")
         turns = [prompt(3 * HIT)[:length] for length in (HIT + 5, 2 * HIT + 5, 2 * HIT + 9)]
@@ -114,3 +124,15 @@ if REPLAYING_KINDS:
                 answer, hits = restarted.ask(tokens, 2)
                 assert hits * restarted.alignment == number * HIT
                 assert answer.matches(expected[number])
+
+
+if flag("vllm", "ngrams_on_v1_runner"):
+
+    def test_v41s_ngram_embeddings_need_the_v2_runner(model_of, store, monkeypatch):
+        model, llm_args = model_of("deepseek v4.1"), llm_args_of("deepseek v4.1")
+        llm_args["hf_overrides"] = {"engram_layer_ids": [1]}
+        monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "1")
+        configure(model, ucm(store), **llm_args)
+        monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "0")
+        with pytest.raises(UnsupportedError, match="set VLLM_USE_V2_MODEL_RUNNER=1"):
+            configure(model, ucm(store), **llm_args)
