@@ -15,9 +15,10 @@ class _OnAGpu(wrapt.ObjectProxy):
 
 
 def allow_on_a_cpu(hook):
-    handle, view_of = hook._handle_dflash, hook.resolving_view
+    handle = hook._handle_dflash
 
     def handle_as_on_a_gpu(arguments):
+        view_of = hook.resolving_view
         with mock.patch.object(hook, "resolving_view", lambda each: _OnAGpu(view_of(each))):
             handle(arguments)
 
