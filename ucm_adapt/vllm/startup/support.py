@@ -82,7 +82,7 @@ def require_supported_launch(
     }
     if used := [name for name, is_used in features.items() if is_used]:
         raise refusal(" or ".join(used))
-    if flag("vllm", "ngrams_on_v1_runner") and _has_ngrams_on_v1_runner(config):
+    if _has_ngrams_on_v1_runner(config):
         raise UnsupportedError(
             "the V1 model runner keeps the tokens for this model's n-gram embeddings where a load "
             "cannot restore them: set VLLM_USE_V2_MODEL_RUNNER=1"
@@ -125,6 +125,8 @@ def require_fixed_scales(model: torch.nn.Module, config: ModelConfig) -> None:
 
 
 def _has_ngrams_on_v1_runner(config: VllmConfig) -> bool:
+    if not flag("vllm", "ngrams_on_v1_runner"):
+        return False
     from vllm.config.engram import model_has_engram_layers
 
     return bool(model_has_engram_layers(config.model_config) and not config.use_v2_model_runner)
