@@ -18,7 +18,7 @@ from tests.cpu_engines.models import VOCABULARY
 from tests.cpu_engines.models import prompt as prompt
 
 _MODULUS = 1_000_003  # This is small enough for float32 to hold every value exactly.
-_RING_MANAGER = "CircularBufferManager"
+_RINGS = ("CircularBufferManager", "KpoolTailManager")
 
 
 class WrongKV(AssertionError):
@@ -84,7 +84,7 @@ class Model:
         # A layer that reads another's KV can be in no group. It has nothing of its own to check.
         self._tensors = tensors = {name: kv for name, kv in tensors.items() if name in self._groups}
         self._states = [name for name in tensors if isinstance(self._groups[name][1], MambaManager)]
-        self._rings = {i for i, each in enumerate(managers) if type(each).__name__ == _RING_MANAGER}
+        self._rings = {i for i, each in enumerate(managers) if type(each).__name__ in _RINGS}
         self._replayed = {i for i, group in enumerate(groups) if _replayed_tokens(group)}
 
     def clear(self, block_ids):
