@@ -1,5 +1,7 @@
 """Qwen3-Omni, which takes audio and video, and Qwen2.5-VL, whose video tokens vLLM can prune."""
 
+import functools
+
 import transformers
 
 from tests.cpu_engines.flagships import Flagship
@@ -34,9 +36,10 @@ _OMNI_VISION = {
     "image_size": 32,
     "num_position_embeddings": 64,
     "apply_vit_abs_pos_embed": True,
-    "deepstack_visual_indexes": [0],
 }
 _PIXELS = {"shortest_edge": 64, "longest_edge": 64 * 64}
+# Qwen3-Omni's processor has a size of its own for video, which only this option overrides.
+_OMNI_ARGS = MEDIA_ARGS | {"mm_processor_kwargs": {"size": _PIXELS}}
 
 
 def _vision_processors():
@@ -57,12 +60,12 @@ def _vision_ids(tokenizer):
     }
 
 
-def _write_omni(directory):
+def _write_omni(deepstack, directory):
     tokenizer = tokenizer_with(**_TOKENS)
     thinker = transformers.Qwen3OmniMoeThinkerConfig(
         text_config=_TEXT
         | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
-        vision_config=_VISION | _OMNI_VISION,
+        vision_config=_VISION | _OMNI_VISION | {"deepstack_visual_indexes": deepstack},
         audio_config={
             "encoder_layers": 1,
             "encoder_attention_heads": 2,
@@ -101,7 +104,8 @@ def _write_vl(directory):
 
 
 KINDS = {
-    # Its processor has a size of its own for video, which only this option overrides.
-    "qwen3-omni": Flagship(_write_omni, MEDIA_ARGS | {"mm_processor_kwargs": {"size": _PIXELS}}),
+    "qwen3-omni": Flagship(functools.partial(_write_omni, [0]), _OMNI_ARGS),
+    # With DeepStack's further embeddings, some releases fail to merge a video with its sound.
+    "qwen3-omni without deepstack": Flagship(functools.partial(_write_omni, []), _OMNI_ARGS),
     "qwen2.5-vl": Flagship(_write_vl, MEDIA_ARGS),
 }

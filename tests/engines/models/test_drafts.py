@@ -3,10 +3,13 @@
 import contextlib
 import importlib.util
 import inspect
+import re
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 import torch
+import vllm
 from vllm.config import SpeculativeConfig
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
@@ -37,7 +40,7 @@ if importlib.util.find_spec("vllm.v1.worker.gpu_model_runner"):
 
 
 class Run(NamedTuple):
-    """A request's answer, and the logits of the first tokens that were drafted for it."""
+    """A request's answer, and the logits of the first tokens that were drafted after its prompt."""
 
     answer: Answer
     draft_logits: torch.Tensor
@@ -46,14 +49,26 @@ class Run(NamedTuple):
         return torch.allclose(self.draft_logits, other.draft_logits, atol=1e-3)
 
 
+def worker_of(llm):
+    return llm.llm_engine.engine_core.engine_core.model_executor.driver_worker
+
+
 def draft_of(llm):
-    return llm.llm_engine.engine_core.engine_core.model_executor.driver_worker.get_draft_model()
+    return worker_of(llm).get_draft_model()
 
 
 def run(llm, tokens):
+    def forget_earlier_chunks(model, args, kwargs):
+        if kwargs["positions"][0] < len(tokens):
+            logits.clear()
+
+    target = worker_of(llm).get_model()
     (head,) = (each for each in draft_of(llm).modules() if isinstance(each, LogitsProcessor))
     logits = []
-    with head.register_forward_hook(lambda _, inputs, output: logits.append(output.clone())):
+    with (
+        target.register_forward_pre_hook(forget_earlier_chunks, with_kwargs=True),
+        head.register_forward_hook(lambda _, inputs, output: logits.append(output.clone())),
+    ):
         return Run(generate(llm, tokens, 3), logits[0])
 
 
@@ -68,7 +83,7 @@ def zero_the_drafts_kv(engine, files):
 def check_draft(model, store, draft):
     """After a restart, a hit answers and drafts as an uncached run does, unless its KV is zeros."""
     with running_llm(model, store, speculative_config=draft) as cold:
-        blocks = -(-96 // cold.alignment)
+        blocks = max(96 // cold.alignment, 2)
         prompts = [prompt(blocks * cold.alignment + 5, seed) for seed in range(2)]
         assert cold.ask(prompts[0], 1)[1] == 0
         sound_files = set(block_files(store))
@@ -78,7 +93,10 @@ def check_draft(model, store, draft):
         expected = [run(uncached, tokens) for tokens in prompts]
     with running_llm(model, store, speculative_config=draft) as restarted:
         sound, zeroed = (run(restarted.llm, tokens) for tokens in prompts)
-        assert sum(f"hit external: {blocks}" in line for line in restarted.log) == 2
+        hits = re.findall(r"hit external: (\d+)", "\n".join(restarted.log))
+        # With any draft, older releases keep a hybrid's last state one block sooner.
+        least = blocks - restarted.core.scheduler.kv_cache_config.has_mamba_layers
+        assert len(hits) == 2 and all(least <= int(each) <= blocks for each in hits)
     assert sound.answer.matches(expected[0].answer) and sound.drafts_like(expected[0])
     assert zeroed.answer.matches(expected[1].answer) and not zeroed.drafts_like(expected[1])
 
@@ -159,13 +177,21 @@ if not flag("vllm", "drafts_misplace_states"):  # Those releases refuse a hybrid
 
     @pytest.mark.full
     @pytest.mark.usefixtures("patched")
-    @pytest.mark.parametrize(("kind", "window"), [("gated delta", WINDOW), ("kimi k3", None)])
-    def test_a_hybrids_draft_is_restored_beside_its_states(model_of, store, tmp_path, kind, window):
-        model, directory = model_of(kind), tmp_path / "draft"
-        if kind == "kimi k3":
-            check_draft(model, store, make_latent_draft(directory, model))
-        else:
-            check_draft(model, store, make_parallel_draft(directory, model, "dflash", window))
+    def test_a_hybrids_draft_is_restored_beside_its_states(model_of, store, tmp_path):
+        model = model_of("gated delta")
+        check_draft(model, store, make_parallel_draft(tmp_path / "draft", model, "dflash", WINDOW))
+
+
+_KIMI_K3 = Path(vllm.__file__).parent / "models/kimi_k3/nvidia/model.py"
+if _KIMI_K3.exists() and re.search(
+    r"class KimiLinearForCausalLM\([^)]*Eagle3", _KIMI_K3.read_text()
+):
+
+    @pytest.mark.full
+    @pytest.mark.usefixtures("patched")
+    def test_kimi_k3s_draft_with_latents_is_restored(model_of, store, tmp_path):
+        model = model_of("kimi k3")
+        check_draft(model, store, make_latent_draft(tmp_path / "draft", model))
 
 
 if is_needed("connector", "keep_draft_windows"):

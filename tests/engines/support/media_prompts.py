@@ -49,7 +49,7 @@ PROMPTS = {
     "qwen3-omni video": MediaPrompt("qwen3-omni", QWEN_VIDEO, lambda n: {"video": clip(n)}),
     # Only the sound differs, whose tokens are interleaved with those of the frames.
     "qwen3-omni audio in video": MediaPrompt(
-        "qwen3-omni",
+        "qwen3-omni without deepstack",
         QWEN_VIDEO,
         lambda n: {"video": clip(0), "audio": sound(n, seconds=2)},
         {"use_audio_in_video": True},
