@@ -3,6 +3,7 @@
 import pytest
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolTransfer
+from sglang.srt.runtime_context import get_context
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from tests.sglang.launching import log_of_failed, serve
@@ -10,7 +11,7 @@ from ucm_adapt.compat.matrix import flag
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.sglang.runtime.launch import Resolved
 from ucm_adapt.sglang.runtime.pool_records import kind_in
-from ucm_adapt.sglang.startup.pool_support import refused_pools
+from ucm_adapt.sglang.startup.pool_support import refused_pools, require_current_states
 from ucm_adapt.sglang.storage.transfers import Kind
 from ucm_adapt.store import StoreConfig
 
@@ -63,6 +64,17 @@ def test_a_built_cache_is_refused_for_what_the_flags_did_not_predict(model):
     assert refused_pools(config, ON_A_GPU, memory_only) == []
     (line,) = refused_pools(config, ON_A_GPU, memory_only, is_replicated=True)
     assert "in the pipeline Cache alone" in line
+
+
+def test_a_draft_that_replays_states_needs_the_extra_buffer():
+    def require(strategy):
+        flags = {"enable_linear_replayssm_spec": True, "mamba_radix_cache_strategy": strategy}
+        with get_context().override_server_args(**flags):
+            require_current_states(SpeculativeAlgorithm.EAGLE)
+
+    require("extra_buffer")
+    with pytest.raises(UnsupportedError, match="--mamba-radix-cache-strategy extra_buffer"):
+        require("no_buffer")
 
 
 def test_a_sidecar_is_of_the_kind_of_the_pool_that_it_follows():

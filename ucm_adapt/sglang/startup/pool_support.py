@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from sglang.srt import runtime_context
 from sglang.srt.configs.model_config import AttentionArch, is_deepseek_dsa, is_deepseek_v4
 
 from ucm_adapt.compat.matrix import flag
 from ucm_adapt.sglang.runtime.drafts import uses_draft_model
-from ucm_adapt.sglang.runtime.refusals import LEAVE_OUT, cannot_cache
+from ucm_adapt.sglang.runtime.refusals import LEAVE_OUT, cannot_cache, refusal
 
 if TYPE_CHECKING:
     from sglang.srt.configs.model_config import ModelConfig
@@ -79,6 +80,19 @@ def refused_pools(
         ): (is_replicated_mla or is_replicated) and not store.is_shared,
     }
     return [cannot_cache(*feature) for feature, is_used in refused.items() if is_used]
+
+
+def require_current_states(speculation: SpeculativeAlgorithm) -> None:
+    """Refuses a pool of states if a draft can leave accepted tokens in a ring beside the state.
+
+    With `extra_buffer`, SGLang folds them into every state that it keeps. With `no_buffer` it keeps
+    a finished request's own state, as it is.
+    """
+    setting = runtime_context.get_context().config_leaf
+    replays = uses_draft_model(speculation) and setting("enable_linear_replayssm_spec")
+    if replays and setting("mamba_radix_cache_strategy") == "no_buffer":
+        remedy = "pass --mamba-radix-cache-strategy extra_buffer"
+        raise refusal("--enable-linear-replayssm-spec with the strategy no_buffer", remedy)
 
 
 def _is_known(algorithm: SpeculativeAlgorithm) -> bool:

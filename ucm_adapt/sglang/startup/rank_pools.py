@@ -12,7 +12,7 @@ from ucm_adapt.sglang.runtime.drafts import draft_runners
 from ucm_adapt.sglang.runtime.pool_records import DRAFTS_WITH_HEADS, STATES, PoolRecord, record_of
 from ucm_adapt.sglang.runtime.refusals import refusal
 from ucm_adapt.sglang.shards import Place, Shard
-from ucm_adapt.sglang.startup import support
+from ucm_adapt.sglang.startup import pool_support, support
 from ucm_adapt.sglang.storage.transfers import KV, Kind, Pool
 
 if TYPE_CHECKING:
@@ -77,6 +77,8 @@ class RankPools:
         )
         if heads is not None and has_equal_scales and are_alike:
             self._replicas = place.tensor_ranks * heads.held // heads.total
+        if STATES in hosts:
+            pool_support.require_current_states(scheduler.spec_algorithm)
         for name, host in hosts.items():
             self.add(name, host)
 
