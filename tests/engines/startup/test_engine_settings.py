@@ -170,11 +170,11 @@ def test_another_revision_of_remote_code_does_not_share(template):
 @pytest.mark.parametrize("name", TABLE.variables)
 def test_a_keyed_variable_splits_the_namespace_only_when_it_is_on(template, monkeypatch, name):
     config = template.configure(connector({}), {"model_config.quantization": "awq"})
-    # With this backend, every keyed variable has an effect.
-    ranks = [{"attention_backends": ["ROCM_AITER_FA"]}]
+    # With this backend and an indexer, every keyed variable has an effect.
+    ranks = [{"attention_backends": ["ROCM_AITER_FA"], "indexer": {}}]
     for value, is_on in (("0", False), (TABLE.variables[name], False), ("1", True)):
         monkeypatch.setenv(name, value)
-        assert bool(engine_settings.namespace_fields(config, ranks)) == is_on
+        assert (name in engine_settings.namespace_fields(config, ranks)["settings"]) == is_on
 
 
 @pytest.mark.usefixtures("patched")

@@ -33,14 +33,14 @@ def _state_page(spec: MambaSpec) -> StatePage:
 
 
 def _attention_page(spec: AttentionSpec) -> Page:
-    size, states = _size(spec), _states(spec)
-    if not 0 < states <= spec.block_size or spec.block_size % states:
-        raise refusal(f"a model that keeps {states} entries for {spec.block_size} tokens")
+    size, entries = _size(spec), _entries(spec)
+    if not 0 < entries <= spec.block_size or spec.block_size % entries:
+        raise refusal(f"a model that keeps {entries} entries for {spec.block_size} tokens")
     return Page(
         heads=spec.num_kv_heads,
         tokens=spec.block_size,
         size=size,
-        tokens_per_state=spec.block_size // states,
+        tokens_per_entry=spec.block_size // entries,
         head_slots=_head_slots(spec),
         used_padding=spec.page_size_bytes - size if _may_use_padding(spec) else 0,
     )
@@ -48,12 +48,14 @@ def _attention_page(spec: AttentionSpec) -> Page:
 
 def _size(spec: AttentionSpec) -> int:
     """The bytes of the page without its padding, but with any scales."""
-    if not flag("vllm", "has_num_head_slots"):  # Their "real" size leaves out per-token scales.
+    if not flag("vllm", "has_num_head_slots"):
+        # In these releases, `real_page_size_bytes` leaves out per-token scales.
         return int(spec.unpadded_page_size_bytes)
     return int(spec.real_page_size_bytes)
 
 
-def _states(spec: AttentionSpec) -> int:
+def _entries(spec: AttentionSpec) -> int:
+    """How many entries a page has for each head. vLLM calls them states."""
     if flag("vllm", "has_tokens_per_state"):
         return int(spec.num_states)
     return int(spec.storage_block_size)

@@ -44,7 +44,7 @@ class Layer:
     @property
     def is_compressed(self) -> bool:
         """Whether the layer keeps one entry for several tokens."""
-        return isinstance(self.page, Page) and self.page.tokens_per_state > 1
+        return isinstance(self.page, Page) and self.page.tokens_per_entry > 1
 
     @property
     def block_tokens(self) -> int:

@@ -123,7 +123,8 @@ def _layer(
     name: str, spec: KVCacheSpec, manager: type, dcp_size: int, *, is_prefix_cacheable: bool
 ) -> Layer:
     kind = managers.kind_of(manager, name)
-    # After a hit, a ring starts empty, and vLLM computes such a window again.
+    # Only two kinds can resume without stored KV: a ring is empty wherever a hit can end, and vLLM
+    # refills an uncached sliding window by computing the hit's last tokens again.
     if not is_prefix_cacheable and kind not in (Kind.RING, Kind.SLIDING_WINDOW):
         raise refusal(f"a model with KV that vLLM keeps out of its prefix cache ({name})")
     return Layer(
@@ -147,7 +148,10 @@ def _packing(spec: KVCacheSpec) -> str:
 
 
 def _is_indexer(spec: KVCacheSpec) -> bool:
-    """Not every indexer declares its role, but each has MLA's spec without being MLA."""
+    """Whether the layer is an indexer's cache, which uses `MLAAttentionSpec` for its one vector.
+
+    Not every indexer declares its role. So any user of that spec counts, unless it is MLA itself.
+    """
     if not isinstance(spec, MLAAttentionSpec):
         return False
     return (flag("vllm", "has_cache_role") and spec.cache_role == "indexer") or not _is_latent(spec)

@@ -133,7 +133,8 @@ def _has_draft(ranks: Sequence[Handshake]) -> bool:
 
 
 def _keeps_states_inside_blocks(engine: Scheduler, groups: Groups) -> bool:
-    # DCP lengthens attention's blocks alone, so vLLM then keeps states inside those.
+    # Under DCP, an attention block spans more tokens than a state's block. vLLM can then keep a
+    # state in the middle of an attention block, where none of our hits can end.
     is_lengthened = engine.dcp_world_size > 1
     return any(
         engine.hash_block_size < (groups.alignment if is_lengthened else group.block_tokens)

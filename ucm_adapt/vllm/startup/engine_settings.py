@@ -27,6 +27,7 @@ _INDEXER_SETTINGS = (
     "AttentionConfig.indexer_sparse_logits",
     "AttentionConfig.use_fp4_indexer_cache",
     "CacheConfig.swa_bounded_replay",
+    "VLLM_ROCM_USE_AITER_MOE_A4W4_DSV4",
 )
 
 

@@ -25,7 +25,7 @@ class Page:
     heads: int
     tokens: int
     size: int  # In bytes, with any scales, and without padding.
-    tokens_per_state: int = 1  # Compressed KV has one entry, or "state", for several tokens.
+    tokens_per_entry: int = 1  # Compressed KV has one entry for several tokens.
     head_slots: int | None = None  # The length of the heads' axis, if that is not `heads`.
     used_padding: int = 0  # The bytes after `size` in which kernels may keep a part of the KV.
 
@@ -77,7 +77,7 @@ def layer_layout(view: View, page: Page, blocks: int) -> LayerLayout:
     which can be smaller. A page of 48 tokens is then, for example, 3 kernel blocks of 16.
     """
     refuse = functools.partial(_refusal, view)
-    slots, states = page.head_slots or page.heads, page.tokens // page.tokens_per_state
+    slots, entries = page.head_slots or page.heads, page.tokens // page.tokens_per_entry
     if len(view.shape) == 3 and slots == 1:  # Older releases give MLA no axis for heads.
         (count, *rest_of_shape), (step, *rest_of_strides) = view.shape, view.strides
         view = replace(view, shape=(count, 1, *rest_of_shape), strides=(step, 0, *rest_of_strides))
@@ -86,9 +86,9 @@ def layer_layout(view: View, page: Page, blocks: int) -> LayerLayout:
     if len(view.shape) != 4 or 0 in view.shape:
         raise refuse("expected [blocks, heads, tokens, channels]")
     kernel_blocks, heads, tokens, channels = view.shape
-    split, rest = divmod(states, tokens)
+    split, rest = divmod(entries, tokens)
     if rest or kernel_blocks != blocks * split or heads != slots:
-        raise refuse(f"expected {blocks} blocks of {slots} heads and {states} tokens")
+        raise refuse(f"expected {blocks} blocks of {slots} heads and {entries} tokens")
     if split * heads * tokens * channels * view.element_size != page.size:
         raise refuse(f"expected {page.size} bytes a block")
 
@@ -111,9 +111,10 @@ def layer_layout(view: View, page: Page, blocks: int) -> LayerLayout:
     offsets = itertools.product(*(range(0, step * n, step) for step, n, _ in reversed(axes)))
     fragments = [Fragment(view.address + sum(at), run, steps[0] * split) for at in offsets]
     layout = LayerLayout(fragments, f"{view.dtype} {order}", named_axes)
-    if page.tokens_per_state > 1:
+    if page.tokens_per_entry > 1:
         layout = LayerLayout(fragments, f"{layout.description} for {page.tokens} tokens")
-    # A view that shows the kernel's blocks also shows where in the padded page they lie.
+    # A view of whole pages hides where the kernel's blocks lie in them, so the padding is copied
+    # too. A view that is split into those blocks has their true addresses.
     return _with_padding(layout, view, page) if page.used_padding and split == 1 else layout
 
 

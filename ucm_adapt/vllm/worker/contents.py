@@ -107,7 +107,8 @@ class PageContents:
         ]
         if all(layers[name].is_replicated for name in attention):
             return self._tp_size
-        # Beside layers with heads, MLA counts as unshared, because stored shards are numbered so.
+        # An MLA layer has no QKV projection, so a group that mixes it with other attention gives 1.
+        # Ranks could share more there, but that would renumber the shards that are already stored.
         return math.gcd(*map(self._copies, attention))
 
     def _copies(self, name: str) -> int:

@@ -100,12 +100,12 @@ def test_a_state_that_is_not_understood_is_refused(shape, strides, reason):
         state_layout([View("layer", BASE, shape, strides, "int8", 1)], STATE, 5)
 
 
-def compressed_view(blocks, states, stride):
-    return View("layer", BASE, (blocks, 1, states, 10), (stride, stride, 10, 1), "uint8", 1)
+def compressed_view(blocks, entries, stride):
+    return View("layer", BASE, (blocks, 1, entries, 10), (stride, stride, 10, 1), "uint8", 1)
 
 
 def test_a_compressed_page_is_copied_with_the_padding_that_kernels_use():
-    page = Page(1, 256, 640, tokens_per_state=4, used_padding=128)
+    page = Page(1, 256, 640, tokens_per_entry=4, used_padding=128)
     layout = layer_layout(compressed_view(5, 64, 2000), page, 5)
     assert layout.fragments == [(BASE, 768, 2000)]
     assert layout.description == "uint8 N64 C10 for 256 tokens padded to 768"
@@ -114,6 +114,6 @@ def test_a_compressed_page_is_copied_with_the_padding_that_kernels_use():
 
 
 def test_a_view_of_the_kernels_blocks_shows_which_bytes_are_padding():
-    page = Page(1, 256, 640, tokens_per_state=4, used_padding=128)
+    page = Page(1, 256, 640, tokens_per_entry=4, used_padding=128)
     layout = layer_layout(compressed_view(10, 32, 384), page, 5)
     assert layout.fragments == [(BASE, 320, 768), (BASE + 384, 320, 768)]
