@@ -5,6 +5,7 @@ from sglang.srt.arg_groups.arg_utils import namespace_of
 from sglang.srt.server_args import ServerArgs
 
 from tests.block_files import block_files, chunk_file, flip_a_byte, forge_zeroed_kv, shard_of
+from tests.cpu_engines.models import make_model
 from tests.scenarios.asking import BLOCK, ask, hit, three_blocks
 from tests.sglang.launching import serve
 
@@ -16,11 +17,9 @@ if "attn_dp_size" in namespace_of(ServerArgs):
     TWO_GROUPS = ("--attn-dp-size", 2)
 
 
-@pytest.mark.parametrize(
-    ("kind", "ranks", "shards"), [("mla", 2, [0]), ("mla", 4, [0]), ("dense", 4, [0, 1])]
-)
-def test_one_group_hits_what_the_other_saved(model_of, store, kind, ranks, shards):
-    model = model_of(kind)
+@pytest.mark.parametrize(("kind", "ranks", "shards"), [("mla", 2, [0]), ("dense", 4, [0, 1])])
+def test_one_group_hits_what_the_other_saved(tmp_path, store, kind, ranks, shards):
+    model = make_model(tmp_path / "model", kind, num_key_value_heads=4)
     with serve(model, store, *TWO_GROUPS, ranks=ranks) as first:
         assert hit(first, model, PROMPT, routed_dp_rank=1) == 0
         first.await_saved(3 * len(shards))

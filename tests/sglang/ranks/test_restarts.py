@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.block_files import block_files, chunk_file, flip_a_byte, forge_zeroed_kv, shard_of
+from tests.cpu_engines.models import make_model
 from tests.scenarios.asking import BLOCK, ask, hit, three_blocks
 from tests.sglang.ranks.launches import cases
 
@@ -17,8 +18,9 @@ def logged_hits(server):
 
 
 @pytest.mark.parametrize("launch", cases(quick=("stages", "prefill context", "decode context")))
-def test_a_restart_hits_and_each_shard_counts(launch, store, model_of):
-    model = model_of(launch.kind)
+def test_a_restart_hits_and_each_shard_counts(launch, store, tmp_path):
+    # On a CPU, SGLang gives empty heads to the ranks beyond the model's number of them.
+    model = make_model(tmp_path / "model", launch.kind, num_key_value_heads=4)
     with launch.serve(model, store) as first:
         assert hit(first, model, PROMPT) == 0
         first.await_saved(3 * len(launch.shards))
