@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig, PoolTransfer
     from sglang.srt.mem_cache.hiradix_cache import HiRadixCache
     from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
+    from sglang.srt.mem_cache.pool_host.group import HostPoolGroup
     from sglang.srt.mem_cache.radix_cache import RadixCache, TreeNode
     from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
     from sglang.srt.model_executor.model_runner import ModelRunner
@@ -236,7 +237,8 @@ def save_every_ranks_draft(
     from ucm_adapt.sglang.runtime.pool_records import DRAFTS_WITH_HEADS, has_heads
 
     if events.has_backend() and transfer.name in DRAFTS_WITH_HEADS:
-        return has_heads(self.mem_pool_host.entry_map[transfer.name].host_pool) or wrapped()
+        group: HostPoolGroup = self.mem_pool_host
+        return has_heads(group.entry_map[transfer.name].host_pool) or wrapped()
     return wrapped()
 
 
