@@ -14,8 +14,8 @@ from dataclasses import dataclass, replace
 from ucm_adapt.chain import chunk_size
 from ucm_adapt.hits import StoredBlocks
 
-# Beside compressed KV, a window's whole chunks end this far apart. DeepSeek V4's windows take 23 MB
-# wherever they are saved, which is as much as its compressed KV takes for so many tokens.
+# A model with compressed KV has its sliding windows saved once in so many tokens, and not with each
+# chunk. One copy of DeepSeek V4's windows takes 23 MB, and so do 4,096 tokens of its compressed KV.
 COMPRESSED_WINDOW_TOKENS = 4096
 _FAR_INTO_A_REQUEST = 1 << 30
 
@@ -167,7 +167,8 @@ def in_chunks(groups: Sequence[Group], chunk_tokens: int) -> Groups:
     is_compressed = any(group.is_compressed for group in groups)
 
     def chunk_blocks(group: Group) -> int:
-        # A window's chunk holds just the window, and the workers make room for `size` tokens.
+        # A chunk can span more tokens than `size`, if it holds only a short window at their end.
+        # It must not hold more, since the workers' buffers are of that size.
         if is_compressed and group.kind is GroupKind.SLIDING_WINDOW and group.window_tokens <= size:
             return chunk_size(COMPRESSED_WINDOW_TOKENS, size) // group.block_tokens
         return size // group.block_tokens

@@ -128,8 +128,10 @@ class Lookups:
         if lookup.slowest_round_s:
             self._lookups_are_quick = lookup.slowest_round_s <= QUICK_LOOKUP_S
         self._saves.skip_stored(request, lookup.stored_blocks, lookup.hit)
+        # The prompt shares more with a stored one than it can load, for lack of a window where the
+        # two diverge. Once it has saved that window, the next prompt with this prefix loads it all.
         if lookup.hit < lookup.full_attention_hit:
-            self._saves.add_missing_window(request, lookup.full_attention_hit)
+            self._saves.add_tail(request, lookup.full_attention_hit)
         self._count(lookup)
         older = request.lookup.in_format_1
         if error := lookup.error or (older and older.result and older.result.error):

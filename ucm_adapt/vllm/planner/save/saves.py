@@ -136,8 +136,8 @@ class Saves:
         request.save.windows.add_hit(hit)
         request.save.has_gap = False
 
-    def add_missing_window(self, request: RequestState, tokens: int) -> None:
-        """The request leaves a stored prompt at `tokens`, so others are likely to leave there."""
+    def add_tail(self, request: RequestState, tokens: int) -> None:
+        """Has the request save whatever a hit that ends at `tokens` still lacks."""
         request.save.ends.add_tail(tokens)
 
     def skip_to(self, request: RequestState, group: Group, position: int) -> None:
