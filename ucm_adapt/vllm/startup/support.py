@@ -111,6 +111,26 @@ def require_supported_layers(config: VllmConfig) -> None:
             raise refusal(f"a model whose prompt attends both ways ({name})")
         if has_own_groups and isinstance(layer, (RSWAAttention, StaticSinkAttention)):
             raise refusal(f"a model with {type(layer).__name__} layers ({name})")
+    _require_replayed_windows(config)
+
+
+def _require_replayed_windows(config: VllmConfig) -> None:
+    """Where DeepSeek V4.1 cannot replay, as on some AMD GPUs, vLLM caches its windows instead.
+
+    But the flag can still make its last layers skip most of a prompt, which leaves those unfilled.
+    """
+    if not flag("vllm", "has_replay_start") or not config.cache_config.swa_bounded_replay:
+        return
+    if config.model_config.hf_config.model_type not in ("deepseek_v41", "deepseek_v41_text"):
+        return
+    from vllm.v1.attention.backends.mla.sparse_swa import DeepseekV4SWACache
+
+    for layer in config.compilation_config.static_forward_context.values():
+        if isinstance(layer, DeepseekV4SWACache) and not layer.bounded_replay:
+            raise UnsupportedError(
+                "vLLM cannot replay this model's sliding window here, and may not compute all of "
+                "it either: add --no-swa-bounded-replay"
+            )
 
 
 def require_fixed_scales(model: torch.nn.Module, config: ModelConfig) -> None:
