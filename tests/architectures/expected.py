@@ -18,19 +18,6 @@ class Verdict(NamedTuple):
 
 # Maps (outcome, reason) to {architecture: a substring that its error message must contain}.
 EXPECTED = {
-    (REFUSED, "An indexer cache"): dict.fromkeys(
-        [
-            "DeepseekV32ForCausalLM",
-            "Glm5NextForConditionalGeneration",
-            "GlmMoeDsaForCausalLM",
-            "HYV4ForCausalLM",
-            "Qwen4ExpForCausalLM",
-            "Qwen4ExpForConditionalGeneration",
-            "Qwen4MoeForConditionalGeneration",
-        ],
-        "indexer cache",
-    ),
-    (REFUSED, "KV of the type `fp8_ds_mla`"): {"DeepseekV4ForCausalLM": "fp8_ds_mla"},
     (REFUSED, "A diffusion model"): {"DiffusionGemmaForBlockDiffusion": "a diffusion model"},
     (REFUSED, "An encoder-decoder model"): {"WhisperForConditionalGeneration": "encoder-decoder"},
     (REFUSED, "Bidirectional attention over the prompt"): {
@@ -40,19 +27,25 @@ EXPECTED = {
         "Dots3NoteForCausalLM": "failed to be inspected",
         "ErgoForCausalLM": "needs DeepGEMM",
         "FlintForCausalLM": "'flashinfer'",
+        "Glm5NextForConditionalGeneration": "hc_pre_fused_cpu",
         "HYV4VLForConditionalGeneration": "does not support `--runner generate`",
-        "KimiLinearForCausalLM": "'cutlass'",
-        "MiniMaxM3SparseForConditionalGeneration": "'cutlass'",
+        "MiniMaxM3SparseForConditionalGeneration": "No Unquantized MoE backend",
         "MuseSparkForConditionalGeneration": "'flashinfer'",
+        "Qwen4ExpForCausalLM": "QSA CUDA compression",
+        "Qwen4ExpForConditionalGeneration": "QSA CUDA compression",
+        "Qwen4MoeForConditionalGeneration": "QSA CUDA compression",
     },
     (COULD_NOT_RUN, "vLLM expects settings or weights that transformers does not save"): {
         "CohereAsrForConditionalGeneration": "'transf_decoder'",
         "CohereAsrV2ForConditionalGeneration": "has no processor_config.json",
+        "DeepseekV4ForCausalLM": "'hc_head.hc_base'",
         "Ernie4_5_VLMoeForConditionalGeneration": "'embed_dim'",
+        "HYV4ForCausalLM": "were not initialized",
         "Inkling2ForConditionalGeneration": "is invalid for input",
         "Inkling2LoopForConditionalGeneration": "with a loop_config",
         "InklingForCausalLM": "'use_embed_norm'",
         "InklingForConditionalGeneration": "'use_embed_norm'",
+        "KimiLinearForCausalLM": "block_sparse_moe.down_proj",
         "Molmo2ForConditionalGeneration": "'vit_config'",
         "Nemotron3_5TranscribeForConditionalGeneration": "'preprocessor'",
         "NemotronH_Omni_Reasoning_V3": "'patch_size'",

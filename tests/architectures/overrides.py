@@ -20,6 +20,8 @@ _INDEXER = {
     "indexer_budget": 32,
     "indexer_compress_ratio": 4,
 }
+# The layout of an indexer's page fixes the size of its keys.
+_SPARSE_MLA = _BIASED_ROUTER | {"index_head_dim": 128, "index_topk": 32, "first_k_dense_replace": 2}
 # The last two layers read the KV of the two before them.
 _SHARED_KV = {
     "layer_types": ["sliding_attention"] + ["sliding_attention", "full_attention"] * 2,
@@ -67,11 +69,13 @@ OVERRIDES = {
     },
     "DeepseekV2ForCausalLM": {"n_group": 1, "topk_group": 1, "num_experts_per_tok": 2},
     "DeepseekV3ForCausalLM": _BIASED_ROUTER,
+    "DeepseekV32ForCausalLM": _SPARSE_MLA,
     "DeepseekV4ForCausalLM": {
         "head_dim": 512,
         "index_head_dim": 128,
         "o_groups": 2,
         "o_lora_rank": 32,
+        "max_position_embeddings": 2048,
     },
     "DiffusionGemmaForBlockDiffusion": _text(
         {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64}
@@ -112,12 +116,14 @@ OVERRIDES = {
     "Glm5NextForConditionalGeneration": _text(
         _BIASED_ROUTER
         | {
+            "max_position_embeddings": 4096,
             "mhc": True,
             "mla_use_nope": True,
             "indexer_rope_interleave": True,
             "num_nextn_predict_layers": 0,
         }
     ),
+    "GlmMoeDsaForCausalLM": _SPARSE_MLA,
     "GlmOcrForConditionalGeneration": _text(_HALF_ROTARY),
     "Granite4VisionForConditionalGeneration": {
         "deepstack_layer_map": [[-1, 0]],
@@ -133,6 +139,7 @@ OVERRIDES = {
     },
     "HrmTextForCausalLM": {"num_layers_per_stack": None, "num_hidden_layers": 1},
     "InklingForConditionalGeneration": {"vision_config.n_layers": 4, "vision_config.patch_size": 4},
+    "KimiLinearForCausalLM": {"mla_use_nope": True},
     "Lfm2ForCausalLM": _CONVOLUTIONS,
     "Lfm2MoeForCausalLM": {"layer_types": _CONVOLUTIONS["layer_types"]},
     "Lfm2VlForConditionalGeneration": _text(_CONVOLUTIONS),
@@ -203,13 +210,19 @@ _WITH_TOWERS = {"language_model_only": False, "skip_mm_profiling": True}
 # Extra arguments for `LLM`, in the starts both with and without ucm-adapt. A few models run only
 # in bfloat16.
 LAUNCHES = {
+    "DeepseekV32ForCausalLM": {"block_size": 64},
+    "DeepseekV4ForCausalLM": {"block_size": 256, "max_model_len": 2048},
     "ErgoForCausalLM": {"skip_tokenizer_init": True},
+    "Glm5NextForConditionalGeneration": {"block_size": 64, "max_model_len": 4096},
+    "GlmMoeDsaForCausalLM": {"block_size": 64},
+    "HYV4ForCausalLM": {"block_size": 64},
     "Inkling2ForConditionalGeneration": {"tokenizer_mode": "hf", "dtype": "bfloat16"},
     "InklingForCausalLM": {"tokenizer_mode": "hf", "dtype": "bfloat16"},
     "InklingForConditionalGeneration": {"tokenizer_mode": "hf", "dtype": "bfloat16"},
     # On a CPU, the expert router has one weight under two names. vLLM's check for unloaded weights
     # would report the second name as missing.
     "LagunaForCausalLM": {"model_loader_extra_config": {"enable_weights_track": False}},
+    "MiniMaxM3SparseForConditionalGeneration": {"block_size": 128},
     "MuseSparkForConditionalGeneration": {"dtype": "bfloat16"},
     "Qwen3ASRForConditionalGeneration": _WITH_TOWERS,
     "Qwen3OmniMoeThinkerForConditionalGeneration": _WITH_TOWERS,
