@@ -69,6 +69,17 @@ def test_a_huge_model_on_many_ranks_takes_little_memory_and_counts_a_head_once(t
 
 
 @pytest.mark.full
+def test_context_parallelism_divides_a_ranks_bytes_and_not_the_stores(tmp_path):
+    model = most_served.write_config(most_served.named("DeepSeek V3.1"), tmp_path)
+
+    verdict = verdict_of(model, "-tp", 8, "--decode-context-parallel-size", 4)
+
+    latent_bytes = 61 * (512 + 64) * 2
+    (cache,) = verdict["caches"]
+    assert (cache["stored_bytes"], cache["rank_bytes"]) == (latent_bytes, latent_bytes / 4)
+
+
+@pytest.mark.full
 def test_a_flag_is_refused_in_the_words_of_a_real_start(model, store, patched):
     with pytest.raises(UnsupportedError) as real:
         configure(model, ucm(store), runner="pooling")

@@ -196,9 +196,12 @@ def _leave_out_hardware() -> None:
     wrap("psutil:virtual_memory", lambda read: read()._replace(available=_HOST_BYTES))
     answer("sglang.srt.mem_cache.pool_host.base:host_memory_budget_bytes", _HOST_BYTES)
     answer("sglang.srt.utils.common:get_nvgpu_memory_capacity", torch.cuda.mem_get_info()[1] >> 20)
+    answer("sglang.srt.utils.device:is_confidential_compute", False)
     answer("sglang.kernels.jit.utils.compile.loader:load_jit", StandIn())
     wrap(f"{_SCHEDULER}.init_all_attention_backends", _name_attention_backends)
     leave_out(
+        # It reads the signature of a kernel, which is a stand-in.
+        "sglang.srt.arg_groups.model_overrides.kimi_k3:_require_kimi_k3_cutedsl_dcp_support",
         "sglang.srt.distributed.device_communicators.mooncake_transfer_engine:"
         "maybe_init_shared_mooncake_transfer_engine",
         "sglang.srt.managers.scheduler:configure_scheduler_process",

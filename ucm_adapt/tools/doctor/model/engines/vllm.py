@@ -117,14 +117,22 @@ class VllmStart:
         """Takes the place of the step in which a worker allocates its KV and builds a connector."""
         from ucm_adapt.vllm.layers import specs
         from ucm_adapt.vllm.startup import support
+        from ucm_adapt.vllm.transfer.ranks import RankGrid
 
         config, parallel = self._config, self._config.parallel_config
         support.require_supported_launch(config, kv_cache_config)
         support.require_supported_layers(config)
         support.require_fixed_scales(worker.get_model(), config.model_config)
-        contents, ranks = _page_contents(worker), support.ranks_of_a_model(parallel)
-        for layers in specs.layers_by_group(kv_cache_config, parallel.decode_context_parallel_size):
-            self._groups.append((layers, ranks // contents.replicas(layers)))
+        contents = _page_contents(worker)
+        grid = RankGrid(
+            parallel.tensor_parallel_size,
+            parallel.prefill_context_parallel_size,
+            parallel.decode_context_parallel_size,
+        )
+        for layers in specs.layers_by_group(kv_cache_config, grid.decode_context):
+            is_split = any(layer.token_shards > 1 for layer in layers.values())
+            equal = grid.with_equal_kv(0, contents.replicas(layers), splits_tokens=is_split)
+            self._groups.append((layers, grid.size // len(equal)))
 
     def _judge_groups(
         self, init: Callable[..., None], manager: KVCacheManager, *args: Any, **kwargs: Any

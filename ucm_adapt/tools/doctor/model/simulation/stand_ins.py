@@ -71,10 +71,11 @@ class _Module(ModuleType):
     __version__ = "999.0.0"
     __file__ = __file__
 
-    def __getattr__(self, name: str) -> StandIn:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("__"):
             raise AttributeError(name)
-        return StandIn()
+        # Only a real class can be named in an `except` clause.
+        return type(name, (Exception,), {}) if "Error" in name else StandIn()
 
 
 class _Finder(MetaPathFinder, Loader):
