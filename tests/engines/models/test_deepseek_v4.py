@@ -3,6 +3,7 @@
 import pytest
 import torch
 from vllm.models import deepseek_v4
+from vllm.v1.attention.backends.mla.sparse_swa import DeepseekV4SWACache
 
 from tests.block_files import block_files, flip_a_byte, forge_zeroed_kv, group_of
 from tests.cpu_engines.flagships import llm_args_of
@@ -111,6 +112,19 @@ if REPLAYING_KINDS:
             with running_llm(model, store, swa_bounded_replay=replays, **llm_args) as llm:
                 assert any("add --no-swa-bounded-replay" in line for line in llm.log) is replays
         assert len(list(store.glob("*/*/manifest.json"))) == 2
+
+    def test_v41_is_refused_where_it_is_told_to_replay_but_cannot(model_of, store, monkeypatch):
+        build = DeepseekV4SWACache.__init__
+
+        def build_as_on_some_amd_gpus(*args, **kwargs):
+            build(*args, **kwargs | {"bounded_replay": False})
+
+        monkeypatch.setattr(DeepseekV4SWACache, "__init__", build_as_on_some_amd_gpus)
+        with (
+            pytest.raises(UnsupportedError, match="add --no-swa-bounded-replay"),
+            running_llm(model_of("deepseek v4.1"), store, **llm_args_of("deepseek v4.1")),
+        ):
+            pass
 
     def test_v41_saves_after_a_replay_what_vllms_own_cache_would_keep(model_of, store):
         model, llm_args = model_of("deepseek v4.1"), llm_args_of("deepseek v4.1")
