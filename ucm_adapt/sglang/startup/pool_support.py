@@ -88,9 +88,9 @@ def require_current_states(speculation: SpeculativeAlgorithm) -> None:
     With `extra_buffer`, SGLang folds them into every state that it keeps. With `no_buffer` it keeps
     a finished request's own state, as it is.
     """
-    setting = runtime_context.get_context().config_leaf
-    replays = uses_draft_model(speculation) and setting("enable_linear_replayssm_spec")
-    if replays and setting("mamba_radix_cache_strategy") == "no_buffer":
+    context = runtime_context.get_context()
+    replays = uses_draft_model(speculation) and context.config_leaf("enable_linear_replayssm_spec")
+    if replays and context.config_leaf("mamba_radix_cache_strategy") == "no_buffer":
         remedy = "pass --mamba-radix-cache-strategy extra_buffer"
         raise refusal("--enable-linear-replayssm-spec with the strategy no_buffer", remedy)
 
