@@ -9,10 +9,19 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from vllm.config import SchedulerConfig
+    from vllm.config import ModelConfig, SchedulerConfig, SpeculativeConfig
     from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.request import Request
+
+
+def reads_past_its_window(model: ModelConfig) -> bool:
+    """Whether a token reads back to the start of its image, however long the sliding window is.
+
+    MLA's kernels do, as in DeepSeek V4 with vision, and a hit inside the image restores only the
+    window. The other kernels keep within the window, or treat a longer image as causal.
+    """
+    return bool(model.is_mm_prefix_lm and model.is_deepseek_mla)
 
 
 def item_split_at(request: Request, token: int) -> range | None:
@@ -37,7 +46,15 @@ def must_wait_after_hit(engine: Scheduler, request: Request, hit: int, tokens: i
     if not (keeps_items_whole and hit) or request.status == RequestStatus.RUNNING:
         return False
     item = item_split_at(request, hit + tokens)
-    longest_step: int = engine.max_num_scheduled_tokens
+    return item is not None and hit in item and item.stop - hit <= _longest_step(engine)
+
+
+def _longest_step(engine: Scheduler) -> int:
+    """The most tokens that one request gets in a step, even on an idle server."""
+    config: SchedulerConfig = engine.scheduler_config
+    speculation: SpeculativeConfig | None = engine.vllm_config.speculative_config
+    draft_slots = 0 if speculation is None else speculation.max_num_new_slots_for_drafting
+    limits = [engine.max_num_scheduled_tokens, config.max_num_batched_tokens - draft_slots]
     if config.long_prefill_token_threshold:
-        longest_step = min(longest_step, config.long_prefill_token_threshold)
-    return item is not None and hit in item and item.stop - hit <= longest_step
+        limits.append(config.long_prefill_token_threshold)
+    return int(min(limits))

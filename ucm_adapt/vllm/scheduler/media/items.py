@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ucm_adapt.keys import Medium
-from ucm_adapt.vllm.scheduler.media import elsewhere, settings
+from ucm_adapt.vllm.scheduler.media import bidirectional, elsewhere, settings
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, MultiModalConfig, VllmConfig
@@ -19,17 +19,14 @@ class MediaItems:
     def __init__(self, config: VllmConfig) -> None:
         self._config = config
         self._settings = settings.by_modality(config)
-        self._positions_follow_steps = _positions_follow_steps(config.model_config)
+        self._visual_obstacle = _visual_obstacle(config.model_config)
 
     def bypass_reason(self, request: Request) -> str | None:
         """Describes an item whose KV this server's keys cannot stand for, if there is one."""
         feature: MultiModalFeatureSpec
         for feature in request.mm_features:
-            if self._positions_follow_steps and feature.modality != "audio":
-                return (
-                    f"{feature.modality} input, whose positions under --video-pruning-rate depend "
-                    "on where a hit ends"
-                )
+            if self._visual_obstacle and feature.modality != "audio":
+                return f"{feature.modality} input, {self._visual_obstacle}"
         return elsewhere.bypass_reason(request, self._config)
 
     def of(self, request: Request) -> list[Medium]:
@@ -42,11 +39,20 @@ class MediaItems:
         return items
 
 
+def _visual_obstacle(model: ModelConfig) -> str | None:
+    """Why a hit could change the answer to a prompt with an image or a video, if it could."""
+    if _positions_follow_steps(model):
+        return "whose positions under --video-pruning-rate depend on where a hit ends"
+    if bidirectional.reads_past_its_window(model):
+        return "whose tokens read further back than the window that a hit restores"
+    return None
+
+
 def _positions_follow_steps(model: ModelConfig) -> bool:
     """Whether vLLM works out M-RoPE positions from the embeddings that each step reads.
 
-    It does so for images too, once pruning is on. It then misplaces the text after a video that a
-    hit has skipped, and takes an image for the rest of an earlier one that a hit has covered.
+    Once pruning is on, it does so for images as well as videos. If a hit skips a video, the text
+    after it gets wrong positions. If a hit ends between two images, the second one does.
     """
     media: MultiModalConfig | None = model.multimodal_config
     return media is not None and bool(media.is_multimodal_pruning_enabled() and model.uses_mrope)
