@@ -10,6 +10,7 @@ from ucm_adapt.compat.settings.launch import Outcome, judge, settings_of_datacla
 from ucm_adapt.compat.settings.table import Key
 from ucm_adapt.keys import digest
 from ucm_adapt.model.configs import portable
+from ucm_adapt.vllm.startup.speculation import has_draft, is_autoregressive
 
 if TYPE_CHECKING:
     from vllm.config import LoRAConfig, ModelConfig, VllmConfig
@@ -53,6 +54,10 @@ def namespace_fields(config: VllmConfig, ranks: Sequence[Mapping[str, Any]]) -> 
         ),
         "ModelConfig.code_revision": not _runs_remote_code(model),
         "ModelConfig.model_impl": model.model_impl == "transformers" and not _has_own_code(model),
+        # An autoregressive draft keeps the namespace that it had before we knew of this variable.
+        "VLLM_KIMI_K3_AUX_ATTN_RES_STREAM": (
+            not has_draft(config) or is_autoregressive(config.speculative_config)
+        ),
         **dict.fromkeys(_QUANTISATION_VARIABLES, model.quantization is None),
         **dict.fromkeys(_INDEXER_SETTINGS, not any("indexer" in rank for rank in ranks)),
     }
