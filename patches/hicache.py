@@ -43,7 +43,9 @@ if TYPE_CHECKING:
     from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
     from sglang.srt.model_executor.model_runner import ModelRunner
 
-_TAKEN_WITH_DCP = "mooncake"
+# With --dcp-size, SGLang accepts only the backends "file" and "mooncake". Ours is then attached
+# under the second name, to which SGLang passes places in the host pool, and not copies of pages.
+_BORROWED_NAME = "mooncake"
 
 
 @patch("sglang.srt.server_args:ServerArgs.add_cli_args")
@@ -100,7 +102,7 @@ def attach_by_name(
     """Build our backend when the launch names `ucm`, or upstream's module, which is not installed.
 
     SGLang can build a backend that it does not know only as a `dynamic` one. With --dcp-size it
-    takes only two names, so ours goes by the one that is also called by address.
+    refuses that too, so ours borrows a name that it accepts, and `build_under_dcp` builds ours.
     """
     from ucm_adapt.sglang.runtime.launch import resolved
 
@@ -108,7 +110,7 @@ def attach_by_name(
     if not settings.is_ours(storage_backend, extra):
         return wrapped()
     has_dcp = flag("sglang", "stores_decode_context") and resolved().decode_context_ranks > 1
-    name = _TAKEN_WITH_DCP if has_dcp else "dynamic"
+    name = _BORROWED_NAME if has_dcp else "dynamic"
     wrapped(storage_backend=name, storage_backend_extra_config=extra | settings.DYNAMIC)
     # A later request to change a HiCache policy has to give the name that is recorded here.
     self.storage_backend_type = storage_backend
@@ -121,7 +123,7 @@ def build_under_dcp(
 ) -> object:
     """Build our backend, and not the one whose name `attach_by_name` has borrowed."""
     extra = storage_config.extra_config or {}
-    if backend_name == _TAKEN_WITH_DCP and settings.is_ours("dynamic", extra):
+    if backend_name == _BORROWED_NAME and settings.is_ours("dynamic", extra):
         return wrapped(backend_name="dynamic")
     return wrapped()
 

@@ -39,7 +39,10 @@ class Place(NamedTuple):
         return row * self.tensor_ranks + self.tensor_rank
 
     def shard_of_states(self) -> Shard:
-        """The shard of a pool in which no two ranks are known to hold the same."""
+        """A shard that is this rank's alone, as recurrent states need.
+
+        It is also the safe choice for any other pool that two ranks are not known to hold alike.
+        """
         return Shard(self.rank, is_writer=True)
 
     def shard_of_heads(self, replicas: int) -> Shard:

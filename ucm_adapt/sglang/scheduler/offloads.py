@@ -59,10 +59,6 @@ class Offloads:
         return Backup(Path([elsewhere, offloaded], seed), start + tokens, Reason.END, tokens)
 
 
-# Either of these also spares the scheduler SGLang's hash of each page of the prompt, which no chunk
-# is named by.
-
-
 def offload_from_prefill_len(
     manager: DecodeKVCacheOffloadManager, request: Req, start: int
 ) -> None:
@@ -79,4 +75,6 @@ def offload_from_increment(manager: DecodeKVCacheOffloadManager, request: Req, s
     manager.offloaded_state[request] = OffloadedState(inc_len=increment)
 
 
+# Gives the manager a state for the request, from which it offloads the tokens from `start` on. For
+# a request without a state, it would also hash the whole prompt, page by page.
 _start_at = variant("sglang", offload_from_prefill_len, offload_from_increment)
