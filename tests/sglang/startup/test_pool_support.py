@@ -3,6 +3,7 @@
 import pytest
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolTransfer
+from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool, HybridLinearKVPool
 from sglang.srt.runtime_context import get_context
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
@@ -11,7 +12,11 @@ from ucm_adapt.compat.matrix import flag
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.sglang.runtime.launch import Resolved
 from ucm_adapt.sglang.runtime.pool_records import kind_in
-from ucm_adapt.sglang.startup.pool_support import refused_pools, require_current_states
+from ucm_adapt.sglang.startup.pool_support import (
+    refused_pools,
+    require_current_states,
+    require_indexer_pool,
+)
 from ucm_adapt.sglang.storage.transfers import Kind
 from ucm_adapt.store import StoreConfig
 
@@ -75,6 +80,16 @@ def test_a_draft_that_replays_states_needs_the_extra_buffer():
     require("extra_buffer")
     with pytest.raises(UnsupportedError, match="--mamba-radix-cache-strategy extra_buffer"):
         require("no_buffer")
+
+
+def test_an_indexer_that_has_no_host_pool_is_refused():
+    """SGLang's own classes of pool, as it nests them for a model with states. They hold nothing."""
+    hybrid = HybridLinearKVPool.__new__(HybridLinearKVPool)
+    hybrid.full_kv_pool = DSATokenToKVPool.__new__(DSATokenToKVPool)
+    require_indexer_pool(hybrid, ["kv", "mamba", "indexer"], "cuda")
+    require_indexer_pool(hybrid, ["kv", "mamba"], "npu")
+    with pytest.raises(UnsupportedError, match="indexer, for which this release"):
+        require_indexer_pool(hybrid, ["kv", "mamba", "draft_indexer"], "cuda")
 
 
 def test_a_sidecar_is_of_the_kind_of_the_pool_that_it_follows():

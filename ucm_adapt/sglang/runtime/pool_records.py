@@ -25,7 +25,7 @@ def name_of(pool: object) -> str:
     return str(getattr(pool, "value", pool))
 
 
-WINDOW, STATES = name_of(PoolName.SWA), name_of(PoolName.MAMBA)
+WINDOW, STATES, INDEXER = map(name_of, (PoolName.SWA, PoolName.MAMBA, PoolName.INDEXER))
 # The pools that SGLang can save on every rank, although it saves the model's KV on the first.
 DRAFTS_WITH_HEADS = (name_of(PoolName.DRAFT), name_of(PoolName.DRAFT_SWA))
 # The pools that have indices of their own: one for each component of SGLang's radix tree.
@@ -71,8 +71,8 @@ def is_of_draft(name: str) -> bool:
 def kind_in(transfer: PoolTransfer) -> Kind:
     """Returns the kind of a transfer's pool.
 
-    SGLang declares what a sidecar follows only once the backend is built, but does so again with
-    each transfer. Only a load of one that follows the KV leaves that out.
+    A sidecar has the kind of the pool that it follows. SGLang has not declared that pool when it
+    builds the backend, but names it in each transfer. If it names none, the sidecar follows the KV.
     """
     followed = name_of(transfer.indices_from_pool or transfer.name)
     kind = KINDS.get(followed, Kind.PAGES)

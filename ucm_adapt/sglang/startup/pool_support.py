@@ -6,6 +6,7 @@ actually built.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from sglang.srt import runtime_context
@@ -13,6 +14,7 @@ from sglang.srt.configs.model_config import AttentionArch, is_deepseek_dsa, is_d
 
 from ucm_adapt.compat.matrix import flag
 from ucm_adapt.sglang.runtime.drafts import uses_draft_model
+from ucm_adapt.sglang.runtime.pool_records import INDEXER, is_of_draft
 from ucm_adapt.sglang.runtime.refusals import LEAVE_OUT, cannot_cache, refusal
 
 if TYPE_CHECKING:
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
 
 _IN_THIS_RELEASE = "in this release of SGLang"
 _UPGRADE = "upgrade SGLang"
+# These classes of device pool hold an indexer's keys beside the KV. Not every release has them all.
+_POOLS_WITH_INDEXER_KEYS = ("DSATokenToKVPool", "DSAKVView", "QSATokenToKVPool")
 
 
 def refused_pools(
@@ -82,11 +86,26 @@ def refused_pools(
     return [cannot_cache(*feature) for feature, is_used in refused.items() if is_used]
 
 
-def require_current_states(speculation: SpeculativeAlgorithm) -> None:
-    """Refuses a pool of states if a draft can leave accepted tokens in a ring beside the state.
+def require_indexer_pool(device_pool: object, hosts: Iterable[str], device: str) -> None:
+    """Refuses a model whose indexer has keys on the device, if HiCache has no pool for them.
 
-    With `extra_buffer`, SGLang folds them into every state that it keeps. With `no_buffer` it keeps
-    a finished request's own state, as it is.
+    Some releases leave that pool out beside states or a window. A hit would then attend to tokens
+    that stale keys have chosen. On an NPU, the keys are a part of the KV's page.
+    """
+    parts = (device_pool, *map(vars(device_pool).get, ("full_kv_pool", "swa_kv_pool")))
+    classes = {kind.__name__ for part in parts for kind in type(part).__mro__}
+    has_keys = not classes.isdisjoint(_POOLS_WITH_INDEXER_KEYS)
+    has_pool = any(INDEXER in name and not is_of_draft(name) for name in hosts)
+    if has_keys and not has_pool and device != "npu":
+        what = "this model's indexer, for which this release of SGLang builds no host pool"
+        raise refusal(what, "upgrade SGLang, or start without --enable-hierarchical-cache")
+
+
+def require_current_states(speculation: SpeculativeAlgorithm) -> None:
+    """Refuses a launch that could save a state which has not yet taken in its last tokens.
+
+    With --enable-linear-replayssm-spec, SGLang applies a draft's accepted tokens to the state in
+    batches. Only the strategy `extra_buffer` applies the waiting ones before it caches a state.
     """
     context = runtime_context.get_context()
     replays = uses_draft_model(speculation) and context.config_leaf("enable_linear_replayssm_spec")

@@ -65,18 +65,19 @@ class RankPools:
         self._chunk_pages = chunk_pages
         self._is_shared = is_shared
         self._is_latent = support.is_replicated(config)
-        self._is_alone = config.tp_size == 1
+        self._has_other_ranks = config.tp_size > 1
         self._place = place = ranks.place_of(config)
         self._heads = heads = self._heads_of(runner)
         # The number of neighbouring ranks that hold the same KV heads. A draft's layers can lie in
         # the model's pages, so they have to divide their heads in the same way.
         self._replicas = 1
-        are_alike = all(
+        rounds_heads_alike = all(
             self._heads_of(each) == heads and not is_quantized_as_loaded(each.model_config)
             for each in (runner, *draft_runners(scheduler))
         )
-        if heads is not None and has_equal_scales and are_alike:
+        if heads is not None and has_equal_scales and rounds_heads_alike:
             self._replicas = place.tensor_ranks * heads.held // heads.total
+        pool_support.require_indexer_pool(runner.token_to_kv_pool, hosts, runner.device)
         if STATES in hosts:
             pool_support.require_current_states(scheduler.spec_algorithm)
         for name, host in hosts.items():
@@ -85,20 +86,22 @@ class RankPools:
     def add(self, name: str, host: pools.HostPool) -> None:
         record = record_of(name, host, [*self.records, name], self._is_latent)
         self._require_every_writer(record)
-        old = pools.open_pool(name, host, 0 if record.is_replicated else self._place.rank)
-        text = ""
+        in_format_1 = pools.open_pool(name, host, 0 if record.is_replicated else self._place.rank)
+        layout_text = ""
         if name == KV:
             model, dtype = self._runner.model, self._runner.kv_cache_dtype
-            text = layout.text_of(host, model, self._heads, dtype, sum(old.memory.part_sizes))
-        elif record.kind is not Kind.STATE and old.page_size != self.pages[KV].page_size:
+            layout_text = layout.text_of(
+                host, model, self._heads, dtype, sum(in_format_1.memory.part_sizes)
+            )
+        elif record.kind is not Kind.STATE and in_format_1.page_size != self.pages[KV].page_size:
             raise refusal(f"the {name} pool, whose pages are not those of the KV")
         shard = self._shard_of(record, self._place)
         is_writer = shard.is_writer or not self._is_shared
         chunk_pages = 1 if record.kind is Kind.STATE else self._chunk_pages
         for form, pages in ((self.pages, 1), (self.chunks, chunk_pages)):
-            memory = pools.memory_in_chunks(name, host, pages, text)
-            form[name] = Pool(memory, old.page_size, record.group, shard.number, is_writer)
-        self.records[name], self.format_1[name] = record, old._replace(group=record.group)
+            memory = pools.memory_in_chunks(name, host, pages, layout_text)
+            form[name] = Pool(memory, in_format_1.page_size, record.group, shard.number, is_writer)
+        self.records[name], self.format_1[name] = record, in_format_1._replace(group=record.group)
 
     def count_shards(self, name: str) -> int:
         """Returns how many different shards of a pool the ranks of this pipeline stage hold."""
@@ -123,13 +126,13 @@ class RankPools:
 
     def _require_every_writer(self, record: PoolRecord) -> None:
         """Refuses a pool that differs between ranks, if SGLang would save only the first rank's."""
-        if not self._is_latent or self._is_alone or record.is_replicated:
+        if not self._is_latent or not self._has_other_ranks or record.is_replicated:
             return
         what = (
             f"the {record.name} pool, which has KV heads, beside latent attention on several ranks"
         )
         if record.name not in (STATES, *DRAFTS_WITH_HEADS):
             raise refusal(what)
-        is_asked_of_all = flag("sglang", "saves_every_ranks_draft") or is_active("sglang")
-        if record.name != STATES and not is_asked_of_all:
+        saves_every_draft = flag("sglang", "saves_every_ranks_draft") or is_active("sglang")
+        if record.name != STATES and not saves_every_draft:
             raise refusal(what, "set ENABLE_UCM_PATCH=1, or upgrade SGLang")

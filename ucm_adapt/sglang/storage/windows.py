@@ -79,6 +79,10 @@ def find_covers(
     A hit needs its last `needed` pages, but none before `pages`. `stored_end` is where the stored
     KV ends, which can be beyond `pages`. The search goes backwards in growing rounds, until one has
     found an end or time is up.
+
+    For example, a prompt of 300 tokens comes again, so `pages` ends at 299 and `stored_end` is 300.
+    The cut at 300 gives the end 299, whose cover is the pages 171 to 256, 256 to 288 and 288 to 299
+    of three objects. The cut at 256 gives the end 256, if that whole chunk is stored.
     """
     chunking = chunks.chunking
     window = Window(chunking)
