@@ -6,9 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.block_files import block_files, flip_a_byte, truncate
-from tests.cpu_engines.models import prompt
-from tests.scenarios.asking import BLOCK, hit
+from tests.cpu_engines.models import Answer, prompt
+from tests.scenarios.asking import BLOCK, NEW_TOKENS, hit
+from tests.sglang.pools.restarts import start
 from tests.sglang.ranks.launches import cases
+from ucm_adapt.compat.matrix import flag
 
 ROUNDS = 12
 STEMS = [prompt(6 * BLOCK, seed) for seed in range(2)]
@@ -31,21 +33,43 @@ def abandon(server, tokens, name):
         stream.read()
 
 
-@pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize("launch", cases("prefill context", "decode context", "stages"))
-def test_every_answer_is_right_and_nothing_leaks(launch, seed, model_of, store):
-    model, choices, loaded = model_of(launch.kind), random.Random(seed), 0
-    with launch.serve(model, store, *FLAGS, **SETTINGS) as server, ThreadPoolExecutor(4) as clients:
+def run_rounds(server, store, seed, check):
+    """`check(tokens)` asserts that a prompt's answer is right, and returns the tokens it loaded."""
+    choices, loaded = random.Random(seed), 0
+    with ThreadPoolExecutor(4) as clients:
         for turn in range(ROUNDS):
             aborted = clients.submit(abandon, server, some_prompt(choices), f"aborted{turn}")
-            asked = [clients.submit(hit, server, model, some_prompt(choices)) for _ in range(3)]
+            asked = [clients.submit(check, some_prompt(choices)) for _ in range(3)]
             loaded += sum(each.result() for each in asked)
             aborted.result()
             if choices.random() < 0.75:
                 server.flush()  # which SGLang refuses for as long as it holds anything
                 for path in choices.sample(block_files(store), 2):
                     choices.choice([flip_a_byte, flip_a_byte, truncate, type(path).unlink])(path)
-        server.flush()
-        assert loaded > ROUNDS * BLOCK
-        assert "a load fell short" in server.log
-        assert "Traceback" not in server.log
+    server.flush()
+    assert loaded > ROUNDS * BLOCK
+    assert "a load fell short" in server.log
+    assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("launch", cases("prefill context", "decode context", "stages"))
+def test_every_answer_is_right_and_nothing_leaks(launch, seed, model_of, store):
+    model = model_of(launch.kind)
+    with launch.serve(model, store, *FLAGS, **SETTINGS) as server:
+        run_rounds(server, store, seed, lambda tokens: hit(server, model, tokens))
+
+
+if flag("sglang", "awaits_sidecar_loads"):
+
+    @pytest.mark.full
+    def test_a_model_with_an_indexer_answers_as_it_does_uncached(model_of, store):
+        def check(tokens):
+            *answer, loaded = server.ask(tokens, NEW_TOKENS)
+            *uncached, _ = server.ask(tokens, NEW_TOKENS, extra_key="ucm:bypass")
+            assert Answer(*answer).matches(Answer(*uncached))
+            return loaded
+
+        model = model_of("deepseek v3.2")
+        with start(model, store, *FLAGS, page=64, prefetch_threshold=BLOCK) as server:
+            run_rounds(server, store, 0, check)
