@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,10 +24,33 @@ def fingerprint_rank(scheduler: Scheduler) -> str:
 
     A separate file can give the scales.
     """
-    runners: list[ModelRunner] = [scheduler.tp_worker.model_runner, *draft_runners(scheduler)]
-    models = [runner.model for runner in runners]
+    models = _models_of(scheduler)
     texts = [text for each in models for text in (fingerprint_weights(each), kv_scales(each))]
     return digest(*(text.encode() for text in texts)).hex()
+
+
+def has_fingerprint(scheduler: Scheduler, expected: str) -> bool:
+    """Whether this rank's weights are still those that had the fingerprint `expected`.
+
+    At its first forward pass, SGLang's MLA gives one of its projections a second name. Without CUDA
+    graphs that pass comes after the first fingerprint, and so adds entries that it did not have.
+    """
+    if fingerprint_rank(scheduler) == expected:
+        return True
+
+    def drop_second_names(_: torch.nn.Module, state: dict[str, Any], *__: object) -> None:
+        for name in [name for name in state if ".attn_mha.kv_b_proj." in name]:
+            del state[name]
+
+    with ExitStack() as hooks:
+        for model in _models_of(scheduler):
+            hooks.enter_context(model.register_state_dict_post_hook(drop_second_names))
+        return fingerprint_rank(scheduler) == expected
+
+
+def _models_of(scheduler: Scheduler) -> list[torch.nn.Module]:
+    runners: list[ModelRunner] = [scheduler.tp_worker.model_runner, *draft_runners(scheduler)]
+    return [runner.model for runner in runners]
 
 
 def kv_scales(model: torch.nn.Module) -> str:

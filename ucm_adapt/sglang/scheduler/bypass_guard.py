@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from ucm_adapt.compat.activation import is_active
 from ucm_adapt.log import logger
-from ucm_adapt.sglang.namespace.fingerprint import fingerprint_rank
+from ucm_adapt.sglang.namespace.fingerprint import has_fingerprint
 from ucm_adapt.sglang.runtime.operations import current_operation
 from ucm_adapt.sglang.startup import support
 
@@ -50,7 +50,7 @@ class BypassGuard:
 
     def recheck_weights(self) -> None:
         """Takes the fingerprint again, after something that may have changed the weights."""
-        if not self._weights_changed and fingerprint_rank(self._scheduler) != self._fingerprint:
+        if not self._weights_changed and not has_fingerprint(self._scheduler, self._fingerprint):
             self.weights_changed()
 
     def allows(self) -> bool:

@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 
 _IN_THIS_RELEASE = "in this release of SGLang"
 _UPGRADE = "upgrade SGLang"
-# These classes of device pool hold an indexer's keys beside the KV. Not every release has them all.
-_POOLS_WITH_INDEXER_KEYS = ("DSATokenToKVPool", "DSAKVView", "QSATokenToKVPool")
+# These classes of device pool hold an indexer's keys beside the KV. Not every release has both.
+_POOLS_WITH_INDEXER_KEYS = ("DSATokenToKVPool", "QSATokenToKVPool")
 
 
 def refused_pools(
