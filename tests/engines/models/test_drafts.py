@@ -143,14 +143,17 @@ def test_a_parallel_draft_shares_a_prefix_whatever_follows_it(model, store, tmp_
 
 @pytest.mark.full
 @pytest.mark.usefixtures("patched")
-def test_a_parallel_draft_with_other_weights_or_another_type_of_kv_misses(model, store, tmp_path):
+def test_a_parallel_draft_misses_if_its_kv_would_differ(model, store, tmp_path, monkeypatch):
+    def hits_with(speculation):
+        with running_llm(model, store, speculative_config=speculation) as engine:
+            return engine.ask(prompt(2 * BLOCK + 5), 1)[1]
+
     draft = make_parallel_draft(tmp_path / "draft", model, "dflash")
     retrained = make_parallel_draft(tmp_path / "retrained", model, "dflash", seed=2)
-    hits = []
-    for each in (draft, retrained, draft | {"kv_cache_dtype": "fp8"}, draft):
-        with running_llm(model, store, speculative_config=each) as engine:
-            hits.append(engine.ask(prompt(2 * BLOCK + 5), 1)[1])
-    assert hits == [0, 0, 0, 2]
+    launches = draft, retrained, draft | {"kv_cache_dtype": "fp8"}, None, draft
+    assert list(map(hits_with, launches)) == [0, 0, 0, 0, 2]
+    monkeypatch.setenv("VLLM_KIMI_K3_AUX_ATTN_RES_STREAM", "1")
+    assert [hits_with(draft), hits_with(None)] == [0, 2]
 
 
 if "prefill_context_kv_only" in inspect.get_annotations(SpeculativeConfig):
