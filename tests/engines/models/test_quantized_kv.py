@@ -3,6 +3,7 @@
 from unittest import mock
 
 import pytest
+import torch
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
 
@@ -74,3 +75,12 @@ def test_generations_of_gpu_share_only_pages_without_scales(start, dtype, is_sha
 
     assert [cached_tokens(10, 0), cached_tokens(10, 3)] == [0, 2 * BLOCK]
     assert cached_tokens(12, 0) == (2 * BLOCK if is_shared else 0)
+
+
+@pytest.mark.parametrize(("dtype", "is_shared"), [("auto", True), ("fp8", False)])
+def test_a_gpu_with_an_8_bit_float_of_its_own_shares_no_fp8_pages(start, dtype, is_shared):
+    changes = {"cache_config.cache_dtype": dtype}
+    start(changes=changes).answer(PROMPT)
+    with mock.patch.object(type(current_platform), "fp8_dtype", lambda *_: torch.float8_e4m3fnuz):
+        mi300 = start(changes=changes)
+    assert mi300.answer(PROMPT).cached_tokens == (2 * BLOCK if is_shared else 0)

@@ -146,7 +146,9 @@ def test_what_does_not_shape_kv_does_not_split_the_cache(start):
     )
 
 
-def test_weights_that_a_kernel_has_taken_away_are_refused(start, template):
+def test_weights_that_a_kernel_has_taken_away_are_refused(start, template, monkeypatch):
+    # A template that booted under the patches has checkpoint samples, which would cover the weight.
+    monkeypatch.setattr("ucm_adapt.model.loading._records", {})
     weight = next(p for n, p in template.worker.get_model().named_parameters() if "proj" in n)
     original, weight.data = weight.data, torch.empty(0)
     try:
@@ -159,7 +161,7 @@ def test_weights_that_a_kernel_has_taken_away_are_refused(start, template):
 @pytest.mark.parametrize(
     ("setting", "value", "named"),
     [
-        ("speculative_config", SimpleNamespace(method="dflash"), "decoding by dflash"),
+        ("speculative_config", SimpleNamespace(method="medusa", speculator_config=None), "medusa"),
         ("cache_config.cache_dtype", "fp8_inc", "--kv-cache-dtype fp8_inc"),
         ("parallel_config.enable_elastic_ep", True, "--enable-elastic-ep"),
         ("weight_transfer_config", object(), "--weight-transfer-config"),

@@ -167,7 +167,8 @@ def test_another_revision_of_remote_code_does_not_share(template):
     assert len(ids) == 3
 
 
-@pytest.mark.parametrize("name", TABLE.variables)
+# That one acts only beside a DFlash draft, with which models/test_drafts.py tests it.
+@pytest.mark.parametrize("name", sorted({*TABLE.variables} - {"VLLM_KIMI_K3_AUX_ATTN_RES_STREAM"}))
 def test_a_keyed_variable_splits_the_namespace_only_when_it_is_on(template, monkeypatch, name):
     config = template.configure(connector({}), {"model_config.quantization": "awq"})
     # With this backend and an indexer, every keyed variable has an effect.
@@ -348,3 +349,5 @@ def test_a_setting_that_cannot_act_on_this_model_keeps_its_id(template, monkeypa
     assert keyed(model_impl="transformers") == ["ModelConfig.model_impl"]
     assert keyed(backend="ROCM_AITER_FA") == ["VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT"]
     assert keyed(quantization="awq") == ["VLLM_MARLIN_INPUT_DTYPE"]
+    monkeypatch.setenv("VLLM_ROCM_USE_AITER_MOE_SITUV2", "a16w4")
+    assert "VLLM_ROCM_USE_AITER_MOE_SITUV2" in keyed(quantization="mxfp4") and keyed() == []

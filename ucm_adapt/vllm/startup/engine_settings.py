@@ -21,6 +21,7 @@ _QUANTISATION_VARIABLES = (
     "VLLM_HUMMING_INPUT_QUANT_CONFIG",
     "VLLM_MARLIN_INPUT_DTYPE",
     "VLLM_FP8_MOE_REQUANT_ACT",
+    "VLLM_ROCM_USE_AITER_MOE_SITUV2",
 )
 # These settings act only on a model with an indexer.
 _INDEXER_SETTINGS = (

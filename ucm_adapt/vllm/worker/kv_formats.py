@@ -24,6 +24,9 @@ def fields(groups: Sequence[LayerGroup], config: VllmConfig) -> dict[str, Any]:
     packings = sorted({layer.packing for layer in layers if layer.packing})
     if packings or cache_dtype not in _PLAIN_TYPES:
         found["packed_kv"] = {"cache_dtype": cache_dtype, "layers": packings, **_hardware()}
+    elif cache_dtype.startswith("fp8") and _fp8_dtype().endswith("fnuz"):
+        # AMD's MI300 gives the same bytes other values than any other GPU does.
+        found["fp8_dtype"] = _fp8_dtype()
     if any(layer.is_indexer for layer in layers):
         found["indexer"] = _hardware()
     # vLLM rebuilds these after a hit, which can change the KV of the layers above them.
@@ -43,5 +46,11 @@ def _hardware() -> dict[str, object]:
     capability = current_platform.get_device_capability()
     return {
         "compute_capability": None if capability is None else int(capability.major),
-        "fp8_dtype": str(current_platform.fp8_dtype()).removeprefix("torch."),
+        "fp8_dtype": _fp8_dtype(),
     }
+
+
+def _fp8_dtype() -> str:
+    from vllm.platforms import current_platform
+
+    return str(current_platform.fp8_dtype()).removeprefix("torch.")
