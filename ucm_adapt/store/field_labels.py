@@ -49,6 +49,7 @@ _LABELS = (
     _Label(r"ranks#\.sparse_attention\.variables\.(.+)", r"the variable \1"),
     _Label(r"ranks#\.speculative_algorithm", "--speculative-algorithm"),
     _Label(r"ranks#\.drafts.*", "the draft model"),
+    _Label(r"ranks#\.fp8_dtype", "the kind of GPU"),
     _Label(r"ranks#\.packed_kv.*", "--kv-cache-dtype"),
     _Label(r"ranks#\.unstored_layers.*", "the layers that vLLM rebuilds after a hit"),
     _Label("block_tokens", "--block-size", "--page-size"),
