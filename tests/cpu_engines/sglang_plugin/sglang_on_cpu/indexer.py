@@ -3,6 +3,8 @@
 A page of that pool has the keys of all its tokens as 8-bit floats, and then their scales.
 """
 
+from unittest import mock
+
 import torch
 
 from sglang_on_cpu.paged_attention import requests_of
@@ -13,6 +15,9 @@ _FP8 = torch.float8_e4m3fn
 def ask_no_gpu(model_hook):
     """SGLang would choose the KV's type and the kernels of such a model by the GPU's generation."""
     model_hook._dsa_kv_cache_dtype_default = model_hook._dsa_split_backend_resolution = lambda _: {}
+    on_hopper = mock.patch("torch.cuda.get_device_capability", lambda *_: (9, 0))
+    adjust = model_hook.handle_model_specific_adjustments
+    model_hook.handle_model_specific_adjustments = on_hopper(adjust)
 
 
 def lend_to(module):
