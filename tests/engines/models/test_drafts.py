@@ -80,18 +80,18 @@ def zero_the_drafts_kv(engine, files):
             forge_zeroed_kv(path, parts)
 
 
-def check_draft(model, store, draft):
+def check_draft(model, store, draft, **llm_args):
     """After a restart, a hit answers and drafts as an uncached run does, unless its KV is zeros."""
-    with running_llm(model, store, speculative_config=draft) as cold:
+    with running_llm(model, store, speculative_config=draft, **llm_args) as cold:
         blocks = max(96 // cold.alignment, 2)
         prompts = [prompt(blocks * cold.alignment + 5, seed) for seed in range(2)]
         assert cold.ask(prompts[0], 1)[1] == 0
         sound_files = set(block_files(store))
         assert cold.ask(prompts[1], 1)[1] == 0
         zero_the_drafts_kv(cold, set(block_files(store)) - sound_files)
-    with in_process(model, speculative_config=draft) as uncached:
+    with in_process(model, speculative_config=draft, **llm_args) as uncached:
         expected = [run(uncached, tokens) for tokens in prompts]
-    with running_llm(model, store, speculative_config=draft) as restarted:
+    with running_llm(model, store, speculative_config=draft, **llm_args) as restarted:
         sound, zeroed = (run(restarted.llm, tokens) for tokens in prompts)
         hits = re.findall(r"hit external: (\d+)", "\n".join(restarted.log))
         # With any draft, older releases keep a hybrid's last state one block sooner.
@@ -194,7 +194,9 @@ if _KIMI_K3.exists() and re.search(
     @pytest.mark.usefixtures("patched")
     def test_kimi_k3s_draft_with_latents_is_restored(model_of, store, tmp_path):
         model = model_of("kimi k3")
-        check_draft(model, store, make_latent_draft(tmp_path / "draft", model))
+        # One release expects the checkpoint to have the rows with which it pads a projection.
+        options = {"model_loader_extra_config": {"enable_weights_track": False}}
+        check_draft(model, store, make_latent_draft(tmp_path / "draft", model), **options)
 
 
 if is_needed("connector", "keep_draft_windows"):
