@@ -16,19 +16,21 @@ from tests.sglang.pools.restarts import (
     files_of_group,
     start,
 )
-from ucm_adapt.compat.matrix import flag
+from ucm_adapt.compat.matrix import flag, installed_release, load
 
 __test__ = flag("sglang", "splits_keep_window_locks")
 
 KV, WINDOW = 0, 2
 full = pytest.mark.full
+# Older releases cannot read the tiny Gemma's two sizes of head, as transformers saves them.
+IS_NEWEST = str(installed_release("sglang")) == str(load()["sglang"].tested[-1])
 
 
 @pytest.mark.parametrize(
     ("kind", "page", "patched", "hit"),
     [
         ("gpt-oss", 1, True, 599),
-        pytest.param("gemma 4 text", 16, True, 592, marks=full),
+        *[pytest.param("gemma 4 text", 16, True, 592, marks=full)] * IS_NEWEST,
         pytest.param("gpt-oss", 16, False, 592, marks=full),
     ],
 )
