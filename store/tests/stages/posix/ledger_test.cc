@@ -61,6 +61,20 @@ TEST_CASE("surveyed fans make up for the others only while writers outrun the su
   REQUIRE(excess_after(0.4) == doctest::Approx(0.4 / 4 + 0.25 / 4));
 }
 
+TEST_CASE("a survey that writers race does not make the store look smaller") {
+  constexpr double kWritten = 4096;
+  capacity::Ledger ledger(0);
+  RecordFans(ledger, 0, kFans);
+  ledger.EndSurvey();
+  RecordFans(ledger, 0, kFans, kWritten);  // It lists none of the new files.
+  ledger.EndSurvey(kWritten);
+  REQUIRE(ledger.UsedBytes(kWritten) == kStoreBytes + kWritten);
+  // With no writer to explain the shortfall, the files must have been deleted.
+  RecordFans(ledger, 0, kFans, kWritten);
+  ledger.EndSurvey();
+  REQUIRE(ledger.UsedBytes(kWritten) == kStoreBytes);
+}
+
 TEST_CASE("chunks that cannot be removed are counted but hide no others") {
   capacity::Ledger ledger(0);
   capacity::FanSurvey crowded{0, {}};

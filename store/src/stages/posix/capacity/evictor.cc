@@ -104,10 +104,12 @@ void Evictor::StartSurvey(std::optional<int64_t> expire_before_ns) {
   surveyed_ = 0;
   expire_before_ns_ = expire_before_ns;
   tallied_at_survey_ = tallied_(false);
+  racing_bytes_ = 0;
   has_freed_ = had_writes_during_survey_ = false;
 }
 
 void Evictor::ContinueSurvey() {
+  const double tallied_before = tallied_(false);
   files_.FindDirectories();
   const size_t first = surveyed_;
   size_t directories = 0;
@@ -115,10 +117,11 @@ void Evictor::ContinueSurvey() {
     directories += files_.DirectoriesIn(order_[surveyed_++]);
   }
   const size_t chunks = Record({&order_[first], surveyed_ - first}, expire_before_ns_);
+  racing_bytes_ += (tallied_(true) - tallied_before) * double(surveyed_ - first) / kFans;
   if (directories > 0) chunks_per_directory_ = chunks / directories;
   checked_at_ = *(surveyed_at_ = Clock::now());
   if (surveyed_ < kFans) return;
-  ledger_.EndSurvey();
+  ledger_.EndSurvey(racing_bytes_);
   spot_check_.Reset();
   if (expire_before_ns_) swept_at_ = surveyed_at_;
 }

@@ -67,6 +67,7 @@ class Evictor {
   Clock::time_point checked_at_;
   Clock::time_point failures_forgotten_at_ = started_at_;
   double tallied_at_survey_ = 0;
+  double racing_bytes_ = 0;     // What was written to fans while this survey listed them.
   bool has_freed_ = false;      // Whether eviction has freed anything since the last survey began.
   bool was_fruitless_ = false;  // Whether the candidates last ran out with nothing freed.
   bool had_writes_during_survey_ = false;

@@ -62,9 +62,10 @@ void Ledger::Record(std::vector<FanSurvey> surveys, double tallied) {
 
 // A later survey corrects the size only at its end. A tally does not say in which fans its files
 // are, so a part of a survey cannot tell a wrong size from files that fell unevenly on the fans.
-void Ledger::EndSurvey() {
+void Ledger::EndSurvey(double racing_bytes) {
   std::lock_guard lock(mutex_);
-  base_bytes_ = RecordedBaseBytes();
+  const double found = RecordedBaseBytes();
+  if (base_bytes_ < found || base_bytes_ > found + racing_bytes) base_bytes_ = found;
 }
 
 double Ledger::Excess(double size, double tallied) {

@@ -61,8 +61,10 @@ class Ledger {
   // Forgets all fans, so that the next survey is a first one.
   void Forget();
   void Record(std::vector<FanSurvey> surveys, double tallied);
-  // Corrects the size. REQUIRES: every fan has been recorded.
-  void EndSurvey();
+  // Corrects the size, unless it exceeds what was found by no more than `racing_bytes`. Those were
+  // written while their fans were listed, so the survey may have missed any of them.
+  // REQUIRES: every fan has been recorded.
+  void EndSurvey(double racing_bytes = 0);
 
   // Returns the bytes to evict from the recorded fans, to bring them down to their share of
   // `size`.
