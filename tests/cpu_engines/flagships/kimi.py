@@ -118,10 +118,12 @@ def _write(config, directory):
     safetensors.torch.save_file(weights, directory / "model.safetensors")
 
 
+# Some releases take the padding of K3's fused projection for a weight that the checkpoint lacks.
+_K3_ARGS = {"model_loader_extra_config": {"enable_weights_track": False}}
 KINDS = {
     "kimi linear": Flagship(functools.partial(_write, LINEAR)),
-    "kimi k3": Flagship(functools.partial(_write, K3)),
+    "kimi k3": Flagship(functools.partial(_write, K3), _K3_ARGS),
     "kimi k3.1": Flagship(
-        functools.partial(_write, K3_1), {"block_size": 64, "kv_cache_dtype": "fp8"}
+        functools.partial(_write, K3_1), _K3_ARGS | {"block_size": 64, "kv_cache_dtype": "fp8"}
     ),
 }
