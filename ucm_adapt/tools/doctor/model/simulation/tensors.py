@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from ucm_adapt.tools.doctor.model.simulation.stand_ins import StandIn
 from ucm_adapt.tools.doctor.model.simulation.steps import wrap
 
 _SMALL_BYTES = 256 << 10
@@ -54,6 +55,8 @@ class _Placement(TorchFunctionMode):  # type: ignore[misc]
         if name == "numpy" and args[0].is_meta:
             return torch.zeros((), dtype=args[0].dtype).expand(args[0].shape).numpy()
         kwargs = {key: value for key, value in (kwargs or {}).items() if key != "pin_memory"}
+        if name == "tensor":  # It would take a stand-in for a sequence.
+            args = tree_map_only(StandIn, int, args)
         device = "cpu"
         if any(map(_is_meta, tree_leaves((args, kwargs)))) or (
             name in _FACTORIES and function(*args, **kwargs | _META).nbytes > _SMALL_BYTES
