@@ -4,7 +4,6 @@ import errno
 
 import pytest
 from vllm import SamplingParams
-from vllm.distributed import cleanup_dist_env_and_memory
 
 from tests.engines.support.harness import BLOCK, is_selected, ucm
 from tests.engines.support.llm import configure, running_llm
@@ -68,7 +67,6 @@ def test_routed_experts_are_a_requests_own_or_are_refused(model_of, store):
         with pytest.raises((ValueError, UnsupportedError), match="--enable-return-routed-experts"):
             configure(model, ucm(store), **ROUTING)
         return
-    cleanup_dist_env_and_memory()  # The template's process groups lack the one for experts.
     with running_llm(model, store, {"use_layerwise": True}, **ROUTING) as engine:
         assert any("whole blocks" in line and "routed experts" in line for line in engine.log)
         rows, _ = routing(engine, PROMPT)

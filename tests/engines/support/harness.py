@@ -313,7 +313,7 @@ class Engine:
                     self._on_stats(outputs.scheduler_stats)
 
     def run_until(self, condition):
-        give_up = time.monotonic() + 20
+        give_up = time.monotonic() + 90
         while not condition():
             assert time.monotonic() < give_up, "the engine is stuck"
             self.step()

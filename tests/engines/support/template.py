@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 from vllm import LLM
 from vllm.config import KVTransferConfig
+from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
 
 from tests.cpu_engines.in_process import DEFAULTS, starting_here
@@ -50,6 +51,8 @@ class Template:
             # A template serves no request, so it needs no patches.
             mock.patch("ucm_adapt.vllm.startup.support.require_patches"),
         ):
+            # An earlier template's process groups can lack the one that experts need.
+            cleanup_dist_env_and_memory()
             in_memory = connector({"store_pipeline": "Cache"}, "ucm_adapt.vllm")
             llm_args |= {"kv_transfer_config": KVTransferConfig(**in_memory), "max_num_seqs": 128}
             llm = LLM(str(model), **DEFAULTS | {"num_gpu_blocks_override": blocks} | llm_args)
