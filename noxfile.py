@@ -166,10 +166,10 @@ def gpu(session: nox.Session) -> None:
 
 @nox.session
 def native(session: nox.Session) -> None:
-    """The store's C++ tests: plain, under ASan and UBSan, and under TSan. They need doctest."""
+    """The store's C++ tests, which need doctest: nox -s native -- [plain] [asan] [tsan]"""
     session.install(*group("native"))
     install_nvcc(session)
-    for name in session.posargs or SANITIZERS:
+    for name in session.posargs or ["plain"]:
         build = Path(session.cache_dir, "native", name)
         options = ["-DUCM_TESTS=ON", "-DUCM_WERROR=ON", f"-DUCM_SANITIZE={SANITIZERS[name]}"]
         options += ["-DUCM_REQUIRE_PTX=ON"]

@@ -27,6 +27,7 @@ jobs:
       - run: sudo apt-get install -y libzstd-dev doctest-dev libibverbs1
       - run: pip install nox
       - run: nox -s lint types imports unit native package check
+      - run: nox -s native -- asan tsan
 
   released:
     if: github.event_name != 'schedule'
