@@ -60,6 +60,15 @@ def test_a_flag_is_refused_in_the_words_of_a_real_start(model, store):
 
 
 @pytest.mark.full
+def test_a_decode_server_that_offloads_is_cached(model, store):
+    offload = ("--disaggregation-mode", "decode", "--disaggregation-decode-enable-offload-kvcache")
+    ours = backend({"storage_backends": str(store), "prefetch_threshold": 16})
+    for flags in ((), ours):
+        verdict = verdict_of(model, *BFLOAT16, *offload, *flags)
+        assert verdict["outcome"] == "cached" and verdict["token_bytes"], verdict["reason"]
+
+
+@pytest.mark.full
 def test_a_launch_with_another_backend_bypasses(model):
     status, text = run(model, "--enable-hierarchical-cache", "--hicache-storage-backend", "file")
 

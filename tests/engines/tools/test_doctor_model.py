@@ -124,7 +124,7 @@ def test_a_launch_with_another_connector_bypasses(model):
     status, text = run(model, "--kv-transfer-config", other)
 
     assert status == 1
-    assert "names NixlConnector, and not UCMConnector\nThis launch would bypass" in text
+    assert "names NixlConnector, which is not our connector\nThis launch would bypass" in text
 
 
 @pytest.mark.full

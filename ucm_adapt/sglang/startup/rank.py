@@ -113,7 +113,7 @@ class Rank:
         scheduler = self._scheduler
         controller = self.controller
         config = self._config
-        self._settings = settings.read(_without_hicaches_keys(config.extra_config))
+        self._settings = settings.read(without_hicaches_keys(config.extra_config))
         support.require_supported_launch(scheduler, controller, config, self._settings.store)
         if self._is_first:
             warnings = launch_warnings(controller, config, self._settings)
@@ -202,7 +202,7 @@ class Rank:
             self._selector.publish(selection)
 
 
-def _without_hicaches_keys(extra_config: dict[str, Any]) -> dict[str, Any]:
+def without_hicaches_keys(extra_config: dict[str, Any]) -> dict[str, Any]:
     """SGLang removes its own keys, except in a decode server's offload, which loads nothing."""
     if not resolved().offloads_decoded_pages:
         return extra_config

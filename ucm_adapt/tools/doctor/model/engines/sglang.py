@@ -85,7 +85,9 @@ class SglangStart:
     def _complete_flags(self, create: Callable[..., object], args: argparse.Namespace) -> object:
         args.skip_tokenizer_init, args.node_rank, args.enable_trace = True, 0, False
         if args.hicache_storage_backend is None:
-            args.enable_hierarchical_cache, args.hicache_storage_backend = True, "dynamic"
+            args.hicache_storage_backend = "dynamic"
+            if not args.disaggregation_decode_enable_offload_kvcache:
+                args.enable_hierarchical_cache = True
             args.hicache_storage_backend_extra_config = json.dumps(self._scratch_settings)
             self.assumptions.append("--hicache-storage-backend names ucm, with a directory")
         return create(args)
@@ -100,8 +102,9 @@ class SglangStart:
     ) -> None:
         """Judges the launch's own settings, but keeps the backend away from their store."""
         from ucm_adapt.sglang.startup import support
+        from ucm_adapt.sglang.startup.rank import without_hicaches_keys
 
-        store = our_settings.read(config.extra_config).store
+        store = our_settings.read(without_hicaches_keys(config.extra_config)).store
         support.require_supported_launch(scheduler, controller, config, store)
         config.extra_config = dict(self._scratch_settings)
         init(rank, scheduler, controller, config)
@@ -115,6 +118,10 @@ class SglangStart:
     def _read_pools(self, _: object, scheduler: Scheduler) -> list[Cache]:
         from ucm_adapt.sglang.startup import unused_backend
 
+        # A decode server's offload builds the backend itself, and newer releases do that later.
+        if self._pools is None and self._args.disaggregation_decode_enable_offload_kvcache:
+            scheduler.request_retirer = StandIn()
+            scheduler.maybe_init_decode_offload_manager()
         if self._pools is None:
             raise unused_backend.not_built_error(scheduler)
         if scheduler.model_config.is_multimodal:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+from ucm_adapt.config import read_mapping
 from ucm_adapt.tools.doctor.model.engines import ONE_STAGE
 from ucm_adapt.tools.doctor.model.simulation.stand_ins import StandIn
 from ucm_adapt.tools.doctor.model.simulation.steps import (
@@ -83,9 +84,10 @@ class VllmStart:
             )
             self.assumptions.append("--kv-transfer-config names UCMConnector, with a directory")
         transfer = args.kv_transfer_config
-        names = [each.name for each in connector_names.connectors_of(transfer)]
-        if not any(str(name).startswith("UCMConnector") for name in names):
-            return f"--kv-transfer-config names {transfer.kv_connector}, and not UCMConnector"
+        if not (ours := connector_names.our_extra_configs(transfer)):
+            return f"--kv-transfer-config names {transfer.kv_connector}, which is not our connector"
+        if any(read_mapping(each).sparse for each in ours):
+            self.assumptions.append("sparse attention can run on this model's layers")
         config = self._create_config()
         if config.parallel_config.pipeline_parallel_size > 1:
             self.assumptions.append(ONE_STAGE)
