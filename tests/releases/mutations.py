@@ -24,7 +24,8 @@ def node_of(release, symbol):
     module, _, path = symbol.partition(":")
     node = parsed(release.sources[module].text)
     for name in path.split("."):
-        named = [n for n in _scope(node) if getattr(n, "name", None) == name]
+        named = [n for n in _scope(node) if isinstance(n, (ast.ClassDef, *FUNCTIONS))]
+        named = [n for n in named if n.name == name]
         named = [n for n in named if not {"overload", "setter"} & decorators(n)]
         if not named:
             return None

@@ -28,6 +28,7 @@ PARAMETERS = {
     Kind.PARAMETER_REQUIRED,
     Kind.OVERRIDE_MISMATCH,
 }
+WITH_GETATTR = {"nn.Module", "torch.nn.Module", "BaseModel"}
 INVOKING = {Role.CALLS, Role.OVERRIDES, Role.WRAPS}
 
 
@@ -70,8 +71,8 @@ class Target:
         owner, dot, _ = path.rpartition(".")
         if not path or self.has(Role.WRAPS):
             return False
-        bases = map(ast.unparse, node_of(self.release, f"{module}:{owner}").bases if owner else ())
-        if {"nn.Module", "BaseModel"} & set(bases) or (owner and ".layers.mamba." in module):
+        bases = set(ancestors(self.release, module, owner)) if owner else set()
+        if bases & WITH_GETATTR or (owner and ".layers.mamba." in module):
             return True
         return node_of(self.release, f"{module}:{owner}{dot}__getattr__") is not None
 
@@ -126,6 +127,15 @@ def targets(releases):
         for symbol, uses in contract(release).items():
             found.setdefault(symbol, Target(release, symbol, uses))
     return list(found.values())
+
+
+def ancestors(release, module, name):
+    """Yield the names of a class's bases, and of theirs as far as its module defines them."""
+    node = node_of(release, f"{module}:{name}")
+    for base in map(ast.unparse, node.bases if isinstance(node, ast.ClassDef) else ()):
+        yield base
+        if base.isidentifier() and base != name:
+            yield from ancestors(release, module, base)
 
 
 def contract(release):
