@@ -38,6 +38,9 @@ SETTINGS = [
 if flag("vllm", "has_video_pruning_method"):
     PRUNED = {"video_pruning_rate": 0.5}
     SETTINGS.append((PRUNED, PRUNED | {"video_pruning_method": "vidcom2"}, ["video"]))
+if flag("vllm", "has_mm_device_do_normalize"):
+    # This model cannot normalise pixels on the device, so the setting does nothing.
+    SETTINGS.append(({}, {"mm_device_do_normalize": False}, []))
 
 
 def missing_modalities(start, **settings):
@@ -84,6 +87,20 @@ def test_a_video_misses_under_the_options_of_another_request_or_checkpoint(
     with running_llm(edited, store, **VIDEO.llm_args) as engine:
         answer, hits = engine.ask(VIDEO.build(edited))
         assert hits == BLOCKS_BEFORE and not answer.matches(usual)
+
+
+if flag("vllm", "has_mm_device_do_normalize"):
+
+    @pytest.mark.full
+    @pytest.mark.usefixtures("patched")
+    def test_a_video_misses_on_a_server_that_normalises_its_pixels_elsewhere(model_of, store):
+        model = model_of(VIDEO.kind)
+        request = VIDEO.build(model, mm_processor_kwargs={"image_std": [0.01] * 3})
+        with running_llm(model, store, **VIDEO.llm_args) as engine:
+            on_device, _ = engine.ask(request)
+        with running_llm(model, store, mm_device_do_normalize=False, **VIDEO.llm_args) as engine:
+            on_host, hits = engine.ask(request)
+        assert hits == BLOCKS_BEFORE and not on_host.matches(on_device)
 
 
 @VIDEO_LOADER_REGISTRY.register("by_option")

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ucm_adapt.compat.matrix import flag
 from ucm_adapt.compat.settings.launch import Outcome, judge, settings_of_dataclasses
 from ucm_adapt.compat.settings.table import Key
 from ucm_adapt.keys import digest
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from vllm.config import LoRAConfig, ModelConfig, VllmConfig
 
 _ENCODER_SCALES = "MultiModalConfig.mm_encoder_fp8_scale_path"
+_NORMALISES_ON_DEVICE = "MultiModalConfig.mm_device_do_normalize"
 # These environment variables act only on a quantised model.
 _QUANTISATION_VARIABLES = (
     "VLLM_HUMMING_INPUT_QUANT_CONFIG",
@@ -96,12 +98,21 @@ def image_fields(config: VllmConfig) -> list[object]:
     # The file is keyed by its contents: it can be rewritten, or have another path on another host.
     if _ENCODER_SCALES in keyed:
         keyed[_ENCODER_SCALES] = digest(Path(keyed[_ENCODER_SCALES]).read_bytes()).hex()
+    # vLLM turns this off for a model that cannot do it, so all servers of such a model agree.
+    if not _can_normalise_on_device(config.model_config):
+        keyed.pop(_NORMALISES_ON_DEVICE, None)
     # An older ucm-adapt did not track vLLM's encoder cache, so with LoRA in the encoder it could
     # save KV that came from a replaced LoRA adapter. This field keeps us away from those blocks.
     lora: LoRAConfig | None = config.lora_config
     if lora is not None and lora.enable_tower_connector_lora:
         keyed["follows_encoder_cache"] = True
     return [keyed] if keyed else []
+
+
+def _can_normalise_on_device(model: ModelConfig) -> bool:
+    if flag("vllm", "has_mm_device_do_normalize"):
+        return bool(model._model_info.supports_mm_device_do_normalize)
+    return False
 
 
 def records(config: VllmConfig) -> dict[str, Any]:
