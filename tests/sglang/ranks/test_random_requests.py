@@ -1,6 +1,7 @@
 """A parallel server's ranks stay in step through shared prefixes, aborts and damaged files."""
 
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -17,6 +18,8 @@ STEMS = [prompt(6 * BLOCK, seed) for seed in range(2)]
 # The prefill steps end inside chunks, and SGLang loads a hit of any length.
 FLAGS = ("--chunked-prefill-size", 3 * BLOCK)
 SETTINGS = {"chunk_tokens": 2 * BLOCK, "prefetch_threshold": BLOCK}
+# Without a warm-up, SGLang can call its own route before it listens, and logs that error.
+EARLY_CALL = re.compile(r"freeze_gc failed.*?requests\.exceptions\.ConnectionError", re.DOTALL)
 
 
 def some_prompt(choices):
@@ -49,7 +52,7 @@ def run_rounds(server, store, seed, check):
     server.flush()
     assert loaded > ROUNDS * BLOCK
     assert "a load fell short" in server.log
-    assert "Traceback" not in server.log
+    assert "Traceback" not in EARLY_CALL.sub("", server.log)
 
 
 @pytest.mark.parametrize("seed", range(2))
