@@ -74,6 +74,7 @@ def _become_server(arguments, directory, env, log, env_before_imports):
     from sglang.srt.plugins import load_plugins
 
     os.chdir(directory)
+    sys.path.insert(0, directory)  # as `python -m` does
     set_by_imports = dict(os.environ.items() - env_before_imports.items())
     os.environ.clear()
     os.environ.update(set_by_imports | env)
