@@ -2,13 +2,12 @@
 
 import json
 import re
-import resource
 
 import pytest
 
 from tests import most_served
 from tests.cpu_engines.server import connector
-from tests.doctor_verdicts import run, verdict_of
+from tests.doctor_verdicts import run, run_with_peak_memory, verdict_of
 from tests.engines.support.harness import ucm
 from tests.engines.support.llm import configure, running_llm
 from tests.scenarios.doctor_model import BadLaunches
@@ -58,14 +57,15 @@ def test_the_sizes_are_those_of_a_real_start(model_of, store, patched, kind):
 @pytest.mark.full
 def test_a_huge_model_on_many_ranks_takes_little_memory_and_counts_a_head_once(tmp_path):
     model = most_served.write_config(most_served.named("Llama 3.3 70B"), tmp_path)
-    status, text = run(model, "-tp", 16, "-pp", 2, "--nnodes", 4, "--kv-cache-dtype", "fp8")
+    flags = ("-tp", 16, "-pp", 2, "--nnodes", 4, "--kv-cache-dtype", "fp8")
+    status, text, peak_bytes = run_with_peak_memory(model, *flags)
 
     assert status == 0, text
     assert "a token   160.0 KiB (163,840 bytes) in the store" in text
     assert "full attention: 160.0 KiB, and 20.0 KiB on a rank" in text
     assert "assumed   each rank has an NVIDIA H200" in text
-    # The rank's weights alone would take 8 GiB.
-    assert resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 < 3 * GIB
+    # The rank's weights alone would take 8 GiB, and importing torch takes over 100 MiB.
+    assert 0.1 * GIB < peak_bytes < 3 * GIB
 
 
 @pytest.mark.full
