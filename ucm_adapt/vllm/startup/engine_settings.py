@@ -15,6 +15,7 @@ from ucm_adapt.vllm.startup.speculation import has_draft, is_autoregressive
 
 if TYPE_CHECKING:
     from vllm.config import LoRAConfig, ModelConfig, VllmConfig
+    from vllm.model_executor.models.registry import _ModelInfo
 
 _ENCODER_SCALES = "MultiModalConfig.mm_encoder_fp8_scale_path"
 _NORMALISES_ON_DEVICE = "MultiModalConfig.mm_device_do_normalize"
@@ -111,7 +112,8 @@ def image_fields(config: VllmConfig) -> list[object]:
 
 def _can_normalise_on_device(model: ModelConfig) -> bool:
     if flag("vllm", "has_mm_device_do_normalize"):
-        return bool(model._model_info.supports_mm_device_do_normalize)
+        info: _ModelInfo = model._model_info
+        return bool(info.supports_mm_device_do_normalize)
     return False
 
 
