@@ -36,6 +36,8 @@ def video_url(file):
 def chat(server, url, **decoding):
     """Returns the answer's log-probabilities, and the blocks of the prompt and of its hit."""
     content = [{"type": "video_url", "video_url": {"url": url}}]
+    # Older releases fail to choose a loader for a checkpoint whose processors are in one file.
+    decoding["video_backend"] = "opencv"
     body = {"messages": [{"role": "user", "content": content}], "logprobs": True}
     body |= {"max_tokens": 1, "temperature": 0, "media_io_kwargs": {"video": decoding}}
     with server.post("/v1/chat/completions", body) as stream:

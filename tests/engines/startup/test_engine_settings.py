@@ -22,6 +22,7 @@ from tests.engines.support.harness import BLOCK
 from tests.engines.support.inputs import answer_with, with_media_item
 from tests.engines.support.llm import running_llm
 from tests.engines.support.namespaces import namespace_id
+from ucm_adapt.compat.matrix import flag
 from ucm_adapt.compat.settings.table import Entry, Treatment, table_of
 from ucm_adapt.errors import UcmError, UnsupportedError
 from ucm_adapt.vllm.namespace.fields import image_settings
@@ -62,8 +63,8 @@ def test_every_setting_and_value_of_the_installed_release_is_classed():
     values = {
         Entry(f"{group}.{name}", str(value))
         for group in TABLE.groups
-        for name, flag in get_kwargs(getattr(vllm.config, group)).items()
-        for value in flag.get("choices", ())
+        for name, option in get_kwargs(getattr(vllm.config, group)).items()
+        for value in option.get("choices", ())
         if str(value) != "None" and Entry(f"{group}.{name}") not in TABLE.rules
     }
     assert Entry("CacheConfig.mamba_ssm_cache_dtype", "float16") in values
@@ -111,9 +112,12 @@ REFUSED_BY_SUPPORT = {
     "CacheConfig.mamba_cache_mode": ("all", "--mamba-cache-mode align"),
     "CacheConfig.kv_offloading_size": (0.1, "--kv-offloading-size"),
 }
+IN_EFFECT = classed(Treatment.REFUSED, by="support")
+if not flag("vllm", "has_disable_cascade_attn"):  # One release has the option, and ignores it.
+    IN_EFFECT = [each for each in IN_EFFECT if each.setting != "ModelConfig.disable_cascade_attn"]
 
 
-@pytest.mark.parametrize("entry", classed(Treatment.REFUSED, by="support"), ids=str)
+@pytest.mark.parametrize("entry", IN_EFFECT, ids=str)
 @pytest.mark.usefixtures("patched")
 def test_what_other_code_is_said_to_refuse_is_refused(template, template_of, entry):
     value, named = REFUSED_BY_SUPPORT[entry.setting]
