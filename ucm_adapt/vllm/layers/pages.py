@@ -29,7 +29,13 @@ def _state_page(spec: MambaSpec) -> StatePage:
     tensors = list(zip(spec.shapes, spec.dtypes, strict=True))
     contents = " and ".join(f"{dtype} {tuple(shape)}" for shape, dtype in tensors)
     size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in tensors)
-    return StatePage(spec.block_size, contents.replace("torch.", ""), size, spec.page_size_bytes)
+    return StatePage(
+        tokens=spec.block_size,
+        contents=contents.replace("torch.", ""),
+        size=size,
+        padded_size=spec.page_size_bytes,
+        used_padding=spec.page_size_bytes - size if flag("vllm", "pads_state_views") else 0,
+    )
 
 
 def _attention_page(spec: AttentionSpec) -> Page:

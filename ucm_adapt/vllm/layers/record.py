@@ -56,7 +56,7 @@ class Layer:
         """The bytes that one rank stores for one block."""
         if not self.is_prefix_cacheable:
             return 0
-        return self.page.size + (self.page.used_padding if isinstance(self.page, Page) else 0)
+        return self.page.size + self.page.used_padding
 
 
 # One cache group's layers, by name. A pipeline stage that has none of them has an empty group.

@@ -38,6 +38,7 @@ class StatePage:
     contents: str  # The dtypes and shapes of the state's tensors, as text.
     size: int  # In bytes.
     padded_size: int  # With the padding that makes the page as large as the other groups' pages.
+    used_padding: int = 0  # The bytes of padding that the engine hands over as part of the state.
 
 
 @dataclass(frozen=True)
