@@ -25,7 +25,7 @@ TYPES = [
         for each in ("int8", "fp8", "int4")
     ),
 ]
-REAL_KERNELS = pytest.param("int8_per_token_head", "TRITON_ATTN", marks=pytest.mark.full)
+REAL_KERNELS = pytest.param("int8_per_token_head", "TRITON_ATTN")
 
 
 def is_scale(dtype, offset, page_bytes):
@@ -42,8 +42,10 @@ def test_a_restart_restores_the_quantised_pages(model, store, dtype, kernels):
         check_restart(model, store, hit_tokens=2 * BLOCK, kv_cache_dtype=dtype)
 
 
-@pytest.mark.full
-@pytest.mark.parametrize(("dtype", "kernels"), [*TYPES, REAL_KERNELS])
+@pytest.mark.parametrize(
+    ("dtype", "kernels"),
+    [*(pytest.param(*each.values, marks=pytest.mark.full) for each in TYPES), REAL_KERNELS],
+)
 def test_the_scales_come_from_the_store(model, store, dtype, kernels):
     def answer(expected_hits):
         with backend(kernels), running_llm(model, store, kv_cache_dtype=dtype) as engine:

@@ -19,7 +19,7 @@ from ucm_adapt.vllm.metadata import Handshake
 from ucm_adapt.vllm.startup import support
 from ucm_adapt.vllm.transfer.shards import ShardedStore
 from ucm_adapt.vllm.transfer.transfers import Transfers
-from ucm_adapt.vllm.worker import context_parallel, hosts, kv_formats
+from ucm_adapt.vllm.worker import context_parallel, hosts, kv_formats, scales
 from ucm_adapt.vllm.worker.identity import ModelIdentity, calling_worker
 from ucm_adapt.vllm.worker.kv_cache import RegisteredKVCache
 
@@ -72,6 +72,7 @@ class WorkerSide:
 
     def register(self, kv_caches: dict[str, torch.Tensor]) -> None:
         """Takes each layer's KV tensor, and prepares the store to copy their blocks."""
+        scales.initialize_before_loads(self._groups, self._config)
         kv_cache = self._kv_cache = RegisteredKVCache(
             self._config,
             self._groups,
