@@ -126,7 +126,8 @@ def test_the_link_works_for_one_request_while_the_engine_computes_another(restar
     jobs = [engine.add(tokens) for tokens in PROMPTS[:2]]
     engine.await_lookups()
     engine.step()
-    engine.run_until(lambda: engine.ranks[0].faults.calls("open") >= 3)
+    # Further steps could finish the other request, and an idle engine would end this load.
+    until(lambda: engine.ranks[0].faults.calls("open") >= 3)
     assert sorted(bool(job.computed_tokens) for job in jobs) == [False, True]
     engine.heal()
     until(lambda: blocks_read(engine) >= 3 * CHUNK // BLOCK)
