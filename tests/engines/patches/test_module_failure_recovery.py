@@ -148,8 +148,12 @@ def test_a_hybrid_survives_a_failed_layerwise_load_only_with_that_patch(start, t
         start().answer(tokens)
         engine = start(use_layerwise=True, async_scheduling=True)
         engine.ranks[0].faults.inject("read", error=errno.EIO)
-        with contextlib.nullcontext() if patched else pytest.raises((ValueError, RuntimeError)):
-            assert engine.answer(tokens, 4).request.num_preemptions == 1
+        # Without the patch, a release either raises or emits a token that the harness finds wrong.
+        failures = (ValueError, RuntimeError, AssertionError)
+        with contextlib.nullcontext() if patched else pytest.raises(failures):
+            job = engine.answer(tokens, 4)
+    if patched:
+        assert job.request.num_preemptions == 1
 
 
 @pytest.mark.full

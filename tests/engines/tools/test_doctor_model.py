@@ -11,6 +11,7 @@ from tests.doctor_verdicts import run, run_with_peak_memory, verdict_of
 from tests.engines.support.harness import ucm
 from tests.engines.support.llm import configure, running_llm
 from tests.scenarios.doctor_model import BadLaunches
+from ucm_adapt.compat.matrix import flag
 from ucm_adapt.errors import UnsupportedError
 from ucm_adapt.sizes import GIB
 
@@ -47,7 +48,8 @@ def real_sizes(model, store, **llm_args):
 def test_the_sizes_are_those_of_a_real_start(model_of, store, patched, kind):
     # vLLM builds Qwen3-Next without experts only with our test plugin. They have no KV.
     experts = ("--hf-overrides", '{"num_experts": 16}') if kind == "gated delta" else ()
-    verdict = verdict_of(model_of(kind), *FLAGS, *experts)
+    aligned = ("--mamba-cache-mode", "align") if flag("vllm", "has_mamba_cache_mode") else ()
+    verdict = verdict_of(model_of(kind), *FLAGS, *experts, *(aligned if kind == "mamba2" else ()))
 
     assert (verdict["outcome"], verdict["status"]) == ("cached", 0), verdict["reason"]
     real = real_sizes(model_of(kind), store)
@@ -111,7 +113,7 @@ def test_without_the_patches_adapters_and_images_bypass_and_the_store_is_untouch
     ours = json.dumps(connector({"storage_backends": str(store)}, "ucm_adapt.vllm"))
     flags = (*FLAGS, "--enable-lora", "--kv-transfer-config", ours)
 
-    verdict = verdict_of(model_of("vision"), *flags, ENABLE_UCM_PATCH="0")
+    verdict = verdict_of(model_of("qwen2.5-vl"), *flags, ENABLE_UCM_PATCH="0")
 
     assert verdict["outcome"] == "cached", verdict["reason"]
     assert [each.split(",")[0] for each in verdict["bypasses"]] == ["a LoRA adapter", "an image"]
