@@ -66,6 +66,7 @@ def install():
         "distributed.parallel_state": context_parallel.allow_on_a_cpu,
         "model_executor.runner.eager_runner": context_parallel.gather_without_a_stream,
         "distributed.device_communicators.mooncake_transfer_engine": transfer_engine.lend_to,
+        "disaggregation.mooncake.conn": _send_indices_without_events,
         "models.lfm2": convolution.lend_to,
         "layers.rotary_embedding.factory": _take_any_rope,
     }.items():
@@ -87,6 +88,11 @@ def _register_nothing(common):
 def _pin_nothing(base):
     """Have host pools allocate ordinary memory, since pinned memory needs a GPU."""
     base.HostKVCache.pin_memory = property(lambda _: False, lambda *_: None)
+
+
+def _send_indices_without_events(mooncake):
+    """Have a prefill server pass page indices as an array, since a tensor needs a CUDA event."""
+    mooncake.MooncakeKVSender.supports_host_tensor_indices = False
 
 
 def _attend_to_latents(model):
